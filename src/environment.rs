@@ -81,7 +81,7 @@ impl<T: Send + 'static> Job<T> {
     pub fn spawn(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
         #[cfg(test)]
         if crate::simulation::is_running() {
-            return Self::on_this_thread(work);
+            return Self::spawn_on_current_runtime(work);
         }
         let runtime = tokio::runtime::Handle::current();
         Self::start(move |stopped| runtime.block_on(stopped.run_until_cancelled(work)))
@@ -92,7 +92,7 @@ impl<T: Send + 'static> Job<T> {
     pub fn spawn_reader(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
         #[cfg(test)]
         if crate::simulation::is_running() {
-            return Self::on_this_thread(work);
+            return Self::spawn_on_current_runtime(work);
         }
         Self::start(|stopped| match tokio::runtime::Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
@@ -107,7 +107,7 @@ impl<T: Send + 'static> Job<T> {
     }
 
     #[cfg(test)]
-    fn on_this_thread(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+    fn spawn_on_current_runtime(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
         let stop = CancellationToken::new();
         Self { thread: tokio::spawn(stop.clone().run_until_cancelled_owned(work)), _stop: stop.drop_guard() }
     }

@@ -30,10 +30,10 @@ pub enum Kind {
 }
 
 #[derive(Debug)]
-pub struct Error(Box<Report>);
+pub struct Error(Box<ErrorDetails>);
 
 #[derive(Debug)]
-struct Report {
+struct ErrorDetails {
     kind: Kind,
     message: String,
     help: Option<String>,
@@ -42,7 +42,7 @@ struct Report {
 
 impl Error {
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self(Box::new(Report { kind, message: message.to_string(), help: None, table: None }))
+        Self(Box::new(ErrorDetails { kind, message: message.to_string(), help: None, table: None }))
     }
 
     pub fn usage(message: impl Display) -> Self {
@@ -83,7 +83,7 @@ impl Error {
     }
 
     /// Prefixes the message with what was being done, or where.
-    pub fn within(mut self, context: impl Display) -> Self {
+    pub fn with_context(mut self, context: impl Display) -> Self {
         self.0.message = format!("{context}: {}", self.0.message);
         self
     }
@@ -131,13 +131,13 @@ pub fn cause_chain(error: &dyn std::error::Error) -> String {
 }
 
 /// Quotes `text` if need be, for a command that the user is to paste into a shell.
-pub fn shell_word(text: &str) -> String {
+pub fn shell_quote(text: &str) -> String {
     let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/:@._-".contains(c));
     if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 /// The candidate that `word` is most likely a misspelling of.
-pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn closest_match<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     candidates
         .into_iter()
         .map(|candidate| (strsim::damerau_levenshtein(word, candidate), candidate))

@@ -18,13 +18,13 @@ pub const SERVERS_KEY: &str = "properties.bootstrap.servers";
 /// The header in which the sink counts how often it has emptied a table, as `<pipeline's identity>:<number>`.
 pub const GENERATION_HEADER: &CStr = c"inlet.generation";
 /// The member that the sink adds to message keys to distinguish the rows of a table without a key. It is not a column.
-pub const MESSAGE_ID: &str = "inlet.message";
+pub const MESSAGE_ID_FIELD: &str = "inlet.message";
 /// Debezium's placeholder for a large value that an update has left out because it did not change.
-pub const UNAVAILABLE: &str = "__debezium_unavailable_value";
+pub const UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
 const PROTOCOL_PROPERTY: &str = "security.protocol";
 /// The timeouts of successive metadata requests, in milliseconds. The first ones are short, so that a refused login is
 /// reported at once.
-const WAITS: [u64; 5] = [500, 1500, 3000, 5000, 5000];
+const METADATA_TIMEOUTS_MS: [u64; 5] = [500, 1500, 3000, 5000, 5000];
 
 /// The librdkafka properties of one client. They contain passwords, so this type does not implement `Debug`.
 #[derive(Clone)]
@@ -33,7 +33,7 @@ pub struct Properties {
     values: BTreeMap<String, String>,
     /// The `security.protocol` to suggest for turning TLS off. It is set only if TLS is on by default, and not because
     /// the user chose a protocol.
-    without_tls: Option<&'static str>,
+    plaintext_protocol: Option<&'static str>,
 }
 
 impl Properties {
@@ -44,16 +44,17 @@ impl Properties {
         let mut values =
             BTreeMap::from_iter(defaults.iter().chain(fixed).map(|(key, value)| ((*key).into(), (*value).into())));
         values.extend([("bootstrap.servers".into(), servers.clone()), ("client.id".into(), "inlet".into())]);
-        let given = block.prefixed("properties.");
+        let given = block.take_prefixed("properties.");
         let username = block.text("username");
         // A login uses TLS by default even on loopback, because a broker can direct the client to any other address.
-        let (protocol, without_tls) = match &username {
+        let (protocol, plaintext_protocol) = match &username {
             Some(_) => ("sasl_ssl", Some("SASL_PLAINTEXT, which sends the password unencrypted")),
             None if given.iter().any(|setting| setting.key.starts_with("ssl.")) => ("ssl", Some("PLAINTEXT")),
             None => ("plaintext", None),
         };
         values.insert(PROTOCOL_PROPERTY.into(), protocol.into());
-        let without_tls = without_tls.filter(|_| given.iter().all(|setting| setting.key != PROTOCOL_PROPERTY));
+        let plaintext_protocol =
+            plaintext_protocol.filter(|_| given.iter().all(|setting| setting.key != PROTOCOL_PROPERTY));
         // The bundled OpenSSL finds the system's CA certificates only through these variables. If neither is set,
         // librdkafka has to probe the usual locations.
         if ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().all(|variable| std::env::var_os(variable).is_none()) {
@@ -64,10 +65,10 @@ impl Properties {
             values.extend([("sasl.username".into(), username), ("sasl.password".into(), password)]);
             values.insert("sasl.mechanism".into(), "PLAIN".into());
         }
-        block.refuse("password", "it needs `username`")?;
+        block.reject_key("password", "it needs `username`")?;
         for setting in given {
             let refused = |cause: &str, help| {
-                setting.locate(Error::usage(format!("`properties.{}`: {cause}", setting.key)).help(help))
+                setting.locate_error(Error::usage(format!("`properties.{}`: {cause}", setting.key)).help(help))
             };
             if let Some((_, needed)) = fixed.iter().find(|(key, value)| *key == setting.key && *value != setting.value)
             {
@@ -82,29 +83,29 @@ impl Properties {
             // These are two names for one property. If both were kept, it would be undefined which value applies.
             values.insert(setting.key.replace("sasl.mechanisms", "sasl.mechanism"), setting.value);
         }
-        Ok(Self { servers, values, without_tls })
+        Ok(Self { servers, values, plaintext_protocol })
     }
 
     pub fn config(&self) -> ClientConfig {
         self.values.clone().into_iter().collect()
     }
 
-    pub fn unusable(error: KafkaError) -> Error {
+    pub fn creation_error(error: KafkaError) -> Error {
         Error::setup(error).help("check the `properties.` keys, and the files that they name")
     }
 }
 
 /// Keeps the most informative of the errors that librdkafka reports through its error callback. These errors often
 /// explain why a call has failed better than the call's own error does.
-pub struct Trouble {
+pub struct ErrorTracker {
     servers: String,
-    without_tls: Option<&'static str>,
-    last: Mutex<Option<(Code, String)>>,
+    plaintext_protocol: Option<&'static str>,
+    recorded: Mutex<Option<(Code, String)>>,
 }
 
 /// Whether the broker has refused the client for a reason that the user must fix. A TLS error counts only if it
 /// mentions a certificate, because handshakes also fail while a broker restarts.
-fn needs_the_user(code: Code, reason: &str) -> bool {
+fn is_access_refused(code: Code, reason: &str) -> bool {
     let refused = [
         Code::Authentication,
         Code::SaslAuthenticationFailed,
@@ -114,39 +115,43 @@ fn needs_the_user(code: Code, reason: &str) -> bool {
     refused.contains(&code) || (code == Code::SSL && reason.contains("certificate"))
 }
 
-impl Trouble {
+impl ErrorTracker {
     pub fn new(properties: &Properties) -> Self {
-        Self { servers: properties.servers.clone(), without_tls: properties.without_tls, last: Mutex::default() }
+        Self {
+            servers: properties.servers.clone(),
+            plaintext_protocol: properties.plaintext_protocol,
+            recorded: Mutex::default(),
+        }
     }
 
-    pub fn note(&self, error: &KafkaError, reason: &str) {
+    pub fn record(&self, error: &KafkaError, reason: &str) {
         let (code, mut last) = (
             error.rdkafka_error_code().unwrap_or(Code::Unknown),
-            self.last.lock().unwrap_or_else(PoisonError::into_inner),
+            self.recorded.lock().unwrap_or_else(PoisonError::into_inner),
         );
-        if last.as_ref().is_none_or(|(old, reason)| !needs_the_user(*old, reason) && code != Code::AllBrokersDown) {
+        if last.as_ref().is_none_or(|(old, reason)| !is_access_refused(*old, reason) && code != Code::AllBrokersDown) {
             *last = Some((code, reason.to_owned()));
         }
     }
 
     fn take(&self) -> Option<(Code, String)> {
-        self.last.lock().unwrap_or_else(PoisonError::into_inner).take()
+        self.recorded.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 
     pub fn explain(&self, error: &KafkaError) -> Error {
         let own = (error.rdkafka_error_code().unwrap_or(Code::Unknown), error.to_string());
-        let noted = self.take().filter(|(code, reason)| *code == own.0 || needs_the_user(*code, reason));
+        let noted = self.take().filter(|(code, reason)| *code == own.0 || is_access_refused(*code, reason));
         let (code, reason) = noted.unwrap_or(own);
-        self.error(code, &reason)
+        self.to_error(code, &reason)
     }
 
-    pub fn error(&self, code: Code, reason: &str) -> Error {
-        if needs_the_user(code, reason) {
+    pub fn to_error(&self, code: Code, reason: &str) -> Error {
+        if is_access_refused(code, reason) {
             return Error::setup(format!("Kafka at {} refuses this client: {reason}", self.servers))
                 .help("check the user, the password, the topics' ACLs, and the `sasl.` and `ssl.` properties");
         }
         let error = Error::unreachable(format!("cannot use Kafka at {}: {reason}", self.servers));
-        match self.without_tls {
+        match self.plaintext_protocol {
             Some(protocol) => error.help(format!(
                 "check the address, and that the brokers' advertised addresses can be reached from here with TLS; \
                  if they have no TLS, set properties.security.protocol={protocol}"
@@ -159,14 +164,14 @@ impl Trouble {
 
     /// Fetches the metadata of one topic, or of all topics. This call blocks. `poll_errors` must poll the client, so
     /// that the client runs its error callback.
-    pub fn metadata<C: ClientContext>(
+    pub fn fetch_metadata<C: ClientContext>(
         &self,
         client: &Client<C>,
         topic: Option<&str>,
         poll_errors: impl Fn(),
     ) -> Result<Metadata> {
         let mut failure = None;
-        for (attempt, wait) in WAITS.into_iter().enumerate() {
+        for (attempt, wait) in METADATA_TIMEOUTS_MS.into_iter().enumerate() {
             let error = match client.fetch_metadata(topic, Duration::from_millis(wait)) {
                 Ok(metadata) => return Ok(metadata),
                 Err(error) => error,
@@ -176,9 +181,9 @@ impl Trouble {
             // The first connection error is not conclusive, because a host's first address may fail while its second
             // works.
             let is_conclusive =
-                reported.as_ref().is_some_and(|(code, reason)| needs_the_user(*code, reason) || attempt > 0);
+                reported.as_ref().is_some_and(|(code, reason)| is_access_refused(*code, reason) || attempt > 0);
             failure = reported
-                .map(|(code, reason)| self.error(code, &reason))
+                .map(|(code, reason)| self.to_error(code, &reason))
                 .or(failure)
                 .or_else(|| Some(self.explain(&error)));
             if is_conclusive {

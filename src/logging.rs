@@ -19,7 +19,7 @@ use tracing_subscriber::{Layer, fmt};
 
 use crate::environment::{Environment, Millis};
 
-const MOST_WARNINGS_KEPT: usize = 20;
+const MAX_WARNINGS_KEPT: usize = 20;
 /// This is a global because the logger that fills it is global too.
 static WARNINGS: Mutex<Warnings> = Mutex::new(Warnings { count: 0, last: VecDeque::new() });
 
@@ -55,11 +55,11 @@ pub fn start(format: Format, env: &Environment) -> MultiProgress {
     let text = fmt::layer()
         .with_target(false)
         .fmt_fields(debug_fn(write_only_message))
-        .with_writer(move || Above(above.clone()));
+        .with_writer(move || StderrAboveBars(above.clone()));
     if format == Format::Json {
         bars.set_draw_target(ProgressDrawTarget::hidden());
     }
-    let messages = Messages { format, env: env.clone() };
+    let messages = MessageLayer { format, env: env.clone() };
     let layers = tracing_subscriber::registry().with((format == Format::Text).then_some(text)).with(messages);
     // A program that embeds inlet may have set up its own logging, which then stays.
     let _ = layers.with(Targets::new().with_target("inlet", level)).try_init();
@@ -91,12 +91,12 @@ pub fn json_line(
 
 /// The tracing layer that keeps the latest warnings, and writes the JSON log if that format is chosen. Every tracing
 /// event has a message. A typed event also has the field `json`, which holds its name and fields as an object.
-struct Messages {
+struct MessageLayer {
     format: Format,
     env: Environment,
 }
 
-impl<S: Subscriber> Layer<S> for Messages {
+impl<S: Subscriber> Layer<S> for MessageLayer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let (time, level, mut text) = (self.env.now(), *event.metadata().level(), String::new());
         let mut members = Map::new();
@@ -113,15 +113,15 @@ impl<S: Subscriber> Layer<S> for Messages {
             warnings.count += 1;
             warnings.last.retain(|warning| warning.text != text);
             warnings.last.push_front(Warning { time, text });
-            warnings.last.truncate(MOST_WARNINGS_KEPT);
+            warnings.last.truncate(MAX_WARNINGS_KEPT);
         }
     }
 }
 
 /// Writes log lines to stderr, above the progress bars.
-struct Above(MultiProgress);
+struct StderrAboveBars(MultiProgress);
 
-impl Write for Above {
+impl Write for StderrAboveBars {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         // A closed stderr is no reason to stop a pipeline.
         let _ = self.0.suspend(|| io::stderr().write_all(line));
@@ -135,7 +135,7 @@ impl Write for Above {
 
 /// Replaces passwords, tokens and secrets in `text` with stars. Errors need this because they can repeat a URL that the
 /// user has typed in the wrong place, such as a path or an unexpected argument.
-pub fn without_passwords(text: &str) -> String {
+pub fn redact_passwords(text: &str) -> String {
     let hide = |text: String, (pattern, stars): (&str, &str)| match Regex::new(pattern) {
         Ok(pattern) => pattern.replace_all(&text, stars).into_owned(),
         Err(_) => text,
@@ -159,10 +159,10 @@ mod tests {
             "me:s3cret@db",
             "a?password=s3cret",
         ] {
-            assert!(!without_passwords(text).contains("s3") && !without_passwords(text).contains("ret"), "{text}");
+            assert!(!redact_passwords(text).contains("s3") && !redact_passwords(text).contains("ret"), "{text}");
         }
         for text in ["postgres://me@db:5432/x", "Access denied for user 'me'@'host' (using password: YES)"] {
-            assert_eq!(without_passwords(text), text);
+            assert_eq!(redact_passwords(text), text);
         }
     }
 }

@@ -61,7 +61,7 @@ mod tests {
     #[test]
     fn every_source_is_built_from_the_example_of_its_url() {
         for source in &REGISTRY.sources {
-            let (block, _) = REGISTRY.source_at(source.url.example).unwrap();
+            let (block, _) = REGISTRY.parse_source_url(source.url.example).unwrap();
             let mut sink = Block::new("sink");
             sink.set("type", "values");
             let built = Definition::parse(vec![block, sink], "state", &REGISTRY).unwrap().source;

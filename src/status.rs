@@ -88,21 +88,21 @@ impl Pipeline {
     ) -> Self {
         let alive = Vec::from_iter(heartbeats.iter().filter(|heartbeat| heartbeat.is_alive(record, now)));
         let final_heartbeat =
-            heartbeats.iter().rfind(|heartbeat| heartbeat.is_of_writer(record) && heartbeat.activity.is_final());
+            heartbeats.iter().rfind(|heartbeat| heartbeat.is_current_writer(record) && heartbeat.activity.is_final());
         let (state, trouble) = match alive.iter().find(|heartbeat| heartbeat.activity == Activity::Retrying) {
-            Some(heartbeat) => (State::Retrying, heartbeat.trouble.clone()),
+            Some(heartbeat) => (State::Retrying, heartbeat.error.clone()),
             None if !alive.is_empty() => (State::Running, None),
             None => (
                 State::Stopped,
-                final_heartbeat.map(|heartbeat| heartbeat.trouble.clone().unwrap_or("it was torn down".into())),
+                final_heartbeat.map(|heartbeat| heartbeat.error.clone().unwrap_or("it was torn down".into())),
             ),
         };
         let is_torn_down =
             alive.is_empty() && final_heartbeat.is_some_and(|heartbeat| heartbeat.activity == Activity::TornDown);
         let held = alive.iter().filter_map(|heartbeat| heartbeat.held_log_bytes).max().or(report.held_log_bytes);
         // An unreadable routing state is ignored here. It stops the pipeline, and the pipeline reports that error.
-        let masks =
-            MaskReport::of(record.routing.as_ref(), REGISTRY.can_copy_again(&record.source_type)).unwrap_or_default();
+        let masks = MaskReport::from_state(record.routing.as_ref(), REGISTRY.can_copy_again(&record.source_type))
+            .unwrap_or_default();
         let mut tags = rescue_tags(record.sink.as_ref());
         let table = |table: &TableSnapshot| Table::new(table, report, tags.remove(&table.id).unwrap_or_default());
         let tables = Vec::from_iter(set.iter().flat_map(|set| &set.tables).map(table));

@@ -16,7 +16,7 @@ pub enum RowKind {
 impl RowKind {
     pub const ALL: [Self; 4] = [Self::Insert, Self::Before, Self::Update, Self::Delete];
 
-    pub fn of_stored(stored: i8) -> Self {
+    pub fn from_stored(stored: i8) -> Self {
         Self::ALL[(stored & 3) as usize]
     }
 
@@ -26,14 +26,14 @@ impl RowKind {
     }
 
     /// Whether a stored kind is a delete or the old image of an update. Other Paimon writers may store old images.
-    pub fn retracts(stored: i8) -> bool {
+    pub fn is_retraction(stored: i8) -> bool {
         stored % 2 == 1
     }
 }
 
 /// A value that the log left out because it did not change. The array holds NULL in its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Absent {
+pub struct UnchangedValue {
     pub row: usize,
     pub column: usize,
     /// The index of the row that holds this row's key from before the update. That is `row` itself, or the delete just
@@ -51,22 +51,22 @@ pub struct ChangeBatch {
     pub columns: Vec<ArrayRef>,
     pub kinds: Vec<RowKind>,
     /// The values that the log left out, in row order.
-    pub absent: Vec<Absent>,
-    pub logged: Logged,
+    pub unchanged_values: Vec<UnchangedValue>,
+    pub log_metadata: LogMetadata,
 }
 
 /// The metadata that the source's log provides for a batch.
 #[derive(Clone, Debug, Default)]
-pub struct Logged {
+pub struct LogMetadata {
     /// The commit time of each row's transaction. It is empty for copied rows, and when `metadata.list` does not ask
     /// for it.
     pub commit_millis: Vec<i64>,
-    pub old_rows: OldRows,
+    pub old_rows: OldRowCompleteness,
 }
 
 /// Whether every delete carries its whole row, and every update follows its whole old row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum OldRows {
+pub enum OldRowCompleteness {
     Whole,
     /// Some deletes or updates have only the old key, or no old row at all.
     Partial,
@@ -78,15 +78,15 @@ pub enum OldRows {
 impl ChangeBatch {
     /// Creates a batch in which no value is absent.
     pub fn new(columns: Vec<ArrayRef>, kinds: Vec<RowKind>) -> Self {
-        Self { columns, kinds, absent: Vec::new(), logged: Logged::default() }
+        Self { columns, kinds, unchanged_values: Vec::new(), log_metadata: LogMetadata::default() }
     }
 
     pub fn rows(&self) -> usize {
         self.kinds.len()
     }
 
-    pub fn memory(&self) -> usize {
+    pub fn memory_bytes(&self) -> usize {
         let arrays: usize = self.columns.iter().map(|column| column.get_array_memory_size()).sum();
-        arrays + self.kinds.len() + size_of_val(self.absent.as_slice())
+        arrays + self.kinds.len() + size_of_val(self.unchanged_values.as_slice())
     }
 }

@@ -2,19 +2,21 @@
 
 use arrow::array::{Array, ArrayRef};
 
-use super::{Absent, ChangeBatch, ColumnBuilder, DataType, Datum, Logged, OldRows, RowKind, TableSchema};
+use super::{
+    ChangeBatch, ColumnBuilder, DataType, Datum, LogMetadata, OldRowCompleteness, RowKind, TableSchema, UnchangedValue,
+};
 use crate::error::{Error, Result};
 use crate::units::MIB;
 
-const FULL_BYTES: usize = 2 * MIB;
+const FULL_BATCH_BYTES: usize = 2 * MIB;
 
 /// Builds a [`ChangeBatch`]. To add a row, call `push` once for each column, and then `end_row`.
 pub struct BatchBuilder {
     types: Vec<DataType>,
     columns: Vec<ColumnBuilder>,
     kinds: Vec<RowKind>,
-    absent: Vec<Absent>,
-    logged: Logged,
+    unchanged_values: Vec<UnchangedValue>,
+    log_metadata: LogMetadata,
     /// The commit time to record for the rows that follow. `None` if the batches need no commit times.
     pub commit_millis: Option<i64>,
     bytes: usize,
@@ -29,8 +31,8 @@ impl BatchBuilder {
             types,
             columns,
             kinds: Vec::new(),
-            absent: Vec::new(),
-            logged: nothing_logged(),
+            unchanged_values: Vec::new(),
+            log_metadata: empty_log_metadata(),
             commit_millis: None,
             bytes: 0,
         }
@@ -44,30 +46,30 @@ impl BatchBuilder {
 
     /// Pushes a value that the log left out because it did not change. `key_changed` says that the previous row was the
     /// delete of this row's old key.
-    pub fn push_absent(&mut self, column: usize, key_changed: bool) -> Result<()> {
+    pub fn push_unchanged(&mut self, column: usize, key_changed: bool) -> Result<()> {
         let row = self.kinds.len();
-        self.absent.push(Absent { row, column, old_key_row: row.saturating_sub(key_changed.into()) });
+        self.unchanged_values.push(UnchangedValue { row, column, old_key_row: row.saturating_sub(key_changed.into()) });
         self.push(column, &Datum::Null)
     }
 
-    /// Ends the current row. If the row is a delete or an old image, it counts as [`OldRows::Partial`].
+    /// Ends the current row. If the row is a delete or an old image, it counts as [`OldRowCompleteness::Partial`].
     #[inline]
     pub fn end_row(&mut self, kind: RowKind) {
-        self.end_row_as(kind, OldRows::Partial)
+        self.end_row_with(kind, OldRowCompleteness::Partial)
     }
 
     /// Ends the current row. If the row is a delete or an old image, `old_row` says whether it has all of its values.
     #[inline]
-    pub fn end_row_as(&mut self, kind: RowKind, old_row: OldRows) {
+    pub fn end_row_with(&mut self, kind: RowKind, old_row: OldRowCompleteness) {
         let completeness = match kind {
             RowKind::Before | RowKind::Delete => old_row,
-            RowKind::Update if self.kinds.last() != Some(&RowKind::Before) => OldRows::Partial,
-            RowKind::Insert | RowKind::Update => OldRows::Whole,
+            RowKind::Update if self.kinds.last() != Some(&RowKind::Before) => OldRowCompleteness::Partial,
+            RowKind::Insert | RowKind::Update => OldRowCompleteness::Whole,
         };
-        if completeness != OldRows::Whole && self.logged.old_rows != OldRows::Partial {
-            self.logged.old_rows = completeness;
+        if completeness != OldRowCompleteness::Whole && self.log_metadata.old_rows != OldRowCompleteness::Partial {
+            self.log_metadata.old_rows = completeness;
         }
-        self.logged.commit_millis.extend(self.commit_millis);
+        self.log_metadata.commit_millis.extend(self.commit_millis);
         self.kinds.push(kind);
     }
 
@@ -81,7 +83,7 @@ impl BatchBuilder {
     }
 
     pub fn is_full(&self) -> bool {
-        self.kinds.len() >= 8192 || self.bytes >= FULL_BYTES
+        self.kinds.len() >= 8192 || self.bytes >= FULL_BATCH_BYTES
     }
 
     /// Returns the rows so far as a batch, and empties the builder. Returns `None` if there are no rows.
@@ -91,7 +93,7 @@ impl BatchBuilder {
         }
         // A full batch is likely to be followed by another. Reserving its memory now avoids copying as the buffers
         // grow.
-        let expects_more = self.is_full() && self.bytes < 2 * FULL_BYTES;
+        let expects_more = self.is_full() && self.bytes < 2 * FULL_BATCH_BYTES;
         self.bytes = 0;
         let mut columns = self.columns.iter_mut().map(ColumnBuilder::finish).collect::<Result<Vec<_>>>()?;
         if columns.iter().any(|column| column.len() != self.kinds.len()) {
@@ -110,18 +112,18 @@ impl BatchBuilder {
         Ok(Some(ChangeBatch {
             columns,
             kinds: std::mem::take(&mut self.kinds),
-            absent: std::mem::take(&mut self.absent),
-            logged: std::mem::replace(&mut self.logged, nothing_logged()),
+            unchanged_values: std::mem::take(&mut self.unchanged_values),
+            log_metadata: std::mem::replace(&mut self.log_metadata, empty_log_metadata()),
         }))
     }
 }
 
-fn nothing_logged() -> Logged {
-    Logged { commit_millis: Vec::new(), old_rows: OldRows::Whole }
+fn empty_log_metadata() -> LogMetadata {
+    LogMetadata { commit_millis: Vec::new(), old_rows: OldRowCompleteness::Whole }
 }
 
 /// Returns an array that holds `value` in each of its rows.
-pub fn repeated(value: &Datum, data_type: &DataType, rows: usize) -> Result<ArrayRef> {
+pub fn constant_array(value: &Datum, data_type: &DataType, rows: usize) -> Result<ArrayRef> {
     let mut builder = ColumnBuilder::new(data_type, rows, 0);
     (0..rows).try_for_each(|_| builder.push(value).map(drop))?;
     builder.finish()
@@ -133,7 +135,7 @@ mod tests {
 
     #[test]
     fn the_least_complete_old_row_decides_for_the_batch() {
-        use OldRows::{Partial, Unknown, Whole};
+        use OldRowCompleteness::{Partial, Unknown, Whole};
         use RowKind::{Before, Delete, Insert, Update};
         let mut builder = BatchBuilder::new(&TableSchema::default());
         for (rows, expected) in [
@@ -142,8 +144,8 @@ mod tests {
             (&[(Delete, Unknown), (Delete, Whole)], Unknown),
             (&[(Delete, Partial), (Delete, Unknown)], Partial),
         ] {
-            rows.iter().for_each(|(kind, old_row)| builder.end_row_as(*kind, *old_row));
-            assert_eq!(builder.finish().unwrap().unwrap().logged.old_rows, expected);
+            rows.iter().for_each(|(kind, old_row)| builder.end_row_with(*kind, *old_row));
+            assert_eq!(builder.finish().unwrap().unwrap().log_metadata.old_rows, expected);
         }
     }
 }

@@ -10,7 +10,7 @@ use super::{Datum, TableId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Action {
+pub enum ReferentialAction {
     Cascade,
     SetNull,
 }
@@ -18,24 +18,24 @@ pub enum Action {
 /// A foreign key from `child` to `parent`. The columns are indexes into the tables' current schemas. Each child column
 /// has the same type as the parent column that it refers to.
 #[derive(Clone, Debug)]
-pub struct Reference {
+pub struct CascadingForeignKey {
     pub child: TableId,
     pub columns: Vec<usize>,
     pub parent: TableId,
     pub parent_columns: Vec<usize>,
     /// The collation of each column. It is `None` for a column that does not hold text.
     pub collations: Vec<Option<Arc<Collation>>>,
-    pub on_delete: Option<Action>,
-    pub on_update: Option<Action>,
+    pub on_delete: Option<ReferentialAction>,
+    pub on_update: Option<ReferentialAction>,
     /// Whether more copied rows of the child table will arrive. Such rows may have been read before this change.
     pub awaits_copied_rows: bool,
 }
 
 /// A parent row that was deleted, or whose referenced values changed.
 #[derive(Clone, Debug)]
-pub struct Cause {
+pub struct ParentChange {
     /// An index into the cascade's references.
-    pub reference: usize,
+    pub foreign_key_index: usize,
     pub old: Vec<Datum<'static>>,
     pub new: Option<Vec<Datum<'static>>>,
 }
@@ -44,49 +44,52 @@ pub struct Cause {
 #[derive(Clone, Debug)]
 pub struct Cascade {
     /// All foreign keys through which the causes may act, directly or through other tables.
-    pub references: Arc<[Reference]>,
-    pub causes: Vec<Cause>,
+    pub foreign_keys: Arc<[CascadingForeignKey]>,
+    pub parent_changes: Vec<ParentChange>,
 }
 
 impl Cascade {
     /// Returns a cascade that changes nothing. It is sent before a table's copied rows, to notify the sink that
     /// cascades can reach the table.
     pub fn notice() -> Self {
-        Self { references: [].into(), causes: Vec::new() }
+        Self { foreign_keys: [].into(), parent_changes: Vec::new() }
     }
 
     pub fn is_notice(&self) -> bool {
-        self.references.is_empty()
+        self.foreign_keys.is_empty()
     }
 
     /// Returns a cascade which reports that rows of `child` may have changed. It has no columns by which to find the
     /// rows.
     pub fn untraceable(child: TableId) -> Self {
-        let reference = Reference {
+        let reference = CascadingForeignKey {
             child,
             columns: Vec::new(),
             parent: TableId::new("", ""),
             parent_columns: Vec::new(),
             collations: Vec::new(),
-            on_delete: Some(Action::Cascade),
+            on_delete: Some(ReferentialAction::Cascade),
             on_update: None,
             awaits_copied_rows: false,
         };
-        Self { references: [reference].into(), causes: vec![Cause { reference: 0, old: Vec::new(), new: None }] }
+        Self {
+            foreign_keys: [reference].into(),
+            parent_changes: vec![ParentChange { foreign_key_index: 0, old: Vec::new(), new: None }],
+        }
     }
 
     /// Returns the tables whose rows the causes may change, directly or through other tables.
-    pub fn reached_tables(&self) -> BTreeSet<&TableId> {
-        let affected_child = |cause: &Cause| {
-            let reference = &self.references[cause.reference];
+    pub fn affected_tables(&self) -> BTreeSet<&TableId> {
+        let affected_child = |cause: &ParentChange| {
+            let reference = &self.foreign_keys[cause.foreign_key_index];
             (if cause.new.is_some() { reference.on_update } else { reference.on_delete }).map(|_| &reference.child)
         };
         let (mut reached, mut pending) =
-            (BTreeSet::new(), Vec::from_iter(self.causes.iter().filter_map(affected_child)));
+            (BTreeSet::new(), Vec::from_iter(self.parent_changes.iter().filter_map(affected_child)));
         while let Some(table) = pending.pop() {
             if reached.insert(table) {
                 pending.extend(
-                    self.references
+                    self.foreign_keys
                         .iter()
                         .filter(|reference| reference.parent == *table)
                         .map(|reference| &reference.child),
@@ -103,19 +106,22 @@ pub struct Collation {
     /// The weight of each character, indexed by code point.
     pub weights: Vec<Box<[u8]>>,
     /// The weight of all characters past the end of `weights`. If it is `None`, each of them equals only itself.
-    pub beyond: Option<Box<[u8]>>,
+    pub fallback_weight: Option<Box<[u8]>>,
     pub ignores_trailing_spaces: bool,
 }
 
 impl Collation {
     /// Appends the comparison key of `text` to `bytes`. All equal strings have the same key.
-    pub fn weigh(&self, text: &str, bytes: &mut Vec<u8>) {
+    pub fn append_comparison_key(&self, text: &str, bytes: &mut Vec<u8>) {
         let space = self.weights.get(usize::from(b' ')).map_or(&[0, 0, 0, b' '][..], AsRef::as_ref);
         let mut end = bytes.len();
         for character in text.chars() {
             let code_point = u32::from(character).to_be_bytes();
-            let weight =
-                self.weights.get(character as usize).or(self.beyond.as_ref()).map_or(&code_point[..], AsRef::as_ref);
+            let weight = self
+                .weights
+                .get(character as usize)
+                .or(self.fallback_weight.as_ref())
+                .map_or(&code_point[..], AsRef::as_ref);
             bytes.extend_from_slice(weight);
             if !self.ignores_trailing_spaces || !(weight.is_empty() || weight == space) {
                 end = bytes.len();

@@ -33,12 +33,12 @@ pub enum ColumnBuilder {
         is_map: bool,
         elements: Box<ColumnBuilder>,
         lengths: Vec<usize>,
-        present: NullBufferBuilder,
+        validity: NullBufferBuilder,
     },
     Row {
         fields: Fields,
         members: Vec<ColumnBuilder>,
-        present: NullBufferBuilder,
+        validity: NullBufferBuilder,
     },
 }
 
@@ -53,37 +53,37 @@ impl ColumnBuilder {
             DataType::Float => Self::Float(Float32Builder::with_capacity(rows)),
             DataType::Double => Self::Double(Float64Builder::with_capacity(rows)),
             DataType::Decimal { .. } => {
-                Self::Decimal(Decimal128Builder::with_capacity(rows).with_data_type(data_type.arrow()))
+                Self::Decimal(Decimal128Builder::with_capacity(rows).with_data_type(data_type.to_arrow()))
             }
             DataType::String => Self::String(StringBuilder::with_capacity(rows, bytes)),
             DataType::Bytes => Self::Bytes(BinaryBuilder::with_capacity(rows, bytes)),
             DataType::Date => Self::Date(Date32Builder::with_capacity(rows)),
             DataType::Timestamp | DataType::TimestampTz => {
-                Self::Timestamp(TimestampMicrosecondBuilder::with_capacity(rows).with_data_type(data_type.arrow()))
+                Self::Timestamp(TimestampMicrosecondBuilder::with_capacity(rows).with_data_type(data_type.to_arrow()))
             }
             DataType::CoarseTimestamp { .. } => Self::CoarseTimestamp(
-                TimestampMillisecondBuilder::with_capacity(rows).with_data_type(data_type.arrow()),
+                TimestampMillisecondBuilder::with_capacity(rows).with_data_type(data_type.to_arrow()),
             ),
             DataType::Time => Self::Time(Time32MillisecondBuilder::with_capacity(rows)),
             DataType::Array(element) => Self::list(data_type, Self::new(element, 0, 0)),
             DataType::Map(key_and_value) => Self::list(
                 data_type,
-                Self::row(children(children(&data_type.arrow())[0].data_type()), key_and_value.iter()),
+                Self::row(child_fields(child_fields(&data_type.to_arrow())[0].data_type()), key_and_value.iter()),
             ),
             DataType::Row(members) => {
-                Self::row(children(&data_type.arrow()), members.iter().map(|member| &member.data_type))
+                Self::row(child_fields(&data_type.to_arrow()), members.iter().map(|member| &member.data_type))
             }
         }
     }
 
     fn list(data_type: &DataType, elements: Self) -> Self {
-        let (field, is_map) = (children(&data_type.arrow())[0].clone(), matches!(data_type, DataType::Map(_)));
+        let (field, is_map) = (child_fields(&data_type.to_arrow())[0].clone(), matches!(data_type, DataType::Map(_)));
         Self::List {
             field,
             is_map,
             elements: Box::new(elements),
             lengths: Vec::new(),
-            present: NullBufferBuilder::new(0),
+            validity: NullBufferBuilder::new(0),
         }
     }
 
@@ -91,7 +91,7 @@ impl ColumnBuilder {
         Self::Row {
             fields,
             members: types.map(|data_type| Self::new(data_type, 0, 0)).collect(),
-            present: NullBufferBuilder::new(0),
+            validity: NullBufferBuilder::new(0),
         }
     }
 
@@ -118,24 +118,24 @@ impl ColumnBuilder {
                 builder.append_value(value);
                 return Ok(4 + value.len());
             }
-            (builder, value) => return builder.push_rare(value),
+            (builder, value) => return builder.push_uncommon_type(value),
         }
         Ok(8)
     }
 
-    fn push_rare(&mut self, value: &Datum) -> Result<usize> {
+    fn push_uncommon_type(&mut self, value: &Datum) -> Result<usize> {
         match (self, value) {
             (Self::Time(builder), Datum::Integer(value)) => builder.append_value(narrow(*value)?),
             (Self::CoarseTimestamp(builder), Datum::Integer(micros)) if micros % 1000 == 0 => {
                 builder.append_value(micros / 1000)
             }
-            (Self::List { elements, lengths, present, .. }, Datum::List(values)) => {
+            (Self::List { elements, lengths, validity, .. }, Datum::List(values)) => {
                 lengths.push(values.len());
-                present.append_non_null();
+                validity.append_non_null();
                 return values.iter().try_fold(8, |bytes, value| Ok(bytes + elements.push(value)?));
             }
-            (Self::Row { members, present, .. }, Datum::List(values)) if members.len() == values.len() => {
-                present.append_non_null();
+            (Self::Row { members, validity, .. }, Datum::List(values)) if members.len() == values.len() => {
+                validity.append_non_null();
                 return members.iter_mut().zip(values).map(|(member, value)| member.push(value)).sum();
             }
             _ => return Err(Error::data("a value is not of its column's type")),
@@ -159,13 +159,13 @@ impl ColumnBuilder {
             Self::Timestamp(builder) => builder.append_null(),
             Self::CoarseTimestamp(builder) => builder.append_null(),
             Self::Time(builder) => builder.append_null(),
-            Self::Row { members, present, .. } => {
+            Self::Row { members, validity, .. } => {
                 members.iter_mut().for_each(Self::push_null);
-                present.append_null();
+                validity.append_null();
             }
-            Self::List { lengths, present, .. } => {
+            Self::List { lengths, validity, .. } => {
                 lengths.push(0);
-                present.append_null();
+                validity.append_null();
             }
         }
     }
@@ -186,7 +186,7 @@ impl ColumnBuilder {
             Self::Timestamp(builder) => builder,
             Self::CoarseTimestamp(builder) => builder,
             Self::Time(builder) => builder,
-            Self::List { field, is_map, elements, lengths, present } => {
+            Self::List { field, is_map, elements, lengths, validity } => {
                 let (field, offsets, elements) =
                     (field.clone(), OffsetBuffer::from_lengths(lengths.drain(..)), elements.finish()?);
                 return Ok(match is_map {
@@ -194,15 +194,15 @@ impl ColumnBuilder {
                         field,
                         offsets,
                         elements.as_struct().clone(),
-                        present.finish(),
+                        validity.finish(),
                         false,
                     )?),
-                    false => Arc::new(ListArray::try_new(field, offsets, elements, present.finish())?),
+                    false => Arc::new(ListArray::try_new(field, offsets, elements, validity.finish())?),
                 });
             }
-            Self::Row { fields, members, present } => {
+            Self::Row { fields, members, validity } => {
                 let members = members.iter_mut().map(Self::finish).collect::<Result<_>>()?;
-                return Ok(Arc::new(StructArray::try_new(fields.clone(), members, present.finish())?));
+                return Ok(Arc::new(StructArray::try_new(fields.clone(), members, validity.finish())?));
             }
         };
         Ok(builder.finish())
@@ -210,7 +210,7 @@ impl ColumnBuilder {
 }
 
 /// Returns the child fields of an Arrow list, map or struct. Any other type has none.
-pub fn children(nested: &Arrow) -> Fields {
+pub fn child_fields(nested: &Arrow) -> Fields {
     match nested {
         Arrow::List(inner) | Arrow::Map(inner, _) => [inner.clone()].into(),
         Arrow::Struct(members) => members.clone(),

@@ -9,36 +9,37 @@ use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime, Timelik
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::{ColumnBuilder, DataType, Datum, EXACT_IN_DOUBLE, parse_scientific, text_of, texts_of};
+use super::{ColumnBuilder, DataType, Datum, MAX_EXACT_DOUBLE_INTEGER, array_to_text, parse_scientific, value_to_text};
 use crate::error::{Error, Result};
 
 pub fn convert(array: &ArrayRef, from: &DataType, to: &DataType) -> Result<ArrayRef> {
     if from == to {
         return Ok(array.clone());
     } else if array.null_count() == array.len() {
-        return Ok(new_null_array(&to.arrow(), array.len()));
+        return Ok(new_null_array(&to.to_arrow(), array.len()));
     } else if *to == DataType::String {
-        return Ok(texts_of(array, from));
-    } else if (from.widens_to(to) || (from.is_integer() && to.is_integer()) || gains_digits(from, to))
-        && let Ok(cast) = cast_with_options(array, &to.arrow(), &CastOptions { safe: false, ..CastOptions::default() })
+        return Ok(array_to_text(array, from));
+    } else if (from.widens_to(to) || (from.is_integer() && to.is_integer()) || is_millis_to_micros(from, to))
+        && let Ok(cast) =
+            cast_with_options(array, &to.to_arrow(), &CastOptions { safe: false, ..CastOptions::default() })
     {
         return Ok(cast);
     }
     let mut builder = ColumnBuilder::new(to, array.len(), 0);
-    for value in (0..array.len()).map(|row| Datum::with_elements(array, row)) {
-        if converted(&value, from, to).is_none_or(|converted| builder.push(&converted).is_err()) {
-            return Err(Error::data(format!("{to} cannot hold `{:.80}`", text_of(&value, from))));
+    for value in (0..array.len()).map(|row| Datum::at_nested(array, row)) {
+        if convert_value(&value, from, to).is_none_or(|converted| builder.push(&converted).is_err()) {
+            return Err(Error::data(format!("{to} cannot hold `{:.80}`", value_to_text(&value, from))));
         }
     }
     builder.finish()
 }
 
-fn gains_digits(from: &DataType, to: &DataType) -> bool {
+fn is_millis_to_micros(from: &DataType, to: &DataType) -> bool {
     let in_micros = |zoned| if zoned { DataType::TimestampTz } else { DataType::Timestamp };
     matches!(from, DataType::CoarseTimestamp { zoned } if in_micros(*zoned) == *to)
 }
 
-fn converted<'a>(value: &Datum<'a>, from: &DataType, to: &DataType) -> Option<Datum<'a>> {
+fn convert_value<'a>(value: &Datum<'a>, from: &DataType, to: &DataType) -> Option<Datum<'a>> {
     match (value, from, to) {
         (Datum::Null, ..) => Some(Datum::Null),
         (Datum::Boolean(value), ..) if to.is_integer() => Some(Datum::Integer((*value).into())),
@@ -46,9 +47,9 @@ fn converted<'a>(value: &Datum<'a>, from: &DataType, to: &DataType) -> Option<Da
         // Without a schema, Debezium's dates arrive as integers that count days.
         (_, _, DataType::Date) if from.is_integer() => Some(value.clone()),
         (Datum::List(items), DataType::Array(from), DataType::Array(to)) => {
-            items.iter().map(|item| converted(item, from, to)).collect::<Option<_>>().map(Datum::List)
+            items.iter().map(|item| convert_value(item, from, to)).collect::<Option<_>>().map(Datum::List)
         }
-        _ => parse(&text_of(value, from), to),
+        _ => parse(&value_to_text(value, from), to),
     }
 }
 
@@ -63,7 +64,9 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
             Datum::Integer(parse_scientific(text, 0)?.try_into().ok()?)
         }
         DataType::Float => Datum::float(text.parse::<f32>().ok()?),
-        DataType::Double if text.parse::<i64>().is_ok_and(|number| number.unsigned_abs() > EXACT_IN_DOUBLE) => {
+        DataType::Double
+            if text.parse::<i64>().is_ok_and(|number| number.unsigned_abs() > MAX_EXACT_DOUBLE_INTEGER) =>
+        {
             return None;
         }
         DataType::Double => Datum::float(text.parse::<f64>().ok()?),
@@ -83,7 +86,7 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
             Datum::Integer(micros(text.parse::<DateTime<FixedOffset>>().ok()?.naive_utc())?)
         }
         DataType::Array(element) => match serde_json::from_str::<Vec<&RawValue>>(text) {
-            Ok(items) => Datum::List(items.iter().map(|item| of_json(item, element)).collect::<Option<_>>()?),
+            Ok(items) => Datum::List(items.iter().map(|item| parse_json_value(item, element)).collect::<Option<_>>()?),
             // Text that is not an array becomes an array of one element, so that the aggregate function `collect`
             // accepts plain values.
             Err(_) if !text.starts_with('[') => Datum::List(vec![parse(text, element)?]),
@@ -91,27 +94,27 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
         },
         DataType::Map(parts) => {
             let entry = |(key, value): (String, _)| {
-                Some(Datum::List(vec![parse(&key, &parts[0])?, of_json(value, &parts[1])?]))
+                Some(Datum::List(vec![parse(&key, &parts[0])?, parse_json_value(value, &parts[1])?]))
             };
-            Datum::List(members(text)?.into_iter().map(entry).collect::<Option<_>>()?)
+            Datum::List(parse_json_object(text)?.into_iter().map(entry).collect::<Option<_>>()?)
         }
         DataType::Row(columns) => {
-            let mut json_members = members(text)?;
+            let mut json_members = parse_json_object(text)?;
             let values = columns.iter().map(|column| {
                 json_members
                     .swap_remove(&column.name)
-                    .map_or(Some(Datum::Null), |json| of_json(json, &column.data_type))
+                    .map_or(Some(Datum::Null), |json| parse_json_value(json, &column.data_type))
             });
             Datum::List(values.collect::<Option<_>>().filter(|_| json_members.is_empty())?)
         }
     })
 }
 
-fn members(json: &str) -> Option<IndexMap<String, &RawValue>> {
+fn parse_json_object(json: &str) -> Option<IndexMap<String, &RawValue>> {
     serde_json::from_str(json).ok()
 }
 
-fn of_json(json: &RawValue, to: &DataType) -> Option<Datum<'static>> {
+fn parse_json_value(json: &RawValue, to: &DataType) -> Option<Datum<'static>> {
     match json.get() {
         "null" => Some(Datum::Null),
         quoted if quoted.starts_with('"') => parse(&serde_json::from_str::<String>(quoted).ok()?, to),
@@ -122,11 +125,11 @@ fn of_json(json: &RawValue, to: &DataType) -> Option<Datum<'static>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::changelog::repeated;
+    use crate::changelog::constant_array;
 
-    fn through(text: &str, to: &str) -> Option<String> {
-        let (to, array) = (to.parse().unwrap(), repeated(&Datum::text(text), &DataType::String, 1).unwrap());
-        Some(text_of(&Datum::with_elements(&convert(&array, &DataType::String, &to).ok()?, 0), &to))
+    fn round_trip(text: &str, to: &str) -> Option<String> {
+        let (to, array) = (to.parse().unwrap(), constant_array(&Datum::text(text), &DataType::String, 1).unwrap());
+        Some(value_to_text(&Datum::at_nested(&convert(&array, &DataType::String, &to).ok()?, 0), &to))
     }
 
     #[test]
@@ -138,7 +141,7 @@ mod tests {
             (r#"{"a":[1,null],"b":null}"#, "MAP<STRING, ARRAY<INT>>"),
             (r#"[{"n":12345678901234567890.5,"d":"2020-01-01"}]"#, "ARRAY<ROW<n DECIMAL(21, 1), d DATE>>"),
         ] {
-            assert_eq!(through(text, to).as_deref(), Some(text));
+            assert_eq!(round_trip(text, to).as_deref(), Some(text));
         }
         for (text, to) in [
             ("128", "TINYINT"),
@@ -150,7 +153,7 @@ mod tests {
             (r#"{"a":1,"unknown":2}"#, "ROW<a INT>"),
             ("[1,", "ARRAY<STRING>"),
         ] {
-            assert_eq!(through(text, to), None, "{text} as {to}");
+            assert_eq!(round_trip(text, to), None, "{text} as {to}");
         }
     }
 }

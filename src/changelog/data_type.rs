@@ -42,7 +42,7 @@ pub enum DataType {
     Row(Vec<Column>),
 }
 
-const PLAIN: [DataType; 12] = {
+const SIMPLE_TYPES: [DataType; 12] = {
     use DataType::*;
     [Boolean, TinyInt, SmallInt, Int, BigInt, Float, Double, String, Bytes, Date, Timestamp, TimestampTz]
 };
@@ -55,13 +55,13 @@ impl DataType {
     }
 
     /// Returns the lake type of an Arrow array that a source has built.
-    pub fn of(arrow: &Arrow) -> Option<Self> {
+    pub fn from_arrow(arrow: &Arrow) -> Option<Self> {
         match arrow {
             Arrow::Decimal128(precision, scale) => Self::decimal((*precision).into(), (*scale).into()),
-            Arrow::List(element) => Some(Self::Array(Box::new(Self::of(element.data_type())?))),
+            Arrow::List(element) => Some(Self::Array(Box::new(Self::from_arrow(element.data_type())?))),
             Arrow::Time32(_) => Some(Self::Time),
             Arrow::Timestamp(TimeUnit::Millisecond, zone) => Some(Self::CoarseTimestamp { zoned: zone.is_some() }),
-            Arrow::Map(entry, _) => match Self::of(entry.data_type())? {
+            Arrow::Map(entry, _) => match Self::from_arrow(entry.data_type())? {
                 Self::Row(parts) => {
                     let types = Vec::from_iter(parts.into_iter().map(|part| part.data_type));
                     Some(Self::Map(Box::new(types.try_into().ok()?)))
@@ -69,14 +69,14 @@ impl DataType {
                 _ => None,
             },
             Arrow::Struct(members) => {
-                let member = |field: &Arc<Field>| Some(Column::new(field.name(), Self::of(field.data_type())?));
+                let member = |field: &Arc<Field>| Some(Column::new(field.name(), Self::from_arrow(field.data_type())?));
                 members.iter().map(member).collect::<Option<_>>().map(Self::Row)
             }
-            _ => PLAIN.into_iter().find(|plain| plain.arrow() == *arrow),
+            _ => SIMPLE_TYPES.into_iter().find(|plain| plain.to_arrow() == *arrow),
         }
     }
 
-    pub fn arrow(&self) -> Arrow {
+    pub fn to_arrow(&self) -> Arrow {
         match self {
             Self::Boolean => Arrow::Boolean,
             Self::TinyInt => Arrow::Int8,
@@ -93,13 +93,14 @@ impl DataType {
             Self::TimestampTz => Arrow::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
             Self::CoarseTimestamp { zoned } => Arrow::Timestamp(TimeUnit::Millisecond, zoned.then(|| "UTC".into())),
             Self::Time => Arrow::Time32(TimeUnit::Millisecond),
-            Self::Array(element) => Arrow::List(Arc::new(Field::new("element", element.arrow(), true))),
+            Self::Array(element) => Arrow::List(Arc::new(Field::new("element", element.to_arrow(), true))),
             Self::Map(parts) => {
-                let entry = [Field::new("key", parts[0].arrow(), false), Field::new("value", parts[1].arrow(), true)];
+                let entry =
+                    [Field::new("key", parts[0].to_arrow(), false), Field::new("value", parts[1].to_arrow(), true)];
                 Arrow::Map(Arc::new(Field::new_struct("key_value", entry.to_vec(), false)), false)
             }
             Self::Row(members) => Arrow::Struct(
-                members.iter().map(|member| Field::new(&member.name, member.data_type.arrow(), true)).collect(),
+                members.iter().map(|member| Field::new(&member.name, member.data_type.to_arrow(), true)).collect(),
             ),
         }
     }
@@ -203,7 +204,7 @@ fn parse(text: &str, depth: usize) -> Option<DataType> {
             let (name, data_type) = text.trim().split_once(' ')?;
             Some(Column::new(name, parse(data_type, depth + 1)?))
         };
-        return match (name.trim().to_ascii_uppercase().as_str(), &parts(inside)[..]) {
+        return match (name.trim().to_ascii_uppercase().as_str(), &split_type_arguments(inside)[..]) {
             ("ARRAY", [element]) => Some(Array(Box::new(inner(element)?))),
             ("MAP", [key, value]) => Some(Map(Box::new([inner(key)?, inner(value)?]))),
             ("ROW", members) => members.iter().map(|text| member(text)).collect::<Option<_>>().map(Row),
@@ -226,13 +227,13 @@ fn parse(text: &str, depth: usize) -> Option<DataType> {
         ("DECIMAL", [precision @ ..=38, scale @ ..=38]) => DataType::decimal(*precision as i32, *scale as i32),
         ("CHAR" | "VARCHAR", [_]) => Some(String),
         ("BINARY" | "VARBINARY", [_]) => Some(Bytes),
-        (_, []) => PLAIN.into_iter().find(|plain| plain.to_string() == name),
+        (_, []) => SIMPLE_TYPES.into_iter().find(|plain| plain.to_string() == name),
         _ => None,
     }
 }
 
 /// Splits a list at the commas that are outside all brackets.
-fn parts(list: &str) -> Vec<&str> {
+fn split_type_arguments(list: &str) -> Vec<&str> {
     let mut depth = 0;
     let separates = |character| {
         depth += i32::from(matches!(character, '<' | '(')) - i32::from(matches!(character, '>' | ')'));

@@ -84,16 +84,16 @@ impl<'a> Datum<'a> {
     }
 
     /// Like `at`, but also reads values of nested types.
-    pub fn with_elements(array: &'a dyn Array, row: usize) -> Self {
+    pub fn at_nested(array: &'a dyn Array, row: usize) -> Self {
         let items = |offsets: &[i32], items: &'a dyn Array| {
-            Self::List((offsets[row]..offsets[row + 1]).map(|item| Self::with_elements(items, item as usize)).collect())
+            Self::List((offsets[row]..offsets[row + 1]).map(|item| Self::at_nested(items, item as usize)).collect())
         };
         match array.data_type() {
             _ if array.is_null(row) => Self::Null,
             Arrow::List(_) => items(array.as_list::<i32>().value_offsets(), array.as_list::<i32>().values()),
             Arrow::Map(..) => items(array.as_map().value_offsets(), array.as_map().entries()),
             Arrow::Struct(_) => {
-                Self::List(array.as_struct().columns().iter().map(|member| Self::with_elements(member, row)).collect())
+                Self::List(array.as_struct().columns().iter().map(|member| Self::at_nested(member, row)).collect())
             }
             _ => Self::at(array, row),
         }
@@ -123,13 +123,13 @@ impl<'a> Datum<'a> {
 }
 
 /// Returns the smallest number of bytes that holds `number` in two's complement.
-pub fn shortest_width(number: i128) -> usize {
+pub fn twos_complement_width(number: i128) -> usize {
     (136 - (number ^ (number >> 127)).leading_zeros() as usize) / 8
 }
 
 /// Decodes a big-endian number in two's complement, which is how Java writes the unscaled value of a decimal. Returns
 /// `None` unless there are 1 to 16 bytes.
-pub fn signed_big_endian(bytes: &[u8]) -> Option<i128> {
+pub fn decode_signed_big_endian(bytes: &[u8]) -> Option<i128> {
     let (first, rest) = bytes.split_first().filter(|_| bytes.len() <= 16)?;
     Some(rest.iter().fold(i128::from(*first as i8), |value, byte| value << 8 | i128::from(*byte)))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cascade, ChangeBatch, Datum, SavedState, Spelling, TableSchema};
+use super::{Cascade, ChangeBatch, Datum, NumberSpelling, SavedState, TableSchema};
 
 /// One step in a table's history. Steps apply in order.
 #[derive(Debug)]
@@ -32,10 +32,10 @@ pub enum Change {
     /// before the first of those `Rows`.
     CopiedRows(ChangeBatch),
     /// A chunk of the copy has ended. The copy's next query did not begin before the previous chunk had ended.
-    CopiedChunk,
+    ChunkCopied,
     /// No more copied rows follow. Only after this may an update leave out values that have to be taken from copied
     /// rows.
-    CopiedAll,
+    AllRowsCopied,
     /// The copied rows and the logged changes together now equal the source table. The sink publishes them at the next
     /// checkpoint.
     CopyFinished,
@@ -45,21 +45,21 @@ pub enum Change {
 #[derive(Clone, Debug)]
 pub struct Alteration {
     pub schema: Arc<TableSchema>,
-    pub origins: Vec<Origin>,
+    pub origins: Vec<ColumnOrigin>,
 }
 
 /// What a table's existing rows hold in one column after an alteration.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Origin {
+pub enum ColumnOrigin {
     /// The values of the old column with this name. The new type holds them exactly.
     Column(String),
     /// The numbers of the old column with this name, converted to text in the way that the source wrote them.
-    Numbers(String, Spelling),
+    Numbers(String, NumberSpelling),
     /// The same constant in every row.
     Value(Datum<'static>),
 }
 
-impl Origin {
+impl ColumnOrigin {
     /// Returns origins that match columns by name. New columns get NULL.
     pub fn by_name(schema: &TableSchema, existed: impl Fn(&str) -> bool) -> Vec<Self> {
         let origin = |name: &String| if existed(name) { Self::Column(name.clone()) } else { Self::Value(Datum::Null) };

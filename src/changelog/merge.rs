@@ -1,6 +1,6 @@
 //! Finds a common type that holds the values of two types.
 
-use super::{Column, DataType, Digits, MAX_PRECISION, Size};
+use super::{Column, DataType, DeclaredSize, DigitCounts, MAX_PRECISION};
 
 /// The purpose for which two types are merged. Each purpose allows different conversions of values.
 #[derive(Clone, Copy, PartialEq)]
@@ -66,7 +66,7 @@ fn common_timestamp(one: &DataType, other: &DataType, rules: MergeRules) -> Opti
 }
 
 fn common_decimal(one: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
-    let mut digits = Digits::of_type(one)?.with(Digits::of_type(other)?);
+    let mut digits = DigitCounts::from_type(one)?.union(DigitCounts::from_type(other)?);
     let may_give_up_whole_digits = match (rules, one, other) {
         (MergeRules::Expression, ..) => true,
         // A `numeric` without a precision is mapped to 38 digits, with the scale of its values. It stays a decimal,
@@ -81,7 +81,7 @@ fn common_decimal(one: &DataType, other: &DataType, rules: MergeRules) -> Option
     if may_give_up_whole_digits {
         digits.whole = digits.whole.min(MAX_PRECISION.saturating_sub(digits.places));
     }
-    digits.decimal().cloned()
+    digits.decimal_type().cloned()
 }
 
 /// Returns a target column that holds the values of both columns. It takes the name of `first`.
@@ -90,7 +90,9 @@ pub fn merged_column(first: &Column, other: &Column) -> Column {
         common_type(&first.data_type, &other.data_type, MergeRules::TargetColumn).unwrap_or(DataType::String);
     let sizes = [first, other].into_iter().filter(|column| column.data_type == data_type).map(|column| column.size);
     let size = match Vec::from_iter(sizes)[..] {
-        [Some(Size::Digits(one)), Some(Size::Digits(other))] => Some(Size::Digits(one.max(other))),
+        [Some(DeclaredSize::Digits(one)), Some(DeclaredSize::Digits(other))] => {
+            Some(DeclaredSize::Digits(one.max(other)))
+        }
         [one, other] if one == other => one,
         [only] if data_type.is_timestamp() => only,
         _ => None,
@@ -118,8 +120,10 @@ mod tests {
             ("TIMESTAMP(3)", "TIMESTAMP(5)", "TIMESTAMP(5)"),
             ("TIMESTAMP(6)", "TIMESTAMP(6) WITH LOCAL TIME ZONE", "STRING"),
         ] {
-            let [one, other] = [one, other]
-                .map(|declared| Column { size: Size::in_type(declared), ..Column::new("", declared.parse().unwrap()) });
+            let [one, other] = [one, other].map(|declared| Column {
+                size: DeclaredSize::from_declared_type(declared),
+                ..Column::new("", declared.parse().unwrap())
+            });
             assert_eq!(
                 [merged_column(&one, &other).declared_type(), merged_column(&other, &one).declared_type()],
                 [both; 2]

@@ -16,20 +16,24 @@ mod saved_state;
 mod schema;
 mod text;
 
-pub use batch::{Absent, ChangeBatch, Logged, OldRows, RowKind};
-pub use builder::{BatchBuilder, repeated};
-pub use cascade::{Action, Cascade, Cause, Collation, Reference};
-pub use column_builder::{ColumnBuilder, children};
+pub use batch::{ChangeBatch, LogMetadata, OldRowCompleteness, RowKind, UnchangedValue};
+pub use builder::{BatchBuilder, constant_array};
+pub use cascade::{Cascade, CascadingForeignKey, Collation, ParentChange, ReferentialAction};
+pub use column_builder::{ColumnBuilder, child_fields};
 pub use convert::convert;
 pub use data_type::DataType;
-pub use datum::{Datum, shortest_width, signed_big_endian};
+pub use datum::{Datum, decode_signed_big_endian, twos_complement_width};
 pub use digits::{parse_decimal, parse_digits, parse_scientific};
-pub use event::{Alteration, Change, CheckpointId, Origin, Position, SizeEstimate, SourceState};
+pub use event::{Alteration, Change, CheckpointId, ColumnOrigin, Position, SizeEstimate, SourceState};
 pub use merge::{MergeRules, common_type, merged_column};
-pub use numeral::{Numeral, Spelling};
-pub use precision::{Digits, EXACT_IN_DOUBLE, MAX_PRECISION};
+pub use numeral::{NumberSpelling, Numeral};
+pub use precision::{DigitCounts, MAX_EXACT_DOUBLE_INTEGER, MAX_PRECISION};
 pub use saved_state::SavedState;
-pub use schema::{Column, DEAD_LETTERS, Size, TableSchema, UNFIT, is_reserved_name, is_unfit};
-pub use text::{hex, printable, text_of, texts_of, write_json, write_json_string, write_separated};
+pub use schema::{
+    Column, DEAD_LETTER_DATABASE, DeclaredSize, TableSchema, UNFIT_COLUMN, is_reserved_name, is_unfit_column,
+};
+pub use text::{
+    array_to_text, escape_control_chars, hex, value_to_text, write_json, write_json_string, write_separated,
+};
 
 pub use crate::table_id::TableId;

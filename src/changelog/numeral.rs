@@ -6,10 +6,10 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, StringArray};
 use serde::{Deserialize, Serialize};
 
-use super::{DataType, Datum, text_of};
+use super::{DataType, Datum, value_to_text};
 
 /// Any number of up to 15 digits survives a round trip through a DOUBLE.
-const ALWAYS_IN_DOUBLE: u128 = 10u128.pow(15);
+const DOUBLE_ROUND_TRIP_LIMIT: u128 = 10u128.pow(15);
 /// The powers of ten that a DOUBLE holds exactly.
 const POWERS_OF_TEN: [f64; 23] = [
     1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20,
@@ -40,8 +40,8 @@ impl Numeral {
             [b'e' | b'E', power @ ..] => Some(str::from_utf8(power).ok()?.parse::<i16>().ok()?),
             _ => return None,
         };
-        let kept_fraction = without_last_zeros(fraction);
-        let kept_whole = if kept_fraction.is_empty() { without_last_zeros(whole) } else { whole };
+        let kept_fraction = trim_trailing_zeros(fraction);
+        let kept_whole = if kept_fraction.is_empty() { trim_trailing_zeros(whole) } else { whole };
         let mut digits = kept_whole.iter().chain(kept_fraction).map(|digit| digit - b'0');
         // Most numbers fit in 64 bits, where the arithmetic is several times faster.
         let coefficient = match kept_whole.len() + kept_fraction.len() {
@@ -59,7 +59,7 @@ impl Numeral {
 
     /// Creates a numeral from the unscaled value of a DECIMAL. An integer has the scale 0.
     #[inline]
-    pub fn of_unscaled(unscaled: i128, scale: u8) -> Self {
+    pub fn from_unscaled(unscaled: i128, scale: u8) -> Self {
         let mut coefficient = unscaled.unsigned_abs();
         let mut exponent = if coefficient == 0 { 0 } else { -i32::from(scale) };
         while coefficient != 0 && coefficient.is_multiple_of(10) {
@@ -94,10 +94,10 @@ impl Numeral {
     /// Returns the DOUBLE that prints as this number, if there is one. `text` is the text that the number was parsed
     /// from.
     #[inline]
-    pub fn double(&self, text: &str) -> Option<f64> {
+    pub fn to_exact_double(&self, text: &str) -> Option<f64> {
         match POWERS_OF_TEN.get(self.exponent.unsigned_abs() as usize) {
             // Both operands are exact, so the result is rounded once, as parsing would round it.
-            Some(power) if self.coefficient < ALWAYS_IN_DOUBLE => {
+            Some(power) if self.coefficient < DOUBLE_ROUND_TRIP_LIMIT => {
                 let coefficient = self.coefficient as i64 as f64;
                 let magnitude = if self.exponent < 0 { coefficient / power } else { coefficient * power };
                 Some(if self.is_negative { -magnitude } else { magnitude })
@@ -112,11 +112,11 @@ impl Numeral {
         let mut buffer = std::io::Cursor::new([0; 32]);
         let written = serde_json::to_writer(&mut buffer, &double).map(|()| buffer.position() as usize);
         let json_text = written.ok().and_then(|length| str::from_utf8(&buffer.get_ref()[..length]).ok());
-        json_text.is_some_and(|text| self.is_value_of(text)) || self.is_value_of(&format!("{double:e}"))
+        json_text.is_some_and(|text| self.equals_text(text)) || self.equals_text(&format!("{double:e}"))
     }
 
     /// Whether the text is this number, however it is spelled.
-    pub fn is_value_of(&self, text: &str) -> bool {
+    pub fn equals_text(&self, text: &str) -> bool {
         let value =
             |numeral: &Self| (numeral.is_negative && numeral.coefficient != 0, numeral.coefficient, numeral.exponent);
         Self::parse(text).is_some_and(|other| value(&other) == value(self))
@@ -139,14 +139,14 @@ fn split_digits(text: &[u8]) -> (&[u8], &[u8]) {
 }
 
 #[inline]
-fn without_last_zeros(digits: &[u8]) -> &[u8] {
+fn trim_trailing_zeros(digits: &[u8]) -> &[u8] {
     &digits[..digits.iter().rposition(|digit| *digit != b'0').map_or(0, |last| last + 1)]
 }
 
 /// How a source has written the numbers of one column: `10`, `10.0` or `10.00`. A numeric column does not store this,
 /// but it is needed if the column is later converted to text. If the source has mixed spellings, the shortest is used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Spelling {
+pub struct NumberSpelling {
     /// The fewest digits after the point that a whole number has had.
     whole_places: Option<u8>,
     /// The fewest digits after the point that a number with a fraction has had.
@@ -155,8 +155,8 @@ pub struct Spelling {
     pub has_exponents: bool,
 }
 
-impl Spelling {
-    pub const OF_INTEGERS: Self = Self { whole_places: Some(0), fraction_places: None, has_exponents: false };
+impl NumberSpelling {
+    pub const INTEGERS: Self = Self { whole_places: Some(0), fraction_places: None, has_exponents: false };
 
     pub fn is_unknown(&self) -> bool {
         *self == Self::default()
@@ -164,7 +164,7 @@ impl Spelling {
 
     /// Returns this spelling, updated for one more number of the column.
     #[inline(always)]
-    pub fn with(self, numeral: &Numeral) -> Self {
+    pub fn updated_for(self, numeral: &Numeral) -> Self {
         let Some(places) = numeral.written_places else { return Self { has_exponents: true, ..self } };
         let fewest = |known: Option<u8>| Some(known.unwrap_or(u8::MAX).min(places.try_into().unwrap_or(u8::MAX)));
         match numeral.places() {
@@ -173,8 +173,8 @@ impl Spelling {
         }
     }
 
-    pub fn text_of(self, value: &Datum, data_type: &DataType) -> String {
-        let usual = text_of(value, data_type);
+    pub fn format_value(self, value: &Datum, data_type: &DataType) -> String {
+        let usual = value_to_text(value, data_type);
         let numeral = Numeral::parse(&usual).filter(|numeral| numeral.written_places.is_some() || !self.has_exponents);
         let respelled = numeral.and_then(|numeral| {
             let places = if numeral.places() == 0 { self.whole_places } else { self.fraction_places };
@@ -183,8 +183,8 @@ impl Spelling {
         respelled.unwrap_or(usual)
     }
 
-    pub fn texts_of(self, numbers: &dyn Array, data_type: &DataType) -> ArrayRef {
-        let text = |row| numbers.is_valid(row).then(|| self.text_of(&Datum::at(numbers, row), data_type));
+    pub fn format_array(self, numbers: &dyn Array, data_type: &DataType) -> ArrayRef {
+        let text = |row| numbers.is_valid(row).then(|| self.format_value(&Datum::at(numbers, row), data_type));
         Arc::new(StringArray::from_iter((0..numbers.len()).map(text)))
     }
 }
@@ -197,7 +197,7 @@ mod tests {
     use super::*;
 
     fn double(text: &str) -> Option<f64> {
-        Numeral::parse(text)?.double(text)
+        Numeral::parse(text)?.to_exact_double(text)
     }
 
     #[test]

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 pub struct SavedState(Arc<RawValue>);
 
 impl SavedState {
-    pub fn of(state: &impl Serialize) -> Result<Self> {
+    pub fn from_value(state: &impl Serialize) -> Result<Self> {
         Ok(Self(to_raw_value(state).map_err(Error::internal)?.into()))
     }
 

@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::DataType;
 
 /// The database that holds the dead-letter tables, in which bad messages are stored.
-pub const DEAD_LETTERS: &str = "dead_letters";
+pub const DEAD_LETTER_DATABASE: &str = "dead_letters";
 /// The name of the column that keeps the source's text of each value that does not fit its own column's type.
-pub const UNFIT: &str = "_unfit";
+pub const UNFIT_COLUMN: &str = "_unfit";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {
@@ -15,7 +15,7 @@ pub struct Column {
     #[serde(rename = "type")]
     pub data_type: DataType,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub size: Option<Size>,
+    pub size: Option<DeclaredSize>,
 }
 
 impl Column {
@@ -27,17 +27,17 @@ impl Column {
     pub fn declared_type(&self) -> String {
         let zone = " WITH LOCAL TIME ZONE";
         match (&self.data_type, self.size) {
-            (DataType::String, Some(Size::Fixed(length @ 1..))) => format!("CHAR({length})"),
-            (DataType::String, Some(Size::Varying(length @ 1..))) => format!("VARCHAR({length})"),
-            (DataType::Bytes, Some(Size::Fixed(length @ 1..))) => format!("BINARY({length})"),
-            (DataType::Bytes, Some(Size::Varying(length @ 1..))) => format!("VARBINARY({length})"),
-            (DataType::Time, Some(Size::Digits(digits))) => format!("TIME({digits})"),
-            (DataType::Timestamp, Some(Size::Digits(digits @ 4..=6)))
-            | (DataType::CoarseTimestamp { zoned: false }, Some(Size::Digits(digits @ ..=3))) => {
+            (DataType::String, Some(DeclaredSize::Fixed(length @ 1..))) => format!("CHAR({length})"),
+            (DataType::String, Some(DeclaredSize::Varying(length @ 1..))) => format!("VARCHAR({length})"),
+            (DataType::Bytes, Some(DeclaredSize::Fixed(length @ 1..))) => format!("BINARY({length})"),
+            (DataType::Bytes, Some(DeclaredSize::Varying(length @ 1..))) => format!("VARBINARY({length})"),
+            (DataType::Time, Some(DeclaredSize::Digits(digits))) => format!("TIME({digits})"),
+            (DataType::Timestamp, Some(DeclaredSize::Digits(digits @ 4..=6)))
+            | (DataType::CoarseTimestamp { zoned: false }, Some(DeclaredSize::Digits(digits @ ..=3))) => {
                 format!("TIMESTAMP({digits})")
             }
-            (DataType::TimestampTz, Some(Size::Digits(digits @ 4..=6)))
-            | (DataType::CoarseTimestamp { zoned: true }, Some(Size::Digits(digits @ ..=3))) => {
+            (DataType::TimestampTz, Some(DeclaredSize::Digits(digits @ 4..=6)))
+            | (DataType::CoarseTimestamp { zoned: true }, Some(DeclaredSize::Digits(digits @ ..=3))) => {
                 format!("TIMESTAMP({digits}){zone}")
             }
             (DataType::Array(_), _) => format!("ARRAY<{}>", self.element().declared_type()),
@@ -57,7 +57,7 @@ impl Column {
 /// changes a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Size {
+pub enum DeclaredSize {
     /// `CHAR(n)` or `BINARY(n)`.
     Fixed(u32),
     /// `VARCHAR(n)` or `VARBINARY(n)`.
@@ -66,8 +66,8 @@ pub enum Size {
     Digits(u8),
 }
 
-impl Size {
-    pub fn in_type(declared: &str) -> Option<Self> {
+impl DeclaredSize {
+    pub fn from_declared_type(declared: &str) -> Option<Self> {
         let (name, rest) = declared.split_once('(')?;
         let number = rest.split_once(')')?.0;
         match name {
@@ -80,7 +80,7 @@ impl Size {
 
     /// Returns a size at which readers neither truncate nor pad values of size `one` or `other`. `None` stands for the
     /// largest size.
-    pub fn of_both(one: Option<Self>, other: Option<Self>) -> Option<Self> {
+    pub fn common_size(one: Option<Self>, other: Option<Self>) -> Option<Self> {
         match (one?, other?) {
             (one, other) if one == other => Some(one),
             (Self::Digits(one), Self::Digits(other)) => Some(Self::Digits(one.max(other))),
@@ -111,10 +111,10 @@ impl TableSchema {
     }
 }
 
-/// Whether this is the [`UNFIT`] column. Its name has extra trailing underscores if the source table already has a
+/// Whether this is the [`UNFIT_COLUMN`] column. Its name has extra trailing underscores if the source table already has a
 /// column of that name.
-pub fn is_unfit(column: &Column) -> bool {
-    column.data_type == DataType::String && column.name.trim_end_matches('_') == UNFIT
+pub fn is_unfit_column(column: &Column) -> bool {
+    column.data_type == DataType::String && column.name.trim_end_matches('_') == UNFIT_COLUMN
 }
 
 /// Whether Paimon reserves this name for one of its system columns.

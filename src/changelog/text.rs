@@ -14,7 +14,7 @@ use super::{DataType, Datum};
 
 /// Formats a value as text. Bytes become base64, and nested values become JSON. A date or time outside the supported
 /// calendar range is written as its raw number.
-pub fn text_of(value: &Datum, data_type: &DataType) -> String {
+pub fn value_to_text(value: &Datum, data_type: &DataType) -> String {
     match (value, data_type) {
         (Datum::Null, _) => "null".into(),
         (Datum::Boolean(value), _) => value.to_string(),
@@ -53,8 +53,8 @@ fn time_text(number: i64, data_type: &DataType) -> Option<String> {
     }
 }
 
-pub fn texts_of(array: &dyn Array, data_type: &DataType) -> ArrayRef {
-    let text = |row| array.is_valid(row).then(|| text_of(&Datum::with_elements(array, row), data_type));
+pub fn array_to_text(array: &dyn Array, data_type: &DataType) -> ArrayRef {
+    let text = |row| array.is_valid(row).then(|| value_to_text(&Datum::at_nested(array, row), data_type));
     Arc::new(StringArray::from_iter((0..array.len()).map(text)))
 }
 
@@ -69,7 +69,7 @@ pub fn write_json(json: &mut String, value: &Datum, data_type: &DataType) {
         (Datum::List(entries), DataType::Map(parts)) => {
             let entry = |json: &mut String, entry: &Datum| {
                 if let [key, value] = entry.items() {
-                    write_member(json, &text_of(key, &parts[0]), value, &parts[1])
+                    write_member(json, &value_to_text(key, &parts[0]), value, &parts[1])
                 }
             };
             write_separated(json, '{', entries, entry, '}')
@@ -85,9 +85,9 @@ pub fn write_json(json: &mut String, value: &Datum, data_type: &DataType) {
             write_json_string(json, &number.0.to_string().replace("inf", "Infinity"))
         }
         (Datum::Integer(number), _) if data_type.is_integer() => write!(json, "{number}").unwrap_or_default(),
-        (Datum::Bytes(_) | Datum::Integer(_), _) => write_json_string(json, &text_of(value, data_type)),
+        (Datum::Bytes(_) | Datum::Integer(_), _) => write_json_string(json, &value_to_text(value, data_type)),
         (Datum::List(_), _) => json.push_str("null"),
-        _ => json.push_str(&text_of(value, data_type)),
+        _ => json.push_str(&value_to_text(value, data_type)),
     }
 }
 
@@ -130,7 +130,7 @@ pub fn hex(bytes: &[u8]) -> String {
 }
 
 /// Escapes control characters, so that a value cannot send escape sequences to the terminal.
-pub fn printable(text: &str) -> String {
+pub fn escape_control_chars(text: &str) -> String {
     if !text.contains(char::is_control) {
         return text.to_owned();
     }

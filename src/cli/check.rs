@@ -3,12 +3,12 @@
 use super::definition::PipelineArguments;
 use super::output::print;
 use super::run::Flags;
-use crate::changelog::printable;
+use crate::changelog::escape_control_chars;
 use crate::connector::{Finding, Findings};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::logging::without_passwords;
-use crate::pipeline::{Definition, admit, examine_ownership, orphans};
+use crate::logging::redact_passwords;
+use crate::pipeline::{Definition, find_ownership_problems, orphans, run_preflight_checks};
 use crate::storage::Folder;
 
 #[derive(clap::Args)]
@@ -31,16 +31,16 @@ pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Argumen
     (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
     let (warehouse, has_warehouse) =
-        (Folder::open(&definition.home)?, pipeline.is_file() || pipeline.warehouse.is_some());
+        (Folder::open(&definition.warehouse_location)?, pipeline.is_file() || pipeline.warehouse.is_some());
     if let Err(error) = examine_source(&definition, (&warehouse, has_warehouse), &mut findings, env).await {
         findings.problem(error);
     }
     if has_warehouse {
-        let outcome = warehouse.probe(&format!("_inlet-probe-{}", env.uuid())).await;
-        findings.require(format!("{warehouse} can be written, and honours conditional writes"), outcome);
+        let outcome = warehouse.check_conditional_writes(&format!("_inlet-probe-{}", env.uuid())).await;
+        findings.record_check(format!("{warehouse} can be written, and honours conditional writes"), outcome);
     }
-    print(&without_passwords(&String::from_iter(findings.0.iter().map(render))))?;
-    match findings.problems() {
+    print(&redact_passwords(&String::from_iter(findings.0.iter().map(render))))?;
+    match findings.problem_count() {
         0 => print("ready\n").map(drop),
         count => Err(Error::setup(format!("not ready: {count} {}", if count == 1 { "problem" } else { "problems" }))
             .help("apply the remedies above, and check again")),
@@ -53,7 +53,7 @@ async fn examine_source(
     findings: &mut Findings,
     env: &Environment,
 ) -> Result<()> {
-    definition.source.examine(findings).await?;
+    definition.source.run_all_checks(findings).await?;
     // An orphan is a replication slot or a publication whose pipeline was not found. Orphans are reported even if the
     // source has a problem, because they use up the server's slots and so may be its cause.
     for (cause, remedy) in
@@ -61,28 +61,28 @@ async fn examine_source(
     {
         findings.warn(cause, remedy);
     }
-    if findings.problems() > 0 {
+    if findings.problem_count() > 0 {
         return Ok(());
     }
-    let admission = admit(definition, has_warehouse.then_some(warehouse), env).await?;
-    if let Some(original) = admission.original {
+    let admission = run_preflight_checks(definition, has_warehouse.then_some(warehouse), env).await?;
+    if let Some(original) = admission.copied_from {
         findings.warn(
             format!("{warehouse} is a copy of {original}, so it would go on as a pipeline of its own"),
             "if it replaces that warehouse, run once with --take-over",
         );
     }
-    if admission.has_tried_rules {
-        findings.fine("the transforms, checks and routes fit the tables");
+    if admission.has_validated_rules {
+        findings.pass("the transforms, checks and routes fit the tables");
     }
-    if has_warehouse { examine_ownership(definition, warehouse, env, findings).await } else { Ok(()) }
+    if has_warehouse { find_ownership_problems(definition, warehouse, env, findings).await } else { Ok(()) }
 }
 
 fn render(finding: &Finding) -> String {
     let (label, text, remedy) = match finding {
-        Finding::Fine(fact) => ("ok", fact.clone(), None),
+        Finding::Passed(fact) => ("ok", fact.clone(), None),
         Finding::Warning { cause, remedy } => ("warning", cause.clone(), Some(remedy.as_str())),
         Finding::Problem(error) => ("problem", error.to_string(), error.remedy()),
     };
-    let remedy = remedy.map(|remedy| format!("{:9}help: {}\n", "", printable(remedy))).unwrap_or_default();
-    format!("{label:<9}{}\n{remedy}", printable(&text))
+    let remedy = remedy.map(|remedy| format!("{:9}help: {}\n", "", escape_control_chars(remedy))).unwrap_or_default();
+    format!("{label:<9}{}\n{remedy}", escape_control_chars(&text))
 }

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::pipeline::Definition;
 use crate::registry::REGISTRY;
 use crate::settings::{Block, parse_yaml};
-use crate::sinks::lake::{LAKE, WAREHOUSE_KEY};
+use crate::sinks::lake::{LAKE_KIND, WAREHOUSE_KEY};
 
 /// The arguments of the commands that work on a pipeline but do not run it.
 #[derive(clap::Args)]
@@ -37,7 +37,7 @@ impl PipelineArguments {
         flags.name.clone_from(&self.name);
         flags.columns = self.columns.clone();
         match (self.is_file(), self.warehouse.as_deref()) {
-            (true, None) => of_file(Path::new(&self.source), flags),
+            (true, None) => load_pipeline_file(Path::new(&self.source), flags),
             (true, Some(_)) => {
                 Err(Error::usage("a pipeline file names its own warehouse").help("leave the second argument out"))
             }
@@ -45,7 +45,7 @@ impl PipelineArguments {
                 let no_warehouse =
                     || Error::usage("a source's URL needs a warehouse").help("name it as the second argument");
                 Definition::parse(
-                    flags.apply(of_mirror(&self.source, given.or(warehouse).ok_or_else(no_warehouse)?)?.0)?,
+                    flags.apply(sync_settings(&self.source, given.or(warehouse).ok_or_else(no_warehouse)?)?.0)?,
                     "",
                     &REGISTRY,
                 )
@@ -54,7 +54,7 @@ impl PipelineArguments {
     }
 }
 
-pub fn of_file(path: &Path, flags: Flags) -> Result<Definition> {
+pub fn load_pipeline_file(path: &Path, flags: Flags) -> Result<Definition> {
     let file = path.display().to_string();
     let unreadable = |cause: &dyn std::fmt::Display| {
         Error::usage(format!("cannot read {file}: {cause}")).help("name a pipeline file, saved as UTF-8")
@@ -73,10 +73,10 @@ pub fn of_file(path: &Path, flags: Flags) -> Result<Definition> {
 
 /// Returns the settings that an `inlet sync` command line stands for. Also returns the environment variable in which
 /// the source's own tools look for a password.
-pub fn of_mirror(source: &str, warehouse: &str) -> Result<(Vec<Block>, &'static str)> {
-    let (source, password_variable) = REGISTRY.source_at(source)?;
+pub fn sync_settings(source: &str, warehouse: &str) -> Result<(Vec<Block>, &'static str)> {
+    let (source, password_variable) = REGISTRY.parse_source_url(source)?;
     let (mut sink, mut pipeline) = (Block::new("sink"), Block::new("pipeline"));
-    sink.set("type", LAKE);
+    sink.set("type", LAKE_KIND);
     sink.set(WAREHOUSE_KEY, warehouse);
     pipeline.set("mode", "mirror");
     Ok((vec![source, sink, pipeline], password_variable))

@@ -4,11 +4,11 @@ use super::output::print;
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::pipeline::Definition;
-use crate::routing::{Planned, plan};
+use crate::routing::{PlannedTable, plan};
 
 pub async fn execute(definition: &Definition, env: &Environment) -> Result<()> {
     definition.source.check().await?;
-    let text = match definition.source.survey().await? {
+    let text = match definition.source.list_tables().await? {
         Some(tables) if tables.is_empty() => "no table is selected\n".into(),
         Some(tables) => {
             Vec::from_iter(plan(&tables, &definition.rules, (true, None), env).await?.iter().map(describe)).join("\n")
@@ -21,7 +21,7 @@ pub async fn execute(definition: &Definition, env: &Environment) -> Result<()> {
     print(&text).map(drop)
 }
 
-fn describe(Planned { id, sources, schema, partition }: &Planned) -> String {
+fn describe(PlannedTable { id, sources, schema, partition }: &PlannedTable) -> String {
     let width = schema.columns.iter().map(|column| column.name.chars().count()).max().unwrap_or(0);
     let columns = schema.columns.iter().map(|column| format!("  {:width$}  {}\n", column.name, column.declared_type()));
     let lists = [("primary key", &schema.key_names()), ("partitioned by", partition)];

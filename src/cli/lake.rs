@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::changelog::{SavedState, TableId};
-use crate::connector::{Globs, Mark, TableSnapshot, TableState};
+use crate::connector::{Globs, TableMark, TableSnapshot, TableState};
 use crate::environment::Environment;
-use crate::error::{Error, Kind, Result, closest};
+use crate::error::{Error, Kind, Result, closest_match};
 use crate::pipeline::journal::Journal;
 use crate::pipeline::with_maintenance_lease;
-use crate::query::{Catalog, Pin};
+use crate::query::{Catalog, TablePin};
 use crate::registry::REGISTRY;
-use crate::sinks::lake::OWNER;
+use crate::sinks::lake::OWNER_OPTION;
 use crate::storage::Folder;
 use crate::table::format::{SchemaId, SnapshotId};
 use crate::table::{Layout, TableFolder, Version, list_tables};
@@ -22,7 +22,7 @@ pub struct Lake {
     pub owners: BTreeMap<TableId, (String, TableState)>,
     /// For each table that is in no snapshot set yet: the pipeline that may be in the middle of the table's first
     /// checkpoint.
-    claims: BTreeMap<TableId, String>,
+    pending_owners: BTreeMap<TableId, String>,
 }
 
 impl Lake {
@@ -30,46 +30,46 @@ impl Lake {
         // The tables are listed before the snapshot sets are read, so that a table that is being published is not seen
         // ahead of its set.
         let mut tables: BTreeMap<_, _> =
-            list_tables(warehouse).await?.into_iter().map(|id| (id, Pin::Latest { warning: None })).collect();
+            list_tables(warehouse).await?.into_iter().map(|id| (id, TablePin::Latest { warning: None })).collect();
         let journals = Journal::all(warehouse).await?;
         if tables.is_empty() && journals.is_empty() {
-            return Err(no_lake(warehouse));
+            return Err(empty_warehouse_error(warehouse));
         }
         let mut owners = BTreeMap::new();
         for journal in journals {
             for table in journal.newest_snapshot_set().await?.map_or_else(Vec::new, |set| set.tables) {
-                tables.insert(table.id.clone(), pin(&table, &journal.name));
+                tables.insert(table.id.clone(), pin_for_table(&table, &journal.name));
                 owners.insert(table.id, (journal.name.clone(), table.state));
             }
         }
         Ok(Self {
-            catalog: Catalog { warehouse: warehouse.clone(), env: env.clone(), tables: Arc::new(tables), moment: None },
+            catalog: Catalog { warehouse: warehouse.clone(), env: env.clone(), tables: Arc::new(tables), as_of: None },
             owners,
-            claims: BTreeMap::new(),
+            pending_owners: BTreeMap::new(),
         })
     }
 
     /// Also finds the owners of the tables that no snapshot set names yet. A command needs this if it must not overlap
     /// with a checkpoint.
-    pub async fn with_claims(mut self) -> Result<Self> {
+    pub async fn with_pending_owners(mut self) -> Result<Self> {
         let journals = Journal::all(&self.catalog.warehouse).await?;
         for id in self.catalog.tables.keys().filter(|id| !journals.is_empty() && !self.owners.contains_key(id)) {
             let folder = self.folder(id).await?;
             let Some(newest) = folder.schemas.latest_id().await? else { continue };
             let claimant = match folder.schemas.get(newest).await {
-                Ok(mut schema) => schema.options.remove(OWNER),
+                Ok(mut schema) => schema.options.remove(OWNER_OPTION),
                 Err(error) if error.kind() == Kind::Unreachable => return Err(error),
                 // A command that needs this table reports the error itself.
                 Err(_) => None,
             };
             let claimant = claimant.filter(|name| journals.iter().any(|journal| journal.name == *name));
-            self.claims.extend(claimant.map(|name| (id.clone(), name)));
+            self.pending_owners.extend(claimant.map(|name| (id.clone(), name)));
         }
         Ok(self)
     }
 
     /// Reads the warehouse again.
-    pub async fn again(&self) -> Result<Self> {
+    pub async fn reload(&self) -> Result<Self> {
         Self::open(&self.catalog.warehouse, &self.catalog.env).await
     }
 
@@ -78,7 +78,7 @@ impl Lake {
     }
 
     pub fn owner(&self, id: &TableId) -> Option<&str> {
-        self.owners.get(id).map(|(owner, _)| owner).or(self.claims.get(id)).map(String::as_str)
+        self.owners.get(id).map(|(owner, _)| owner).or(self.pending_owners.get(id)).map(String::as_str)
     }
 
     pub fn state(&self, id: &TableId) -> Option<TableState> {
@@ -86,18 +86,18 @@ impl Lake {
     }
 
     pub fn find(&self, name: &str) -> Result<&TableId> {
-        self.catalog.tables.keys().find(|id| id.to_string() == name).ok_or_else(|| self.unknown(name))
+        self.catalog.tables.keys().find(|id| id.to_string() == name).ok_or_else(|| self.unknown_table_error(name))
     }
 
-    pub fn unknown(&self, name: &str) -> Error {
+    pub fn unknown_table_error(&self, name: &str) -> Error {
         let names = Vec::from_iter(self.catalog.tables.keys().map(TableId::to_string));
-        let guess = closest(name, names.iter().map(String::as_str)).map(|name| format!("did you mean {name}?"));
+        let guess = closest_match(name, names.iter().map(String::as_str)).map(|name| format!("did you mean {name}?"));
         Error::setup(format!("there is no table {name}"))
             .help(guess.unwrap_or("`inlet table list` shows the tables".into()))
     }
 
     /// Returns the table of this name, or the tables that match these globs. `None` stands for all tables.
-    pub fn matching(&self, globs: Option<&str>) -> Result<Vec<&TableId>> {
+    pub fn matching_tables(&self, globs: Option<&str>) -> Result<Vec<&TableId>> {
         let Some(text) = globs else { return Ok(self.catalog.tables.keys().collect()) };
         if let Ok(id) = self.find(text) {
             return Ok(vec![id]);
@@ -105,11 +105,11 @@ impl Lake {
         let globs = Globs::parse(text)
             .map_err(|cause| Error::usage(cause).help("name tables as db.table, or with globs such as shop.*"))?;
         let found = Vec::from_iter(self.catalog.tables.keys().filter(|id| globs.matches(&[&id.database, &id.table])));
-        if found.is_empty() { Err(self.unknown(text)) } else { Ok(found) }
+        if found.is_empty() { Err(self.unknown_table_error(text)) } else { Ok(found) }
     }
 
     /// Returns a table's newest schema and snapshot, whatever the snapshot set says, for a command that changes it.
-    pub async fn writable(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
+    pub async fn open_for_write(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
         let folder = self.folder(id).await?;
         let version = Version::latest(&folder).await?;
         let Some(layout) = Layout::latest(&folder).await? else { return Ok(None) };
@@ -122,7 +122,7 @@ impl Lake {
     }
 
     /// Groups tables by the pipeline that owns them, if one does.
-    pub fn by_owner<'a>(&self, ids: Vec<&'a TableId>) -> BTreeMap<Option<&str>, Vec<&'a TableId>> {
+    pub fn group_by_owner<'a>(&self, ids: Vec<&'a TableId>) -> BTreeMap<Option<&str>, Vec<&'a TableId>> {
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
         ids.into_iter().for_each(|id| groups.entry(self.owner(id)).or_default().push(id));
         groups
@@ -130,10 +130,10 @@ impl Lake {
 
     /// Runs `work`. If a pipeline is named, it takes a maintenance lease on that pipeline, so that no checkpoint runs
     /// meanwhile.
-    pub async fn while_paused<T>(
+    pub async fn with_pipeline_paused<T>(
         &self,
         pipeline: Option<&str>,
-        marks: &[(TableId, Mark)],
+        marks: &[(TableId, TableMark)],
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         match pipeline {
@@ -154,28 +154,28 @@ impl Lake {
     }
 }
 
-pub fn no_lake(warehouse: &Folder) -> Error {
+pub fn empty_warehouse_error(warehouse: &Folder) -> Error {
     Error::setup(format!("{warehouse} holds no tables and no pipelines"))
         .help("check the location; `inlet sync` creates a warehouse")
 }
 
-fn pin(table: &TableSnapshot, pipeline: &str) -> Pin {
+fn pin_for_table(table: &TableSnapshot, pipeline: &str) -> TablePin {
     let id = &table.id;
     match (table.state, table.snapshot.map(SnapshotId).zip(table.schema.map(SchemaId))) {
-        (TableState::Dropped, _) => Pin::Unreadable {
+        (TableState::Dropped, _) => TablePin::Unreadable {
             cause: format!("{id} was dropped at the source"),
             help: "for seven days a tag holds its last rows: look in its $tags, and query it with --tag".into(),
         },
-        (TableState::Detached, _) => Pin::Latest {
+        (TableState::Detached, _) => TablePin::Latest {
             warning: Some(format!("{id} was rolled back, and does not follow its source until `inlet recopy`")),
         },
-        (TableState::Copying, _) | (_, None) => Pin::Unreadable {
+        (TableState::Copying, _) | (_, None) => TablePin::Unreadable {
             cause: format!("the first copy of {id} is unfinished"),
             help: format!("let the pipeline `{pipeline}` run; `inlet status` shows how far it is"),
         },
         (state, Some((snapshot, schema))) => {
             let stale = format!("{id} awaits a new copy, so its rows are older than those of the other tables");
-            Pin::At { snapshot, schema, warning: (state == TableState::Recopying).then_some(stale) }
+            TablePin::At { snapshot, schema, warning: (state == TableState::Recopying).then_some(stale) }
         }
     }
 }

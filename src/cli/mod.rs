@@ -94,7 +94,7 @@ pub fn main() -> ExitCode {
     let Arguments { command, log_format } = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(error) if error.use_stderr() => {
-            return complain(&logging::without_passwords(&error.render().to_string()), 2);
+            return report_failure(&logging::redact_passwords(&error.render().to_string()), 2);
         }
         Err(help) => return help.print().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
     };
@@ -103,11 +103,11 @@ pub fn main() -> ExitCode {
     let text = match log_format {
         Format::Text => {
             let help = error.remedy().map(|help| format!("  help: {help}\n")).unwrap_or_default();
-            logging::without_passwords(&format!("error: {error}\n{help}"))
+            logging::redact_passwords(&format!("error: {error}\n{help}"))
         }
         Format::Json => {
             let (message, help) =
-                (logging::without_passwords(&error.to_string()), error.remedy().map(logging::without_passwords));
+                (logging::redact_passwords(&error.to_string()), error.remedy().map(logging::redact_passwords));
             logging::json_line(
                 env.now(),
                 tracing::Level::ERROR,
@@ -116,10 +116,10 @@ pub fn main() -> ExitCode {
             )
         }
     };
-    complain(&text, if error.kind() == Kind::Usage { 2 } else { 1 })
+    report_failure(&text, if error.kind() == Kind::Usage { 2 } else { 1 })
 }
 
-fn complain(text: &str, code: u8) -> ExitCode {
+fn report_failure(text: &str, code: u8) -> ExitCode {
     // If stderr is closed, there is nowhere to report that.
     let _ = std::io::stderr().write_all(text.as_bytes());
     ExitCode::from(code)

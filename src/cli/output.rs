@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Write};
 
-use crate::changelog::printable;
+use crate::changelog::escape_control_chars;
 use crate::error::{Error, Result};
 
 /// Writes to stdout. Returns false if the reader has closed the pipe, as `head` does. That is not an error.
@@ -24,9 +24,9 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 }
 
 /// Lines up rows under a header.
-pub fn aligned(header: &[&str], rows: Vec<Vec<String>>) -> String {
-    let mut lines = vec![Vec::from_iter(header.iter().map(|name| printable(name)))];
-    lines.extend(rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()));
+pub fn format_table(header: &[&str], rows: Vec<Vec<String>>) -> String {
+    let mut lines = vec![Vec::from_iter(header.iter().map(|name| escape_control_chars(name)))];
+    lines.extend(rows.iter().map(|row| row.iter().map(|cell| escape_control_chars(cell)).collect()));
     let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
     let widths: Vec<usize> = (0..header.len()).map(width).collect();
     lines.insert(1, widths.iter().map(|width| "-".repeat(*width)).collect());

@@ -10,10 +10,10 @@ use tokio::time::{Instant, sleep};
 
 use crate::pipeline::{Progress, Report};
 
-const REDRAW_EVERY: Duration = Duration::from_millis(200);
-const LOG_EVERY: Duration = Duration::from_secs(10);
+const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// More bars would not fit on a screen. A table that is waiting gets its bar when its copy starts.
-const MOST_BARS: usize = 12;
+const MAX_BARS: usize = 12;
 
 pub async fn show(progress: &Progress, terminal: &MultiProgress) -> Infallible {
     let mut screen = (!terminal.is_hidden()).then(|| Screen::new(terminal));
@@ -26,22 +26,22 @@ pub async fn show(progress: &Progress, terminal: &MultiProgress) -> Infallible {
                 None => log(&report, per_second),
             }
         }
-        sleep(if screen.is_some() { REDRAW_EVERY } else { LOG_EVERY }).await;
+        sleep(if screen.is_some() { REDRAW_INTERVAL } else { LOG_INTERVAL }).await;
     }
 }
 
 #[derive(Default)]
 struct Rate {
-    since: Option<(Instant, u64)>,
+    last_sample: Option<(Instant, u64)>,
     per_second: u64,
 }
 
 impl Rate {
     fn update(&mut self, total: u64) -> u64 {
-        let (then, before) = *self.since.get_or_insert((Instant::now(), total));
+        let (then, before) = *self.last_sample.get_or_insert((Instant::now(), total));
         if then.elapsed() >= Duration::from_secs(1) {
             self.per_second = (total.saturating_sub(before) as f64 / then.elapsed().as_secs_f64()).ceil() as u64;
-            self.since = Some((Instant::now(), total));
+            self.last_sample = Some((Instant::now(), total));
         }
         self.per_second
     }
@@ -51,7 +51,7 @@ pub fn lag_text(lag_ms: Option<u64>) -> String {
     lag_ms.map_or("unknown".into(), |lag| format!("{:.1} s", lag as f64 / 1000.0))
 }
 
-fn following(report: &Report, per_second: u64) -> String {
+fn streaming_status(report: &Report, per_second: u64) -> String {
     format!("following: {} changes/s, lag {}", HumanCount(per_second), lag_text(report.lag_ms))
 }
 
@@ -60,14 +60,14 @@ fn log(report: &Report, per_second: u64) {
         tracing::info!("copying {table}: {} of about {} rows", copy.rows, copy.estimated_rows.max(copy.rows));
     }
     if per_second > 0 {
-        tracing::info!("{}", following(report, per_second));
+        tracing::info!("{}", streaming_status(report, per_second));
     }
 }
 
 struct Screen<'a> {
     terminal: &'a MultiProgress,
     bars: BTreeMap<String, ProgressBar>,
-    live: ProgressBar,
+    status_line: ProgressBar,
 }
 
 fn bar(template: &str) -> ProgressBar {
@@ -82,26 +82,28 @@ fn bar(template: &str) -> ProgressBar {
 
 impl<'a> Screen<'a> {
     fn new(terminal: &'a MultiProgress) -> Self {
-        Self { terminal, bars: BTreeMap::new(), live: terminal.add(bar("{spinner} {msg}")) }
+        Self { terminal, bars: BTreeMap::new(), status_line: terminal.add(bar("{spinner} {msg}")) }
     }
 
     fn draw(&mut self, report: &Report, per_second: u64) {
         self.bars.retain(|table, _| report.copies.contains_key(table));
         for (table, copy) in report.copies.iter().filter(|(_, copy)| copy.rows > 0) {
-            if self.bars.len() < MOST_BARS && !self.bars.contains_key(table) {
+            if self.bars.len() < MAX_BARS && !self.bars.contains_key(table) {
                 let new = bar("{prefix:24!} [{wide_bar}] {human_pos} rows, {rate} rows/s, {eta} left");
-                self.bars
-                    .insert(table.clone(), self.terminal.insert_before(&self.live, new.with_prefix(table.clone())));
+                self.bars.insert(
+                    table.clone(),
+                    self.terminal.insert_before(&self.status_line, new.with_prefix(table.clone())),
+                );
             }
             if let Some(bar) = self.bars.get(table) {
                 bar.set_length(copy.estimated_rows.max(copy.rows));
                 bar.set_position(copy.rows);
             }
         }
-        self.live.set_message(match report.copies.len() {
-            0 => following(report, per_second),
+        self.status_line.set_message(match report.copies.len() {
+            0 => streaming_status(report, per_second),
             left => format!("tables left to copy: {left}"),
         });
-        self.live.tick();
+        self.status_line.tick();
     }
 }

@@ -40,13 +40,13 @@ pub struct Flags {
     pub exclude: Vec<String>,
     #[command(flatten)]
     pub columns: ColumnFlags,
-    #[arg(long, value_name = "DURATION", help = with_default("How often changes become visible", "checkpoint-interval"))]
+    #[arg(long, value_name = "DURATION", help = help_with_default("How often changes become visible", "checkpoint-interval"))]
     checkpoint_interval: Option<String>,
-    #[arg(long, value_name = "SIZE", help = with_default("The memory budget of the whole process", "memory"))]
+    #[arg(long, value_name = "SIZE", help = help_with_default("The memory budget of the whole process", "memory"))]
     memory: Option<String>,
-    #[arg(long, value_name = "COUNT", help = with_default("How many connections copy tables at once", "parallelism"))]
+    #[arg(long, value_name = "COUNT", help = help_with_default("How many connections copy tables at once", "parallelism"))]
     pub copy_connections: Option<String>,
-    #[arg(long, value_name = "ROWS", help = with_default("The most rows that all copies together read in a second", "copy-rate"))]
+    #[arg(long, value_name = "ROWS", help = help_with_default("The most rows that all copies together read in a second", "copy-rate"))]
     pub copy_rate: Option<String>,
     /// A table option under its Paimon name, for every table or for one
     #[arg(long, value_name = "[DB.TABLE:]KEY=VALUE")]
@@ -77,7 +77,7 @@ pub struct Flags {
     /// For queues and files: keep bad messages in the table dead_letters.<pipeline>, and go on
     #[arg(long)]
     dead_letters: bool,
-    #[arg(long, value_name = "stop|recopy|keep", help = with_default("If a table's transform was edited: stop, recopy the table, or keep its rows as they are", "on-edit"))]
+    #[arg(long, value_name = "stop|recopy|keep", help = help_with_default("If a table's transform was edited: stop, recopy the table, or keep its rows as they are", "on-edit"))]
     on_edit: Option<String>,
     /// Allow the run to replace the rows of a table, or to drop a replication slot, that this pipeline did not create
     #[arg(long)]
@@ -106,7 +106,7 @@ pub struct ColumnFlags {
 }
 
 /// The help of a flag that sets this key of the `pipeline` block.
-pub fn with_default(help: &str, key: &str) -> String {
+pub fn help_with_default(help: &str, key: &str) -> String {
     format!("{help} [default: {}]", PIPELINE_KEYS.default_of(key))
 }
 
@@ -166,13 +166,13 @@ impl Flags {
 }
 
 pub async fn execute(arguments: Arguments, env: &Environment, bars: &MultiProgress) -> Result<()> {
-    let definition = definition::of_file(&arguments.pipeline, arguments.flags)?;
+    let definition = definition::load_pipeline_file(&arguments.pipeline, arguments.flags)?;
     if arguments.dry_run { dry_run::execute(&definition, env).await } else { start(&definition, env, bars).await }
 }
 
 pub async fn start(definition: &Definition, env: &Environment, bars: &MultiProgress) -> Result<()> {
-    crate::allocator::fit_to(definition.memory);
-    let warehouse = Folder::open(&definition.home)?;
+    crate::allocator::tune_for_budget(definition.memory);
+    let warehouse = Folder::open(&definition.warehouse_location)?;
     let (progress, stop) = (Progress::default(), CancellationToken::new());
     let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));
     let _server = match &definition.listen {

@@ -6,12 +6,12 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use futures::TryStreamExt;
 
 use super::lake::Lake;
-use super::output::{aligned, print};
+use super::output::{format_table, print};
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
 use crate::query::{self, Catalog};
 use crate::storage::Folder;
-use crate::table::Moment;
+use crate::table::SnapshotSelector;
 use crate::table::format::SnapshotId;
 use crate::units::parse_time;
 
@@ -42,11 +42,11 @@ pub struct MomentFlags {
 }
 
 impl MomentFlags {
-    pub fn moment(self) -> Option<Moment> {
+    pub fn moment(self) -> Option<SnapshotSelector> {
         self.snapshot
-            .map(|id| Moment::Snapshot(SnapshotId(id)))
-            .or(self.tag.map(Moment::Tag))
-            .or(self.at.map(Moment::Time))
+            .map(|id| SnapshotSelector::Snapshot(SnapshotId(id)))
+            .or(self.tag.map(SnapshotSelector::Tag))
+            .or(self.at.map(SnapshotSelector::Time))
     }
 }
 
@@ -61,39 +61,39 @@ enum Format {
 pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let lake = Lake::open(&Folder::open(&arguments.warehouse)?, env).await?;
     let mut batches =
-        query::execute(Catalog { moment: arguments.moment.moment(), ..lake.catalog }, &arguments.query).await?;
+        query::execute(Catalog { as_of: arguments.moment.moment(), ..lake.catalog }, &arguments.query).await?;
     let schema = batches.schema();
     let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
     let (mut table, mut text) = (Vec::new(), String::new());
     if arguments.format == Format::Csv {
         text = csv_line(names.iter().map(|name| Some(name.to_string())));
     }
-    while let Some(batch) = batches.try_next().await.map_err(query::failure)? {
-        for row in cells(&batch, if arguments.format == Format::Jsonl { json } else { plain })? {
+    while let Some(batch) = batches.try_next().await.map_err(query::from_datafusion_error)? {
+        for row in cells(&batch, if arguments.format == Format::Jsonl { json_cells } else { plain_cells })? {
             match arguments.format {
                 Format::Table => table.push(row.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect()),
                 Format::Csv => text += &csv_line(row),
-                Format::Jsonl => text += &(object(names.iter().zip(row)) + "\n"),
+                Format::Jsonl => text += &(json_object(names.iter().zip(row)) + "\n"),
             }
         }
         if !print(&std::mem::take(&mut text))? {
             return Ok(());
         }
     }
-    print(&if arguments.format == Format::Table { aligned(&names, table) } else { text }).map(drop)
+    print(&if arguments.format == Format::Table { format_table(&names, table) } else { text }).map(drop)
 }
 
 /// The text of each value of an array, or `None` for NULL.
-type Column = Vec<Option<String>>;
+type RenderedColumn = Vec<Option<String>>;
 
-fn cells(batch: &RecordBatch, render: fn(&dyn Array) -> Result<Column>) -> Result<Vec<Vec<Option<String>>>> {
+fn cells(batch: &RecordBatch, render: fn(&dyn Array) -> Result<RenderedColumn>) -> Result<Vec<Vec<Option<String>>>> {
     let mut columns = batch.columns().iter().map(|array| render(array)).collect::<Result<Vec<_>>>()?;
     Ok((0..batch.num_rows()).map(|row| columns.iter_mut().map(|column| column[row].take()).collect()).collect())
 }
 
-fn plain(array: &dyn Array) -> Result<Column> {
+fn plain_cells(array: &dyn Array) -> Result<RenderedColumn> {
     if matches!(array.data_type(), DataType::List(_) | DataType::Map(..) | DataType::Struct(_)) {
-        return json(array);
+        return json_cells(array);
     }
     let (formatter, nulls) = (ArrayFormatter::try_new(array, &FormatOptions::default())?, array.logical_nulls());
     let present = |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
@@ -101,43 +101,43 @@ fn plain(array: &dyn Array) -> Result<Column> {
 }
 
 /// Numbers keep all their digits. NaN and the infinities, which JSON lacks, become strings.
-fn json(array: &dyn Array) -> Result<Column> {
+fn json_cells(array: &dyn Array) -> Result<RenderedColumn> {
     if let Some(lists) = array.as_list_opt::<i32>() {
         let items = |list: arrow::array::ArrayRef| {
-            let items: Vec<String> = json(&list)?.into_iter().map(|item| item.unwrap_or("null".into())).collect();
+            let items: Vec<String> = json_cells(&list)?.into_iter().map(|item| item.unwrap_or("null".into())).collect();
             Ok(format!("[{}]", items.join(",")))
         };
         return lists.iter().map(|list| list.map(items).transpose()).collect();
     }
     if let Some(maps) = array.as_map_opt() {
         let members = |entries: StructArray| {
-            Ok(object(plain(entries.column(0))?.into_iter().flatten().zip(json(entries.column(1))?)))
+            Ok(json_object(plain_cells(entries.column(0))?.into_iter().flatten().zip(json_cells(entries.column(1))?)))
         };
         return maps.iter().map(|entries| entries.map(members).transpose()).collect();
     }
     if let Some(rows) = array.as_struct_opt() {
-        let mut members = rows.columns().iter().map(|member| json(member)).collect::<Result<Vec<_>>>()?;
+        let mut members = rows.columns().iter().map(|member| json_cells(member)).collect::<Result<Vec<_>>>()?;
         let mut row = |row: usize| {
-            object(rows.column_names().into_iter().zip(members.iter_mut().map(|member| member[row].take())))
+            json_object(rows.column_names().into_iter().zip(members.iter_mut().map(|member| member[row].take())))
         };
         return Ok((0..rows.len()).map(|index| rows.is_valid(index).then(|| row(index))).collect());
     }
     let literal = array.data_type().is_numeric() || *array.data_type() == DataType::Boolean;
     let render = |text: String| match text.as_str() {
-        "inf" | "-inf" if literal => quoted(&text.replace("inf", "Infinity")),
+        "inf" | "-inf" if literal => json_string(&text.replace("inf", "Infinity")),
         _ if literal && text != "NaN" => text,
-        _ => quoted(&text),
+        _ => json_string(&text),
     };
-    Ok(plain(array)?.into_iter().map(|cell| cell.map(render)).collect())
+    Ok(plain_cells(array)?.into_iter().map(|cell| cell.map(render)).collect())
 }
 
-fn object(members: impl Iterator<Item = (impl AsRef<str>, Option<String>)>) -> String {
+fn json_object(members: impl Iterator<Item = (impl AsRef<str>, Option<String>)>) -> String {
     let members =
-        members.map(|(name, value)| format!("{}:{}", quoted(name.as_ref()), value.as_deref().unwrap_or("null")));
+        members.map(|(name, value)| format!("{}:{}", json_string(name.as_ref()), value.as_deref().unwrap_or("null")));
     format!("{{{}}}", Vec::from_iter(members).join(","))
 }
 
-fn quoted(text: &str) -> String {
+fn json_string(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 

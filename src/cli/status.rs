@@ -5,10 +5,10 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use serde::Serialize;
 
-use super::lake::no_lake;
-use super::output::{aligned, print, print_json};
+use super::lake::empty_warehouse_error;
+use super::output::{format_table, print, print_json};
 use super::progress::lag_text;
-use crate::changelog::printable;
+use crate::changelog::escape_control_chars;
 use crate::connector::{TableSize, ViewsStatus};
 use crate::environment::Environment;
 use crate::error::Result;
@@ -37,7 +37,7 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
         pipelines.extend(Pipeline::read(&journal, env).await?);
     }
     if pipelines.is_empty() && list_tables(&warehouse).await?.is_empty() {
-        return Err(no_lake(&warehouse));
+        return Err(empty_warehouse_error(&warehouse));
     }
     match arguments.json {
         true => print_json(&Status { pipelines }),
@@ -68,11 +68,13 @@ fn render(pipeline: &Pipeline) -> String {
         ("changes", Some(format!("{changes}{rate}"))),
     ];
     let facts = facts.into_iter().chain(pipeline.warnings.iter().map(|warning| ("warning", Some(warning.clone()))));
-    let text = String::from_iter(facts.filter_map(|(label, fact)| Some(format!("{label:<12}{}\n", printable(&fact?)))));
+    let text = String::from_iter(
+        facts.filter_map(|(label, fact)| Some(format!("{label:<12}{}\n", escape_control_chars(&fact?)))),
+    );
     let header = ["table", "state", "snapshot", "rows", "files", "by level", "size", "schema changed", "views"];
     let columns = header.len() - usize::from(pipeline.tables.iter().all(|table| table.views.is_none()));
     let rows = pipeline.tables.iter().map(|table| row(table)[..columns].to_vec());
-    format!("{text}\n{}", aligned(&header[..columns], rows.collect()))
+    format!("{text}\n{}", format_table(&header[..columns], rows.collect()))
 }
 
 fn row(table: &Table) -> [String; 9] {

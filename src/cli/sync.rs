@@ -2,7 +2,7 @@
 
 use indicatif::MultiProgress;
 
-use super::definition::of_mirror;
+use super::definition::sync_settings;
 use super::output;
 use super::run::{self, Flags};
 use crate::environment::Environment;
@@ -23,11 +23,11 @@ pub struct Arguments {
 }
 
 pub async fn execute(arguments: Arguments, env: &Environment, bars: &MultiProgress) -> Result<()> {
-    let (blocks, password_variable) = of_mirror(&arguments.source, &arguments.warehouse)?;
+    let (blocks, password_variable) = sync_settings(&arguments.source, &arguments.warehouse)?;
     let blocks = arguments.flags.apply(blocks)?;
     let definition = crate::pipeline::Definition::parse(blocks.clone(), "", &REGISTRY)?;
     if arguments.print_pipeline {
-        crate::storage::Folder::open(&definition.home)?;
+        crate::storage::Folder::open(&definition.warehouse_location)?;
         return output::print(&crate::settings::render_yaml(&blocks, password_variable)).map(drop);
     }
     run::start(&definition, env, bars).await

@@ -3,7 +3,7 @@
 use super::definition::PipelineArguments;
 use super::output::print;
 use super::run::Flags;
-use crate::changelog::printable;
+use crate::changelog::escape_control_chars;
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::pipeline::tear_down;
@@ -27,7 +27,7 @@ pub async fn execute(Arguments { pipeline, orphans, take_over }: Arguments, env:
     let mut flags = Flags::default();
     flags.take_over = take_over;
     let definition = pipeline.definition(None, flags)?;
-    let mut lines = tear_down(&definition, &Folder::open(&definition.home)?, orphans, env).await?;
+    let mut lines = tear_down(&definition, &Folder::open(&definition.warehouse_location)?, orphans, env).await?;
     if lines.is_empty() {
         lines.push(match orphans {
             true => "nothing was removed".into(),
@@ -35,5 +35,5 @@ pub async fn execute(Arguments { pipeline, orphans, take_over }: Arguments, env:
         });
     }
     lines.extend(definition.sink.is_lake().then(|| "the tables stay as they are".into()));
-    print(&String::from_iter(lines.iter().map(|line| printable(line) + "\n"))).map(drop)
+    print(&String::from_iter(lines.iter().map(|line| escape_control_chars(line) + "\n"))).map(drop)
 }

@@ -5,13 +5,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::definition::PipelineArguments;
 use super::output::print;
-use super::run::{Flags, stop_on_signal, with_default};
-use crate::changelog::{TableId, printable};
+use super::run::{Flags, help_with_default, stop_on_signal};
+use crate::changelog::{TableId, escape_control_chars};
 use crate::connector::Globs;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::Folder;
-use crate::verify::{Counts, Difference, Fault, Outcome, Repair, Report, Verdict, Verifier, inspector_of};
+use crate::verify::{Counts, Difference, MismatchKind, Outcome, Repair, Report, Verdict, Verifier, require_inspector};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,9 +26,9 @@ pub struct Arguments {
     /// Not these tables
     #[arg(long, value_name = "GLOBS", value_parser = Globs::parse)]
     exclude: Vec<Globs>,
-    #[arg(long, value_name = "COUNT", help = with_default("How many connections read tables at once", "parallelism"))]
+    #[arg(long, value_name = "COUNT", help = help_with_default("How many connections read tables at once", "parallelism"))]
     copy_connections: Option<String>,
-    #[arg(long, value_name = "ROWS", help = with_default("The most rows that they read in a second", "copy-rate"))]
+    #[arg(long, value_name = "ROWS", help = help_with_default("The most rows that they read in a second", "copy-rate"))]
     copy_rate: Option<String>,
 }
 
@@ -37,7 +37,7 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let mut flags = Flags::default();
     (flags.copy_connections, flags.copy_rate) = (copy_connections, copy_rate);
     let definition = pipeline.definition(None, flags)?;
-    inspector_of(&definition)?;
+    require_inspector(&definition)?;
     if !definition.sink.is_lake() {
         return Err(Error::usage("this pipeline writes no lake").help("`inlet verify` compares a lake with its source"));
     }
@@ -45,7 +45,8 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
         let matches = |globs: &Globs| globs.matches(&[&id.database, &id.table]);
         (tables.is_empty() || tables.iter().any(matches)) && !exclude.iter().any(matches)
     };
-    let (warehouse, stopped) = (Folder::open(&definition.home)?, stop_on_signal(CancellationToken::new())?);
+    let (warehouse, stopped) =
+        (Folder::open(&definition.warehouse_location)?, stop_on_signal(CancellationToken::new())?);
     let verifier = Verifier::new(&definition, &warehouse, env);
     let report = tokio::select! {
         report = verifier.run(is_wanted, repair) => report,
@@ -54,66 +55,76 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     verifier.release_all().await;
     let report = report?;
     let tables = report.tables.iter().flat_map(|(id, outcome)| render(id, outcome));
-    let unfollowed =
-        report.unfollowed.iter().map(|id| format!("{id}: not compared, because the pipeline does not follow it"));
-    print(&String::from_iter(tables.chain(unfollowed).map(|line| printable(&line) + "\n")))?;
-    conclude(&report, repair)
+    let unfollowed = report
+        .unfollowed_tables
+        .iter()
+        .map(|id| format!("{id}: not compared, because the pipeline does not follow it"));
+    print(&String::from_iter(tables.chain(unfollowed).map(|line| escape_control_chars(&line) + "\n")))?;
+    overall_result(&report, repair)
 }
 
-fn rows(count: u64) -> String {
+fn row_count_text(count: u64) -> String {
     format!("{} {}", HumanCount(count), if count == 1 { "row" } else { "rows" })
 }
 
 fn render(id: &TableId, Outcome { verdict, repair }: &Outcome) -> Vec<String> {
     let mut lines = Vec::new();
     if let Some(Repair::Rows { count, examples }) = repair {
-        lines.push(format!("{id}: repaired {}", rows(*count)));
-        lines.extend(examples.iter().map(example));
+        lines.push(format!("{id}: repaired {}", row_count_text(*count)));
+        lines.extend(examples.iter().map(describe_difference));
     }
     lines.push(match verdict {
-        Verdict::Right(counts) => format!("{id}: {}", agreement(*counts)),
-        Verdict::Differs { rows: count, is_cut_short, .. } => {
-            format!("{id}: differs in {}{}", if *is_cut_short { "more than " } else { "" }, rows(*count))
+        Verdict::Matches(counts) => format!("{id}: {}", describe_match(*counts)),
+        Verdict::Differs { rows: count, is_truncated, .. } => {
+            format!("{id}: differs in {}{}", if *is_truncated { "more than " } else { "" }, row_count_text(*count))
         }
         Verdict::Drifted(cause) => format!("{id}: differs, because {cause}"),
         Verdict::Failed(cause) => format!("{id}: cannot be compared: {cause}"),
         Verdict::Skipped(cause) => format!("{id}: not compared, because {cause}"),
     });
     if let Verdict::Differs { examples, .. } = verdict {
-        lines.extend(examples.iter().map(example));
+        lines.extend(examples.iter().map(describe_difference));
     }
     lines.extend(matches!(repair, Some(Repair::Copy)).then(|| format!("{id}: will be copied again")));
     lines
 }
 
 /// Only a table that has just its source's rows is called equal.
-fn agreement(Counts { rows: in_source, busy, kept, expired, shadowed }: Counts) -> String {
-    let start = match kept + expired + shadowed {
-        0 => format!("equal, {}", rows(in_source)),
-        _ => format!("matches the source in {}", rows(in_source.saturating_sub(expired + shadowed))),
+fn describe_match(
+    Counts { source_rows: in_source, unverified_keys, retained_rows, expired_rows, duplicate_key_rows }: Counts,
+) -> String {
+    let start = match retained_rows + expired_rows + duplicate_key_rows {
+        0 => format!("equal, {}", row_count_text(in_source)),
+        _ => format!(
+            "matches the source in {}",
+            row_count_text(in_source.saturating_sub(expired_rows + duplicate_key_rows))
+        ),
     };
     let remarks = [
-        (kept, format!(", and has kept {} that the source no longer has", rows(kept))),
-        (expired, format!(", and lacks {} that may have expired", rows(expired))),
-        (shadowed, format!(", and lacks {} whose key another source table has too", rows(shadowed))),
-        (busy, format!(", leaving out {} that changed during every reading", HumanCount(busy))),
+        (retained_rows, format!(", and has kept {} that the source no longer has", row_count_text(retained_rows))),
+        (expired_rows, format!(", and lacks {} that may have expired", row_count_text(expired_rows))),
+        (
+            duplicate_key_rows,
+            format!(", and lacks {} whose key another source table has too", row_count_text(duplicate_key_rows)),
+        ),
+        (unverified_keys, format!(", leaving out {} that changed during every reading", HumanCount(unverified_keys))),
     ];
     remarks.into_iter().filter(|(count, _)| *count > 0).fold(start, |line, (_, remark)| line + &remark)
 }
 
-fn example(Difference { fault, key, columns }: &Difference) -> String {
-    match fault {
-        Fault::Missing => format!("  {key}: missing from the lake"),
-        Fault::Extra => format!("  {key}: only in the lake"),
-        Fault::Different if columns.is_empty() => format!("  {key}: differs"),
-        Fault::Different => format!("  {key}: differs in {}", columns.join(", ")),
+fn describe_difference(Difference { kind, key, columns }: &Difference) -> String {
+    match kind {
+        MismatchKind::Missing => format!("  {key}: missing from the lake"),
+        MismatchKind::Extra => format!("  {key}: only in the lake"),
+        MismatchKind::Different if columns.is_empty() => format!("  {key}: differs"),
+        MismatchKind::Different => format!("  {key}: differs in {}", columns.join(", ")),
     }
 }
 
-fn conclude(report: &Report, repairs: bool) -> Result<()> {
+fn overall_result(report: &Report, repairs: bool) -> Result<()> {
     let count = |test: fn(&Outcome) -> bool| report.tables.values().filter(|outcome| test(outcome)).count();
     let (right, differing) = (
-        count(|outcome| matches!(outcome.verdict, Verdict::Right(_))),
+        count(|outcome| matches!(outcome.verdict, Verdict::Matches(_))),
         count(|outcome| matches!(outcome.verdict, Verdict::Differs { .. } | Verdict::Drifted(_))),
     );
     if differing > 0 {

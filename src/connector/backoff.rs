@@ -16,29 +16,29 @@ use crate::changelog::TableId;
 const COPIES_WITHOUT_PAUSE: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 /// The limit for the doubling. The pause after a long copy can still be longer, because of [`PAUSE_FACTOR`].
-const LONGEST_DOUBLED_PAUSE: Duration = Duration::from_secs(30);
+const MAX_DOUBLED_PAUSE: Duration = Duration::from_secs(30);
 /// A pause is at least this many times as long as the copy before it.
 const PAUSE_FACTOR: u32 = 4;
 /// The most that one gap between two reads adds to a copy's duration. A copy that is silent for longer is assumed to be
 /// waiting for a lock or for the lake, which puts no load on the source.
-const LONGEST_SILENT_READ: Duration = Duration::from_secs(10);
+const MAX_READ_GAP: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
-pub struct Backoff(Arc<Mutex<BTreeMap<TableId, History>>>);
+pub struct Backoff(Arc<Mutex<BTreeMap<TableId, CopyHistory>>>);
 
-struct History {
+struct CopyHistory {
     /// How many copies have followed each other closely.
     copies: u32,
     /// How long the last copy has spent reading the source.
-    read_for: Duration,
+    read_duration: Duration,
     last_read: Instant,
     is_waiting: bool,
 }
 
-impl History {
+impl CopyHistory {
     fn pause(&self) -> Duration {
         let doubled = FIRST_PAUSE * 2u32.saturating_pow(self.copies.saturating_sub(COPIES_WITHOUT_PAUSE));
-        doubled.min(LONGEST_DOUBLED_PAUSE).max(self.read_for * PAUSE_FACTOR)
+        doubled.min(MAX_DOUBLED_PAUSE).max(self.read_duration * PAUSE_FACTOR)
     }
 
     fn pause_end(&self) -> Option<Instant> {
@@ -46,8 +46,8 @@ impl History {
     }
 
     /// Whether the last copy was so long ago that the next one starts a new series.
-    fn has_settled(&self) -> bool {
-        self.last_read.elapsed() > 2 * self.pause().max(LONGEST_DOUBLED_PAUSE)
+    fn has_series_ended(&self) -> bool {
+        self.last_read.elapsed() > 2 * self.pause().max(MAX_DOUBLED_PAUSE)
     }
 }
 
@@ -59,7 +59,7 @@ impl Backoff {
 
     /// Returns whether the table's next copy has to wait. Call this only for a table that needs a copy, because the
     /// table is then listed as waiting until its pause ends.
-    pub fn defers(&self, table: &TableId) -> bool {
+    pub fn defer_if_paused(&self, table: &TableId) -> bool {
         let must_wait = self.pause_end(table).is_some();
         if let Some(history) = self.histories().get_mut(table) {
             history.is_waiting |= must_wait;
@@ -84,23 +84,28 @@ impl Backoff {
         self.histories().remove(table);
     }
 
-    pub fn note_start(&self, table: &TableId) {
+    pub fn record_copy_start(&self, table: &TableId) {
         let mut histories = self.histories();
-        let earlier = histories.get(table).filter(|history| !history.has_settled()).map_or(0, |history| history.copies);
-        let history =
-            History { copies: earlier + 1, read_for: Duration::ZERO, last_read: Instant::now(), is_waiting: false };
+        let earlier =
+            histories.get(table).filter(|history| !history.has_series_ended()).map_or(0, |history| history.copies);
+        let history = CopyHistory {
+            copies: earlier + 1,
+            read_duration: Duration::ZERO,
+            last_read: Instant::now(),
+            is_waiting: false,
+        };
         histories.insert(table.clone(), history);
     }
 
     /// Notes that the table's copy has been reading the source from `since` until now.
-    pub fn note_reading(&self, table: &TableId, since: Instant) {
+    pub fn record_read_time(&self, table: &TableId, since: Instant) {
         if let Some(history) = self.histories().get_mut(table) {
-            history.read_for += since.max(history.last_read).elapsed().min(LONGEST_SILENT_READ);
+            history.read_duration += since.max(history.last_read).elapsed().min(MAX_READ_GAP);
             history.last_read = Instant::now();
         }
     }
 
-    fn histories(&self) -> MutexGuard<'_, BTreeMap<TableId, History>> {
+    fn histories(&self) -> MutexGuard<'_, BTreeMap<TableId, CopyHistory>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -112,16 +117,16 @@ mod tests {
     /// Copies the table as soon as it may, and returns the seconds that it had to wait.
     async fn copy(backoff: &Backoff, seconds: u64) -> u64 {
         let (table, asked) = (TableId::new("shop", "orders"), Instant::now());
-        if backoff.defers(&table) {
+        if backoff.defer_if_paused(&table) {
             assert_eq!(backoff.waiting_tables(), std::slice::from_ref(&table));
             tokio::time::sleep_until(backoff.pause_end(&table).unwrap()).await;
         }
         let began = Instant::now();
-        backoff.note_start(&table);
+        backoff.record_copy_start(&table);
         assert_eq!(backoff.waiting_tables(), []);
         for _ in 0..seconds {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            backoff.note_reading(&table, began);
+            backoff.record_read_time(&table, began);
         }
         (began - asked).as_secs()
     }

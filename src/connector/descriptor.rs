@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{ReopenedSink, SinkConfig, SinkContext, Source};
 use crate::error::Result;
-use crate::settings::{Block, Keys};
+use crate::settings::{Block, KeySet};
 
 pub struct SourceDescriptor {
     /// The value of `type` in the source's block. Checkpoints store this value.
@@ -13,13 +13,13 @@ pub struct SourceDescriptor {
     pub title: &'static str,
     pub url: UrlForm,
     /// The keys of the source's block, besides those that every source has.
-    pub keys: &'static [Keys],
+    pub keys: &'static [KeySet],
     /// Which of `keys` select tables or topics. A pipeline notices when their values change.
     pub selection_keys: &'static [&'static str],
     /// Whether the source is a database, and so can copy any of its tables again when the pipeline asks.
     pub can_copy_again: bool,
     /// Builds the source, and removes the keys that it reads from the block. It does not connect to anything.
-    pub build: fn(&mut Block, Defaults) -> Result<Arc<dyn Source>>,
+    pub build: fn(&mut Block, ConnectorDefaults) -> Result<Arc<dyn Source>>,
 }
 
 /// The form of the URL by which `inlet sync` names a source.
@@ -37,10 +37,10 @@ pub struct SinkDescriptor {
     /// The value of `type` in the sink's block.
     pub kind: &'static str,
     /// The keys of the sink's block, besides those that every sink has.
-    pub keys: &'static [Keys],
+    pub keys: &'static [KeySet],
     /// Builds the sink's configuration, and removes the keys that it reads from the block. It does not connect to
     /// anything.
-    pub build: fn(&mut Block, Defaults) -> Result<Box<dyn SinkConfig>>,
+    pub build: fn(&mut Block, ConnectorDefaults) -> Result<Box<dyn SinkConfig>>,
     /// Opens the sink from a checkpoint alone. It is set if commands can work on the sink without the pipeline's
     /// settings.
     pub reopen: Option<Reopen>,
@@ -50,11 +50,11 @@ type Reopen = fn(&SinkContext) -> Box<dyn ReopenedSink>;
 
 /// The settings of the `pipeline` block that also apply to the source and the sink.
 #[derive(Clone, Copy)]
-pub struct Defaults {
+pub struct ConnectorDefaults {
     /// Whether to map types as `inlet sync` does, and not as Flink CDC does.
-    pub mirror: bool,
+    pub is_mirror_mode: bool,
     /// Whether to copy the tables and end, whatever the start-up mode.
-    pub batch: bool,
+    pub is_batch_mode: bool,
     pub copy_connections: usize,
     /// The limit on rows read per second, for all copies together.
     pub copy_rate: Option<u32>,

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use crate::error::{Error, Result};
 
 pub enum Finding {
-    Fine(String),
+    Passed(String),
     /// The pipeline would run, but with an extra cost or a risk.
     Warning {
         cause: String,
@@ -18,8 +18,8 @@ pub enum Finding {
 pub struct Findings(pub Vec<Finding>);
 
 impl Findings {
-    pub fn fine(&mut self, fact: impl Display) {
-        self.0.push(Finding::Fine(fact.to_string()));
+    pub fn pass(&mut self, fact: impl Display) {
+        self.0.push(Finding::Passed(fact.to_string()));
     }
 
     pub fn warn(&mut self, cause: impl Display, remedy: impl Display) {
@@ -31,18 +31,18 @@ impl Findings {
     }
 
     /// Records `fact` as a passed check if `outcome` is `Ok`. Otherwise records the error as a problem.
-    pub fn require(&mut self, fact: impl Display, outcome: Result<()>) {
+    pub fn record_check(&mut self, fact: impl Display, outcome: Result<()>) {
         match outcome {
-            Ok(()) => self.fine(fact),
+            Ok(()) => self.pass(fact),
             Err(error) => self.problem(error),
         }
     }
 
-    pub fn problems(&self) -> usize {
+    pub fn problem_count(&self) -> usize {
         self.0.iter().filter(|finding| matches!(finding, Finding::Problem(_))).count()
     }
 
-    pub fn first_problem(self) -> Result<()> {
+    pub fn fail_on_first_problem(self) -> Result<()> {
         self.0
             .into_iter()
             .try_for_each(|finding| if let Finding::Problem(error) = finding { Err(error) } else { Ok(()) })

@@ -22,7 +22,7 @@ pub trait Member: Send + Sync {
     async fn assignment(&mut self) -> Result<Assignment>;
 
     /// Waits until the last assignment is out of date. Cancelling the wait loses nothing.
-    async fn reassigned(&mut self);
+    async fn wait_for_reassignment(&mut self);
 
     /// Adds what this process has read since `base` to the group's `newest` state. Returns `None` if another process
     /// has read any of the same messages. This check ensures that each message is applied only once.
@@ -31,10 +31,10 @@ pub trait Member: Send + Sync {
         base: Option<&SourceState>,
         own: &SourceState,
         newest: Option<&SourceState>,
-    ) -> Result<Option<Merged>>;
+    ) -> Result<Option<MergedState>>;
 
     /// Whether the group as a whole has read every message that existed when this process started.
-    fn has_reached_goals(&self, state: Option<&SourceState>) -> Result<bool>;
+    fn has_reached_end_offsets(&self, state: Option<&SourceState>) -> Result<bool>;
 
     /// Leaves the group at once, so that the others need not wait for this member's timeout.
     async fn leave(self: Box<Self>);
@@ -43,17 +43,17 @@ pub trait Member: Send + Sync {
 /// The partitions that are currently assigned to a process.
 pub struct Assignment {
     /// Whether this process is the group's leader.
-    pub leads: bool,
+    pub is_leader: bool,
     /// Does what [`Source::run`](super::Source::run) does, for these partitions only.
     pub read: Box<dyn FnOnce(Link) -> BoxFuture<'static, Result<()>> + Send + Sync>,
 }
 
 /// The group's source state with one member's progress added.
-pub struct Merged {
+pub struct MergedState {
     pub state: SourceState,
     /// Whether this member's decoder has learned something new about the tables, such as a column. The rows that the
     /// other members have buffered were decoded without that knowledge.
-    pub knows_more: bool,
+    pub has_new_table_info: bool,
 }
 
 /// The capability of a sink to be written by several members of a consumer group.
@@ -61,12 +61,12 @@ pub struct Merged {
 pub trait GroupCommits: Send {
     /// Returns the prepared state with another checkpoint number. It is called between `prepare` and `commit`. If
     /// `refresh` is set, the sink first loads what the other members have committed.
-    async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, Reach)>;
+    async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, CommitScope)>;
 }
 
 /// How much a checkpoint changes, which determines whether it conflicts with the work of other members.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum CommitScope {
     Nothing,
     /// The checkpoint only adds files. It is valid whatever other members have added.
     Rows,

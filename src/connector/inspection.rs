@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::mpsc;
 
-use super::masks::{Masks, Sighting};
+use super::masks::{Masks, SchemaEvent};
 use crate::changelog::{ChangeBatch, SourceState, TableId, TableSchema};
 use crate::environment::Job;
 use crate::error::Result;
@@ -15,63 +15,63 @@ use crate::error::Result;
 #[async_trait]
 pub trait Inspector: Send + Sync {
     /// Whether a first run would find a table to follow.
-    async fn selects_a_table(&self) -> Result<bool>;
+    async fn has_selected_table(&self) -> Result<bool>;
 
     /// Returns the tables that a checkpoint follows, ready to be read.
     async fn inspect(&self, state: &SourceState) -> Result<Inspection>;
 
     /// Records where the log ends now. Returns a test for the checkpoints of the pipeline that `state` is from.
-    async fn log_end(&self, state: &SourceState) -> Result<LogEnd>;
+    async fn log_end(&self, state: &SourceState) -> Result<LogEndCheck>;
 }
 
 /// The key at which a range of rows ends, with each column in the server's text format. Only the server compares
 /// bounds.
-pub type Bound = Vec<String>;
+pub type KeyBound = Vec<String>;
 /// Returns whether a checkpoint includes everything that was in the log when [`Inspector::log_end`] was called.
-pub type LogEnd = Box<dyn Fn(&SourceState) -> Result<bool> + Send + Sync>;
+pub type LogEndCheck = Box<dyn Fn(&SourceState) -> Result<bool> + Send + Sync>;
 
 /// The keys after which the wanted ranges start, or `None` for all ranges.
-pub type Starts = Option<Vec<Option<Bound>>>;
+pub type RangeStarts = Option<Vec<Option<KeyBound>>>;
 
 pub struct Inspection {
-    pub tables: BTreeMap<TableId, Inspected>,
+    pub tables: BTreeMap<TableId, InspectedTable>,
     /// Selected tables that the checkpoint does not follow.
-    pub unfollowed: Vec<TableId>,
+    pub unfollowed_tables: Vec<TableId>,
     /// How many tables may be read at once.
     pub connections: usize,
 }
 
-pub struct Inspected {
+pub struct InspectedTable {
     pub schema: Arc<TableSchema>,
     pub estimated_rows: u64,
     /// How the table in the source's catalog differs from its schema in the checkpoint, if it does.
-    pub drift: Option<String>,
+    pub schema_drift: Option<String>,
     /// Whether foreign key cascades can change the table's rows.
-    pub takes_cascades: bool,
+    pub is_cascade_target: bool,
     /// Whether the log lacks some of the table's changes, so that the source has to poll the table.
     pub is_polled: bool,
     pub masks: Masks,
-    pub reader: Box<dyn Fn(Starts, Masks) -> Reading + Send + Sync>,
+    pub reader: Box<dyn Fn(RangeStarts, Masks) -> RangeScan + Send + Sync>,
 }
 
-/// One item of a [`Reading`].
-pub enum Piece {
+/// One item of a [`RangeScan`].
+pub enum ScanItem {
     Rows(ChangeBatch),
     /// The previous batch again, with its values formatted as they would be if they came from the log.
-    Respelled(ChangeBatch),
+    RowsInLogFormat(ChangeBatch),
     /// The next range starts after this key.
-    Next(Bound),
+    NextRange(KeyBound),
 }
 
 /// A running read of a table's key ranges.
-pub struct Reading {
-    pub pieces: mpsc::Receiver<Piece>,
+pub struct RangeScan {
+    pub items: mpsc::Receiver<ScanItem>,
     pub job: Job<()>,
 }
 
-impl Reading {
-    pub async fn next(&mut self) -> Result<Option<Piece>> {
-        match self.pieces.recv().await {
+impl RangeScan {
+    pub async fn next(&mut self) -> Result<Option<ScanItem>> {
+        match self.items.recv().await {
             Some(piece) => Ok(Some(piece)),
             None => (&mut self.job).await.map(|()| None),
         }
@@ -80,19 +80,19 @@ impl Reading {
 
 impl Inspection {
     /// Applies these masks, so that later reads do not ask the server for excluded columns.
-    pub fn mask(&mut self, masks: &Masks) -> Result<()> {
+    pub fn apply_masks(&mut self, masks: &Masks) -> Result<()> {
         for (id, table) in &mut self.tables {
-            masks.observe(id, &table.schema, Sighting::Resumed)?;
+            masks.observe_schema(id, &table.schema, SchemaEvent::Resumed)?;
             table.masks = masks.clone();
         }
         Ok(())
     }
 }
 
-impl Inspected {
+impl InspectedTable {
     /// Reads all ranges in key order, or only the ranges that start after the given keys. A selected range may include
     /// some rows of the following range.
-    pub fn read(&self, starts: Starts) -> Reading {
+    pub fn read(&self, starts: RangeStarts) -> RangeScan {
         (self.reader)(starts, self.masks.clone())
     }
 }

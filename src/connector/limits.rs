@@ -13,9 +13,9 @@ const TABLES: &str = "limit.tables";
 
 #[derive(Clone, Copy)]
 pub struct Limits {
-    pub message_bytes: usize,
-    columns: usize,
-    tables: usize,
+    pub max_message_bytes: usize,
+    max_columns: usize,
+    max_tables: usize,
 }
 
 #[cfg(any(test, fuzzing))]
@@ -37,29 +37,31 @@ impl Limits {
     pub fn parse(block: &mut Block) -> Result<Self> {
         let count = |text: &str| parse_count(text, 1).map(|count| count as usize);
         Ok(Self {
-            message_bytes: PIPELINE_KEYS.read(block, MESSAGE_SIZE, parse_size)?,
-            columns: PIPELINE_KEYS.read(block, COLUMNS, count)?,
-            tables: PIPELINE_KEYS.read(block, TABLES, count)?,
+            max_message_bytes: PIPELINE_KEYS.read(block, MESSAGE_SIZE, parse_size)?,
+            max_columns: PIPELINE_KEYS.read(block, COLUMNS, count)?,
+            max_tables: PIPELINE_KEYS.read(block, TABLES, count)?,
         })
     }
 
     #[inline]
     pub fn check_message(&self, bytes: usize) -> Result<()> {
-        let max = self.message_bytes;
+        let max = self.max_message_bytes;
         check(bytes, max, MESSAGE_SIZE, || format!("the message is longer than {max} bytes"))
     }
 
     pub fn check_columns(&self, table: &TableId, count: usize) -> Result<()> {
-        check(count, self.columns, COLUMNS, || format!("{table} would have more than {} columns", self.columns))
+        check(count, self.max_columns, COLUMNS, || format!("{table} would have more than {} columns", self.max_columns))
     }
 
     /// `count` includes the `new` table.
     pub fn check_tables(&self, new: &TableId, count: usize) -> Result<()> {
-        check(count, self.tables, TABLES, || format!("with {new} there would be more than {} tables", self.tables))
+        check(count, self.max_tables, TABLES, || {
+            format!("with {new} there would be more than {} tables", self.max_tables)
+        })
     }
 
     /// Checks a change against the limits on columns and tables. Also updates `tables`, the set of the source's tables.
-    pub fn admit(&self, tables: &mut BTreeSet<TableId>, id: &TableId, change: &Change) -> Result<()> {
+    pub fn check_change(&self, tables: &mut BTreeSet<TableId>, id: &TableId, change: &Change) -> Result<()> {
         match change {
             Change::Schema(schema)
             | Change::Alter(Alteration { schema, .. })

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use tokio::sync::{mpsc, watch};
 
-use super::masks::{Masks, Sighting, TableMasks};
-use super::{Backoff, Gauges, Limits, Owner};
+use super::masks::{Masks, SchemaEvent, TableMasks};
+use super::{Backoff, Limits, ResourceOwner, SourceMetrics};
 use crate::changelog::{Alteration, BatchBuilder, Change, Position, SourceState, TableId, TableSchema};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -39,13 +39,13 @@ pub enum Message {
         state: SourceState,
         /// Whether the source has reached its end. No message follows, unless a [`TableRequest`] gives the source more
         /// to do.
-        last: bool,
+        is_last: bool,
     },
 }
 
 /// Asks for a barrier at the end of the current transaction.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Request {
+pub enum BarrierRequest {
     Checkpoint,
     /// Asks for a last barrier, after which the source ends.
     Stop,
@@ -61,45 +61,45 @@ pub enum TableRequest {
 }
 
 /// The settings and shared state that a source gets when it starts.
-pub struct Start {
-    pub owner: Owner,
+pub struct SourceContext {
+    pub owner: ResourceOwner,
     pub pipeline: String,
-    pub resume: Option<SourceState>,
+    pub resume_state: Option<SourceState>,
     /// Whether to stop at the current end of the source's log.
     pub once: bool,
     /// Whether the user allows the source to drop a replication slot that the pipeline did not create.
     pub take_over: bool,
     /// Whether updates must include the old row, and deletes the whole row, if the log has these rows.
-    pub old_images: bool,
+    pub needs_old_images: bool,
     /// Whether truncates reach the sink.
-    pub follows_removals: bool,
+    pub forwards_truncates: bool,
     pub masks: Masks,
     pub limits: Limits,
     pub env: Environment,
-    pub gauges: Arc<Gauges>,
+    pub metrics: Arc<SourceMetrics>,
     pub backoff: Backoff,
 }
 
-impl Start {
+impl SourceContext {
     #[cfg(any(test, fuzzing))]
-    pub fn of_test(resume: Option<SourceState>) -> Self {
+    pub fn for_test(resume_state: Option<SourceState>) -> Self {
         Self {
-            owner: Owner {
+            owner: ResourceOwner {
                 identity: String::new(),
                 had_another_identity: false,
-                home: super::Home::default(),
+                location: super::CheckpointLocation::default(),
                 folder: crate::storage::Folder::in_memory(),
             },
             pipeline: "test".into(),
-            resume,
+            resume_state,
             once: true,
             take_over: false,
-            old_images: false,
-            follows_removals: true,
+            needs_old_images: false,
+            forwards_truncates: true,
             masks: Masks::default(),
             limits: Limits::default(),
             env: Environment::system(),
-            gauges: Arc::default(),
+            metrics: Arc::default(),
             backoff: Backoff::default(),
         }
     }
@@ -107,7 +107,7 @@ impl Start {
 
 /// The source's end of the channels.
 pub struct Link {
-    pub start: Start,
+    pub context: SourceContext,
     pub output: ChangeSender,
     pub requests: Requests,
     /// The position of the newest checkpoint. The channel closes when the pipeline ends.
@@ -117,21 +117,25 @@ pub struct Link {
 /// The pipeline's end of the channels.
 pub struct Control {
     messages: mpsc::Receiver<Message>,
-    requests: watch::Sender<Request>,
+    requests: watch::Sender<BarrierRequest>,
     table_requests: mpsc::UnboundedSender<TableRequest>,
     acknowledged: watch::Sender<Option<Position>>,
 }
 
 impl Link {
-    pub fn new(start: Start) -> (Link, Control) {
+    pub fn new(context: SourceContext) -> (Link, Control) {
         let (sender, messages) = mpsc::channel(BATCHES_IN_TRANSIT);
-        let output = ChangeSender { sender, masks: start.masks.clone(), once: start.once };
-        let (requests, for_barriers) = watch::channel(Request::Checkpoint);
+        let output = ChangeSender { sender, masks: context.masks.clone(), once: context.once };
+        let (requests, barrier_requests) = watch::channel(BarrierRequest::Checkpoint);
         let (table_requests, for_tables) = mpsc::unbounded_channel();
         let (acknowledged, acknowledgements) =
-            watch::channel(start.resume.as_ref().map(|state| state.position.clone()));
-        let link =
-            Link { start, output, requests: Requests { for_barriers, for_tables }, acknowledged: acknowledgements };
+            watch::channel(context.resume_state.as_ref().map(|state| state.position.clone()));
+        let link = Link {
+            context,
+            output,
+            requests: Requests { barrier_requests, table_requests: for_tables },
+            acknowledged: acknowledgements,
+        };
         (link, Control { messages, requests, table_requests, acknowledged })
     }
 }
@@ -143,12 +147,14 @@ impl Control {
     }
 
     /// Asks for a barrier. After a request to stop, every later request is treated as a stop too.
-    pub fn request(&self, request: Request) {
-        self.requests.send_modify(|newest| *newest = if *newest == Request::Stop { Request::Stop } else { request });
+    pub fn request_barrier(&self, request: BarrierRequest) {
+        self.requests.send_modify(|newest| {
+            *newest = if *newest == BarrierRequest::Stop { BarrierRequest::Stop } else { request }
+        });
     }
 
     /// Adds a request to the queue that the source serves before its next barrier.
-    pub fn queue(&self, request: TableRequest) {
+    pub fn queue_table_request(&self, request: TableRequest) {
         // If the source has ended, `next` says so.
         let _ = self.table_requests.send(request);
     }
@@ -161,29 +167,32 @@ impl Control {
 /// The pipeline's requests to the source.
 pub struct Requests {
     /// Several pending requests for a barrier count as one.
-    for_barriers: watch::Receiver<Request>,
-    for_tables: mpsc::UnboundedReceiver<TableRequest>,
+    barrier_requests: watch::Receiver<BarrierRequest>,
+    table_requests: mpsc::UnboundedReceiver<TableRequest>,
 }
 
 impl Requests {
     /// Waits for a request for a barrier.
-    pub async fn next(&mut self) -> Request {
-        self.for_barriers.changed().await.map_or(Request::Stop, |()| *self.for_barriers.borrow_and_update())
+    pub async fn next(&mut self) -> BarrierRequest {
+        self.barrier_requests
+            .changed()
+            .await
+            .map_or(BarrierRequest::Stop, |()| *self.barrier_requests.borrow_and_update())
     }
 
     /// Returns the pending request for a barrier, if there is one, without waiting.
-    pub fn waiting(&mut self) -> Option<Request> {
-        self.for_barriers.has_changed().unwrap_or(false).then(|| *self.for_barriers.borrow_and_update())
+    pub fn try_next(&mut self) -> Option<BarrierRequest> {
+        self.barrier_requests.has_changed().unwrap_or(false).then(|| *self.barrier_requests.borrow_and_update())
     }
 
     /// Waits for a request about tables. Returns `None` once the pipeline has closed the channel.
-    pub async fn next_for_tables(&mut self) -> Option<TableRequest> {
-        self.for_tables.recv().await
+    pub async fn next_table_request(&mut self) -> Option<TableRequest> {
+        self.table_requests.recv().await
     }
 
     /// Returns the oldest pending request about tables, if there is one, without waiting.
-    pub fn waiting_for_tables(&mut self) -> Option<TableRequest> {
-        self.for_tables.try_recv().ok()
+    pub fn try_next_table_request(&mut self) -> Option<TableRequest> {
+        self.table_requests.try_recv().ok()
     }
 }
 
@@ -200,31 +209,31 @@ impl ChangeSender {
         &self.masks
     }
 
-    pub async fn resumed(&self, table: &TableId, schema: Arc<TableSchema>) -> Result<()> {
-        self.masks.observe(table, &schema, Sighting::Resumed)?;
+    pub async fn send_resumed(&self, table: &TableId, schema: Arc<TableSchema>) -> Result<()> {
+        self.masks.observe_schema(table, &schema, SchemaEvent::Resumed)?;
         self.send(Message::Resumed(table.clone(), schema, self.masks.take_changes())).await
     }
 
-    pub async fn change(&self, table: &TableId, change: Change) -> Result<()> {
+    pub async fn send_change(&self, table: &TableId, change: Change) -> Result<()> {
         match &change {
             Change::Schema(schema) | Change::CopyStarted { alteration: Alteration { schema, .. }, .. } => {
-                self.observe(table, schema, Sighting::Found).await?;
+                self.observe(table, schema, SchemaEvent::Discovered).await?;
             }
             Change::Alter(Alteration { schema, origins }) => {
-                self.observe(table, schema, Sighting::Altered(origins)).await?;
+                self.observe(table, schema, SchemaEvent::Altered(origins)).await?;
             }
-            Change::Drop | Change::Release => self.masks.note_gone(table),
+            Change::Drop | Change::Release => self.masks.record_table_removed(table),
             _ => {}
         }
         self.send(Message::Change(table.clone(), change)).await
     }
 
-    pub async fn widened(&self, table: &TableId, alteration: Alteration) -> Result<()> {
-        self.observe(table, &alteration.schema, Sighting::Altered(&alteration.origins)).await?;
+    pub async fn send_widened(&self, table: &TableId, alteration: Alteration) -> Result<()> {
+        self.observe(table, &alteration.schema, SchemaEvent::Altered(&alteration.origins)).await?;
         self.send(Message::Widened(table.clone(), alteration)).await
     }
 
-    pub async fn position_lost(&self) -> Result<()> {
+    pub async fn send_position_lost(&self) -> Result<()> {
         self.send(Message::PositionLost).await
     }
 
@@ -233,21 +242,21 @@ impl ChangeSender {
     }
 
     /// Sends a builder's rows, if it has any.
-    pub async fn rows(&self, table: &TableId, builder: Option<&mut BatchBuilder>) -> Result<()> {
+    pub async fn send_rows(&self, table: &TableId, builder: Option<&mut BatchBuilder>) -> Result<()> {
         match builder.map(BatchBuilder::finish).transpose()?.flatten() {
-            Some(batch) => self.change(table, Change::Rows(batch)).await,
+            Some(batch) => self.send_change(table, Change::Rows(batch)).await,
             None => Ok(()),
         }
     }
 
-    pub async fn barrier(&self, state: SourceState, last: bool) -> Result<()> {
-        self.masks.note_barrier(last && self.once)?;
+    pub async fn send_barrier(&self, state: SourceState, is_last: bool) -> Result<()> {
+        self.masks.on_barrier(is_last && self.once)?;
         self.send_masks().await?;
-        self.send(Message::Barrier { state, last }).await
+        self.send(Message::Barrier { state, is_last }).await
     }
 
-    async fn observe(&self, table: &TableId, schema: &Arc<TableSchema>, sighting: Sighting<'_>) -> Result<()> {
-        self.masks.observe(table, schema, sighting)?;
+    async fn observe(&self, table: &TableId, schema: &Arc<TableSchema>, sighting: SchemaEvent<'_>) -> Result<()> {
+        self.masks.observe_schema(table, schema, sighting)?;
         self.send_masks().await
     }
 

@@ -6,8 +6,6 @@
 mod backoff;
 mod descriptor;
 mod findings;
-mod footprint;
-mod gauges;
 mod group;
 mod inspection;
 mod limits;
@@ -15,27 +13,32 @@ mod link;
 pub mod masks;
 mod registry;
 mod selection;
+mod server_resources;
 mod sink;
 mod sink_capabilities;
 mod source;
+mod source_metrics;
 mod table_snapshot;
 mod warehouse;
 
 pub use backoff::Backoff;
-pub use descriptor::{Defaults, SinkDescriptor, SourceDescriptor, UrlForm};
+pub use descriptor::{ConnectorDefaults, SinkDescriptor, SourceDescriptor, UrlForm};
 pub use findings::{Finding, Findings};
-pub use footprint::{Footprint, Holding, Home, Owner, Whereabouts};
-pub use gauges::Gauges;
-pub use group::{Assignment, ConsumerGroups, GroupCommits, Member, Merged, Reach, Role};
-pub use inspection::{Bound, Inspected, Inspection, Inspector, LogEnd, Piece, Reading, Starts};
+pub use group::{Assignment, CommitScope, ConsumerGroups, GroupCommits, Member, MergedState, Role};
+pub use inspection::{InspectedTable, Inspection, Inspector, KeyBound, LogEndCheck, RangeScan, RangeStarts, ScanItem};
 pub use limits::Limits;
-pub use link::{ChangeSender, Control, Link, Message, Request, Requests, Start, TableRequest};
+pub use link::{BarrierRequest, ChangeSender, Control, Link, Message, Requests, SourceContext, TableRequest};
 pub use registry::Registry;
 pub use selection::{Globs, Patterns, Selection};
+pub use server_resources::{
+    CheckpointLocation, ReplicationResources, ResourceOwner, ServerResources, WarehouseLocation,
+};
 pub use sink::{Sink, SinkConfig, SinkContext};
 pub use sink_capabilities::{
-    CatchUp, History, Known, Maintenance, PARTITION, STAGING, SinkCatalog, Staging, TableOptions,
+    CatchUp, Maintenance, PARTITION_OPTION, RowRetention, STAGING_DATABASE, SinkCatalog, SinkTableInfo, Staging,
+    TableOptions,
 };
-pub use source::{Naming, Source, SourceCatalog, SourceProperties, Surveyed};
+pub use source::{DiscoveredTable, Source, SourceCatalog, SourceProperties, TableNaming};
+pub use source_metrics::SourceMetrics;
 pub use table_snapshot::{SinkPhase, TableSize, TableSnapshot, TableState, ViewsStatus};
-pub use warehouse::{DryRun, Mark, ReopenedSink, TableRules, Warehouse};
+pub use warehouse::{DryRun, ReopenedSink, TableMark, TableRules, Warehouse};

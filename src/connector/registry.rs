@@ -2,10 +2,10 @@
 
 use super::{SinkDescriptor, SourceDescriptor};
 use crate::error::{Error, Result};
-use crate::settings::{Block, BlockKeys, KeyCatalog, Keys, choice};
+use crate::settings::{Block, BlockKeys, KeyCatalog, KeySet, choice};
 
-const KEYS_OF_EVERY_SOURCE: Keys = Keys(include_str!("source_keys.txt"));
-const KEYS_OF_EVERY_SINK: Keys = Keys(include_str!("sink_keys.txt"));
+const KEYS_OF_EVERY_SOURCE: KeySet = KeySet(include_str!("source_keys.txt"));
+const KEYS_OF_EVERY_SINK: KeySet = KeySet(include_str!("sink_keys.txt"));
 
 /// The types of sources and sinks that a pipeline can have.
 pub struct Registry {
@@ -28,12 +28,12 @@ impl Registry {
     }
 
     /// Takes `type` out of a source block, and returns the descriptor that it names.
-    pub fn source_of(&self, block: &mut Block) -> Result<&'static SourceDescriptor> {
+    pub fn take_source_type(&self, block: &mut Block) -> Result<&'static SourceDescriptor> {
         block.required("type", choice(&Vec::from_iter(self.sources.iter().map(|source| (source.kind, *source)))))
     }
 
     /// Takes `type` out of a sink block, and returns the descriptor that it names.
-    pub fn sink_of(&self, block: &mut Block) -> Result<&'static SinkDescriptor> {
+    pub fn take_sink_type(&self, block: &mut Block) -> Result<&'static SinkDescriptor> {
         block.required("type", choice(&Vec::from_iter(self.sinks.iter().map(|sink| (sink.kind, *sink)))))
     }
 
@@ -47,14 +47,18 @@ impl Registry {
     }
 
     pub fn key_catalog(&self) -> KeyCatalog {
-        let keys = |block, kind, common: Keys, own: &[Keys]| BlockKeys { block, kind, sets: [&[common], own].concat() };
+        let keys = |block, type_name, common: KeySet, own: &[KeySet]| BlockKeys {
+            block,
+            type_name,
+            key_sets: [&[common], own].concat(),
+        };
         let sources = self.sources.iter().map(|source| keys("source", source.kind, KEYS_OF_EVERY_SOURCE, source.keys));
         let sinks = self.sinks.iter().map(|sink| keys("sink", sink.kind, KEYS_OF_EVERY_SINK, sink.keys));
         KeyCatalog::new(sources.chain(sinks))
     }
 
     /// Returns the source block that a URL or a path stands for, and the variable that can hold its password.
-    pub fn source_at(&self, location: &str) -> Result<(Block, &'static str)> {
+    pub fn parse_source_url(&self, location: &str) -> Result<(Block, &'static str)> {
         let (scheme, rest) = location.split_once("://").unwrap_or(("", location));
         let scheme = scheme.to_ascii_lowercase();
         let with_examples = |error: Error| error.or_help(format!("a source is {}", self.url_examples()));

@@ -4,7 +4,7 @@ use fancy_regex::Regex;
 use globset::{GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Serialize};
 
-use super::Naming;
+use super::TableNaming;
 use super::masks::ColumnRules;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
@@ -58,7 +58,7 @@ impl TryFrom<String> for Globs {
 pub struct Patterns {
     alternatives: Vec<Pattern>,
     /// The alternatives that have no dot, and so match nothing.
-    idle: Vec<String>,
+    invalid_alternatives: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -74,27 +74,33 @@ struct Pattern {
 impl Patterns {
     pub fn parse(text: &str) -> Result<Self, String> {
         let malformed = |text: &str| format!("`{text}` is not like db.table; write `\\.*` for any name");
-        let (mut patterns, mut idle) = (Vec::new(), Vec::new());
+        let (mut patterns, mut invalid_alternatives) = (Vec::new(), Vec::new());
         for alternative in split_outside_brackets(text, ',').into_iter().map(str::trim).filter(|text| !text.is_empty())
         {
             let (catalog, database, table) = match split_outside_brackets(alternative, '.')[..] {
                 [database, table] => (None, database, table),
-                [catalog, database, table] => (Some((whole_part(catalog)?, catalog.to_owned())), database, table),
+                [catalog, database, table] => (Some((compile_anchored(catalog)?, catalog.to_owned())), database, table),
                 [_] => {
-                    idle.push(alternative.to_owned());
+                    invalid_alternatives.push(alternative.to_owned());
                     continue;
                 }
                 _ => return Err(malformed(alternative)),
             };
             let text = alternative.to_owned();
-            patterns.push(Pattern { text, catalog, database: whole_part(database)?, table: whole_part(table)? });
+            patterns.push(Pattern {
+                text,
+                catalog,
+                database: compile_anchored(database)?,
+                table: compile_anchored(table)?,
+            });
         }
         if patterns.is_empty() {
             return Err(malformed(text));
         }
-        idle.iter()
+        invalid_alternatives
+            .iter()
             .for_each(|alternative| tracing::warn!("`{alternative}` is not like db.table, and matches no table"));
-        Ok(Self { alternatives: patterns, idle })
+        Ok(Self { alternatives: patterns, invalid_alternatives })
     }
 
     /// A pattern of three parts matches by its last two.
@@ -103,7 +109,7 @@ impl Patterns {
     }
 
     /// If `naming` gives names three parts, only a pattern of three parts can match.
-    pub fn matches_as(&self, naming: &Naming, id: &TableId) -> bool {
+    pub fn matches_with_naming(&self, naming: &TableNaming, id: &TableId) -> bool {
         let Some(catalog) = naming.database.as_deref().filter(|_| naming.includes_database) else {
             return self.matches(id);
         };
@@ -113,8 +119,8 @@ impl Patterns {
 
     /// Returns each alternative as a separate `Patterns`, with its text.
     pub fn alternatives(&self) -> impl Iterator<Item = (&str, Self)> {
-        let of = |alternatives| Self { alternatives, idle: Vec::new() };
-        let idle = self.idle.iter().map(move |text| (text.as_str(), of(Vec::new())));
+        let of = |alternatives| Self { alternatives, invalid_alternatives: Vec::new() };
+        let idle = self.invalid_alternatives.iter().map(move |text| (text.as_str(), of(Vec::new())));
         self.alternatives.iter().map(move |pattern| (pattern.text.as_str(), of(vec![pattern.clone()]))).chain(idle)
     }
 }
@@ -127,7 +133,7 @@ impl Pattern {
 
 /// Compiles a regular expression that must match a whole part of a name. A lone `*` is not a valid expression, but
 /// Flink CDC's manual uses it to mean any name.
-fn whole_part(part: &str) -> Result<Regex, String> {
+fn compile_anchored(part: &str) -> Result<Regex, String> {
     let expression = if part == "*" { ".*".into() } else { part.replace("\\.", ".") };
     Regex::new(&format!("(?i)^(?:{expression})$")).map_err(|_| format!("`{part}` is not a regular expression"))
 }

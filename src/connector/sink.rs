@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 
 use super::{
-    GroupCommits, History, Maintenance, Role, SinkCatalog, SinkPhase, Staging, TableRules, TableSnapshot, Warehouse,
+    GroupCommits, Maintenance, Role, RowRetention, SinkCatalog, SinkPhase, Staging, TableRules, TableSnapshot,
+    Warehouse,
 };
 use crate::changelog::{Change, CheckpointId, SavedState, TableId};
 use crate::environment::Environment;
@@ -102,7 +103,7 @@ pub trait Sink: Send {
 
     /// Tells a sink without [`Staging`] that the copy that is starting adds to the table's rows, and does not replace
     /// them.
-    fn extend_copy(&mut self, _table: &TableId) {}
+    fn mark_copy_as_additive(&mut self, _table: &TableId) {}
 
     fn catalog(&mut self) -> Option<&mut dyn SinkCatalog> {
         None
@@ -112,7 +113,7 @@ pub trait Sink: Send {
         None
     }
 
-    fn history(&mut self) -> Option<&mut dyn History> {
+    fn row_retention(&mut self) -> Option<&mut dyn RowRetention> {
         None
     }
 

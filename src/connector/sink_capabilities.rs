@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
-use super::{Reach, Sink};
+use super::{CommitScope, Sink};
 use crate::changelog::{ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
 use crate::error::{Error, Result};
 
@@ -13,31 +13,31 @@ use crate::error::{Error, Result};
 pub type TableOptions = BTreeMap<String, String>;
 
 /// The option that names a table's partition columns, with commas between them.
-pub const PARTITION: &str = "partition";
+pub const PARTITION_OPTION: &str = "partition";
 
 /// The database that staged copies are written to. No reader sees it.
-pub const STAGING: &str = "staged copies";
+pub const STAGING_DATABASE: &str = "staged copies";
 
 /// The capability to keep tables that have options, and that may exist before the pipeline writes to them.
 #[async_trait]
 pub trait SinkCatalog: Send {
     /// Sets options for a table, in addition to those in the sink's block. This may be called before `recover`.
-    fn ask_for_options(&mut self, table: &TableId, options: TableOptions);
+    fn set_table_options(&mut self, table: &TableId, options: TableOptions);
 
-    /// Sets these options as `ask_for_options` does, and returns what the sink knows about the table.
-    async fn inspect(&mut self, table: &TableId, options: TableOptions) -> Result<Known>;
+    /// Sets these options as `set_table_options` does, and returns what the sink knows about the table.
+    async fn inspect(&mut self, table: &TableId, options: TableOptions) -> Result<SinkTableInfo>;
 }
 
 /// What a sink knows of a table.
 #[derive(Default)]
-pub struct Known {
+pub struct SinkTableInfo {
     /// `None` if there is no such table yet.
     pub schema: Option<TableSchema>,
     /// Whether the table combines the rows of a key in any other way than by keeping the last.
-    pub combines: bool,
+    pub combines_rows: bool,
 }
 
-/// The capability to hold a copy in the database [`STAGING`], and to read it back. A staged copy is never published. It
+/// The capability to hold a copy in the database [`STAGING_DATABASE`], and to read it back. A staged copy is never published. It
 /// is released once its rows have been merged into their target table.
 #[async_trait]
 pub trait Staging: Send {
@@ -47,20 +47,20 @@ pub trait Staging: Send {
 
 /// The capability to keep rows that a table no longer has.
 #[async_trait]
-pub trait History: Send {
+pub trait RowRetention: Send {
     /// Permanently keeps the rows that the table's next truncate, drop or copy removes.
     fn keep_replaced_rows(&mut self, table: &TableId);
 
     /// Permanently keeps the committed rows of all tables. The source may have gone back in time, as after a restore
     /// from a backup, so the sink may have the only copy of the newer rows.
-    async fn rescue_rows(&mut self) -> Result<()>;
+    async fn keep_committed_rows(&mut self) -> Result<()>;
 }
 
 /// The capability to work in the background between checkpoints, as compaction does.
 #[async_trait]
 pub trait Maintenance: Send {
     /// Waits until `maintain` has something to do. Cancelling the wait loses nothing.
-    async fn needs_maintenance(&mut self);
+    async fn wait_for_maintenance(&mut self);
 
     /// Collects the results of finished background work, and starts more.
     async fn maintain(&mut self) -> Result<()>;
@@ -77,21 +77,21 @@ pub trait Maintenance: Send {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CatchUp {
     /// Until the sink can accept more changes without making reads slow.
-    Enough,
+    UntilWritable,
     /// Until nothing is left to do.
-    Fully,
+    UntilIdle,
 }
 
 /// Each of these methods calls the capability's method of the same name, if the sink has that capability.
 impl dyn Sink + '_ {
-    pub fn ask_for_options(&mut self, table: &TableId, options: TableOptions) {
+    pub fn set_table_options(&mut self, table: &TableId, options: TableOptions) {
         if let Some(catalog) = self.catalog() {
-            catalog.ask_for_options(table, options);
+            catalog.set_table_options(table, options);
         }
     }
 
-    pub async fn inspect(&mut self, table: &TableId, options: TableOptions) -> Result<Known> {
-        let Some(catalog) = self.catalog() else { return Ok(Known::default()) };
+    pub async fn inspect(&mut self, table: &TableId, options: TableOptions) -> Result<SinkTableInfo> {
+        let Some(catalog) = self.catalog() else { return Ok(SinkTableInfo::default()) };
         catalog.inspect(table, options).await
     }
 
@@ -104,19 +104,19 @@ impl dyn Sink + '_ {
     }
 
     pub fn keep_replaced_rows(&mut self, table: &TableId) {
-        if let Some(history) = self.history() {
+        if let Some(history) = self.row_retention() {
             history.keep_replaced_rows(table);
         }
     }
 
-    pub async fn rescue_rows(&mut self) -> Result<()> {
-        let Some(history) = self.history() else { return Ok(()) };
-        history.rescue_rows().await
+    pub async fn keep_committed_rows(&mut self) -> Result<()> {
+        let Some(history) = self.row_retention() else { return Ok(()) };
+        history.keep_committed_rows().await
     }
 
-    pub async fn needs_maintenance(&mut self) {
+    pub async fn wait_for_maintenance(&mut self) {
         let Some(maintenance) = self.maintenance() else { return std::future::pending().await };
-        maintenance.needs_maintenance().await;
+        maintenance.wait_for_maintenance().await;
     }
 
     pub async fn maintain(&mut self) -> Result<()> {
@@ -134,7 +134,7 @@ impl dyn Sink + '_ {
         maintenance.finish_publishing().await
     }
 
-    pub async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, Reach)> {
+    pub async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, CommitScope)> {
         let commits = self.group_commits().ok_or_else(|| Error::internal("this sink cannot be written by a group"))?;
         commits.renumber(checkpoint, refresh).await
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::masks::{Family, Identity};
-use super::{ConsumerGroups, Findings, Footprint, Inspector, Link, SourceDescriptor};
+use super::masks::{CatalogIds, TableFamily};
+use super::{ConsumerGroups, Findings, Inspector, Link, ServerResources, SourceDescriptor};
 use crate::changelog::{SizeEstimate, TableId, TableSchema};
 use crate::error::Result;
 
@@ -36,8 +36,8 @@ pub trait Source: Send + Sync {
 
     /// Runs the checks of `inlet check`. They find every problem that `check` finds, and also anything that would make
     /// a run lose data or cost more than necessary.
-    async fn examine(&self, findings: &mut Findings) -> Result<()> {
-        self.check().await.map(|()| findings.fine(format!("{} can be read", self.describe())))
+    async fn run_all_checks(&self, findings: &mut Findings) -> Result<()> {
+        self.check().await.map(|()| findings.pass(format!("{} can be read", self.describe())))
     }
 
     fn properties(&self) -> SourceProperties {
@@ -52,7 +52,7 @@ pub trait Source: Send + Sync {
         None
     }
 
-    fn footprint(&self) -> Option<&dyn Footprint> {
+    fn server_resources(&self) -> Option<&dyn ServerResources> {
         None
     }
 
@@ -72,9 +72,9 @@ impl dyn Source + '_ {
     }
 
     /// The tables that a run would start with, or `None` if the source has no catalog.
-    pub async fn survey(&self) -> Result<Option<Vec<Surveyed>>> {
+    pub async fn list_tables(&self) -> Result<Option<Vec<DiscoveredTable>>> {
         match self.catalog() {
-            Some(catalog) => catalog.survey().await.map(Some),
+            Some(catalog) => catalog.list_tables().await.map(Some),
             None => Ok(None),
         }
     }
@@ -86,9 +86,9 @@ pub struct SourceProperties {
     pub can_replay: bool,
     /// Whether the source ends by itself, once the tables are copied.
     pub is_bounded: bool,
-    /// The names in `metadata.list`, which only transforms see.
+    /// The names in `metadata_columns.list`, which only transforms see.
     pub metadata_columns: Vec<String>,
-    pub naming: Naming,
+    pub naming: TableNaming,
     /// Whether `schema-change.enabled` lets changes of columns reach the sink.
     pub reports_schema_changes: bool,
 }
@@ -99,7 +99,7 @@ impl Default for SourceProperties {
             can_replay: true,
             is_bounded: false,
             metadata_columns: Vec::new(),
-            naming: Naming::default(),
+            naming: TableNaming::default(),
             reports_schema_changes: true,
         }
     }
@@ -107,7 +107,7 @@ impl Default for SourceProperties {
 
 /// The parts of a table's name, as Flink CDC has them.
 #[derive(Clone, Default)]
-pub struct Naming {
+pub struct TableNaming {
     /// The Postgres database. A [`TableId`] names a schema in it.
     pub database: Option<String>,
     /// Whether routes and transforms see that database as the first of three parts.
@@ -119,19 +119,19 @@ pub struct Naming {
 #[async_trait]
 pub trait SourceCatalog: Send + Sync {
     /// Returns the tables that a run would start with, and changes nothing.
-    async fn survey(&self) -> Result<Vec<Surveyed>>;
+    async fn list_tables(&self) -> Result<Vec<DiscoveredTable>>;
 }
 
 /// A table as the source's catalog describes it.
-pub struct Surveyed {
+pub struct DiscoveredTable {
     pub id: TableId,
     pub schema: Arc<TableSchema>,
     pub size: SizeEstimate,
     /// Set if the log will lack the table's complete old rows. It says what the user can do to have them logged.
     pub old_rows_remedy: Option<String>,
-    pub identity: Option<Identity>,
+    pub identity: Option<CatalogIds>,
     /// Set if the table also includes the rows of other tables.
-    pub family: Option<Family>,
+    pub family: Option<TableFamily>,
     /// Whether the catalog may hide some of the table's columns from this database user.
     pub has_unseen_columns: bool,
 }

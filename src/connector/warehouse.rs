@@ -14,7 +14,7 @@ pub trait Warehouse: Send + Sync {
     fn location(&self) -> &str;
 
     /// Refuses the settings that keep several processes from writing one table.
-    fn check_for_group(&self) -> Result<()>;
+    fn check_group_support(&self) -> Result<()>;
 
     fn dry_run(&self, context: &SinkContext) -> Box<dyn DryRun>;
 }
@@ -31,14 +31,14 @@ pub trait DryRun: Sink {
 /// A sink that was opened from a checkpoint alone, without its pipeline's settings, as under a maintenance lease. It
 /// changes no options and starts no background work.
 pub trait ReopenedSink: Sink {
-    fn mark(&mut self, table: &TableId, mark: Mark);
+    fn mark(&mut self, table: &TableId, mark: TableMark);
 }
 
 /// A flag that a command sets on one of the pipeline's tables while it holds a maintenance lease.
 #[derive(Clone, Copy)]
-pub enum Mark {
+pub enum TableMark {
     /// The table is about to be rolled back. If its source can copy, it then takes no changes until it is copied again.
-    Rewinding,
+    RollingBack,
     NeedsCopy,
 }
 
@@ -51,7 +51,7 @@ pub trait TableRules: Send + Sync {
     fn partitions(&self) -> &BTreeMap<String, Vec<String>>;
 
     /// Whether Flink CDC adds a table's partition columns to its key for this sink.
-    fn keys_by_partition(&self) -> bool;
+    fn adds_partition_to_key(&self) -> bool;
 
     /// Whether these options, or those of the sink's block, say how the rows of a key are combined.
     fn may_combine_rows(&self, options: &TableOptions) -> bool;

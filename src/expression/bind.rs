@@ -2,16 +2,16 @@
 
 use super::call::Call;
 use super::exact_decimal::ExactDecimal;
-use super::functions::{cast_with, declared, has_microseconds};
+use super::functions::{cast_to_column_type, cast_with, has_microseconds};
 use super::syntax::{Node, Syntax};
 use super::term::Term;
-use super::{Context, Expression};
+use super::{Expression, ExpressionContext};
 use crate::changelog::{Column, DataType, Datum};
-use crate::error::{Error, Result, closest};
+use crate::error::{Error, Result, closest_match};
 
-/// The limit on [`Term::steps`]. `BETWEEN` and `CASE x` compute their operand more than once, so nesting them
+/// The limit on [`Term::entries`]. `BETWEEN` and `CASE x` compute their operand more than once, so nesting them
 /// multiplies the work.
-const MOST_STEPS: usize = 100_000;
+const MAX_STEPS: usize = 100_000;
 
 /// What a result depends on, besides columns.
 #[derive(Clone, Copy, Default)]
@@ -25,32 +25,39 @@ struct Binder<'a> {
     columns: &'a [Column],
     /// The indexes of the columns that the expression reads, in ascending order.
     inputs: Vec<usize>,
-    context: Context,
+    context: ExpressionContext,
     dependencies: Dependencies,
 }
 
 impl Syntax {
     /// Resolves the expression's column names against `columns`. If several columns have the same name, the expression
     /// refers to the first.
-    pub fn bind(&self, columns: &[Column], context: &Context) -> Result<Expression> {
+    pub fn bind(&self, columns: &[Column], context: &ExpressionContext) -> Result<Expression> {
         let mut binder =
             Binder { columns, inputs: Vec::new(), context: context.clone(), dependencies: Dependencies::default() };
         let names = self.columns();
         let inputs = names.iter().map(|name| binder.index_of(name)).collect::<Result<Vec<_>>>();
-        let mut inputs =
-            inputs.map_err(|error| if self.as_column().is_some() { error } else { error.within(self.0.quoted()) })?;
+        let mut inputs = inputs
+            .map_err(|error| if self.as_column().is_some() { error } else { error.with_context(self.0.quoted()) })?;
         inputs.sort_unstable();
         binder.inputs = inputs.clone();
         if binder.reads_a_wider_decimal(&self.0) {
-            binder.context.widest_decimal = 38;
+            binder.context.max_decimal_precision = 38;
         }
         let mut term = binder.bind(&self.0)?;
         if self.as_column().is_none() {
             let reads_microseconds = inputs.iter().any(|&index| has_microseconds(&columns[index].element().data_type));
-            term = declared(term, binder.context.widest_decimal, reads_microseconds);
+            term = cast_to_column_type(term, binder.context.max_decimal_precision, reads_microseconds);
         }
-        let read = inputs.iter().map(|&index| columns[index].clone()).collect();
-        Ok(Expression { syntax: self.clone(), term, inputs, read, dependencies: binder.dependencies, concealed: None })
+        let input_columns = inputs.iter().map(|&index| columns[index].clone()).collect();
+        Ok(Expression {
+            syntax: self.clone(),
+            term,
+            inputs,
+            input_columns,
+            dependencies: binder.dependencies,
+            redacted_error_key: None,
+        })
     }
 }
 
@@ -58,7 +65,8 @@ impl Binder<'_> {
     fn index_of(&self, name: &str) -> Result<usize> {
         let names = || self.columns.iter().map(|column| column.name.as_str());
         names().position(|known| known == name).ok_or_else(|| {
-            let suggestion = names().find(|known| known.eq_ignore_ascii_case(name)).or_else(|| closest(name, names()));
+            let suggestion =
+                names().find(|known| known.eq_ignore_ascii_case(name)).or_else(|| closest_match(name, names()));
             Error::usage(format!("there is no column `{name}`")).help(match suggestion {
                 Some(suggestion) => format!("did you mean `{suggestion}`?"),
                 None => format!("the columns are {}", Vec::from_iter(names()).join(", ")),
@@ -71,10 +79,10 @@ impl Binder<'_> {
         root.visit(&mut |node| {
             let term = match node {
                 Node::Column(name) => self.column(name),
-                Node::Number(digits) => number(digits),
+                Node::Number(digits) => number_literal(digits),
                 _ => return,
             };
-            found |= term.is_ok_and(|term| most_digits(&term.data_type) > self.context.widest_decimal);
+            found |= term.is_ok_and(|term| max_decimal_precision(&term.data_type) > self.context.max_decimal_precision);
         });
         found
     }
@@ -85,24 +93,24 @@ impl Binder<'_> {
             Node::Call(_, arguments) => arguments.iter().map(|argument| self.bind(argument)).collect::<Result<_>>()?,
             _ => Vec::new(),
         };
-        self.apply(node, arguments).map_err(|error| {
+        self.bind_with_arguments(node, arguments).map_err(|error| {
             let help = error.remedy().unwrap_or("docs/expressions.md says what each function takes");
-            Error::usage(&error).help(help).within(node.quoted())
+            Error::usage(&error).help(help).with_context(node.quoted())
         })
     }
 
-    fn apply(&mut self, node: &Node, arguments: Vec<Term>) -> Result<Term> {
+    fn bind_with_arguments(&mut self, node: &Node, arguments: Vec<Term>) -> Result<Term> {
         let mut call = Call { arguments, context: &self.context, dependencies: &mut self.dependencies };
         let term = match node {
             Node::Column(name) => self.column(name),
             Node::Null => Ok(Term::untyped_null()),
             Node::Boolean(value) => Term::constant(&Datum::Boolean(*value), DataType::Boolean),
-            Node::Number(digits) => number(digits),
+            Node::Number(digits) => number_literal(digits),
             Node::Text(text) => Term::constant(&Datum::text(text), DataType::String),
             Node::Cast(_, to, size, on_failure) => cast_with(call.argument(0)?, (to, *size), *on_failure, &mut call),
             Node::Call(function, _) => (function.bind)(&mut call),
         }?;
-        if term.steps > MOST_STEPS {
+        if term.steps > MAX_STEPS {
             return Err(Error::usage("this takes too many steps for each row").help("nest CASE and BETWEEN less"));
         }
         Ok(term)
@@ -111,21 +119,23 @@ impl Binder<'_> {
     fn column(&self, name: &str) -> Result<Term> {
         let index = self.index_of(name)?;
         let Column { data_type, size, .. } = self.columns[index].clone();
-        Ok(Term::input(self.inputs.partition_point(|input| *input < index), data_type).sized(size))
+        Ok(Term::input(self.inputs.partition_point(|input| *input < index), data_type).with_size(size))
     }
 }
 
-fn most_digits(data_type: &DataType) -> u8 {
+fn max_decimal_precision(data_type: &DataType) -> u8 {
     match data_type {
         DataType::Decimal { precision, .. } => *precision,
-        DataType::Array(element) => most_digits(element),
-        DataType::Map(parts) => most_digits(&parts[1]),
-        DataType::Row(members) => members.iter().map(|member| most_digits(&member.data_type)).max().unwrap_or(0),
+        DataType::Array(element) => max_decimal_precision(element),
+        DataType::Map(parts) => max_decimal_precision(&parts[1]),
+        DataType::Row(members) => {
+            members.iter().map(|member| max_decimal_precision(&member.data_type)).max().unwrap_or(0)
+        }
         _ => 0,
     }
 }
 
-fn number(digits: &str) -> Result<Term> {
+fn number_literal(digits: &str) -> Result<Term> {
     let exact = || {
         let exact = ExactDecimal::parse(digits)?;
         let data_type = DataType::decimal(exact.digits(), exact.scale)?;

@@ -9,7 +9,7 @@ use super::bind::Dependencies;
 use super::functions::as_condition;
 use super::syntax::{Node, Syntax, quoted};
 use super::term::Term;
-use crate::changelog::{Column, DataType, Datum, text_of};
+use crate::changelog::{Column, DataType, Datum, value_to_text};
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
@@ -18,11 +18,11 @@ pub struct Expression {
     pub(super) term: Term,
     pub(super) inputs: Vec<usize>,
     /// The columns at `inputs`.
-    pub(super) read: Vec<Column>,
+    pub(super) input_columns: Vec<Column>,
     pub(super) dependencies: Dependencies,
     /// Set if the expression reads a hidden (hashed or excluded) column. An error then identifies the row by these key
     /// columns, and leaves out the values that the expression read.
-    pub(super) concealed: Option<Vec<(usize, Column)>>,
+    pub(super) redacted_error_key: Option<Vec<(usize, Column)>>,
 }
 
 impl Expression {
@@ -37,8 +37,8 @@ impl Expression {
     }
 
     /// Makes the expression's errors leave out its input values. They identify the row by the columns in `key` instead.
-    pub fn concealing(self, key: Vec<(usize, Column)>) -> Self {
-        Self { concealed: Some(key), ..self }
+    pub fn with_redacted_errors(self, key: Vec<(usize, Column)>) -> Self {
+        Self { redacted_error_key: Some(key), ..self }
     }
 
     /// Whether the expression is the `HASH` of a column.
@@ -56,20 +56,20 @@ impl Expression {
     }
 
     /// The index of the column, if the expression is nothing but a column's name.
-    pub fn passthrough(&self) -> Option<usize> {
+    pub fn passthrough_input(&self) -> Option<usize> {
         self.syntax.as_column().and(self.inputs.first().copied())
     }
 
     /// Returns the index of the input column if the expression is just that column or its hash. Distinct values of the
     /// column then give distinct results.
-    pub fn one_to_one(&self) -> Option<usize> {
+    pub fn one_to_one_input(&self) -> Option<usize> {
         match &self.syntax.0 {
             Node::Call(function, arguments)
                 if matches!((function.name, &arguments[..]), ("HASH" | "SHA256", [Node::Column(_)])) =>
             {
                 self.inputs.first().copied()
             }
-            _ => self.passthrough(),
+            _ => self.passthrough_input(),
         }
     }
 
@@ -87,18 +87,18 @@ impl Expression {
     }
 
     /// Computes the expression for each row. `columns` has one array for each column of the schema that the expression
-    /// was bound to. Only the arrays at [`Self::inputs`] are read.
+    /// was bound to. Only the arrays at [`Self::input_columns`] are read.
     pub fn evaluate(&self, columns: &[ArrayRef], rows: usize, now_millis: i64) -> Result<ArrayRef> {
-        for (&index, column) in self.inputs.iter().zip(&self.read) {
+        for (&index, column) in self.inputs.iter().zip(&self.input_columns) {
             if !columns
                 .get(index)
-                .is_some_and(|array| array.len() == rows && *array.data_type() == column.data_type.arrow())
+                .is_some_and(|array| array.len() == rows && *array.data_type() == column.data_type.to_arrow())
             {
                 return Err(Error::internal(format!("the values of `{}` are not as they were bound", column.name)));
             }
         }
         if rows == 0 {
-            return Ok(new_empty_array(&self.data_type().arrow()));
+            return Ok(new_empty_array(&self.data_type().to_arrow()));
         }
         let clock: ArrayRef = match self.is_volatile() {
             true => Arc::new(Int64Array::from_value(now_millis, rows)),
@@ -106,12 +106,12 @@ impl Expression {
         };
         let arrays = [clock].into_iter().chain(self.inputs.iter().map(|index| columns[*index].clone()));
         let batch = RecordBatch::try_from_iter_with_nullable(arrays.map(|array| ("", array, true)))?;
-        self.term.evaluate(&batch).map_err(|error| self.explain(error, &batch, columns))
+        self.term.evaluate(&batch).map_err(|error| self.add_failing_row(error, &batch, columns))
     }
 
     /// Adds the expression and the failing row to an error. Arrow's compute kernels do not report which row failed, so
     /// this bisects the batch to find it.
-    fn explain(&self, error: Error, batch: &RecordBatch, columns: &[ArrayRef]) -> Error {
+    fn add_failing_row(&self, error: Error, batch: &RecordBatch, columns: &[ArrayRef]) -> Error {
         let failure = |start: usize, end: usize| self.term.evaluate(&batch.slice(start, end - start)).err();
         let (mut start, mut end) = (0, batch.num_rows());
         while end - start > 1 {
@@ -119,29 +119,29 @@ impl Expression {
             (start, end) = if failure(start, middle).is_some() { (start, middle) } else { (middle, end) };
         }
         let value = |(array, column): (&ArrayRef, &Column)| {
-            let text = text_of(&Datum::with_elements(array, start), &column.data_type);
+            let text = value_to_text(&Datum::at_nested(array, start), &column.data_type);
             format!("{} is {}", column.name, quoted(&text))
         };
-        let (values, error) = match (&self.concealed, failure(start, end)) {
+        let (values, error) = match (&self.redacted_error_key, failure(start, end)) {
             (Some(key), failed) => {
                 let key = key.iter().filter_map(|(index, column)| Some(value((columns.get(*index)?, column))));
-                (Vec::from_iter(key), without_values(&failed.unwrap_or(error)))
+                (Vec::from_iter(key), redact_values(&failed.unwrap_or(error)))
             }
             // The error shows the input values unless the expression uses the hash key. A value that is hashed for the
             // lake has to stay out of the log too.
             (None, Some(error)) if !self.uses_hash_key() => {
-                (Vec::from_iter(batch.columns()[1..].iter().zip(&self.read).map(value)), error)
+                (Vec::from_iter(batch.columns()[1..].iter().zip(&self.input_columns).map(value)), error)
             }
             (None, _) => (Vec::new(), error),
         };
         let row = if values.is_empty() { String::new() } else { format!(" where {}", values.join(" and ")) };
-        let error = error.within(format!("cannot compute {}{row}", self.syntax.0.quoted()));
+        let error = error.with_context(format!("cannot compute {}{row}", self.syntax.0.quoted()));
         error.or_help("guard the expression with CASE or IF, or correct the row")
     }
 }
 
 /// Cuts an error's message off at the first quotation or number, since that may be a hidden value.
-fn without_values(error: &Error) -> Error {
+fn redact_values(error: &Error) -> Error {
     let text = error.to_string();
     let cut = match text.split_once(|character: char| "`'\"".contains(character) || character.is_numeric()) {
         Some((start, _)) => Error::new(error.kind(), format!("{start}(a hidden value)")),

@@ -6,18 +6,18 @@ use super::bind::Dependencies;
 use super::coerce::widen;
 use super::functions::{as_condition, to_text};
 use super::term::Term;
-use super::{Context, Zone};
+use super::{ExpressionContext, Zone};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 
 pub struct Call<'a> {
     pub arguments: Vec<Term>,
-    pub context: &'a Context,
+    pub context: &'a ExpressionContext,
     pub dependencies: &'a mut Dependencies,
 }
 
 impl Call<'_> {
-    pub fn count(&self) -> usize {
+    pub fn argument_count(&self) -> usize {
         self.arguments.len()
     }
 
@@ -33,9 +33,15 @@ impl Call<'_> {
 
     /// Returns argument `nth` if `accepts` returns true for its type. A bare NULL gets the type `null_type`. `wanted`
     /// describes the accepted types for the error message.
-    pub fn typed(&self, nth: usize, wanted: &str, null_type: DataType, accepts: fn(&DataType) -> bool) -> Result<Term> {
+    pub fn typed_argument(
+        &self,
+        nth: usize,
+        wanted: &str,
+        null_type: DataType,
+        accepts: fn(&DataType) -> bool,
+    ) -> Result<Term> {
         match self.argument(nth)? {
-            term if term.is_untyped => Ok(Term::null(null_type)),
+            term if term.is_untyped_null => Ok(Term::null(null_type)),
             term if accepts(&term.data_type) => Ok(term),
             term => Err(Error::usage(format!("argument {} is {}, not {wanted}", nth + 1, term.data_type))
                 .help("convert it with CAST")),
@@ -44,30 +50,38 @@ impl Call<'_> {
 
     pub fn boolean(&self, nth: usize) -> Result<Term> {
         let accepts = |data_type: &DataType| matches!(data_type, DataType::Boolean | DataType::TinyInt);
-        self.typed(nth, "a condition", DataType::Boolean, accepts).map(as_condition)
+        self.typed_argument(nth, "a condition", DataType::Boolean, accepts).map(as_condition)
     }
 
     pub fn number(&self, nth: usize) -> Result<Term> {
-        self.typed(nth, "a number", DataType::Int, DataType::is_number)
+        self.typed_argument(nth, "a number", DataType::Int, DataType::is_number)
     }
 
     pub fn integer(&self, nth: usize) -> Result<Term> {
-        self.typed(nth, "an integer", DataType::Int, DataType::is_integer)
+        self.typed_argument(nth, "an integer", DataType::Int, DataType::is_integer)
     }
 
     pub fn integer_or(&self, nth: usize, default: i64) -> Result<Term> {
-        if nth < self.count() { self.integer(nth) } else { Term::constant(&Datum::Integer(default), DataType::BigInt) }
+        if nth < self.argument_count() {
+            self.integer(nth)
+        } else {
+            Term::constant(&Datum::Integer(default), DataType::BigInt)
+        }
     }
 
     /// Returns argument `nth` as text. Numbers, booleans and times are converted as CAST does.
     pub fn text(&self, nth: usize) -> Result<Term> {
-        Ok(to_text(self.typed(nth, "text", DataType::String, |data_type| {
+        Ok(to_text(self.typed_argument(nth, "text", DataType::String, |data_type| {
             !data_type.is_nested() && *data_type != DataType::Bytes
         })?))
     }
 
     pub fn text_or(&self, nth: usize, default: &str) -> Result<Term> {
-        if nth < self.count() { self.text(nth) } else { Term::constant(&Datum::text(default), DataType::String) }
+        if nth < self.argument_count() {
+            self.text(nth)
+        } else {
+            Term::constant(&Datum::text(default), DataType::String)
+        }
     }
 
     /// Returns argument `nth` as it is if it has bytes. Any other value is converted to text as CAST does.
@@ -76,10 +90,10 @@ impl Call<'_> {
     }
 
     pub fn texts(&self) -> Result<Vec<Term>> {
-        (0..self.count()).map(|nth| self.text(nth)).collect()
+        (0..self.argument_count()).map(|nth| self.text(nth)).collect()
     }
 
-    pub fn widened(&mut self, terms: Vec<Term>, to: &DataType) -> Result<Vec<Term>> {
+    pub fn widen_all(&mut self, terms: Vec<Term>, to: &DataType) -> Result<Vec<Term>> {
         terms.into_iter().map(|term| widen(term, to, self)).collect()
     }
 
@@ -93,12 +107,12 @@ impl Call<'_> {
 
 /// A regular expression, a date pattern or a time zone, which is expensive to parse from its text. A constant is parsed
 /// once. If the text varies by row, the last result is cached.
-pub enum Prepared<T> {
+pub enum ParsedArgument<T> {
     Constant(Arc<T>),
     Varying { prepare: fn(&str) -> Result<T>, last: Mutex<Option<(String, Arc<T>)>> },
 }
 
-impl<T> Prepared<T> {
+impl<T> ParsedArgument<T> {
     /// A constant `text` is parsed at once, so that a mistake in it is reported before any row is read.
     pub fn new(text: &Term, prepare: fn(&str) -> Result<T>) -> Result<Self> {
         Ok(match text.as_constant() {

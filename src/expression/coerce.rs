@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 /// compatible with a date or a timestamp.
 pub fn common_type(terms: &[Term]) -> Result<DataType> {
     let any_date = terms.iter().any(|term| term.data_type.has_date());
-    let adapts = |term: &Term| term.is_untyped || (any_date && matches!(term.as_constant(), Some(Datum::Text(_))));
+    let adapts = |term: &Term| term.is_untyped_null || (any_date && matches!(term.as_constant(), Some(Datum::Text(_))));
     let mut types = terms.iter().filter(|term| !adapts(term)).map(|term| &term.data_type);
     let first = types.next().cloned().unwrap_or(DataType::String);
     types.try_fold(first, |common, next| {
@@ -24,7 +24,7 @@ pub fn common_type(terms: &[Term]) -> Result<DataType> {
 
 /// Converts `term` to the type `to`, which must be a result of [`common_type`] for `term` and other terms.
 pub fn widen(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
-    if term.is_untyped {
+    if term.is_untyped_null {
         Ok(Term::null(to.clone()))
     } else if term.data_type == *to {
         Ok(term)
@@ -34,7 +34,7 @@ pub fn widen(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
         let time = if to.is_instant() { to_instant(term.clone(), call) } else { cast(term.clone(), to, call) }?;
         match time.as_constant() {
             Some(_) if time.data_type == *to => Ok(time),
-            Some(_) => Ok(by_arrow(time, to)),
+            Some(_) => Ok(cast_with_arrow(time, to)),
             None => {
                 Err(Error::usage(format!("'{text}' is not a valid time")).help("write it as '2024-12-31 23:59:59'"))
             }
@@ -49,16 +49,16 @@ pub fn widen(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
 pub fn widen_number(term: Term, to: &DataType) -> Term {
     match to {
         _ if term.data_type == *to => term,
-        DataType::Decimal { precision: 38, .. } => by_arrow(term, to).fallible(),
+        DataType::Decimal { precision: 38, .. } => cast_with_arrow(term, to).fallible(),
         DataType::Float | DataType::Double if matches!(term.data_type, DataType::Decimal { .. }) => {
             decimal_to_float(term, to)
         }
-        _ => by_arrow(term, to),
+        _ => cast_with_arrow(term, to),
     }
 }
 
-fn by_arrow(term: Term, to: &DataType) -> Term {
-    let (name, arrow) = (to.to_string(), to.arrow());
+fn cast_with_arrow(term: Term, to: &DataType) -> Term {
+    let (name, arrow) = (to.to_string(), to.to_arrow());
     Term::by_column(vec![term], to.clone(), move |values, _| {
         cast_with_options(&values[0].array, &arrow, &CastOptions { safe: false, ..CastOptions::default() })
             .map_err(|_| Error::data(format!("{name} cannot hold the value")))

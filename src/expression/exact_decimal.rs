@@ -25,7 +25,7 @@ pub fn power_of_ten(exponent: i32) -> Option<i256> {
     10i128.checked_pow(exponent).map(i256::from_i128).or_else(|| i256::from_i128(10).checked_pow(exponent))
 }
 
-pub fn fits(unscaled: i128, precision: u8) -> bool {
+pub fn fits_precision(unscaled: i128, precision: u8) -> bool {
     unscaled.unsigned_abs() < 10u128.pow(precision.into())
 }
 
@@ -36,7 +36,7 @@ impl ExactDecimal {
 
     /// Converts a value to an exact decimal. A float becomes the shortest decimal that parses back to it. Returns
     /// `None` for NaN, the infinities and values that are not numbers.
-    pub fn of(value: &Datum, data_type: &DataType) -> Option<Self> {
+    pub fn from_datum(value: &Datum, data_type: &DataType) -> Option<Self> {
         match (value, data_type) {
             (Datum::Boolean(value), _) => Some(Self::new((*value).into(), 0)),
             (Datum::Integer(value), _) => Some(Self::new((*value).into(), 0)),
@@ -90,7 +90,7 @@ impl ExactDecimal {
     }
 
     /// Converts the number to this scale and returns its unscaled value, or `None` if that does not fit in 128 bits.
-    pub fn at_scale(self, scale: u8, rounding: Rounding) -> Option<i128> {
+    pub fn unscaled_at(self, scale: u8, rounding: Rounding) -> Option<i128> {
         match self.rounded(scale.into(), rounding) {
             Self { unscaled: i256::ZERO, .. } => Some(0),
             rounded => {

@@ -4,9 +4,9 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::{ArrayRef, StringArray};
 
-use super::{Context, parse_expression, parse_zone};
+use super::{ExpressionContext, parse_expression, parse_zone};
 use crate::changelog::{Column, DataType, convert};
-use crate::fuzz::{Target, owned};
+use crate::fuzz::{Target, owned_samples};
 use crate::settings::Secret;
 
 /// 2024-03-10T01:02:03.456Z.
@@ -33,8 +33,12 @@ const TABLE: [(&str, &str, [&str; 2]); 17] = [
     ("pair", "ROW<k STRING, v INT>", [r#"{"k":"x","v":1}"#, r#"{"v":2}"#]),
 ];
 
-pub(super) fn context() -> Option<Context> {
-    Some(Context { zone: parse_zone("Europe/Berlin").ok()?, widest_decimal: 19, hash_key: Some(Secret("key".into())) })
+pub(super) fn context() -> Option<ExpressionContext> {
+    Some(ExpressionContext {
+        zone: parse_zone("Europe/Berlin").ok()?,
+        max_decimal_precision: 19,
+        hash_key: Some(Secret("key".into())),
+    })
 }
 
 pub(super) fn table() -> Option<(Vec<Column>, Vec<ArrayRef>)> {
@@ -50,7 +54,7 @@ pub(super) fn table() -> Option<(Vec<Column>, Vec<ArrayRef>)> {
 
 pub const EXPRESSIONS: Target = Target {
     samples: || {
-        owned(&[
+        owned_samples(&[
             "CASE WHEN n BETWEEN 1 AND 9 THEN price * 1.25 ELSE TRY_CAST(s AS DECIMAL(10, 2)) END",
             "SUBSTR(s, 2, 3) || UPPER(TRIM(s)) LIKE 'a%' AND n NOT IN (1, 2)",
             "DATE_FORMAT(TIMESTAMPADD(DAY, 3, wall), 'yyyy-MM-dd''T''HH:mm:ss.SSS')",
@@ -64,7 +68,7 @@ pub const EXPRESSIONS: Target = Target {
         let (columns, arrays) = BUILT.as_ref()?;
         let expression = parse_expression(&String::from_utf8_lossy(text)).ok()?.bind(columns, &context()?).ok()?;
         let values = expression.evaluate(arrays, 3, NOW).ok()?;
-        assert_eq!((values.data_type(), values.len()), (&expression.data_type().arrow(), 3));
+        assert_eq!((values.data_type(), values.len()), (&expression.data_type().to_arrow(), 3));
         Some(())
     },
 };

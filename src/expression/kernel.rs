@@ -19,38 +19,38 @@ use crate::error::{Error, Result};
 #[derive(Clone)]
 pub struct Values {
     pub array: ArrayRef,
-    pub is_single: bool,
+    pub is_scalar: bool,
 }
 
 impl arrow::array::Datum for Values {
     fn get(&self) -> (&dyn Array, bool) {
-        (&*self.array, self.is_single)
+        (&*self.array, self.is_scalar)
     }
 }
 
 impl Values {
-    pub fn each(array: ArrayRef) -> Self {
-        Self { array, is_single: false }
+    pub fn per_row(array: ArrayRef) -> Self {
+        Self { array, is_scalar: false }
     }
 
-    pub fn single(array: ArrayRef) -> Self {
-        Self { array, is_single: true }
+    pub fn scalar(array: ArrayRef) -> Self {
+        Self { array, is_scalar: true }
     }
 
-    pub fn of(value: ColumnarValue) -> Result<Self> {
+    pub fn from_columnar(value: ColumnarValue) -> Result<Self> {
         match value {
-            ColumnarValue::Array(array) => Ok(Self::each(array)),
-            ColumnarValue::Scalar(scalar) => scalar.to_array().map(Self::single).map_err(from_datafusion),
+            ColumnarValue::Array(array) => Ok(Self::per_row(array)),
+            ColumnarValue::Scalar(scalar) => scalar.to_array().map(Self::scalar).map_err(from_datafusion),
         }
     }
 
     pub fn index(&self, row: usize) -> usize {
-        if self.is_single { 0 } else { row }
+        if self.is_scalar { 0 } else { row }
     }
 
     /// An array of `rows` values, in which a single value is repeated.
     pub fn broadcast(&self, rows: usize) -> Result<ArrayRef> {
-        if !self.is_single || rows == 1 {
+        if !self.is_scalar || rows == 1 {
             return Ok(self.array.clone());
         }
         Ok(take(&self.array, &UInt32Array::from_value(0, rows), None)?)
@@ -60,7 +60,7 @@ impl Values {
 /// Takes the values of the arguments, and the number of rows, which is never 0.
 type Compute = dyn Fn(&[Values], usize) -> Result<Values> + Send + Sync;
 
-pub fn call(
+pub fn kernel_call(
     arguments: Vec<PhysicalExprRef>,
     result: Arrow,
     compute: impl Fn(&[Values], usize) -> Result<Values> + Send + Sync + 'static,
@@ -105,9 +105,9 @@ impl ScalarUDFImpl for Kernel {
         if call.number_rows == 0 {
             return Ok(ColumnarValue::Array(arrow::array::new_empty_array(&self.result)));
         }
-        let arguments = call.args.into_iter().map(Values::of).collect::<Result<Vec<_>>>();
+        let arguments = call.args.into_iter().map(Values::from_columnar).collect::<Result<Vec<_>>>();
         match arguments.and_then(|arguments| (self.compute)(&arguments, call.number_rows)) {
-            Ok(Values { array, is_single: true }) => ScalarValue::try_from_array(&array, 0).map(ColumnarValue::Scalar),
+            Ok(Values { array, is_scalar: true }) => ScalarValue::try_from_array(&array, 0).map(ColumnarValue::Scalar),
             Ok(Values { array, .. }) => Ok(ColumnarValue::Array(array)),
             Err(error) => Err(DataFusionError::External(Box::new(error))),
         }

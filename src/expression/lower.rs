@@ -8,23 +8,23 @@ use sqlparser::ast::{
 
 use super::functions::{Function, OnFailure};
 use super::syntax::Node;
-use crate::changelog::{DataType, Size};
+use crate::changelog::{DataType, DeclaredSize};
 use crate::error::{Error, Result};
 
 /// Binding and evaluating are recursive, so a deeper tree could overflow the stack.
-const DEEPEST: usize = 100;
+const MAX_DEPTH: usize = 100;
 
 /// `WHEN 1, 2 THEN x` repeats `x`, so a tree may be far larger than its text.
-const MOST_NODES: usize = 20_000;
+const MAX_NODES: usize = 20_000;
 
-const WITHOUT_BRACKETS: [&str; 5] =
+const FUNCTIONS_WITHOUT_PARENS: [&str; 5] =
     ["LOCALTIME", "LOCALTIMESTAMP", "CURRENT_TIME", "CURRENT_DATE", "CURRENT_TIMESTAMP"];
 
-pub fn too_deep() -> Error {
+pub fn too_deep_error() -> Error {
     Error::usage("the expression is nested too deeply").help("write it with fewer levels")
 }
 
-pub fn too_long() -> Error {
+pub fn too_long_error() -> Error {
     Error::usage("the expression is too long").help("list fewer values or cases")
 }
 
@@ -33,8 +33,8 @@ fn unsupported(what: &str) -> Error {
 }
 
 pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
-    if depth > DEEPEST {
-        return Err(too_deep());
+    if depth > MAX_DEPTH {
+        return Err(too_deep_error());
     }
     let call_with = |name: &str, operands: &[&Expr]| call(name, lower_all(operands, depth)?);
     let not_if = |negated: bool, node: Result<Node>| if negated { call("NOT", vec![node?]) } else { node };
@@ -48,7 +48,7 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
             Node::Number(digits) if !digits.starts_with('-') => Ok(Node::Number(format!("-{digits}"))),
             operand => call("-", vec![operand]),
         },
-        Expr::BinaryOp { op, .. } => call_with(&op.to_string(), &chain(expr, op)),
+        Expr::BinaryOp { op, .. } => call_with(&op.to_string(), &flatten_operands(expr, op)),
         Expr::IsNull(value) | Expr::IsUnknown(value) => call_with("IS NULL", &[value]),
         Expr::IsNotNull(value) | Expr::IsNotUnknown(value) => not_if(true, call_with("IS NULL", &[value])),
         Expr::IsTrue(value) => call_with("IS TRUE", &[value]),
@@ -67,13 +67,13 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
         ),
         Expr::Case { operand, conditions, else_result, .. } => {
             let name = if operand.is_some() { "CASE" } else { "CASE WHEN" };
-            call_with(name, &case(operand.as_deref(), conditions, else_result.as_deref()))
+            call_with(name, &case_operands(operand.as_deref(), conditions, else_result.as_deref()))
         }
         Expr::Cast { kind: kind @ (CastKind::Cast | CastKind::TryCast), expr, data_type, format: None } => {
             let on_failure = if *kind == CastKind::TryCast { OnFailure::Null } else { OnFailure::Error };
-            cast(lower(expr, depth + 1)?, data_type, 0, on_failure)
+            lower_cast(lower(expr, depth + 1)?, data_type, 0, on_failure)
         }
-        Expr::TypedString(typed) => cast(literal(&typed.value.value)?, &typed.data_type, 3, OnFailure::Error),
+        Expr::TypedString(typed) => lower_cast(literal(&typed.value.value)?, &typed.data_type, 3, OnFailure::Error),
         Expr::Ceil { expr, field } if plain(field) => call_with("CEIL", &[expr]),
         Expr::Floor { expr, field } if plain(field) => call_with("FLOOR", &[expr]),
         Expr::Extract { field, expr, .. } => call_with(&field.to_string(), &[expr]),
@@ -90,10 +90,12 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
             };
             call_with(name, &Vec::from_iter([&**expr].into_iter().chain(trim_what.as_deref())))
         }
-        Expr::CompoundFieldAccess { root, access_chain } => subscripts(root, access_chain, depth + access_chain.len()),
+        Expr::CompoundFieldAccess { root, access_chain } => {
+            lower_subscripts(root, access_chain, depth + access_chain.len())
+        }
         Expr::CompoundIdentifier(_) => Err(Error::usage("a name with a dot is not supported")
             .help("name a column without its table, and put a name that has a dot in `backticks`")),
-        Expr::Function(function) => named_call(function, depth),
+        Expr::Function(function) => lower_function_call(function, depth),
         _ => Err(unsupported("this kind of expression")),
     }
 }
@@ -103,7 +105,7 @@ fn lower_all(operands: &[&Expr], depth: usize) -> Result<Vec<Node>> {
     let counted = |operand: &&Expr| {
         let node = lower(operand, depth + 1)?;
         node.visit(&mut |_| nodes += 1);
-        if nodes > MOST_NODES { Err(too_long()) } else { Ok(node) }
+        if nodes > MAX_NODES { Err(too_long_error()) } else { Ok(node) }
     };
     operands.iter().map(counted).collect()
 }
@@ -124,7 +126,7 @@ fn literal(value: &Value) -> Result<Node> {
 
 /// The operands of a binary operator. A chain of AND, of OR or of `||` becomes one call, so that a long chain does not
 /// count as deep nesting.
-fn chain<'a>(mut expr: &'a Expr, operator: &BinaryOperator) -> Vec<&'a Expr> {
+fn flatten_operands<'a>(mut expr: &'a Expr, operator: &BinaryOperator) -> Vec<&'a Expr> {
     let is_flattened = matches!(operator, BinaryOperator::And | BinaryOperator::Or | BinaryOperator::StringConcat);
     let mut operands = Vec::new();
     while let Expr::BinaryOp { left, op, right } = expr
@@ -139,7 +141,7 @@ fn chain<'a>(mut expr: &'a Expr, operator: &BinaryOperator) -> Vec<&'a Expr> {
     operands
 }
 
-fn case<'a>(value: Option<&'a Expr>, arms: &'a [CaseWhen], otherwise: Option<&'a Expr>) -> Vec<&'a Expr> {
+fn case_operands<'a>(value: Option<&'a Expr>, arms: &'a [CaseWhen], otherwise: Option<&'a Expr>) -> Vec<&'a Expr> {
     let pairs = |arm: &'a CaseWhen| {
         let choices =
             if let Expr::Tuple(choices) = &arm.condition { choices } else { std::slice::from_ref(&arm.condition) };
@@ -148,19 +150,19 @@ fn case<'a>(value: Option<&'a Expr>, arms: &'a [CaseWhen], otherwise: Option<&'a
     value.into_iter().chain(arms.iter().flat_map(pairs)).chain(otherwise).collect()
 }
 
-fn subscripts(root: &Expr, accesses: &[AccessExpr], depth: usize) -> Result<Node> {
+fn lower_subscripts(root: &Expr, accesses: &[AccessExpr], depth: usize) -> Result<Node> {
     accesses.iter().try_fold(lower(root, depth)?, |value, access| match access {
         AccessExpr::Subscript(Subscript::Index { index }) => call("[]", vec![value, lower(index, depth)?]),
         _ => Err(unsupported("a slice, or a member after a dot,")),
     })
 }
 
-fn named_call(function: &ast::Function, depth: usize) -> Result<Node> {
+fn lower_function_call(function: &ast::Function, depth: usize) -> Result<Node> {
     let written = function.name.to_string();
     let name = written.to_ascii_uppercase();
     let is_plain = function.filter.is_none() && function.over.is_none() && function.within_group.is_empty();
     let arguments = match &function.args {
-        FunctionArguments::None if WITHOUT_BRACKETS.contains(&&*name) => return call(&name, Vec::new()),
+        FunctionArguments::None if FUNCTIONS_WITHOUT_PARENS.contains(&&*name) => return call(&name, Vec::new()),
         // The parser treats `user` and a few other bare names as functions. Here they are column names.
         FunctionArguments::None => return Ok(Node::Column(written)),
         FunctionArguments::List(list) if is_plain && list.duplicate_treatment.is_none() && list.clauses.is_empty() => {
@@ -181,21 +183,23 @@ fn named_call(function: &ast::Function, depth: usize) -> Result<Node> {
     Ok(Node::Call(function, arguments.iter().enumerate().map(argument).collect::<Result<_>>()?))
 }
 
-fn cast(operand: Node, to: &ast::DataType, default_digits: u64, on_failure: OnFailure) -> Result<Node> {
+fn lower_cast(operand: Node, to: &ast::DataType, default_digits: u64, on_failure: OnFailure) -> Result<Node> {
     let size = match to {
-        ast::DataType::Timestamp(digits, _) => Some(Size::Digits(digits.unwrap_or(default_digits).min(6) as u8)),
+        ast::DataType::Timestamp(digits, _) => {
+            Some(DeclaredSize::Digits(digits.unwrap_or(default_digits).min(6) as u8))
+        }
         ast::DataType::Char(Some(length))
         | ast::DataType::Character(Some(length))
         | ast::DataType::Varchar(Some(length)) => match length {
-            CharacterLength::IntegerLength { length, .. } => u32::try_from(*length).ok().map(Size::Varying),
+            CharacterLength::IntegerLength { length, .. } => u32::try_from(*length).ok().map(DeclaredSize::Varying),
             CharacterLength::Max => None,
         },
         _ => None,
     };
-    Ok(Node::Cast(Box::new(operand), target(to)?, size, on_failure))
+    Ok(Node::Cast(Box::new(operand), cast_target_type(to)?, size, on_failure))
 }
 
-fn target(written: &ast::DataType) -> Result<DataType> {
+fn cast_target_type(written: &ast::DataType) -> Result<DataType> {
     use ast::DataType as Sql;
     Ok(match written {
         Sql::Boolean | Sql::Bool => DataType::Boolean,

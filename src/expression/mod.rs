@@ -23,7 +23,7 @@ mod tests;
 mod zone;
 
 pub use bound::Expression;
-pub use parse::{Item, parse_expression, parse_projection};
+pub use parse::{ProjectionItem, parse_expression, parse_projection};
 pub use syntax::Syntax;
 pub use zone::{Zone, parse_zone, system_zone};
 
@@ -31,9 +31,9 @@ use crate::settings::Secret;
 
 /// The settings that a result may depend on.
 #[derive(Clone, Debug)]
-pub struct Context {
+pub struct ExpressionContext {
     pub zone: Zone,
     /// The maximum precision of a computed decimal, 19 or 38. An expression that reads a wider decimal always gets 38.
-    pub widest_decimal: u8,
+    pub max_decimal_precision: u8,
     pub hash_key: Option<Secret>,
 }

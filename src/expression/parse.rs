@@ -5,27 +5,27 @@ use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Token, Tokenizer};
 
-use super::lower::{lower, too_deep, too_long};
+use super::lower::{lower, too_deep_error, too_long_error};
 use super::syntax::{Syntax, quoted};
 use crate::error::{Error, Result};
 
 /// The parser builds `1 + 1 + …` to any depth, and dropping such a tree could overflow the stack.
-const MOST_TOKENS: usize = 10_000;
+const MAX_TOKENS: usize = 10_000;
 
-const QUOTING: &str = "text goes in 'single quotes', and a name that is a keyword or has spaces in `backticks`";
+const QUOTING_HELP: &str = "text goes in 'single quotes', and a name that is a keyword or has spaces in `backticks`";
 
 /// One entry of a projection: `*`, or an expression with the name of its column.
 #[derive(Clone, Debug)]
-pub enum Item {
+pub enum ProjectionItem {
     Wildcard,
     Named(String, Syntax),
 }
 
 pub fn parse_expression(text: &str) -> Result<Syntax> {
-    expression(&tokens(text)?).map_err(|error| error.within(quoted(text.trim())))
+    parse_tokens(&tokenize(text)?).map_err(|error| error.with_context(quoted(text.trim())))
 }
 
-pub fn parse_projection(text: &str) -> Result<Vec<Item>> {
+pub fn parse_projection(text: &str) -> Result<Vec<ProjectionItem>> {
     let mut depth = 0i64;
     let separates = |token: &Token| {
         depth += i64::from(matches!(token, Token::LParen | Token::LBracket) || is_keyword(token, Keyword::WHEN));
@@ -35,48 +35,48 @@ pub fn parse_projection(text: &str) -> Result<Vec<Item>> {
     let item = |tokens: &[Token]| match String::from_iter(tokens.iter().map(Token::to_string)).trim() {
         "" => Err(Error::usage(format!("{} has an empty item", quoted(text.trim())))
             .help("a projection is `*`, columns and `expression AS name`, with a comma between each two")),
-        written => item(tokens).map_err(|error| error.within(quoted(written))),
+        written => parse_item(tokens).map_err(|error| error.with_context(quoted(written))),
     };
-    tokens(text)?.split(separates).map(item).collect()
+    tokenize(text)?.split(separates).map(item).collect()
 }
 
-fn item(tokens: &[Token]) -> Result<Item> {
+fn parse_item(tokens: &[Token]) -> Result<ProjectionItem> {
     let tokens = Vec::from_iter(tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_))).cloned());
     match &tokens[..] {
-        [Token::Mul] | [Token::Backslash, Token::Mul] => Ok(Item::Wildcard),
+        [Token::Mul] | [Token::Backslash, Token::Mul] => Ok(ProjectionItem::Wildcard),
         [value @ .., keyword, Token::Word(name)] if is_keyword(keyword, Keyword::AS) => {
-            Ok(Item::Named(name.value.clone(), expression(value)?))
+            Ok(ProjectionItem::Named(name.value.clone(), parse_tokens(value)?))
         }
         [value @ .., Token::Word(name)]
-            if expression(&tokens).is_err()
-                && let Ok(syntax) = expression(value) =>
+            if parse_tokens(&tokens).is_err()
+                && let Ok(syntax) = parse_tokens(value) =>
         {
-            Ok(Item::Named(name.value.clone(), syntax))
+            Ok(ProjectionItem::Named(name.value.clone(), syntax))
         }
         _ => {
-            let syntax = expression(&tokens)?;
+            let syntax = parse_tokens(&tokens)?;
             let unnamed = || Error::usage("a computed column needs a name").help("add `AS name`");
-            Ok(Item::Named(syntax.as_column().ok_or_else(unnamed)?.to_owned(), syntax))
+            Ok(ProjectionItem::Named(syntax.as_column().ok_or_else(unnamed)?.to_owned(), syntax))
         }
     }
 }
 
-fn tokens(text: &str) -> Result<Vec<Token>> {
+fn tokenize(text: &str) -> Result<Vec<Token>> {
     let tokens = Tokenizer::new(&GenericDialect, text).tokenize();
-    tokens.map_err(|error| Error::usage(error.message).within(quoted(text.trim())).help(QUOTING))
+    tokens.map_err(|error| Error::usage(error.message).with_context(quoted(text.trim())).help(QUOTING_HELP))
 }
 
 fn is_keyword(token: &Token, keyword: Keyword) -> bool {
     matches!(token, Token::Word(word) if word.keyword == keyword)
 }
 
-fn expression(written: &[Token]) -> Result<Syntax> {
+fn parse_tokens(written: &[Token]) -> Result<Syntax> {
     let mut tokens = Vec::new();
     for token in written {
         match token {
             Token::Whitespace(_) => {}
             Token::Word(word) if word.quote_style == Some('"') => {
-                return Err(Error::usage(format!("{word} is in double quotes")).help(QUOTING));
+                return Err(Error::usage(format!("{word} is in double quotes")).help(QUOTING_HELP));
             }
             // The parser does not know `WHEN 1, 2 THEN`, so the choices are wrapped in brackets and read as a tuple.
             _ if is_keyword(token, Keyword::WHEN) => tokens.extend([token.clone(), Token::LParen]),
@@ -84,19 +84,19 @@ fn expression(written: &[Token]) -> Result<Syntax> {
             _ => tokens.push(token.clone()),
         }
     }
-    if tokens.len() > MOST_TOKENS {
-        return Err(too_long());
+    if tokens.len() > MAX_TOKENS {
+        return Err(too_long_error());
     }
     let mut parser = Parser::new(&GenericDialect).with_tokens(tokens);
     let parsed = parser.parse_expr().map_err(|error| match error {
-        ParserError::RecursionLimitExceeded => too_deep(),
+        ParserError::RecursionLimitExceeded => too_deep_error(),
         ParserError::ParserError(cause) | ParserError::TokenizerError(cause) => {
             Error::usage(cause.replace("Expected:", "expected").replace("found:", "found").replace("EOF", "the end"))
-                .help(QUOTING)
+                .help(QUOTING_HELP)
         }
     })?;
     match parser.peek_token().token {
         Token::EOF => lower(&parsed, 0).map(Syntax),
-        extra => Err(Error::usage(format!("`{extra}` is not expected here")).help(QUOTING)),
+        extra => Err(Error::usage(format!("`{extra}` is not expected here")).help(QUOTING_HELP)),
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use super::functions::{Function, OnFailure};
-use crate::changelog::{DataType, Size};
+use crate::changelog::{DataType, DeclaredSize};
 use crate::error::Result;
 
 /// An expression that is not yet bound to a table. Checkpoints store a digest of its `Display` text, so that text must
@@ -18,7 +18,7 @@ pub(super) enum Node {
     Boolean(bool),
     Number(String),
     Text(String),
-    Cast(Box<Node>, DataType, Option<Size>, OnFailure),
+    Cast(Box<Node>, DataType, Option<DeclaredSize>, OnFailure),
     /// A call of a function or an operator. Operators are represented as functions.
     Call(&'static Function, Vec<Node>),
 }
@@ -33,20 +33,20 @@ impl Syntax {
     }
 
     /// Wraps this expression in a call of the function with this name.
-    pub fn passed_to(self, function: &str) -> Result<Self> {
+    pub fn wrap_in_call(self, function: &str) -> Result<Self> {
         Ok(Self(Node::Call(Function::find(function, 1)?, vec![self.0])))
     }
 
     /// Returns the column whose values are still recognizable in this expression's result. That is the case if the
     /// expression only casts the column, changes its case, trims it or replaces its NULLs.
     pub fn as_revealed_column(&self) -> Option<&str> {
-        const TIDYING: [&str; 5] = ["UPPER", "LOWER", "TRIM", "COALESCE", "IFNULL"];
+        const REVEALING_FUNCTIONS: [&str; 5] = ["UPPER", "LOWER", "TRIM", "COALESCE", "IFNULL"];
         let mut node = &self.0;
         loop {
             node = match node {
                 Node::Column(name) => return Some(name),
                 Node::Cast(operand, ..) => operand,
-                Node::Call(function, arguments) if TIDYING.contains(&function.name) => arguments.first()?,
+                Node::Call(function, arguments) if REVEALING_FUNCTIONS.contains(&function.name) => arguments.first()?,
                 _ => return None,
             };
         }
@@ -58,8 +58,8 @@ impl Syntax {
         if let ("HASH", [Node::Column(name)]) = (function.name, &arguments[..]) { Some(name) } else { None }
     }
 
-    pub fn replacing_columns(&self, replacement: &impl Fn(&str) -> Result<Self>) -> Result<Self> {
-        self.0.replacing_columns(replacement).map(Self)
+    pub fn replace_columns(&self, replacement: &impl Fn(&str) -> Result<Self>) -> Result<Self> {
+        self.0.replace_columns(replacement).map(Self)
     }
 
     pub fn as_column(&self) -> Option<&str> {
@@ -78,8 +78,8 @@ impl Syntax {
 }
 
 impl Node {
-    fn replacing_columns(&self, replacement: &impl Fn(&str) -> Result<Syntax>) -> Result<Self> {
-        let replaced = |node: &Self| node.replacing_columns(replacement);
+    fn replace_columns(&self, replacement: &impl Fn(&str) -> Result<Syntax>) -> Result<Self> {
+        let replaced = |node: &Self| node.replace_columns(replacement);
         Ok(match self {
             Self::Column(name) => replacement(name)?.0,
             Self::Cast(operand, to, size, on_failure) => {
@@ -116,8 +116,8 @@ impl Node {
 
 /// Puts a text in backticks, and cuts it short if it is long.
 pub(super) fn quoted(text: &str) -> String {
-    const LONGEST: usize = 160;
-    format!("`{text:.LONGEST$}{}`", if text.chars().nth(LONGEST).is_some() { "…" } else { "" })
+    const MAX_CHARS: usize = 160;
+    format!("`{text:.MAX_CHARS$}{}`", if text.chars().nth(MAX_CHARS).is_some() { "…" } else { "" })
 }
 
 impl Display for Syntax {
@@ -129,7 +129,7 @@ impl Display for Syntax {
 impl Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Column(name) if is_plain(name) => f.write_str(name),
+            Self::Column(name) if is_plain_identifier(name) => f.write_str(name),
             Self::Column(name) => write!(f, "`{}`", name.replace('`', "``")),
             Self::Null => f.write_str("NULL"),
             Self::Boolean(value) => f.write_str(if *value { "TRUE" } else { "FALSE" }),
@@ -140,10 +140,12 @@ impl Display for Node {
                 match (size, on_failure) {
                     // A precision above 3 has always been written as 3. That must not change, because checkpoints store
                     // a digest of this text.
-                    (Some(Size::Digits(digits)), _) => write!(f, "{name}({operand} AS TIMESTAMP({}))", digits.min(&3)),
+                    (Some(DeclaredSize::Digits(digits)), _) => {
+                        write!(f, "{name}({operand} AS TIMESTAMP({}))", digits.min(&3))
+                    }
                     // The length of a VARCHAR affects the resulting values only in TRY_CAST, so the text includes the
                     // length only there.
-                    (Some(Size::Varying(length)), OnFailure::Null) => {
+                    (Some(DeclaredSize::Varying(length)), OnFailure::Null) => {
                         write!(f, "{name}({operand} AS VARCHAR({length}))")
                     }
                     _ => write!(f, "{name}({operand} AS {to})"),
@@ -159,7 +161,7 @@ impl Display for Node {
     }
 }
 
-fn is_plain(name: &str) -> bool {
+fn is_plain_identifier(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
         && !["NULL", "TRUE", "FALSE"].iter().any(|word| word.eq_ignore_ascii_case(name))

@@ -9,23 +9,23 @@ use datafusion::physical_expr::{PhysicalExprRef, expressions};
 use datafusion::scalar::ScalarValue;
 
 pub use super::kernel::Values;
-use super::kernel::{call, from_datafusion};
-use crate::changelog::{ColumnBuilder, DataType, Datum, Size, repeated};
+use super::kernel::{from_datafusion, kernel_call};
+use crate::changelog::{ColumnBuilder, DataType, Datum, DeclaredSize, constant_array};
 use crate::error::{Error, Result};
 
 /// The size limit for one column of one batch. It is needed because Arrow's offsets have 31 bits.
-const MOST_BYTES: usize = 1 << 30;
+const MAX_COLUMN_BYTES: usize = 1 << 30;
 
 pub fn check_length(bytes: usize) -> Result<()> {
     let too_long = || Error::data("the results for one batch are over 1 GiB").help("compute shorter values");
-    if bytes > MOST_BYTES { Err(too_long()) } else { Ok(()) }
+    if bytes > MAX_COLUMN_BYTES { Err(too_long()) } else { Ok(()) }
 }
 
 /// The arguments of a function, in one row.
 #[derive(Clone, Copy)]
-pub struct Row<'a>(pub &'a [Datum<'a>]);
+pub struct RowArguments<'a>(pub &'a [Datum<'a>]);
 
-impl<'a> Row<'a> {
+impl<'a> RowArguments<'a> {
     pub fn text(self, nth: usize) -> &'a str {
         if let Some(Datum::Text(text)) = self.0.get(nth) { text } else { "" }
     }
@@ -42,9 +42,9 @@ impl<'a> Row<'a> {
 #[derive(Clone)]
 pub struct Term {
     pub data_type: DataType,
-    pub size: Option<Size>,
+    pub size: Option<DeclaredSize>,
     /// Whether the term is a bare `NULL`, which can take any type.
-    pub is_untyped: bool,
+    pub is_untyped_null: bool,
     /// Whether computing the term can fail. If so, it must not be computed for rows that do not need its result.
     pub may_fail: bool,
     /// How many terms are run to compute this one. A term that is used twice counts twice.
@@ -57,7 +57,7 @@ pub struct Term {
 
 impl Term {
     fn new(data_type: DataType, physical: PhysicalExprRef) -> Self {
-        Self { data_type, size: None, is_untyped: false, may_fail: false, steps: 1, constant: None, physical }
+        Self { data_type, size: None, is_untyped_null: false, may_fail: false, steps: 1, constant: None, physical }
     }
 
     pub fn input(nth: usize, data_type: DataType) -> Self {
@@ -70,24 +70,25 @@ impl Term {
         compute: impl Fn(i64, usize) -> Result<Values> + Send + Sync + 'static,
     ) -> Self {
         let clock = Arc::new(expressions::Column::new("clock", 0));
-        let kernel = move |values: &[Values], rows| compute(Row(&[Datum::at(&values[0].array, 0)]).integer(0), rows);
-        Self::new(data_type.clone(), call(vec![clock], data_type.arrow(), kernel))
+        let kernel =
+            move |values: &[Values], rows| compute(RowArguments(&[Datum::at(&values[0].array, 0)]).integer(0), rows);
+        Self::new(data_type.clone(), kernel_call(vec![clock], data_type.to_arrow(), kernel))
     }
 
     pub fn constant(value: &Datum, data_type: DataType) -> Result<Self> {
-        Ok(Self::of_array(repeated(value, &data_type, 1)?, data_type))
+        Ok(Self::constant_from_array(constant_array(value, &data_type, 1)?, data_type))
     }
 
     pub fn null(data_type: DataType) -> Self {
-        Self::of_array(new_null_array(&data_type.arrow(), 1), data_type)
+        Self::constant_from_array(new_null_array(&data_type.to_arrow(), 1), data_type)
     }
 
-    fn of_array(array: ArrayRef, data_type: DataType) -> Self {
+    fn constant_from_array(array: ArrayRef, data_type: DataType) -> Self {
         let physical = match ScalarValue::try_from_array(&array, 0) {
             Ok(scalar) => expressions::lit(scalar),
             Err(_) => {
                 let array = array.clone();
-                call(Vec::new(), data_type.arrow(), move |_, _| Ok(Values::single(array.clone())))
+                kernel_call(Vec::new(), data_type.to_arrow(), move |_, _| Ok(Values::scalar(array.clone())))
             }
         };
         Self { constant: Some(array), ..Self::new(data_type, physical) }
@@ -95,7 +96,7 @@ impl Term {
 
     /// A term that combines others, and is folded into a constant if they all are constants. `parts` lists each of them
     /// as often as `physical` computes it.
-    pub fn of_parts(parts: &[Term], data_type: DataType, physical: PhysicalExprRef) -> Self {
+    pub fn from_parts(parts: &[Term], data_type: DataType, physical: PhysicalExprRef) -> Self {
         let is_constant = parts.iter().all(|part| part.constant.is_some());
         let steps = parts.iter().fold(1, |steps, part| part.steps.saturating_add(steps));
         let may_fail = is_constant || parts.iter().any(|part| part.may_fail);
@@ -106,7 +107,7 @@ impl Term {
         };
         // A constant expression that fails is left unfolded, because it may be in a branch that no row takes.
         match is_constant.then(one_row) {
-            Some(Ok(array)) => Self::of_array(array, term.data_type),
+            Some(Ok(array)) => Self::constant_from_array(array, term.data_type),
             _ => term,
         }
     }
@@ -118,22 +119,22 @@ impl Term {
         data_type: DataType,
         kernel: impl Fn(&[Values], usize) -> Result<ArrayRef> + Send + Sync + 'static,
     ) -> Self {
-        let physical = call(
+        let physical = kernel_call(
             arguments.iter().map(|argument| argument.physical.clone()).collect(),
-            data_type.arrow(),
+            data_type.to_arrow(),
             move |values, rows| {
-                let is_single = values.iter().all(|argument| argument.is_single);
-                Ok(Values { array: kernel(values, if is_single { 1 } else { rows })?, is_single })
+                let is_scalar = values.iter().all(|argument| argument.is_scalar);
+                Ok(Values { array: kernel(values, if is_scalar { 1 } else { rows })?, is_scalar })
             },
         );
-        Self::of_parts(&arguments, data_type, physical)
+        Self::from_parts(&arguments, data_type, physical)
     }
 
     /// A term that calls `function` for each row. The result is NULL wherever an argument is NULL.
     pub fn by_row(
         arguments: Vec<Term>,
         data_type: DataType,
-        function: impl for<'a> Fn(Row<'a>) -> Result<Datum<'a>> + Send + Sync + 'static,
+        function: impl for<'a> Fn(RowArguments<'a>) -> Result<Datum<'a>> + Send + Sync + 'static,
     ) -> Self {
         Self::by_row_with_nulls(arguments, data_type, move |row| {
             if row.0.iter().any(Datum::is_null) { Ok(Datum::Null) } else { function(row) }
@@ -143,16 +144,16 @@ impl Term {
     pub fn by_row_with_nulls(
         arguments: Vec<Term>,
         data_type: DataType,
-        function: impl for<'a> Fn(Row<'a>) -> Result<Datum<'a>> + Send + Sync + 'static,
+        function: impl for<'a> Fn(RowArguments<'a>) -> Result<Datum<'a>> + Send + Sync + 'static,
     ) -> Self {
         let term = Self::by_column(arguments, data_type.clone(), move |values, rows| {
             let (mut results, mut bytes) = (ColumnBuilder::new(&data_type, rows, 0), 0);
-            let mut arguments = Vec::from_iter(values.iter().map(|argument| Datum::with_elements(&argument.array, 0)));
+            let mut arguments = Vec::from_iter(values.iter().map(|argument| Datum::at_nested(&argument.array, 0)));
             for row in 0..rows {
-                for (argument, values) in arguments.iter_mut().zip(values).filter(|(_, values)| !values.is_single) {
-                    *argument = Datum::with_elements(&values.array, row);
+                for (argument, values) in arguments.iter_mut().zip(values).filter(|(_, values)| !values.is_scalar) {
+                    *argument = Datum::at_nested(&values.array, row);
                 }
-                bytes += results.push(&function(Row(&arguments))?)?;
+                bytes += results.push(&function(RowArguments(&arguments))?)?;
                 check_length(bytes)?;
             }
             results.finish()
@@ -164,28 +165,28 @@ impl Term {
         Self { may_fail: self.constant.is_none(), ..self }
     }
 
-    pub fn sized(self, size: Option<Size>) -> Self {
+    pub fn with_size(self, size: Option<DeclaredSize>) -> Self {
         Self { size, ..self }
     }
 
     pub fn untyped_null() -> Self {
-        Self { is_untyped: true, ..Self::null(DataType::String) }
+        Self { is_untyped_null: true, ..Self::null(DataType::String) }
     }
 
     pub fn as_constant(&self) -> Option<Datum<'_>> {
-        self.constant.as_ref().map(|array| Datum::with_elements(array, 0))
+        self.constant.as_ref().map(|array| Datum::at_nested(array, 0))
     }
 
     pub fn evaluate(&self, batch: &RecordBatch) -> Result<ArrayRef> {
-        Values::of(self.physical.evaluate(batch).map_err(from_datafusion)?)?.broadcast(batch.num_rows())
+        Values::from_columnar(self.physical.evaluate(batch).map_err(from_datafusion)?)?.broadcast(batch.num_rows())
     }
 }
 
 /// The rows whose value is TRUE, rather than FALSE or NULL.
-pub fn is_true(values: &BooleanArray) -> BooleanBuffer {
+pub fn true_rows(values: &BooleanArray) -> BooleanBuffer {
     values.nulls().map_or_else(|| values.values().clone(), |nulls| values.values() & nulls.inner())
 }
 
-pub fn booleans(values: BooleanBuffer) -> ArrayRef {
+pub fn boolean_array(values: BooleanBuffer) -> ArrayRef {
     Arc::new(BooleanArray::new(values, None))
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use chrono::{FixedOffset, NaiveDateTime, Offset, TimeDelta, TimeZone};
 use chrono_tz::Tz;
 
-use crate::error::closest;
+use crate::error::closest_match;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Zone {
@@ -37,7 +37,7 @@ impl Zone {
     /// The earliest and the latest UTC time at which this zone's clocks show `wall`. The two differ in the hour that
     /// repeats when daylight saving time ends. A time that is skipped when daylight saving time starts is interpreted
     /// with the offset before the change.
-    pub(super) fn instants(self, wall: NaiveDateTime) -> Option<[NaiveDateTime; 2]> {
+    pub(super) fn utc_candidates(self, wall: NaiveDateTime) -> Option<[NaiveDateTime; 2]> {
         if let Self::Named(zone) = self
             && let offsets = zone.offset_from_local_datetime(&wall)
             && let (Some(first), Some(last)) = (offsets.earliest(), offsets.latest())
@@ -65,7 +65,7 @@ pub fn parse_zone(name: &str) -> Result<Zone, String> {
         Some(offset) if offset.local_minus_utc() == 0 => Ok(Zone::UTC),
         Some(offset) => Ok(Zone::Fixed(offset)),
         None => name.parse().map(Zone::Named).map_err(|_| {
-            match closest(name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name())) {
+            match closest_match(name, chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name())) {
                 Some(suggestion) => format!("`{name}` is not a time zone; did you mean `{suggestion}`?"),
                 None => format!("`{name}` is not a time zone such as `UTC`, `Asia/Shanghai` or `+08:00`"),
             }

@@ -15,12 +15,12 @@ pub struct Target {
     pub parse: fn(&[u8]) -> Option<()>,
 }
 
-pub fn owned(samples: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
+pub fn owned_samples(samples: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
     samples.iter().map(|sample| sample.as_ref().to_vec()).collect()
 }
 
 /// Prefixes each sample with `tag`. This is for a target that covers several parsers, and chooses one by the input's
 /// first byte.
-pub fn tagged(tag: u8, samples: &[&[u8]]) -> Vec<Vec<u8>> {
+pub fn tagged_samples(tag: u8, samples: &[&[u8]]) -> Vec<Vec<u8>> {
     samples.iter().map(|sample| [&[tag], *sample].concat()).collect()
 }

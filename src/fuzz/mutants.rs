@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::*;
 
-const USUAL_COUNT: u64 = 5000;
+const DEFAULT_MUTANT_COUNT: u64 = 5000;
 const ODD_BYTES: &[u8] = b"\x00\x01\x7f\x80\xfc\xfe\xff\"'`\\()[]{},.-e09 ";
 const ODD_WORDS: [&str; 9] =
     ["null", "-1", "0", "32767", "2147483648", "9223372036854775807", "-9223372036854775808", "1e999", "é😀"];
@@ -36,7 +36,7 @@ fn mutate(bytes: &mut Vec<u8>, donor: &[u8], random: &mut StdRng) {
 fn try_mutants(Target { samples, parse }: Target) {
     let samples = samples();
     samples.iter().for_each(|sample| assert!(parse(sample).is_some(), "refused: {}", sample.escape_ascii()));
-    let count = std::env::var("INLET_TEST_MUTANTS").map_or(USUAL_COUNT, |count| count.parse().unwrap());
+    let count = std::env::var("INLET_TEST_MUTANTS").map_or(DEFAULT_MUTANT_COUNT, |count| count.parse().unwrap());
     let (mut random, mut refusals, mut fatal) = (StdRng::seed_from_u64(0), 0, Vec::new());
     for _ in 0..count {
         let mut mutant = samples.choose(&mut random).unwrap().clone();

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use super::journal::{Journal, Record};
 use crate::connector::masks::ColumnRules;
-use crate::connector::{Defaults, Limits, Registry, SinkConfig, Source};
+use crate::connector::{ConnectorDefaults, Limits, Registry, SinkConfig, Source};
 use crate::error::{Error, Result};
-use crate::routing::{Behavior, Rules};
+use crate::routing::{Rules, SchemaChangeBehavior};
 use crate::settings::{Access, Address, Block, PIPELINE_KEYS, one_of};
 use crate::storage::Folder;
 use crate::units::{MIB, parse_count, parse_duration, parse_flag, parse_size};
 
-const LEAST_MEMORY: usize = 32 * MIB;
+const MIN_MEMORY: usize = 32 * MIB;
 /// The keys by which any source chooses tables. Its descriptor may name more.
 const SELECTION_KEYS: [&str; 4] = ["tables", "tables.exclude", "tables.glob", "tables.exclude.glob"];
 
@@ -26,7 +26,7 @@ pub struct Definition {
     pub sink: Box<dyn SinkConfig>,
     pub(super) registry: &'static Registry,
     /// The location of the warehouse. If the sink is not a lake, this is the folder for the pipeline's checkpoints.
-    pub home: String,
+    pub warehouse_location: String,
     /// Whether the run ends when it has caught up.
     pub once: bool,
     /// Whether the user allows the pipeline to replace a table, or to drop a replication slot, that it did not create.
@@ -50,12 +50,12 @@ impl Definition {
             found.map_or_else(|| Block::new(name), |index| blocks.remove(index))
         });
 
-        let mirror = PIPELINE_KEYS.read(&mut block, "mode", one_of(&["flink", "mirror"]))? == "mirror";
+        let is_mirror_mode = PIPELINE_KEYS.read(&mut block, "mode", one_of(&["flink", "mirror"]))? == "mirror";
         let copy_connections = PIPELINE_KEYS.read(&mut block, "parallelism", |text| parse_count(text, 1))? as usize;
         let copy_rate = block.optional("copy-rate", |text| parse_count(text, 1))?;
-        let behavior = Behavior::parse(&mut block, &mut sink_block, mirror)?;
+        let behavior = SchemaChangeBehavior::parse(&mut block, &mut sink_block, is_mirror_mode)?;
         let memory = PIPELINE_KEYS.read(&mut block, "memory", |text| match parse_size(text)? {
-            ..LEAST_MEMORY => Err(format!("`{text}` is less than the 32MiB that inlet needs")),
+            ..MIN_MEMORY => Err(format!("`{text}` is less than the 32MiB that inlet needs")),
             enough => Ok(enough),
         })?;
         let interval = PIPELINE_KEYS.read(&mut block, "checkpoint-interval", |text| match parse_duration(text)? {
@@ -65,21 +65,21 @@ impl Definition {
         let (name, once) = (block.text("name"), PIPELINE_KEYS.read(&mut block, "once", parse_flag)?);
         let take_over = PIPELINE_KEYS.read(&mut block, "take-over", parse_flag)?;
         let (state, limits) = (block.text("state"), Limits::parse(&mut block)?);
-        let batch =
+        let is_batch_mode =
             PIPELINE_KEYS.read(&mut block, "execution.runtime-mode", one_of(&["STREAMING", "BATCH"]))? == "BATCH";
-        let defaults = Defaults { mirror, batch, copy_connections, copy_rate, take_over };
+        let defaults = ConnectorDefaults { is_mirror_mode, is_batch_mode, copy_connections, copy_rate, take_over };
 
-        let source_type = registry.source_of(&mut source_block)?;
+        let source_type = registry.take_source_type(&mut source_block)?;
         let selects = |key: &str| SELECTION_KEYS.contains(&key) || source_type.selection_keys.contains(&key);
         let selecting = source_block.settings.iter().filter(|setting| selects(&setting.key));
         let selection = selecting.map(|setting| (setting.key.clone(), setting.value.clone())).collect();
         let source = (source_type.build)(&mut source_block, defaults)?;
         let columns = ColumnRules::parse(&mut source_block)?;
         source_block.text("name");
-        source_block.finish()?;
+        source_block.reject_unknown_keys()?;
 
-        let sink = (registry.sink_of(&mut sink_block)?.build)(&mut sink_block, defaults)?;
-        let home = match (sink.warehouse(), state) {
+        let sink = (registry.take_sink_type(&mut sink_block)?.build)(&mut sink_block, defaults)?;
+        let warehouse_location = match (sink.warehouse(), state) {
             (Some(warehouse), None) => warehouse.location().to_owned(),
             (Some(_), Some(_)) => {
                 return Err(Error::usage("`state`: a lake holds its own checkpoints").help("remove it"));
@@ -87,10 +87,10 @@ impl Definition {
             (None, state) => state.unwrap_or(default_state.into()),
         };
         sink_block.text("name");
-        sink_block.finish()?;
+        sink_block.reject_unknown_keys()?;
 
         if source.consumer_groups().is_none() || !sink.is_lake() {
-            block.refuse(
+            block.reject_key(
                 "group",
                 "only a pipeline from Kafka into a lake can be shared; split a database with --tables",
             )?;
@@ -99,25 +99,26 @@ impl Definition {
             "" => Err("it names no group".into()),
             name => Ok(name.to_owned()),
         })?;
-        sink.warehouse().filter(|_| group.is_some()).map_or(Ok(()), |warehouse| warehouse.check_for_group())?;
+        sink.warehouse().filter(|_| group.is_some()).map_or(Ok(()), |warehouse| warehouse.check_group_support())?;
         let listen = block.optional("listen", Address::parse)?;
         let access = Access {
             token: block.optional("listen.token", |token| Ok(token.to_owned()))?,
             allows_anonymous: PIPELINE_KEYS.read(&mut block, "listen.allow-anonymous", parse_flag)?,
         };
-        let rules = Rules::parse(blocks, &mut block, (behavior, columns), (source.as_ref(), sink.as_ref()), mirror)?;
-        block.finish()?;
+        let rules =
+            Rules::parse(blocks, &mut block, (behavior, columns), (source.as_ref(), sink.as_ref()), is_mirror_mode)?;
+        block.reject_unknown_keys()?;
 
         Ok(Self {
             name: name.unwrap_or_else(|| source.default_name()),
-            once: once || batch || source.properties().is_bounded,
+            once: once || is_batch_mode || source.properties().is_bounded,
             take_over,
             source,
             selection,
             rules,
             sink,
             registry,
-            home,
+            warehouse_location,
             group,
             listen,
             access,
@@ -128,7 +129,7 @@ impl Definition {
     }
 
     /// The newest record of this pipeline. Fails if it has never run in this warehouse.
-    pub async fn record_in(&self, warehouse: &Folder) -> Result<Record> {
+    pub async fn require_newest_record(&self, warehouse: &Folder) -> Result<Record> {
         let record = Journal::new(warehouse, &self.name).newest_record().await?;
         if let Some(record) = record.filter(|record| record.source_type == self.source.kind()) {
             return Ok(record);

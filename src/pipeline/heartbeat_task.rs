@@ -7,32 +7,32 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::journal::{Heartbeats, Writer};
-use super::metrics::SAMPLE_EVERY;
+use super::metrics::SAMPLE_INTERVAL;
 use super::{Activity, Progress};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 
-const RENEW_EVERY: Duration = Duration::from_secs(4);
+const RENEW_INTERVAL: Duration = Duration::from_secs(4);
 /// How long a process that ends waits for the last write or the deletion of its heartbeat.
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Everything that is needed to write this process's heartbeat.
 #[derive(Clone)]
-struct OwnHeartbeat {
+struct HeartbeatWriter {
     folder: Heartbeats,
     process: String,
-    writer: String,
+    writer_id: String,
     progress: Progress,
     env: Environment,
 }
 
-impl OwnHeartbeat {
+impl HeartbeatWriter {
     async fn write(&self) -> Result<()> {
-        self.folder.write(&self.progress.heartbeat(&self.process, &self.writer, self.env.now())).await
+        self.folder.write(&self.progress.heartbeat(&self.process, &self.writer_id, self.env.now())).await
     }
 
     async fn renew_until(self, stop: CancellationToken) {
-        while stop.run_until_cancelled(sleep(RENEW_EVERY)).await.is_some() {
+        while stop.run_until_cancelled(sleep(RENEW_INTERVAL)).await.is_some() {
             // If the lake cannot be written, the run finds that out too, and reports it.
             let _ = self.write().await;
         }
@@ -41,38 +41,38 @@ impl OwnHeartbeat {
     async fn keep_sampling(self) {
         loop {
             self.progress.sample(self.env.now());
-            sleep(SAMPLE_EVERY).await;
+            sleep(SAMPLE_INTERVAL).await;
         }
     }
 }
 
 pub struct HeartbeatTask {
-    own: OwnHeartbeat,
+    heartbeat_writer: HeartbeatWriter,
     stop: CancellationToken,
-    renewing: AbortOnDropHandle<()>,
+    renewal_task: AbortOnDropHandle<()>,
     _sampling: AbortOnDropHandle<()>,
 }
 
 impl HeartbeatTask {
     /// Writes the first heartbeat, and deletes those of dead processes.
     pub async fn start(writer: &Writer, process: &str, progress: &Progress, env: &Environment) -> Result<Self> {
-        let own = OwnHeartbeat {
+        let heartbeat_writer = HeartbeatWriter {
             folder: writer.journal.heartbeats(),
             process: process.to_owned(),
-            writer: writer.newest.writer.clone(),
+            writer_id: writer.newest.writer.clone(),
             progress: progress.clone(),
             env: env.clone(),
         };
-        let mut dead = own.folder.list().await?;
+        let mut dead = heartbeat_writer.folder.list().await?;
         dead.retain(|heartbeat| !heartbeat.is_alive(&writer.newest, env.now()));
-        own.write().await?;
+        heartbeat_writer.write().await?;
         for heartbeat in dead {
-            own.folder.delete(&heartbeat.process).await?;
+            heartbeat_writer.folder.delete(&heartbeat.process).await?;
         }
         let stop = CancellationToken::new();
-        let _sampling = AbortOnDropHandle::new(tokio::spawn(own.clone().keep_sampling()));
-        let renewing = AbortOnDropHandle::new(tokio::spawn(own.clone().renew_until(stop.clone())));
-        Ok(Self { own, stop, renewing, _sampling })
+        let _sampling = AbortOnDropHandle::new(tokio::spawn(heartbeat_writer.clone().keep_sampling()));
+        let renewal_task = AbortOnDropHandle::new(tokio::spawn(heartbeat_writer.clone().renew_until(stop.clone())));
+        Ok(Self { heartbeat_writer, stop, renewal_task, _sampling })
     }
 
     /// Stops the renewals, and deletes the heartbeat. After a `failure`, it instead writes a last heartbeat with the
@@ -80,13 +80,13 @@ impl HeartbeatTask {
     pub async fn stop(self, failure: Option<&Error>) {
         self.stop.cancel();
         let last_write = async {
-            let _ = self.renewing.await;
+            let _ = self.renewal_task.await;
             match failure.filter(|error| error.kind() != Kind::Fenced) {
                 Some(error) => {
-                    self.own.progress.note_trouble(Activity::Failed, error);
-                    self.own.write().await
+                    self.heartbeat_writer.progress.record_error(Activity::Failed, error);
+                    self.heartbeat_writer.write().await
                 }
-                None => self.own.folder.delete(&self.own.process).await,
+                None => self.heartbeat_writer.folder.delete(&self.heartbeat_writer.process).await,
             }
         };
         let _ = timeout(STOP_TIMEOUT, last_write).await;

@@ -10,14 +10,14 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::journal::{Journal, LEASE_DURATION, MaintenanceLease, Record, Writer};
 use crate::changelog::TableId;
-use crate::connector::{Mark, Registry, ReopenedSink, Role, Sink, SinkContext, SinkPhase, TableSnapshot};
+use crate::connector::{Registry, ReopenedSink, Role, Sink, SinkContext, SinkPhase, TableMark, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::Folder;
 use crate::units::MIB;
 
 /// The memory budget of a reopened sink. A command adds few rows, if any.
-const MEMORY: usize = 64 * MIB;
+const REOPENED_SINK_MEMORY: usize = 64 * MIB;
 
 /// Runs `work` under a lease. The `marks` are stored before the work starts, and a new snapshot set follows its end.
 pub async fn with_maintenance_lease<T>(
@@ -25,11 +25,11 @@ pub async fn with_maintenance_lease<T>(
     pipeline: &str,
     env: &Environment,
     registry: &Registry,
-    marks: &[(TableId, Mark)],
+    marks: &[(TableId, TableMark)],
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let opener = SinkOpener { warehouse, env, registry };
-    let (mut writer, outcome) = renewing(take_lease(opener, pipeline, marks).await?, work).await?;
+    let (mut writer, outcome) = run_with_lease_renewal(take_lease(opener, pipeline, marks).await?, work).await?;
     let returned = store_marks(opener, &mut writer, &[], MaintenanceLease::Returned).await;
     outcome.and_then(|outcome| returned.map(|()| outcome))
 }
@@ -47,15 +47,15 @@ pub async fn repair_table(
     let opener = SinkOpener { warehouse, env, registry };
     let writer = take_lease(opener, pipeline, &[]).await?;
     let (mut sink, _) = opener.roll_forward(&writer, Role::Alone).await?;
-    let (mut writer, mut outcome) = renewing(writer, work(sink.as_mut())).await?;
+    let (mut writer, mut outcome) = run_with_lease_renewal(writer, work(sink.as_mut())).await?;
     if outcome.is_ok() {
         checkpoint(&mut writer, sink.as_mut(), MaintenanceLease::Open).await?;
-        (writer, outcome) = renewing(writer, afterwards).await?;
+        (writer, outcome) = run_with_lease_renewal(writer, afterwards).await?;
     }
     outcome.and(store_marks(opener, &mut writer, &[], MaintenanceLease::Returned).await)
 }
 
-async fn take_lease(opener: SinkOpener<'_>, pipeline: &str, marks: &[(TableId, Mark)]) -> Result<Writer> {
+async fn take_lease(opener: SinkOpener<'_>, pipeline: &str, marks: &[(TableId, TableMark)]) -> Result<Writer> {
     let mut writer = Writer::take_lease(Journal::new(opener.warehouse, pipeline), opener.env).await?;
     store_marks(opener, &mut writer, marks, MaintenanceLease::Open).await.map(|()| writer)
 }
@@ -64,7 +64,7 @@ async fn take_lease(opener: SinkOpener<'_>, pipeline: &str, marks: &[(TableId, M
 async fn store_marks(
     opener: SinkOpener<'_>,
     writer: &mut Writer,
-    marks: &[(TableId, Mark)],
+    marks: &[(TableId, TableMark)],
     lease: MaintenanceLease,
 ) -> Result<()> {
     let (mut sink, _) = opener.roll_forward(writer, Role::Alone).await?;
@@ -75,12 +75,15 @@ async fn store_marks(
 async fn checkpoint(writer: &mut Writer, sink: &mut dyn Sink, lease: MaintenanceLease) -> Result<()> {
     let prepared = sink.prepare(writer.newest.id.next()).await?;
     writer.append(Record { sink: Some(prepared), lease: Some(lease), ..writer.newest.clone() }).await?;
-    writer.publish(sink.commit().await?).await.map(drop)
+    writer.publish_snapshot_set(sink.commit().await?).await.map(drop)
 }
 
 /// Renews the lease for as long as `work` runs. The outer error means that the lease was lost, and the inner result is
 /// that of `work`.
-async fn renewing<T>(mut writer: Writer, work: impl Future<Output = Result<T>>) -> Result<(Writer, Result<T>)> {
+async fn run_with_lease_renewal<T>(
+    mut writer: Writer,
+    work: impl Future<Output = Result<T>>,
+) -> Result<(Writer, Result<T>)> {
     let done = CancellationToken::new();
     let is_done = done.clone();
     let mut renewal = AbortOnDropHandle::new(tokio::spawn(async move {
@@ -116,7 +119,15 @@ impl SinkOpener<'_> {
         let Self { warehouse, env, registry } = self;
         let (record, pipeline) = (&writer.newest, &writer.journal.name);
         let (identity, source_can_copy_again) = (&record.identity, registry.can_copy_again(&record.source_type));
-        let context = SinkContext { warehouse, env, pipeline, identity, memory: MEMORY, source_can_copy_again, role };
+        let context = SinkContext {
+            warehouse,
+            env,
+            pipeline,
+            identity,
+            memory: REOPENED_SINK_MEMORY,
+            source_can_copy_again,
+            role,
+        };
         let reopen = registry.sink(&record.sink_type).and_then(|sink| sink.reopen).ok_or_else(|| {
             Error::setup(format!("the pipeline `{pipeline}` writes no lake"))
                 .help("name the warehouse of one that does")

@@ -18,7 +18,7 @@ use super::Report;
 use super::journal::{Group, Record, Writer};
 use super::lease::SinkOpener;
 use crate::changelog::{SavedState, SourceState};
-use crate::connector::{Assignment, Member, Reach, Registry, Role, Sink};
+use crate::connector::{Assignment, CommitScope, Member, Registry, Role, Sink};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::storage::Folder;
@@ -47,7 +47,7 @@ pub struct GroupMembership {
 }
 
 /// What a member brings to a checkpoint, besides its sink's files.
-pub struct Contribution {
+pub struct MemberCheckpoint {
     pub state: SourceState,
     pub routing: Option<SavedState>,
     pub report: Report,
@@ -82,7 +82,7 @@ impl GroupMembership {
         writer.rejoin().await?;
         self.keeps_lock = self.wants_lock;
         while self.wants_lock {
-            writer.follow_group(&self.process).await?;
+            writer.catch_up_with_group(&self.process).await?;
             let mut record = writer.newest.clone();
             if let Some(group) = &mut record.group {
                 group.lock_holder = Some(self.process.clone());
@@ -91,24 +91,29 @@ impl GroupMembership {
         }
         self.last_state = writer.newest.source.clone();
         self.last_report = writer.newest.report.clone();
-        self.role = if assignment.leads { Role::Leader } else { Role::Follower };
+        self.role = if assignment.is_leader { Role::Leader } else { Role::Follower };
         Ok(assignment)
     }
 
     /// Appends a record that combines the group's newest record with this member's work. The caller must have called
     /// `prepare` on the sink. Returns false if there was nothing to add.
-    pub async fn store(&mut self, writer: &mut Writer, sink: &mut dyn Sink, own: Contribution) -> Result<bool> {
+    pub async fn append_checkpoint(
+        &mut self,
+        writer: &mut Writer,
+        sink: &mut dyn Sink,
+        own: MemberCheckpoint,
+    ) -> Result<bool> {
         let conflict = |cause| Err(Error::new(Kind::GroupConflict, cause));
         let began = writer.newest.id;
         let keeps_lock = std::mem::take(&mut self.keeps_lock);
         loop {
-            let has_moved = writer.follow_group(&self.process).await?;
+            let has_moved = writer.catch_up_with_group(&self.process).await?;
             if has_moved {
                 self.finish_newest_checkpoint(writer).await?;
             }
             let newest = &writer.newest;
             let (prepared, reach) = sink.renumber(newest.id.next(), has_moved).await?;
-            if reach == Reach::Contents && newest.id > began {
+            if reach == CommitScope::Contents && newest.id > began {
                 self.wants_lock = true;
                 return conflict(
                     "a table has to be rewritten, but other members of the group have written to it since",
@@ -118,12 +123,13 @@ impl GroupMembership {
                 return conflict("another process has already committed later offsets for one of these partitions");
             };
             let group = newest.group.as_ref().ok_or_else(|| Error::internal("a group's record names no group"))?;
-            let invalidates_others = merged.knows_more || reach >= Reach::Schema || own.routing != newest.routing;
+            let invalidates_others =
+                merged.has_new_table_info || reach >= CommitScope::Schema || own.routing != newest.routing;
             let lock_holder = group.lock_holder.clone().filter(|holder| keeps_lock && *holder == self.process);
             // The leader appends a record even if it has only compacted. The snapshot set then points at the compacted
             // snapshots, which lets older snapshots expire.
             let has_compacted = self.role == Role::Leader && Some(&prepared) != newest.sink.as_ref();
-            let has_read = Some(&own.state) != self.last_state.as_ref() || reach > Reach::Nothing;
+            let has_read = Some(&own.state) != self.last_state.as_ref() || reach > CommitScope::Nothing;
             if !(has_read || has_compacted || invalidates_others || lock_holder != group.lock_holder) {
                 return Ok(false);
             }
@@ -133,7 +139,7 @@ impl GroupMembership {
                 source: Some(merged.state),
                 routing: own.routing.clone(),
                 sink: Some(prepared),
-                report: own.report.added_to(&newest.report, &self.last_report),
+                report: own.report.merged_into_group(&newest.report, &self.last_report),
                 ..newest.clone()
             };
             if writer.try_append(record).await? {
@@ -156,6 +162,6 @@ impl GroupMembership {
         }
         let opener = SinkOpener { warehouse: &self.warehouse, env: &self.env, registry: self.registry };
         let (_, tables) = opener.roll_forward(writer, Role::Follower).await?;
-        writer.publish(tables).await.map(drop)
+        writer.publish_snapshot_set(tables).await.map(drop)
     }
 }

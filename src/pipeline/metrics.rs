@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::journal::{Record, SnapshotSet};
 use crate::environment::Millis;
 
-pub const SAMPLE_EVERY: Duration = Duration::from_secs(2);
+pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
 /// This many samples cover 15 minutes.
-const MOST_SAMPLES: usize = 450;
+const MAX_SAMPLES: usize = 450;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -44,7 +44,7 @@ pub struct Sample {
 pub struct ProcessMetrics {
     pub activity: Activity,
     /// The error that made the process retry or fail.
-    pub trouble: Option<String>,
+    pub error: Option<String>,
     pub changes: u64,
     pub copied_rows: u64,
     pub retries: u64,
@@ -53,21 +53,21 @@ pub struct ProcessMetrics {
     /// When the last checkpoint ended, and how long it took.
     pub last_checkpoint: Option<(Millis, Duration)>,
     /// The last snapshot set that this process has published, with its record.
-    pub newest: Option<Arc<(Record, SnapshotSet)>>,
+    pub last_published: Option<Arc<(Record, SnapshotSet)>>,
     pub samples: VecDeque<Sample>,
     /// The time of the last sample, with `changes` and `copied_rows` as they were then.
-    sampled: Option<(Millis, u64, u64)>,
+    last_sample: Option<(Millis, u64, u64)>,
 }
 
 impl ProcessMetrics {
     pub(super) fn sample(&mut self, time: Millis, lag_ms: Option<u64>) {
-        let Some((then, changes, copied)) = self.sampled.replace((time, self.changes, self.copied_rows)) else {
+        let Some((then, changes, copied)) = self.last_sample.replace((time, self.changes, self.copied_rows)) else {
             return;
         };
-        let rate = |rows: u64| (rows as f64 / time.since(then).max(SAMPLE_EVERY / 2).as_secs_f64()).ceil() as u64;
+        let rate = |rows: u64| (rows as f64 / time.since(then).max(SAMPLE_INTERVAL / 2).as_secs_f64()).ceil() as u64;
         let (changes_per_second, copied_per_second) = (rate(self.changes - changes), rate(self.copied_rows - copied));
         self.samples.push_back(Sample { time, changes_per_second, copied_per_second, lag_ms });
-        if self.samples.len() > MOST_SAMPLES {
+        if self.samples.len() > MAX_SAMPLES {
             self.samples.pop_front();
         }
     }

@@ -3,7 +3,6 @@
 //! Start reading at [`run`], which runs one [`session`] after another. The [`journal`] stores the checkpoints, and
 //! [`table_states`] decides which tables are copied again.
 
-mod admission;
 mod definition;
 mod heartbeat_task;
 pub mod journal;
@@ -12,6 +11,7 @@ mod membership;
 mod metrics;
 pub mod orphans;
 mod ownership;
+mod preflight;
 mod progress;
 mod reported_state;
 mod retries;
@@ -21,11 +21,11 @@ mod table_states;
 mod teardown;
 mod warehouse_copies;
 
-pub use admission::admit;
 pub use definition::Definition;
 pub use lease::{repair_table, with_maintenance_lease};
 pub use metrics::{Activity, ProcessMetrics, Sample};
-pub use ownership::{check_ownership, examine_ownership};
+pub use ownership::{check_ownership, find_ownership_problems};
+pub use preflight::run_preflight_checks;
 pub use progress::{Progress, Report};
 pub use reported_state::reported_state;
 pub use run::run;

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::Definition;
 use super::journal::Journal;
-use crate::changelog::{Alteration, Change, Origin};
+use crate::changelog::{Alteration, Change, ColumnOrigin};
 use crate::connector::{Findings, Role, SinkContext};
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::routing::{Router, RoutingContext};
 use crate::storage::Folder;
 
-const MOST_NAMES: usize = 10;
+const MAX_NAMES_SHOWN: usize = 10;
 
 /// Fails if a first run would write to a table that the pipeline does not own. The sink makes the same check for each
 /// table that appears later.
@@ -19,13 +19,13 @@ pub async fn check_ownership(definition: &Definition, warehouse: &Folder, env: &
     let record = Journal::new(warehouse, &definition.name).newest_record().await?;
     let mut findings = Findings::default();
     if record.is_none_or(|record| record.source.is_none()) {
-        examine_ownership(definition, warehouse, env, &mut findings).await?;
+        find_ownership_problems(definition, warehouse, env, &mut findings).await?;
     }
-    findings.first_problem()
+    findings.fail_on_first_problem()
 }
 
 /// Records a problem for each table that a run would not be allowed to write.
-pub async fn examine_ownership(
+pub async fn find_ownership_problems(
     definition: &Definition,
     warehouse: &Folder,
     env: &Environment,
@@ -47,15 +47,16 @@ pub async fn examine_ownership(
     };
     let mut sink = lake.dry_run(&context);
     sink.recover(record.as_ref().and_then(|record| record.sink.as_ref())).await?;
-    if let Some(tables) = definition.source.survey().await? {
+    if let Some(tables) = definition.source.list_tables().await? {
         // Only the checkpoint's masks are wanted. The tables are routed afresh, as for a first copy.
         let new_router = || Router::new(&definition.name, env, Arc::default());
         let routing = record.as_ref().and_then(|record| record.routing.as_ref());
         let mut rules = new_router().recover(routing, &definition.rules, sink.as_mut())?;
-        rules.update_masks(rules.open_masks().survey(&tables)?);
+        rules.update_masks(rules.masks_for_source().masks_for_catalog(&tables)?);
         let mut router = new_router();
         for table in tables {
-            let alteration = Alteration { origins: Origin::by_name(&table.schema, |_| true), schema: table.schema };
+            let alteration =
+                Alteration { origins: ColumnOrigin::by_name(&table.schema, |_| true), schema: table.schema };
             let start = Change::CopyStarted { alteration, size: table.size };
             router.apply(table.id, start, &mut RoutingContext { rules: &rules, sink: sink.as_mut() }).await?;
         }
@@ -66,8 +67,8 @@ pub async fn examine_ownership(
     sink.try_existing_tables().await?;
     let refusals = sink.into_refusals();
     if !refusals.is_empty() {
-        let mut names = Vec::from_iter(refusals.keys().take(MOST_NAMES).map(ToString::to_string));
-        names.extend((refusals.len() > MOST_NAMES).then(|| "others".into()));
+        let mut names = Vec::from_iter(refusals.keys().take(MAX_NAMES_SHOWN).map(ToString::to_string));
+        names.extend((refusals.len() > MAX_NAMES_SHOWN).then(|| "others".into()));
         findings.warn(
             format!("the pipeline would stop at a change for a table that it did not create: {}", names.join(", ")),
             "if the source has such changes, use another warehouse, or let inlet have the table with --take-over",

@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::journal::{Heartbeat, Record, SnapshotSet};
 use super::{Activity, ProcessMetrics};
 use crate::changelog::{Change, RowKind, TableId};
-use crate::connector::{Backoff, Gauges};
+use crate::connector::{Backoff, SourceMetrics};
 use crate::environment::Millis;
 use crate::error::Error;
 use crate::events::InternalEvent;
-use crate::logging::without_passwords;
+use crate::logging::redact_passwords;
 
 /// The figures that each record stores for `inlet status`.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -44,7 +44,7 @@ pub struct Report {
 
 impl Report {
     /// Returns the `group`'s report plus what this member has counted since its `earlier` report.
-    pub(super) fn added_to(&self, group: &Self, earlier: &Self) -> Self {
+    pub(super) fn merged_into_group(&self, group: &Self, earlier: &Self) -> Self {
         let mut sum = Self { lag_ms: self.lag_ms, ..group.clone() };
         sum.changes += self.changes.saturating_sub(earlier.changes);
         sum.dead_letters += self.dead_letters.saturating_sub(earlier.dead_letters);
@@ -67,7 +67,7 @@ pub struct CopyReport {
 pub struct Progress {
     report: Arc<Mutex<Option<Report>>>,
     metrics: Arc<Mutex<ProcessMetrics>>,
-    pub(super) gauges: Arc<Gauges>,
+    pub(super) source_metrics: Arc<SourceMetrics>,
     pub(super) backoff: Backoff,
 }
 
@@ -75,13 +75,13 @@ impl Progress {
     /// `None` until the pipeline has started.
     pub fn report(&self) -> Option<Report> {
         let mut report = self.lock_report().clone()?;
-        report.lag_ms = self.gauges.lag_ms();
-        report.held_log_bytes = self.gauges.held_log_bytes().or(report.held_log_bytes);
-        report.dead_letters += self.gauges.dead_letters();
-        report.inserts_only = self.gauges.inserts_only();
-        report.stale_tables = self.gauges.stale_tables();
+        report.lag_ms = self.source_metrics.lag_ms();
+        report.held_log_bytes = self.source_metrics.held_log_bytes().or(report.held_log_bytes);
+        report.dead_letters += self.source_metrics.dead_letters();
+        report.inserts_only = self.source_metrics.polled_tables();
+        report.stale_tables = self.source_metrics.stale_tables();
         report.stale_tables.extend(self.backoff.waiting_tables().iter().map(TableId::to_string));
-        for (column, count) in self.gauges.nulled_values() {
+        for (column, count) in self.source_metrics.nulled_values() {
             *report.nulled_values.entry(column).or_default() += count;
         }
         Some(report)
@@ -89,7 +89,7 @@ impl Progress {
 
     /// Resets the report to the one in the record that a session starts from.
     pub(super) fn resume_from(&self, report: Report) {
-        self.gauges.reset();
+        self.source_metrics.reset();
         *self.lock_report() = Some(report);
     }
 
@@ -116,8 +116,8 @@ impl Progress {
             Change::Schema(_)
             | Change::Alter(_)
             | Change::Cascade(_)
-            | Change::CopiedChunk
-            | Change::CopiedAll
+            | Change::ChunkCopied
+            | Change::AllRowsCopied
             | Change::Truncate => {}
         }
     }
@@ -129,36 +129,36 @@ impl Progress {
     pub fn heartbeat(&self, process: &str, writer: &str, now: Millis) -> Heartbeat {
         let metrics = self.lock_metrics();
         let mut heartbeat = Heartbeat::new(process, writer, metrics.activity, now);
-        heartbeat.trouble = metrics.trouble.clone();
-        heartbeat.held_log_bytes = self.gauges.held_log_bytes();
-        heartbeat.lag_ms = self.gauges.lag_ms().filter(|_| metrics.activity == Activity::Running);
+        heartbeat.error = metrics.error.clone();
+        heartbeat.held_log_bytes = self.source_metrics.held_log_bytes();
+        heartbeat.lag_ms = self.source_metrics.lag_ms().filter(|_| metrics.activity == Activity::Running);
         heartbeat.changes_per_second = metrics.samples.back().map_or(0, |sample| sample.changes_per_second);
         heartbeat
     }
 
     pub(super) fn sample(&self, now: Millis) {
         let mut metrics = self.lock_metrics();
-        let lag_ms = self.gauges.lag_ms().filter(|_| metrics.activity == Activity::Running);
+        let lag_ms = self.source_metrics.lag_ms().filter(|_| metrics.activity == Activity::Running);
         metrics.sample(now, lag_ms);
     }
 
-    pub(super) fn note_checkpoint(&self, now: Millis, took: Duration) {
+    pub(super) fn record_checkpoint(&self, now: Millis, took: Duration) {
         let mut metrics = self.lock_metrics();
         metrics.activity = Activity::Running;
-        metrics.trouble = None;
+        metrics.error = None;
         metrics.last_checkpoint = Some((now, took));
         metrics.checkpoints += 1;
     }
 
-    pub(super) fn note_snapshot_set(&self, record: &Record, set: SnapshotSet) {
-        self.lock_metrics().newest = Some(Arc::new((record.clone(), set)));
+    pub(super) fn record_snapshot_set(&self, record: &Record, set: SnapshotSet) {
+        self.lock_metrics().last_published = Some(Arc::new((record.clone(), set)));
     }
 
-    pub(super) fn note_trouble(&self, activity: Activity, error: &Error) {
+    pub(super) fn record_error(&self, activity: Activity, error: &Error) {
         let remedy = error.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default();
         let mut metrics = self.lock_metrics();
         metrics.activity = activity;
-        metrics.trouble = Some(without_passwords(&format!("{error}{remedy}")));
+        metrics.error = Some(redact_passwords(&format!("{error}{remedy}")));
         metrics.retries += u64::from(activity == Activity::Retrying);
     }
 

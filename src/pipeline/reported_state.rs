@@ -14,7 +14,10 @@ use crate::routing::tables_behind_source;
 ///
 /// The routing state is read from the record and not from a router. A command that holds a maintenance lease publishes
 /// snapshot sets too, and it has no router.
-pub(super) fn for_snapshot_set(record: &Record, tables: Vec<TableSnapshot<SinkPhase>>) -> Result<Vec<TableSnapshot>> {
+pub(super) fn snapshot_set_entries(
+    record: &Record,
+    tables: Vec<TableSnapshot<SinkPhase>>,
+) -> Result<Vec<TableSnapshot>> {
     let behind: BTreeSet<TableId> = tables_behind_source(record.routing.as_ref())?;
     let derive = |table: TableSnapshot<SinkPhase>| {
         let state = match table.state {

@@ -8,9 +8,9 @@ use crate::changelog::TableId;
 use crate::error::{Error, Kind};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
 /// How many times a run with `once` retries without progress. Such a run is meant to end, so it must not retry forever.
-const MOST_RETRIES_ONCE: u32 = 5;
+const MAX_RETRIES_WITH_ONCE: u32 = 5;
 
 pub(super) enum Retry {
     /// Retry at once, and copy this table again because it has diverged.
@@ -38,20 +38,20 @@ impl Retries {
 
     /// Notes that a session has stored a checkpoint. A checkpoint does not count as progress while the copies are
     /// stuck. The log advances, and a copy that starts over changes the record, but the run is no closer to its end.
-    pub fn note_checkpoint(&mut self, are_copies_stuck: bool) {
+    pub fn record_checkpoint(&mut self, are_copies_stuck: bool) {
         self.diverged.clear();
         if !are_copies_stuck {
             *self = Self::default();
         }
     }
 
-    pub fn after(&mut self, error: &Error, definition: &Definition) -> Retry {
+    pub fn on_failure(&mut self, error: &Error, definition: &Definition) -> Retry {
         let diverged = error.table().filter(|_| definition.source.can_copy_again());
         // The first divergence of a table does not count as a failure, because a new copy normally repairs it.
         if diverged.is_none_or(|table| !self.diverged_before.insert(table.clone())) {
             self.failures += 1;
         }
-        if definition.once && self.failures > MOST_RETRIES_ONCE {
+        if definition.once && self.failures > MAX_RETRIES_WITH_ONCE {
             return Retry::Never;
         }
         match diverged {
@@ -63,7 +63,7 @@ impl Retries {
             }
             None if error.kind() == Kind::Unreachable && definition.source.properties().can_replay => {
                 let doublings = self.failures.saturating_sub(1);
-                Retry::After(FIRST_PAUSE.saturating_mul(2u32.saturating_pow(doublings)).min(LONGEST_PAUSE))
+                Retry::After(FIRST_PAUSE.saturating_mul(2u32.saturating_pow(doublings)).min(MAX_PAUSE))
             }
             None => Retry::Never,
         }

@@ -6,12 +6,12 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::admission::{Admission, admit};
 use super::heartbeat_task::HeartbeatTask;
 use super::journal::{Journal, Writer};
 use super::membership::GroupMembership;
+use super::preflight::{PreflightResult, run_preflight_checks};
 use super::retries::{Retries, Retry};
-use super::session::{End, Run, run_session};
+use super::session::{RunContext, SessionEnd, run_session};
 use super::table_states::TableStates;
 use super::teardown::clean_up;
 use super::{Activity, Definition, Progress, check_ownership};
@@ -22,7 +22,7 @@ use crate::storage::Folder;
 
 /// With `once`, a member of a consumer group that has read its own partitions waits for the other members. It checks at
 /// this interval whether they have finished too.
-const LOOK_AT_GROUP_EVERY: Duration = Duration::from_millis(500);
+const GROUP_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Runs the pipeline. Returns when a `once` pipeline has caught up, or soon after `stop` is cancelled.
 pub async fn run(
@@ -33,12 +33,12 @@ pub async fn run(
     stop: &CancellationToken,
 ) -> Result<()> {
     let Some(started) = stop.run_until_cancelled(take_over(definition, warehouse, env)).await else { return Ok(()) };
-    let (mut writer, Admission { mut binding, original, .. }) = started?;
-    if definition.source.footprint().is_some() {
-        writer.journal.bind(&mut binding, warehouse).await?;
+    let (mut writer, PreflightResult { mut binding, copied_from, .. }) = started?;
+    if definition.source.server_resources().is_some() {
+        writer.journal.store_binding(&mut binding, warehouse).await?;
     }
-    if let Some(original) = original {
-        tracing::warn!("{warehouse} is a copy of {original}, and goes on as a pipeline of its own");
+    if let Some(copied_from) = copied_from {
+        tracing::warn!("{warehouse} is a copy of {copied_from}, and goes on as a pipeline of its own");
     }
     let owner = binding.owner(&writer.journal, Some(&writer.newest));
     let (source, sink) = (definition.source.describe(), definition.sink.describe(warehouse));
@@ -55,7 +55,7 @@ pub async fn run(
     };
     let heartbeats = HeartbeatTask::start(&writer, &process, progress, env).await?;
     let is_fresh_start = writer.newest.source.is_none() || definition.source.properties().is_bounded;
-    let run = Run { definition, warehouse, owner: &owner, env, progress, stop };
+    let run = RunContext { definition, warehouse, owner: &owner, env, progress, stop };
     let outcome = run_sessions(run, &mut writer, &mut membership).await;
     match membership {
         Some(membership) => membership.member.leave().await,
@@ -66,10 +66,14 @@ pub async fn run(
 }
 
 /// Checks that the run may start, and then fences any other process that runs the pipeline.
-async fn take_over(definition: &Definition, warehouse: &Folder, env: &Environment) -> Result<(Writer, Admission)> {
+async fn take_over(
+    definition: &Definition,
+    warehouse: &Folder,
+    env: &Environment,
+) -> Result<(Writer, PreflightResult)> {
     // A process that cannot reach the source must not fence one that can.
     definition.source.check().await?;
-    let admission = match admit(definition, Some(warehouse), env).await {
+    let admission = match run_preflight_checks(definition, Some(warehouse), env).await {
         Ok(admission) => Box::pin(check_ownership(definition, warehouse, env)).await.map(|()| admission),
         refusal => refusal,
     };
@@ -87,32 +91,36 @@ async fn take_over(definition: &Definition, warehouse: &Folder, env: &Environmen
     Ok((writer, admission))
 }
 
-async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option<GroupMembership>) -> Result<()> {
-    let Run { definition, progress, stop, .. } = run;
+async fn run_sessions(
+    run: RunContext<'_>,
+    writer: &mut Writer,
+    membership: &mut Option<GroupMembership>,
+) -> Result<()> {
+    let RunContext { definition, progress, stop, .. } = run;
     let (mut tables, mut retries) = (TableStates::default(), Retries::default());
     loop {
         let before = writer.newest.id;
         let error = match run_session(run, writer, membership.as_mut(), &mut tables, retries.diverged()).await {
-            Ok(End::Done)
+            Ok(SessionEnd::Done)
                 if let Some(membership) = membership.as_ref().filter(|_| !stop.is_cancelled())
-                    && !membership.member.has_reached_goals(writer.newest.source.as_ref())? =>
+                    && !membership.member.has_reached_end_offsets(writer.newest.source.as_ref())? =>
             {
-                stop.run_until_cancelled(sleep(LOOK_AT_GROUP_EVERY)).await;
+                stop.run_until_cancelled(sleep(GROUP_POLL_INTERVAL)).await;
                 continue;
             }
-            Ok(End::Done) => return finish(run, writer).await,
-            Ok(End::Reassigned) => {
+            Ok(SessionEnd::Done) => return finish(run, writer).await,
+            Ok(SessionEnd::Reassigned) => {
                 retries = Retries::default();
                 continue;
             }
             Err(error) => error,
         };
         if writer.newest.id > before {
-            retries.note_checkpoint(tables.are_copies_stuck());
+            retries.record_checkpoint(tables.are_copies_stuck());
         }
         // A process that takes over the pipeline breaks this process's connections. So the error may only be a symptom
         // of being fenced.
-        let successor = writer.look_for_successor().await;
+        let successor = writer.check_not_fenced().await;
         let is_conflict = |error: &Error| matches!(error.kind(), Kind::Leased | Kind::GroupConflict);
         let has_conflict = is_conflict(&error) || successor.as_ref().is_err_and(is_conflict);
         let error = match successor {
@@ -138,12 +146,12 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
             }
             _ => error,
         };
-        match retries.after(&error, definition) {
+        match retries.on_failure(&error, definition) {
             Retry::WithCopyOf(table) => {
                 InternalEvent::TableDiverged { table: table.to_string(), cause: error.to_string() }.emit();
             }
             Retry::After(pause) => {
-                progress.note_trouble(Activity::Retrying, &error);
+                progress.record_error(Activity::Retrying, &error);
                 let pause_text = humantime::format_duration(pause).to_string();
                 InternalEvent::Retrying { error: error.to_string(), pause: pause_text }.emit();
                 if stop.run_until_cancelled(sleep(pause)).await.is_none() {
@@ -151,9 +159,9 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
                 }
             }
             Retry::Never => {
-                // A failure of `end` is ignored, because it may be a consequence of the original error, which says
+                // A failure of `record_end_of_pipe` is ignored, because it may be a consequence of the original error, which says
                 // more.
-                let _ = writer.end().await;
+                let _ = writer.record_end_of_pipe().await;
                 return Err(error);
             }
         }
@@ -162,10 +170,12 @@ async fn run_sessions(run: Run<'_>, writer: &mut Writer, membership: &mut Option
 
 /// Ends a run that has caught up or was stopped. If the source only copies its tables and has finished, this also
 /// removes what the pipeline created on the source's server.
-async fn finish(run: Run<'_>, writer: &mut Writer) -> Result<()> {
+async fn finish(run: RunContext<'_>, writer: &mut Writer) -> Result<()> {
     let source = &run.definition.source;
-    if let Some(footprint) = source.footprint().filter(|_| source.properties().is_bounded && !run.stop.is_cancelled()) {
+    if let Some(footprint) =
+        source.server_resources().filter(|_| source.properties().is_bounded && !run.stop.is_cancelled())
+    {
         footprint.tear_down(run.owner, writer.newest.source.as_ref(), false).await?;
     }
-    writer.end().await
+    writer.record_end_of_pipe().await
 }

@@ -8,12 +8,13 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep, tim
 use tokio_util::sync::CancellationToken;
 
 use super::journal::{Record, Writer};
-use super::membership::{Contribution, GroupMembership};
-use super::table_states::{Due, TableStates};
+use super::membership::{GroupMembership, MemberCheckpoint};
+use super::table_states::{DueCopies, TableStates};
 use super::{Definition, Progress};
 use crate::changelog::{SourceState, TableId};
 use crate::connector::{
-    Assignment, CatchUp, Control, Link, Message, Owner, Request, Role, Sink, SinkContext, Start, TableRequest,
+    Assignment, BarrierRequest, CatchUp, Control, Link, Message, ResourceOwner, Role, Sink, SinkContext, SourceContext,
+    TableRequest,
 };
 use crate::environment::{Environment, Job};
 use crate::error::{Error, Kind, Result};
@@ -21,7 +22,7 @@ use crate::events::InternalEvent;
 use crate::routing::{Router, RoutingContext, Rules};
 use crate::storage::Folder;
 
-const LOOK_FOR_SUCCESSOR_EVERY: Duration = Duration::from_secs(2);
+const FENCING_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a stop waits for the source to reach the end of a transaction.
 const STOP_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long the source gets to acknowledge the last checkpoint to its server.
@@ -30,7 +31,7 @@ const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum End {
+pub(super) enum SessionEnd {
     /// The source has reached its end, or the run was stopped.
     Done,
     /// The consumer group has given this process other partitions, which the next session reads.
@@ -39,10 +40,10 @@ pub(super) enum End {
 
 /// What all sessions of a run share.
 #[derive(Clone, Copy)]
-pub(super) struct Run<'a> {
+pub(super) struct RunContext<'a> {
     pub definition: &'a Definition,
     pub warehouse: &'a Folder,
-    pub owner: &'a Owner,
+    pub owner: &'a ResourceOwner,
     pub env: &'a Environment,
     pub progress: &'a Progress,
     pub stop: &'a CancellationToken,
@@ -51,18 +52,18 @@ pub(super) struct Run<'a> {
 /// Runs one session. `diverged` has the sink's tables whose divergence has ended an earlier session, each with the
 /// reason.
 pub(super) async fn run_session(
-    run: Run<'_>,
+    run: RunContext<'_>,
     writer: &mut Writer,
     mut membership: Option<&mut GroupMembership>,
     tables: &mut TableStates,
     diverged: &BTreeMap<TableId, String>,
-) -> Result<End> {
+) -> Result<SessionEnd> {
     tables.begin_session();
     let mut assignment = None;
     if let Some(membership) = &mut membership {
         match run.stop.run_until_cancelled(membership.begin_session(writer)).await {
             Some(assigned) if !run.stop.is_cancelled() => assignment = Some(assigned?),
-            _ => return Ok(End::Done),
+            _ => return Ok(SessionEnd::Done),
         }
     }
     let mut session = Session::recover(run, writer, membership, tables).await?;
@@ -80,7 +81,7 @@ pub(super) async fn run_session(
 }
 
 struct Session<'a> {
-    run: Run<'a>,
+    run: RunContext<'a>,
     writer: &'a mut Writer,
     membership: Option<&'a mut GroupMembership>,
     tables: &'a mut TableStates,
@@ -88,19 +89,19 @@ struct Session<'a> {
     rules: Rules,
     sink: Box<dyn Sink>,
     /// The source's tables, which count toward the limit on their number.
-    admitted: BTreeSet<TableId>,
+    source_tables: BTreeSet<TableId>,
 }
 
 impl<'a> Session<'a> {
     /// Opens the sink, and finishes the commit of the newest record.
     async fn recover(
-        run: Run<'a>,
+        run: RunContext<'a>,
         writer: &'a mut Writer,
         membership: Option<&'a mut GroupMembership>,
         tables: &'a mut TableStates,
     ) -> Result<Self> {
-        let Run { definition, warehouse, env, progress, .. } = run;
-        writer.look_for_successor().await?;
+        let RunContext { definition, warehouse, env, progress, .. } = run;
+        writer.check_not_fenced().await?;
         let record = &writer.newest;
         progress.resume_from(record.report.clone());
         let mut sink = definition.sink.open(&SinkContext {
@@ -112,10 +113,10 @@ impl<'a> Session<'a> {
             source_can_copy_again: definition.source.can_copy_again(),
             role: membership.as_ref().map_or(Role::Alone, |membership| membership.role),
         })?;
-        let mut router = Router::new(&definition.name, env, progress.gauges.clone());
+        let mut router = Router::new(&definition.name, env, progress.source_metrics.clone());
         let rules = router.recover(record.routing.as_ref(), &definition.rules, sink.as_mut())?;
         sink.recover(record.sink.as_ref()).await?;
-        let mut session = Self { run, writer, membership, tables, router, rules, sink, admitted: BTreeSet::new() };
+        let mut session = Self { run, writer, membership, tables, router, rules, sink, source_tables: BTreeSet::new() };
         session.commit().await?;
         // A view that cannot be published must fail the session before one of its checkpoints counts as progress.
         session.sink.finish_publishing().await?;
@@ -123,26 +124,30 @@ impl<'a> Session<'a> {
     }
 
     /// Starts the source, and writes its changes to the sink until the session ends.
-    async fn read(&mut self, assignment: Option<Assignment>, diverged: &BTreeMap<TableId, String>) -> Result<End> {
+    async fn read(
+        &mut self,
+        assignment: Option<Assignment>,
+        diverged: &BTreeMap<TableId, String>,
+    ) -> Result<SessionEnd> {
         let (mut control, mut reading) = self.start_source(assignment, diverged);
-        let Some((last_state, end)) = self.follow(&mut control, &mut reading).await? else {
+        let Some((last_state, end)) = self.main_loop(&mut control, &mut reading).await? else {
             tracing::warn!("stopped without a last checkpoint; the next run carries on from the one before");
-            return Ok(End::Done);
+            return Ok(SessionEnd::Done);
         };
         // Closing the channels makes the source acknowledge the last checkpoint to its server. If that fails, the next
         // run does it.
         drop(control);
         let _ = timeout(ACKNOWLEDGEMENT_TIMEOUT, reading).await;
-        if end == End::Reassigned && !self.run.stop.is_cancelled() {
+        if end == SessionEnd::Reassigned && !self.run.stop.is_cancelled() {
             return Ok(end);
         }
-        if self.catch_up(CatchUp::Fully).await? {
+        if self.catch_up(CatchUp::UntilIdle).await? {
             // This checkpoint advances the snapshot set to the compacted snapshots, which lets the older snapshots
             // expire.
             self.checkpoint(last_state).await?;
-            self.catch_up(CatchUp::Fully).await?;
+            self.catch_up(CatchUp::UntilIdle).await?;
         }
-        Ok(End::Done)
+        Ok(SessionEnd::Done)
     }
 
     /// Starts the source on its own thread. The request for all needed copies is queued first, so the source starts
@@ -152,23 +157,23 @@ impl<'a> Session<'a> {
         assignment: Option<Assignment>,
         diverged: &BTreeMap<TableId, String>,
     ) -> (Control, Job<()>) {
-        let Run { definition, owner, env, progress, .. } = self.run;
-        let (link, control) = Link::new(Start {
+        let RunContext { definition, owner, env, progress, .. } = self.run;
+        let (link, control) = Link::new(SourceContext {
             owner: owner.clone(),
             pipeline: definition.name.clone(),
-            resume: self.writer.newest.source.clone(),
+            resume_state: self.writer.newest.source.clone(),
             once: definition.once,
             take_over: definition.take_over,
-            old_images: self.sink.wants_old_images() || self.rules.want_old_images(),
-            follows_removals: self.rules.follows_removals(),
-            masks: self.rules.open_masks(),
+            needs_old_images: self.sink.wants_old_images() || self.rules.needs_old_images(),
+            forwards_truncates: self.rules.follows_truncates(),
+            masks: self.rules.masks_for_source(),
             limits: definition.limits,
             env: env.clone(),
-            gauges: progress.gauges.clone(),
+            metrics: progress.source_metrics.clone(),
             backoff: progress.backoff.clone(),
         });
-        if let Some(request) = self.due_copies(Due::All, diverged.clone()) {
-            control.queue(request);
+        if let Some(request) = self.due_copy_request(DueCopies::All, diverged.clone()) {
+            control.queue_table_request(request);
         }
         let source = definition.source.clone();
         let reading = match assignment {
@@ -179,10 +184,14 @@ impl<'a> Session<'a> {
     }
 
     /// The session's main loop. Returns the state at the source's last barrier, or `None` if a stop has timed out.
-    async fn follow(&mut self, control: &mut Control, reading: &mut Job<()>) -> Result<Option<(SourceState, End)>> {
+    async fn main_loop(
+        &mut self,
+        control: &mut Control,
+        reading: &mut Job<()>,
+    ) -> Result<Option<(SourceState, SessionEnd)>> {
         let (stop, interval) = (self.run.stop, self.run.definition.checkpoint_interval);
-        let (mut checkpoints, mut journal_polls) = (timer(interval), timer(LOOK_FOR_SUCCESSOR_EVERY));
-        let (mut is_stopping, mut has_interval_passed, mut end) = (false, false, End::Done);
+        let (mut checkpoints, mut journal_polls) = (timer(interval), timer(FENCING_CHECK_INTERVAL));
+        let (mut is_stopping, mut has_interval_passed, mut end) = (false, false, SessionEnd::Done);
         let mut stop_deadline = std::pin::pin!(sleep(STOP_TIMEOUT));
         loop {
             tokio::select! {
@@ -191,39 +200,39 @@ impl<'a> Session<'a> {
                 biased;
                 _ = checkpoints.tick(), if !is_stopping => {
                     has_interval_passed = true;
-                    control.request(Request::Checkpoint);
+                    control.request_barrier(BarrierRequest::Checkpoint);
                 }
                 _ = journal_polls.tick() => {
-                    self.writer.look_for_successor().await?;
-                    if self.writer.journal.take_request_for_checkpoint().await? {
+                    self.writer.check_not_fenced().await?;
+                    if self.writer.journal.take_checkpoint_request().await? {
                         checkpoints.reset_immediately();
                     }
                     journal_polls.reset();
                 }
-                () = reassigned(&mut self.membership), if end == End::Done => {
-                    end = End::Reassigned;
-                    control.request(Request::Stop);
+                () = wait_for_reassignment(&mut self.membership), if end == SessionEnd::Done => {
+                    end = SessionEnd::Reassigned;
+                    control.request_barrier(BarrierRequest::Stop);
                 }
                 () = stop.cancelled(), if !is_stopping => {
                     is_stopping = true;
-                    control.request(Request::Stop);
+                    control.request_barrier(BarrierRequest::Stop);
                     stop_deadline.as_mut().reset(Instant::now() + STOP_TIMEOUT);
                 }
                 () = &mut stop_deadline, if is_stopping => return Ok(None),
-                () = self.sink.needs_maintenance() => self.sink.maintain().await?,
+                () = self.sink.wait_for_maintenance() => self.sink.maintain().await?,
                 message = control.next() => match message {
-                    Some(Message::Barrier { state, last }) => {
+                    Some(Message::Barrier { state, is_last }) => {
                         let due = match std::mem::take(&mut has_interval_passed) {
-                            _ if last => Due::All,
-                            true => Due::NotPaused,
-                            false => Due::PassedOver,
+                            _ if is_last => DueCopies::All,
+                            true => DueCopies::NotPaused,
+                            false => DueCopies::SkippedOnly,
                         };
                         let took = self.handle_barrier(state.clone(), due, control).await?;
                         // A source that has reached its end by itself still accepts requests for copies.
-                        if last && (stop.is_cancelled() || !self.tables.awaits_answer()) {
+                        if is_last && (stop.is_cancelled() || !self.tables.awaits_answer()) {
                             return Ok(Some((state, end)));
                         }
-                        if !self.catch_up(CatchUp::Enough).await? {
+                        if !self.catch_up(CatchUp::UntilWritable).await? {
                             return Ok(None);
                         }
                         // Even if checkpoints take longer than their interval, at least half of the time is left for
@@ -232,8 +241,8 @@ impl<'a> Session<'a> {
                     }
                     Some(message) => {
                         self.handle_message(message).await?;
-                        if self.pass_over_diverged_tables().await? {
-                            control.request(Request::Checkpoint);
+                        if self.skip_diverged_tables().await? {
+                            control.request_barrier(BarrierRequest::Checkpoint);
                         }
                     }
                     None => return reading.await.and(Err(Error::internal("the source ended early"))),
@@ -251,7 +260,7 @@ impl<'a> Session<'a> {
                 if self.writer.newest.report.copies.contains_key(&table.to_string()) {
                     self.tables.resume_copy(&table);
                 }
-                self.admitted.insert(table.clone());
+                self.source_tables.insert(table.clone());
                 self.router.note_resumed(table, schema);
             }
             Message::Masks(changed) => {
@@ -259,9 +268,9 @@ impl<'a> Session<'a> {
                 rules.update_masks(changed);
             }
             Message::Change(table, change) => {
-                self.run.definition.limits.admit(&mut self.admitted, &table, &change)?;
+                self.run.definition.limits.check_change(&mut self.source_tables, &table, &change)?;
                 self.tables.observe(&table, &change);
-                if !rules.withholds(&table) {
+                if !rules.is_withheld(&table) {
                     self.run.progress.observe(&table, &change);
                 }
                 self.router.apply(table, change, &mut RoutingContext { rules, sink }).await?;
@@ -269,42 +278,42 @@ impl<'a> Session<'a> {
             Message::Widened(table, alteration) => {
                 self.router.widen(table, alteration, &mut RoutingContext { rules, sink }).await?;
             }
-            Message::PositionLost => sink.rescue_rows().await?,
-            Message::CopyRequestAnswered { table, is_followed } => self.tables.note_answer(table, is_followed),
+            Message::PositionLost => sink.keep_committed_rows().await?,
+            Message::CopyRequestAnswered { table, is_followed } => self.tables.record_copy_answer(table, is_followed),
             Message::Barrier { .. } => return Err(Error::internal("a barrier was taken for a change")),
         }
         Ok(())
     }
 
     /// Takes a checkpoint, and asks the source for the copies that are `due`. Returns how long the checkpoint took.
-    async fn handle_barrier(&mut self, state: SourceState, due: Due, control: &Control) -> Result<Duration> {
+    async fn handle_barrier(&mut self, state: SourceState, due: DueCopies, control: &Control) -> Result<Duration> {
         let began = Instant::now();
         self.router.resume(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
         self.sink.check_rows().await?;
-        self.pass_over_diverged_tables().await?;
+        self.skip_diverged_tables().await?;
         // This comes before the checkpoint, whose report names the tables that have to wait for their copy.
-        let request = self.due_copies(due, BTreeMap::new());
+        let request = self.due_copy_request(due, BTreeMap::new());
         let position = state.position.clone();
         self.checkpoint(state).await?;
         let took = began.elapsed();
-        self.tables.note_checkpoint();
-        self.run.progress.note_checkpoint(self.run.env.now(), took);
+        self.tables.record_checkpoint();
+        self.run.progress.record_checkpoint(self.run.env.now(), took);
         control.acknowledge(&position);
         if let Some(request) = request.filter(|_| !self.run.stop.is_cancelled()) {
-            control.queue(request);
-            control.request(Request::Checkpoint);
+            control.queue_table_request(request);
+            control.request_barrier(BarrierRequest::Checkpoint);
         }
         Ok(took)
     }
 
     /// Makes routing skip the changes of each table that the sink has rolled back to the last checkpoint. The routing
     /// state in the next record then says that these tables need a copy. Returns whether there were any such tables.
-    async fn pass_over_diverged_tables(&mut self) -> Result<bool> {
+    async fn skip_diverged_tables(&mut self) -> Result<bool> {
         let mut found = false;
         while let Some((table, error)) = self.sink.take_diverged() {
             let (cause, context) =
                 (error.to_string(), &mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() });
-            if !self.router.pass_over(&table, &cause, context).await? {
+            if !self.router.skip_until_recopy(&table, &cause, context).await? {
                 return Err(error);
             }
             InternalEvent::TableDiverged { table: table.to_string(), cause }.emit();
@@ -315,12 +324,12 @@ impl<'a> Session<'a> {
 
     /// Returns the request for the copies that are `due`. The candidates are the `diverged` tables, and the tables for
     /// which routing or the sink needs a copy.
-    fn due_copies(&mut self, due: Due, mut diverged: BTreeMap<TableId, String>) -> Option<TableRequest> {
+    fn due_copy_request(&mut self, due: DueCopies, mut diverged: BTreeMap<TableId, String>) -> Option<TableRequest> {
         if !self.run.definition.source.can_copy_again() {
             return None;
         }
         diverged.extend(self.sink.tables_needing_copy());
-        self.tables.note_needs(self.router.sources_needing_copy(diverged));
+        self.tables.set_needed_copies(self.router.sources_needing_copy(diverged));
         self.tables.request_copies(due, &self.run.progress.backoff)
     }
 
@@ -329,8 +338,8 @@ impl<'a> Session<'a> {
         let sink = Some(self.sink.prepare(self.writer.newest.id.next()).await?);
         let report = self.run.progress.report().unwrap_or_default();
         if let Some(membership) = &mut self.membership {
-            let own = Contribution { state, routing, report };
-            return match membership.store(self.writer, self.sink.as_mut(), own).await? {
+            let own = MemberCheckpoint { state, routing, report };
+            return match membership.append_checkpoint(self.writer, self.sink.as_mut(), own).await? {
                 true => self.commit().await,
                 // This member has added nothing. But if it is the leader, it may have to compact and publish the other
                 // members' rows.
@@ -348,8 +357,8 @@ impl<'a> Session<'a> {
 
     /// Commits the newest record to the sink, and publishes its snapshot set.
     async fn commit(&mut self) -> Result<()> {
-        let set = self.writer.publish(self.sink.commit().await?).await?;
-        self.run.progress.note_snapshot_set(&self.writer.newest, set);
+        let set = self.writer.publish_snapshot_set(self.sink.commit().await?).await?;
+        self.run.progress.record_snapshot_set(&self.writer.newest, set);
         Ok(())
     }
 
@@ -376,9 +385,9 @@ fn timer(period: Duration) -> Interval {
     timer
 }
 
-async fn reassigned(membership: &mut Option<&mut GroupMembership>) {
+async fn wait_for_reassignment(membership: &mut Option<&mut GroupMembership>) {
     match membership {
-        Some(membership) => membership.member.reassigned().await,
+        Some(membership) => membership.member.wait_for_reassignment().await,
         None => std::future::pending().await,
     }
 }

@@ -35,9 +35,9 @@ enum State {
 
 /// Selects which of the needed copies are requested now.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Due {
+pub(super) enum DueCopies {
     /// Only the tables whose changes are being skipped. Waiting would only make them more stale.
-    PassedOver,
+    SkippedOnly,
     /// Also the tables that still apply the log's changes, unless they are in a back-off pause. Their copies are
     /// requested once per checkpoint interval, so that a table that keeps diverging is not copied continuously.
     NotPaused,
@@ -51,7 +51,7 @@ pub(super) struct TableStates {
     states: BTreeMap<TableId, State>,
     /// For each unfinished copy, the highest number of chunks that any checkpoint has stored. This is kept across
     /// sessions, so a copy that starts over makes progress only once it gets further than before.
-    most_chunks: BTreeMap<TableId, u64>,
+    max_stored_chunks: BTreeMap<TableId, u64>,
     /// Whether a copy has finished since the last checkpoint.
     has_finished_copy: bool,
     /// Whether a checkpoint of this session has advanced a copy, or has had no unfinished copy.
@@ -60,27 +60,27 @@ pub(super) struct TableStates {
 
 impl TableStates {
     pub fn begin_session(&mut self) {
-        *self = Self { most_chunks: std::mem::take(&mut self.most_chunks), ..Self::default() };
+        *self = Self { max_stored_chunks: std::mem::take(&mut self.max_stored_chunks), ..Self::default() };
     }
 
     /// Notes that the session has resumed the table's unfinished copy.
     pub fn resume_copy(&mut self, table: &TableId) {
-        let chunks = self.most_chunks.get(table).copied().unwrap_or(0);
-        self.follow_source(table, State::Copying { chunks });
+        let chunks = self.max_stored_chunks.get(table).copied().unwrap_or(0);
+        self.set_unless_requested(table, State::Copying { chunks });
     }
 
     pub fn observe(&mut self, table: &TableId, change: &Change) {
         match change {
-            Change::CopyStarted { .. } => self.follow_source(table, State::Copying { chunks: 0 }),
-            Change::CopiedChunk | Change::CopiedAll => {
+            Change::CopyStarted { .. } => self.set_unless_requested(table, State::Copying { chunks: 0 }),
+            Change::ChunkCopied | Change::AllRowsCopied => {
                 if let Some(State::Copying { chunks }) = self.states.get_mut(table) {
                     *chunks += 1;
                 }
             }
             Change::CopyFinished | Change::Drop | Change::Release => {
                 self.has_finished_copy |= matches!(change, Change::CopyFinished);
-                self.most_chunks.remove(table);
-                self.follow_source(table, State::Current);
+                self.max_stored_chunks.remove(table);
+                self.set_unless_requested(table, State::Current);
             }
             Change::Schema(_)
             | Change::Alter(_)
@@ -92,12 +92,12 @@ impl TableStates {
     }
 
     /// Records the source's answer to a request. A table that the source follows is being copied from now on.
-    pub fn note_answer(&mut self, table: TableId, is_followed: bool) {
+    pub fn record_copy_answer(&mut self, table: TableId, is_followed: bool) {
         self.states.insert(table, if is_followed { State::Copying { chunks: 0 } } else { State::NotFollowed });
     }
 
     /// Replaces the set of tables that need a copy.
-    pub fn note_needs(&mut self, needs: BTreeMap<TableId, NeedsCopy>) {
+    pub fn set_needed_copies(&mut self, needs: BTreeMap<TableId, NeedsCopy>) {
         self.states.retain(|_, state| !matches!(state, State::Current | State::NeedsCopy(_)));
         for (table, need) in needs {
             if !matches!(self.states.get(&table), Some(State::Requested | State::NotFollowed)) {
@@ -107,11 +107,14 @@ impl TableStates {
     }
 
     /// The request for the copies that are `due`, if there are any. The caller must send it.
-    pub fn request_copies(&mut self, due: Due, backoff: &Backoff) -> Option<TableRequest> {
+    pub fn request_copies(&mut self, due: DueCopies, backoff: &Backoff) -> Option<TableRequest> {
         let mut reasons = BTreeMap::new();
         for (table, state) in &mut self.states {
             let State::NeedsCopy(need) = state else { continue };
-            if due == Due::All || need.is_passed_over || (due == Due::NotPaused && !backoff.defers(table)) {
+            if due == DueCopies::All
+                || need.skips_changes
+                || (due == DueCopies::NotPaused && !backoff.defer_if_paused(table))
+            {
                 reasons.insert(table.clone(), std::mem::take(&mut need.reason));
                 *state = State::Requested;
             }
@@ -124,13 +127,13 @@ impl TableStates {
     }
 
     /// Notes that a checkpoint has stored all that was observed so far.
-    pub fn note_checkpoint(&mut self) {
+    pub fn record_checkpoint(&mut self) {
         self.has_progressed |= std::mem::take(&mut self.has_finished_copy) || !self.is_copying();
         for (table, state) in &self.states {
             if let State::Copying { chunks } = *state
-                && chunks > self.most_chunks.get(table).copied().unwrap_or(0)
+                && chunks > self.max_stored_chunks.get(table).copied().unwrap_or(0)
             {
-                self.most_chunks.insert(table.clone(), chunks);
+                self.max_stored_chunks.insert(table.clone(), chunks);
                 self.has_progressed = true;
             }
         }
@@ -147,7 +150,7 @@ impl TableStates {
 
     /// Sets the state that a message from the source implies. A table in the state `Requested` is not changed, because
     /// the requested copy supersedes everything that the source sends before it answers.
-    fn follow_source(&mut self, table: &TableId, state: State) {
+    fn set_unless_requested(&mut self, table: &TableId, state: State) {
         if !matches!(self.states.get(table), Some(State::Requested)) {
             self.states.insert(table.clone(), state);
         }
@@ -171,28 +174,28 @@ mod tests {
     }
 
     /// Says that the table needs a copy, and returns whether the source is asked for one.
-    fn is_requested(tables: &mut TableStates, is_passed_over: bool, due: Due) -> bool {
-        tables.note_needs(BTreeMap::from([(orders(), NeedsCopy { reason: "a test".into(), is_passed_over })]));
+    fn is_requested(tables: &mut TableStates, skips_changes: bool, due: DueCopies) -> bool {
+        tables.set_needed_copies(BTreeMap::from([(orders(), NeedsCopy { reason: "a test".into(), skips_changes })]));
         tables.request_copies(due, &Backoff::default()).is_some()
     }
 
     #[test]
     fn only_a_table_whose_changes_are_skipped_is_copied_between_two_intervals() {
-        assert!(is_requested(&mut TableStates::default(), true, Due::PassedOver));
-        assert!(!is_requested(&mut TableStates::default(), false, Due::PassedOver));
-        assert!(is_requested(&mut TableStates::default(), false, Due::NotPaused));
+        assert!(is_requested(&mut TableStates::default(), true, DueCopies::SkippedOnly));
+        assert!(!is_requested(&mut TableStates::default(), false, DueCopies::SkippedOnly));
+        assert!(is_requested(&mut TableStates::default(), false, DueCopies::NotPaused));
     }
 
     #[test]
     fn the_source_is_not_asked_again_before_it_has_answered_or_after_it_has_declined() {
         let mut tables = TableStates::default();
-        assert!(is_requested(&mut tables, true, Due::All));
+        assert!(is_requested(&mut tables, true, DueCopies::All));
         tables.observe(&orders(), &copy_started());
-        assert!(tables.awaits_answer() && !is_requested(&mut tables, true, Due::All));
-        tables.note_answer(orders(), true);
-        assert!(is_requested(&mut tables, true, Due::All));
-        tables.note_answer(orders(), false);
-        assert!(!tables.awaits_answer() && !is_requested(&mut tables, true, Due::All));
+        assert!(tables.awaits_answer() && !is_requested(&mut tables, true, DueCopies::All));
+        tables.record_copy_answer(orders(), true);
+        assert!(is_requested(&mut tables, true, DueCopies::All));
+        tables.record_copy_answer(orders(), false);
+        assert!(!tables.awaits_answer() && !is_requested(&mut tables, true, DueCopies::All));
     }
 
     #[test]
@@ -204,10 +207,10 @@ mod tests {
             if starts_over {
                 tables.observe(&orders(), &copy_started());
             }
-            (0..chunks).for_each(|_| tables.observe(&orders(), &Change::CopiedChunk));
-            tables.note_checkpoint();
+            (0..chunks).for_each(|_| tables.observe(&orders(), &Change::ChunkCopied));
+            tables.record_checkpoint();
             // No checkpoint stores this one.
-            tables.observe(&orders(), &Change::CopiedChunk);
+            tables.observe(&orders(), &Change::ChunkCopied);
             tables.are_copies_stuck()
         };
         assert!(!is_stuck_after(true, 3));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::journal::{Heartbeat, Journal, Record, Writer};
 use super::warehouse_copies::{self, Relation};
 use super::{Activity, Definition, orphans};
-use crate::connector::{Footprint, Owner};
+use crate::connector::{ResourceOwner, ServerResources};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::storage::Folder;
@@ -23,7 +23,7 @@ pub async fn tear_down(
 ) -> Result<Vec<String>> {
     let (mut lines, mut no_pipeline) = (Vec::new(), None);
     if !only_orphans {
-        match definition.record_in(warehouse).await {
+        match definition.require_newest_record(warehouse).await {
             Ok(record) => lines = tear_down_pipeline(definition, &record, warehouse, env).await?,
             Err(error) if error.kind() == Kind::Setup => no_pipeline = Some(error),
             Err(error) => return Err(error),
@@ -37,9 +37,9 @@ pub async fn tear_down(
     if let Some(error) = no_pipeline.filter(|_| removable.is_empty()) {
         return Err(error);
     }
-    if let Some(footprint) = definition.source.footprint() {
+    if let Some(footprint) = definition.source.server_resources() {
         for orphan in &removable {
-            lines.extend(footprint.remove(&orphan.holding).await?);
+            lines.extend(footprint.remove(&orphan.resources).await?);
         }
     }
     Ok(lines)
@@ -58,18 +58,18 @@ async fn tear_down_pipeline(
         return Err(Error::setup(format!("the pipeline `{}` is running", definition.name))
             .help("stop it first; it would only set everything up again. To remove only what deleted pipelines have left, add --orphans"));
     }
-    if let Some(footprint) = definition.source.footprint() {
+    if let Some(footprint) = definition.source.server_resources() {
         let mut binding = journal.binding().await?;
         if let Relation::Copy(original) | Relation::CopyOrMove(original) =
-            warehouse_copies::relate((&journal, record), &mut binding, warehouse, footprint, env).await?
+            warehouse_copies::relation_to_original((&journal, record), &mut binding, warehouse, footprint, env).await?
             && !definition.take_over
         {
-            warehouse_copies::separate(&mut binding, record, warehouse);
+            warehouse_copies::separate_from_original(&mut binding, record, warehouse);
             lines.push(format!(
                 "separated this copy from {original}, and left what the source keeps for that warehouse"
             ));
         }
-        journal.bind(&mut binding, warehouse).await?;
+        journal.store_binding(&mut binding, warehouse).await?;
         let owner = binding.owner(&journal, Some(record));
         lines.extend(footprint.tear_down(&owner, record.source.as_ref(), definition.take_over).await?);
     }
@@ -82,19 +82,19 @@ async fn tear_down_pipeline(
 pub(super) async fn clean_up(
     definition: &Definition,
     writer: &mut Writer,
-    owner: &Owner,
+    owner: &ResourceOwner,
     is_fresh_start: bool,
     failure: Option<&Error>,
 ) {
-    let Some(footprint) = definition.source.footprint() else { return };
+    let Some(footprint) = definition.source.server_resources() else { return };
     let is_refusal = failure.is_some_and(|error| matches!(error.kind(), Kind::Usage | Kind::Setup | Kind::Data));
     if writer.newest.source.is_some() && !is_refusal {
         return;
     }
     let work = async {
         // If another process has taken over the pipeline, that process needs the slot.
-        if writer.look_for_successor().await.is_err()
-            || is_of_use(footprint, &writer.newest, owner, is_fresh_start).await?
+        if writer.check_not_fenced().await.is_err()
+            || are_resources_reusable(footprint, &writer.newest, owner, is_fresh_start).await?
         {
             return Ok(Vec::new());
         }
@@ -108,7 +108,12 @@ pub(super) async fn clean_up(
 }
 
 /// Whether a later run would benefit from the pipeline's resources on the source.
-async fn is_of_use(footprint: &dyn Footprint, record: &Record, owner: &Owner, is_fresh_start: bool) -> Result<bool> {
+async fn are_resources_reusable(
+    footprint: &dyn ServerResources,
+    record: &Record,
+    owner: &ResourceOwner,
+    is_fresh_start: bool,
+) -> Result<bool> {
     let (Some(state), report) = (&record.source, &record.report) else { return Ok(false) };
     let has_only_begun_copies =
         report.changes == 0 && !report.copies.is_empty() && report.copies.values().all(|copy| copy.rows == 0);

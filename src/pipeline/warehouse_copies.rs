@@ -2,7 +2,7 @@
 //! the checkpoints of the original, but must not use the original's slot, consumer group or subscription.
 
 use super::journal::{Binding, Journal, Record};
-use crate::connector::{Footprint, Whereabouts};
+use crate::connector::{ServerResources, WarehouseLocation};
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::storage::Folder;
@@ -18,49 +18,49 @@ pub enum Relation {
 
 /// Finds how `warehouse` relates to the one in which the pipeline last ran. If the source has stored a newer location
 /// than `binding` has, the binding is updated to that location.
-pub async fn relate(
+pub async fn relation_to_original(
     (journal, record): (&Journal, &Record),
     binding: &mut Binding,
     warehouse: &Folder,
-    footprint: &dyn Footprint,
+    footprint: &dyn ServerResources,
     env: &Environment,
 ) -> Result<Relation> {
     let identity = binding.identity(record).to_owned();
     for holding in
-        footprint.holdings().await?.into_iter().filter(|holding| holding.identity.as_ref() == Some(&identity))
+        footprint.list_resources().await?.into_iter().filter(|holding| holding.identity.as_ref() == Some(&identity))
     {
-        if let Whereabouts::Known(home) = holding.whereabouts
-            && binding.home.as_ref().is_none_or(|own| own.moves <= home.moves)
+        if let WarehouseLocation::Known(home) = holding.warehouse
+            && binding.location.as_ref().is_none_or(|own| own.moves <= home.moves)
         {
-            binding.home = Some(home);
+            binding.location = Some(home);
         }
     }
     // If no location is stored, only the slot can show that the pipeline has continued in another warehouse. The record
     // is read again, because a process that runs in this warehouse advances the slot too.
-    if let Some(state) = record.source.as_ref().filter(|_| binding.home.is_none())
+    if let Some(state) = record.source.as_ref().filter(|_| binding.location.is_none())
         && footprint.was_read_past(&identity, state).await?
         && journal.newest_record().await?.is_some_and(|newest| newest.id == record.id)
     {
         return Ok(Relation::Copy("another warehouse that has advanced the replication slot".into()));
     }
-    let Some(home) = binding.home.as_ref().filter(|home| home.place != warehouse.place()) else {
+    let Some(home) = binding.location.as_ref().filter(|home| home.place != warehouse.canonical_location()) else {
         return Ok(Relation::Same);
     };
-    if let Some(there) = home.place.open_beside(warehouse).map(|folder| Journal::new(&folder, &journal.name))
+    if let Some(there) = home.place.open_if_same_host(warehouse).map(|folder| Journal::new(&folder, &journal.name))
         && there.identity().await.is_ok_and(|found| found == Some(identity))
     {
         let is_same = journal.is_same_folder(&there, env).await?;
         return Ok(if is_same { Relation::Same } else { Relation::Copy(home.place.to_string()) });
     }
     // On an object store a move is a copy, and a copy can have the same stamp. So only the same location counts there.
-    let can_be_same = !warehouse.is_remote() || home.place.location == warehouse.place().location;
+    let can_be_same = !warehouse.is_remote() || home.place.location == warehouse.canonical_location().location;
     let is_same = can_be_same && home.stamp.is_some() && home.stamp == journal.stamp().await?;
     Ok(if is_same { Relation::Same } else { Relation::CopyOrMove(home.place.to_string()) })
 }
 
 /// Makes the pipeline in a copied warehouse independent of the original. It then has no resources on the source.
-pub fn separate(binding: &mut Binding, record: &Record, warehouse: &Folder) {
-    let moves = binding.home.as_ref().map_or(0, |home| home.moves);
-    binding.change_identity(record, &format!("{} {moves}", warehouse.place()));
+pub fn separate_from_original(binding: &mut Binding, record: &Record, warehouse: &Folder) {
+    let moves = binding.location.as_ref().map_or(0, |home| home.moves);
+    binding.change_identity(record, &format!("{} {moves}", warehouse.canonical_location()));
     binding.originals_names.extend(binding.source.iter().flat_map(|source| source.names.clone()));
 }

@@ -8,17 +8,17 @@ use async_trait::async_trait;
 use datafusion::catalog::{CatalogProvider, MemTable, SchemaProvider, TableProvider};
 
 use super::provider::PaimonTable;
-use super::{external, system_tables};
+use super::{system_tables, to_datafusion_error};
 use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::Folder;
 use crate::table::format::{SchemaId, SnapshotId};
-use crate::table::{Layout, Moment, TableFolder, Version};
+use crate::table::{Layout, SnapshotSelector, TableFolder, Version};
 
 /// Which state of a table a query sees.
 #[derive(Clone)]
-pub enum Pin {
+pub enum TablePin {
     Latest {
         warning: Option<String>,
     },
@@ -39,9 +39,9 @@ pub enum Pin {
 pub struct Catalog {
     pub warehouse: Folder,
     pub env: Environment,
-    pub tables: Arc<BTreeMap<TableId, Pin>>,
+    pub tables: Arc<BTreeMap<TableId, TablePin>>,
     /// The time or version that the query asks for. If it is set, the pins are ignored.
-    pub moment: Option<Moment>,
+    pub as_of: Option<SnapshotSelector>,
 }
 
 impl Catalog {
@@ -52,22 +52,25 @@ impl Catalog {
     /// Loads the version of the table that the query should see. Returns `None` if there is no such table.
     pub async fn open(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
         let folder = self.folder(id).await?;
-        let (snapshot, schema) = match (self.tables.get(id), &self.moment) {
+        let (snapshot, schema) = match (self.tables.get(id), &self.as_of) {
             (None, _) => return Ok(None),
-            (Some(_), Some(moment)) => (folder.resolve(moment).await?, SchemaId(0)),
-            (Some(Pin::Latest { warning }), _) => {
+            (Some(_), Some(moment)) => (folder.resolve_snapshot(moment).await?, SchemaId(0)),
+            (Some(TablePin::Latest { warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
                 // The snapshot is loaded before the schema, so that the schema is never older than the files.
                 let version = Version::latest(&folder).await?;
                 return Ok(Layout::latest(&folder).await?.map(|layout| (layout, version)));
             }
-            (Some(Pin::At { snapshot, schema, warning }), _) => {
+            (Some(TablePin::At { snapshot, schema, warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
-                (folder.snapshots.until_next_checkpoint(*snapshot).await?, *schema)
+                (folder.snapshots.last_before_next_checkpoint(*snapshot).await?, *schema)
             }
-            (Some(Pin::Unreadable { cause, help }), _) => return Err(Error::data(cause).help(help)),
+            (Some(TablePin::Unreadable { cause, help }), _) => return Err(Error::data(cause).help(help)),
         };
-        Ok(Some((Layout::load(&folder, schema.max(snapshot.schema_id)).await?, Version::of(&folder, snapshot).await?)))
+        Ok(Some((
+            Layout::load(&folder, schema.max(snapshot.schema_id)).await?,
+            Version::load(&folder, snapshot).await?,
+        )))
     }
 
     /// Opens a table, or one of its system tables if `name` has a `$`.
@@ -76,7 +79,7 @@ impl Catalog {
         let opened = match (suffix, self.tables.get(id)) {
             // These two system tables stay readable, because the user needs them to find the last rows of a dropped
             // table.
-            (Some("snapshots" | "tags"), Some(Pin::Unreadable { .. })) => {
+            (Some("snapshots" | "tags"), Some(TablePin::Unreadable { .. })) => {
                 Layout::latest(&self.folder(id).await?).await?.zip(Some(Version::default()))
             }
             _ => self.open(id).await?,
@@ -85,7 +88,7 @@ impl Catalog {
         Ok(Some(match suffix {
             None => Arc::new(PaimonTable::new(layout, version.tree, false)),
             Some("audit_log") => Arc::new(PaimonTable::new(layout, version.tree, true)),
-            Some("ro") => Arc::new(PaimonTable::new(layout.clone(), layout.read_optimized(&version.tree), false)),
+            Some("ro") => Arc::new(PaimonTable::new(layout.clone(), layout.read_optimized_files(&version.tree), false)),
             Some(suffix) => {
                 let batch = system_tables::read(suffix, &layout, &version).await?;
                 let batch = batch.ok_or_else(|| unknown_system_table(suffix))?;
@@ -140,12 +143,12 @@ struct Database {
 #[async_trait]
 impl SchemaProvider for Database {
     fn table_names(&self) -> Vec<String> {
-        let readable = self.catalog.tables.iter().filter(|(_, pin)| !matches!(pin, Pin::Unreadable { .. }));
+        let readable = self.catalog.tables.iter().filter(|(_, pin)| !matches!(pin, TablePin::Unreadable { .. }));
         readable.filter(|(id, _)| id.database == self.name).map(|(id, _)| id.table.clone()).collect()
     }
 
     async fn table(&self, name: &str) -> datafusion::error::Result<Option<Arc<dyn TableProvider>>> {
-        self.catalog.provider(&self.name, name).await.map_err(external)
+        self.catalog.provider(&self.name, name).await.map_err(to_datafusion_error)
     }
 
     fn table_exist(&self, name: &str) -> bool {

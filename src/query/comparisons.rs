@@ -15,13 +15,14 @@ use sqlparser::dialect::GenericDialect;
 use sqlparser::tokenizer::{Token, Tokenizer};
 
 /// Rewrites each number that has more digits than a double holds as a cast to DECIMAL, before the planner can round it.
-pub fn keep_long_numbers(sql: String) -> String {
+pub fn cast_long_numbers(sql: String) -> String {
     // A query that cannot be tokenized is left for the parser to report.
     let Ok(tokens) = Tokenizer::new(&GenericDialect, &sql).with_unescape(false).tokenize() else { return sql };
     let as_decimal = |token: &Token| {
         let Token::Number(text, _) = token else { return None };
-        let exact = decimal_of(text)?;
-        let is_exact = text.parse::<u64>().is_ok() || decimal_of(&text.parse::<f64>().ok()?.to_string()) == Some(exact);
+        let exact = parse_decimal_literal(text)?;
+        let is_exact =
+            text.parse::<u64>().is_ok() || parse_decimal_literal(&text.parse::<f64>().ok()?.to_string()) == Some(exact);
         let (_, precision, scale) = exact;
         (!is_exact).then(|| format!("CAST('{text}' AS DECIMAL({precision}, {scale}))"))
     };
@@ -32,7 +33,7 @@ pub fn keep_long_numbers(sql: String) -> String {
 }
 
 /// Returns the unscaled value, the precision and the scale of a number without an exponent, if a decimal can hold it.
-fn decimal_of(text: &str) -> Option<(i128, u8, i8)> {
+fn parse_decimal_literal(text: &str) -> Option<(i128, u8, i8)> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let fraction = fraction.trim_end_matches('0');
     let precision = (whole.trim_start_matches(['-', '0']).len() + fraction.len()).max(1);
@@ -74,7 +75,7 @@ fn align_operands(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     match types.iter().find(|data_type| matches!(data_type, DataType::Timestamp(..) | DataType::Decimal128(..))) {
         Some(DataType::Timestamp(_, zone)) => {
             let common = DataType::Timestamp(TimeUnit::Microsecond, zone.clone());
-            expr.map_children(|operand| Ok(in_microseconds(operand, &common, schema)))
+            expr.map_children(|operand| Ok(cast_to_microseconds(operand, &common, schema)))
         }
         Some(_) => expr.map_children(|operand| Ok(as_decimal(operand))),
         None => Ok(Transformed::no(expr)),
@@ -83,7 +84,7 @@ fn align_operands(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
 
 fn as_decimal(operand: Expr) -> Transformed<Expr> {
     let Expr::Literal(ScalarValue::Float64(Some(number)), _) = &operand else { return Transformed::no(operand) };
-    match decimal_of(&number.to_string()) {
+    match parse_decimal_literal(&number.to_string()) {
         Some((digits, precision, scale)) => {
             Transformed::yes(lit(ScalarValue::Decimal128(Some(digits), precision, scale)))
         }
@@ -93,7 +94,7 @@ fn as_decimal(operand: Expr) -> Transformed<Expr> {
 
 /// Casts an operand to microsecond precision. Dates and strings get the `common` type, and timestamps keep their time
 /// zone.
-fn in_microseconds(operand: Expr, common: &DataType, schema: &DFSchema) -> Transformed<Expr> {
+fn cast_to_microseconds(operand: Expr, common: &DataType, schema: &DFSchema) -> Transformed<Expr> {
     let wanted = match operand.get_type(schema) {
         Ok(DataType::Timestamp(TimeUnit::Nanosecond, zone)) => DataType::Timestamp(TimeUnit::Microsecond, zone),
         Ok(DataType::Date32 | DataType::Utf8 | DataType::Utf8View | DataType::LargeUtf8) => common.clone(),

@@ -14,7 +14,7 @@ use datafusion::execution::SendableRecordBatchStream;
 use datafusion::execution::context::SQLOptions;
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 
-pub use self::catalog::{Catalog, Pin};
+pub use self::catalog::{Catalog, TablePin};
 use crate::error::{Error, Result};
 
 /// Starts a query. Tables are named `db.table`, and `table` alone means `default.table`.
@@ -25,17 +25,20 @@ pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchS
     for (index, moment) in moments.into_iter().enumerate() {
         context.register_catalog(
             time_travel::catalog_name(index),
-            Arc::new(Catalog { moment: Some(moment), ..catalog.clone() }),
+            Arc::new(Catalog { as_of: Some(moment), ..catalog.clone() }),
         );
     }
     context.register_catalog("lake", Arc::new(catalog));
     let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
-    let sql = comparisons::keep_long_numbers(sql);
-    let (state, plan) = context.sql_with_options(&sql, read_only).await.map_err(failure)?.into_parts();
-    DataFrame::new(state, comparisons::make_exact(plan).map_err(failure)?).execute_stream().await.map_err(failure)
+    let sql = comparisons::cast_long_numbers(sql);
+    let (state, plan) = context.sql_with_options(&sql, read_only).await.map_err(from_datafusion_error)?.into_parts();
+    DataFrame::new(state, comparisons::make_exact(plan).map_err(from_datafusion_error)?)
+        .execute_stream()
+        .await
+        .map_err(from_datafusion_error)
 }
 
-pub fn failure(error: DataFusionError) -> Error {
+pub fn from_datafusion_error(error: DataFusionError) -> Error {
     match error.find_root() {
         DataFusionError::External(cause) if let Some(own) = cause.downcast_ref::<Error>() => {
             Error::new(own.kind(), own).help(own.remedy().unwrap_or("run the query again"))
@@ -47,6 +50,6 @@ pub fn failure(error: DataFusionError) -> Error {
     }
 }
 
-fn external(error: Error) -> DataFusionError {
+fn to_datafusion_error(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
 }

@@ -15,7 +15,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt};
 
-use super::{external, filters};
+use super::{filters, to_datafusion_error};
 use crate::changelog::ChangeBatch;
 use crate::table::read::Scan;
 use crate::table::{Layout, Tree};
@@ -70,10 +70,10 @@ impl TableProvider for PaimonTable {
         let schema = Arc::new(self.schema.project(&columns)?);
         let audit_columns = self.is_audit_log.then(|| columns.clone());
         let scan = match self.is_audit_log {
-            true => Scan::everything(&self.layout, &self.tree),
+            true => Scan::full(&self.layout, &self.tree),
             false => Scan::plan(&self.layout, &self.tree, columns, filters::translate(&self.schema, filters)),
         };
-        let parts = scan.map_err(external)?.split(session.config().target_partitions());
+        let parts = scan.map_err(to_datafusion_error)?.split(session.config().target_partitions());
         let parts = parts
             .into_iter()
             .map(|scan| {
@@ -108,7 +108,7 @@ impl PartitionStream for ScanPartition {
             None => scan.rows(),
             Some(columns) => scan.last_changes().map(move |batch| audit_rows(batch?, &columns, &schema)).boxed(),
         };
-        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(external)))
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(to_datafusion_error)))
     }
 }
 

@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use serde::Serialize;
 
 use crate::changelog::DataType::{BigInt, Int, String as Text, TimestampTz};
-use crate::changelog::{ColumnBuilder, DataType, Datum, text_of};
+use crate::changelog::{ColumnBuilder, DataType, Datum, value_to_text};
 use crate::environment::Millis;
 use crate::error::{Error, Result};
 use crate::storage::concurrently;
@@ -28,14 +28,14 @@ pub async fn read(name: &str, layout: &Layout, version: &Version) -> Result<Opti
         "files" => files(layout, version),
         "partitions" => partitions(layout, version),
         "tags" => tags(folder.tags.list().await?),
-        "consumers" => table(
+        "consumers" => build_batch(
             folder.consumers.list().await?,
             &[
                 ("consumer_id", Text, &|consumer| text(&consumer.name)),
-                ("next_snapshot_id", BigInt, &|consumer| number(consumer.next.0)),
+                ("next_snapshot_id", BigInt, &|consumer| number(consumer.next_snapshot.0)),
             ],
         ),
-        "options" => table(
+        "options" => build_batch(
             &layout.schema.options,
             &[("key", Text, &|(key, _)| text(key)), ("value", Text, &|(_, value)| text(value))],
         ),
@@ -45,7 +45,7 @@ pub async fn read(name: &str, layout: &Layout, version: &Version) -> Result<Opti
 }
 
 fn snapshots(snapshots: Vec<Snapshot>) -> Result<RecordBatch> {
-    table(
+    build_batch(
         snapshots,
         &[
             ("snapshot_id", BigInt, &|snapshot| number(snapshot.id.0)),
@@ -68,7 +68,7 @@ fn snapshots(snapshots: Vec<Snapshot>) -> Result<RecordBatch> {
 }
 
 fn schemas(layout: &Layout) -> Result<RecordBatch> {
-    table(
+    build_batch(
         layout.schemas(),
         &[
             ("schema_id", BigInt, &|schema| number(schema.id.0)),
@@ -85,14 +85,14 @@ fn schemas(layout: &Layout) -> Result<RecordBatch> {
 fn files(layout: &Layout, version: &Version) -> Result<RecordBatch> {
     let key = |key: Option<Vec<Datum>>| {
         let parts = |key: Vec<Datum>| {
-            Vec::from_iter(key.iter().zip(layout.key_types()).map(|(value, kind)| text_of(value, kind)))
+            Vec::from_iter(key.iter().zip(layout.key_types()).map(|(value, kind)| value_to_text(value, kind)))
         };
         key.filter(|_| layout.has_key()).map_or(Datum::Null, |key| text(format!("[{}]", parts(key).join(", "))))
     };
-    table(
+    build_batch(
         version.tree.files(),
         &[
-            ("partition", Text, &|file| partition(layout, file)),
+            ("partition", Text, &|file| partition_path(layout, file)),
             ("bucket", Int, &|file| number(i64::from(file.bucket.number))),
             ("file_path", Text, &|file| {
                 layout.folder_of(file).map_or(Datum::Null, |folder| text(format!("{folder}/{}", file.name)))
@@ -105,29 +105,31 @@ fn files(layout: &Layout, version: &Version) -> Result<RecordBatch> {
             ("min_key", Text, &|file| key(layout.key_range(file).ok().map(|range| range.0))),
             ("max_key", Text, &|file| key(layout.key_range(file).ok().map(|range| range.1))),
             ("null_value_counts", Text, &|file| {
-                stats(layout, file, |index, _| file.value_stats.null_counts.get(index)?.map(|count| count.to_string()))
+                format_stats(layout, file, |index, _| {
+                    file.value_stats.null_counts.get(index)?.map(|count| count.to_string())
+                })
             }),
             ("min_value_stats", Text, &|file| {
-                stats(layout, file, |index, kind| bound(&file.value_stats.min, index, kind))
+                format_stats(layout, file, |index, kind| format_bound(&file.value_stats.min, index, kind))
             }),
             ("max_value_stats", Text, &|file| {
-                stats(layout, file, |index, kind| bound(&file.value_stats.max, index, kind))
+                format_stats(layout, file, |index, kind| format_bound(&file.value_stats.max, index, kind))
             }),
             ("min_sequence_number", BigInt, &|file| number(file.min_sequence.0)),
             ("max_sequence_number", BigInt, &|file| number(file.max_sequence.0)),
             ("creation_time", TimestampTz, &|file| time(file.created)),
-            ("delete_row_count", BigInt, &|file| number(file.deletes)),
+            ("delete_row_count", BigInt, &|file| number(file.delete_rows)),
             ("masked_row_count", BigInt, &|file| number(file.masked_rows())),
-            ("file_source", Text, &|file| text(if file.compacted { "COMPACT" } else { "APPEND" })),
+            ("file_source", Text, &|file| text(if file.is_compacted { "COMPACT" } else { "APPEND" })),
         ],
     )
 }
 
 fn partitions(layout: &Layout, version: &Version) -> Result<RecordBatch> {
-    table(
+    build_batch(
         version.tree.partitions(),
         &[
-            ("partition", Text, &|files| partition(layout, files[0])),
+            ("partition", Text, &|files| partition_path(layout, files[0])),
             ("record_count", BigInt, &|files| number(files.iter().map(|file| file.rows).sum::<i64>())),
             ("file_size_in_bytes", BigInt, &|files| number(files.iter().map(|file| file.size as i64).sum::<i64>())),
             ("file_count", BigInt, &|files| number(files.len() as i64)),
@@ -139,7 +141,7 @@ fn partitions(layout: &Layout, version: &Version) -> Result<RecordBatch> {
 }
 
 fn tags(tags: Vec<Tag>) -> Result<RecordBatch> {
-    table(
+    build_batch(
         tags,
         &[
             ("tag_name", Text, &|tag| text(&tag.name)),
@@ -149,13 +151,13 @@ fn tags(tags: Vec<Tag>) -> Result<RecordBatch> {
             ("record_count", BigInt, &|tag| number(tag.snapshot.total_record_count)),
             ("create_time", TimestampTz, &|tag| tag.created.map_or(Datum::Null, time)),
             ("time_retained", Text, &|tag| {
-                tag.retained.map_or(Datum::Null, |duration| text(humantime::format_duration(duration)))
+                tag.time_retained.map_or(Datum::Null, |duration| text(humantime::format_duration(duration)))
             }),
         ],
     )
 }
 
-fn table<T>(rows: impl IntoIterator<Item = T>, columns: Columns<T>) -> Result<RecordBatch> {
+fn build_batch<T>(rows: impl IntoIterator<Item = T>, columns: Columns<T>) -> Result<RecordBatch> {
     let rows = Vec::from_iter(rows);
     let arrays = columns.iter().map(|(name, data_type, value)| {
         let mut builder = ColumnBuilder::new(data_type, rows.len(), 0);
@@ -167,7 +169,7 @@ fn table<T>(rows: impl IntoIterator<Item = T>, columns: Columns<T>) -> Result<Re
 
 /// Formats one statistic of a file, as in `{id=1, name=a}`. `value` is called with each column's index in the file's
 /// statistics.
-fn stats(layout: &Layout, file: &DataFile, value: impl Fn(usize, &DataType) -> Option<String>) -> Value {
+fn format_stats(layout: &Layout, file: &DataFile, value: impl Fn(usize, &DataType) -> Option<String>) -> Value {
     let Some(stored) = layout.schemas().find(|schema| schema.id == file.schema_id) else { return Datum::Null };
     let named = stored.fields.iter().map(|field| {
         format!(
@@ -179,12 +181,12 @@ fn stats(layout: &Layout, file: &DataFile, value: impl Fn(usize, &DataType) -> O
     text(format!("{{{}}}", Vec::from_iter(named).join(", ")))
 }
 
-fn bound(row: &[u8], index: usize, data_type: &DataType) -> Option<String> {
-    binary_row::field(row, index, data_type).map(|value| text_of(&value, data_type))
+fn format_bound(row: &[u8], index: usize, data_type: &DataType) -> Option<String> {
+    binary_row::field(row, index, data_type).map(|value| value_to_text(&value, data_type))
 }
 
-fn partition(layout: &Layout, file: &Arc<DataFile>) -> Value {
-    layout.partition_of(file).map_or(Datum::Null, |folders| text(folders.join("/")))
+fn partition_path(layout: &Layout, file: &Arc<DataFile>) -> Value {
+    layout.partition_path(file).map_or(Datum::Null, |folders| text(folders.join("/")))
 }
 
 fn text(text: impl ToString) -> Value {

@@ -7,7 +7,7 @@ use sqlparser::dialect::GenericDialect;
 use sqlparser::tokenizer::{Token, Tokenizer};
 
 use crate::error::{Error, Result};
-use crate::table::Moment;
+use crate::table::SnapshotSelector;
 use crate::units::parse_time;
 
 pub fn catalog_name(index: usize) -> String {
@@ -15,7 +15,7 @@ pub fn catalog_name(index: usize) -> String {
 }
 
 /// Returns the query without its `AS OF` clauses, and the version or time that each clause names.
-pub fn extract(sql: &str) -> Result<(String, Vec<Moment>)> {
+pub fn extract(sql: &str) -> Result<(String, Vec<SnapshotSelector>)> {
     // A query that cannot be tokenized is left for the parser to report.
     let Ok(tokens) = Tokenizer::new(&GenericDialect, sql).with_unescape(false).tokenize() else {
         return Ok((sql.into(), Vec::new()));
@@ -46,10 +46,10 @@ pub fn extract(sql: &str) -> Result<(String, Vec<Moment>)> {
         texts[words[first].0..=words[last].0].fill(String::new());
         moments.push(match token(last) {
             _ if by_time => {
-                Moment::Time(parse_time(text).map_err(|cause| Error::usage(cause).help("correct the time"))?)
+                SnapshotSelector::Time(parse_time(text).map_err(|cause| Error::usage(cause).help("correct the time"))?)
             }
-            Some(Token::SingleQuotedString(_)) => Moment::Version(text.replace("''", "'")),
-            _ => Moment::Version(text.clone()),
+            Some(Token::SingleQuotedString(_)) => SnapshotSelector::Version(text.replace("''", "'")),
+            _ => SnapshotSelector::Version(text.clone()),
         });
     }
     Ok((if moments.is_empty() { sql.into() } else { texts.concat() }, moments))
@@ -68,6 +68,6 @@ mod tests {
             rest,
             r#"SELECT 'x VERSION AS OF 1', 'it''s' FROM lake_as_of_0.a."B""c"  x JOIN lake_as_of_1."default".t  y"#
         );
-        assert_eq!(moments, [Moment::Version("o'k".into()), Moment::Time(Millis(1000))]);
+        assert_eq!(moments, [SnapshotSelector::Version("o'k".into()), SnapshotSelector::Time(Millis(1000))]);
     }
 }

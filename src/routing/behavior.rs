@@ -3,11 +3,11 @@
 
 use std::fmt::Display;
 
-use crate::error::{Error, Result, closest};
+use crate::error::{Error, Result, closest_match};
 use crate::settings::{Block, choice, comma_separated};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub enum SchemaChangeMode {
     Exception,
     Evolve,
     /// Follows the changes that remove no data.
@@ -20,7 +20,7 @@ pub enum Mode {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum SchemaChangeKind {
     AddColumn,
     AlterType,
     CreateTable,
@@ -32,74 +32,83 @@ pub enum Event {
     AlterComment,
 }
 
-const TAGS: [(&str, Event); 8] = [
-    ("add.column", Event::AddColumn),
-    ("alter.column.type", Event::AlterType),
-    ("create.table", Event::CreateTable),
-    ("drop.column", Event::DropColumn),
-    ("drop.table", Event::DropTable),
-    ("rename.column", Event::RenameColumn),
-    ("truncate.table", Event::Truncate),
-    ("alter.table.comment", Event::AlterComment),
+const CHANGE_KIND_NAMES: [(&str, SchemaChangeKind); 8] = [
+    ("add.column", SchemaChangeKind::AddColumn),
+    ("alter.column.type", SchemaChangeKind::AlterType),
+    ("create.table", SchemaChangeKind::CreateTable),
+    ("drop.column", SchemaChangeKind::DropColumn),
+    ("drop.table", SchemaChangeKind::DropTable),
+    ("rename.column", SchemaChangeKind::RenameColumn),
+    ("truncate.table", SchemaChangeKind::Truncate),
+    ("alter.table.comment", SchemaChangeKind::AlterComment),
 ];
-const GROUPS: [&str; 8] = ["add", "alter", "create", "drop", "rename", "table", "column", "all"];
+const CHANGE_GROUP_NAMES: [&str; 8] = ["add", "alter", "create", "drop", "rename", "table", "column", "all"];
 
 #[derive(Clone, Debug)]
-pub struct Behavior {
-    pub mode: Mode,
-    excluded: Vec<Event>,
+pub struct SchemaChangeBehavior {
+    pub mode: SchemaChangeMode,
+    excluded: Vec<SchemaChangeKind>,
 }
 
-impl Behavior {
-    pub const EVOLVE: Self = Self { mode: Mode::Evolve, excluded: Vec::new() };
+impl SchemaChangeBehavior {
+    pub const EVOLVE: Self = Self { mode: SchemaChangeMode::Evolve, excluded: Vec::new() };
 
     pub fn parse(pipeline: &mut Block, sink: &mut Block, mirror: bool) -> Result<Self> {
         // The sinks support every change that `evolve` can ask for, so `try_evolve` never has to skip one.
         let modes = [
-            ("exception", Mode::Exception),
-            ("evolve", Mode::Evolve),
-            ("try_evolve", Mode::Evolve),
-            ("lenient", Mode::Lenient),
-            ("ignore", Mode::Ignore),
+            ("exception", SchemaChangeMode::Exception),
+            ("evolve", SchemaChangeMode::Evolve),
+            ("try_evolve", SchemaChangeMode::Evolve),
+            ("lenient", SchemaChangeMode::Lenient),
+            ("ignore", SchemaChangeMode::Ignore),
         ];
-        let default = if mirror { Mode::Evolve } else { Mode::Preserve };
+        let default = if mirror { SchemaChangeMode::Evolve } else { SchemaChangeMode::Preserve };
         let mode = pipeline.optional("schema.change.behavior", choice(&modes))?.unwrap_or(default);
-        let included = sink.optional("include.schema.changes", events)?.unwrap_or_default();
-        let mut excluded = match sink.optional("exclude.schema.changes", events)? {
-            None if mode == Mode::Lenient => vec![Event::DropTable, Event::Truncate],
+        let included = sink.optional("include.schema.changes", parse_change_kinds)?.unwrap_or_default();
+        let mut excluded = match sink.optional("exclude.schema.changes", parse_change_kinds)? {
+            None if mode == SchemaChangeMode::Lenient => vec![SchemaChangeKind::DropTable, SchemaChangeKind::Truncate],
             given => given.unwrap_or_default(),
         };
-        let is_left_out = |event: &Event| !included.is_empty() && !included.contains(event);
+        let is_left_out = |event: &SchemaChangeKind| !included.is_empty() && !included.contains(event);
         excluded.extend(
-            TAGS.map(|(_, event)| event).into_iter().filter(|event| *event != Event::CreateTable && is_left_out(event)),
+            CHANGE_KIND_NAMES
+                .map(|(_, event)| event)
+                .into_iter()
+                .filter(|event| *event != SchemaChangeKind::CreateTable && is_left_out(event)),
         );
         Ok(Self { mode, excluded })
     }
 
-    pub fn admits(&self, event: Event) -> bool {
-        !self.excluded.contains(&event) && (self.mode != Mode::Ignore || event == Event::CreateTable)
+    pub fn allows(&self, event: SchemaChangeKind) -> bool {
+        !self.excluded.contains(&event)
+            && (self.mode != SchemaChangeMode::Ignore || event == SchemaChangeKind::CreateTable)
     }
 
-    pub fn with_mode(&self, mode: Mode) -> Self {
+    pub fn with_mode(&self, mode: SchemaChangeMode) -> Self {
         Self { mode, excluded: self.excluded.clone() }
     }
 
     /// The behavior for a column that widens because of a value. The source's schema has not changed in that case, so
     /// neither the mode nor the sink's lists can block the widening.
     pub fn for_widening(&self) -> Self {
-        let mode = if matches!(self.mode, Mode::Exception | Mode::Ignore) { Mode::Lenient } else { self.mode };
+        let mode = if matches!(self.mode, SchemaChangeMode::Exception | SchemaChangeMode::Ignore) {
+            SchemaChangeMode::Lenient
+        } else {
+            self.mode
+        };
         Self { mode, excluded: Vec::new() }
     }
 
     pub fn mirrors_columns(&self) -> bool {
-        self.mode == Mode::Evolve && TAGS.iter().all(|(tag, event)| !tag.contains("column") || self.admits(*event))
+        self.mode == SchemaChangeMode::Evolve
+            && CHANGE_KIND_NAMES.iter().all(|(tag, event)| !tag.contains("column") || self.allows(*event))
     }
 
     /// Whether the sink is to follow a change that has happened. `what` describes the change for the error of the mode
     /// `exception`.
-    pub fn follows(&self, event: Event, what: impl Display) -> Result<bool> {
-        match self.admits(event) {
-            true if self.mode == Mode::Exception => {
+    pub fn should_apply(&self, event: SchemaChangeKind, what: impl Display) -> Result<bool> {
+        match self.allows(event) {
+            true if self.mode == SchemaChangeMode::Exception => {
                 Err(Error::data(format!("{what}, and `schema.change.behavior` is `exception`"))
                     .help("set it to `evolve`, `lenient` or `ignore`, and run the pipeline again"))
             }
@@ -109,24 +118,25 @@ impl Behavior {
 }
 
 /// Lists the kinds of column change that are followed. Checkpoints store a digest of this text.
-impl Display for Behavior {
+impl Display for SchemaChangeBehavior {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut followed = TAGS.iter().filter(|(tag, event)| tag.contains("column") && self.admits(*event));
+        let mut followed =
+            CHANGE_KIND_NAMES.iter().filter(|(tag, event)| tag.contains("column") && self.allows(*event));
         followed.try_for_each(|(tag, _)| write!(f, "{tag} "))
     }
 }
 
-fn events(list: &str) -> Result<Vec<Event>, String> {
+fn parse_change_kinds(list: &str) -> Result<Vec<SchemaChangeKind>, String> {
     let mut events = Vec::new();
     for word in comma_separated(&list.to_ascii_lowercase().replace(';', ",")) {
-        let names = || TAGS.iter().map(|(tag, _)| *tag).chain(GROUPS);
+        let names = || CHANGE_KIND_NAMES.iter().map(|(tag, _)| *tag).chain(CHANGE_GROUP_NAMES);
         if !names().any(|name| name == word) {
-            let suggestion = closest(&word, names()).map(|name| format!("did you mean `{name}`?"));
+            let suggestion = closest_match(&word, names()).map(|name| format!("did you mean `{name}`?"));
             let all = || format!("they are {}", Vec::from_iter(names()).join(", "));
             return Err(format!("`{word}` is not a kind of schema change; {}", suggestion.unwrap_or_else(all)));
         }
         let named = |tag: &str| word == "all" || word == tag || tag.split('.').any(|part| part == word);
-        events.extend(TAGS.iter().filter(|(tag, _)| named(tag)).map(|(_, event)| *event));
+        events.extend(CHANGE_KIND_NAMES.iter().filter(|(tag, _)| named(tag)).map(|(_, event)| *event));
     }
     Ok(events)
 }
@@ -135,20 +145,21 @@ fn events(list: &str) -> Result<Vec<Event>, String> {
 mod tests {
     use super::*;
 
-    fn admitted(mode: &str, lists: &[(&str, &str)]) -> String {
+    fn allowed_changes(mode: &str, lists: &[(&str, &str)]) -> String {
         let (mut pipeline, mut sink) = (Block::new("pipeline"), Block::new("sink"));
         pipeline.set("schema.change.behavior", mode);
         lists.iter().for_each(|(list, tags)| sink.set(format!("{list}.schema.changes"), *tags));
-        let behavior = Behavior::parse(&mut pipeline, &mut sink, false).unwrap();
-        Vec::from_iter(TAGS[..7].iter().filter(|(_, event)| behavior.admits(*event)).map(|(tag, _)| *tag)).join(" ")
+        let behavior = SchemaChangeBehavior::parse(&mut pipeline, &mut sink, false).unwrap();
+        Vec::from_iter(CHANGE_KIND_NAMES[..7].iter().filter(|(_, event)| behavior.allows(*event)).map(|(tag, _)| *tag))
+            .join(" ")
     }
 
     #[test]
     fn the_exclude_list_overrides_the_include_list_and_the_default_of_lenient() {
         let lists = [("include", "column"), ("exclude", "drop, alter")];
-        assert_eq!(admitted("evolve", &lists), "add.column create.table rename.column");
-        assert!(!admitted("lenient", &[]).contains("truncate.table"));
-        assert!(admitted("lenient", &[("exclude", "")]).contains("truncate.table"));
-        assert_eq!(admitted("ignore", &[]), "create.table");
+        assert_eq!(allowed_changes("evolve", &lists), "add.column create.table rename.column");
+        assert!(!allowed_changes("lenient", &[]).contains("truncate.table"));
+        assert!(allowed_changes("lenient", &[("exclude", "")]).contains("truncate.table"));
+        assert_eq!(allowed_changes("ignore", &[]), "create.table");
     }
 }

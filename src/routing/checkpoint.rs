@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::target::{Phase, RouteInput, Target};
+use super::target::{InputPhase, RouteInput, Target};
 use super::{Router, RoutingContext, Rules};
 use crate::changelog::{SavedState, TableId};
 use crate::connector::Sink;
-use crate::connector::masks::{TableMask, TableMasks, prune};
+use crate::connector::masks::{TableMask, TableMasks, prune_masks};
 use crate::error::Result;
 
 /// The router's part of a checkpoint record.
@@ -25,15 +25,15 @@ type TableMasksAsList = Vec<(TableId, Arc<TableMask>)>;
 
 impl Rules {
     /// Returns these rules with the masks of a checkpoint, and that checkpoint's targets.
-    pub(super) fn resumed(&self, state: Option<&SavedState>) -> Result<(Self, Vec<Target>)> {
-        let ((targets, mut masks), mut rules) = (read(state)?, self.clone());
-        prune(&mut masks);
+    pub(super) fn restore_from(&self, state: Option<&SavedState>) -> Result<(Self, Vec<Target>)> {
+        let ((targets, mut masks), mut rules) = (read_router_state(state)?, self.clone());
+        prune_masks(&mut masks);
         rules.update_masks(masks);
         Ok((rules, targets))
     }
 }
 
-pub(super) fn read(state: Option<&SavedState>) -> Result<(Vec<Target>, TableMasks)> {
+pub(super) fn read_router_state(state: Option<&SavedState>) -> Result<(Vec<Target>, TableMasks)> {
     Ok(match state.map(SavedState::read).transpose()? {
         None => Default::default(),
         Some(Stored::Unmasked(targets)) => (targets, TableMasks::new()),
@@ -45,15 +45,15 @@ impl Router {
     /// Restores the targets of a checkpoint, and returns the rules with its masks. Call this before the sink recovers,
     /// since the sink needs its tables' options for that.
     pub fn recover(&mut self, state: Option<&SavedState>, rules: &Rules, sink: &mut dyn Sink) -> Result<Rules> {
-        let (rules, targets) = rules.resumed(state)?;
+        let (rules, targets) = rules.restore_from(state)?;
         for target in targets {
             for input in target.inputs.iter() {
-                sink.ask_for_options(&target.id, rules.options(&input.source));
+                sink.set_table_options(&target.id, rules.table_options(&input.source));
                 self.graph.sources.entry(input.source.clone()).or_default().targets.push(target.id.clone());
             }
             self.graph.targets.insert(target.id.clone(), target);
         }
-        for id in rules.masks.keys().filter(|id| rules.withholds(id)) {
+        for id in rules.masks.keys().filter(|id| rules.is_withheld(id)) {
             self.graph.sources.entry(id.clone()).or_default();
         }
         Ok(rules)
@@ -66,17 +66,23 @@ impl Router {
         if let Some(refusal) = self.graph.targets.values_mut().find_map(|target| target.inputs.take_refusal()) {
             return Err(refusal);
         }
-        let is_stored = |target: &&Target| !target.is_plain() || !context.rules.options(&target.id).is_empty();
+        let is_stored =
+            |target: &&Target| !target.is_exact_mirror() || !context.rules.table_options(&target.id).is_empty();
         let targets = Vec::from_iter(self.graph.targets.values().filter(is_stored));
         match Vec::from_iter(context.rules.masks.clone()) {
-            masks if !masks.is_empty() => SavedState::of(&Stored::Masked { targets, masks }).map(Some),
-            _ => (!targets.is_empty()).then(|| SavedState::of(&Stored::Unmasked(targets))).transpose(),
+            masks if !masks.is_empty() => SavedState::from_value(&Stored::Masked { targets, masks }).map(Some),
+            _ => (!targets.is_empty()).then(|| SavedState::from_value(&Stored::Unmasked(targets))).transpose(),
         }
     }
 
     /// Skips the changes of all source tables that go to `target`, until their next copies start. Returns false if
     /// `target` is not one of the router's targets.
-    pub async fn pass_over(&mut self, target: &TableId, cause: &str, context: &mut RoutingContext<'_>) -> Result<bool> {
+    pub async fn skip_until_recopy(
+        &mut self,
+        target: &TableId,
+        cause: &str,
+        context: &mut RoutingContext<'_>,
+    ) -> Result<bool> {
         let Some(target) = self.graph.targets.get_mut(target) else { return Ok(false) };
         target.inputs.suspend_all(&target.id, cause, context).await?;
         Ok(true)
@@ -94,7 +100,7 @@ impl Router {
                 if let Some(reason) = sink_requests.get(&target.id).or(staged).or(marked) {
                     let need = sources.entry(input.source.clone()).or_default();
                     need.reason.clone_from(reason);
-                    need.is_passed_over |= input.phase == Phase::Suspended;
+                    need.skips_changes |= input.phase == InputPhase::Suspended;
                 }
             }
         }
@@ -111,13 +117,13 @@ impl Router {
 pub struct NeedsCopy {
     pub reason: String,
     /// Whether a target skips the table's changes until the new copy starts.
-    pub is_passed_over: bool,
+    pub skips_changes: bool,
 }
 
 /// The sink's tables that differ from their sources at a checkpoint with this `state`, because a source table is being
 /// copied or needs a copy.
 pub fn tables_behind_source(state: Option<&SavedState>) -> Result<BTreeSet<TableId>> {
-    let is_behind = |input: &RouteInput| input.phase != Phase::Live || input.needs_copy.is_some();
-    let (targets, _) = read(state)?;
+    let is_behind = |input: &RouteInput| input.phase != InputPhase::Live || input.needs_copy.is_some();
+    let (targets, _) = read_router_state(state)?;
     Ok(targets.into_iter().filter(|target| target.inputs.iter().any(is_behind)).map(|target| target.id).collect())
 }

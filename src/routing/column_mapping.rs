@@ -6,26 +6,27 @@ use arrow::array::{ArrayRef, AsArray, new_null_array};
 use arrow::compute::kernels::cmp::distinct;
 use arrow::datatypes::{TimestampMicrosecondType, TimestampMillisecondType};
 
-use super::program::{Program, position};
+use super::program::{TransformProgram, column_index};
 use crate::changelog::{
-    Absent, Alteration, ChangeBatch, Column, DataType, OldRows, Origin, RowKind, TableId, TableSchema, convert,
+    Alteration, ChangeBatch, Column, ColumnOrigin, DataType, OldRowCompleteness, RowKind, TableId, TableSchema,
+    UnchangedValue, convert,
 };
 use crate::error::Result;
 
 #[derive(Clone)]
 pub struct ColumnMapping {
-    pub program: Arc<Program>,
+    pub program: Arc<TransformProgram>,
     /// The program's schema, with the partition columns added to its key. A computed timestamp has millisecond
     /// precision here if the target's column does.
     pub schema: Arc<TableSchema>,
 }
 
 impl ColumnMapping {
-    pub fn new(program: &Arc<Program>, partition: &[String]) -> Result<Self> {
+    pub fn new(program: &Arc<TransformProgram>, partition: &[String]) -> Result<Self> {
         let mut schema = program.schema.clone();
         for name in partition.iter().filter(|_| !program.schema.key.is_empty()) {
-            let index = position(&schema.columns, name)
-                .map_err(|error| error.within(format!("cannot partition {}", program.id)))?;
+            let index = column_index(&schema.columns, name)
+                .map_err(|error| error.with_context(format!("cannot partition {}", program.id)))?;
             if !schema.key.contains(&index) {
                 Arc::make_mut(&mut schema).key.push(index);
             }
@@ -38,7 +39,7 @@ impl ColumnMapping {
     ///
     /// `before` is the input's previous program. If that program also gave only milliseconds, the source column has
     /// just gained precision, so the timestamp is not truncated.
-    pub fn keep_milliseconds_of(&mut self, target: &TableSchema, before: Option<&Program>) {
+    pub fn match_timestamp_precision(&mut self, target: &TableSchema, before: Option<&TransformProgram>) {
         for (index, column) in self.program.schema.columns.iter().enumerate() {
             let coarse = match column.data_type {
                 _ if self.program.outputs[index].expression().is_none() => continue,
@@ -57,7 +58,7 @@ impl ColumnMapping {
     }
 
     /// Gives the program's rows the types of [`ColumnMapping::schema`].
-    pub fn cut_to_milliseconds(&self, mut batch: ChangeBatch) -> ChangeBatch {
+    pub fn truncate_to_milliseconds(&self, mut batch: ChangeBatch) -> ChangeBatch {
         for (array, column) in batch.columns.iter_mut().zip(&self.schema.columns) {
             if let DataType::CoarseTimestamp { zoned } = column.data_type
                 && let Some(micros) = array.as_primitive_opt::<TimestampMicrosecondType>()
@@ -70,10 +71,10 @@ impl ColumnMapping {
     }
 
     /// Whether different source rows always have different keys in the target.
-    pub fn is_unique(&self) -> bool {
+    pub fn keeps_keys_unique(&self) -> bool {
         let (source, outputs) = (&self.program.source.key, &self.program.outputs);
         source.is_empty() == self.schema.key.is_empty()
-            && source.iter().all(|input| self.schema.key.iter().any(|index| outputs[*index].tells_apart(*input)))
+            && source.iter().all(|input| self.schema.key.iter().any(|index| outputs[*index].is_one_to_one_with(*input)))
     }
 
     /// The columns of the target's key that an update can change without changing the source's key.
@@ -91,18 +92,22 @@ impl ColumnMapping {
         }
         let lacks_old_row = |row: usize| match batch.kinds[row] {
             RowKind::Update => row == 0 || batch.kinds[row - 1] != RowKind::Before,
-            RowKind::Delete => batch.logged.old_rows == OldRows::Partial,
+            RowKind::Delete => batch.log_metadata.old_rows == OldRowCompleteness::Partial,
             RowKind::Insert | RowKind::Before => false,
         };
-        if (0..rows).any(lacks_old_row) || batch.absent.iter().any(|absent| changeable.contains(&absent.column)) {
-            return Err(self.program.lacks_old_row(&format!("the key ({})", self.schema.key_names().join(", "))));
+        if (0..rows).any(lacks_old_row)
+            || batch.unchanged_values.iter().any(|absent| changeable.contains(&absent.column))
+        {
+            return Err(self
+                .program
+                .missing_old_row_error(&format!("the key ({})", self.schema.key_names().join(", "))));
         }
         for column in changeable.iter().map(|index| &batch.columns[*index]).filter(|_| rows > 1) {
             for row in distinct(&column.slice(0, rows - 1), &column.slice(1, rows - 1))?.values().set_indices() {
                 if batch.kinds[row] == RowKind::Before {
                     (batch.kinds[row], batch.kinds[row + 1]) = (RowKind::Delete, RowKind::Insert);
                     batch
-                        .absent
+                        .unchanged_values
                         .iter_mut()
                         .filter(|absent| absent.row == row + 1)
                         .for_each(|absent| absent.old_key_row = row);
@@ -125,52 +130,55 @@ impl ColumnMapping {
     }
 
     /// Converts a batch to the target's columns. Any columns that the batch has after the outputs are dropped.
-    pub fn conform(&self, mut batch: ChangeBatch, id: &TableId, target: &TableSchema) -> Result<ChangeBatch> {
+    pub fn convert_to_target(&self, mut batch: ChangeBatch, id: &TableId, target: &TableSchema) -> Result<ChangeBatch> {
         if self.schema.columns == target.columns {
             batch.columns.truncate(target.columns.len());
             return Ok(batch);
         }
         let outputs = Vec::from_iter((0..target.columns.len()).map(|column| self.output_for(target, column)));
         let fill = |(output, column): (&Option<usize>, &Column)| -> Result<ArrayRef> {
-            let Some(output) = *output else { return Ok(new_null_array(&column.data_type.arrow(), batch.rows())) };
+            let Some(output) = *output else { return Ok(new_null_array(&column.data_type.to_arrow(), batch.rows())) };
             convert(&batch.columns[output], &self.schema.columns[output].data_type, &column.data_type).map_err(
                 |error| {
                     error
-                        .within(format!("cannot write {} to {id}.{}", self.program.id, column.name))
+                        .with_context(format!("cannot write {} to {id}.{}", self.program.id, column.name))
                         .help("let `schema.change.behavior` and the sink's lists follow changes of type")
                 },
             )
         };
         batch.columns = outputs.iter().zip(&target.columns).map(fill).collect::<Result<_>>()?;
-        let moved = |absent: &Absent| {
-            Some(Absent { column: outputs.iter().position(|output| *output == Some(absent.column))?, ..*absent })
+        let moved = |absent: &UnchangedValue| {
+            Some(UnchangedValue {
+                column: outputs.iter().position(|output| *output == Some(absent.column))?,
+                ..*absent
+            })
         };
-        batch.absent = batch.absent.iter().filter_map(moved).collect();
+        batch.unchanged_values = batch.unchanged_values.iter().filter_map(moved).collect();
         Ok(batch)
     }
 
     /// The positions, within the source's key, of the columns that no output represents one-to-one.
-    fn hidden_key(&self) -> impl Iterator<Item = usize> {
-        let is_hidden = |input: usize| !self.program.outputs.iter().any(|output| output.tells_apart(input));
+    fn unprojected_key_positions(&self) -> impl Iterator<Item = usize> {
+        let is_hidden = |input: usize| !self.program.outputs.iter().any(|output| output.is_one_to_one_with(input));
         self.program.source.key.iter().enumerate().filter(move |(_, input)| is_hidden(**input)).map(|(nth, _)| nth)
     }
 
     /// The schema of a staged copy. Its columns are the outputs, which may be masked, and its key is the source's key.
     /// `origins` has the origin of each output.
-    pub fn staged(&self, mut origins: Vec<Origin>, combines: bool) -> Alteration {
-        let Program { source, outputs, .. } = &*self.program;
+    pub fn staged_alteration(&self, mut origins: Vec<ColumnOrigin>, combines: bool) -> Alteration {
+        let TransformProgram { source, outputs, .. } = &*self.program;
         let mut schema = TableSchema { columns: self.schema.columns.clone(), key: Vec::new() };
-        schema
-            .key
-            .extend(source.key.iter().filter_map(|input| outputs.iter().position(|output| output.tells_apart(*input))));
-        for nth in self.hidden_key() {
+        schema.key.extend(
+            source.key.iter().filter_map(|input| outputs.iter().position(|output| output.is_one_to_one_with(*input))),
+        );
+        for nth in self.unprojected_key_positions() {
             let name = format!("source key {nth}");
             schema.key.push(schema.columns.len());
             let digest = self.program.staged_key[nth].expression().map(|digest| digest.data_type());
             schema
                 .columns
                 .push(Column::new(&name, digest.unwrap_or(&source.columns[source.key[nth]].data_type).clone()));
-            origins.push(Origin::Column(name));
+            origins.push(ColumnOrigin::Column(name));
         }
         if source.key.is_empty() && !combines {
             schema.key = self.schema.key.clone();
@@ -180,8 +188,8 @@ impl ColumnMapping {
 
     /// Adds the key columns that a staged copy has besides the outputs. `scope` has the same rows before the
     /// projection.
-    pub fn to_stage(&self, mut batch: ChangeBatch, scope: &[ArrayRef]) -> Result<ChangeBatch> {
-        for nth in self.hidden_key() {
+    pub fn add_staged_key_columns(&self, mut batch: ChangeBatch, scope: &[ArrayRef]) -> Result<ChangeBatch> {
+        for nth in self.unprojected_key_positions() {
             batch.columns.push(self.program.staged_key[nth].evaluate(scope, batch.rows(), 0)?);
         }
         Ok(batch)

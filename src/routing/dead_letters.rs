@@ -4,31 +4,31 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 
-use super::program::Program;
+use super::program::TransformProgram;
 use crate::changelog::{
-    BatchBuilder, Change, Column, DEAD_LETTERS, DataType, Datum, RowKind, TableId, TableSchema, write_json,
+    BatchBuilder, Change, Column, DEAD_LETTER_DATABASE, DataType, Datum, RowKind, TableId, TableSchema, write_json,
 };
-use crate::connector::{Gauges, Sink};
+use crate::connector::{Sink, SourceMetrics};
 use crate::environment::Millis;
 use crate::error::Result;
 
 pub struct DeadLetters {
     id: TableId,
-    gauges: Arc<Gauges>,
+    gauges: Arc<SourceMetrics>,
     /// `None` until the table's schema has been sent to the sink in this run.
     schema: Option<Arc<TableSchema>>,
 }
 
 impl DeadLetters {
-    pub fn new(pipeline: &str, gauges: Arc<Gauges>) -> Self {
-        Self { id: TableId::new(DEAD_LETTERS, format!("{pipeline}_checks")), gauges, schema: None }
+    pub fn new(pipeline: &str, gauges: Arc<SourceMetrics>) -> Self {
+        Self { id: TableId::new(DEAD_LETTER_DATABASE, format!("{pipeline}_checks")), gauges, schema: None }
     }
 
     /// Writes the rows that have failed one check. The rows hold the program's outputs, so a hidden column stays
     /// hidden.
     pub async fn write(
         &mut self,
-        program: &Program,
+        program: &TransformProgram,
         (check, rows): &(String, Vec<ArrayRef>),
         now: Millis,
         sink: &mut dyn Sink,
@@ -50,7 +50,7 @@ impl DeadLetters {
             let mut json = String::new();
             write_json(
                 &mut json,
-                &Datum::List(rows.iter().map(|column| Datum::with_elements(column, row)).collect()),
+                &Datum::List(rows.iter().map(|column| Datum::at_nested(column, row)).collect()),
                 &row_type,
             );
             let values = [

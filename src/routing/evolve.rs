@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::behavior::{Behavior, Event, Mode};
-use crate::changelog::{Alteration, Column, Datum, Origin, TableId, TableSchema, is_unfit, merged_column};
+use super::behavior::{SchemaChangeBehavior, SchemaChangeKind, SchemaChangeMode};
+use crate::changelog::{Alteration, Column, ColumnOrigin, Datum, TableId, TableSchema, is_unfit_column, merged_column};
 use crate::error::{Error, Result};
 
 /// A change of the columns that one input sends to a target.
@@ -17,47 +17,55 @@ pub struct InputChange<'a> {
     pub is_shared: bool,
 }
 
-pub struct Evolved {
+pub struct EvolvedSchema {
     pub alteration: Alteration,
     /// Set if the input's rows in the target are no longer correct, so that the input needs a new copy.
     pub recopy_reason: Option<String>,
 }
 
-pub fn evolve(id: &TableId, target: &TableSchema, change: &InputChange, behavior: &Behavior) -> Result<Evolved> {
+pub fn evolve(
+    id: &TableId,
+    target: &TableSchema,
+    change: &InputChange,
+    behavior: &SchemaChangeBehavior,
+) -> Result<EvolvedSchema> {
     if !change.is_shared && behavior.mirrors_columns() && change.old == Some(target) {
-        return Ok(Evolved { alteration: change.new.clone(), recopy_reason: None });
+        return Ok(EvolvedSchema { alteration: change.new.clone(), recopy_reason: None });
     }
-    let kept = |column: &Column| (column.clone(), Origin::Column(column.name.clone()));
-    let mut draft = Draft { change, behavior, columns: target.columns.iter().map(kept).collect() };
+    let kept = |column: &Column| (column.clone(), ColumnOrigin::Column(column.name.clone()));
+    let mut draft = SchemaDraft { change, behavior, columns: target.columns.iter().map(kept).collect() };
     draft.drop_and_rename()?;
     for (column, origin) in change.new.schema.columns.iter().zip(&change.new.origins) {
         match draft.position(&column.name) {
-            Some(index) if !target.key_names().contains(&column.name) && draft.is_reused(column, origin) => {
+            Some(index) if !target.key_names().contains(&column.name) && draft.reuses_kept_name(column, origin) => {
                 draft.columns[index] = (column.clone(), origin.clone());
             }
-            Some(index) => draft.retype(index, column, origin)?,
-            None => draft.add(column, origin)?,
+            Some(index) => draft.alter_column_type(index, column, origin)?,
+            None => draft.add_column(column, origin)?,
         }
     }
-    if draft.may_remove() && behavior.mode == Mode::Evolve {
+    if draft.may_remove_columns() && behavior.mode == SchemaChangeMode::Evolve {
         let new = &change.new.schema.columns;
         draft
             .columns
             .sort_by_key(|(column, _)| new.iter().position(|other| other.name == column.name).unwrap_or(new.len()));
     }
-    let (key, recopy_reason) = (draft.key(id, target)?, draft.recopy_reason(id));
+    let (key, recopy_reason) = (draft.evolved_key(id, target)?, draft.recopy_reason(id));
     let (columns, origins) = draft.columns.into_iter().unzip();
-    Ok(Evolved { alteration: Alteration { schema: Arc::new(TableSchema { columns, key }), origins }, recopy_reason })
+    Ok(EvolvedSchema {
+        alteration: Alteration { schema: Arc::new(TableSchema { columns, key }), origins },
+        recopy_reason,
+    })
 }
 
-struct Draft<'a> {
+struct SchemaDraft<'a> {
     change: &'a InputChange<'a>,
-    behavior: &'a Behavior,
+    behavior: &'a SchemaChangeBehavior,
     /// The target's new columns so far, each with its origin among the target's old ones.
-    columns: Vec<(Column, Origin)>,
+    columns: Vec<(Column, ColumnOrigin)>,
 }
 
-impl Draft<'_> {
+impl SchemaDraft<'_> {
     fn position(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|(column, _)| column.name == name)
     }
@@ -66,33 +74,36 @@ impl Draft<'_> {
         self.columns.iter().position(|(_, origin)| origin.column() == Some(name))
     }
 
-    fn may_remove(&self) -> bool {
-        !self.change.is_shared && !matches!(self.behavior.mode, Mode::Lenient | Mode::Preserve)
+    fn may_remove_columns(&self) -> bool {
+        !self.change.is_shared && !matches!(self.behavior.mode, SchemaChangeMode::Lenient | SchemaChangeMode::Preserve)
     }
 
     /// Whether the target's existing rows should be filled with the values that `origin` refers to.
-    fn is_filled_from(&self, origin: &Origin) -> bool {
+    fn should_backfill_from(&self, origin: &ColumnOrigin) -> bool {
         let exists = origin.column().is_none_or(|name| self.position(name).is_some());
-        self.behavior.mode == Mode::Preserve && !self.change.is_shared && exists
+        self.behavior.mode == SchemaChangeMode::Preserve && !self.change.is_shared && exists
     }
 
     /// Whether `new` reuses the name of a dropped or renamed column that the target has kept. The kept column's values
     /// must not appear in the new column.
-    fn is_reused(&self, new: &Column, origin: &Origin) -> bool {
-        origin.column() != Some(&new.name) && self.is_filled_from(origin)
+    fn reuses_kept_name(&self, new: &Column, origin: &ColumnOrigin) -> bool {
+        origin.column() != Some(&new.name) && self.should_backfill_from(origin)
     }
 
-    fn follows(&self, event: Event, what: String) -> Result<bool> {
-        self.behavior.follows(event, format!("{} {what}", self.change.source))
+    fn should_apply(&self, event: SchemaChangeKind, what: String) -> Result<bool> {
+        self.behavior.should_apply(event, format!("{} {what}", self.change.source))
     }
 
     fn drop_and_rename(&mut self) -> Result<()> {
         let (Some(old), new) = (self.change.old, self.change.new) else { return Ok(()) };
         for lost in old.columns.iter().filter(|column| new.origins.iter().all(|to| to.column() != Some(&column.name))) {
             let name = &lost.name;
-            let is_removed = match is_unfit(lost) {
+            let is_removed = match is_unfit_column(lost) {
                 true => !self.change.is_shared,
-                false => self.follows(Event::DropColumn, format!("has lost the column `{name}`"))? && self.may_remove(),
+                false => {
+                    self.should_apply(SchemaChangeKind::DropColumn, format!("has lost the column `{name}`"))?
+                        && self.may_remove_columns()
+                }
             };
             if is_removed {
                 self.columns.retain(|(column, _)| column.name != *name);
@@ -101,8 +112,8 @@ impl Draft<'_> {
         let mut renamed = self.columns.clone();
         for (Column { name, .. }, origin) in new.schema.columns.iter().zip(&new.origins) {
             if let Some(from) = origin.column().filter(|from| from != name)
-                && self.follows(Event::RenameColumn, format!("has renamed `{from}` to `{name}`"))?
-                && let Some(index) = self.position_of_old(from).filter(|_| self.may_remove())
+                && self.should_apply(SchemaChangeKind::RenameColumn, format!("has renamed `{from}` to `{name}`"))?
+                && let Some(index) = self.position_of_old(from).filter(|_| self.may_remove_columns())
             {
                 renamed[index].0.name = name.clone();
             }
@@ -116,7 +127,7 @@ impl Draft<'_> {
         Ok(())
     }
 
-    fn retype(&mut self, index: usize, new: &Column, origin: &Origin) -> Result<()> {
+    fn alter_column_type(&mut self, index: usize, new: &Column, origin: &ColumnOrigin) -> Result<()> {
         let (current, current_origin) = &self.columns[index];
         let before = origin.column().and_then(|name| self.change.old?.column(name));
         let same_type = |one: &Column, other: &Column| (&one.data_type, one.size) == (&other.data_type, other.size);
@@ -128,7 +139,8 @@ impl Draft<'_> {
             && before.is_some_and(|before| same_type(before, current));
         let wanted = if has_only_this_input { new.clone() } else { merged_column(current, new) };
         if !same_type(&wanted, current)
-            && self.follows(Event::AlterType, format!("has `{}` as {}", new.name, new.declared_type()))?
+            && self
+                .should_apply(SchemaChangeKind::AlterType, format!("has `{}` as {}", new.name, new.declared_type()))?
         {
             self.columns[index].0 = wanted;
             if has_only_this_input {
@@ -138,17 +150,17 @@ impl Draft<'_> {
         Ok(())
     }
 
-    fn add(&mut self, new: &Column, origin: &Origin) -> Result<()> {
+    fn add_column(&mut self, new: &Column, origin: &ColumnOrigin) -> Result<()> {
         let follows = match origin.column().filter(|from| self.change.old.is_some_and(|old| old.column(from).is_some()))
         {
-            _ if is_unfit(new) => true,
-            Some(from) => from != new.name && self.behavior.admits(Event::RenameColumn),
-            None => self.follows(Event::AddColumn, format!("has the new column `{}`", new.name))?,
+            _ if is_unfit_column(new) => true,
+            Some(from) => from != new.name && self.behavior.allows(SchemaChangeKind::RenameColumn),
+            None => self.should_apply(SchemaChangeKind::AddColumn, format!("has the new column `{}`", new.name))?,
         };
         let origin = match origin {
-            Origin::Value(_) if !self.change.is_shared => origin.clone(),
-            Origin::Column(_) if self.is_filled_from(origin) => origin.clone(),
-            _ => Origin::Value(Datum::Null),
+            ColumnOrigin::Value(_) if !self.change.is_shared => origin.clone(),
+            ColumnOrigin::Column(_) if self.should_backfill_from(origin) => origin.clone(),
+            _ => ColumnOrigin::Value(Datum::Null),
         };
         self.columns.extend(follows.then(|| (new.clone(), origin)));
         Ok(())
@@ -157,12 +169,16 @@ impl Draft<'_> {
     /// Returns a reason if the change fills existing rows of a shared target. Only a new copy can fill the rows of one
     /// input without touching those of the others.
     fn recopy_reason(&self, id: &TableId) -> Option<String> {
-        let fills_new_names = matches!(self.behavior.mode, Mode::Evolve | Mode::Preserve);
-        let reason = |(column, origin): (&Column, &Origin)| {
+        let fills_new_names = matches!(self.behavior.mode, SchemaChangeMode::Evolve | SchemaChangeMode::Preserve);
+        let reason = |(column, origin): (&Column, &ColumnOrigin)| {
             let name = self.position(&column.name).map(|_| &column.name)?;
             match origin {
-                Origin::Value(value) if *value != Datum::Null => Some(format!("its new column `{name}` has a default")),
-                Origin::Column(from) if from != name && fills_new_names => Some(format!("`{from}` is `{name}` now")),
+                ColumnOrigin::Value(value) if *value != Datum::Null => {
+                    Some(format!("its new column `{name}` has a default"))
+                }
+                ColumnOrigin::Column(from) if from != name && fills_new_names => {
+                    Some(format!("`{from}` is `{name}` now"))
+                }
                 _ => None,
             }
         };
@@ -171,7 +187,7 @@ impl Draft<'_> {
         Some(format!("{cause}, and {id} has other rows too"))
     }
 
-    fn key(&self, id: &TableId, target: &TableSchema) -> Result<Vec<usize>> {
+    fn evolved_key(&self, id: &TableId, target: &TableSchema) -> Result<Vec<usize>> {
         let (InputChange { source, old, new, is_shared }, target_key) = (self.change, target.key_names());
         let (names, origins) =
             (new.schema.key_names(), new.schema.key.iter().map(|index| new.origins[*index].column()));
@@ -204,15 +220,16 @@ mod tests {
     fn evolved(mode: &str, is_shared: bool) -> Result<String> {
         let mut pipeline = Block::new("pipeline");
         pipeline.set("schema.change.behavior", mode);
-        let behavior = Behavior::parse(&mut pipeline, &mut Block::new("sink"), false)?;
+        let behavior = SchemaChangeBehavior::parse(&mut pipeline, &mut Block::new("sink"), false)?;
         let (id, old) = (TableId::new("d", "t"), schema("id INT, gone INT, was INT, n INT"));
-        let from = |name: &str| Origin::Column(name.into());
+        let from = |name: &str| ColumnOrigin::Column(name.into());
         let new = Alteration {
             schema: Arc::new(schema("uid INT, added DATE, is INT, n BIGINT")),
-            origins: vec![from("id"), Origin::Value(Datum::Integer(1)), from("was"), from("n")],
+            origins: vec![from("id"), ColumnOrigin::Value(Datum::Integer(1)), from("was"), from("n")],
         };
         let change = InputChange { source: &id, old: Some(&old), new: &new, is_shared };
-        let Evolved { alteration: Alteration { schema, .. }, recopy_reason } = evolve(&id, &old, &change, &behavior)?;
+        let EvolvedSchema { alteration: Alteration { schema, .. }, recopy_reason } =
+            evolve(&id, &old, &change, &behavior)?;
         let columns =
             Vec::from_iter(schema.columns.iter().map(|column| format!("{} {}", column.name, column.data_type)));
         Ok(format!("{}; {}{}", columns.join(", "), schema.key_names()[0], recopy_reason.map_or("", |_| "; recopy")))

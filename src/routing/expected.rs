@@ -8,29 +8,33 @@ use arrow::array::ArrayRef;
 
 use super::Rules;
 use super::column_mapping::ColumnMapping;
-use super::fingerprint::{edited, fingerprint};
-use super::program::Program;
-use super::target::{Phase, Target};
+use super::fingerprint::{edited_keys, fingerprint};
+use super::program::TransformProgram;
+use super::target::{InputPhase, Target};
 use crate::changelog::{ChangeBatch, SavedState, TableId, TableSchema};
 use crate::connector::Inspection;
 use crate::error::{Error, Result};
 
-/// What one table of the sink should hold. The methods identify a source table by its index in [`Self::sources`].
-pub struct Expected {
+/// What one table of the sink should hold. The methods identify a source table by its index in [`Self::fill_sources`].
+pub struct ExpectedTable {
     pub id: TableId,
     pub schema: Arc<TableSchema>,
     /// Whether the table is meant to keep rows that its sources no longer have.
-    pub keeps_rows: bool,
+    pub keeps_deleted_rows: bool,
     lost_columns: BTreeSet<String>,
     mappings: Vec<ColumnMapping>,
 }
 
 /// Returns what each of the pipeline's tables should hold, and applies the masks to `inspection`. `stored` is the
 /// router's part of the checkpoint that `inspection` is from. Fails unless that checkpoint was made by these rules.
-pub fn expectations(rules: &Rules, stored: Option<&SavedState>, inspection: &mut Inspection) -> Result<Vec<Expected>> {
-    let (mut rules, mut targets) = rules.resumed(stored)?;
-    let masks = rules.open_masks();
-    inspection.mask(&masks)?;
+pub fn expected_tables(
+    rules: &Rules,
+    stored: Option<&SavedState>,
+    inspection: &mut Inspection,
+) -> Result<Vec<ExpectedTable>> {
+    let (mut rules, mut targets) = rules.restore_from(stored)?;
+    let masks = rules.masks_for_source();
+    inspection.apply_masks(&masks)?;
     rules.update_masks(masks.take_changes());
     let sources = inspection.tables.iter().map(|(id, table)| (id.clone(), table.schema.clone()));
     let (rules, sources) = (&rules, &BTreeMap::from_iter(sources));
@@ -40,30 +44,35 @@ pub fn expectations(rules: &Rules, stored: Option<&SavedState>, inspection: &mut
         let wanted = rules.targets(id);
         let is_plain = wanted.contains(id) && !is_stored(id);
         if let Some(to) = wanted.iter().find(|to| *to != id && !is_stored(to)) {
-            return Err(other_rules(format!("the pipeline does not send {id} to {to}")));
+            return Err(rules_mismatch_error(format!("the pipeline does not send {id} to {to}")));
         } else if let Some(other) =
             targets.iter().find(|target| target.inputs.position(id).is_some() && !wanted.contains(&target.id))
         {
-            return Err(other_rules(format!("the pipeline sends {id} to {}", other.id)));
+            return Err(rules_mismatch_error(format!("the pipeline sends {id} to {}", other.id)));
         } else if is_plain {
             let mut target = Target::with_schema(id, schema.clone());
             target.inputs.add_live(id);
             targets.push(target);
         }
     }
-    targets.retain(|target| target.keeps_rows || !target.inputs.is_empty());
+    targets.retain(|target| target.keeps_deleted_rows || !target.inputs.is_empty());
     targets.retain(|target| target.inputs.iter().all(|input| sources.contains_key(&input.source)));
     targets.sort_by(|a, b| a.id.cmp(&b.id));
-    targets.iter().map(|target| expect(target, rules, sources)).collect()
+    targets.iter().map(|target| expected_table(target, rules, sources)).collect()
 }
 
-fn expect(target: &Target, rules: &Rules, sources: &BTreeMap<TableId, Arc<TableSchema>>) -> Result<Expected> {
+fn expected_table(
+    target: &Target,
+    rules: &Rules,
+    sources: &BTreeMap<TableId, Arc<TableSchema>>,
+) -> Result<ExpectedTable> {
     let mut mappings = Vec::new();
     for (input, schema) in target.inputs.iter().filter_map(|input| Some((input, sources.get(&input.source)?))) {
-        let mapping = target.mapping_for(&Arc::new(Program::bind(rules, &input.source, schema.clone())?), rules)?;
-        let parts = edited(&input.rules, &fingerprint(&mapping, &target.columns.schema, rules));
-        if !parts.is_empty() && input.phase != Phase::Suspended {
-            return Err(other_rules(format!(
+        let mapping =
+            target.mapping_for(&Arc::new(TransformProgram::bind(rules, &input.source, schema.clone())?), rules)?;
+        let parts = edited_keys(&input.rules, &fingerprint(&mapping, &target.columns.schema, rules));
+        if !parts.is_empty() && input.phase != InputPhase::Suspended {
+            return Err(rules_mismatch_error(format!(
                 "the rows of {} were written with another {}",
                 target.id,
                 parts.join(" and ")
@@ -71,21 +80,21 @@ fn expect(target: &Target, rules: &Rules, sources: &BTreeMap<TableId, Arc<TableS
         }
         mappings.push(mapping);
     }
-    let keeps_rows = target.keeps_rows || mappings.iter().any(|mapping| mapping.program.soft_deletes);
-    Ok(Expected {
+    let keeps_deleted_rows = target.keeps_deleted_rows || mappings.iter().any(|mapping| mapping.program.soft_deletes);
+    Ok(ExpectedTable {
         id: target.id.clone(),
         schema: target.columns.schema.clone(),
-        keeps_rows,
-        lost_columns: target.columns.lost.clone(),
+        keeps_deleted_rows,
+        lost_columns: target.columns.lost_columns.clone(),
         mappings,
     })
 }
 
-fn other_rules(cause: String) -> Error {
+fn rules_mismatch_error(cause: String) -> Error {
     Error::usage(cause).help("name the pipeline file that it runs from, or give the flags that it runs with")
 }
 
-impl Expected {
+impl ExpectedTable {
     /// The table's source tables. The list is empty if all of them were dropped and the table keeps their rows.
     pub fn sources(&self) -> impl Iterator<Item = &TableId> {
         self.mappings.iter().map(|mapping| &mapping.program.id)
@@ -93,21 +102,21 @@ impl Expected {
 
     /// Whether the same source rows give the same rows here at any time.
     pub fn has_repeatable_rows(&self) -> bool {
-        let varies = |program: &Program| {
+        let varies = |program: &TransformProgram| {
             program.filters().any(|filter| {
-                filter.is_volatile || filter.inputs.iter().any(|input| program.scope.describes_change(*input))
+                filter.is_volatile || filter.inputs.iter().any(|input| program.scope.is_change_metadata(*input))
             })
         };
         !self.mappings.iter().any(|mapping| varies(&mapping.program))
     }
 
-    pub fn fills(&self, source: usize, column: usize) -> bool {
+    pub fn source_fills_column(&self, source: usize, column: usize) -> bool {
         self.mappings[source].output_for(&self.schema, column).is_some()
     }
 
     /// Whether the column may hold old values that the source no longer has.
-    pub fn keeps_values(&self, column: usize) -> bool {
-        let filling = (0..self.mappings.len()).filter(|source| self.fills(*source, column)).count();
+    pub fn may_keep_old_values(&self, column: usize) -> bool {
+        let filling = (0..self.mappings.len()).filter(|source| self.source_fills_column(*source, column)).count();
         filling == 0 || (filling < self.mappings.len() && self.lost_columns.contains(&self.schema.columns[column].name))
     }
 
@@ -122,9 +131,9 @@ impl Expected {
     }
 
     /// Transforms rows of a source table into the table's columns.
-    pub fn make(&self, source: usize, batch: ChangeBatch, now_millis: i64) -> Result<Vec<ArrayRef>> {
+    pub fn transform_rows(&self, source: usize, batch: ChangeBatch, now_millis: i64) -> Result<Vec<ArrayRef>> {
         let mapping = &self.mappings[source];
-        let transformed = mapping.cut_to_milliseconds(mapping.program.run(batch, now_millis)?.batch);
-        Ok(mapping.conform(transformed, &self.id, &self.schema)?.columns)
+        let transformed = mapping.truncate_to_milliseconds(mapping.program.run(batch, now_millis)?.batch);
+        Ok(mapping.convert_to_target(transformed, &self.id, &self.schema)?.columns)
     }
 }

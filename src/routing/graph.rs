@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::lineage::Lineage;
-use super::program::Program;
+use super::program::TransformProgram;
 use super::target::Target;
 use super::{RoutingContext, Rules};
 use crate::changelog::{Alteration, TableId};
@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 #[derive(Default)]
 pub struct SourceTable {
     /// `None` while the current rules cannot be bound to the columns that the table was resumed with.
-    pub program: Option<Arc<Program>>,
+    pub program: Option<Arc<TransformProgram>>,
     pub targets: Vec<TableId>,
 }
 
@@ -25,7 +25,7 @@ pub struct RouteGraph {
 }
 
 impl RouteGraph {
-    pub fn program(&self, source: &TableId) -> Option<&Arc<Program>> {
+    pub fn program(&self, source: &TableId) -> Option<&Arc<TransformProgram>> {
         self.sources.get(source)?.program.as_ref()
     }
 
@@ -38,7 +38,7 @@ impl RouteGraph {
     }
 
     /// The target `id`, and the index of `source` among its inputs.
-    pub fn route(&mut self, source: &TableId, id: &TableId) -> Result<(&mut Target, usize)> {
+    pub fn target_and_input(&mut self, source: &TableId, id: &TableId) -> Result<(&mut Target, usize)> {
         let target = self.target(id)?;
         let index = target.inputs.position(source);
         Ok((target, index.ok_or_else(|| Error::internal(format!("{source} does not feed {id}")))?))
@@ -46,13 +46,18 @@ impl RouteGraph {
 
     /// Binds a program to a source table's new columns and stores it. Returns the program, and how its outputs relate
     /// to the outputs of the previous program.
-    pub fn bind(&mut self, source: &TableId, alteration: Alteration, rules: &Rules) -> Result<(Arc<Program>, Lineage)> {
-        let program = Arc::new(Program::bind(rules, source, alteration.schema)?);
+    pub fn bind(
+        &mut self,
+        source: &TableId,
+        alteration: Alteration,
+        rules: &Rules,
+    ) -> Result<(Arc<TransformProgram>, Lineage)> {
+        let program = Arc::new(TransformProgram::bind(rules, source, alteration.schema)?);
         let unbound = || SourceTable { program: None, targets: rules.targets(source) };
         let lineage = match self.sources.entry(source.clone()).or_insert_with(unbound).program.replace(program.clone())
         {
             Some(old) => Lineage::trace(&old, &program, &alteration.origins),
-            None => Lineage::unchanged(&program),
+            None => Lineage::initial(&program),
         };
         Ok((program, lineage))
     }
@@ -61,14 +66,14 @@ impl RouteGraph {
     pub async fn open_target(
         &mut self,
         id: &TableId,
-        program: &Arc<Program>,
+        program: &Arc<TransformProgram>,
         is_copied: bool,
         context: &mut RoutingContext<'_>,
     ) -> Result<&mut Target> {
         if self.targets.get(id).is_none_or(|target| is_copied || target.inputs.position(&program.id).is_none()) {
-            let known = context.sink.inspect(id, context.rules.options(&program.id)).await?;
+            let known = context.sink.inspect(id, context.rules.table_options(&program.id)).await?;
             match self.targets.get_mut(id) {
-                Some(target) => target.combines = known.combines,
+                Some(target) => target.combines_rows = known.combines_rows,
                 None => drop(self.targets.insert(id.clone(), Target::open(id, program, known, is_copied, context)?)),
             }
         }
@@ -80,19 +85,19 @@ impl RouteGraph {
         &mut self,
         source: &TableId,
         to: &TableId,
-        program: Option<&Arc<Program>>,
+        program: Option<&Arc<TransformProgram>>,
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
         if let Some(program) = program.filter(|_| !context.rules.can_copy_again) {
             tracing::warn!("{source} goes to {to} from now on, without its earlier messages");
             let target = self.open_target(to, program, false, context).await?;
-            return target.start_without_copy(program, &Lineage::unchanged(program), context).await;
+            return target.start_without_copy(program, &Lineage::initial(program), context).await;
         }
         let target = match program {
             Some(program) => self.open_target(to, program, true, context).await?,
             None => self.targets.entry(to.clone()).or_insert_with(|| Target::new(to)),
         };
-        let index = target.inputs.join(source);
+        let index = target.inputs.find_or_add(source);
         target.inputs[index].suspend(to, &format!("it goes to {to} now"), context).await
     }
 
@@ -104,7 +109,7 @@ impl RouteGraph {
         is_dropped: bool,
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
-        let (target, index) = self.route(source, id)?;
+        let (target, index) = self.target_and_input(source, id)?;
         if target.remove_input(index, is_dropped, context).await? {
             self.targets.remove(id);
         }

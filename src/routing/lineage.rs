@@ -1,11 +1,11 @@
 //! What a change of the source's columns means for the rows that a transform has already made.
 
-use super::program::{Output, Program};
-use crate::changelog::{Column, DataType, Datum, Origin, TableSchema};
+use super::program::{Output, TransformProgram};
+use crate::changelog::{Column, ColumnOrigin, DataType, Datum, TableSchema};
 
 pub struct Lineage {
     /// For each output of the new program, where its value comes from in the rows that were already written.
-    pub origins: Vec<Origin>,
+    pub origins: Vec<ColumnOrigin>,
     /// Set if the rows that were already written differ from what the new program would produce. The table then needs a
     /// new copy.
     pub recopy_reason: Option<String>,
@@ -13,25 +13,25 @@ pub struct Lineage {
 
 impl Lineage {
     /// The lineage of a table's first program, which has no old rows to account for.
-    pub fn unchanged(program: &Program) -> Self {
-        Self { origins: Origin::by_name(&program.schema, |_| true), recopy_reason: None }
+    pub fn initial(program: &TransformProgram) -> Self {
+        Self { origins: ColumnOrigin::by_name(&program.schema, |_| true), recopy_reason: None }
     }
 
     /// Relates the outputs of `new` to the outputs of `old`. `origins` relates the source columns of the two programs
     /// in the same way.
-    pub fn trace(old: &Program, new: &Program, origins: &[Origin]) -> Self {
+    pub fn trace(old: &TransformProgram, new: &TransformProgram, origins: &[ColumnOrigin]) -> Self {
         let old_outputs = OldOutputs { source: &old.source, outputs: &old.outputs, columns: &old.schema.columns };
         let old_index = |column: &Column| old.scope.columns.iter().position(|before| before.name == column.name);
         let is_unchanged = |&input: &usize| {
             let column = &new.scope.columns[input];
             match (origins.get(input), old_index(column)) {
                 (None, _) => true,
-                (Some(Origin::Column(name)), Some(before)) => {
-                    *name == column.name && computes_alike(&old.scope.columns[before].data_type, &column.data_type)
+                (Some(ColumnOrigin::Column(name)), Some(before)) => {
+                    *name == column.name && gives_same_results(&old.scope.columns[before].data_type, &column.data_type)
                 }
                 // The rules referred to the column before any row had it, or the column has held only NULLs so far.
-                (Some(Origin::Value(Datum::Null)), Some(before)) => {
-                    before >= old.scope.width || !new.source_has_catalog
+                (Some(ColumnOrigin::Value(Datum::Null)), Some(before)) => {
+                    before >= old.scope.source_column_count || !new.source_has_catalog
                 }
                 _ => false,
             }
@@ -40,24 +40,24 @@ impl Lineage {
             new.filters().find(|condition| !condition.inputs.iter().all(is_unchanged)).map(|_| "its filter".to_owned());
         let mut origin = |(output, column): (&Output, &Column)| {
             let known = match (output, output.inputs().first().and_then(|input| origins.get(*input))) {
-                (Output::Passed(_), Some(Origin::Column(name))) => {
-                    old_outputs.passed_as(name, &column.name).map(Origin::Column)
+                (Output::Passthrough(_), Some(ColumnOrigin::Column(name))) => {
+                    old_outputs.passthrough_name(name, &column.name).map(ColumnOrigin::Column)
                 }
-                (Output::Passed(_), Some(Origin::Numbers(name, spelling))) => {
-                    old_outputs.passed_as(name, &column.name).map(|name| Origin::Numbers(name, *spelling))
+                (Output::Passthrough(_), Some(ColumnOrigin::Numbers(name, spelling))) => {
+                    old_outputs.passthrough_name(name, &column.name).map(|name| ColumnOrigin::Numbers(name, *spelling))
                 }
-                (Output::Passed(_), Some(value)) => Some(value.clone()),
+                (Output::Passthrough(_), Some(value)) => Some(value.clone()),
                 (Output::Computed(hash), Some(origin)) if hash.is_hash_of_column() => {
                     old_outputs.hash_origin(origin, &new.scope.columns[hash.inputs()[0]], &column.name)
                 }
-                _ => output.inputs().iter().all(is_unchanged).then(|| Origin::Column(column.name.clone())),
+                _ => output.inputs().iter().all(is_unchanged).then(|| ColumnOrigin::Column(column.name.clone())),
             };
             known.filter(|origin| origin.column().is_none_or(|name| old.schema.column(name).is_some())).unwrap_or_else(
                 || {
                     affected = Some(format!("`{}`", column.name));
                     let before =
                         old.schema.column(&column.name).filter(|before| before.data_type.widens_to(&column.data_type));
-                    before.map_or(Origin::Value(Datum::Null), |kept| Origin::Column(kept.name.clone()))
+                    before.map_or(ColumnOrigin::Value(Datum::Null), |kept| ColumnOrigin::Column(kept.name.clone()))
                 },
             )
         };
@@ -68,7 +68,7 @@ impl Lineage {
 
 /// Whether expressions give the same results after a column's type changes from `old` to `new`. A FLOAT that becomes a
 /// DOUBLE keeps its value, but its text and the rounding of its sums change.
-fn computes_alike(old: &DataType, new: &DataType) -> bool {
+fn gives_same_results(old: &DataType, new: &DataType) -> bool {
     old == new || (old.widens_to(new) && *old != DataType::Float)
 }
 
@@ -83,9 +83,9 @@ struct OldOutputs<'a> {
 impl OldOutputs<'_> {
     /// Finds the old output that is the hash of a source column. `column` is that source column as it is now. A hash
     /// depends only on the value's text, which an integer keeps when its column becomes text.
-    fn hash_origin(&self, origin: &Origin, column: &Column, preferred: &str) -> Option<Origin> {
+    fn hash_origin(&self, origin: &ColumnOrigin, column: &Column, preferred: &str) -> Option<ColumnOrigin> {
         let Some(name) = origin.column() else {
-            return (*origin == Origin::Value(Datum::Null)).then(|| origin.clone());
+            return (*origin == ColumnOrigin::Value(Datum::Null)).then(|| origin.clone());
         };
         let input = self.source.columns.iter().position(|column| column.name == name)?;
         let (old_type, new_type) = (&self.source.columns[input].data_type, &column.data_type);
@@ -95,17 +95,17 @@ impl OldOutputs<'_> {
         let names =
             self.outputs.iter().zip(self.columns).filter(|(output, _)| is_hash(output)).map(|(_, column)| &column.name);
         let name = names.max_by_key(|name| *name == preferred)?;
-        (computes_alike(old_type, new_type) || (old_type.is_integer() && *new_type == DataType::String))
-            .then(|| Origin::Column(name.clone()))
+        (gives_same_results(old_type, new_type) || (old_type.is_integer() && *new_type == DataType::String))
+            .then(|| ColumnOrigin::Column(name.clone()))
     }
 
     /// The name of an output that passes this source column on unchanged. If several outputs do, the one named
     /// `preferred` is chosen.
-    fn passed_as(&self, source_column: &str, preferred: &str) -> Option<String> {
+    fn passthrough_name(&self, source_column: &str, preferred: &str) -> Option<String> {
         let input = self.source.columns.iter().position(|column| column.name == source_column)?;
         let outputs = self.outputs.iter().zip(self.columns);
         let names = outputs
-            .filter(|(output, _)| matches!(output, Output::Passed(passed) if *passed == input))
+            .filter(|(output, _)| matches!(output, Output::Passthrough(passed) if *passed == input))
             .map(|(_, column)| &column.name);
         names.max_by_key(|name| (*name == preferred, *name == source_column)).cloned()
     }

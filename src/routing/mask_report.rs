@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::checkpoint::read;
+use super::checkpoint::read_router_state;
 use crate::changelog::SavedState;
-use crate::connector::masks::{Hidden, RuleMatch, Treatment, how_to_reveal};
+use crate::connector::masks::{HiddenColumn, RuleMatch, Treatment, how_to_reveal};
 use crate::error::Result;
 
 #[derive(Default)]
@@ -17,14 +17,16 @@ pub struct MaskReport {
 }
 
 impl MaskReport {
-    pub fn of(state: Option<&SavedState>, can_copy_again: bool) -> Result<Self> {
+    pub fn from_state(state: Option<&SavedState>, can_copy_again: bool) -> Result<Self> {
         let mut report = Self::default();
-        for (id, mask) in read(state)?.1 {
+        for (id, mask) in read_router_state(state)?.1 {
             let inherited = mask.inherited_transform(&id);
             report
                 .warnings
                 .extend(inherited.map(|table| format!("{id} has the transform of {table}, until it has its own")));
-            for (name, Hidden { treatment, rule: RuleMatch { table, column, .. }, known_as, .. }) in mask.present() {
+            for (name, HiddenColumn { treatment, rule: RuleMatch { table, column, .. }, known_as, .. }) in
+                mask.current_hidden_columns()
+            {
                 report.columns.insert(format!("{id}.{name}"), *treatment);
                 if known_as.is_none() && (table, column) != (&id, name) {
                     let outcome = if mask.is_withheld { ", and the table is not mirrored" } else { "" };

@@ -18,7 +18,7 @@ mod fingerprint;
 mod graph;
 mod lineage;
 mod mask_report;
-mod masked;
+mod masked_columns;
 mod plan;
 mod program;
 mod resume;
@@ -32,20 +32,20 @@ mod unfit;
 
 use std::sync::Arc;
 
-pub use behavior::Behavior;
+pub use behavior::SchemaChangeBehavior;
 pub use checkpoint::{NeedsCopy, tables_behind_source};
-pub use expected::{Expected, expectations};
+pub use expected::{ExpectedTable, expected_tables};
 pub use mask_report::MaskReport;
-pub use plan::{Planned, plan};
+pub use plan::{PlannedTable, plan};
 pub use rules::Rules;
 
 use self::cascades::CascadeRouter;
 use self::dead_letters::DeadLetters;
 use self::graph::RouteGraph;
 use self::resume::ResumedTables;
-use self::target::{AlterCause, Phase};
-use crate::changelog::{Alteration, Change, ChangeBatch, DEAD_LETTERS, Origin, TableId, TableSchema};
-use crate::connector::{Gauges, Sink};
+use self::target::{AlterCause, InputPhase};
+use crate::changelog::{Alteration, Change, ChangeBatch, ColumnOrigin, DEAD_LETTER_DATABASE, TableId, TableSchema};
+use crate::connector::{Sink, SourceMetrics};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 
@@ -63,25 +63,25 @@ pub struct Router {
     /// The rows that have failed a check.
     dead_letters: DeadLetters,
     /// The table of the source's own dead letters, to which no rule applies.
-    bad_messages: TableId,
+    source_dead_letter_table: TableId,
     env: Environment,
 }
 
 impl Router {
-    pub fn new(pipeline: &str, env: &Environment, gauges: Arc<Gauges>) -> Self {
+    pub fn new(pipeline: &str, env: &Environment, gauges: Arc<SourceMetrics>) -> Self {
         Self {
             graph: RouteGraph::default(),
             resumed: ResumedTables::default(),
             cascades: CascadeRouter::default(),
             dead_letters: DeadLetters::new(pipeline, gauges),
-            bad_messages: TableId::new(DEAD_LETTERS, pipeline),
+            source_dead_letter_table: TableId::new(DEAD_LETTER_DATABASE, pipeline),
             env: env.clone(),
         }
     }
 
     /// Records a table that the source resumes from the last checkpoint.
     pub fn note_resumed(&mut self, id: TableId, schema: Arc<TableSchema>) {
-        if id != self.bad_messages {
+        if id != self.source_dead_letter_table {
             self.resumed.add(id, schema);
         }
     }
@@ -95,17 +95,17 @@ impl Router {
     pub async fn apply(&mut self, id: TableId, change: Change, context: &mut RoutingContext<'_>) -> Result<()> {
         self.resume(context).await?;
         match change {
-            change if id == self.bad_messages => context.sink.apply(id, change).await?,
-            _ if context.rules.withholds(&id) => drop(self.graph.sources.remove(&id)),
+            change if id == self.source_dead_letter_table => context.sink.apply(id, change).await?,
+            _ if context.rules.is_withheld(&id) => drop(self.graph.sources.remove(&id)),
             Change::Rows(batch) => self.write(&id, batch, false, context).await?,
             Change::CopiedRows(batch) => self.write(&id, batch, true, context).await?,
             Change::Cascade(cascade) => self.cascades.apply(id, cascade, &mut self.graph, context).await?,
             Change::Schema(schema) => {
                 let previous = self.graph.program(&id).map(|program| program.source.clone());
-                let origins = Origin::by_name(&schema, |name| {
+                let origins = ColumnOrigin::by_name(&schema, |name| {
                     previous.as_ref().is_none_or(|previous| previous.column(name).is_some())
                 });
-                self.alter(&id, Alteration { schema, origins }, AlterCause::Listed, context).await?;
+                self.alter(&id, Alteration { schema, origins }, AlterCause::SchemaListing, context).await?;
             }
             Change::Alter(alteration) => self.alter(&id, alteration, AlterCause::SchemaChange, context).await?,
             Change::CopyStarted { alteration, size } => {
@@ -121,13 +121,17 @@ impl Router {
                 }
                 self.graph.sources.remove(&id);
             }
-            Change::Truncate | Change::CopiedChunk | Change::CopiedAll | Change::CopyFinished => {
+            Change::Truncate | Change::ChunkCopied | Change::AllRowsCopied | Change::CopyFinished => {
                 for target in self.graph.targets_of(&id) {
-                    let (target, index) = self.graph.route(&id, &target)?;
+                    let (target, index) = self.graph.target_and_input(&id, &target)?;
                     match change {
                         Change::Truncate => target.truncate(index, context).await?,
-                        Change::CopiedChunk => target.mark_copy(index, Change::CopiedChunk, context).await?,
-                        Change::CopiedAll => target.mark_copy(index, Change::CopiedAll, context).await?,
+                        Change::ChunkCopied => {
+                            target.forward_copy_progress(index, Change::ChunkCopied, context).await?
+                        }
+                        Change::AllRowsCopied => {
+                            target.forward_copy_progress(index, Change::AllRowsCopied, context).await?
+                        }
                         _ => target.end_copy(index, context).await?,
                     }
                 }
@@ -140,7 +144,7 @@ impl Router {
     /// `_unfit`. The targets follow such a change regardless of `schema.change.behavior`.
     pub async fn widen(&mut self, id: TableId, alteration: Alteration, context: &mut RoutingContext<'_>) -> Result<()> {
         self.resume(context).await?;
-        if context.rules.withholds(&id) {
+        if context.rules.is_withheld(&id) {
             return Ok(());
         }
         self.alter(&id, alteration, AlterCause::Widening, context).await
@@ -159,11 +163,11 @@ impl Router {
         let Some(program) = table.program.clone() else { return Ok(()) };
         let now = self.env.now();
         let rows = program.run(batch, now.0)?;
-        for diverted in &rows.findings.diverted {
+        for diverted in &rows.report.dead_letters {
             self.dead_letters.write(&program, diverted, now, context.sink).await?;
         }
         for target in self.graph.targets_of(id) {
-            let (target, index) = self.graph.route(id, &target)?;
+            let (target, index) = self.graph.target_and_input(id, &target)?;
             target.write(index, &rows, is_copied, context).await?;
         }
         Ok(())
@@ -184,7 +188,7 @@ impl Router {
             let target = self.graph.open_target(&target, &program, false, context).await?;
             let has_started = |index: &usize| {
                 let input = &target.inputs[*index];
-                input.mapping.is_some() || input.phase == Phase::Suspended
+                input.mapping.is_some() || input.phase == InputPhase::Suspended
             };
             match target.inputs.position(id).filter(has_started) {
                 Some(index) => target.alter(index, (&program, &lineage), cause, context).await?,

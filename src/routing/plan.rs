@@ -5,12 +5,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::{Router, RoutingContext, Rules};
-use crate::changelog::{Alteration, Change, CheckpointId, Origin, SavedState, TableId, TableSchema};
-use crate::connector::{Sink, SinkPhase, Surveyed, TableSnapshot};
+use crate::changelog::{Alteration, Change, CheckpointId, ColumnOrigin, SavedState, TableId, TableSchema};
+use crate::connector::{DiscoveredTable, Sink, SinkPhase, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 
-pub struct Planned {
+pub struct PlannedTable {
     pub id: TableId,
     pub sources: Vec<TableId>,
     pub schema: Arc<TableSchema>,
@@ -24,16 +24,16 @@ pub struct Planned {
 /// This also checks that the source's log has old rows where the rules need them. After the first run, only tables with
 /// a transform are checked, because an existing table's key may lack the columns of `partition.key`.
 pub async fn plan(
-    tables: &[Surveyed],
+    tables: &[DiscoveredTable],
     rules: &Rules,
     (is_first_run, stored): (bool, Option<&SavedState>),
     env: &Environment,
-) -> Result<Vec<Planned>> {
-    let (mut rules, _) = rules.resumed(stored)?;
-    rules.update_masks(rules.open_masks().survey(tables)?);
+) -> Result<Vec<PlannedTable>> {
+    let (mut rules, _) = rules.restore_from(stored)?;
+    rules.update_masks(rules.masks_for_source().masks_for_catalog(tables)?);
     let (rules, mut router, mut sink) = (&rules, Router::new("", env, Arc::default()), DiscardingSink);
-    for Surveyed { id, schema, size, .. } in tables {
-        let alteration = Alteration { schema: schema.clone(), origins: Origin::by_name(schema, |_| true) };
+    for DiscoveredTable { id, schema, size, .. } in tables {
+        let alteration = Alteration { schema: schema.clone(), origins: ColumnOrigin::by_name(schema, |_| true) };
         let start = Change::CopyStarted { alteration, size: *size };
         router.apply(id.clone(), start, &mut RoutingContext { rules, sink: &mut sink }).await?;
     }
@@ -43,7 +43,7 @@ pub async fn plan(
     {
         let Some(remedy) = &table.old_rows_remedy else { continue };
         for id in router.graph.targets_of(&table.id) {
-            let (target, index) = router.graph.route(&table.id, &id)?;
+            let (target, index) = router.graph.target_and_input(&table.id, &id)?;
             let mapping = target.inputs[index].mapping()?;
             let key = mapping
                 .changeable_key_columns()
@@ -55,17 +55,17 @@ pub async fn plan(
             }
         }
     }
-    for rule in rules.unmatched(&Vec::from_iter(tables.iter().map(|table| &table.id))) {
+    for rule in rules.unmatched_patterns(&Vec::from_iter(tables.iter().map(|table| &table.id))) {
         tracing::warn!(
             "{}",
-            rule.locate(Error::usage(format!("`{}` matches none of the source's tables", rule.value)))
+            rule.locate_error(Error::usage(format!("`{}` matches none of the source's tables", rule.value)))
         );
     }
-    let planned = router.graph.targets.into_values().map(|target| Planned {
+    let planned = router.graph.targets.into_values().map(|target| PlannedTable {
         partition: target
             .inputs
             .iter()
-            .flat_map(|input| rules.partition(&input.source, &target.id))
+            .flat_map(|input| rules.partition_columns(&input.source, &target.id))
             .cloned()
             .collect::<indexmap::IndexSet<_>>()
             .into_iter()
@@ -90,7 +90,7 @@ impl Sink for DiscardingSink {
     }
 
     async fn prepare(&mut self, _: CheckpointId) -> Result<SavedState> {
-        SavedState::of(&())
+        SavedState::from_value(&())
     }
 
     async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {

@@ -5,26 +5,26 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 
 use super::Rules;
-use super::masked::{MaskedColumns, WildcardColumn};
+use super::masked_columns::{MaskedColumns, WildcardColumn};
 use super::scope::Scope;
 use super::transform::{Located, Transform};
 use super::unfit::UnfitProjection;
 use crate::changelog::{Column, DataType, TableId, TableSchema};
 use crate::connector::masks::TableMask;
-use crate::error::{Error, Result, closest};
-use crate::expression::{Expression, Item, Syntax};
+use crate::error::{Error, Result, closest_match};
+use crate::expression::{Expression, ProjectionItem, Syntax};
 
 /// A column of the result.
 pub enum Output {
     /// A column of the [`Scope`], by its index, passed on unchanged.
-    Passed(usize),
+    Passthrough(usize),
     Computed(Expression),
 }
 
 impl Output {
     pub fn inputs(&self) -> &[usize] {
         match self {
-            Self::Passed(input) => std::slice::from_ref(input),
+            Self::Passthrough(input) => std::slice::from_ref(input),
             Self::Computed(expression) => expression.inputs(),
         }
     }
@@ -34,13 +34,13 @@ impl Output {
     }
 
     /// Whether rows that differ in the column `input` always differ in this output too.
-    pub fn tells_apart(&self, input: usize) -> bool {
-        self.inputs() == [input] && self.expression().is_none_or(|expression| expression.one_to_one().is_some())
+    pub fn is_one_to_one_with(&self, input: usize) -> bool {
+        self.inputs() == [input] && self.expression().is_none_or(|expression| expression.one_to_one_input().is_some())
     }
 
     pub fn evaluate(&self, scope: &[ArrayRef], rows: usize, now_millis: i64) -> Result<ArrayRef> {
         match self {
-            Self::Passed(input) => Ok(scope[*input].clone()),
+            Self::Passthrough(input) => Ok(scope[*input].clone()),
             Self::Computed(expression) => expression.evaluate(scope, rows, now_millis),
         }
     }
@@ -55,12 +55,12 @@ pub struct Condition {
     pub inputs: Vec<usize>,
     pub is_volatile: bool,
     /// The name of the check, or `None` for the filter.
-    pub check: Option<String>,
+    pub check_name: Option<String>,
     /// Whether a row that fails the condition ends the run.
-    pub stops: bool,
+    pub stops_pipeline: bool,
 }
 
-pub struct Program {
+pub struct TransformProgram {
     pub id: TableId,
     pub source: Arc<TableSchema>,
     pub scope: Scope,
@@ -77,10 +77,10 @@ pub struct Program {
     pub source_has_catalog: bool,
 }
 
-impl Program {
+impl TransformProgram {
     pub fn bind(rules: &Rules, id: &TableId, source: Arc<TableSchema>) -> Result<Self> {
-        let first = Self::bind_in(Scope::new(rules, id, &source), rules, id, &source);
-        if first.is_ok() || rules.knows_columns {
+        let first = Self::bind_in_scope(Scope::new(rules, id, &source), rules, id, &source);
+        if first.is_ok() || rules.source_has_catalog {
             return first;
         }
         // The rules may refer to a column that no message has had yet. Such a column is NULL, and gets the first of
@@ -90,12 +90,12 @@ impl Program {
             for name in referred_columns(rules, id).into_iter().filter(|name| source.column(name).is_none()) {
                 scope.add_unseen_column(Column::new(name, data_type.clone()));
             }
-            Self::bind_in(scope, rules, id, &source)
+            Self::bind_in_scope(scope, rules, id, &source)
         });
         attempts.find(Result::is_ok).unwrap_or(first)
     }
 
-    fn bind_in(scope: Scope, rules: &Rules, id: &TableId, source: &Arc<TableSchema>) -> Result<Self> {
+    fn bind_in_scope(scope: Scope, rules: &Rules, id: &TableId, source: &Arc<TableSchema>) -> Result<Self> {
         let transform = rules.transform(id);
         let projection = transform.and_then(|transform| transform.projection.as_ref());
         let unmasked = TableMask::default();
@@ -106,30 +106,34 @@ impl Program {
             can_copy_again: rules.can_copy_again,
         };
         let mut outputs = match projection {
-            Some(items) => project(&items.value, &scope, &masked, rules).map_err(|error| items.locate(id, error))?,
-            None => project(&[Item::Wildcard], &scope, &masked, rules).map_err(|error| error.within(id))?,
+            Some(items) => {
+                bind_projection(&items.value, &scope, &masked, rules).map_err(|error| items.locate_error(id, error))?
+            }
+            None => bind_projection(&[ProjectionItem::Wildcard], &scope, &masked, rules)
+                .map_err(|error| error.with_context(id))?,
         };
         let may_hide = projection.is_some() || !masked.mask.hidden.is_empty();
-        let unfit = (may_hide && rules.knows_columns).then(|| UnfitProjection::project(source, &mut outputs)).flatten();
+        let unfit =
+            (may_hide && rules.source_has_catalog).then(|| UnfitProjection::project(source, &mut outputs)).flatten();
         let (columns, outputs): (Vec<_>, Vec<_>) = outputs.into_iter().unzip();
-        let key = key(transform, id, source, &columns, &outputs)?;
-        let bind_condition = |written: &Located<Syntax>, check: Option<&String>, stops: bool| {
+        let key = output_key(transform, id, source, &columns, &outputs)?;
+        let bind_condition = |written: &Located<Syntax>, check: Option<&String>, stops_pipeline: bool| {
             let visible = [&columns[..], &scope.columns].concat();
             let syntax = masked.rewrite(&written.value, |name| columns.iter().any(|column| column.name == name));
-            let condition = syntax.and_then(|syntax| syntax.bind(&visible, &rules.context));
-            let mut condition = condition.map_err(|error| written.locate(id, error))?.into_condition();
+            let condition = syntax.and_then(|syntax| syntax.bind(&visible, &rules.expression_context));
+            let mut condition = condition.map_err(|error| written.locate_error(id, error))?.into_condition();
             if condition
                 .inputs()
                 .iter()
                 .filter_map(|input| input.checked_sub(outputs.len()))
-                .any(|column| masked.hides(column))
+                .any(|column| masked.is_hidden(column))
             {
-                condition = condition.concealing(Vec::new());
+                condition = condition.with_redacted_errors(Vec::new());
             }
             if *condition.data_type() != DataType::Boolean {
                 let error =
                     Error::usage(format!("`{}` gives {}, not true or false", written.value, condition.data_type()));
-                return Err(written.locate(id, error.help("compare it with something")));
+                return Err(written.locate_error(id, error.help("compare it with something")));
             }
             let scope_inputs = |&input: &usize| {
                 outputs.get(input).map_or_else(|| vec![input - outputs.len()], |output| output.inputs().to_vec())
@@ -137,24 +141,29 @@ impl Program {
             let inputs = condition.inputs().iter().flat_map(scope_inputs).collect();
             let computed = condition.inputs().iter().filter_map(|input| outputs.get(*input)?.expression());
             let is_volatile = computed.chain([&condition]).any(Expression::is_volatile);
-            Ok(Condition { expression: condition, inputs, is_volatile, check: check.cloned(), stops })
+            Ok(Condition { expression: condition, inputs, is_volatile, check_name: check.cloned(), stops_pipeline })
         };
         let filter =
             transform.and_then(|transform| transform.filter.as_ref()).map(|filter| bind_condition(filter, None, false));
         // The checks that stop the run come last, so that they do not see a row that has gone to the dead letters.
-        let (diverting, stopping): (Vec<_>, Vec<_>) = rules.checks(id).partition(|check| check.diverts);
+        let (diverting, stopping): (Vec<_>, Vec<_>) = rules.checks(id).partition(|check| check.sends_to_dead_letters);
         let checks = diverting
             .iter()
             .chain(&stopping)
-            .map(|check| bind_condition(&check.condition, Some(&check.name), !check.diverts));
+            .map(|check| bind_condition(&check.condition, Some(&check.name), !check.sends_to_dead_letters));
         let conditions = filter.into_iter().chain(checks).collect::<Result<_>>()?;
         let staged = |&input: &usize| {
             let column = &source.columns[input];
-            if !masked.mask.guards_key_column(column) || outputs.iter().any(|output| output.tells_apart(input)) {
-                return Ok(Output::Passed(input));
+            if !masked.mask.is_secret_key_column(column)
+                || outputs.iter().any(|output| output.is_one_to_one_with(input))
+            {
+                return Ok(Output::Passthrough(input));
             }
-            let digest = if rules.context.hash_key.is_some() { "HASH" } else { "SHA256" };
-            Syntax::column(&column.name).passed_to(digest)?.bind(&scope.columns, &rules.context).map(Output::Computed)
+            let digest = if rules.expression_context.hash_key.is_some() { "HASH" } else { "SHA256" };
+            Syntax::column(&column.name)
+                .wrap_in_call(digest)?
+                .bind(&scope.columns, &rules.expression_context)
+                .map(Output::Computed)
         };
         let staged_key = source.key.iter().map(staged).collect::<Result<_>>()?;
         let schema = TableSchema { columns, key };
@@ -168,64 +177,78 @@ impl Program {
             conditions,
             unfit,
             soft_deletes: transform.is_some_and(|transform| transform.soft_deletes),
-            source_has_catalog: rules.knows_columns,
+            source_has_catalog: rules.source_has_catalog,
         })
     }
 
     /// Whether the outputs are the source's columns, in their order.
     pub fn passes_all_columns(&self) -> bool {
-        let is_passed = |(index, output): (usize, &Output)| matches!(output, Output::Passed(input) if *input == index);
-        self.outputs.len() == self.scope.width && self.outputs.iter().enumerate().all(is_passed)
+        let is_passed =
+            |(index, output): (usize, &Output)| matches!(output, Output::Passthrough(input) if *input == index);
+        self.outputs.len() == self.scope.source_column_count && self.outputs.iter().enumerate().all(is_passed)
     }
 
     /// The conditions that remove rows: the filter, and the checks that send rows to the dead letters.
     pub fn filters(&self) -> impl Iterator<Item = &Condition> {
-        self.conditions.iter().filter(|condition| !condition.stops)
+        self.conditions.iter().filter(|condition| !condition.stops_pipeline)
     }
 
     /// Whether an output is the same whenever it is computed from the same row.
     pub fn is_repeatable(&self, output: &Output) -> bool {
         !output.expression().is_some_and(Expression::is_volatile)
-            && !output.inputs().iter().any(|input| self.scope.describes_change(*input))
+            && !output.inputs().iter().any(|input| self.scope.is_change_metadata(*input))
     }
 
     /// The table's own columns among `inputs` that are not in its key.
     pub fn non_key_inputs<'a>(&'a self, inputs: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
-        inputs.iter().copied().filter(|input| *input < self.scope.width && !self.source.key.contains(input))
+        inputs
+            .iter()
+            .copied()
+            .filter(|input| *input < self.scope.source_column_count && !self.source.key.contains(input))
     }
 }
 
 fn referred_columns(rules: &Rules, id: &TableId) -> Vec<String> {
     let transform = rules.transform(id);
     let items = transform.iter().flat_map(|transform| &transform.projection).flat_map(|items| &items.value);
-    let projected = items.filter_map(|item| if let Item::Named(_, syntax) = item { Some(syntax) } else { None });
+    let projected =
+        items.filter_map(|item| if let ProjectionItem::Named(_, syntax) = item { Some(syntax) } else { None });
     let conditions =
         transform.iter().flat_map(|transform| &transform.filter).chain(rules.checks(id).map(|check| &check.condition));
     projected.chain(conditions.map(|condition| &condition.value)).flat_map(Syntax::columns).collect()
 }
 
 /// Binds a projection. A later item replaces an earlier one of the same name, but a `*` never replaces a named item.
-fn project(items: &[Item], scope: &Scope, masked: &MaskedColumns, rules: &Rules) -> Result<Vec<(Column, Output)>> {
+fn bind_projection(
+    items: &[ProjectionItem],
+    scope: &Scope,
+    masked: &MaskedColumns,
+    rules: &Rules,
+) -> Result<Vec<(Column, Output)>> {
     let bind = |name: &str, syntax: &Syntax| -> Result<(Column, Output)> {
-        let mut expression = syntax.bind(&scope.columns, &rules.context)?;
-        if expression.inputs().iter().any(|input| masked.hides(*input)) {
-            if expression.passthrough().is_some() {
+        let mut expression = syntax.bind(&scope.columns, &rules.expression_context)?;
+        if expression.inputs().iter().any(|input| masked.is_hidden(*input)) {
+            if expression.passthrough_input().is_some() {
                 return Err(Error::internal(format!("`{name}` would show a hidden column")));
             }
-            let key = masked.source.key.iter().filter(|index| !masked.hides(**index));
-            expression = expression.concealing(key.map(|index| (*index, scope.columns[*index].clone())).collect());
+            let key = masked.source.key.iter().filter(|index| !masked.is_hidden(**index));
+            expression =
+                expression.with_redacted_errors(key.map(|index| (*index, scope.columns[*index].clone())).collect());
         }
-        Ok((expression.column(name), expression.passthrough().map_or(Output::Computed(expression), Output::Passed)))
+        Ok((
+            expression.column(name),
+            expression.passthrough_input().map_or(Output::Computed(expression), Output::Passthrough),
+        ))
     };
     let mut outputs = indexmap::IndexMap::new();
     for item in items {
-        if let Item::Named(name, syntax) = item {
+        if let ProjectionItem::Named(name, syntax) = item {
             outputs.insert(name.clone(), bind(name, &masked.rewrite(syntax, |_| false)?)?);
             continue;
         }
-        for (index, column) in scope.columns[..scope.width].iter().enumerate() {
-            let output = match masked.under_wildcard(&column.name)? {
-                WildcardColumn::Unchanged => (column.clone(), Output::Passed(index)),
+        for (index, column) in scope.columns[..scope.source_column_count].iter().enumerate() {
+            let output = match masked.expand_wildcard(&column.name)? {
+                WildcardColumn::Unchanged => (column.clone(), Output::Passthrough(index)),
                 WildcardColumn::Replaced(name, syntax) => bind(&name, &syntax)?,
                 WildcardColumn::Omitted => continue,
             };
@@ -235,7 +258,7 @@ fn project(items: &[Item], scope: &Scope, masked: &MaskedColumns, rules: &Rules)
     Ok(outputs.into_values().collect())
 }
 
-fn key(
+fn output_key(
     transform: Option<&Transform>,
     id: &TableId,
     source: &TableSchema,
@@ -243,8 +266,9 @@ fn key(
     outputs: &[Output],
 ) -> Result<Vec<usize>> {
     let positions = |names: &Located<Vec<String>>| {
-        let found = names.value.iter().map(|name| position(columns, name)).collect::<Result<indexmap::IndexSet<_>>>();
-        found.map(Vec::from_iter).map_err(|error| names.locate(id, error))
+        let found =
+            names.value.iter().map(|name| column_index(columns, name)).collect::<Result<indexmap::IndexSet<_>>>();
+        found.map(Vec::from_iter).map_err(|error| names.locate_error(id, error))
     };
     transform.and_then(|transform| transform.partition.as_ref()).map(positions).transpose()?;
     if let Some(names) = transform.and_then(|transform| transform.key.as_ref()) {
@@ -253,22 +277,22 @@ fn key(
     let kept = |&input: &usize| {
         let name = &source.columns[input].name;
         let named = columns.iter().position(|column| column.name == *name);
-        named.or(outputs.iter().position(|output| output.tells_apart(input))).ok_or_else(|| {
+        named.or(outputs.iter().position(|output| output.is_one_to_one_with(input))).ok_or_else(|| {
             let error = Error::usage(format!("it leaves out `{name}`, which is in the key"))
                 .help("add the column, or name another key with `primary-keys`");
             match transform.and_then(|transform| transform.projection.as_ref()) {
-                Some(projection) => projection.locate(id, error),
-                None => error.within(id),
+                Some(projection) => projection.locate_error(id, error),
+                None => error.with_context(id),
             }
         })
     };
     source.key.iter().map(kept).collect()
 }
 
-pub fn position(columns: &[Column], name: &str) -> Result<usize> {
+pub fn column_index(columns: &[Column], name: &str) -> Result<usize> {
     columns.iter().position(|column| column.name == name).ok_or_else(|| {
         let names = || columns.iter().map(|column| column.name.as_str());
-        let suggestion = closest(name, names()).or(names().find(|known| known.eq_ignore_ascii_case(name)));
+        let suggestion = closest_match(name, names()).or(names().find(|known| known.eq_ignore_ascii_case(name)));
         let all = || format!("its columns are {}", Vec::from_iter(names()).join(", "));
         Error::usage(format!("the table has no column `{name}`"))
             .help(suggestion.map_or_else(all, |suggestion| format!("did you mean `{suggestion}`?")))

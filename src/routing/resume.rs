@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::RoutingContext;
 use super::graph::{RouteGraph, SourceTable};
-use super::program::Program;
+use super::program::TransformProgram;
 use super::rules::OnEdit;
 use super::target::Target;
 use crate::changelog::{TableId, TableSchema};
@@ -22,11 +22,11 @@ impl ResumedTables {
 
     /// Gives each table its program, and the routes that the current rules ask for.
     pub async fn bind(self, graph: &mut RouteGraph, context: &mut RoutingContext<'_>) -> Result<()> {
-        self.restore_plain_targets(graph);
+        self.restore_exact_mirrors(graph);
         let rules = context.rules;
         for (id, schema) in self.0 {
             let (previous, wanted) = (graph.targets_of(&id), rules.targets(&id));
-            if rules.withholds(&id) && previous.is_empty() {
+            if rules.is_withheld(&id) && previous.is_empty() {
                 graph.sources.remove(&id);
                 continue;
             }
@@ -34,7 +34,7 @@ impl ResumedTables {
                 tracing::warn!("{id} no longer goes to {removed}, which keeps the rows that it has");
                 graph.remove_route(&id, removed, false, context).await?;
             }
-            let program = match Program::bind(rules, &id, schema) {
+            let program = match TransformProgram::bind(rules, &id, schema) {
                 Ok(program) => Some(Arc::new(program)),
                 // The rules may be meant for columns that the table gets further on in the log.
                 Err(_) if rules.can_copy_again && rules.on_edit != OnEdit::Keep => None,
@@ -53,7 +53,7 @@ impl ResumedTables {
 
     /// A checkpoint does not store a target that is an exact mirror of its source table. So if the checkpoint has no
     /// route for a table, that table went to the target of the same name. This restores those targets.
-    fn restore_plain_targets(&self, graph: &mut RouteGraph) {
+    fn restore_exact_mirrors(&self, graph: &mut RouteGraph) {
         for (id, schema) in Vec::from_iter(self.0.iter().filter(|(id, _)| !graph.sources.contains_key(id))) {
             let target = graph.targets.entry(id.clone()).or_insert_with(|| Target::with_schema(id, schema.clone()));
             target.inputs.add_live(id);

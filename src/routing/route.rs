@@ -10,29 +10,30 @@ pub struct Route {
     pattern: Regex,
     /// The parts of `sink-table`, split at its dots.
     target: Vec<String>,
-    symbol: Option<String>,
+    replace_symbol: Option<String>,
 }
 
 impl Route {
     pub fn parse(mut block: Block, needs_database: bool) -> Result<Self> {
-        let pattern = block.clone().required("source-table", compile)?;
-        let symbol = block.text("replace-symbol");
+        let pattern = block.clone().required("source-table", compile_table_pattern)?;
+        let replace_symbol = block.text("replace-symbol");
         let target = block.required("sink-table", |text| {
             let parts = Vec::from_iter(text.trim().split('.').map(String::from));
             if parts.len() > 3 || parts.iter().any(String::is_empty) || (needs_database && parts.len() < 2) {
                 return Err(format!("`{text}` is not like db.table"));
             }
             let groups = text.split('$').skip(1).filter_map(|rest| rest.chars().next()?.to_digit(10));
-            match groups.max().filter(|group| symbol.is_none() && *group as usize >= pattern.captures_len()) {
+            match groups.max().filter(|group| replace_symbol.is_none() && *group as usize >= pattern.captures_len()) {
                 Some(group) => Err(format!("`{text}` asks for the group ${group}, which `source-table` does not have")),
                 None => Ok(parts),
             }
         })?;
-        let tables =
-            block.setting("source-table").ok_or_else(|| block.locate(Error::usage("`source-table` is empty")))?;
+        let tables = block
+            .take_setting("source-table")
+            .ok_or_else(|| block.locate_error(Error::usage("`source-table` is empty")))?;
         block.text("description");
-        block.finish()?;
-        Ok(Self { tables, pattern, target, symbol })
+        block.reject_unknown_keys()?;
+        Ok(Self { tables, pattern, target, replace_symbol })
     }
 
     /// The parts of the target's name, if the route matches this source table. A dot in the table's own name does not
@@ -41,9 +42,9 @@ impl Route {
         let dotted = name.join(".");
         let groups = self.pattern.captures(dotted.as_str()).ok()??;
         let table_name = name.last()?;
-        let part = |part: &String| match &self.symbol {
+        let part = |part: &String| match &self.replace_symbol {
             Some(symbol) => part.replace(symbol, table_name),
-            None => with_groups(part, &groups),
+            None => substitute_groups(part, &groups),
         };
         Some(self.target.iter().map(part).collect())
     }
@@ -51,7 +52,7 @@ impl Route {
 
 /// Compiles a `source-table` pattern, in which a bare dot is a dot, `\.` is any character, and a comma separates
 /// alternatives.
-fn compile(list: &str) -> Result<Regex, String> {
+fn compile_table_pattern(list: &str) -> Result<Regex, String> {
     let (mut pattern, mut characters, mut depth) = (String::new(), list.chars(), 0);
     while let Some(character) = characters.next() {
         depth += i32::from("[{".contains(character)) - i32::from("]}".contains(character));
@@ -72,7 +73,7 @@ fn compile(list: &str) -> Result<Regex, String> {
 
 /// Replaces group references such as `$1`. As in Java, a second digit belongs to the number only if there is such a
 /// group.
-fn with_groups(template: &str, groups: &Captures<str>) -> String {
+fn substitute_groups(template: &str, groups: &Captures<str>) -> String {
     let mut pieces = template.split('$');
     let mut text = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {

@@ -10,7 +10,7 @@ pub struct FilteredRows {
     /// The kind of each row that is kept.
     pub kinds: Vec<RowKind>,
     /// Whether a delete is sent for a row that the sink may never have had, because the log lacks its old values.
-    pub deletes_blindly: bool,
+    pub has_blind_deletes: bool,
 }
 
 /// Applies the filter's results, `passes`, to a batch of changes. `is_undecidable` says whether the delete at a row
@@ -21,7 +21,7 @@ pub fn filter_changes(
     is_undecidable: impl Fn(usize) -> bool,
 ) -> FilteredRows {
     use RowKind::*;
-    let (mut kept_kinds, mut deletes_blindly) = (Vec::with_capacity(kinds.len()), false);
+    let (mut kept_kinds, mut has_blind_deletes) = (Vec::with_capacity(kinds.len()), false);
     let kept = BooleanBuffer::collect_bool(kinds.len(), |row| {
         let has_old_image = || row > 0 && kinds[row - 1] == Before;
         let (kind, is_blind) = match (kinds[row], passes.value(row)) {
@@ -31,11 +31,11 @@ pub fn filter_changes(
             (Delete, _) if is_undecidable(row) => (Some(Delete), true),
             (kind, passes) => (passes.then_some(kind), false),
         };
-        deletes_blindly |= is_blind;
+        has_blind_deletes |= is_blind;
         kept_kinds.extend(kind);
         kind.is_some()
     });
-    FilteredRows { kept, kinds: kept_kinds, deletes_blindly }
+    FilteredRows { kept, kinds: kept_kinds, has_blind_deletes }
 }
 
 #[cfg(test)]

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::behavior::{Behavior, Event, Mode};
-use super::masked::summarize;
+use super::behavior::{SchemaChangeBehavior, SchemaChangeKind, SchemaChangeMode};
+use super::masked_columns::summarize_projection;
 use super::route::Route;
 use super::scope::EVENT_TYPE;
 use super::transform::{Check, Transform};
 use crate::changelog::TableId;
 use crate::connector::masks::{ColumnRules, MaskRules, Masks, TableMask, TableMasks, TransformRule};
-use crate::connector::{Naming, PARTITION, Patterns, SinkConfig, Source, SourceProperties, TableOptions};
+use crate::connector::{PARTITION_OPTION, Patterns, SinkConfig, Source, SourceProperties, TableNaming, TableOptions};
 use crate::error::{Error, Result};
-use crate::expression::{Context, parse_zone, system_zone};
+use crate::expression::{ExpressionContext, parse_zone, system_zone};
 use crate::settings::{Block, PIPELINE_KEYS, Secret, Setting, choice};
 use crate::units::parse_flag;
 
@@ -36,16 +36,16 @@ pub struct Rules {
     /// session fills its own copy.
     pub(super) masks: TableMasks,
     takes_first_route: bool,
-    pub(super) behavior: Behavior,
+    pub(super) behavior: SchemaChangeBehavior,
     pub(super) on_edit: OnEdit,
-    pub(super) context: Context,
-    pub(super) naming: Naming,
+    pub(super) expression_context: ExpressionContext,
+    pub(super) naming: TableNaming,
     pub(super) metadata_columns: Vec<String>,
     pub(super) can_copy_again: bool,
     /// Whether the source has a catalog. Otherwise a column appears with its first value.
-    pub(super) knows_columns: bool,
+    pub(super) source_has_catalog: bool,
     /// Whether partition columns are added to the primary key, as in Flink CDC.
-    keys_by_partition: bool,
+    adds_partition_to_key: bool,
     is_for_lake: bool,
     /// The sink's `partition.key`, by `db.table`.
     partitions: BTreeMap<String, Vec<String>>,
@@ -61,24 +61,24 @@ impl Rules {
     pub fn parse(
         lists: Vec<Block>,
         pipeline: &mut Block,
-        (mut behavior, columns): (Behavior, ColumnRules),
+        (mut behavior, columns): (SchemaChangeBehavior, ColumnRules),
         (source, sink): (&dyn Source, &dyn SinkConfig),
         mirror: bool,
     ) -> Result<Self> {
         let blocks_of = |name: &'static str| lists.iter().filter(move |block| block.name == name).cloned();
         let SourceProperties { naming, metadata_columns, reports_schema_changes, .. } = source.properties();
         if !reports_schema_changes {
-            behavior.mode = Mode::Ignore;
+            behavior.mode = SchemaChangeMode::Ignore;
         }
         let edits = [("stop", OnEdit::Stop), ("recopy", OnEdit::Recopy), ("keep", OnEdit::Keep)];
         let precisions = [("UP_TO_19", 19), ("UP_TO_38", 38)];
-        let (knows_columns, lake) = (source.catalog().is_some(), sink.table_rules());
+        let (source_has_catalog, lake) = (source.catalog().is_some(), sink.table_rules());
         let transforms: Arc<[_]> =
             blocks_of("transform").map(|block| Transform::parse(block, lake)).collect::<Result<_>>()?;
         let on_edit = PIPELINE_KEYS.read(pipeline, "on-edit", choice(&edits))?;
         let hash_key =
             pipeline.text("hash-key").or(std::env::var(HASH_KEY_VARIABLE).ok()).filter(|key| !key.is_empty());
-        if columns.hash_anything() && hash_key.is_none() {
+        if columns.has_hash_rules() && hash_key.is_none() {
             return Err(Error::usage("hashing columns needs a key").help(format!(
                 "set {HASH_KEY_VARIABLE} to a long random text, such as `openssl rand -hex 32` prints, and keep it"
             )));
@@ -87,7 +87,7 @@ impl Rules {
             columns,
             transforms: transforms.iter().map(as_mask_rule).collect(),
             naming: naming.clone(),
-            has_catalog: knows_columns,
+            has_catalog: source_has_catalog,
             can_copy_again: source.can_copy_again(),
             hash_key: hash_key.clone().map(Secret),
             accepts_edits: on_edit != OnEdit::Stop,
@@ -111,9 +111,9 @@ impl Rules {
             )?,
             behavior,
             on_edit,
-            context: Context {
+            expression_context: ExpressionContext {
                 zone: pipeline.optional("local-time-zone", parse_zone)?.unwrap_or_else(system_zone),
-                widest_decimal: PIPELINE_KEYS.read(
+                max_decimal_precision: PIPELINE_KEYS.read(
                     pipeline,
                     "transform.decimal.precision.mode",
                     choice(&precisions),
@@ -123,8 +123,10 @@ impl Rules {
             naming,
             metadata_columns,
             can_copy_again: source.can_copy_again(),
-            knows_columns,
-            keys_by_partition: knows_columns && !mirror && lake.is_some_and(|lake| lake.keys_by_partition()),
+            source_has_catalog,
+            adds_partition_to_key: source_has_catalog
+                && !mirror
+                && lake.is_some_and(|lake| lake.adds_partition_to_key()),
             is_for_lake: lake.is_some(),
             partitions: lake.map(|lake| lake.partitions().clone()).unwrap_or_default(),
             may_combine_rows,
@@ -133,13 +135,13 @@ impl Rules {
     }
 
     /// Whether there is any rule that could be wrong for a table's columns.
-    pub fn depend_on_tables(&self) -> bool {
+    pub fn has_table_rules(&self) -> bool {
         let has_no_lists = self.transforms.is_empty() && self.checks.is_empty() && self.routes.is_empty();
         !(has_no_lists && self.partitions.is_empty() && self.mask_rules.is_empty())
     }
 
     /// The current masks, in the form in which a source reads and extends them.
-    pub fn open_masks(&self) -> Masks {
+    pub fn masks_for_source(&self) -> Masks {
         Masks::new(self.mask_rules.clone(), &self.masks)
     }
 
@@ -152,12 +154,12 @@ impl Rules {
     }
 
     /// Whether a table is not routed at all, because its key would reveal a hidden column.
-    pub fn withholds(&self, source: &TableId) -> bool {
+    pub fn is_withheld(&self, source: &TableId) -> bool {
         self.mask(source).is_some_and(|mask| mask.is_withheld)
     }
 
-    pub fn follows_removals(&self) -> bool {
-        self.behavior.admits(Event::Truncate)
+    pub fn follows_truncates(&self) -> bool {
+        self.behavior.allows(SchemaChangeKind::Truncate)
     }
 
     /// Whether the rules need the old row of each update and delete.
@@ -165,15 +167,15 @@ impl Rules {
     /// A filter alone does not need old rows: a row that fails it is deleted, whether or not the sink has that row.
     /// Such a blind delete is wrong if the key may belong to another source table's row, or if a delete subtracts
     /// values from a sum.
-    pub fn want_old_images(&self) -> bool {
+    pub fn needs_old_images(&self) -> bool {
         let conditions = self.transforms.iter().filter_map(|rule| rule.filter.as_ref());
         let mut conditions =
-            conditions.chain(self.checks.iter().filter(|rule| rule.diverts).map(|rule| &rule.condition));
+            conditions.chain(self.checks.iter().filter(|rule| rule.sends_to_dead_letters).map(|rule| &rule.condition));
         let must_be_exact = !self.routes.is_empty() || self.may_combine_rows;
         let wants = |rule: &Transform| rule.key.is_some() || rule.partition.is_some() || rule.soft_deletes;
         self.transforms.iter().any(wants)
             || self.options_need_old_images
-            || (self.keys_by_partition && !self.partitions.is_empty())
+            || (self.adds_partition_to_key && !self.partitions.is_empty())
             || conditions
                 .any(|condition| must_be_exact || condition.value.columns().iter().any(|name| name == EVENT_TYPE))
     }
@@ -195,18 +197,18 @@ impl Rules {
     }
 
     fn matches(&self, patterns: &Patterns, source: &TableId) -> bool {
-        patterns.matches_as(&self.naming, source)
+        patterns.matches_with_naming(&self.naming, source)
     }
 
-    fn name<'a>(&'a self, source: &'a TableId) -> Vec<&'a str> {
+    fn name_parts<'a>(&'a self, source: &'a TableId) -> Vec<&'a str> {
         self.catalog().into_iter().chain([source.database.as_str(), &source.table]).collect()
     }
 
     pub(super) fn targets(&self, source: &TableId) -> Vec<TableId> {
-        if self.withholds(source) {
+        if self.is_withheld(source) {
             return Vec::new();
         }
-        let name = self.name(source);
+        let name = self.name_parts(source);
         let max_routes = if self.takes_first_route { 1 } else { usize::MAX };
         let mut names = Vec::from_iter(self.routes.iter().filter_map(|route| route.target(&name)).take(max_routes));
         if names.is_empty() {
@@ -220,28 +222,30 @@ impl Rules {
         indexmap::IndexSet::<_>::from_iter(names.into_iter().map(id)).into_iter().collect()
     }
 
-    pub(super) fn partition(&self, source: &TableId, target: &TableId) -> &[String] {
+    pub(super) fn partition_columns(&self, source: &TableId, target: &TableId) -> &[String] {
         let from_transform =
             self.transform(source).and_then(|transform| transform.partition.as_ref()).map(|names| &names.value);
         self.partitions.get(&target.to_string()).or(from_transform).map_or(&[], Vec::as_slice)
     }
 
-    pub(super) fn partition_in_key(&self, source: &TableId, target: &TableId) -> &[String] {
-        if self.keys_by_partition { self.partition(source, target) } else { &[] }
+    pub(super) fn partition_columns_in_key(&self, source: &TableId, target: &TableId) -> &[String] {
+        if self.adds_partition_to_key { self.partition_columns(source, target) } else { &[] }
     }
 
     /// The table options that a source table's transform asks for.
-    pub(super) fn options(&self, source: &TableId) -> TableOptions {
+    pub(super) fn table_options(&self, source: &TableId) -> TableOptions {
         let Some(transform) = self.transform(source) else { return TableOptions::new() };
-        let partition = transform.partition.as_ref().map(|columns| (PARTITION.to_owned(), columns.value.join(",")));
+        let partition =
+            transform.partition.as_ref().map(|columns| (PARTITION_OPTION.to_owned(), columns.value.join(",")));
         transform.options.clone().into_iter().chain(partition).collect()
     }
 
     /// The `source-table` setting of each rule that matches none of these tables.
-    pub(super) fn unmatched<'a>(&'a self, tables: &'a [&TableId]) -> impl Iterator<Item = &'a Setting> {
+    pub(super) fn unmatched_patterns<'a>(&'a self, tables: &'a [&TableId]) -> impl Iterator<Item = &'a Setting> {
         let patterns =
             self.transforms.iter().map(|rule| &rule.tables).chain(self.checks.iter().map(|rule| &rule.tables));
-        let routes = self.routes.iter().filter(|route| tables.iter().all(|id| route.target(&self.name(id)).is_none()));
+        let routes =
+            self.routes.iter().filter(|route| tables.iter().all(|id| route.target(&self.name_parts(id)).is_none()));
         let patterns = patterns.filter(|pattern| tables.iter().all(|id| !self.matches(&pattern.value, id)));
         patterns.map(|pattern| pattern.setting()).chain(routes.map(|route| &route.tables))
     }
@@ -253,6 +257,6 @@ fn as_mask_rule(Transform { tables, projection, filter, .. }: &Transform) -> Tra
     TransformRule {
         tables: tables.value.clone(),
         setting: tables.setting().clone(),
-        projection: summarize(items, filter),
+        projection: summarize_projection(items, filter),
     }
 }

@@ -5,33 +5,34 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, NullArray, StringArray};
 
 use super::Rules;
-use crate::changelog::{ChangeBatch, Column, DataType, Datum, TableId, TableSchema, repeated};
+use crate::changelog::{ChangeBatch, Column, DataType, Datum, TableId, TableSchema, constant_array};
 use crate::error::Result;
 
 pub const EVENT_TYPE: &str = "__data_event_type__";
 
 /// Where the values of an extra column come from.
-enum Extra {
+enum ExtraColumn {
     Constant(Datum<'static>),
     EventType,
     /// The time of the commit. As in Flink CDC, a copied row has 0 if it is from MySQL, and the current time if it is
     /// from Postgres.
     CommitTime {
-        of_copy_is_now: bool,
+        uses_now_for_copies: bool,
     },
 }
 
 pub struct Scope {
     pub columns: Vec<Column>,
     /// How many of the columns are the table's own.
-    pub width: usize,
-    extra: Vec<Extra>,
+    pub source_column_count: usize,
+    extra: Vec<ExtraColumn>,
 }
 
 impl Scope {
     pub fn new(rules: &Rules, id: &TableId, schema: &TableSchema) -> Self {
-        let mut scope = Self { columns: schema.columns.clone(), width: schema.columns.len(), extra: Vec::new() };
-        let (text, naming) = (|text: &str| Extra::Constant(Datum::text(text.to_owned())), &rules.naming);
+        let mut scope =
+            Self { columns: schema.columns.clone(), source_column_count: schema.columns.len(), extra: Vec::new() };
+        let (text, naming) = (|text: &str| ExtraColumn::Constant(Datum::text(text.to_owned())), &rules.naming);
         let database = naming.database.as_deref().unwrap_or_default();
         let always = ["__namespace_name__", "__schema_name__", "__table_name__", EVENT_TYPE];
         for name in always.into_iter().chain(rules.metadata_columns.iter().map(String::as_str)) {
@@ -41,10 +42,11 @@ impl Scope {
                 "database_name" => text(database),
                 "__schema_name__" | "schema_name" => text(&id.database),
                 "__table_name__" | "table_name" => text(&id.table),
-                EVENT_TYPE => Extra::EventType,
-                _ => Extra::CommitTime { of_copy_is_now: naming.database.is_some() },
+                EVENT_TYPE => ExtraColumn::EventType,
+                _ => ExtraColumn::CommitTime { uses_now_for_copies: naming.database.is_some() },
             };
-            let data_type = if matches!(extra, Extra::CommitTime { .. }) { DataType::BigInt } else { DataType::String };
+            let data_type =
+                if matches!(extra, ExtraColumn::CommitTime { .. }) { DataType::BigInt } else { DataType::String };
             scope.columns.push(Column::new(name, data_type));
             scope.extra.push(extra);
         }
@@ -54,33 +56,33 @@ impl Scope {
     /// Adds a column that no row has had yet.
     pub fn add_unseen_column(&mut self, column: Column) {
         self.columns.push(column);
-        self.extra.push(Extra::Constant(Datum::Null));
+        self.extra.push(ExtraColumn::Constant(Datum::Null));
     }
 
-    fn extra(&self, index: usize) -> Option<&Extra> {
-        self.extra.get(index.checked_sub(self.width)?)
+    fn extra(&self, index: usize) -> Option<&ExtraColumn> {
+        self.extra.get(index.checked_sub(self.source_column_count)?)
     }
 
     /// Whether the column describes the change rather than the row, and so differs between two changes of one row.
-    pub fn describes_change(&self, index: usize) -> bool {
-        matches!(self.extra(index), Some(Extra::EventType | Extra::CommitTime { .. }))
+    pub fn is_change_metadata(&self, index: usize) -> bool {
+        matches!(self.extra(index), Some(ExtraColumn::EventType | ExtraColumn::CommitTime { .. }))
     }
 
     /// Returns an array for each column. Extra columns that are not `needed` get a placeholder.
     pub fn arrays(&self, batch: &ChangeBatch, needed: &[usize], now_millis: i64) -> Result<Vec<ArrayRef>> {
-        let (rows, times) = (batch.rows(), &batch.logged.commit_millis);
+        let (rows, times) = (batch.rows(), &batch.log_metadata.commit_millis);
         let array = |index: usize| -> Result<ArrayRef> {
             Ok(match self.extra(index) {
                 None => batch.columns[index].clone(),
                 Some(_) if !needed.contains(&index) => Arc::new(NullArray::new(rows)),
-                Some(Extra::Constant(value)) => repeated(value, &self.columns[index].data_type, rows)?,
-                Some(Extra::EventType) => {
+                Some(ExtraColumn::Constant(value)) => constant_array(value, &self.columns[index].data_type, rows)?,
+                Some(ExtraColumn::EventType) => {
                     Arc::new(StringArray::from_iter_values(batch.kinds.iter().map(|kind| kind.short_name())))
                 }
-                Some(Extra::CommitTime { of_copy_is_now }) if times.is_empty() => {
-                    Arc::new(Int64Array::from_value(if *of_copy_is_now { now_millis } else { 0 }, rows))
+                Some(ExtraColumn::CommitTime { uses_now_for_copies }) if times.is_empty() => {
+                    Arc::new(Int64Array::from_value(if *uses_now_for_copies { now_millis } else { 0 }, rows))
                 }
-                Some(Extra::CommitTime { .. }) => Arc::new(Int64Array::from(times.clone())),
+                Some(ExtraColumn::CommitTime { .. }) => Arc::new(Int64Array::from(times.clone())),
             })
         };
         (0..self.columns.len()).map(array).collect()

@@ -10,7 +10,7 @@ use arrow::array::{Array, ArrayRef, AsArray, StringArray};
 use serde_json::{Map, Value};
 
 use super::program::Output;
-use crate::changelog::{Column, TableSchema, is_unfit};
+use crate::changelog::{Column, TableSchema, is_unfit_column};
 
 pub struct UnfitProjection {
     /// The index of `_unfit` among the source's columns.
@@ -25,15 +25,16 @@ impl UnfitProjection {
     /// Appends `_unfit` to `outputs`, unless an output already reads that column or has its name. Returns `None` if the
     /// source has no `_unfit` column.
     pub fn project(source: &TableSchema, outputs: &mut Vec<(Column, Output)>) -> Option<Self> {
-        let (input, column) = source.columns.iter().enumerate().next_back().filter(|(_, column)| is_unfit(column))?;
+        let (input, column) =
+            source.columns.iter().enumerate().next_back().filter(|(_, column)| is_unfit_column(column))?;
         let member = |(projected, output): &(Column, Output)| match output {
-            Output::Passed(passed) => Some((source.columns.get(*passed)?.name.clone(), projected.name.clone())),
+            Output::Passthrough(passed) => Some((source.columns.get(*passed)?.name.clone(), projected.name.clone())),
             Output::Computed(_) => None,
         };
         let members = outputs.iter().filter_map(member).collect();
         let is_projected = outputs.iter().any(|(_, output)| output.inputs().contains(&input));
         if !is_projected && outputs.iter().all(|(projected, _)| projected.name != column.name) {
-            outputs.push((column.clone(), Output::Passed(input)));
+            outputs.push((column.clone(), Output::Passthrough(input)));
         }
         Some(Self { input, members, is_projected })
     }

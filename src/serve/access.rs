@@ -52,7 +52,7 @@ impl Guard {
         }
     }
 
-    pub async fn admit(State(guard): State<Self>, request: Request, next: Next) -> Response {
+    pub async fn check_request(State(guard): State<Self>, request: Request, next: Next) -> Response {
         match &guard {
             Self::Token(expected) if !has_token(&request, expected) => {
                 ([(WWW_AUTHENTICATE, "Bearer")], RestError::unauthorized()).into_response()

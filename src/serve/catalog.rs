@@ -13,8 +13,8 @@ use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::storage::{Folder, concurrently};
-use crate::table::views::iceberg::{Location, MetadataFolder};
-use crate::table::{TableFolder, list_databases, list_tables_of};
+use crate::table::views::iceberg::{MetadataFolder, MetadataLocation};
+use crate::table::{TableFolder, list_database_tables, list_databases};
 
 const ENDPOINTS: [&str; 6] = [
     "GET /v1/{prefix}/namespaces",
@@ -69,16 +69,16 @@ impl IntoResponse for RestError {
 
 pub fn routes(warehouse: &Folder, env: &Environment) -> Router {
     let exists = StatusCode::NO_CONTENT;
-    let namespace_exists = async move |lake, name| namespace(lake, name).await.map(|_| exists);
-    let table_exists = async move |lake, names| table(lake, names).await.map(|_| exists);
-    let views = async |lake, name| namespace(lake, name).await.map(|_| Json(json!({"identifiers": []})));
+    let namespace_exists = async move |lake, name| load_namespace(lake, name).await.map(|_| exists);
+    let table_exists = async move |lake, names| load_table(lake, names).await.map(|_| exists);
+    let views = async |lake, name| load_namespace(lake, name).await.map(|_| Json(json!({"identifiers": []})));
     let view = async || RestError::new(StatusCode::NOT_FOUND, "NoSuchViewException", "this catalog has only tables");
     Router::new()
         .route("/v1/config", get(async || Json(json!({"defaults": {}, "overrides": {}, "endpoints": ENDPOINTS}))))
-        .route("/v1/namespaces", get(namespaces))
-        .route("/v1/namespaces/{namespace}", get(namespace).head(namespace_exists))
-        .route("/v1/namespaces/{namespace}/tables", get(tables))
-        .route("/v1/namespaces/{namespace}/tables/{table}", get(table).head(table_exists))
+        .route("/v1/namespaces", get(list_namespaces))
+        .route("/v1/namespaces/{namespace}", get(load_namespace).head(namespace_exists))
+        .route("/v1/namespaces/{namespace}/tables", get(list_tables))
+        .route("/v1/namespaces/{namespace}/tables/{table}", get(load_table).head(table_exists))
         // These routes are for clients that ignore the `endpoints` list.
         .route("/v1/namespaces/{namespace}/tables/{table}/metrics", post(async || StatusCode::NO_CONTENT))
         .route("/v1/namespaces/{namespace}/views", get(views))
@@ -104,9 +104,9 @@ struct Lake {
 }
 
 impl Lake {
-    async fn home(&self, id: &TableId) -> Result<Option<MetadataFolder>> {
+    async fn metadata_folder(&self, id: &TableId) -> Result<Option<MetadataFolder>> {
         let folder = TableFolder::open(&self.warehouse, id, &self.env).await?;
-        for metadata in Location::ALL.map(|location| MetadataFolder::of(&folder, location)) {
+        for metadata in MetadataLocation::ALL.map(|location| MetadataFolder::for_table(&folder, location)) {
             if metadata.exists().await? {
                 return Ok(Some(metadata));
             }
@@ -114,18 +114,18 @@ impl Lake {
         Ok(None)
     }
 
-    async fn has_views(&self, database: &str) -> Result<bool> {
-        for id in list_tables_of(&self.warehouse, database).await? {
-            if self.home(&id).await?.is_some() {
+    async fn has_iceberg_views(&self, database: &str) -> Result<bool> {
+        for id in list_database_tables(&self.warehouse, database).await? {
+            if self.metadata_folder(&id).await?.is_some() {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    async fn database(&self, requested: &str) -> RestResult<String> {
-        match listed_name(requested, list_databases(&self.warehouse).await?) {
-            Some(database) if self.has_views(&database).await? => Ok(database),
+    async fn resolve_database(&self, requested: &str) -> RestResult<String> {
+        match find_existing_name(requested, list_databases(&self.warehouse).await?) {
+            Some(database) if self.has_iceberg_views(&database).await? => Ok(database),
             _ => {
                 let message = format!("there is no database {requested} with Iceberg views");
                 Err(RestError::new(StatusCode::NOT_FOUND, "NoSuchNamespaceException", message))
@@ -136,40 +136,40 @@ impl Lake {
 
 /// Looks up a requested name among the names that exist in the lake, so that text from a client never becomes part of a
 /// path. Java's client sends a space as `+`.
-fn listed_name(requested: &str, known: Vec<String>) -> Option<String> {
+fn find_existing_name(requested: &str, known: Vec<String>) -> Option<String> {
     [requested.to_owned(), requested.replace('+', " ")].into_iter().find(|name| known.contains(name))
 }
 
-async fn namespaces(State(lake): State<Lake>, Query(query): Query<HashMap<String, String>>) -> RestResult {
+async fn list_namespaces(State(lake): State<Lake>, Query(query): Query<HashMap<String, String>>) -> RestResult {
     let mut found = Vec::new();
     if let Some(parent) = query.get("parent").filter(|parent| !parent.is_empty()) {
-        lake.database(parent).await?;
+        lake.resolve_database(parent).await?;
     } else {
         for database in list_databases(&lake.warehouse).await? {
-            found.extend(lake.has_views(&database).await?.then_some([database]));
+            found.extend(lake.has_iceberg_views(&database).await?.then_some([database]));
         }
     }
     Ok(Json(json!({"namespaces": found})))
 }
 
-async fn namespace(State(lake): State<Lake>, Path(name): Path<String>) -> RestResult {
-    Ok(Json(json!({"namespace": [lake.database(&name).await?], "properties": {}})))
+async fn load_namespace(State(lake): State<Lake>, Path(name): Path<String>) -> RestResult {
+    Ok(Json(json!({"namespace": [lake.resolve_database(&name).await?], "properties": {}})))
 }
 
-async fn tables(State(lake): State<Lake>, Path(name): Path<String>) -> RestResult {
-    let ids = list_tables_of(&lake.warehouse, &lake.database(&name).await?).await?;
-    let folders = concurrently(Vec::from_iter(ids.iter().map(|id| lake.home(id)))).await?;
+async fn list_tables(State(lake): State<Lake>, Path(name): Path<String>) -> RestResult {
+    let ids = list_database_tables(&lake.warehouse, &lake.resolve_database(&name).await?).await?;
+    let folders = concurrently(Vec::from_iter(ids.iter().map(|id| lake.metadata_folder(id)))).await?;
     let with_views = ids.iter().zip(folders).filter(|(_, folder)| folder.is_some());
     let identifiers = Vec::from_iter(with_views.map(|(id, _)| json!({"namespace": [id.database], "name": id.table})));
     Ok(Json(json!({"identifiers": identifiers})))
 }
 
-async fn table(State(lake): State<Lake>, Path((namespace, name)): Path<(String, String)>) -> RestResult {
-    if let Some(database) = listed_name(&namespace, list_databases(&lake.warehouse).await?)
-        && let ids = list_tables_of(&lake.warehouse, &database).await?
-        && let Some(table) = listed_name(&name, ids.into_iter().map(|id| id.table).collect())
-        && let Some(folder) = lake.home(&TableId::new(database, table)).await?
-        && let Some((location, metadata)) = folder.document().await?
+async fn load_table(State(lake): State<Lake>, Path((namespace, name)): Path<(String, String)>) -> RestResult {
+    if let Some(database) = find_existing_name(&namespace, list_databases(&lake.warehouse).await?)
+        && let ids = list_database_tables(&lake.warehouse, &database).await?
+        && let Some(table) = find_existing_name(&name, ids.into_iter().map(|id| id.table).collect())
+        && let Some(folder) = lake.metadata_folder(&TableId::new(database, table)).await?
+        && let Some((location, metadata)) = folder.catalog_document().await?
     {
         return Ok(Json(json!({"metadata-location": location, "metadata": metadata, "config": {}})));
     }

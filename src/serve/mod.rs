@@ -46,7 +46,7 @@ impl Server {
             InternalEvent::StatusPageListening { url }.emit();
             routes = routes.merge(guarded);
         }
-        let routes = routes.layer(from_fn_with_state(guard, Guard::admit));
+        let routes = routes.layer(from_fn_with_state(guard, Guard::check_request));
         Ok(Self { listener, routes: routes.merge(open.unwrap_or_default()) })
     }
 

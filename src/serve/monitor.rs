@@ -17,8 +17,9 @@ use crate::logging::{self, Warning};
 use crate::pipeline::{Activity, ProcessMetrics, Progress, Report, Sample};
 use crate::status::Pipeline;
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:";
-const FILES: [(&str, &str, &str); 5] = [
+const PAGE_SECURITY_POLICY: &str =
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:";
+const PAGE_FILES: [(&str, &str, &str); 5] = [
     ("/", "text/html", include_str!("page/index.html")),
     ("/page/style.css", "text/css", include_str!("page/style.css")),
     ("/page/main.js", "text/javascript", include_str!("page/main.js")),
@@ -36,7 +37,7 @@ pub struct Monitor {
 }
 
 #[derive(Serialize)]
-struct Page {
+struct StatusPageData {
     name: String,
     source: String,
     sink: String,
@@ -58,11 +59,14 @@ impl Monitor {
     /// Returns the routes that need the token, and then those that are open because they hold no data.
     pub(super) fn routes(self) -> (Router, Router) {
         let monitor = Arc::new(self);
-        let guarded = Router::new().route("/status.json", get(page)).route("/metrics", get(scrape));
+        let guarded = Router::new().route("/status.json", get(status_page_data)).route("/metrics", get(scrape_metrics));
         let mut open = Router::new().route("/healthz", get(async || "alive\n")).route("/readyz", get(readiness));
-        for (path, kind, text) in FILES {
-            let headers =
-                [(CONTENT_SECURITY_POLICY, POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-cache")];
+        for (path, kind, text) in PAGE_FILES {
+            let headers = [
+                (CONTENT_SECURITY_POLICY, PAGE_SECURITY_POLICY),
+                (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+                (CACHE_CONTROL, "no-cache"),
+            ];
             open = open
                 .route(path, get(async move || (headers, [(CONTENT_TYPE, format!("{kind}; charset=utf-8"))], text)));
         }
@@ -70,7 +74,7 @@ impl Monitor {
     }
 
     fn status(&self, process: &ProcessMetrics, report: &Report) -> Option<Pipeline> {
-        let ((record, snapshots), now) = (process.newest.as_deref()?, self.env.now());
+        let ((record, snapshots), now) = (process.last_published.as_deref()?, self.env.now());
         Some(Pipeline::new(
             &self.name,
             record,
@@ -82,9 +86,9 @@ impl Monitor {
     }
 }
 
-async fn page(State(monitor): State<Arc<Monitor>>) -> Json<Page> {
+async fn status_page_data(State(monitor): State<Arc<Monitor>>) -> Json<StatusPageData> {
     let (process, report) = (monitor.progress.metrics(), monitor.progress.report().unwrap_or_default());
-    Json(Page {
+    Json(StatusPageData {
         name: monitor.name.clone(),
         source: monitor.source.clone(),
         sink: monitor.sink.clone(),
@@ -93,14 +97,14 @@ async fn page(State(monitor): State<Arc<Monitor>>) -> Json<Page> {
         pipeline: monitor.status(&process, &report),
         activity: process.activity,
         checked: process.last_checkpoint.map(|(time, _)| time),
-        trouble: process.trouble,
+        trouble: process.error,
         samples: process.samples.into(),
         report,
         logged_warnings: logging::warnings().last.into(),
     })
 }
 
-async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
+async fn scrape_metrics(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
     let (process, report) = (monitor.progress.metrics(), monitor.progress.report().unwrap_or_default());
     let text = metrics::render(&monitor.name, &process, &report, logging::warnings().count);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)

@@ -1,26 +1,26 @@
 //! One block of settings, such as `source` or `sink`. The code that parses a block takes (removes) each key that it
 //! knows. Any key that is left at the end is an error.
 
-use super::keys::{KeyCatalog, Treatment};
-use crate::error::{Error, Result, closest};
+use super::keys::{KeyCatalog, KeyStatus};
+use crate::error::{Error, Result, closest_match};
 
 #[derive(Clone)]
 pub struct Setting {
     pub key: String,
     pub value: String,
     /// Where the setting is written, such as `pipeline.yaml, line 4`. It is `None` for a setting from the command line.
-    pub place: Option<String>,
+    pub location: Option<String>,
 }
 
 impl Setting {
-    pub fn locate(&self, error: Error) -> Error {
-        locate(self.place.as_deref(), error)
+    pub fn locate_error(&self, error: Error) -> Error {
+        locate_error(self.location.as_deref(), error)
     }
 }
 
-fn locate(location: Option<&str>, error: Error) -> Error {
+fn locate_error(location: Option<&str>, error: Error) -> Error {
     match location {
-        Some(location) => error.within(location),
+        Some(location) => error.with_context(location),
         None => error,
     }
 }
@@ -28,26 +28,26 @@ fn locate(location: Option<&str>, error: Error) -> Error {
 #[derive(Clone)]
 pub struct Block {
     pub name: String,
-    pub place: Option<String>,
+    pub location: Option<String>,
     pub settings: Vec<Setting>,
     /// The keys that the parsing code has asked for. The error for an unknown key suggests one of them.
-    known: Vec<String>,
+    known_keys: Vec<String>,
 }
 
 impl Block {
     pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), place: None, settings: Vec::new(), known: Vec::new() }
+        Self { name: name.to_owned(), location: None, settings: Vec::new(), known_keys: Vec::new() }
     }
 
     /// A later value of a key replaces an earlier one.
     pub fn set(&mut self, key: impl Into<String>, value: impl Into<String>) {
         let key = key.into();
         self.settings.retain(|setting| setting.key != key);
-        self.settings.push(Setting { key, value: value.into(), place: None });
+        self.settings.push(Setting { key, value: value.into(), location: None });
     }
 
-    pub fn locate(&self, error: Error) -> Error {
-        locate(self.place.as_deref(), error)
+    pub fn locate_error(&self, error: Error) -> Error {
+        locate_error(self.location.as_deref(), error)
     }
 
     /// Fails on a key that the catalog lacks or marks as refused. Removes the keys that the catalog marks as ignored.
@@ -56,46 +56,46 @@ impl Block {
             types if types.is_empty() => "",
             types => self.clone().required("type", one_of(&types))?,
         };
-        let usable = catalog.keys_of(&self.name, kind).filter(|key| key.treatment != Treatment::Refused);
+        let usable = catalog.keys_of(&self.name, kind).filter(|key| key.status != KeyStatus::Refused);
         let usable = Vec::from_iter(usable.map(|key| key.name));
         for setting in self.settings.clone().iter().filter(|setting| kind.is_empty() || setting.key != "type") {
             let Some(key) = catalog.find(&self.name, kind, &setting.key) else {
-                return Err(self.unknown_among(setting, &usable));
+                return Err(self.unknown_key_error_among(setting, &usable));
             };
-            match key.treatment {
-                Treatment::Refused => return Err(refusal(setting, key.meaning, &usable)),
-                Treatment::Ignored => {
-                    tracing::info!("`{}` has no effect in inlet. {}", setting.key, key.meaning);
+            match key.status {
+                KeyStatus::Refused => return Err(unsupported_key_error(setting, key.description, &usable)),
+                KeyStatus::Ignored => {
+                    tracing::info!("`{}` has no effect in inlet. {}", setting.key, key.description);
                     self.settings.retain(|other| other.key != setting.key);
                 }
-                Treatment::Required | Treatment::Optional => {}
+                KeyStatus::Required | KeyStatus::Optional => {}
             }
         }
         Ok(())
     }
 
     /// Takes a key with its line, so that an error can name that line when the value is parsed later.
-    pub fn setting(&mut self, key: &str) -> Option<Setting> {
+    pub fn take_setting(&mut self, key: &str) -> Option<Setting> {
         self.take(key).filter(|setting| !setting.value.trim().is_empty())
     }
 
     fn take(&mut self, key: &str) -> Option<Setting> {
-        self.known.push(key.to_owned());
+        self.known_keys.push(key.to_owned());
         self.settings.iter().position(|setting| setting.key == key).map(|index| self.settings.remove(index))
     }
 
     pub fn optional<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<T>> {
         let Some(setting) = self.take(key) else { return Ok(None) };
-        let invalid = |cause| setting.locate(Error::usage(format!("`{key}`: {cause}")).help("correct the value"));
+        let invalid = |cause| setting.locate_error(Error::usage(format!("`{key}`: {cause}")).help("correct the value"));
         parse(&setting.value).map(Some).map_err(invalid)
     }
 
     pub fn required<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T> {
         self.optional(key, parse)?.ok_or_else(|| {
-            let misspelt = closest(key, self.settings.iter().map(|setting| setting.key.as_str()));
+            let misspelt = closest_match(key, self.settings.iter().map(|setting| setting.key.as_str()));
             match self.settings.iter().find(|setting| Some(setting.key.as_str()) == misspelt) {
-                Some(setting) => self.unknown(setting),
-                None => self.locate(
+                Some(setting) => self.unknown_key_error(setting),
+                None => self.locate_error(
                     Error::usage(format!("the {} block has no `{key}`", self.name)).help(format!("add `{key}: …`")),
                 ),
             }
@@ -111,47 +111,47 @@ impl Block {
     }
 
     /// Takes all settings whose key starts with `prefix`, and strips the prefix from their keys.
-    pub fn prefixed(&mut self, prefix: &str) -> Vec<Setting> {
-        self.known.push(format!("{prefix}*"));
+    pub fn take_prefixed(&mut self, prefix: &str) -> Vec<Setting> {
+        self.known_keys.push(format!("{prefix}*"));
         let taken = self.settings.extract_if(.., |setting| setting.key.starts_with(prefix));
         taken.map(|setting| Setting { key: setting.key[prefix.len()..].to_owned(), ..setting }).collect()
     }
 
     /// Fails with this reason if the block has the key.
-    pub fn refuse(&mut self, key: &str, reason: &str) -> Result<()> {
+    pub fn reject_key(&mut self, key: &str, reason: &str) -> Result<()> {
         match self.settings.iter().find(|setting| setting.key == key) {
-            Some(setting) => Err(setting.locate(Error::usage(format!("`{key}`: {reason}")).help("remove it"))),
+            Some(setting) => Err(setting.locate_error(Error::usage(format!("`{key}`: {reason}")).help("remove it"))),
             None => Ok(()),
         }
     }
 
     /// Fails if the block still has a key that has not been taken.
-    pub fn finish(self) -> Result<()> {
-        self.settings.first().map_or(Ok(()), |setting| Err(self.unknown(setting)))
+    pub fn reject_unknown_keys(self) -> Result<()> {
+        self.settings.first().map_or(Ok(()), |setting| Err(self.unknown_key_error(setting)))
     }
 
-    fn unknown(&self, setting: &Setting) -> Error {
-        self.unknown_among(setting, &Vec::from_iter(self.known.iter().map(String::as_str)))
+    fn unknown_key_error(&self, setting: &Setting) -> Error {
+        self.unknown_key_error_among(setting, &Vec::from_iter(self.known_keys.iter().map(String::as_str)))
     }
 
-    fn unknown_among(&self, setting: &Setting, known: &[&str]) -> Error {
-        const FEW: usize = 12;
-        let help = match closest(&setting.key, known.iter().copied()) {
+    fn unknown_key_error_among(&self, setting: &Setting, known: &[&str]) -> Error {
+        const MAX_LISTED_KEYS: usize = 12;
+        let help = match closest_match(&setting.key, known.iter().copied()) {
             Some(key) => format!("did you mean `{key}`?"),
-            None if known.len() <= FEW => format!("this block takes {}", known.join(", ")),
+            None if known.len() <= MAX_LISTED_KEYS => format!("this block takes {}", known.join(", ")),
             None => "`inlet schema --markdown` lists the keys".into(),
         };
         let message = format!("the {} key `{}` is unknown or not implemented", self.name, setting.key);
-        setting.locate(Error::usage(message).help(help))
+        setting.locate_error(Error::usage(message).help(help))
     }
 }
 
 /// The error for a refused key. A misspelt key may match a refused prefix by accident, so the help suggests a similar
 /// usable key if there is one.
-fn refusal(setting: &Setting, reason: &str, usable: &[&str]) -> Error {
+fn unsupported_key_error(setting: &Setting, reason: &str, usable: &[&str]) -> Error {
     let similar = usable.iter().find(|name| strsim::damerau_levenshtein(name, &setting.key) <= 2);
     let help = similar.map_or("remove it".into(), |key| format!("did you mean `{key}`?"));
-    setting.locate(Error::usage(format!("`{}` is not supported. {reason}", setting.key)).help(help))
+    setting.locate_error(Error::usage(format!("`{}` is not supported. {reason}", setting.key)).help(help))
 }
 
 /// A parser that accepts the given words, in any case.

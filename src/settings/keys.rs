@@ -5,19 +5,19 @@ use super::Block;
 use crate::error::{Error, Result};
 use crate::units::parse_flag;
 
-pub const TRANSFORM_KEYS: Keys = Keys(include_str!("transform_keys.txt"));
-pub const CHECK_KEYS: Keys = Keys(include_str!("check_keys.txt"));
-pub const ROUTE_KEYS: Keys = Keys(include_str!("route_keys.txt"));
-pub const PIPELINE_KEYS: Keys = Keys(include_str!("pipeline_keys.txt"));
+pub const TRANSFORM_KEYS: KeySet = KeySet(include_str!("transform_keys.txt"));
+pub const CHECK_KEYS: KeySet = KeySet(include_str!("check_keys.txt"));
+pub const ROUTE_KEYS: KeySet = KeySet(include_str!("route_keys.txt"));
+pub const PIPELINE_KEYS: KeySet = KeySet(include_str!("pipeline_keys.txt"));
 
 /// A set of keys, with a line `key | default | meaning | words` for each.
 ///
 /// The default may be replaced by `required`, `ignored` or `refused`. `words` lists the key's possible values, if there
 /// are only a few. A key that ends in `*` stands for all keys with that prefix.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Keys(pub &'static str);
+pub struct KeySet(pub &'static str);
 
-impl Keys {
+impl KeySet {
     pub(super) fn iter(self) -> impl Iterator<Item = Key> {
         self.0.lines().filter(|line| !line.is_empty()).map(Key::parse)
     }
@@ -53,7 +53,7 @@ fn bad_default(key: &str, cause: &str) -> Error {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Treatment {
+pub enum KeyStatus {
     Required,
     Optional,
     /// The key is accepted with a notice.
@@ -63,24 +63,24 @@ pub enum Treatment {
 
 pub struct Key {
     pub name: &'static str,
-    pub treatment: Treatment,
+    pub status: KeyStatus,
     pub default: &'static str,
-    pub meaning: &'static str,
+    pub description: &'static str,
     /// The key's possible values, if there are only a few.
-    pub words: Vec<&'static str>,
+    pub allowed_values: Vec<&'static str>,
 }
 
 impl Key {
     fn parse(line: &'static str) -> Self {
         let mut fields = line.split('|').map(str::trim);
-        let [name, default, meaning, words] = std::array::from_fn(|_| fields.next().unwrap_or_default());
-        let (treatment, default) = match default {
-            "required" => (Treatment::Required, ""),
-            "ignored" => (Treatment::Ignored, ""),
-            "refused" => (Treatment::Refused, ""),
-            default => (Treatment::Optional, default),
+        let [name, default, description, words] = std::array::from_fn(|_| fields.next().unwrap_or_default());
+        let (status, default) = match default {
+            "required" => (KeyStatus::Required, ""),
+            "ignored" => (KeyStatus::Ignored, ""),
+            "refused" => (KeyStatus::Refused, ""),
+            default => (KeyStatus::Optional, default),
         };
-        Self { name, treatment, default, meaning, words: words.split_whitespace().collect() }
+        Self { name, status, default, description, allowed_values: words.split_whitespace().collect() }
     }
 
     pub fn prefix(&self) -> Option<&'static str> {
@@ -99,8 +99,8 @@ impl Key {
 pub struct BlockKeys {
     pub block: &'static str,
     /// The value of `type`. It is empty for a block that has no types.
-    pub kind: &'static str,
-    pub sets: Vec<Keys>,
+    pub type_name: &'static str,
+    pub key_sets: Vec<KeySet>,
 }
 
 /// The keys of all blocks.
@@ -111,7 +111,7 @@ impl KeyCatalog {
     pub fn new(connectors: impl IntoIterator<Item = BlockKeys>) -> Self {
         let untyped =
             [("transform", TRANSFORM_KEYS), ("check", CHECK_KEYS), ("route", ROUTE_KEYS), ("pipeline", PIPELINE_KEYS)];
-        let untyped = untyped.map(|(block, keys)| BlockKeys { block, kind: "", sets: vec![keys] });
+        let untyped = untyped.map(|(block, keys)| BlockKeys { block, type_name: "", key_sets: vec![keys] });
         Self(connectors.into_iter().chain(untyped).collect())
     }
 
@@ -121,13 +121,13 @@ impl KeyCatalog {
     }
 
     pub(super) fn types_of(&self, block: &str) -> Vec<&'static str> {
-        self.variants_of(block).map(|variant| variant.kind).filter(|kind| !kind.is_empty()).collect()
+        self.variants_of(block).map(|variant| variant.type_name).filter(|kind| !kind.is_empty()).collect()
     }
 
     /// The keys of one block. `kind` is the block's `type`, or empty if the block has no types.
     pub(super) fn keys_of(&self, block: &str, kind: &str) -> impl Iterator<Item = Key> {
-        let variant = self.variants_of(block).find(|variant| variant.kind == kind);
-        variant.into_iter().flat_map(|variant| &variant.sets).flat_map(|set| set.iter())
+        let variant = self.variants_of(block).find(|variant| variant.type_name == kind);
+        variant.into_iter().flat_map(|variant| &variant.key_sets).flat_map(|set| set.iter())
     }
 
     /// Finds the key with exactly this name, or else the wildcard key with the longest prefix that matches the name.
@@ -138,8 +138,8 @@ impl KeyCatalog {
     }
 
     /// Whether any block has a key of this name.
-    pub(super) fn has(&self, name: &str) -> bool {
-        self.0.iter().flat_map(|variant| &variant.sets).flat_map(|set| set.iter()).any(|key| key.name == name)
+    pub(super) fn has_key(&self, name: &str) -> bool {
+        self.0.iter().flat_map(|variant| &variant.key_sets).flat_map(|set| set.iter()).any(|key| key.name == name)
     }
 }
 
@@ -149,7 +149,7 @@ mod tests {
 
     #[test]
     fn a_key_that_is_not_set_gets_the_default_of_its_line() {
-        let keys = Keys("on | true | A flag\nmark | `,` | A text\nstrict | true; false in mirror mode | A flag");
+        let keys = KeySet("on | true | A flag\nmark | `,` | A text\nstrict | true; false in mirror mode | A flag");
         let mut block = Block::new("source");
         assert!(keys.read(&mut block, "on", parse_flag).unwrap());
         block.set("on", "false");

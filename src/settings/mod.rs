@@ -8,7 +8,7 @@ mod reference;
 mod yaml;
 
 pub use block::{Block, Setting, choice, comma_separated, one_of};
-pub use keys::{BlockKeys, CHECK_KEYS, KeyCatalog, Keys, PIPELINE_KEYS, TRANSFORM_KEYS};
+pub use keys::{BlockKeys, CHECK_KEYS, KeyCatalog, KeySet, PIPELINE_KEYS, TRANSFORM_KEYS};
 pub use listen::{Access, Address};
 pub use reference::{json_schema, reference_page};
 pub use yaml::{parse_yaml, render_yaml};
@@ -17,7 +17,7 @@ use std::fmt;
 
 pub const BLOCKS: [&str; 6] = ["source", "transform", "check", "route", "sink", "pipeline"];
 /// The blocks that are lists of rules. Each rule is a [`Block`] under the list's name.
-const LISTS: [&str; 3] = ["transform", "check", "route"];
+const LIST_BLOCKS: [&str; 3] = ["transform", "check", "route"];
 
 /// A password or another secret. Its `Debug` output is `***`, so that it cannot reach a log by accident.
 #[derive(Clone)]

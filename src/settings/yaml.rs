@@ -5,11 +5,11 @@ use std::collections::HashMap;
 
 use saphyr_parser::{Event, Parser, ScalarStyle};
 
-use super::keys::{Key, KeyCatalog, Treatment};
-use super::{BLOCKS, Block, LISTS, Setting};
-use crate::error::{Error, Result, closest};
+use super::keys::{Key, KeyCatalog, KeyStatus};
+use super::{BLOCKS, Block, LIST_BLOCKS, Setting};
+use crate::error::{Error, Result, closest_match};
 
-const SHAPE: &str = "the blocks source, sink and pipeline have `key: value` lines, and transform, check and route \
+const FILE_LAYOUT_HELP: &str = "the blocks source, sink and pipeline have `key: value` lines, and transform, check and route \
     are lists of such, each item starting with `- `";
 
 /// Parses a pipeline file into its blocks. `variable` looks up the value of a `${NAME}`.
@@ -17,7 +17,7 @@ pub fn parse_yaml(
     file: &str,
     text: &str,
     catalog: &KeyCatalog,
-    variable: &dyn Fn(&str) -> Option<String>,
+    lookup_variable: &dyn Fn(&str) -> Option<String>,
 ) -> Result<Vec<Block>> {
     let mut events = Vec::new();
     for event in Parser::new_from_str(text) {
@@ -45,19 +45,20 @@ pub fn parse_yaml(
             events.push((event, format!("{file}, line {}", span.start.line())));
         }
     }
-    let mut reader = Reader { events: events.into_iter(), anchors: HashMap::new(), catalog, variable };
+    let mut reader = Reader { events: events.into_iter(), anchors: HashMap::new(), catalog, lookup_variable };
     if !matches!(reader.events.next(), Some((Event::MappingStart(..), _))) {
-        return Err(Error::usage(format!("{file} holds no pipeline")).help(SHAPE));
+        return Err(Error::usage(format!("{file} holds no pipeline")).help(FILE_LAYOUT_HELP));
     }
     let (mut blocks, mut names) = (Vec::new(), Vec::new());
-    while let Some((name, location)) = reader.key()? {
+    while let Some((name, location)) = reader.read_key()? {
         if names.contains(&name) {
             return Err(Error::usage(format!("{location}: `{name}` appears twice")).help("join the two blocks"));
         } else if !BLOCKS.contains(&name.as_str()) {
-            let help = closest(&name, BLOCKS).map_or(SHAPE.into(), |name| format!("did you mean `{name}`?"));
+            let help =
+                closest_match(&name, BLOCKS).map_or(FILE_LAYOUT_HELP.into(), |name| format!("did you mean `{name}`?"));
             return Err(Error::usage(format!("{location}: the block `{name}` is unknown")).help(help));
         }
-        blocks.extend(reader.blocks(&name, location)?);
+        blocks.extend(reader.read_blocks(&name, location)?);
         names.push(name);
     }
     match reader.events.find(|(event, _)| !matches!(event, Event::Scalar(text, ..) if is_null(text))) {
@@ -71,7 +72,7 @@ pub fn parse_yaml(
 /// Quotes a line of the file for an error message. The value is left out if it could be a secret.
 fn excerpt(line: &str, catalog: &KeyCatalog) -> String {
     let is_plain = |key: &str| {
-        (key == "type" || catalog.has(key))
+        (key == "type" || catalog.has_key(key))
             && !holds_secret(key, line)
             && !["token", "listen.token", "hash-key"].contains(&key)
     };
@@ -92,73 +93,77 @@ struct Reader<'a> {
     events: std::vec::IntoIter<(Event<'a>, String)>,
     anchors: HashMap<usize, String>,
     catalog: &'a KeyCatalog,
-    variable: &'a dyn Fn(&str) -> Option<String>,
+    lookup_variable: &'a dyn Fn(&str) -> Option<String>,
 }
 
 impl Reader<'_> {
     /// Reads the next key and its location in the file. Returns `None` at the end of the mapping.
-    fn key(&mut self) -> Result<Option<(String, String)>> {
+    fn read_key(&mut self) -> Result<Option<(String, String)>> {
         match self.events.next() {
             Some((Event::Scalar(key, ..), location)) => Ok(Some((key.into_owned(), location))),
             Some((Event::MappingEnd, _)) | None => Ok(None),
-            Some((_, location)) => Err(Error::usage(format!("{location}: a key must be plain text")).help(SHAPE)),
+            Some((_, location)) => {
+                Err(Error::usage(format!("{location}: a key must be plain text")).help(FILE_LAYOUT_HELP))
+            }
         }
     }
 
     /// Reads the value of a top-level key: a single block, or one block for each rule of a list.
-    fn blocks(&mut self, name: &str, location: String) -> Result<Vec<Block>> {
-        let is_list = LISTS.contains(&name);
+    fn read_blocks(&mut self, name: &str, location: String) -> Result<Vec<Block>> {
+        let is_list = LIST_BLOCKS.contains(&name);
         let wrong_shape = |location: &str| {
             let shape = if is_list { "a list of rules" } else { "a block of keys" };
-            Error::usage(format!("{location}: `{name}` must be {shape}")).help(SHAPE)
+            Error::usage(format!("{location}: `{name}` must be {shape}")).help(FILE_LAYOUT_HELP)
         };
         match self.events.next() {
             Some((Event::Scalar(text, ..), _)) if is_null(&text) => return Ok(Vec::new()),
-            Some((Event::MappingStart(..), _)) if !is_list => return Ok(vec![self.block(name, location)?]),
+            Some((Event::MappingStart(..), _)) if !is_list => return Ok(vec![self.read_block(name, location)?]),
             Some((Event::SequenceStart(..), _)) if is_list => {}
             _ => return Err(wrong_shape(&location)),
         }
         let mut rules = Vec::new();
         loop {
             match self.events.next() {
-                Some((Event::MappingStart(..), location)) => rules.push(self.block(name, location)?),
+                Some((Event::MappingStart(..), location)) => rules.push(self.read_block(name, location)?),
                 Some((Event::SequenceEnd, _)) | None => return Ok(rules),
                 Some((_, location)) => return Err(wrong_shape(&location)),
             }
         }
     }
 
-    fn block(&mut self, name: &str, location: String) -> Result<Block> {
+    fn read_block(&mut self, name: &str, location: String) -> Result<Block> {
         let mut block = Block::new(name);
-        block.place = Some(location);
-        while let Some((key, location)) = self.key()? {
+        block.location = Some(location);
+        while let Some((key, location)) = self.read_key()? {
             let key_error = |cause: &str| Error::usage(format!("{location}: `{key}` {cause}"));
             if block.settings.iter().any(|setting| setting.key == key) {
                 return Err(key_error("appears twice").help("remove one"));
             }
-            let value = self.value(Key::takes_list(&key)).map_err(|error| error.within(&location))?;
+            let value = self.read_value(Key::takes_list(&key)).map_err(|error| error.with_context(&location))?;
             let Some(value) = value else {
                 return Err(
-                    match self.catalog.find(name, "", &key).filter(|known| known.treatment == Treatment::Refused) {
-                        Some(refused) => key_error(&format!("is not supported. {}", refused.meaning)).help("remove it"),
+                    match self.catalog.find(name, "", &key).filter(|known| known.status == KeyStatus::Refused) {
+                        Some(refused) => {
+                            key_error(&format!("is not supported. {}", refused.description)).help("remove it")
+                        }
                         None => {
                             key_error("takes a single value").help("write nested keys with dots, and lists with commas")
                         }
                     },
                 );
             };
-            block.settings.push(Setting { key, value, place: Some(location) });
+            block.settings.push(Setting { key, value, location: Some(location) });
         }
         Ok(block)
     }
 
     /// Reads a value as text, and joins the items of a list with commas. Returns `None` if the value is a mapping, or a
     /// list where none is allowed.
-    fn value(&mut self, may_be_list: bool) -> Result<Option<String>> {
+    fn read_value(&mut self, may_be_list: bool) -> Result<Option<String>> {
         Ok(match self.events.next().map(|(event, _)| event) {
             Some(Event::Scalar(text, style, anchor, _)) => {
                 let text = if style == ScalarStyle::Plain && is_null(&text) { "" } else { &text };
-                let value = expand(text, self.variable)?;
+                let value = expand_variables(text, self.lookup_variable)?;
                 self.anchors.insert(anchor, value.clone());
                 Some(value)
             }
@@ -166,7 +171,7 @@ impl Reader<'_> {
             Some(Event::SequenceStart(..)) if may_be_list => {
                 let mut items = Vec::new();
                 while !matches!(self.events.as_slice().first(), Some((Event::SequenceEnd, _))) {
-                    let Some(item) = self.value(false)? else { return Ok(None) };
+                    let Some(item) = self.read_value(false)? else { return Ok(None) };
                     items.push(item);
                 }
                 self.events.next();
@@ -178,7 +183,7 @@ impl Reader<'_> {
 }
 
 /// Replaces `${NAME}` and `${NAME:-default}`. `$${` stands for `${` itself.
-fn expand(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<String> {
+fn expand_variables(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<String> {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${") {
         expanded.push_str(before);
@@ -206,9 +211,9 @@ pub fn render_yaml(blocks: &[Block], password_variable: &str) -> String {
             key @ ("password" | "token") => format!("  {key}: ${{{password_variable}}}\n"),
             key if holds_secret(key, &setting.value) => {
                 let variable = key.trim_start_matches("properties.").to_ascii_uppercase().replace(['.', '-'], "_");
-                format!("  {}: ${{{variable}}}\n", scalar(key))
+                format!("  {}: ${{{variable}}}\n", render_scalar(key))
             }
-            key => format!("  {}: {}\n", scalar(key), scalar(&setting.value.replace("${", "$${"))),
+            key => format!("  {}: {}\n", render_scalar(key), render_scalar(&setting.value.replace("${", "$${"))),
         });
         format!("{}:\n{}", block.name, String::from_iter(lines))
     });
@@ -225,7 +230,7 @@ fn holds_secret(key: &str, value: &str) -> bool {
         || (key.ends_with("url") && value.contains('@'))
 }
 
-fn scalar(text: &str) -> String {
+fn render_scalar(text: &str) -> String {
     let harmless = |c: char| c.is_ascii_alphanumeric() || "._/".contains(c);
     let plain = text.starts_with(harmless)
         && text.ends_with(harmless)

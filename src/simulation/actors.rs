@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::audit::{rows_in_lake, rows_in_source};
-use super::database::{KEYED, KEYLESS, Statement};
+use super::database::{KEYED_TABLE, KEYLESS_TABLE, Statement};
 use super::process::Process;
 use super::world::{Effect, World};
 use crate::cli::{Lake, execute_on};
@@ -54,18 +54,22 @@ type Options = Arc<[String]>;
 
 /// Runs the workload. If `phantoms` is set, the log also has changes of rows that never existed, so that a table
 /// diverges.
-pub async fn play(world: &Arc<World>, phantoms: bool) {
-    let both = &[KEYED, KEYLESS][..];
-    let names = if phantoms { both } else { world.one_of(&[&[KEYED][..], &[KEYED], &[KEYLESS], both]) };
+pub async fn run_workload(world: &Arc<World>, phantoms: bool) {
+    let both = &[KEYED_TABLE, KEYLESS_TABLE][..];
+    let names = if phantoms {
+        both
+    } else {
+        world.random_choice(&[&[KEYED_TABLE][..], &[KEYED_TABLE], &[KEYLESS_TABLE], both])
+    };
     let options = Options::from([
-        format!("shop.{KEYED}:{}", world.one_of(&LAYOUTS)),
-        format!("inlet.views={}", world.one_of(&["none", "none", "iceberg", "delta"])),
-        format!("snapshot.num-retained.max={}", world.one_of(&[1, 2, 4])),
+        format!("shop.{KEYED_TABLE}:{}", world.random_choice(&LAYOUTS)),
+        format!("inlet.views={}", world.random_choice(&["none", "none", "iceberg", "delta"])),
+        format!("snapshot.num-retained.max={}", world.random_choice(&[1, 2, 4])),
         "snapshot.num-retained.min=1".into(),
         "num-sorted-run.compaction-trigger=2".into(),
         "manifest.merge-min-count=4".into(),
     ]);
-    let fault_rate = world.one_of(&[10, 30, 60, 120]);
+    let fault_rate = world.random_choice(&[10, 30, 60, 120]);
     world.record("story", Effect::Note(format!("{}; {fault_rate} faults in 10,000 calls", options.join(" "))));
     world.set_fault_rate(fault_rate);
 
@@ -73,11 +77,13 @@ pub async fn play(world: &Arc<World>, phantoms: bool) {
     let application = async {
         for _ in 0..TRANSACTIONS {
             world.database.execute_at_random(world, names);
-            if phantoms && world.below(3) == 0 {
-                world.database.execute(world, &[(KEYED, Statement::ChangeRow), (KEYLESS, Statement::Phantom)]);
+            if phantoms && world.random_below(3) == 0 {
+                world
+                    .database
+                    .execute(world, &[(KEYED_TABLE, Statement::ChangeRow), (KEYLESS_TABLE, Statement::Phantom)]);
             }
-            let longest = world.one_of(&[300, 2000, 5000]);
-            sleep(world.millis(0..longest)).await;
+            let longest = world.random_choice(&[300, 2000, 5000]);
+            sleep(world.random_millis(0..longest)).await;
         }
         world.set_fault_rate(0);
         is_over.cancel();
@@ -86,17 +92,17 @@ pub async fn play(world: &Arc<World>, phantoms: bool) {
         futures::join!(
             application,
             supervise(world, &options, &is_over),
-            operate(world, &is_over),
-            read(world, &is_over)
+            run_random_commands(world, &is_over),
+            run_random_queries(world, &is_over)
         );
         // A request that its caller has abandoned may still take effect, so wait for all such requests.
         sleep(Duration::from_secs(5)).await;
-        finish(world, &options).await
+        catch_up_and_verify(world, &options).await
     };
     match timeout(TIME_LIMIT, Box::pin(workload)).await {
         Ok(Ok(())) => {}
-        Ok(Err(error)) => world.record("story", Effect::Broke(format!("without faults: {error}"))),
-        Err(_) => world.record("story", Effect::Broke("it hangs".into())),
+        Ok(Err(error)) => world.record("story", Effect::Violation(format!("without faults: {error}"))),
+        Err(_) => world.record("story", Effect::Violation("it hangs".into())),
     }
 }
 
@@ -143,39 +149,40 @@ async fn supervise(world: &Arc<World>, options: &Options, is_over: &Cancellation
                 && ![Kind::Fenced, Kind::Unreachable].contains(&error.kind())
                 && !process.has_frozen.is_cancelled()
             {
-                process.report_broken(format!("it has stopped: {error}"));
+                process.report_violation(format!("it has stopped: {error}"));
             }
             drop(ended);
         }));
-        let (replaces_frozen, deployment) = (world.below(4) > 0, sleep(world.millis(1000..90_000)));
+        let (replaces_frozen, deployment) = (world.random_below(4) > 0, sleep(world.random_millis(1000..90_000)));
         tokio::select! {
             biased;
             () = has_ended.cancelled() => {}
             () = has_frozen.cancelled(), if replaces_frozen => {}
             () = deployment => stop.cancel(),
         }
-        sleep(world.millis(0..1000)).await;
+        sleep(world.random_millis(0..1000)).await;
     }
     for process in started {
         process.await.unwrap();
     }
 }
 
-pub async fn command(process: &Process, line: &str) -> Result<()> {
+pub async fn run_command(process: &Process, line: &str) -> Result<()> {
     process.record(Effect::Note(line.into()));
     execute_on(Lake::open(&process.warehouse(), &process.env).await?, &format!("inlet {line}")).await
 }
 
 /// Runs random commands, possibly several at once. A command may fail with any error except an internal one.
-async fn operate(world: &Arc<World>, is_over: &CancellationToken) {
+async fn run_random_commands(world: &Arc<World>, is_over: &CancellationToken) {
     let mut started = Vec::new();
-    while is_over.run_until_cancelled(sleep(world.millis(0..10_000))).await.is_some() {
-        let (process, line) = (Process::new(world, format!("command {}", started.len())), world.one_of(&COMMANDS));
+    while is_over.run_until_cancelled(sleep(world.random_millis(0..10_000))).await.is_some() {
+        let (process, line) =
+            (Process::new(world, format!("command {}", started.len())), world.random_choice(&COMMANDS));
         started.push(spawn_local(async move {
-            if let Some(Err(error)) = process.run(command(&process, line)).await
+            if let Some(Err(error)) = process.run(run_command(&process, line)).await
                 && error.kind() == Kind::Internal
             {
-                process.report_broken(error.to_string());
+                process.report_violation(error.to_string());
             }
         }));
     }
@@ -186,8 +193,8 @@ async fn operate(world: &Arc<World>, is_over: &CancellationToken) {
 
 /// Queries the lake at random times. A query may fail, for example when its snapshot expires. If it succeeds, all of
 /// its tables must match the source at the same log position.
-async fn read(world: &Arc<World>, is_over: &CancellationToken) {
-    while is_over.run_until_cancelled(sleep(world.millis(0..15_000))).await.is_some() {
+async fn run_random_queries(world: &Arc<World>, is_over: &CancellationToken) {
+    while is_over.run_until_cancelled(sleep(world.random_millis(0..15_000))).await.is_some() {
         let process = Process::new(world, "reader".into());
         let query = async {
             let (lake, mut found) = (Lake::open(&process.warehouse(), &process.env).await?, Vec::new());
@@ -197,8 +204,8 @@ async fn read(world: &Arc<World>, is_over: &CancellationToken) {
             }
             let is_at =
                 |position| found.iter().all(|(id, rows)| rows_in_source(world, id, position).as_ref() == Some(rows));
-            if !(0..=world.database.end()).any(is_at) {
-                process.report_broken(format!("the source never had {found:?}"));
+            if !(0..=world.database.end_position()).any(is_at) {
+                process.report_violation(format!("the source never had {found:?}"));
             }
             Ok(())
         };
@@ -206,23 +213,27 @@ async fn read(world: &Arc<World>, is_over: &CancellationToken) {
     }
 }
 
-async fn finish(world: &Arc<World>, options: &Options) -> Result<()> {
+async fn catch_up_and_verify(world: &Arc<World>, options: &Options) -> Result<()> {
     let process = Process::new(world, "last pipeline".into());
     run_pipeline(&process, definition(&process, options, Vec::new(), true), &CancellationToken::new()).await?;
-    let (source, lake) =
-        (world.database.at(world.database.end()), Lake::open(&process.warehouse(), &process.env).await?);
+    let (source, lake) = (
+        world.database.transaction_at(world.database.end_position()),
+        Lake::open(&process.warehouse(), &process.env).await?,
+    );
     let current = lake.owners.keys().filter(|id| lake.state(id) != Some(TableState::Dropped));
     if !current.eq(source.state.keys()) || source.state.keys().any(|id| lake.state(id) != Some(TableState::Current)) {
         return Err(Error::data(format!("the tables end as {:?}", lake.owners)));
     }
     for line in ["table expire lake --keep 1", "table clean lake --older-than 0s", "table fsck lake"] {
-        command(&process, line).await?;
+        run_command(&process, line).await?;
     }
     for id in source.state.keys() {
-        let Some((layout, version)) = lake.writable(id).await? else { return Err(Error::data(format!("no {id}"))) };
+        let Some((layout, version)) = lake.open_for_write(id).await? else {
+            return Err(Error::data(format!("no {id}")));
+        };
         let (rows, kept) = (rows_in_lake(&layout, &version).await?, layout.folder.snapshots.ids().await?);
         // More than one snapshot may remain, because the search for orphan files commits a marker snapshot.
-        if Some(&rows) != rows_in_source(world, id, world.database.end()).as_ref() || kept.len() > 4 {
+        if Some(&rows) != rows_in_source(world, id, world.database.end_position()).as_ref() || kept.len() > 4 {
             return Err(Error::data(format!("{id} ends with the snapshots {kept:?}, and {rows:?}")));
         }
     }

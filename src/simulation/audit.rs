@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use object_store::path::Path;
 use serde_json::Value;
 
-use super::database::FIXED;
+use super::database::FIXED_COLUMNS;
 use super::store::{Files, Store};
 use super::world::{Effect, Event, World};
 use crate::changelog::{Datum, SavedState, TableId};
@@ -31,14 +31,14 @@ fn sorted(rows: impl IntoIterator<Item = BTreeMap<String, String>>) -> Rows {
 }
 
 pub fn rows_in_source(world: &World, id: &TableId, position: usize) -> Option<Rows> {
-    let transaction = world.database.at(position);
+    let transaction = world.database.transaction_at(position);
     let table = transaction.state.get(id)?;
     let names = || table.schema.columns.iter().map(|column| column.name.clone());
     Some(sorted(table.rows.iter().map(|row| names().zip(row.iter().map(|value| format!("{value:?}"))).collect())))
 }
 
 pub async fn rows_in_lake(layout: &std::sync::Arc<Layout>, version: &Version) -> Result<Rows> {
-    let (mut batches, mut rows) = (Scan::everything(layout, &version.tree)?.inserts(), Vec::new());
+    let (mut batches, mut rows) = (Scan::full(layout, &version.tree)?.inserts(), Vec::new());
     while let Some(batch) = batches.try_next().await? {
         let columns = || layout.schema.fields.iter().zip(&batch.columns);
         let row = |row| {
@@ -50,7 +50,7 @@ pub async fn rows_in_lake(layout: &std::sync::Arc<Layout>, version: &Version) ->
 }
 
 fn fixed_columns(rows: &Rows) -> Rows {
-    sorted(rows.iter().map(|row| FIXED.iter().map(|name| (name.to_string(), row[*name].clone())).collect()))
+    sorted(rows.iter().map(|row| FIXED_COLUMNS.iter().map(|name| (name.to_string(), row[*name].clone())).collect()))
 }
 
 fn require(holds: bool, message: impl FnOnce() -> String) -> Result<()> {
@@ -61,7 +61,7 @@ fn position_of(record: &Record) -> Option<usize> {
     record.source.as_ref().map(|source| source.position.0.parse().unwrap())
 }
 
-fn is_passed_over(record: &Record, id: &TableId) -> Result<bool> {
+fn are_changes_skipped(record: &Record, id: &TableId) -> Result<bool> {
     let targets = SavedState::read_or_default::<Vec<Value>>(record.routing.as_ref())?;
     Ok(targets.iter().any(|target| target["table"] == *id.table && target["feeds"][0]["phase"] == "void"))
 }
@@ -74,42 +74,62 @@ struct Audit<'a> {
     /// The checkpoint records that were the newest when they were created. Only these count as committed.
     records: BTreeMap<i64, Record>,
     /// The writers that another writer has replaced.
-    fenced: BTreeSet<String>,
+    fenced_writers: BTreeSet<String>,
     /// For each snapshot and tag: the names of the files that it needs.
-    needs: BTreeMap<Path, BTreeSet<String>>,
+    needed_files: BTreeMap<Path, BTreeSet<String>>,
     /// For each manifest list: the files that its snapshot needs, without the changelog files, which a tag does not
     /// keep.
-    contents: HashMap<String, BTreeSet<String>>,
+    files_by_manifest_list: HashMap<String, BTreeSet<String>>,
     /// The newest checkpoint that each table has committed.
-    committed: BTreeMap<TableId, i64>,
-    /// The rows of each table's newest snapshot, reduced to the columns in `FIXED`.
+    committed_checkpoints: BTreeMap<TableId, i64>,
+    /// The rows of each table's newest snapshot, reduced to the columns in `FIXED_COLUMNS`.
     newest_rows: BTreeMap<TableId, Rows>,
     /// A cache of the rows of snapshots, by manifest list and schema.
-    rows: HashMap<(String, SchemaId), Rows>,
+    rows_cache: HashMap<(String, SchemaId), Rows>,
 }
 
 pub async fn check(world: &World, history: &[Event]) -> Result<(), String> {
-    let (files, records, fenced, needs, contents, committed, newest_rows, rows) = Default::default();
-    let (warehouse, env) = (Folder::of_store(Store::faultless(&files)), world.env());
-    let mut audit =
-        Audit { world, files, warehouse, env, records, fenced, needs, contents, committed, newest_rows, rows };
+    let (
+        files,
+        records,
+        fenced_writers,
+        needed_files,
+        files_by_manifest_list,
+        committed_checkpoints,
+        newest_rows,
+        rows_cache,
+    ) = Default::default();
+    let (warehouse, env) = (Folder::from_store(Store::faultless(&files)), world.env());
+    let mut audit = Audit {
+        world,
+        files,
+        warehouse,
+        env,
+        records,
+        fenced_writers,
+        needed_files,
+        files_by_manifest_list,
+        committed_checkpoints,
+        newest_rows,
+        rows_cache,
+    };
     for event in history {
-        audit.take(event).await.map_err(|fault| format!("{event}: {fault}"))?;
+        audit.replay_event(event).await.map_err(|fault| format!("{event}: {fault}"))?;
     }
     Ok(())
 }
 
 impl Audit<'_> {
-    async fn take(&mut self, event: &Event) -> Result<()> {
+    async fn replay_event(&mut self, event: &Event) -> Result<()> {
         match &event.effect {
             Effect::Wrote(path, bytes) => {
                 self.files.write(path.clone(), bytes.clone(), event.time);
-                self.take_file(path, bytes).await
+                self.check_written_file(path, bytes).await
             }
             Effect::Deleted(path) => {
                 self.files.delete(path);
-                self.needs.remove(path);
-                let user = self.needs.iter().find(|(_, names)| names.contains(path.filename().unwrap()));
+                self.needed_files.remove(path);
+                let user = self.needed_files.iter().find(|(_, names)| names.contains(path.filename().unwrap()));
                 user.map_or(Ok(()), |(user, _)| Err(Error::data(format!("{user} needs that file"))))
             }
             Effect::Acknowledged(position) => {
@@ -123,14 +143,14 @@ impl Audit<'_> {
                 require(is_justified, || "nothing in the story calls for that".into())
             }
             Effect::Connected | Effect::Note(_) => Ok(()),
-            Effect::Broke(_) => Err(Error::data("that must not happen")),
+            Effect::Violation(_) => Err(Error::data("that must not happen")),
         }
     }
 
-    async fn take_file(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+    async fn check_written_file(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
         let parts = Vec::from_iter(path.as_ref().split('/'));
         let number = |name: &str, prefix| name.strip_prefix(prefix).and_then(|number: &str| number.parse::<i64>().ok());
-        let siblings = || self.files.below(&Path::from(parts[..parts.len() - 1].join("/")));
+        let siblings = || self.files.list_under(&Path::from(parts[..parts.len() - 1].join("/")));
         // A process that was paused can create a numbered file that other processes have already deleted. Such a file
         // must not be treated as the newest.
         let is_newest = |prefix| {
@@ -139,12 +159,12 @@ impl Audit<'_> {
                 && siblings().iter().all(|file| number(file.location.filename().unwrap(), prefix) <= written)
         };
         match parts[..] {
-            ["_inlet", _, _] if is_newest("checkpoint-") => self.take_record(serde_json::from_slice(bytes).unwrap()),
+            ["_inlet", _, _] if is_newest("checkpoint-") => self.check_record(serde_json::from_slice(bytes).unwrap()),
             ["_inlet", _, _] if is_newest("cut-") => {
-                self.take_snapshot_set(serde_json::from_slice(bytes).unwrap()).await
+                self.check_snapshot_set(serde_json::from_slice(bytes).unwrap()).await
             }
             [_, table, "snapshot", _] if is_newest("snapshot-") => {
-                self.take_snapshot(path, self.folder(table), serde_json::from_slice(bytes).unwrap()).await
+                self.check_snapshot(path, self.folder(table), serde_json::from_slice(bytes).unwrap()).await
             }
             [database, table, "tag", _] => {
                 let snapshot: Snapshot = serde_json::from_slice(bytes).unwrap();
@@ -152,10 +172,10 @@ impl Audit<'_> {
                 // If the snapshot has already expired, the command deletes the new tag again. Such a tag needs no
                 // files.
                 let contents = self
-                    .contents
+                    .files_by_manifest_list
                     .get(&snapshot.delta_manifest_list)
-                    .filter(|_| self.needs.contains_key(&snapshot_path));
-                self.needs.extend(contents.map(|names| (path.clone(), names.clone())));
+                    .filter(|_| self.needed_files.contains_key(&snapshot_path));
+                self.needed_files.extend(contents.map(|names| (path.clone(), names.clone())));
                 Ok(())
             }
             _ => Ok(()),
@@ -166,25 +186,25 @@ impl Audit<'_> {
         TableFolder::new(&self.warehouse, &TableId::new("shop", table), &self.env)
     }
 
-    fn take_record(&mut self, record: Record) -> Result<()> {
-        require(!self.fenced.contains(&record.writer), || "a stale writer has committed".into())?;
+    fn check_record(&mut self, record: Record) -> Result<()> {
+        require(!self.fenced_writers.contains(&record.writer), || "a stale writer has committed".into())?;
         if let Some(before) = self.records.values().next_back() {
             require(record.id == before.id.next(), || format!("it follows record {}", before.id))?;
             require(position_of(&record) >= position_of(before), || "the position has gone back".into())?;
-            self.fenced.extend((before.writer != record.writer).then(|| before.writer.clone()));
+            self.fenced_writers.extend((before.writer != record.writer).then(|| before.writer.clone()));
         }
         self.records.insert(record.id.0, record);
         Ok(())
     }
 
-    async fn take_snapshot_set(&mut self, set: SnapshotSet) -> Result<()> {
+    async fn check_snapshot_set(&mut self, set: SnapshotSet) -> Result<()> {
         for table in set.tables.iter().filter(|table| table.state == TableState::Current) {
             let (id, position) = (&table.id, set.position.as_ref().unwrap().0.parse().unwrap());
             let folder = self.folder(&id.table);
-            let snapshot = folder.snapshots.until_next_checkpoint(SnapshotId(table.snapshot.unwrap())).await?;
+            let snapshot = folder.snapshots.last_before_next_checkpoint(SnapshotId(table.snapshot.unwrap())).await?;
             let schema = SchemaId(table.schema.unwrap()).max(snapshot.schema_id);
             let (found, expected) =
-                (self.rows(&folder, snapshot, schema).await?, rows_in_source(self.world, id, position));
+                (self.snapshot_rows(&folder, snapshot, schema).await?, rows_in_source(self.world, id, position));
             require(Some(&found) == expected.as_ref(), || {
                 format!("{id} at {position} is {found:?}, not {expected:?}")
             })?;
@@ -201,23 +221,23 @@ impl Audit<'_> {
 
     /// Every snapshot must hold the rows that the source had at the last checkpoint that the snapshot names. A table
     /// whose changes are skipped at that checkpoint must keep the rows that it had.
-    async fn take_snapshot(&mut self, path: &Path, folder: TableFolder, snapshot: Snapshot) -> Result<()> {
+    async fn check_snapshot(&mut self, path: &Path, folder: TableFolder, snapshot: Snapshot) -> Result<()> {
         let (version, (manifests, changelog)) =
-            (Version::of(&folder, snapshot.clone()).await?, folder.manifests.changelog_of(&snapshot).await?);
-        let data = version.tree.files().flat_map(|file| file.names()).chain(version.metadata_files()).cloned();
+            (Version::load(&folder, snapshot.clone()).await?, folder.manifests.changelog_files(&snapshot).await?);
+        let data = version.tree.files().flat_map(|file| file.file_names()).chain(version.metadata_files()).cloned();
         let contents = BTreeSet::from_iter(data.chain(version.tree.index_files().into_iter().map(|file| file.name)));
-        let changelog = changelog.iter().flat_map(|file| file.names()).cloned().chain(manifests);
+        let changelog = changelog.iter().flat_map(|file| file.file_names()).cloned().chain(manifests);
         let needs = BTreeSet::from_iter(contents.iter().cloned().chain(changelog));
-        let existing = BTreeSet::from_iter(self.warehouse.walk().await?.into_iter().map(|file| file.name));
+        let existing = BTreeSet::from_iter(self.warehouse.list_recursively().await?.into_iter().map(|file| file.name));
         require(needs.is_subset(&existing), || {
             format!("it lacks {:?}", needs.difference(&existing).collect::<Vec<_>>())
         })?;
-        self.needs.insert(path.clone(), needs);
-        self.contents.insert(snapshot.delta_manifest_list.clone(), contents);
+        self.needed_files.insert(path.clone(), needs);
+        self.files_by_manifest_list.insert(snapshot.delta_manifest_list.clone(), contents);
 
         let (id, mut properties) = (&folder.id, snapshot.properties.iter().flatten());
         let checkpoint = properties.find(|(name, _)| name.starts_with("checkpoint.")).unwrap().1.parse().unwrap();
-        let before = self.committed.insert(id.clone(), checkpoint).filter(|_| snapshot.id.0 > 1);
+        let before = self.committed_checkpoints.insert(id.clone(), checkpoint).filter(|_| snapshot.id.0 > 1);
         let adds = snapshot.commit_kind == CommitKind::Append;
         require(before < Some(checkpoint) || (before == Some(checkpoint) && !adds), || {
             format!("checkpoint {checkpoint} is committed after {before:?}")
@@ -228,24 +248,24 @@ impl Audit<'_> {
             true => Some(Rows::new()),
             false => rows_in_source(self.world, id, position_of(record).unwrap()),
         };
-        // A compaction may use a schema that is slightly newer than its snapshot, so only the columns in `FIXED` are
+        // A compaction may use a schema that is slightly newer than its snapshot, so only the columns in `FIXED_COLUMNS` are
         // compared here. The check of snapshot sets covers the other columns.
-        let expected = match is_passed_over(record, id)? {
+        let expected = match are_changes_skipped(record, id)? {
             true => self.newest_rows.get(id).cloned(),
             false => expected.as_ref().map(fixed_columns),
         };
         let schema = snapshot.schema_id;
-        let found = fixed_columns(&self.rows(&folder, snapshot, schema).await?);
+        let found = fixed_columns(&self.snapshot_rows(&folder, snapshot, schema).await?);
         self.newest_rows.insert(id.clone(), found.clone());
         require(Some(&found) == expected.as_ref(), || format!("it holds {found:?}, not {expected:?}"))
     }
 
-    async fn rows(&mut self, folder: &TableFolder, snapshot: Snapshot, schema: SchemaId) -> Result<Rows> {
+    async fn snapshot_rows(&mut self, folder: &TableFolder, snapshot: Snapshot, schema: SchemaId) -> Result<Rows> {
         let key = (snapshot.delta_manifest_list.clone(), schema);
-        if !self.rows.contains_key(&key) {
-            let (layout, version) = (Layout::load(folder, schema).await?, Version::of(folder, snapshot).await?);
-            self.rows.insert(key.clone(), rows_in_lake(&layout, &version).await?);
+        if !self.rows_cache.contains_key(&key) {
+            let (layout, version) = (Layout::load(folder, schema).await?, Version::load(folder, snapshot).await?);
+            self.rows_cache.insert(key.clone(), rows_in_lake(&layout, &version).await?);
         }
-        Ok(self.rows[&key].clone())
+        Ok(self.rows_cache[&key].clone())
     }
 }

@@ -7,33 +7,33 @@ use std::sync::{Arc, OnceLock};
 use tokio::sync::watch;
 
 use super::world::{Effect, World};
-use crate::changelog::{Column, DataType, Datum, Origin, TableId, TableSchema};
+use crate::changelog::{Column, ColumnOrigin, DataType, Datum, TableId, TableSchema};
 use crate::error::{Error, Result};
 
-pub const KEYED: &str = "orders";
-pub const KEYLESS: &str = "ledger";
+pub const KEYED_TABLE: &str = "orders";
+pub const KEYLESS_TABLE: &str = "ledger";
 /// The columns that no schema change touches. Each version of a row has a different `stamp`.
-pub const FIXED: [&str; 3] = ["id", "stamp", "part"];
-const KEYS: usize = 12;
+pub const FIXED_COLUMNS: [&str; 3] = ["id", "stamp", "part"];
+const KEY_COUNT: usize = 12;
 
 pub type Row = Vec<Datum<'static>>;
-pub type State = BTreeMap<TableId, Table>;
+pub type DatabaseState = BTreeMap<TableId, Table>;
 
 #[derive(Clone)]
 pub struct Table {
     pub schema: TableSchema,
     /// The position of the table's last change of schema.
-    pub revision: usize,
+    pub schema_revision: usize,
     pub rows: Vec<Row>,
 }
 
 #[derive(Clone, Debug)]
-pub enum Step {
+pub enum LogEntry {
     Row {
         old: Option<Row>,
         new: Option<Row>,
     },
-    Alter(Vec<Origin>),
+    Alter(Vec<ColumnOrigin>),
     Truncate,
     Drop,
     /// The table is created, or its rows are replaced without row changes in the log.
@@ -56,81 +56,90 @@ pub(super) enum Statement {
 
 /// The point at which the database breaks every connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Breakage {
+pub enum DisconnectPoint {
     AtStartOfCopy,
     DuringCopy,
 }
 
 #[derive(Clone, Default)]
 pub struct Transaction {
-    pub steps: Vec<(TableId, Step)>,
+    pub entries: Vec<(TableId, LogEntry)>,
     /// The tables after the transaction.
-    pub state: State,
+    pub state: DatabaseState,
 }
 
 pub struct Database {
     /// The committed transactions. A log position is an index into this list.
     log: watch::Sender<Vec<Arc<Transaction>>>,
     /// The log before this position is purged.
-    forgotten: AtomicUsize,
-    breakage: OnceLock<Breakage>,
+    purged_before: AtomicUsize,
+    disconnect_point: OnceLock<DisconnectPoint>,
 }
 
 impl Default for Database {
     fn default() -> Self {
         Self {
             log: watch::Sender::new(vec![Arc::default()]),
-            forgotten: AtomicUsize::new(0),
-            breakage: OnceLock::new(),
+            purged_before: AtomicUsize::new(0),
+            disconnect_point: OnceLock::new(),
         }
     }
 }
 
 impl Database {
-    pub fn end(&self) -> usize {
+    pub fn end_position(&self) -> usize {
         self.log.borrow().len() - 1
     }
 
-    pub fn at(&self, position: usize) -> Arc<Transaction> {
+    pub fn transaction_at(&self, position: usize) -> Arc<Transaction> {
         self.log.borrow()[position].clone()
     }
 
-    pub async fn until_past(&self, position: usize) {
+    pub async fn wait_until_past(&self, position: usize) {
         self.log.subscribe().wait_for(|log| log.len() > position + 1).await.unwrap();
     }
 
-    pub fn forget_before(&self, position: usize) {
-        self.forgotten.fetch_max(position, Relaxed);
+    pub fn purge_before(&self, position: usize) {
+        self.purged_before.fetch_max(position, Relaxed);
     }
 
     pub fn has_log_after(&self, position: usize) -> bool {
-        self.forgotten.load(Relaxed) <= position
+        self.purged_before.load(Relaxed) <= position
     }
 
     pub fn has_logged_phantom(&self, table: &TableId) -> bool {
-        let is_phantom = |(id, step): &(TableId, Step)| id == table && matches!(step, Step::Phantom(_));
-        self.log.borrow().iter().any(|transaction| transaction.steps.iter().any(is_phantom))
+        let is_phantom = |(id, step): &(TableId, LogEntry)| id == table && matches!(step, LogEntry::Phantom(_));
+        self.log.borrow().iter().any(|transaction| transaction.entries.iter().any(is_phantom))
     }
 
-    pub(super) fn break_connections(&self, breakage: Breakage) {
-        self.breakage.set(breakage).unwrap();
+    pub(super) fn break_connections(&self, breakage: DisconnectPoint) {
+        self.disconnect_point.set(breakage).unwrap();
     }
 
     /// Fails if the database is set to break connections at this `point`.
-    pub fn keep_connection(&self, point: Breakage) -> Result<()> {
-        if self.breakage.get() == Some(&point) { Err(Error::unreachable("the connection broke")) } else { Ok(()) }
+    pub fn check_connection(&self, point: DisconnectPoint) -> Result<()> {
+        if self.disconnect_point.get() == Some(&point) {
+            Err(Error::unreachable("the connection broke"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Commits a random transaction on these tables.
     pub(super) fn execute_at_random(&self, world: &World, names: &[&str]) {
-        let name = world.one_of(names);
-        let exists = self.at(self.end()).state.contains_key(&TableId::new("shop", name));
-        let statement = match (exists, world.below(24)) {
+        let name = world.random_choice(names);
+        let exists = self.transaction_at(self.end_position()).state.contains_key(&TableId::new("shop", name));
+        let statement = match (exists, world.random_below(24)) {
             (false, _) | (_, 0) => Statement::Create,
             (_, 1) => Statement::Drop,
             (_, 2) => Statement::Truncate,
             (_, 3..7) => Statement::Alter,
-            _ => return self.commit(world, (0..=world.below(6)).map(|_| (world.one_of(names), Statement::ChangeRow))),
+            _ => {
+                return self.commit(
+                    world,
+                    (0..=world.random_below(6)).map(|_| (world.random_choice(names), Statement::ChangeRow)),
+                );
+            }
         };
         self.execute(world, &[(name, statement)]);
     }
@@ -141,85 +150,88 @@ impl Database {
     }
 
     fn commit<'a>(&self, world: &World, statements: impl Iterator<Item = (&'a str, Statement)>) {
-        let position = self.end() + 1;
-        let (mut state, mut steps) = (self.at(position - 1).state.clone(), Vec::new());
+        let position = self.end_position() + 1;
+        let (mut state, mut entries) = (self.transaction_at(position - 1).state.clone(), Vec::new());
         for (name, statement) in statements {
             let id = TableId::new("shop", name);
             let step = match (statement, state.get_mut(&id)) {
                 (Statement::Create, _) => {
-                    state.insert(id.clone(), Table::random(world, name == KEYED, position));
-                    Step::Replace
+                    state.insert(id.clone(), Table::random(world, name == KEYED_TABLE, position));
+                    LogEntry::Replace
                 }
                 (_, None) => continue,
                 (Statement::Drop, Some(_)) => {
                     state.remove(&id);
-                    Step::Drop
+                    LogEntry::Drop
                 }
                 (Statement::Truncate, Some(table)) => {
                     table.rows.clear();
-                    Step::Truncate
+                    LogEntry::Truncate
                 }
-                (Statement::Alter, Some(table)) => Step::Alter(table.alter(world, position)),
+                (Statement::Alter, Some(table)) => LogEntry::Alter(table.alter(world, position)),
                 (Statement::ChangeRow, Some(table)) => table.change_a_row(world),
                 (Statement::Phantom, Some(table)) => {
                     let mut row = vec![Datum::Null; table.schema.columns.len()];
-                    row[0] = Datum::Integer(KEYS as i64);
-                    Step::Phantom(row)
+                    row[0] = Datum::Integer(KEY_COUNT as i64);
+                    LogEntry::Phantom(row)
                 }
             };
-            steps.push((id, step));
+            entries.push((id, step));
         }
-        world.record("application", Effect::Note(format!("committed {position}: {steps:?}")));
-        self.log.send_modify(|log| log.push(Arc::new(Transaction { steps, state })));
+        world.record("application", Effect::Note(format!("committed {position}: {entries:?}")));
+        self.log.send_modify(|log| log.push(Arc::new(Transaction { entries, state })));
     }
 }
 
-fn value(world: &World, data_type: &DataType) -> Datum<'static> {
+fn random_value(world: &World, data_type: &DataType) -> Datum<'static> {
     match data_type {
-        _ if world.below(4) == 0 => Datum::Null,
-        DataType::String => Datum::text(format!("text {}", world.below(100))),
-        _ => Datum::Integer(world.below(100) as i64),
+        _ if world.random_below(4) == 0 => Datum::Null,
+        DataType::String => Datum::text(format!("text {}", world.random_below(100))),
+        _ => Datum::Integer(world.random_below(100) as i64),
     }
 }
 
 impl Table {
-    fn random(world: &World, has_key: bool, revision: usize) -> Self {
+    fn random(world: &World, has_key: bool, schema_revision: usize) -> Self {
         let types = [DataType::BigInt, DataType::BigInt, DataType::String];
-        let columns = FIXED.into_iter().zip(types).map(|(name, data_type)| Column::new(name, data_type)).collect();
+        let columns =
+            FIXED_COLUMNS.into_iter().zip(types).map(|(name, data_type)| Column::new(name, data_type)).collect();
         let schema = TableSchema { columns, key: Vec::from_iter(has_key.then_some(0)) };
-        let mut table = Self { schema, revision, rows: Vec::new() };
-        (0..world.below(2 * KEYS)).for_each(|_| drop(table.change_a_row(world)));
+        let mut table = Self { schema, schema_revision, rows: Vec::new() };
+        (0..world.random_below(2 * KEY_COUNT)).for_each(|_| drop(table.change_a_row(world)));
         table
     }
 
-    fn change_a_row(&mut self, world: &World) -> Step {
-        let (has_key, id) = (!self.schema.key.is_empty(), Datum::Integer(world.below(KEYS) as i64));
+    fn change_a_row(&mut self, world: &World) -> LogEntry {
+        let (has_key, id) = (!self.schema.key.is_empty(), Datum::Integer(world.random_below(KEY_COUNT) as i64));
         let taken = self.rows.iter().position(|row| row[0] == id);
-        let other = (!self.rows.is_empty() && world.below(4) == 0).then(|| world.below(self.rows.len()));
+        let other = (!self.rows.is_empty() && world.random_below(4) == 0).then(|| world.random_below(self.rows.len()));
         if !has_key && let Some(duplicate) = other.map(|index| self.rows[index].clone()) {
             self.rows.push(duplicate.clone());
-            return Step::Row { old: None, new: Some(duplicate) };
+            return LogEntry::Row { old: None, new: Some(duplicate) };
         }
         // If the key is free and `other` is set, that row gets the key. This produces an update that changes the key.
         let old = taken.or(other).map(|index| self.rows.remove(index));
-        let new = (old.is_none() || world.below(3) > 0).then(|| {
-            let fixed = [id, Datum::Integer(world.below(1 << 40) as i64), Datum::text(world.one_of(&["a", "b"]))];
-            let rest = self.schema.columns[FIXED.len()..].iter().map(|column| value(world, &column.data_type));
+        let new = (old.is_none() || world.random_below(3) > 0).then(|| {
+            let fixed =
+                [id, Datum::Integer(world.random_below(1 << 40) as i64), Datum::text(world.random_choice(&["a", "b"]))];
+            let rest =
+                self.schema.columns[FIXED_COLUMNS.len()..].iter().map(|column| random_value(world, &column.data_type));
             Row::from_iter(fixed.into_iter().chain(rest))
         });
         self.rows.extend(new.clone());
-        Step::Row { old, new }
+        LogEntry::Row { old, new }
     }
 
-    fn alter(&mut self, world: &World, position: usize) -> Vec<Origin> {
-        let (mut origins, name) = (Origin::by_name(&self.schema, |_| true), format!("c{position}"));
+    fn alter(&mut self, world: &World, position: usize) -> Vec<ColumnOrigin> {
+        let (mut origins, name) = (ColumnOrigin::by_name(&self.schema, |_| true), format!("c{position}"));
         let (columns, last) = (&mut self.schema.columns, origins.len() - 1);
-        match world.below(if last < FIXED.len() { 1 } else { 4 }) {
+        match world.random_below(if last < FIXED_COLUMNS.len() { 1 } else { 4 }) {
             0 => {
-                let data_type = if world.below(2) == 0 { DataType::Int } else { DataType::String };
-                let default = value(world, &data_type);
+                let data_type = if world.random_below(2) == 0 { DataType::Int } else { DataType::String };
+                let default = random_value(world, &data_type);
                 self.rows.iter_mut().for_each(|row| row.push(default.clone()));
-                origins.push(Origin::Value(default));
+                origins.push(ColumnOrigin::Value(default));
                 columns.push(Column::new(name, data_type));
             }
             1 => {
@@ -230,7 +242,7 @@ impl Table {
             2 if columns[last].data_type == DataType::Int => columns[last].data_type = DataType::BigInt,
             _ => columns[last].name = name,
         }
-        self.revision = position;
+        self.schema_revision = position;
         origins
     }
 }

@@ -20,10 +20,10 @@ use std::panic::catch_unwind;
 pub use process::Process;
 use world::World;
 
-const USUAL_SEEDS: u64 = 200;
-const ALL_SEEDS: u64 = 10_000;
+const DEFAULT_SEED_COUNT: u64 = 200;
+const SLOW_TIER_SEED_COUNT: u64 = 10_000;
 /// A thread stops after this many seeds have failed.
-const MOST_FAILURES: usize = 3;
+const MAX_FAILURES: usize = 3;
 
 thread_local! {
     static IS_RUNNING: Cell<bool> = const { Cell::new(false) };
@@ -49,7 +49,7 @@ fn simulate(seed: u64) -> (Vec<String>, Result<(), String>) {
         let world = World::new(seed);
         // A new copy would hide any damage that a fault has done to the lake, so only one seed in ten makes a table
         // diverge.
-        actors::play(&world, seed % 10 == 9).await;
+        actors::run_workload(&world, seed % 10 == 9).await;
         let history = world.take_history();
         let verdict = audit::check(&world, &history).await;
         (history.iter().map(ToString::to_string).collect(), verdict)
@@ -67,22 +67,20 @@ fn check_seeds(seeds: Range<u64>) {
         let share = |nth| seeds.clone().skip(nth).step_by(threads);
         let running = Vec::from_iter((0..threads).map(share).map(|seeds| {
             let thread = std::thread::Builder::new().stack_size(32 << 20);
-            thread
-                .spawn_scoped(scope, move || Vec::from_iter(seeds.filter_map(failure_of).take(MOST_FAILURES)))
-                .unwrap()
+            thread.spawn_scoped(scope, move || Vec::from_iter(seeds.filter_map(failure_of).take(MAX_FAILURES))).unwrap()
         }));
         running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
-fn number_in(variable: &str) -> Option<u64> {
+fn number_from_env(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|number| number.parse().unwrap())
 }
 
 #[test]
 fn every_promise_holds() {
-    let Some(seed) = number_in("INLET_TEST_SEED") else { return check_seeds(0..USUAL_SEEDS) };
+    let Some(seed) = number_from_env("INLET_TEST_SEED") else { return check_seeds(0..DEFAULT_SEED_COUNT) };
     let (history, verdict) = simulate(seed);
     println!("{}", history.join("\n"));
     verdict.unwrap();
@@ -91,7 +89,7 @@ fn every_promise_holds() {
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
 fn every_promise_holds_for_many_seeds() {
-    check_seeds(USUAL_SEEDS..number_in("INLET_TEST_SIMULATIONS").unwrap_or(ALL_SEEDS));
+    check_seeds(DEFAULT_SEED_COUNT..number_from_env("INLET_TEST_SIMULATIONS").unwrap_or(SLOW_TIER_SEED_COUNT));
 }
 
 #[test]

@@ -39,14 +39,14 @@ pub struct Process {
     name: Arc<str>,
     crashed: CancellationToken,
     /// The time at which a frozen process resumes.
-    thaws: Arc<Mutex<Instant>>,
+    frozen_until: Arc<Mutex<Instant>>,
 }
 
 impl Process {
     pub(super) fn new(world: &Arc<World>, name: String) -> Self {
         let (has_frozen, crashed) = Default::default();
-        let thaws = Arc::new(Mutex::new(Instant::now()));
-        Self { world: world.clone(), env: world.env(), has_frozen, name: name.into(), crashed, thaws }
+        let frozen_until = Arc::new(Mutex::new(Instant::now()));
+        Self { world: world.clone(), env: world.env(), has_frozen, name: name.into(), crashed, frozen_until }
     }
 
     pub fn database(&self) -> &Database {
@@ -54,15 +54,15 @@ impl Process {
     }
 
     pub(super) fn warehouse(&self) -> Folder {
-        Folder::of_store(Store::of(self))
+        Folder::from_store(Store::for_process(self))
     }
 
     pub(super) fn record(&self, effect: Effect) {
         self.world.record(&self.name, effect);
     }
 
-    pub(super) fn report_broken(&self, violation: String) {
-        self.record(Effect::Broke(violation));
+    pub(super) fn report_violation(&self, violation: String) {
+        self.record(Effect::Violation(violation));
     }
 
     pub fn note_connection(&self) {
@@ -75,7 +75,7 @@ impl Process {
 
     pub async fn acknowledge(&self, position: usize) -> Result<()> {
         let acknowledge = move |process: &Self| {
-            process.database().forget_before(position);
+            process.database().purge_before(position);
             process.record(Effect::Acknowledged(position));
         };
         self.call(1, acknowledge).await
@@ -96,28 +96,28 @@ impl Process {
     /// Simulates a request to a server. The probability of a fault is `weight` times the world's fault rate.
     pub async fn call<T>(&self, weight: u32, effect: impl FnOnce(&Self) -> T + Send + 'static) -> Result<T> {
         let world = &self.world;
-        sleep(world.millis(1..8)).await;
-        self.until_awake().await;
-        let fault = world.draw_fault(weight).then(|| world.one_of(&FAULTS));
+        sleep(world.random_millis(1..8)).await;
+        self.wait_until_running().await;
+        let fault = world.draw_fault(weight).then(|| world.random_choice(&FAULTS));
         let Some(fault) = fault else { return Ok(effect(self)) };
         self.record(Effect::Note(format!("{fault:?}")));
         let failure = Err(Error::unreachable("a simulated fault"));
         match fault {
             Refusal => return failure,
             LateEffect => {
-                let (process, delay) = (self.clone(), sleep(world.millis(1..3000)));
+                let (process, delay) = (self.clone(), sleep(world.random_millis(1..3000)));
                 tokio::spawn(async move {
                     delay.await;
                     effect(&process);
                 });
                 return failure;
             }
-            Stall => sleep(world.millis(100..8000)).await,
+            Stall => sleep(world.random_millis(100..8000)).await,
             CrashBefore => self.crashed.cancel(),
             FreezeBefore => self.freeze(),
             LostReply | CrashAfter | FreezeAfter => {}
         }
-        self.until_awake().await;
+        self.wait_until_running().await;
         let reply = effect(self);
         match fault {
             LostReply => return failure,
@@ -125,18 +125,18 @@ impl Process {
             FreezeAfter => self.freeze(),
             _ => {}
         }
-        self.until_awake().await;
+        self.wait_until_running().await;
         Ok(reply)
     }
 
     fn freeze(&self) {
-        *self.thaws.lock().unwrap() = Instant::now() + self.world.millis(1000..40_000);
+        *self.frozen_until.lock().unwrap() = Instant::now() + self.world.random_millis(1000..40_000);
         self.has_frozen.cancel();
     }
 
-    async fn until_awake(&self) {
+    async fn wait_until_running(&self) {
         loop {
-            let thaws = *self.thaws.lock().unwrap();
+            let thaws = *self.frozen_until.lock().unwrap();
             if self.crashed.is_cancelled() {
                 return std::future::pending().await;
             } else if thaws <= Instant::now() {

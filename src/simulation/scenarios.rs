@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::actors::{command, definition, run_pipeline};
+use super::actors::{definition, run_command, run_pipeline};
 use super::audit::{self, rows_in_lake, rows_in_source};
-use super::database::{Breakage, KEYED, KEYLESS, Statement};
+use super::database::{DisconnectPoint, KEYED_TABLE, KEYLESS_TABLE, Statement};
 use super::world::{Effect, Event, World};
 use super::{Process, block_on};
 use crate::changelog::TableId;
@@ -19,9 +19,9 @@ use crate::pipeline::journal::SnapshotSet;
 use crate::settings::Block;
 
 /// A second table without a key.
-const JOURNAL: &str = "journal";
+const JOURNAL_TABLE: &str = "journal";
 /// Long enough for all copies to end, and for a checkpoint after them.
-const QUIET: Duration = Duration::from_secs(10);
+const CATCH_UP_TIME: Duration = Duration::from_secs(10);
 
 fn id(table: &str) -> TableId {
     TableId::new("shop", table)
@@ -43,7 +43,7 @@ fn merging_routes() -> Vec<Block> {
         block.set("sink-table", "shop.merged");
         block
     };
-    vec![route(KEYLESS), route(JOURNAL)]
+    vec![route(KEYLESS_TABLE), route(JOURNAL_TABLE)]
 }
 
 async fn run(world: &Arc<World>, routes: Vec<Block>, once: bool, stop: &CancellationToken) -> Result<()> {
@@ -56,15 +56,15 @@ async fn run(world: &Arc<World>, routes: Vec<Block>, once: bool, stop: &Cancella
 async fn follow_transaction(world: &Arc<World>, routes: Vec<Block>, statements: &[(&str, Statement)]) {
     let stop = CancellationToken::new();
     let application = async {
-        sleep(QUIET).await;
+        sleep(CATCH_UP_TIME).await;
         world.database.execute(world, statements);
-        sleep(QUIET).await;
+        sleep(CATCH_UP_TIME).await;
         stop.cancel();
     };
     futures::join!(run(world, routes, false, &stop), application).0.unwrap();
 }
 
-fn connections(history: &[Event]) -> usize {
+fn connection_count(history: &[Event]) -> usize {
     history.iter().filter(|event| matches!(event.effect, Effect::Connected)).count()
 }
 
@@ -89,12 +89,12 @@ fn state_in(set: &SnapshotSet, table: &str) -> TableState {
 }
 
 /// Asserts that the lake's table is current, and has the rows that these source tables have now.
-async fn assert_holds(world: &Arc<World>, table: &str, sources: &[&str]) {
+async fn assert_matches_sources(world: &Arc<World>, table: &str, sources: &[&str]) {
     let process = Process::new(world, "reader".into());
     let lake = Lake::open(&process.warehouse(), &process.env).await.unwrap();
     assert_eq!(lake.state(&id(table)), Some(TableState::Current));
     let (layout, version) = lake.catalog.open(&id(table)).await.unwrap().unwrap();
-    let rows_of = |source: &&str| rows_in_source(world, &id(source), world.database.end()).unwrap();
+    let rows_of = |source: &&str| rows_in_source(world, &id(source), world.database.end_position()).unwrap();
     let mut expected = Vec::from_iter(sources.iter().flat_map(rows_of));
     expected.sort();
     assert_eq!(rows_in_lake(&layout, &version).await.unwrap(), expected);
@@ -102,17 +102,17 @@ async fn assert_holds(world: &Arc<World>, table: &str, sources: &[&str]) {
 
 #[test]
 fn a_new_copy_of_a_diverged_table_leaves_the_connection_and_the_pending_changes_of_another_table_alone() {
-    for (diverging, other) in [(KEYED, KEYLESS), (KEYLESS, KEYED)] {
+    for (diverging, other) in [(KEYED_TABLE, KEYLESS_TABLE), (KEYLESS_TABLE, KEYED_TABLE)] {
         block_on(async {
-            let world = world_with(&[KEYED, KEYLESS]);
+            let world = world_with(&[KEYED_TABLE, KEYLESS_TABLE]);
             let statements =
                 [(other, Statement::ChangeRow), (diverging, Statement::ChangeRow), (diverging, Statement::Phantom)];
             follow_transaction(&world, Vec::new(), &statements).await;
 
             let history = world.take_history();
-            assert_eq!((connections(&history), requested_copies(&history)), (1, vec![diverging]));
+            assert_eq!((connection_count(&history), requested_copies(&history)), (1, vec![diverging]));
             // The checkpoint that finds the divergence commits the other table's part of the same transaction.
-            let (sets, end) = (snapshot_sets(&history), world.database.end().to_string());
+            let (sets, end) = (snapshot_sets(&history), world.database.end_position().to_string());
             let found =
                 sets.iter().find(|set| set.position.as_ref().is_some_and(|position| position.0 == end)).unwrap();
             let before = sets.iter().rfind(|set| set.id < found.id).unwrap();
@@ -122,8 +122,8 @@ fn a_new_copy_of_a_diverged_table_leaves_the_connection_and_the_pending_changes_
                 [TableState::Recopying, TableState::Current]
             );
             audit::check(&world, &history).await.unwrap();
-            assert_holds(&world, diverging, &[diverging]).await;
-            assert_holds(&world, other, &[other]).await;
+            assert_matches_sources(&world, diverging, &[diverging]).await;
+            assert_matches_sources(&world, other, &[other]).await;
         });
     }
 }
@@ -131,43 +131,43 @@ fn a_new_copy_of_a_diverged_table_leaves_the_connection_and_the_pending_changes_
 #[test]
 fn the_copies_that_routing_needs_start_on_the_same_connection() {
     block_on(async {
-        let world = world_with(&[KEYED, KEYLESS, JOURNAL]);
-        let statements = [(KEYED, Statement::ChangeRow), (KEYLESS, Statement::Truncate)];
+        let world = world_with(&[KEYED_TABLE, KEYLESS_TABLE, JOURNAL_TABLE]);
+        let statements = [(KEYED_TABLE, Statement::ChangeRow), (KEYLESS_TABLE, Statement::Truncate)];
         follow_transaction(&world, merging_routes(), &statements).await;
         let history = world.take_history();
-        assert_eq!((connections(&history), requested_copies(&history)), (1, vec![JOURNAL, KEYLESS]));
-        assert_holds(&world, "merged", &[KEYLESS, JOURNAL]).await;
-        assert_holds(&world, KEYED, &[KEYED]).await;
+        assert_eq!((connection_count(&history), requested_copies(&history)), (1, vec![JOURNAL_TABLE, KEYLESS_TABLE]));
+        assert_matches_sources(&world, "merged", &[KEYLESS_TABLE, JOURNAL_TABLE]).await;
+        assert_matches_sources(&world, KEYED_TABLE, &[KEYED_TABLE]).await;
     });
 }
 
 #[test]
 fn a_run_with_once_makes_the_copies_that_its_last_checkpoint_finds_needed() {
     block_on(async {
-        let (world, never) = (world_with(&[KEYLESS, JOURNAL]), CancellationToken::new());
+        let (world, never) = (world_with(&[KEYLESS_TABLE, JOURNAL_TABLE]), CancellationToken::new());
         run(&world, merging_routes(), true, &never).await.unwrap();
         world.take_history();
-        world.database.execute(&world, &[(JOURNAL, Statement::Truncate)]);
+        world.database.execute(&world, &[(JOURNAL_TABLE, Statement::Truncate)]);
         run(&world, merging_routes(), true, &never).await.unwrap();
         let history = world.take_history();
-        assert_eq!((connections(&history), requested_copies(&history)), (1, vec![JOURNAL, KEYLESS]));
-        assert_holds(&world, "merged", &[KEYLESS, JOURNAL]).await;
+        assert_eq!((connection_count(&history), requested_copies(&history)), (1, vec![JOURNAL_TABLE, KEYLESS_TABLE]));
+        assert_matches_sources(&world, "merged", &[KEYLESS_TABLE, JOURNAL_TABLE]).await;
     });
 }
 
 #[test]
 fn a_command_does_not_report_a_table_as_current_while_it_waits_for_its_copy() {
     block_on(async {
-        let world = world_with(&[KEYLESS, JOURNAL]);
+        let world = world_with(&[KEYLESS_TABLE, JOURNAL_TABLE]);
         run(&world, merging_routes(), true, &CancellationToken::new()).await.unwrap();
-        world.database.execute(&world, &[(JOURNAL, Statement::Truncate)]);
-        world.database.break_connections(Breakage::AtStartOfCopy);
+        world.database.execute(&world, &[(JOURNAL_TABLE, Statement::Truncate)]);
+        world.database.break_connections(DisconnectPoint::AtStartOfCopy);
         let error = run(&world, merging_routes(), true, &CancellationToken::new()).await.unwrap_err();
         assert_eq!(error.kind(), Kind::Unreachable);
         world.take_history();
 
         let process = Process::new(&world, "command".into());
-        command(&process, "recopy lake shop.merged").await.unwrap();
+        run_command(&process, "recopy lake shop.merged").await.unwrap();
         let states = Vec::from_iter(snapshot_sets(&world.take_history()).iter().map(|set| state_in(set, "merged")));
         assert_eq!(states, [TableState::Recopying; 2]);
     });
@@ -175,10 +175,10 @@ fn a_command_does_not_report_a_table_as_current_while_it_waits_for_its_copy() {
 
 #[test]
 fn a_run_with_once_gives_up_on_a_copy_that_always_fails_although_the_log_goes_on() {
-    for table in [KEYED, KEYLESS] {
+    for table in [KEYED_TABLE, KEYLESS_TABLE] {
         block_on(async {
             let (world, never) = (world_with(&[table]), CancellationToken::new());
-            world.database.break_connections(Breakage::DuringCopy);
+            world.database.break_connections(DisconnectPoint::DuringCopy);
             let application = async {
                 loop {
                     world.database.execute(&world, &[(table, Statement::ChangeRow)]);
@@ -191,7 +191,7 @@ fn a_run_with_once_gives_up_on_a_copy_that_always_fails_although_the_log_goes_on
                 () = application => unreachable!(),
             };
             let history = world.take_history();
-            assert_eq!((error.kind(), connections(&history)), (Kind::Unreachable, 6));
+            assert_eq!((error.kind(), connection_count(&history)), (Kind::Unreachable, 6));
             // Each session has stored a checkpoint, which alone must not count as progress.
             assert!(snapshot_sets(&history).len() > 6);
         });

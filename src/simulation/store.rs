@@ -20,7 +20,7 @@ use crate::environment::Millis;
 
 /// Commits create a file only if it is absent. They are rare among all calls but matter most, so their fault rate is
 /// multiplied by this weight.
-const WEIGHT_OF_CREATING: u32 = 6;
+const CREATE_FAULT_WEIGHT: u32 = 6;
 
 #[derive(Clone, Default)]
 pub struct Files(Arc<Mutex<BTreeMap<Path, (Bytes, Millis)>>>);
@@ -36,18 +36,18 @@ impl Files {
     }
 
     fn read(&self, path: &Path) -> Option<(Bytes, ObjectMeta)> {
-        self.0.lock().unwrap().get(path).map(|file| (file.0.clone(), describe(path, file)))
+        self.0.lock().unwrap().get(path).map(|file| (file.0.clone(), object_meta(path, file)))
     }
 
-    pub fn below(&self, folder: &Path) -> Vec<ObjectMeta> {
+    pub fn list_under(&self, folder: &Path) -> Vec<ObjectMeta> {
         let (files, start) = (self.0.lock().unwrap(), format!("{folder}/"));
         let with_prefix = files.range(folder..).take_while(|(path, _)| path.as_ref().starts_with(folder.as_ref()));
         let inside = with_prefix.filter(|(path, _)| folder.as_ref().is_empty() || path.as_ref().starts_with(&start));
-        inside.map(|(path, file)| describe(path, file)).collect()
+        inside.map(|(path, file)| object_meta(path, file)).collect()
     }
 }
 
-fn describe(path: &Path, (bytes, time): &(Bytes, Millis)) -> ObjectMeta {
+fn object_meta(path: &Path, (bytes, time): &(Bytes, Millis)) -> ObjectMeta {
     let (location, size) = (path.clone(), bytes.len() as u64);
     ObjectMeta { location, last_modified: time.date_time(), size, e_tag: None, version: None }
 }
@@ -58,12 +58,12 @@ pub struct Store {
     process: Option<Process>,
 }
 
-fn failure(cause: impl fmt::Display) -> Error {
+fn store_error(cause: impl fmt::Display) -> Error {
     Error::Generic { store: "simulation", source: cause.to_string().into() }
 }
 
 impl Store {
-    pub fn of(process: &Process) -> Self {
+    pub fn for_process(process: &Process) -> Self {
         Self { files: process.world.files.clone(), process: Some(process.clone()) }
     }
 
@@ -72,15 +72,15 @@ impl Store {
         Self { files: files.clone(), process: None }
     }
 
-    async fn look<T>(&self, read: impl FnOnce(&Files) -> T + Send + 'static) -> Result<T> {
+    async fn read_with_faults<T>(&self, read: impl FnOnce(&Files) -> T + Send + 'static) -> Result<T> {
         match &self.process {
-            Some(process) => process.call(1, |process| read(&process.world.files)).await.map_err(failure),
+            Some(process) => process.call(1, |process| read(&process.world.files)).await.map_err(store_error),
             None => Ok(read(&self.files)),
         }
     }
 
     fn writer(&self) -> Result<&Process> {
-        self.process.as_ref().ok_or_else(|| failure("this store is only for reading"))
+        self.process.as_ref().ok_or_else(|| store_error("this store is only for reading"))
     }
 
     async fn delete_one(self, path: Path) -> Result<Path> {
@@ -90,7 +90,7 @@ impl Store {
             }
             path
         };
-        self.writer()?.call(1, delete).await.map_err(failure)
+        self.writer()?.call(1, delete).await.map_err(store_error)
     }
 }
 
@@ -107,14 +107,14 @@ impl ObjectStore for Store {
             process.record(Effect::Wrote(path, bytes));
             Ok(PutResult { e_tag: None, version: None, extensions: Default::default() })
         };
-        self.writer()?.call(if creates { WEIGHT_OF_CREATING } else { 1 }, put).await.map_err(failure)?
+        self.writer()?.call(if creates { CREATE_FAULT_WEIGHT } else { 1 }, put).await.map_err(store_error)?
     }
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
         let wanted = path.clone();
-        let found = self.look(move |files| files.read(&wanted)).await?;
+        let found = self.read_with_faults(move |files| files.read(&wanted)).await?;
         let (bytes, meta) = found.ok_or_else(|| Error::NotFound { path: path.to_string(), source: "gone".into() })?;
-        let range = options.range.map_or(Ok(0..meta.size), |range| range.as_range(meta.size)).map_err(failure)?;
+        let range = options.range.map_or(Ok(0..meta.size), |range| range.as_range(meta.size)).map_err(store_error)?;
         let part = bytes.slice(range.start as usize..range.end as usize);
         let payload = GetResultPayload::Stream(stream::iter([Ok(part)]).boxed());
         Ok(GetResult { payload, meta, range, attributes: Default::default(), extensions: Default::default() })
@@ -127,7 +127,8 @@ impl ObjectStore for Store {
 
     fn list(&self, folder: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
         let (store, folder) = (self.clone(), folder.cloned().unwrap_or_default());
-        let listed = async move { store.look(move |files| stream::iter(files.below(&folder)).map(Ok)).await };
+        let listed =
+            async move { store.read_with_faults(move |files| stream::iter(files.list_under(&folder)).map(Ok)).await };
         stream::once(listed).try_flatten().boxed()
     }
 

@@ -19,7 +19,7 @@ use crate::changelog::TableId;
 use crate::environment::{Environment, Millis};
 
 /// 2100-01-01.
-const START: i64 = 4_102_444_800_000;
+const START_MILLIS: i64 = 4_102_444_800_000;
 
 pub enum Effect {
     Wrote(Path, Bytes),
@@ -36,7 +36,7 @@ pub enum Effect {
     /// A note for a person who reads the history. The audit ignores it.
     Note(String),
     /// A violated guarantee that an actor has detected itself, without the audit.
-    Broke(String),
+    Violation(String),
 }
 
 pub struct Event {
@@ -47,14 +47,14 @@ pub struct Event {
 
 impl Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ms, {}: ", self.time.0 - START, self.actor)?;
+        write!(f, "{} ms, {}: ", self.time.0 - START_MILLIS, self.actor)?;
         match &self.effect {
             Effect::Wrote(path, _) => write!(f, "wrote {path}"),
             Effect::Deleted(path) => write!(f, "deleted {path}"),
             Effect::Acknowledged(position) => write!(f, "acknowledged {position}"),
             Effect::Connected => f.write_str("connected"),
             Effect::CopyRequested { table, reason } => write!(f, "asked for a copy of {table}: {reason}"),
-            Effect::Note(text) | Effect::Broke(text) => f.write_str(text),
+            Effect::Note(text) | Effect::Violation(text) => f.write_str(text),
         }
     }
 }
@@ -63,7 +63,7 @@ pub struct World {
     pub files: Files,
     pub database: Database,
     random: Mutex<StdRng>,
-    began: Instant,
+    started_at: Instant,
     history: Mutex<Vec<Event>>,
     /// How many of 10,000 calls get a fault.
     fault_rate: AtomicU32,
@@ -73,32 +73,32 @@ impl World {
     pub fn new(seed: u64) -> Arc<Self> {
         let (files, database, history, fault_rate) = Default::default();
         let random = Mutex::new(StdRng::seed_from_u64(seed));
-        Arc::new(Self { files, database, random, began: Instant::now(), history, fault_rate })
+        Arc::new(Self { files, database, random, started_at: Instant::now(), history, fault_rate })
     }
 
     pub fn random(&self) -> MutexGuard<'_, StdRng> {
         self.random.lock().unwrap()
     }
 
-    pub fn below(&self, bound: usize) -> usize {
+    pub fn random_below(&self, bound: usize) -> usize {
         self.random().random_range(0..bound)
     }
 
-    pub fn one_of<T: Copy>(&self, choices: &[T]) -> T {
-        choices[self.below(choices.len())]
+    pub fn random_choice<T: Copy>(&self, choices: &[T]) -> T {
+        choices[self.random_below(choices.len())]
     }
 
-    pub fn millis(&self, range: Range<u64>) -> Duration {
+    pub fn random_millis(&self, range: Range<u64>) -> Duration {
         Duration::from_millis(self.random().random_range(range))
     }
 
     pub fn now(&self) -> Millis {
-        Millis(START + self.began.elapsed().as_millis() as i64)
+        Millis(START_MILLIS + self.started_at.elapsed().as_millis() as i64)
     }
 
     /// Creates the environment of one machine, whose clock is off by up to half a second.
     pub fn env(&self) -> Environment {
-        let (began, start) = (self.began, START - 500 + self.below(1000) as i64);
+        let (began, start) = (self.started_at, START_MILLIS - 500 + self.random_below(1000) as i64);
         Environment::new(
             move || Millis(start + began.elapsed().as_millis() as i64),
             StdRng::from_rng(&mut *self.random()),

@@ -7,4 +7,4 @@ mod stream;
 mod toy;
 mod values;
 
-pub use stream::lines::Lines;
+pub use stream::lines::JsonLinesFormatter;

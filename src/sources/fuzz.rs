@@ -4,14 +4,14 @@ pub use super::formats::fuzz::MESSAGES;
 pub use super::mysql::fuzz::{BINLOG_ROWS, DDL};
 pub use super::postgres::fuzz::PGOUTPUT;
 use super::{mongodb, mysql, postgres, queue};
-use crate::fuzz::{Target, owned};
+use crate::fuzz::{Target, owned_samples};
 use crate::pipeline::journal::Record;
 use crate::sinks::lake;
-use crate::sinks::lake::LAKE;
+use crate::sinks::lake::LAKE_KIND;
 
 pub const CHECKPOINT_RECORDS: Target = Target {
     samples: || {
-        owned(&[
+        owned_samples(&[
             include_str!("../../tests/stored/1/kafka.json"),
             include_str!("../../tests/stored/1/mariadb.json"),
             include_str!("../../tests/stored/1/mongodb.json"),
@@ -23,7 +23,7 @@ pub const CHECKPOINT_RECORDS: Target = Target {
     },
     parse: |json| {
         let record: Record = serde_json::from_slice(json).ok()?;
-        if record.sink_type == LAKE {
+        if record.sink_type == LAKE_KIND {
             lake::parse_saved(&record.sink?)?;
         }
         let state = record.source?;

@@ -8,15 +8,17 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::database::{CopyJob, CopyLimits, Log, SourceSchema, Tables, follow, truncate};
+use super::database::{CopyJob, CopyLimits, LogReader, SourceSchema, Tables, follow, truncate};
 use super::mapping::TypeMapping;
-use super::rows::Rows;
-use crate::changelog::{Datum, OldRows, Origin, Position, RowKind, SizeEstimate, TableId, TableSchema};
-use crate::connector::{Defaults, Link, Source, SourceDescriptor};
+use super::rows::RowBuffer;
+use crate::changelog::{
+    ColumnOrigin, Datum, OldRowCompleteness, Position, RowKind, SizeEstimate, TableId, TableSchema,
+};
+use crate::connector::{ConnectorDefaults, Link, Source, SourceDescriptor};
 use crate::error::{Error, Result};
 use crate::settings::Block;
 use crate::simulation::Process;
-use crate::simulation::database::{Breakage, Row, Step};
+use crate::simulation::database::{DisconnectPoint, LogEntry, Row};
 
 pub struct ModelSource(pub Process);
 
@@ -39,16 +41,23 @@ impl Source for ModelSource {
         self.0.call(1, |_| ()).await
     }
 
-    async fn run(&self, Link { start, output, requests, mut acknowledged }: Link) -> Result<()> {
+    async fn run(&self, Link { context, output, requests, mut acknowledged }: Link) -> Result<()> {
         let (process, mut block) = (self.0.clone(), Block::new("source"));
         process.note_connection();
         block.set("scan.incremental.snapshot.chunk.size", "3");
-        let defaults = Defaults { mirror: true, batch: false, copy_connections: 2, copy_rate: None, take_over: false };
+        let defaults = ConnectorDefaults {
+            is_mirror_mode: true,
+            is_batch_mode: false,
+            copy_connections: 2,
+            copy_rate: None,
+            take_over: false,
+        };
         let (limits, mapping) = (CopyLimits::parse(&mut block, defaults)?, TypeMapping::parse(&mut block, true)?);
-        let mut tables = Tables::open(output, &start, mapping).await?;
-        let resumed = start.resume.as_ref().map(|state| state.position.0.parse().unwrap());
-        let mut log = ModelLog { reached: resumed.unwrap_or(process.database().end()), process, step: 0 };
-        for id in self.0.database().at(log.reached).state.keys().filter(|_| resumed.is_none()) {
+        let mut tables = Tables::open(output, &context, mapping).await?;
+        let resumed = context.resume_state.as_ref().map(|state| state.position.0.parse().unwrap());
+        let mut log =
+            ModelLog { decoded_position: resumed.unwrap_or(process.database().end_position()), process, step: 0 };
+        for id in self.0.database().transaction_at(log.decoded_position).state.keys().filter(|_| resumed.is_none()) {
             log.copy_again(&mut tables, id, "").await?;
         }
         let acknowledging = async {
@@ -58,7 +67,7 @@ impl Source for ModelSource {
             }
             Ok(())
         };
-        futures::try_join!(follow(log, tables, requests, &start, limits), acknowledging).map(drop)
+        futures::try_join!(follow(log, tables, requests, &context, limits), acknowledging).map(drop)
     }
 }
 
@@ -67,7 +76,7 @@ struct ModelSchema {
     schema: TableSchema,
     revision: usize,
     /// The log position at which the table's copy starts.
-    since: usize,
+    copied_from: usize,
 }
 
 impl SourceSchema for ModelSchema {
@@ -75,27 +84,27 @@ impl SourceSchema for ModelSchema {
         self.schema.clone()
     }
 
-    fn origins(&self, before: &Self) -> Vec<Origin> {
-        Origin::by_name(&self.schema, |name| before.schema.column(name).is_some())
+    fn column_origins(&self, before: &Self) -> Vec<ColumnOrigin> {
+        ColumnOrigin::by_name(&self.schema, |name| before.schema.column(name).is_some())
     }
 }
 
 struct ModelLog {
     process: Process,
-    reached: usize,
+    decoded_position: usize,
     /// How many steps of the next transaction are decoded.
     step: usize,
 }
 
-fn append(rows: &mut Rows, row: &Row, kind: RowKind) -> Result<()> {
+fn append(rows: &mut RowBuffer, row: &Row, kind: RowKind) -> Result<()> {
     row.iter().enumerate().try_for_each(|(column, value)| rows.put(column, Ok(value.clone())))?;
-    rows.builder.end_row_as(kind, OldRows::Whole);
+    rows.builder.end_row_with(kind, OldRowCompleteness::Whole);
     Ok(())
 }
 
-fn append_change(rows: &mut Rows, old: Option<&Row>, new: Option<&Row>) -> Result<()> {
+fn append_change(rows: &mut RowBuffer, old: Option<&Row>, new: Option<&Row>) -> Result<()> {
     if let Some((old, new)) = old.zip(new).filter(|(old, new)| !rows.schema.key.is_empty() && old[0] == new[0]) {
-        if rows.old_images {
+        if rows.needs_old_images {
             append(rows, old, RowKind::Before)?;
         }
         return append(rows, new, RowKind::Update);
@@ -104,7 +113,7 @@ fn append_change(rows: &mut Rows, old: Option<&Row>, new: Option<&Row>) -> Resul
     new.map_or(Ok(()), |new| append(rows, new, RowKind::Insert))
 }
 
-fn append_phantom(rows: &mut Rows, row: &Row) -> Result<()> {
+fn append_phantom(rows: &mut RowBuffer, row: &Row) -> Result<()> {
     if rows.schema.key.is_empty() {
         return append(rows, row, RowKind::Delete);
     }
@@ -115,29 +124,35 @@ fn append_phantom(rows: &mut Rows, row: &Row) -> Result<()> {
 }
 
 impl ModelLog {
-    async fn apply(&mut self, tables: &mut Tables<Self>, id: &TableId, step: &Step, position: usize) -> Result<()> {
+    async fn apply(&mut self, tables: &mut Tables<Self>, id: &TableId, step: &LogEntry, position: usize) -> Result<()> {
         let source_schema = tables.source_schema(id).cloned();
         let is_copied =
             tables.copies.awaits_start(id) || tables.copies.snapshot(id).is_some_and(|seen| position <= *seen);
         match (step, source_schema) {
-            (_, Some(source_schema)) if position <= source_schema.since => Ok(()),
-            (Step::Replace, _) => self.copy_again(tables, id, "it was replaced").await,
+            (_, Some(source_schema)) if position <= source_schema.copied_from => Ok(()),
+            (LogEntry::Replace, _) => self.copy_again(tables, id, "it was replaced").await,
             (_, None) => Ok(()),
-            (Step::Drop, _) => tables.drop_table(id).await,
-            (Step::Truncate, _) => truncate(self, tables, id).await,
-            (Step::Alter(_), _) if tables.copies.is_copying(id) => self.copy_again(tables, id, "it was altered").await,
-            (Step::Alter(origins), Some(source_schema)) => {
-                let schema = self.process.database().at(position).state[id].schema.clone();
+            (LogEntry::Drop, _) => tables.drop_table(id).await,
+            (LogEntry::Truncate, _) => truncate(self, tables, id).await,
+            (LogEntry::Alter(_), _) if tables.copies.is_copying(id) => {
+                self.copy_again(tables, id, "it was altered").await
+            }
+            (LogEntry::Alter(origins), Some(source_schema)) => {
+                let schema = self.process.database().transaction_at(position).state[id].schema.clone();
                 tables
-                    .alter(id, ModelSchema { schema, revision: position, since: source_schema.since }, origins.clone())
+                    .alter(
+                        id,
+                        ModelSchema { schema, revision: position, copied_from: source_schema.copied_from },
+                        origins.clone(),
+                    )
                     .await
             }
-            (Step::Row { .. } | Step::Phantom(_), _) if is_copied => Ok(()),
-            (Step::Phantom(row), _) => {
+            (LogEntry::Row { .. } | LogEntry::Phantom(_), _) if is_copied => Ok(()),
+            (LogEntry::Phantom(row), _) => {
                 append_phantom(&mut tables.get_mut(id).unwrap().rows, row)?;
                 tables.send_rows(id).await
             }
-            (Step::Row { old, new }, _) => {
+            (LogEntry::Row { old, new }, _) => {
                 append_change(&mut tables.get_mut(id).unwrap().rows, old.as_ref(), new.as_ref())?;
                 tables.send_rows(id).await
             }
@@ -146,28 +161,28 @@ impl ModelLog {
 }
 
 #[async_trait]
-impl Log for ModelLog {
-    type Mark = usize;
+impl LogReader for ModelLog {
+    type LogPosition = usize;
     type SourceSchema = ModelSchema;
     type Snapshot = usize;
 
     async fn receive(&mut self) -> Result<()> {
-        self.process.database().until_past(self.reached).await;
+        self.process.database().wait_until_past(self.decoded_position).await;
         Ok(())
     }
 
     async fn decode(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        let (reached, position) = (self.reached, self.reached + 1);
+        let (reached, position) = (self.decoded_position, self.decoded_position + 1);
         if !self.process.call(2, move |process| process.database().has_log_after(reached)).await? {
             return Err(Error::setup("the log is purged"));
         }
-        let transaction = self.process.database().at(position);
-        if let Some((id, step)) = transaction.steps.get(self.step) {
+        let transaction = self.process.database().transaction_at(position);
+        if let Some((id, step)) = transaction.entries.get(self.step) {
             self.apply(tables, id, step, position).await?;
         }
         self.step += 1;
-        if self.step >= transaction.steps.len() {
-            (self.reached, self.step) = (position, 0);
+        if self.step >= transaction.entries.len() {
+            (self.decoded_position, self.step) = (position, 0);
         }
         Ok(())
     }
@@ -176,30 +191,30 @@ impl Log for ModelLog {
         self.step > 0
     }
 
-    fn reached(&self) -> &usize {
-        &self.reached
+    fn decoded_position(&self) -> &usize {
+        &self.decoded_position
     }
 
-    async fn end(&mut self) -> Result<usize> {
-        self.process.call(1, |process| process.database().end()).await
+    async fn end_position(&mut self) -> Result<usize> {
+        self.process.call(1, |process| process.database().end_position()).await
     }
 
-    async fn review(&mut self, _: &mut Tables<Self>) -> Result<()> {
+    async fn reconcile_tables(&mut self, _: &mut Tables<Self>) -> Result<()> {
         Ok(())
     }
 
-    async fn review_table(&mut self, id: &TableId, tables: &mut Tables<Self>) -> Result<()> {
+    async fn reconcile_table(&mut self, id: &TableId, tables: &mut Tables<Self>) -> Result<()> {
         self.copy_again(tables, id, "its copy has failed").await
     }
 
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
-        self.process.database().keep_connection(Breakage::AtStartOfCopy)?;
-        let since = self.end().await?;
-        let Some(table) = self.process.database().at(since).state.get(id).cloned() else {
+        self.process.database().check_connection(DisconnectPoint::AtStartOfCopy)?;
+        let copied_from = self.end_position().await?;
+        let Some(table) = self.process.database().transaction_at(copied_from).state.get(id).cloned() else {
             return if tables.source_schema(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
         };
-        let source_schema = ModelSchema { schema: table.schema, revision: table.revision, since };
-        tables.copy(id, source_schema, SizeEstimate::default(), reason).await
+        let source_schema = ModelSchema { schema: table.schema, revision: table.schema_revision, copied_from };
+        tables.start_copy(id, source_schema, SizeEstimate::default(), reason).await
     }
 
     fn note_requested_copies(&mut self, reasons: &BTreeMap<TableId, String>) {
@@ -215,7 +230,7 @@ impl Log for ModelLog {
     }
 
     fn position(&self) -> Position {
-        Position(self.reached.to_string())
+        Position(self.decoded_position.to_string())
     }
 
     fn log_state(&self) -> Value {
@@ -232,12 +247,12 @@ async fn copy(process: Process, source_schema: Arc<ModelSchema>, mut job: CopyJo
     let query = async || {
         // The query is slow enough for transactions and checkpoints to happen during a copy.
         tokio::time::sleep(std::time::Duration::from_millis(400)).await;
-        let position = process.call(4, |process| process.database().end()).await?;
-        let table = process.database().at(position).state.get(&id).cloned();
-        let table = table.filter(|table| table.revision == source_schema.revision);
+        let position = process.call(4, |process| process.database().end_position()).await?;
+        let table = process.database().transaction_at(position).state.get(&id).cloned();
+        let table = table.filter(|table| table.schema_revision == source_schema.revision);
         table.map(|table| (position, table.rows)).ok_or_else(|| Error::data("the table has changed"))
     };
-    if let Err(error) = process.database().keep_connection(Breakage::DuringCopy) {
+    if let Err(error) = process.database().check_connection(DisconnectPoint::DuringCopy) {
         // The failure comes late enough for a checkpoint to happen first.
         tokio::time::sleep(std::time::Duration::from_secs(2)).await;
         return Err(error);
@@ -254,7 +269,7 @@ async fn copy(process: Process, source_schema: Arc<ModelSchema>, mut job: CopyJo
         return job.end_chunk(None).await.map(drop);
     }
     loop {
-        let (after, (_, mut rows)) = (job.after.as_ref().map(|bound| bound[0].parse().unwrap()), query().await?);
+        let (after, (_, mut rows)) = (job.resume_after.as_ref().map(|bound| bound[0].parse().unwrap()), query().await?);
         rows.retain(|row| Some(key(row)) > after);
         rows.sort_by_key(key);
         rows.truncate(job.chunk_rows as usize);

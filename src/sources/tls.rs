@@ -13,9 +13,9 @@ use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
 use crate::error::{Error, Result};
-use crate::settings::{Block, Keys};
+use crate::settings::{Block, KeySet};
 
-pub const TLS_KEYS: Keys = Keys(include_str!("tls_keys.txt"));
+pub const TLS_KEYS: KeySet = KeySet(include_str!("tls_keys.txt"));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TlsMode {
@@ -29,7 +29,7 @@ pub enum TlsMode {
 
 /// Who must have signed the server's certificate.
 #[derive(Clone, PartialEq)]
-pub enum Authorities {
+pub enum CaSource {
     System,
     File(PathBuf),
 }
@@ -37,9 +37,9 @@ pub enum Authorities {
 #[derive(Clone)]
 pub struct Tls {
     pub mode: TlsMode,
-    pub ca: Option<Authorities>,
+    pub ca: Option<CaSource>,
     /// The paths of the client certificate and of its private key.
-    pub identity: Option<(PathBuf, PathBuf)>,
+    pub client_identity: Option<(PathBuf, PathBuf)>,
 }
 
 impl Tls {
@@ -52,21 +52,20 @@ impl Tls {
             "verify-full" | "verify-identity" => Ok(TlsMode::VerifyFull),
             _ => Err(format!("`{text}` is not one of disable, prefer, require, verify-ca and verify-full")),
         })?;
-        let ca = block
-            .text("ssl.ca")
-            .map(|ca| if ca == "system" { Authorities::System } else { Authorities::File(ca.into()) });
-        let identity = match block.text("ssl.cert") {
+        let ca =
+            block.text("ssl.ca").map(|ca| if ca == "system" { CaSource::System } else { CaSource::File(ca.into()) });
+        let client_identity = match block.text("ssl.cert") {
             Some(certificate) => Some((certificate.into(), block.required_text("ssl.key")?.into())),
-            None => block.refuse("ssl.key", "it needs `ssl.cert`").map(|()| None)?,
+            None => block.reject_key("ssl.key", "it needs `ssl.cert`").map(|()| None)?,
         };
         // The system's authorities sign certificates for anyone's host, so their signature proves nothing unless the
         // host name is checked too.
         let mode = match (&ca, mode) {
-            (Some(Authorities::System), None | Some(TlsMode::VerifyFull)) => TlsMode::VerifyFull,
-            (Some(Authorities::System), Some(_)) => {
+            (Some(CaSource::System), None | Some(TlsMode::VerifyFull)) => TlsMode::VerifyFull,
+            (Some(CaSource::System), Some(_)) => {
                 let cause =
                     "with the system's authorities, a mode below verify-full would accept any host's certificate";
-                return Err(block.locate(Error::usage(cause).help(
+                return Err(block.locate_error(Error::usage(cause).help(
                     "set sslmode=verify-full (`ssl.mode` in a pipeline file or for Pulsar), \
                      or name the file of the server's own authority in place of `system`",
                 )));
@@ -78,13 +77,13 @@ impl Tls {
                 mode => mode,
             },
         };
-        Ok(Self { mode, ca, identity })
+        Ok(Self { mode, ca, client_identity })
     }
 
     /// Loads the authorities' certificates, and skips any that cannot be used as a trust anchor.
-    pub fn authorities(&self) -> Result<Vec<CertificateDer<'static>>> {
+    pub fn load_ca_certificates(&self) -> Result<Vec<CertificateDer<'static>>> {
         let mut found = match &self.ca {
-            Some(Authorities::File(path)) => certificates(path)?,
+            Some(CaSource::File(path)) => read_certificates(path)?,
             _ if self.mode >= TlsMode::VerifyCa => rustls_native_certs::load_native_certs().certs,
             _ => Vec::new(),
         };
@@ -94,15 +93,17 @@ impl Tls {
 
     pub fn client_config(&self) -> Result<ClientConfig> {
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(self.authorities()?);
+        roots.add_parsable_certificates(self.load_ca_certificates()?);
         let provider = Arc::new(aws_lc_rs::default_provider());
         let verifier = Verifier { mode: self.mode, roots, algorithms: provider.signature_verification_algorithms };
         let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
         let builder =
             builder.map_err(Error::internal)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-        let Some((certificate, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
-        let private_key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
-        builder.with_client_auth_cert(certificates(certificate)?, private_key).map_err(|error| unreadable(key, error))
+        let Some((certificate, key)) = &self.client_identity else { return Ok(builder.with_no_client_auth()) };
+        let private_key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable_pem_error(key, error))?;
+        builder
+            .with_client_auth_cert(read_certificates(certificate)?, private_key)
+            .map_err(|error| unreadable_pem_error(key, error))
     }
 }
 
@@ -113,11 +114,11 @@ pub fn is_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(|error| unreadable(path, error))
+fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(|error| unreadable_pem_error(path, error))
 }
 
-fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
+fn unreadable_pem_error(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::setup(format!("cannot use {}: {cause}", path.display())).help("name a readable file in PEM format")
 }
 

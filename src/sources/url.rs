@@ -23,7 +23,7 @@ const PARAMETERS: &[(&[&str], &str)] = &[
 
 /// The prefixes of inlet's own keys. They pick out inlet's parameters in a URL whose other parameters go to the client
 /// library.
-const OWN_KEYS: &[&str] = &[
+const INLET_KEY_PREFIXES: &[&str] = &[
     "topic-pattern",
     "scan.",
     "schema.registry.",
@@ -83,11 +83,11 @@ impl<'a> UrlParts<'a> {
         set_decoded(block, &[("username", self.user), ("password", self.password)]);
     }
 
-    pub fn cluster(&self) -> Result<ClusterAddress<'a>> {
+    pub fn cluster_address(&self) -> Result<ClusterAddress<'a>> {
         let (place, query) = self.address.split_once('?').unwrap_or((self.address, ""));
         let (hosts, path) = place.split_once('/').unwrap_or((place, ""));
         if hosts.is_empty() {
-            return Err(missing_part("host"));
+            return Err(missing_part_error("host"));
         }
         let pairs = query.split('&').filter(|pair| !pair.is_empty());
         let parameters = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, ""))).collect();
@@ -114,16 +114,16 @@ pub fn set_topics(block: &mut Block, path: &str) {
 }
 
 /// Whether a parameter is one of inlet's keys, and not one of the client library's.
-pub fn is_own_key(name: &str) -> bool {
-    OWN_KEYS.iter().any(|start| name.starts_with(start))
+pub fn is_inlet_key(name: &str) -> bool {
+    INLET_KEY_PREFIXES.iter().any(|start| name.starts_with(start))
 }
 
 /// Fails unless the URL has set `key`. `part` is the error message's name for the missing part of the URL.
 pub fn require_part(block: &Block, key: &str, part: &str) -> Result<()> {
-    if block.settings.iter().any(|setting| setting.key == key) { Ok(()) } else { Err(missing_part(part)) }
+    if block.settings.iter().any(|setting| setting.key == key) { Ok(()) } else { Err(missing_part_error(part)) }
 }
 
-fn missing_part(part: &str) -> Error {
+fn missing_part_error(part: &str) -> Error {
     Error::usage(format!("the source URL names no {part}"))
 }
 
@@ -141,7 +141,7 @@ mod tests {
     use crate::registry::REGISTRY;
 
     fn value(location: &str, key: &str) -> String {
-        let (block, _) = REGISTRY.source_at(location).unwrap();
+        let (block, _) = REGISTRY.parse_source_url(location).unwrap();
         block.settings.into_iter().find(|setting| setting.key == key).unwrap().value
     }
 

@@ -7,7 +7,7 @@ pub const MICROS_PER_DAY: i64 = 86_400_000_000;
 const FIRST_DAY: i64 = -719_162;
 const LAST_DAY: i64 = 2_932_896;
 
-pub type Decoded<'a> = Result<Datum<'a>, BadValue>;
+pub type DecodeResult<'a> = Result<Datum<'a>, BadValue>;
 
 #[derive(Debug, PartialEq)]
 pub enum BadValue {
@@ -20,22 +20,22 @@ pub enum BadValue {
 /// How to handle a value that its column's type cannot represent.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Misfit {
-    /// The value has a fixed replacement, as `infinity` and MySQL's zero date do.
-    Means(Datum<'static>),
+    /// The value has a fixed replacement, as `infinity_misfit` and MySQL's zero date do.
+    Replaced(Datum<'static>),
     /// A wider type of the same kind can represent the value. The field is the value in that wider type.
-    Wider(Datum<'static>),
+    NeedsWiderType(Datum<'static>),
     /// The column gets the nearest value that it can represent, or NULL, and `_unfit` gets the source's text.
     Nearest { value: Datum<'static>, text: String },
     /// The value can be represented only as text.
-    Text,
+    NeedsText,
 }
 
 impl Misfit {
     /// The substitute that is stored for the value while the column keeps its present type.
-    pub fn stand_in(&self) -> &Datum<'static> {
+    pub fn substitute(&self) -> &Datum<'static> {
         match self {
-            Self::Means(value) | Self::Nearest { value, .. } => value,
-            Self::Wider(_) | Self::Text => &Datum::Null,
+            Self::Replaced(value) | Self::Nearest { value, .. } => value,
+            Self::NeedsWiderType(_) | Self::NeedsText => &Datum::Null,
         }
     }
 }
@@ -47,11 +47,11 @@ impl From<Misfit> for BadValue {
     }
 }
 
-pub fn nearest(text: impl Into<String>, value: Datum<'static>) -> BadValue {
+pub fn nearest_misfit(text: impl Into<String>, value: Datum<'static>) -> BadValue {
     Misfit::Nearest { value, text: text.into() }.into()
 }
 
-/// The replacement for `-infinity` or `infinity`: the start of the year 1 or the end of the year 9999. Every reader
+/// The replacement for `-infinity` or `infinity_misfit`: the start of the year 1 or the end of the year 9999. Every reader
 /// supports that range.
 pub fn calendar_end(is_negative: bool, data_type: &DataType) -> Datum<'static> {
     Datum::Integer(match (is_negative, *data_type == DataType::Date) {
@@ -62,9 +62,9 @@ pub fn calendar_end(is_negative: bool, data_type: &DataType) -> Datum<'static> {
     })
 }
 
-/// What a database's decoder returns for `infinity` or `-infinity`.
-pub fn infinity(is_negative: bool, data_type: &DataType) -> BadValue {
-    Misfit::Means(calendar_end(is_negative, data_type)).into()
+/// What a database's decoder returns for `infinity_misfit` or `-infinity`.
+pub fn infinity_misfit(is_negative: bool, data_type: &DataType) -> BadValue {
+    Misfit::Replaced(calendar_end(is_negative, data_type)).into()
 }
 
 /// Whether a date or a timestamp is what [`calendar_end`] gives in its type.
@@ -79,7 +79,10 @@ pub fn is_calendar_end(value: &Datum, data_type: &DataType) -> bool {
 
 /// Builds an array from decoded elements. If an element does not fit its type, the whole array counts as a misfit.
 /// `text` returns the source's text of the whole array.
-pub fn array_of<'a>(elements: impl Iterator<Item = Decoded<'a>>, text: impl FnOnce() -> String) -> Decoded<'static> {
+pub fn collect_array<'a>(
+    elements: impl Iterator<Item = DecodeResult<'a>>,
+    text: impl FnOnce() -> String,
+) -> DecodeResult<'static> {
     let (mut values, mut has_meanings, mut is_inexact) = (Vec::new(), false, false);
     for element in elements {
         values.push(match element {
@@ -87,17 +90,17 @@ pub fn array_of<'a>(elements: impl Iterator<Item = Decoded<'a>>, text: impl FnOn
             Err(BadValue::Malformed) => return Err(BadValue::Malformed),
             Err(BadValue::Misfit(misfit)) => {
                 match *misfit {
-                    Misfit::Means(_) => has_meanings = true,
+                    Misfit::Replaced(_) => has_meanings = true,
                     Misfit::Nearest { .. } => is_inexact = true,
-                    Misfit::Wider(_) | Misfit::Text => return Err(Misfit::Text.into()),
+                    Misfit::NeedsWiderType(_) | Misfit::NeedsText => return Err(Misfit::NeedsText.into()),
                 }
-                misfit.stand_in().clone()
+                misfit.substitute().clone()
             }
         });
     }
     match Datum::List(values) {
-        array if is_inexact => Err(nearest(text(), array)),
-        array if has_meanings => Err(Misfit::Means(array).into()),
+        array if is_inexact => Err(nearest_misfit(text(), array)),
+        array if has_meanings => Err(Misfit::Replaced(array).into()),
         array => Ok(array),
     }
 }

@@ -10,7 +10,7 @@ use std::time::UNIX_EPOCH;
 
 use object_store::local::LocalFileSystem;
 
-use super::{Folder, Listed};
+use super::{Folder, ListedFile};
 use crate::environment::Millis;
 use crate::error::Result;
 
@@ -18,22 +18,22 @@ fn is_unfinished(name: &str) -> bool {
     name.rsplit_once('#').is_some_and(|(_, number)| number.parse::<u64>().is_ok())
 }
 
-impl Listed {
+impl ListedFile {
     pub fn is_unfinished(&self) -> bool {
         is_unfinished(&self.name)
     }
 }
 
 impl Folder {
-    fn on_disk(&self) -> Option<PathBuf> {
+    fn local_path(&self) -> Option<PathBuf> {
         LocalFileSystem::new().path_to_filesystem(&self.path).ok().filter(|_| self.store.is_on_disk)
     }
 
     /// Lists the unfinished files in this folder, at any depth. The list is empty for an object store.
-    pub async fn unfinished_uploads(&self) -> Result<Vec<Listed>> {
+    pub async fn unfinished_uploads(&self) -> Result<Vec<ListedFile>> {
         let (mut found, mut unvisited) = (Vec::new(), vec![(self.clone(), Vec::new())]);
         while let Some((folder, parents)) = unvisited.pop() {
-            let Some(path) = folder.on_disk() else { continue };
+            let Some(path) = folder.local_path() else { continue };
             let visit = async {
                 let mut entries = tokio::fs::read_dir(path).await?;
                 while let Some(entry) = entries.next_entry().await? {
@@ -43,8 +43,8 @@ impl Folder {
                     } else if is_unfinished(&name)
                         && let Ok(metadata) = entry.metadata().await
                     {
-                        let modified = modified(&metadata)?;
-                        found.push(Listed {
+                        let modified = modified_time(&metadata)?;
+                        found.push(ListedFile {
                             folder: folder.clone(),
                             parents: parents.clone(),
                             name,
@@ -55,7 +55,7 @@ impl Folder {
                 }
                 Ok(())
             };
-            unless_gone(visit.await).map_err(|error| folder.failure("list", "", &error))?;
+            ignore_not_found(visit.await).map_err(|error| folder.operation_error("list", "", &error))?;
         }
         Ok(found)
     }
@@ -63,27 +63,28 @@ impl Folder {
     /// Removes the folders below this one that hold no file at any depth. `may_remove` is called for each folder, with
     /// the segments of its relative path and its modification time. A folder that it rejects is not searched.
     pub async fn remove_empty_folders(&self, may_remove: impl Fn(&[String], Millis) -> bool) -> Result<()> {
-        let Some(root) = self.on_disk() else { return Ok(()) };
+        let Some(root) = self.local_path() else { return Ok(()) };
         let (mut found, mut unvisited) = (Vec::new(), vec![(root, Vec::new())]);
         while let Some((path, parents)) = unvisited.pop() {
             let visit = async {
                 let mut entries = tokio::fs::read_dir(path).await?;
                 while let Some(entry) = entries.next_entry().await? {
                     let names = [&parents[..], &[entry.file_name().to_string_lossy().into_owned()]].concat();
-                    if entry.file_type().await?.is_dir() && may_remove(&names, modified(&entry.metadata().await?)?) {
+                    if entry.file_type().await?.is_dir() && may_remove(&names, modified_time(&entry.metadata().await?)?)
+                    {
                         found.push(entry.path());
                         unvisited.push((entry.path(), names));
                     }
                 }
                 Ok(())
             };
-            unless_gone(visit.await).map_err(|error| self.failure("list", "", &error))?;
+            ignore_not_found(visit.await).map_err(|error| self.operation_error("list", "", &error))?;
         }
         // A folder was found before those in it, so this order removes it after them.
         for path in found.into_iter().rev() {
             match tokio::fs::remove_dir(path).await {
                 Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
-                outcome => unless_gone(outcome).map_err(|error| self.failure("delete", "", &error))?,
+                outcome => ignore_not_found(outcome).map_err(|error| self.operation_error("delete", "", &error))?,
             }
         }
         Ok(())
@@ -91,18 +92,18 @@ impl Folder {
 
     /// Deletes a file, finished or not.
     pub async fn delete_listed(&self, name: &str) -> Result<()> {
-        match self.on_disk().filter(|_| is_unfinished(name)) {
-            Some(path) => unless_gone(tokio::fs::remove_file(path.join(name)).await)
-                .map_err(|error| self.failure("delete", name, &error)),
+        match self.local_path().filter(|_| is_unfinished(name)) {
+            Some(path) => ignore_not_found(tokio::fs::remove_file(path.join(name)).await)
+                .map_err(|error| self.operation_error("delete", name, &error)),
             None => self.delete(name).await,
         }
     }
 }
 
-fn modified(metadata: &Metadata) -> io::Result<Millis> {
+fn modified_time(metadata: &Metadata) -> io::Result<Millis> {
     Ok(Millis(metadata.modified()?.duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as i64)))
 }
 
-fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
+fn ignore_not_found(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

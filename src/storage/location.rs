@@ -15,59 +15,65 @@ use url::Url;
 
 use crate::error::{Error, Result, cause_chain};
 
-const FORMS: &str = "a warehouse is a path, or a file://, s3://, gs:// or az:// URL";
+const LOCATION_HELP: &str = "a warehouse is a path, or a file://, s3://, gs:// or az:// URL";
 
 /// A local disk or a bucket.
 #[derive(Clone)]
 pub(super) struct Store {
     pub objects: Arc<dyn ObjectStore>,
     /// What comes before the path in a URL.
-    pub origin: Arc<str>,
+    pub url_prefix: Arc<str>,
     pub is_on_disk: bool,
 }
 
 impl Store {
     /// Returns the store that a warehouse location is in, and the location's path there.
-    pub fn of_location(location: &str) -> Result<(Self, Path)> {
+    pub fn from_location(location: &str) -> Result<(Self, Path)> {
         let display_name = location.trim_end_matches('/');
         if location.is_empty() {
-            return Err(Error::usage("the warehouse location is empty").help(FORMS));
+            return Err(Error::usage("the warehouse location is empty").help(LOCATION_HELP));
         }
         if !location.contains("://") && !location.starts_with("file:") {
-            return local(location.into(), display_name);
+            return local_store(location.into(), display_name);
         }
-        let url =
-            Url::parse(location).map_err(|error| Error::usage(format!("bad warehouse URL: {error}")).help(FORMS))?;
+        let url = Url::parse(location)
+            .map_err(|error| Error::usage(format!("bad warehouse URL: {error}")).help(LOCATION_HELP))?;
         if url.password().is_some() {
             return Err(Error::usage("the warehouse URL holds a password")
                 .help("pass credentials in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"));
         }
         let unusable = |error: &dyn std::error::Error| {
-            Error::usage(format!("cannot use the warehouse {display_name}: {}", cause_chain(error))).help(FORMS)
+            Error::usage(format!("cannot use the warehouse {display_name}: {}", cause_chain(error))).help(LOCATION_HELP)
         };
         let retry = RetryConfig { retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
         let store = match url.scheme() {
             "file" => {
                 let not_local =
                     || Error::usage(format!("{display_name} is not a local path")).help("write file:///path/to/lake");
-                return local(url.to_file_path().map_err(|()| not_local())?, display_name);
+                return local_store(url.to_file_path().map_err(|()| not_local())?, display_name);
             }
-            "s3" | "s3a" => s3().with_url(location).with_retry(retry).build().map(shared),
-            "gs" => GoogleCloudStorageBuilder::from_env().with_url(location).with_retry(retry).build().map(shared),
-            "az" => MicrosoftAzureBuilder::from_env().with_url(location).with_retry(retry).build().map(shared),
-            other => return Err(Error::usage(format!("{other}:// warehouses are not supported")).help(FORMS)),
+            "s3" | "s3a" => s3_builder().with_url(location).with_retry(retry).build().map(into_shared_store),
+            "gs" => GoogleCloudStorageBuilder::from_env()
+                .with_url(location)
+                .with_retry(retry)
+                .build()
+                .map(into_shared_store),
+            "az" => {
+                MicrosoftAzureBuilder::from_env().with_url(location).with_retry(retry).build().map(into_shared_store)
+            }
+            other => return Err(Error::usage(format!("{other}:// warehouses are not supported")).help(LOCATION_HELP)),
         };
         let path = Path::from_url_path(url.path()).map_err(|error| unusable(&error))?;
         let (objects, origin) = (store.map_err(|error| unusable(&error))?, &url[..url::Position::BeforePath]);
-        Ok((Self { objects, origin: origin.into(), is_on_disk: false }, path))
+        Ok((Self { objects, url_prefix: origin.into(), is_on_disk: false }, path))
     }
 }
 
-fn shared(store: impl ObjectStore) -> Arc<dyn ObjectStore> {
+fn into_shared_store(store: impl ObjectStore) -> Arc<dyn ObjectStore> {
     Arc::new(store)
 }
 
-fn s3() -> AmazonS3Builder {
+fn s3_builder() -> AmazonS3Builder {
     // A user who configures an http:// endpoint has already chosen plain HTTP.
     let plain = ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"]
         .iter()
@@ -76,7 +82,7 @@ fn s3() -> AmazonS3Builder {
     if plain { builder.with_allow_http(true) } else { builder }
 }
 
-fn local(path: PathBuf, display_name: &str) -> Result<(Store, Path)> {
+fn local_store(path: PathBuf, display_name: &str) -> Result<(Store, Path)> {
     let unusable = |error: &dyn std::error::Error| {
         Error::setup(format!("cannot use the warehouse {display_name}: {error}")).help("choose another folder")
     };
@@ -91,8 +97,8 @@ fn local(path: PathBuf, display_name: &str) -> Result<(Store, Path)> {
         }
     }
     let path = Path::from_absolute_path(resolved).map_err(|error| unusable(&error))?;
-    let objects = shared(LocalFileSystem::new().with_fsync(true));
-    Ok((Store { objects, origin: "file://".into(), is_on_disk: true }, path))
+    let objects = into_shared_store(LocalFileSystem::new().with_fsync(true));
+    Ok((Store { objects, url_prefix: "file://".into(), is_on_disk: true }, path))
 }
 
 /// Percent-encodes the characters that would keep a name from being exactly one path segment.

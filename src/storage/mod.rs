@@ -22,30 +22,30 @@ use crate::environment::Millis;
 use crate::error::{Error, Kind, Result, cause_chain};
 use crate::units::MIB;
 
+mod canonical_location;
 mod leftovers;
 mod location;
-mod place;
 
+pub use canonical_location::{CanonicalLocation, digest};
 pub use location::{escape_name, unescape_name};
-pub use place::{Place, digest};
 
-pub const CALLS_AT_ONCE: usize = 8;
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-const PAUSE_FOR_A_REWRITE: Duration = Duration::from_millis(50);
-const MOST_PAUSES_FOR_A_REWRITE: usize = 10;
+pub const MAX_CONCURRENT_CALLS: usize = 8;
+const MAX_CREATE_BACKOFF: Duration = Duration::from_secs(2);
+const TRUNCATED_READ_DELAY: Duration = Duration::from_millis(50);
+const MAX_TRUNCATED_READ_RETRIES: usize = 10;
 /// The maximum length of an object key in bytes. It is the same in S3, GCS and Azure.
-const LONGEST_KEY: usize = 1024;
+const MAX_OBJECT_KEY_BYTES: usize = 1024;
 
 #[derive(Clone)]
 pub struct Folder {
     store: Store,
     path: Path,
     /// The location as the user wrote it, for messages.
-    shown: Arc<str>,
+    display_name: Arc<str>,
 }
 
 /// A file somewhere below a folder.
-pub struct Listed {
+pub struct ListedFile {
     pub folder: Folder,
     /// The names of the folders between the listed folder and the file.
     pub parents: Vec<String>,
@@ -57,41 +57,41 @@ pub struct Listed {
 impl Folder {
     /// Opens a warehouse location. Nothing is read or written yet.
     pub fn open(location: &str) -> Result<Folder> {
-        let (store, path) = Store::of_location(location)?;
-        Ok(Folder { store, path, shown: location.trim_end_matches('/').into() })
+        let (store, path) = Store::from_location(location)?;
+        Ok(Folder { store, path, display_name: location.trim_end_matches('/').into() })
     }
 
     #[cfg(any(test, fuzzing))]
     pub fn in_memory() -> Folder {
-        Self::of_store(object_store::memory::InMemory::new())
+        Self::from_store(object_store::memory::InMemory::new())
     }
 
     #[cfg(any(test, fuzzing))]
-    pub fn of_store(objects: impl ObjectStore) -> Folder {
-        let store = Store { objects: Arc::new(objects), origin: "memory://".into(), is_on_disk: false };
-        Folder { store, path: Path::default(), shown: "memory".into() }
+    pub fn from_store(objects: impl ObjectStore) -> Folder {
+        let store = Store { objects: Arc::new(objects), url_prefix: "memory://".into(), is_on_disk: false };
+        Folder { store, path: Path::default(), display_name: "memory".into() }
     }
 
     /// The folder of that name inside this one. Pass names that users chose through [`escape_name`].
     pub fn child(&self, name: &str) -> Folder {
-        Folder { path: self.path_of(name), shown: format!("{self}/{name}").into(), ..self.clone() }
+        Folder { path: self.path_of(name), display_name: format!("{self}/{name}").into(), ..self.clone() }
     }
 
     /// Returns the folder's absolute URL, for use by other programs. As in Hadoop's paths, the names in the URL are not
     /// percent-encoded a second time.
     pub fn url(&self) -> String {
         String::from_iter(
-            [self.store.origin.to_string()]
+            [self.store.url_prefix.to_string()]
                 .into_iter()
                 .chain(self.path.parts().map(|part| format!("/{}", part.as_ref()))),
         )
     }
 
     /// Where the folder is, in a form that another machine can compare. The folder need not exist.
-    pub fn place(&self) -> Place {
+    pub fn canonical_location(&self) -> CanonicalLocation {
         match self.store.is_on_disk {
-            true => Place::on_disk(self.url().trim_start_matches("file://").as_ref()),
-            false => Place::in_store(&self.shown, &self.store.origin),
+            true => CanonicalLocation::on_disk(self.url().trim_start_matches("file://").as_ref()),
+            false => CanonicalLocation::in_store(&self.display_name, &self.store.url_prefix),
         }
     }
 
@@ -105,58 +105,58 @@ impl Folder {
     }
 
     pub async fn read(&self, name: &str) -> Result<Option<Bytes>> {
-        match async { contents(self.store.objects.get(&self.path_of(name)).await?).await }.await {
+        match async { read_contents(self.store.objects.get(&self.path_of(name)).await?).await }.await {
             Ok(bytes) => Ok(Some(bytes)),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.failure("read", name, &error)),
+            Err(error) => Err(self.operation_error("read", name, &error)),
         }
     }
 
-    pub async fn has(&self, name: &str) -> Result<bool> {
+    pub async fn contains_file(&self, name: &str) -> Result<bool> {
         match self.store.objects.head(&self.path_of(name)).await {
             Ok(_) => Ok(true),
             Err(object_store::Error::NotFound { .. }) => Ok(false),
-            Err(error) => Err(self.failure("read", name, &error)),
+            Err(error) => Err(self.operation_error("read", name, &error)),
         }
     }
 
     /// Returns a fingerprint of a file, or `None` if the file does not exist. The fingerprint stays the same when the
     /// folder is renamed or mounted elsewhere, but a copy of the file has a different one. On a local disk it includes
     /// the inode number.
-    pub async fn stamp(&self, name: &str) -> Result<Option<String>> {
+    pub async fn fingerprint(&self, name: &str) -> Result<Option<String>> {
         match self.store.objects.head(&self.path_of(name)).await {
             Ok(file) => {
                 let tag = file.e_tag.unwrap_or_default();
                 Ok(Some(format!("{}/{}", tag.trim_matches('"'), file.last_modified.timestamp_millis())))
             }
             Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(self.failure("read", name, &error)),
+            Err(error) => Err(self.operation_error("read", name, &error)),
         }
     }
 
     /// Reads a JSON file. On a local disk, truncated JSON is read again a few times, because Java Paimon may be
     /// rewriting the file.
     pub async fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let mut pauses = if self.store.is_on_disk { MOST_PAUSES_FOR_A_REWRITE } else { 0 };
+        let mut pauses = if self.store.is_on_disk { MAX_TRUNCATED_READ_RETRIES } else { 0 };
         loop {
             match self.read(name).await?.map(|bytes| serde_json::from_slice(&bytes)).transpose() {
                 Err(error) if error.is_eof() && pauses > 0 => pauses -= 1,
-                parsed => return parsed.map_err(|error| self.damaged(name, error)),
+                parsed => return parsed.map_err(|error| self.corrupt_file_error(name, error)),
             }
-            tokio::time::sleep(PAUSE_FOR_A_REWRITE).await;
+            tokio::time::sleep(TRUNCATED_READ_DELAY).await;
         }
     }
 
     pub async fn read_ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         self.store.objects.get_ranges(&self.path_of(name), ranges).await.map_err(|error| match error {
-            object_store::Error::NotFound { .. } => self.missing(name),
-            error => self.failure("read", name, &error),
+            object_store::Error::NotFound { .. } => self.missing_file_error(name),
+            error => self.operation_error("read", name, &error),
         })
     }
 
     pub async fn write(&self, name: &str, bytes: impl Into<Bytes>) -> Result<()> {
         let written = self.store.objects.put(&self.path_of(name), bytes.into().into()).await;
-        written.map(drop).map_err(|error| self.failure("write", name, &error))
+        written.map(drop).map_err(|error| self.operation_error("write", name, &error))
     }
 
     pub async fn create_json(&self, name: &str, value: &impl Serialize) -> Result<bool> {
@@ -175,8 +175,9 @@ impl Folder {
             match self.read(name).await {
                 Ok(Some(found)) => return Ok(found == bytes),
                 // S3 also refuses while another write is under way, which may be an earlier try of this one.
-                Ok(None) if matches!(error, object_store::Error::AlreadyExists { .. }) && pause < LONGEST_PAUSE => {}
-                _ => return Err(self.failure("write", name, &error)),
+                Ok(None)
+                    if matches!(error, object_store::Error::AlreadyExists { .. }) && pause < MAX_CREATE_BACKOFF => {}
+                _ => return Err(self.operation_error("write", name, &error)),
             }
             tokio::time::sleep(pause).await;
             pause *= 2;
@@ -185,7 +186,7 @@ impl Folder {
 
     /// Checks that the store supports conditional writes. It creates the file `name` twice and then deletes it, and
     /// fails unless the second attempt is refused.
-    pub async fn probe(&self, name: &str) -> Result<()> {
+    pub async fn check_conditional_writes(&self, name: &str) -> Result<()> {
         let outcomes = [self.create(name, "first").await?, self.create(name, "second").await?];
         self.delete(name).await?;
         if outcomes == [true, false] {
@@ -205,7 +206,7 @@ impl Folder {
     pub async fn delete(&self, name: &str) -> Result<()> {
         match self.store.objects.delete(&self.path_of(name)).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
-            Err(error) => Err(self.failure("delete", name, &error)),
+            Err(error) => Err(self.operation_error("delete", name, &error)),
         }
     }
 
@@ -213,16 +214,16 @@ impl Folder {
     pub async fn clear(&self) -> Result<()> {
         let paths = self.store.objects.list(Some(&self.path)).map_ok(|file| file.location).boxed();
         let deleted = self.store.objects.delete_stream(paths).try_for_each(|_| async { Ok(()) }).await;
-        deleted.map_err(|error| self.failure("delete", "", &error))
+        deleted.map_err(|error| self.operation_error("delete", "", &error))
     }
 
     /// Every file in the folder, at any depth.
-    pub async fn walk(&self) -> Result<Vec<Listed>> {
+    pub async fn list_recursively(&self) -> Result<Vec<ListedFile>> {
         let listed = |file: object_store::ObjectMeta| {
             let mut parents =
                 Vec::from_iter(file.location.prefix_match(&self.path)?.map(|part| part.as_ref().to_owned()));
             let (name, folder) = (parents.pop()?, parents.iter().fold(self.clone(), |folder, name| folder.child(name)));
-            Some(Listed {
+            Some(ListedFile {
                 folder,
                 parents,
                 name,
@@ -236,7 +237,7 @@ impl Folder {
             .list(Some(&self.path))
             .try_collect()
             .await
-            .map_err(|error| self.failure("list", "", &error))?;
+            .map_err(|error| self.operation_error("list", "", &error))?;
         Ok(files.into_iter().filter_map(listed).collect())
     }
 
@@ -249,7 +250,7 @@ impl Folder {
     }
 
     /// The numbers of the files named `<prefix><number>`, ascending.
-    pub async fn numbered(&self, prefix: &str) -> Result<Vec<i64>> {
+    pub async fn file_numbers(&self, prefix: &str) -> Result<Vec<i64>> {
         let names = self.file_names().await?;
         let mut numbers: Vec<i64> = names.iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect();
         numbers.sort_unstable();
@@ -257,12 +258,16 @@ impl Folder {
     }
 
     async fn list(&self) -> Result<ListResult> {
-        self.store.objects.list_with_delimiter(Some(&self.path)).await.map_err(|error| self.failure("list", "", &error))
+        self.store
+            .objects
+            .list_with_delimiter(Some(&self.path))
+            .await
+            .map_err(|error| self.operation_error("list", "", &error))
     }
 
-    pub fn failure(&self, action: &str, name: &str, error: &dyn std::error::Error) -> Error {
+    pub fn operation_error(&self, action: &str, name: &str, error: &dyn std::error::Error) -> Error {
         let (kind, help) = match self.is_remote() {
-            true if self.path_of(name).as_ref().len() > LONGEST_KEY => (
+            true if self.path_of(name).as_ref().len() > MAX_OBJECT_KEY_BYTES => (
                 Kind::Setup,
                 "a store takes paths of up to 1024 bytes: partition by shorter values, or use shorter names",
             ),
@@ -274,25 +279,25 @@ impl Folder {
         Error::new(kind, format!("cannot {action} {self}/{name}: {}", cause_chain(error))).help(help)
     }
 
-    pub fn damaged(&self, name: &str, cause: impl Display) -> Error {
+    pub fn corrupt_file_error(&self, name: &str, cause: impl Display) -> Error {
         Error::data(format!("cannot read {self}/{name}: {cause}"))
             .help("restore the file from a backup, or sync into a new warehouse")
     }
 
-    pub fn missing(&self, name: &str) -> Error {
-        self.damaged(name, "the file is missing")
+    pub fn missing_file_error(&self, name: &str) -> Error {
+        self.corrupt_file_error(name, "the file is missing")
     }
 }
 
 impl Display for Folder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.shown)
+        f.write_str(&self.display_name)
     }
 }
 
 /// Returns the contents of an opened file. A local file is read to its current end, because its length may have changed
 /// since it was opened.
-async fn contents(opened: GetResult) -> object_store::Result<Bytes> {
+async fn read_contents(opened: GetResult) -> object_store::Result<Bytes> {
     let GetResultPayload::File(mut file, _) = opened.payload else { return opened.bytes().await };
     let read = tokio::task::spawn_blocking(move || {
         let mut bytes = Vec::new();
@@ -303,11 +308,11 @@ async fn contents(opened: GetResult) -> object_store::Result<Bytes> {
 
 /// Runs storage calls a few at a time, and returns their results in order.
 pub async fn concurrently<T>(calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
-    at_once(CALLS_AT_ONCE, calls).await
+    concurrently_with_limit(MAX_CONCURRENT_CALLS, calls).await
 }
 
 /// Runs at most `limit` calls at a time, and returns their results in order.
-pub async fn at_once<T>(limit: usize, calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
+pub async fn concurrently_with_limit<T>(limit: usize, calls: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
     stream::iter(calls).buffered(limit).try_collect().await
 }
 
@@ -328,7 +333,7 @@ mod tests {
             folder.write("LATEST", "99").await.unwrap();
             let opened = folder.store.objects.get(&folder.path_of("LATEST")).await.unwrap();
             std::fs::write(directory.path().join("LATEST"), rewritten).unwrap();
-            assert_eq!(contents(opened).await.unwrap(), rewritten);
+            assert_eq!(read_contents(opened).await.unwrap(), rewritten);
         }
     }
 
@@ -340,7 +345,7 @@ mod tests {
         assert!(error.to_string().contains("consumer: EOF"), "{error}");
 
         let finish = async {
-            tokio::time::sleep(2 * PAUSE_FOR_A_REWRITE).await;
+            tokio::time::sleep(2 * TRUNCATED_READ_DELAY).await;
             std::fs::write(directory.path().join("consumer"), "[7]").unwrap();
         };
         let (read, ()) = tokio::join!(folder.read_json::<Vec<i64>>("consumer"), finish);

@@ -3,28 +3,30 @@
 
 use std::collections::HashSet;
 
-use super::format::{CommitKind, Entry, IndexFile, ManifestFile, Partition, Settings, Snapshot, SnapshotId, Vectors};
+use super::format::{
+    CommitKind, DeletionVectors, IndexFile, ManifestEntry, ManifestFile, Partition, Settings, Snapshot, SnapshotId,
+};
 use super::snapshots::Hint;
-use super::{Garbage, Keep, Layout, TableFolder, Tree, Version};
+use super::{Garbage, Layout, ReplacedRetention, TableFolder, Tree, Version};
 use crate::changelog::CheckpointId;
 use crate::error::{Error, Result};
 
 const ENTRIES_PER_MANIFEST: usize = 20_000;
-const ATTEMPTS: usize = 100;
+const MAX_COMMIT_ATTEMPTS: usize = 100;
 /// The names of all of inlet's commit users start with this.
-pub const OUR_USERS: &str = "inlet-";
+pub const COMMIT_USER_PREFIX: &str = "inlet-";
 /// The snapshot property `checkpoint.<user>` holds the newest checkpoint that this user has committed.
-const CHECKPOINT: &str = "checkpoint.";
+const CHECKPOINT_PROPERTY_PREFIX: &str = "checkpoint.";
 /// This snapshot property holds the id of the marker snapshot that was committed before orphan files were last removed.
-pub(super) const CLEANED: &str = "inlet.cleaned";
+pub(super) const ORPHAN_CLEANUP_PROPERTY: &str = "inlet.cleaned";
 /// This snapshot property holds the id of the last [purge](super::maintenance::purge).
-pub(super) const PURGED: &str = "inlet.purged";
+pub(super) const LAST_PURGE_PROPERTY: &str = "inlet.purged";
 /// This snapshot property marks an overwrite that a reader of changes can continue past without missing a change.
-pub(super) const CHANGES_ARE_COMPLETE: &str = "inlet.changes-are-complete";
+pub(super) const COMPLETE_CHANGES_PROPERTY: &str = "inlet.changes-are-complete";
 
 /// Identifies a commit by its Paimon commit user and its checkpoint.
 #[derive(Clone, Copy)]
-pub struct Author<'a> {
+pub struct CommitIdentity<'a> {
     pub user: &'a str,
     pub checkpoint: CheckpointId,
 }
@@ -35,22 +37,22 @@ pub struct CheckpointDelta<'a> {
     /// The manifest of the new data files. It has no entries that delete files.
     pub manifest: Option<&'a ManifestFile>,
     pub changelog: Option<&'a ManifestFile>,
-    pub vectors: &'a Vectors,
-    pub hashes: &'a [IndexFile],
+    pub vectors: &'a DeletionVectors,
+    pub hash_indexes: &'a [IndexFile],
     /// Whether the new files replace all existing files of the table.
-    pub replaces: bool,
+    pub is_overwrite: bool,
     /// How long a tag keeps the rows that are replaced.
-    pub keep: Keep,
+    pub replaced_retention: ReplacedRetention,
 }
 
 /// How a commit derives its base manifests from those of the previous snapshot.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Base {
+pub(super) enum BaseManifests {
     /// The commit reuses the previous snapshot's manifests.
     #[default]
-    Kept,
+    Reused,
     /// The commit lists the same files in new manifests, which have no entries for deleted files.
-    Relisted,
+    Rewritten,
     /// The commit starts without manifests. A commit that replaces all rows needs this, because the old entries may
     /// have keys of other types.
     Empty,
@@ -62,13 +64,13 @@ pub(super) struct Commit {
     pub user: String,
     /// Paimon's commit identifier. By default it is the id of the snapshot before.
     pub identifier: Option<i64>,
-    pub base: Base,
+    pub base: BaseManifests,
     pub manifest: Option<ManifestFile>,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ManifestEntry>,
     /// The manifest of the changelog files, and the number of rows in them.
     pub changelog: Option<(ManifestFile, i64)>,
-    pub vectors: Vectors,
-    pub hashes: Vec<IndexFile>,
+    pub vectors: DeletionVectors,
+    pub hash_indexes: Vec<IndexFile>,
     pub dropped_partitions: HashSet<Partition>,
     pub properties: Settings,
 }
@@ -76,10 +78,11 @@ pub(super) struct Commit {
 impl Commit {
     /// Returns an empty maintenance commit. Maintenance has its own commit user, because the commit identifiers of a
     /// pipeline's user must keep increasing.
-    pub fn of_maintenance(kind: CommitKind) -> Self {
-        let (base, manifest, entries, changelog, vectors, hashes, dropped_partitions, properties) = Default::default();
+    pub fn for_maintenance(kind: CommitKind) -> Self {
+        let (base, manifest, entries, changelog, vectors, hash_indexes, dropped_partitions, properties) =
+            Default::default();
         // Released versions have stored this name in their snapshots.
-        let user = format!("{OUR_USERS}upkeep");
+        let user = format!("{COMMIT_USER_PREFIX}upkeep");
         Self {
             kind,
             user,
@@ -89,36 +92,42 @@ impl Commit {
             entries,
             changelog,
             vectors,
-            hashes,
+            hash_indexes,
             dropped_partitions,
             properties,
         }
     }
 
     pub fn with_complete_changes(mut self) -> Self {
-        self.properties.insert(CHANGES_ARE_COMPLETE.into(), "true".into());
+        self.properties.insert(COMPLETE_CHANGES_PROPERTY.into(), "true".into());
         self
     }
 }
 
 /// Whether a pipeline made this snapshot at a checkpoint.
 pub fn is_checkpoint(snapshot: &Snapshot) -> bool {
-    snapshot.property(&format!("{CHECKPOINT}{}", snapshot.commit_user)).is_some()
+    snapshot.property(&format!("{CHECKPOINT_PROPERTY_PREFIX}{}", snapshot.commit_user)).is_some()
 }
 
 impl Version {
     /// Commits a checkpoint's delta, unless that has happened already.
-    pub async fn commit(&mut self, layout: &Layout, author: Author<'_>, delta: CheckpointDelta<'_>) -> Result<()> {
-        let (folder, property) = (&layout.folder, format!("{CHECKPOINT}{}", author.user));
-        for _ in 0..ATTEMPTS {
-            if self.inherited(folder).await?.get(&property).and_then(|id| id.parse().ok()) >= Some(author.checkpoint.0)
+    pub async fn commit(
+        &mut self,
+        layout: &Layout,
+        author: CommitIdentity<'_>,
+        delta: CheckpointDelta<'_>,
+    ) -> Result<()> {
+        let (folder, property) = (&layout.folder, format!("{CHECKPOINT_PROPERTY_PREFIX}{}", author.user));
+        for _ in 0..MAX_COMMIT_ATTEMPTS {
+            if self.inherited_properties(folder).await?.get(&property).and_then(|id| id.parse().ok())
+                >= Some(author.checkpoint.0)
             {
                 return Ok(());
             }
-            let replaces = delta.replaces && !self.tree.is_empty();
+            let replaces = delta.is_overwrite && !self.tree.is_empty();
             if replaces {
-                folder.tags.keep_replaced(self, delta.keep).await?;
-            } else if !delta.replaces && self.needs_rescaling(layout) {
+                folder.tags.tag_replaced_rows(self, delta.replaced_retention).await?;
+            } else if !delta.is_overwrite && self.needs_rescaling(layout) {
                 return Err(Error::setup(format!("another writer has changed the number of buckets of {}", folder.id))
                     .help("roll the table back with that writer, and use `inlet table rescale`"));
             }
@@ -129,25 +138,25 @@ impl Version {
             let commit = Commit {
                 user: author.user.to_owned(),
                 identifier: Some(author.checkpoint.0),
-                base: if delta.replaces { Base::Empty } else { Base::Kept },
+                base: if delta.is_overwrite { BaseManifests::Empty } else { BaseManifests::Reused },
                 manifest: delta.manifest.cloned(),
                 entries: entries_of(delta.manifest).await?,
                 changelog: delta.changelog.cloned().map(|manifest| (manifest, changelog_rows)),
                 vectors: delta.vectors.clone(),
-                hashes: delta.hashes.to_vec(),
+                hash_indexes: delta.hash_indexes.to_vec(),
                 properties: [(property.clone(), author.checkpoint.to_string())].into(),
-                ..Commit::of_maintenance(if replaces { CommitKind::Overwrite } else { CommitKind::Append })
+                ..Commit::for_maintenance(if replaces { CommitKind::Overwrite } else { CommitKind::Append })
             };
             let commit = if replaces && layout.has_changelog() { commit.with_complete_changes() } else { commit };
             if self.try_commit(layout, &commit).await? {
                 return Ok(());
             }
         }
-        Err(contended(folder))
+        Err(commit_conflict_error(folder))
     }
 
     /// Whether `author` has committed this version's snapshot.
-    pub fn is_by(&self, author: Author<'_>) -> bool {
+    pub fn is_committed_by(&self, author: CommitIdentity<'_>) -> bool {
         let snapshot = self.snapshot.as_ref();
         snapshot.is_some_and(|snapshot| {
             snapshot.commit_user == author.user && snapshot.commit_identifier == author.checkpoint.0
@@ -156,7 +165,7 @@ impl Version {
 
     /// Whether this user has committed a checkpoint to the table.
     pub async fn has_checkpoint_of(&self, folder: &TableFolder, user: &str) -> Result<bool> {
-        Ok(self.inherited(folder).await?.contains_key(&format!("{CHECKPOINT}{user}")))
+        Ok(self.inherited_properties(folder).await?.contains_key(&format!("{CHECKPOINT_PROPERTY_PREFIX}{user}")))
     }
 
     /// Whether some files were written for a number of buckets that differs from the layout's.
@@ -172,25 +181,28 @@ impl Version {
         commit: &Commit,
         is_valid: impl Fn(&Version, &Settings) -> bool,
     ) -> Result<bool> {
-        for _ in 0..ATTEMPTS {
-            if !is_valid(self, &self.inherited(&layout.folder).await?) {
+        for _ in 0..MAX_COMMIT_ATTEMPTS {
+            if !is_valid(self, &self.inherited_properties(&layout.folder).await?) {
                 return Ok(false);
             }
             if self.try_commit(layout, commit).await? {
                 return Ok(true);
             }
         }
-        Err(contended(&layout.folder))
+        Err(commit_conflict_error(&layout.folder))
     }
 
     /// Returns the snapshot properties that each of inlet's commits copies from the previous one. Copying them
     /// preserves them when the snapshot that set them expires.
-    pub(super) async fn inherited(&self, folder: &TableFolder) -> Result<Settings> {
+    pub(super) async fn inherited_properties(&self, folder: &TableFolder) -> Result<Settings> {
         let mut candidate = self.snapshot.clone();
         while let Some(snapshot) = candidate {
-            if snapshot.commit_user.starts_with(OUR_USERS) {
+            if snapshot.commit_user.starts_with(COMMIT_USER_PREFIX) {
                 let all = snapshot.properties.into_iter().flatten();
-                let is_inherited = |name: &str| name.starts_with(CHECKPOINT) || [CLEANED, PURGED].contains(&name);
+                let is_inherited = |name: &str| {
+                    name.starts_with(CHECKPOINT_PROPERTY_PREFIX)
+                        || [ORPHAN_CLEANUP_PROPERTY, LAST_PURGE_PROPERTY].contains(&name)
+                };
                 return Ok(all.filter(|(name, _)| is_inherited(name)).collect());
             }
             candidate = folder.snapshots.get(snapshot.id.previous()).await?;
@@ -201,10 +213,13 @@ impl Version {
     /// Makes one attempt to commit. If another commit came first, this reloads `self` and returns false.
     async fn try_commit(&mut self, layout: &Layout, commit: &Commit) -> Result<bool> {
         let folder = &layout.folder;
-        let (mut tree, mut manifests) =
-            if commit.base == Base::Empty { Default::default() } else { (self.tree.clone(), self.manifests.clone()) };
+        let (mut tree, mut manifests) = if commit.base == BaseManifests::Empty {
+            Default::default()
+        } else {
+            (self.tree.clone(), self.manifests.clone())
+        };
         let mut written = Vec::new();
-        if commit.base == Base::Relisted
+        if commit.base == BaseManifests::Rewritten
             || manifests.len() >= layout.options.manifest_merge_min_count + tree.files().count() / ENTRIES_PER_MANIFEST
         {
             manifests.clear();
@@ -214,9 +229,9 @@ impl Version {
             written.extend(manifests.iter().map(|manifest| manifest.name.clone()));
         }
         tree.apply(commit.entries.iter().cloned());
-        tree.index(commit.hashes.iter().cloned());
-        tree.forget_hashes(&commit.dropped_partitions);
-        if !tree.mask(&commit.vectors) {
+        tree.set_hash_indexes(commit.hash_indexes.iter().cloned());
+        tree.remove_hash_indexes(&commit.dropped_partitions);
+        if !tree.set_deletion_vectors(&commit.vectors) {
             let cause = format!("another writer has rewritten files of {} in which rows are being deleted", folder.id);
             return Err(
                 Error::setup(cause).help("stop the other jobs that write this table, and sync into a new warehouse")
@@ -253,9 +268,10 @@ impl Version {
 
         let watermark = self.snapshot.iter().flat_map(|snapshot| snapshot.other.get_key_value("watermark"));
         let id = self.id().map_or(SnapshotId(1), SnapshotId::next);
-        let mut properties = self.inherited(folder).await?;
+        let mut properties = self.inherited_properties(folder).await?;
         properties.extend(commit.properties.clone());
-        properties.extend((commit.base == Base::Relisted).then(|| (PURGED.into(), id.to_string())));
+        properties
+            .extend((commit.base == BaseManifests::Rewritten).then(|| (LAST_PURGE_PROPERTY.into(), id.to_string())));
         let snapshot = Snapshot {
             version: 3,
             id,
@@ -271,12 +287,12 @@ impl Version {
             // Time travel does a binary search over the snapshots, so their times must not decrease even if the clock
             // goes backwards.
             time_millis: self.snapshot.iter().map(|last| last.time_millis).fold(folder.env.now(), Ord::max),
-            total_record_count: Some(rows(&tree)),
-            delta_record_count: Some(rows(&tree) - rows(&self.tree)),
+            total_record_count: Some(total_rows(&tree)),
+            delta_record_count: Some(total_rows(&tree) - total_rows(&self.tree)),
             properties: Some(properties),
             other: watermark.map(|(name, value)| (name.clone(), value.clone())).collect(),
         };
-        if !self.publish(folder, &snapshot).await? {
+        if !self.try_create_snapshot(folder, &snapshot).await? {
             let mut garbage = Garbage::default();
             garbage.add_manifests(folder, written);
             garbage.delete().await?;
@@ -293,7 +309,7 @@ impl Version {
     }
 
     /// Creates the snapshot's file. Returns false if `self` is no longer the newest version.
-    async fn publish(&self, folder: &TableFolder, snapshot: &Snapshot) -> Result<bool> {
+    async fn try_create_snapshot(&self, folder: &TableFolder, snapshot: &Snapshot) -> Result<bool> {
         // A free next id does not prove that `self` is the newest version. Other writers may have used that id and
         // expired it since, or may have rolled the table back.
         let is_current = match &self.snapshot {
@@ -308,11 +324,11 @@ impl Version {
     }
 }
 
-fn rows(tree: &Tree) -> i64 {
+fn total_rows(tree: &Tree) -> i64 {
     tree.files().map(|file| file.rows).sum()
 }
 
-fn contended(folder: &TableFolder) -> Error {
-    Error::setup(format!("cannot commit to {}: other writers came first {ATTEMPTS} times", folder.id))
+fn commit_conflict_error(folder: &TableFolder) -> Error {
+    Error::setup(format!("cannot commit to {}: other writers came first {MAX_COMMIT_ATTEMPTS} times", folder.id))
         .help("stop the other jobs that write this table")
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::commit::OUR_USERS;
+use super::commit::COMMIT_USER_PREFIX;
 use super::format::SnapshotId;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
@@ -19,31 +19,31 @@ const COMMAND_LIFETIME: Duration = Duration::from_secs(2 * 86_400);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Stored {
+struct ConsumerFile {
     next_snapshot: SnapshotId,
 }
 
 pub struct Consumer {
     pub name: String,
     /// The oldest snapshot that the consumer still needs.
-    pub next: SnapshotId,
+    pub next_snapshot: SnapshotId,
     /// The time at which the consumer's file was last written.
-    pub moved: Millis,
+    pub updated_at: Millis,
 }
 
 impl Consumer {
     /// Whether the consumer has not been updated for so long that it may be deleted. `lifetime` applies to the
     /// consumers that users create. A command's consumer has a fixed lifetime, and a pipeline's consumer never expires.
-    pub fn has_lapsed(&self, lifetime: Option<Duration>, now: Millis) -> bool {
+    pub fn is_expired(&self, lifetime: Option<Duration>, now: Millis) -> bool {
         let lifetime = if self.name.starts_with(COMMAND_PREFIX) { Some(COMMAND_LIFETIME) } else { lifetime };
-        !is_pipeline(&self.name) && lifetime.is_some_and(|lifetime| now.since(self.moved) > lifetime)
+        !is_pipeline_consumer(&self.name) && lifetime.is_some_and(|lifetime| now.since(self.updated_at) > lifetime)
     }
 }
 
 /// Whether `name` is the name of a pipeline's consumer. Such a consumer keeps the snapshot of the pipeline's last
 /// checkpoint from expiring.
-pub fn is_pipeline(name: &str) -> bool {
-    name.strip_prefix(OUR_USERS)
+pub fn is_pipeline_consumer(name: &str) -> bool {
+    name.strip_prefix(COMMIT_USER_PREFIX)
         .is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
@@ -69,8 +69,8 @@ impl ConsumerStore {
     }
 
     /// Creates or moves a consumer, so that `snapshot` and all later ones do not expire.
-    pub async fn hold(&self, consumer: &str, snapshot: SnapshotId) -> Result<()> {
-        let json = serde_json::to_vec(&Stored { next_snapshot: snapshot }).map_err(Error::internal)?;
+    pub async fn set_position(&self, consumer: &str, snapshot: SnapshotId) -> Result<()> {
+        let json = serde_json::to_vec(&ConsumerFile { next_snapshot: snapshot }).map_err(Error::internal)?;
         self.folder.write(&file_name(consumer), json).await
     }
 
@@ -80,8 +80,8 @@ impl ConsumerStore {
 
     /// Removes the consumers of all pipelines. Once no pipeline writes the table, these consumers would keep its
     /// snapshots from ever expiring.
-    pub async fn remove_pipelines(&self) -> Result<()> {
-        for consumer in self.list().await?.iter().filter(|consumer| is_pipeline(&consumer.name)) {
+    pub async fn remove_pipeline_consumers(&self) -> Result<()> {
+        for consumer in self.list().await?.iter().filter(|consumer| is_pipeline_consumer(&consumer.name)) {
             self.remove(&consumer.name).await?;
         }
         Ok(())
@@ -89,14 +89,14 @@ impl ConsumerStore {
 
     pub async fn list(&self) -> Result<Vec<Consumer>> {
         let (folder, mut consumers) = (&self.folder, Vec::new());
-        for file in folder.walk().await? {
+        for file in folder.list_recursively().await? {
             if let Some(name) = file.name.strip_prefix(PREFIX)
-                && let Some(stored) = folder.read_json::<Stored>(&file.name).await?
+                && let Some(stored) = folder.read_json::<ConsumerFile>(&file.name).await?
             {
                 consumers.push(Consumer {
                     name: unescape_name(name),
-                    next: stored.next_snapshot,
-                    moved: file.modified,
+                    next_snapshot: stored.next_snapshot,
+                    updated_at: file.modified,
                 });
             }
         }

@@ -12,7 +12,7 @@ use super::snapshots::SnapshotStore;
 use super::tags::TagStore;
 use super::{TableFolder, views};
 use crate::error::Result;
-use crate::storage::{Listed, concurrently};
+use crate::storage::{ListedFile, concurrently};
 
 /// The subfolders that hold a table's schemas, snapshots, tags and consumers.
 const HISTORY_FOLDERS: [&str; 4] =
@@ -29,7 +29,7 @@ fn is_bucket_path(names: &[String]) -> bool {
 }
 
 /// Whether a file has the location and the name of a data file, a changelog file, an index or a manifest.
-pub(super) fn is_content(file: &Listed) -> bool {
+pub(super) fn is_content_file(file: &ListedFile) -> bool {
     let prefixes: &[&str] = match &file.parents[..] {
         [only] if only == ManifestStore::FOLDER => &["manifest-", "index-manifest-"],
         [only] if only == IndexStore::FOLDER => &["index-"],
@@ -41,18 +41,18 @@ pub(super) fn is_content(file: &Listed) -> bool {
 
 impl TableFolder {
     /// Lists every file in the table's folder, including unfinished uploads.
-    pub async fn files(&self) -> Result<Vec<Listed>> {
-        let mut files = self.root.walk().await?;
+    pub async fn files(&self) -> Result<Vec<ListedFile>> {
+        let mut files = self.root.list_recursively().await?;
         files.extend(self.root.unfinished_uploads().await?);
         Ok(files)
     }
 
     /// The path of a file in the folder that belongs to no Paimon table or view, if there is one. Hidden files, such as
     /// those that file managers and Hadoop create, are ignored.
-    pub async fn foreign_file(&self) -> Result<Option<String>> {
-        let mut files = self.root.walk().await?;
-        let is_history = |file: &Listed| matches!(&file.parents[..], [only] if HISTORY_FOLDERS.contains(&&**only));
-        files.retain(|file| !file.name.starts_with('.') && !is_content(file) && !is_history(file));
+    pub async fn find_foreign_file(&self) -> Result<Option<String>> {
+        let mut files = self.root.list_recursively().await?;
+        let is_history = |file: &ListedFile| matches!(&file.parents[..], [only] if HISTORY_FOLDERS.contains(&&**only));
+        files.retain(|file| !file.name.starts_with('.') && !is_content_file(file) && !is_history(file));
         for name in BTreeSet::from_iter(files.iter().filter_map(|file| file.parents.first().cloned())) {
             if views::holds_view(self, &name).await? {
                 files.retain(|file| file.parents != [name.as_str()]);
@@ -69,7 +69,7 @@ impl TableFolder {
         self.consumers.clear().await?;
         views::remove_all(self).await?;
         let files = self.files().await?;
-        let contents = files.iter().filter(|file| is_content(file));
+        let contents = files.iter().filter(|file| is_content_file(file));
         concurrently(contents.map(|file| file.folder.delete_listed(&file.name)).collect()).await?;
         self.schemas.clear().await?;
         self.remove_empty_partitions(Duration::ZERO).await

@@ -10,7 +10,7 @@ use super::manifests::ManifestStore;
 use super::schemas::SchemaStore;
 use super::snapshots::SnapshotStore;
 use super::tags::TagStore;
-use super::{Moment, folder_name};
+use super::{SnapshotSelector, folder_name};
 use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -36,7 +36,7 @@ pub struct TableFolder {
 pub async fn list_tables(warehouse: &Folder) -> Result<Vec<TableId>> {
     let mut tables = Vec::new();
     for database in list_databases(warehouse).await? {
-        tables.extend(list_tables_of(warehouse, &database).await?);
+        tables.extend(list_database_tables(warehouse, &database).await?);
     }
     Ok(tables)
 }
@@ -47,9 +47,9 @@ pub async fn list_databases(warehouse: &Folder) -> Result<Vec<String>> {
     Ok(BTreeSet::from_iter(names).into_iter().collect())
 }
 
-pub async fn list_tables_of(warehouse: &Folder, database: &str) -> Result<Vec<TableId>> {
+pub async fn list_database_tables(warehouse: &Folder, database: &str) -> Result<Vec<TableId>> {
     let mut tables = BTreeSet::new();
-    for spelling in BTreeSet::from([folder_name::of_database(database), escape_name(database)]) {
+    for spelling in BTreeSet::from([folder_name::encode_database(database), escape_name(database)]) {
         let names = database_folder(warehouse, &spelling).folder_names().await?;
         tables.extend(names.iter().map(|name| TableId::new(database, folder_name::decode(name))));
     }
@@ -67,18 +67,18 @@ impl TableFolder {
         let folder = Self::new(warehouse, id, env);
         let percent_encoded = database_folder(warehouse, &escape_name(&id.database)).child(&escape_name(&id.table));
         if percent_encoded.url() != folder.root.url() && !percent_encoded.folder_names().await?.is_empty() {
-            return Ok(Self::at(percent_encoded, warehouse, id, env));
+            return Ok(Self::with_root(percent_encoded, warehouse, id, env));
         }
         Ok(folder)
     }
 
     /// Returns the folder for a new table. Use [`open`](Self::open) if the table may exist already.
     pub fn new(warehouse: &Folder, id: &TableId, env: &Environment) -> Self {
-        let database = database_folder(warehouse, &folder_name::of_database(&id.database));
-        Self::at(database.child(&folder_name::of_table(&id.table)), warehouse, id, env)
+        let database = database_folder(warehouse, &folder_name::encode_database(&id.database));
+        Self::with_root(database.child(&folder_name::encode_table(&id.table)), warehouse, id, env)
     }
 
-    fn at(root: Folder, warehouse: &Folder, id: &TableId, env: &Environment) -> Self {
+    fn with_root(root: Folder, warehouse: &Folder, id: &TableId, env: &Environment) -> Self {
         let snapshots = SnapshotStore::new(id, &root);
         Self {
             id: id.clone(),
@@ -95,13 +95,13 @@ impl TableFolder {
     }
 
     /// Returns the snapshot that `selector` refers to. Fails if the table has no such snapshot.
-    pub async fn resolve(&self, selector: &Moment) -> Result<Snapshot> {
+    pub async fn resolve_snapshot(&self, selector: &SnapshotSelector) -> Result<Snapshot> {
         let tagged = async |name| Ok::<_, Error>(self.tags.get(name).await?.map(|tag| tag.snapshot));
         let found = match selector {
-            Moment::Snapshot(id) => self.snapshots.get(*id).await?,
-            Moment::Tag(name) => tagged(name).await?,
-            Moment::Time(time) => self.snapshots.at_time(*time).await?,
-            Moment::Version(name) => match (tagged(name).await?, name.parse()) {
+            SnapshotSelector::Snapshot(id) => self.snapshots.get(*id).await?,
+            SnapshotSelector::Tag(name) => tagged(name).await?,
+            SnapshotSelector::Time(time) => self.snapshots.at_time(*time).await?,
+            SnapshotSelector::Version(name) => match (tagged(name).await?, name.parse()) {
                 (None, Ok(id)) => self.snapshots.get(SnapshotId(id)).await?,
                 (found, _) => found,
             },

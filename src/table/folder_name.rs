@@ -12,10 +12,10 @@
 
 use crate::storage::unescape_name;
 
-const PAIMONS_DATABASE: &str = "sys";
+const RESERVED_DATABASE: &str = "sys";
 const ESCAPE_LENGTH: usize = "_xHH_".len();
 
-fn is_unusable(character: char) -> bool {
+fn needs_escape(character: char) -> bool {
     character.is_ascii_control() || matches!(character, '/' | '\\' | '%' | '#' | '$' | ':')
 }
 
@@ -24,7 +24,7 @@ fn is_unusable(character: char) -> bool {
 fn escaped_at_start(text: &str) -> Option<char> {
     let digits = text.get(..ESCAPE_LENGTH)?.strip_prefix("_x")?.strip_suffix('_')?;
     let character = char::from(u8::from_str_radix(digits, 16).ok()?);
-    let is_written = is_unusable(character) || matches!(character, '.' | '_' | 's');
+    let is_written = needs_escape(character) || matches!(character, '.' | '_' | 's');
     (is_written && escape(character) == text[..ESCAPE_LENGTH]).then_some(character)
 }
 
@@ -39,20 +39,20 @@ fn encode(name: &str) -> String {
     let mut encoded = String::new();
     for character in name.chars().rev() {
         encoded.insert(0, character);
-        if is_only_dots || is_unusable(character) || escaped_at_start(&encoded).is_some() {
+        if is_only_dots || needs_escape(character) || escaped_at_start(&encoded).is_some() {
             encoded.replace_range(..1, &escape(character));
         }
     }
     encoded
 }
 
-pub fn of_table(name: &str) -> String {
+pub fn encode_table(name: &str) -> String {
     encode(name)
 }
 
 /// The name of a database's folder, without the `.db` that follows it.
-pub fn of_database(name: &str) -> String {
-    if name == PAIMONS_DATABASE { escape('s') + "ys" } else { encode(name) }
+pub fn encode_database(name: &str) -> String {
+    if name == RESERVED_DATABASE { escape('s') + "ys" } else { encode(name) }
 }
 
 /// Returns the database or table name that a folder name stands for. Accepts both `_xHH_` escapes and percent-encoding.
@@ -76,15 +76,15 @@ mod tests {
 
     #[test]
     fn only_unusable_characters_are_escaped() {
-        assert_eq!(of_table("order items.é_x41_"), "order items.é_x41_");
-        assert_eq!(of_table("a$b:c/100%"), "a_x24_b_x3A_c_x2F_100_x25_");
-        assert_eq!([of_database("sys"), of_table("sys")], ["_x73_ys", "sys"]);
+        assert_eq!(encode_table("order items.é_x41_"), "order items.é_x41_");
+        assert_eq!(encode_table("a$b:c/100%"), "a_x24_b_x3A_c_x2F_100_x25_");
+        assert_eq!([encode_database("sys"), encode_table("sys")], ["_x73_ys", "sys"]);
     }
 
     #[test]
     fn every_name_round_trips() {
         for name in ["sys", "_x73_ys", "..", "_x24_", "_x24$", "_x5F_x24_", "a%2Fb", "é$\n_", "_x+1_", "_xé_"] {
-            assert_eq!(decode(&of_database(name)), name);
+            assert_eq!(decode(&encode_database(name)), name);
         }
         assert_eq!(decode("a%2Fb$c"), "a/b$c");
     }

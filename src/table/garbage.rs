@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::format::{DataFile, Entry};
+use super::format::{DataFile, ManifestEntry};
 use super::{Layout, TableFolder, Tree, Version};
 use crate::error::Result;
 use crate::storage::{Folder, concurrently};
@@ -17,7 +17,7 @@ impl Garbage {
         // The folder of a file cannot be computed if the file's schema is missing. Such a file is left to orphan
         // cleanup.
         for (file, folder) in files.into_iter().filter_map(|file| Some((file, layout.folder_of(file).ok()?))) {
-            self.0.extend(file.names().map(|name| (name.clone(), folder.clone())));
+            self.0.extend(file.file_names().map(|name| (name.clone(), folder.clone())));
         }
     }
 
@@ -35,9 +35,9 @@ impl Garbage {
     }
 
     /// Adds the files that the entries remove, except for those that only move to another level.
-    pub fn add_replaced(&mut self, layout: &Layout, entries: &[Entry]) {
-        self.add_data(layout, entries.iter().filter(|entry| entry.added().is_none()).map(Entry::file));
-        self.keep_names(entries.iter().filter_map(Entry::added).flat_map(|file| file.names()));
+    pub fn add_replaced(&mut self, layout: &Layout, entries: &[ManifestEntry]) {
+        self.add_data(layout, entries.iter().filter(|entry| entry.added().is_none()).map(ManifestEntry::file));
+        self.keep_names(entries.iter().filter_map(ManifestEntry::added).flat_map(|file| file.file_names()));
     }
 
     pub(super) fn add_version(&mut self, layout: &Layout, version: &Version) {
@@ -46,8 +46,8 @@ impl Garbage {
     }
 
     /// Removes every file that `version` needs from this set, so that those files are not deleted.
-    pub(super) fn keep(&mut self, version: &Version) {
-        self.keep_names(version.tree.files().flat_map(|file| file.names()).chain(version.metadata_files()));
+    pub(super) fn keep_version(&mut self, version: &Version) {
+        self.keep_names(version.tree.files().flat_map(|file| file.file_names()).chain(version.metadata_files()));
         self.keep_names(version.tree.index_files().iter().map(|file| &file.name));
     }
 

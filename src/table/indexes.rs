@@ -5,7 +5,7 @@ use std::sync::Arc;
 use roaring::RoaringBitmap;
 
 use super::folder::unique_name;
-use super::format::{Bucket, DataFile, IndexFile, Masks, Vector, Vectors};
+use super::format::{Bucket, DataFile, DeletionMasks, DeletionVector, DeletionVectors, IndexFile};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::Folder;
@@ -24,10 +24,11 @@ impl IndexStore {
     }
 
     /// Returns the positions of the file's deleted rows. The result is empty if the file has no deletion vector.
-    pub(super) async fn mask_of(&self, file: &DataFile) -> Result<RoaringBitmap> {
-        let Some(vector) = &file.vector else { return Ok(RoaringBitmap::new()) };
+    pub(super) async fn read_mask(&self, file: &DataFile) -> Result<RoaringBitmap> {
+        let Some(vector) = &file.deletion_vector else { return Ok(RoaringBitmap::new()) };
         let bytes = self.folder.read_ranges(&vector.file, &[vector.range()]).await?.pop().unwrap_or_default();
-        Vector::decode(&bytes).ok_or_else(|| self.folder.damaged(&vector.file, "a deletion vector fails its checksum"))
+        DeletionVector::decode(&bytes)
+            .ok_or_else(|| self.folder.corrupt_file_error(&vector.file, "a deletion vector fails its checksum"))
     }
 
     /// Writes the complete masks of some data files as deletion vectors. `use_64_bits` selects 64-bit bitmaps. Readers
@@ -35,16 +36,17 @@ impl IndexStore {
     /// which are the bucket's other data files.
     pub(super) async fn write_vectors<'a>(
         &self,
-        mut masks: Masks,
+        mut masks: DeletionMasks,
         other_files: impl Iterator<Item = &'a Arc<DataFile>>,
         use_64_bits: bool,
-    ) -> Result<Vectors> {
-        for file in Vec::from_iter(other_files.filter(|file| file.vector.is_some() && !masks.contains_key(&file.name)))
+    ) -> Result<DeletionVectors> {
+        for file in
+            Vec::from_iter(other_files.filter(|file| file.deletion_vector.is_some() && !masks.contains_key(&file.name)))
         {
-            masks.insert(file.name.clone(), self.mask_of(file).await?);
+            masks.insert(file.name.clone(), self.read_mask(file).await?);
         }
         let name = unique_name("index", &self.env);
-        let (vectors, bytes) = Vector::encode(&name, masks, use_64_bits).map_err(Error::internal)?;
+        let (vectors, bytes) = DeletionVector::encode(&name, masks, use_64_bits).map_err(Error::internal)?;
         self.folder.write(&name, bytes).await?;
         Ok(vectors)
     }
@@ -55,8 +57,8 @@ impl IndexStore {
             Some(bytes) if bytes.len() as u64 == index.size => {
                 Ok(bytes.as_chunks().0.iter().copied().map(i32::from_be_bytes).collect())
             }
-            Some(_) => Err(self.folder.damaged(&index.name, "it is not of the size that its manifest has")),
-            None => Err(self.folder.missing(&index.name)),
+            Some(_) => Err(self.folder.corrupt_file_error(&index.name, "it is not of the size that its manifest has")),
+            None => Err(self.folder.missing_file_error(&index.name)),
         }
     }
 

@@ -40,6 +40,6 @@ impl SnapshotStore {
     }
 
     async fn hinted_earliest(&self) -> Result<Option<SnapshotId>> {
-        Ok(self.hinted(Hint::Earliest).await?.map(|snapshot| snapshot.id))
+        Ok(self.hinted_snapshot(Hint::Earliest).await?.map(|snapshot| snapshot.id))
     }
 }

@@ -7,11 +7,11 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType as Arrow, Field as ArrowField, Schema as ArrowSchema, SchemaRef};
 use arrow::row::{RowConverter, Rows, SortField};
 
-use super::engine::{Engine, positions};
-use super::format::{Bucket, DataFile, Entry, Level, ManifestFile, Schema, SchemaId, binary_row, hash};
+use super::engine::{Engine, column_positions};
+use super::format::{Bucket, DataFile, Level, ManifestEntry, ManifestFile, Schema, SchemaId, binary_row, hash};
 use super::partitioning::Partitioning;
 use super::schemas::SchemaHistory;
-use super::{Options, Producer, TableFolder, Tree, validate};
+use super::{ChangelogProducer, Options, TableFolder, Tree, validate};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::storage::Folder;
@@ -25,7 +25,7 @@ pub type Key<'a> = Vec<Datum<'a>>;
 
 /// How rows are assigned to buckets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Placement {
+pub enum BucketMode {
     /// The table has this many buckets, and the hash of a row's bucket key selects one.
     Fixed(i32),
     /// A hash index records the bucket of each key.
@@ -43,17 +43,17 @@ pub struct Layout {
     pub schema: Arc<Schema>,
     pub options: Options,
     pub engine: Engine,
-    pub placement: Placement,
+    pub bucket_mode: BucketMode,
     /// The primary key.
     pub primary_key: Vec<usize>,
     /// The primary key without the partition columns. Files are sorted by these columns.
-    pub(super) key: Vec<usize>,
+    pub(super) trimmed_key: Vec<usize>,
     pub(super) key_types: Vec<DataType>,
     pub(super) partitioning: Partitioning,
     pub(super) bucket_key: Vec<usize>,
     bucket_key_types: Vec<DataType>,
     pub(super) history: SchemaHistory,
-    key_order: RowConverter,
+    key_converter: RowConverter,
     /// The layout in which a copy is staged, or `None` if copies are staged in this layout itself.
     staging: Option<Arc<Layout>>,
 }
@@ -69,54 +69,55 @@ impl Layout {
 
     pub async fn load(folder: &TableFolder, id: SchemaId) -> Result<Arc<Self>> {
         let history = folder.schemas.history_before(id).await?;
-        Self::build(folder, folder.schemas.get(id).await?, history).map_err(|cause| unsupported(folder, &cause))
+        Self::build(folder, folder.schemas.get(id).await?, history).map_err(|cause| unsupported_error(folder, &cause))
     }
 
     /// The layout of `schema`, which need not be stored yet.
-    pub fn after(previous: Option<&Layout>, folder: &TableFolder, schema: Schema) -> Result<Arc<Self>> {
+    pub fn for_new_schema(previous: Option<&Layout>, folder: &TableFolder, schema: Schema) -> Result<Arc<Self>> {
         let built = Self::build(folder, schema, previous.map(|layout| layout.history.clone()).unwrap_or_default());
-        built.and_then(|layout| validate::writable(&layout).map(|()| layout)).map_err(|cause| {
+        built.and_then(|layout| validate::check_writable(&layout).map(|()| layout)).map_err(|cause| {
             Error::usage(format!("cannot set up the table {}: {cause}", folder.id))
                 .help(format!("correct the options; those of one table are written {}:KEY=VALUE", folder.id))
         })
     }
 
     fn build(folder: &TableFolder, schema: Schema, mut history: SchemaHistory) -> Result<Arc<Self>, String> {
-        let options = Options::stored(&schema.options)?;
-        let primary_key = positions(&schema, "primary-key", &schema.primary_keys)?;
-        let partition = positions(&schema, "partition", &schema.partition_keys)?;
-        let key = Vec::from_iter(primary_key.iter().copied().filter(|column| !partition.contains(column)));
+        let options = Options::from_stored(&schema.options)?;
+        let primary_key = column_positions(&schema, "primary-key", &schema.primary_keys)?;
+        let partition = column_positions(&schema, "partition", &schema.partition_keys)?;
+        let trimmed_key = Vec::from_iter(primary_key.iter().copied().filter(|column| !partition.contains(column)));
         let bucket_key =
-            Some(positions(&schema, "bucket-key", &options.bucket_key)?).filter(|columns| !columns.is_empty());
-        let bucket_key = bucket_key.unwrap_or(key.clone());
+            Some(column_positions(&schema, "bucket-key", &options.bucket_key)?).filter(|columns| !columns.is_empty());
+        let bucket_key = bucket_key.unwrap_or(trimmed_key.clone());
         let types =
             |columns: &[usize]| Vec::from_iter(columns.iter().map(|column| schema.fields[*column].data_type.clone()));
-        let (key_types, partition_types, bucket_key_types) = (types(&key), types(&partition), types(&bucket_key));
-        let placement = match options.buckets {
-            count @ 1.. => Placement::Fixed(count),
-            _ if primary_key.is_empty() => Placement::Unbucketed,
-            _ if partition.iter().all(|column| primary_key.contains(column)) => Placement::Dynamic,
-            _ => Placement::CrossPartition,
+        let (key_types, partition_types, bucket_key_types) =
+            (types(&trimmed_key), types(&partition), types(&bucket_key));
+        let bucket_mode = match options.buckets {
+            count @ 1.. => BucketMode::Fixed(count),
+            _ if primary_key.is_empty() => BucketMode::Unbucketed,
+            _ if partition.iter().all(|column| primary_key.contains(column)) => BucketMode::Dynamic,
+            _ => BucketMode::CrossPartition,
         };
         let schema = Arc::new(schema);
         history.insert(schema.clone());
         let mut layout = Self {
             folder: folder.clone(),
             engine: Engine::new(&schema, &options)?,
-            key_order: sort_order(&key_types).map_err(|error| error.to_string())?,
+            key_converter: sort_key_converter(&key_types).map_err(|error| error.to_string())?,
             staging: None,
             schema,
             options,
-            placement,
+            bucket_mode,
             primary_key,
-            key,
+            trimmed_key,
             key_types,
             partitioning: Partitioning { columns: partition, types: partition_types },
             bucket_key,
             bucket_key_types,
             history,
         };
-        validate::readable(&layout)?;
+        validate::check_readable(&layout)?;
         if layout.needs_staging_layout() {
             layout.staging = Some(Self::build(folder, layout.staging_schema(), layout.history.clone())?);
         }
@@ -131,7 +132,7 @@ impl Layout {
 
     /// Fails if another writer has set up the table with a feature that inlet cannot write.
     pub fn check_writable(&self) -> Result<()> {
-        validate::writable(self).map_err(|cause| unsupported(&self.folder, &cause))
+        validate::check_writable(self).map_err(|cause| unsupported_error(&self.folder, &cause))
     }
 
     /// This layout's schema and all earlier ones, oldest first.
@@ -140,7 +141,7 @@ impl Layout {
     }
 
     pub(super) fn schema_of(&self, file: &DataFile) -> Result<&Schema> {
-        let unknown = || self.folder.root.damaged(&file.name, "its schema is unknown");
+        let unknown = || self.folder.root.corrupt_file_error(&file.name, "its schema is unknown");
         self.history.get(file.schema_id).ok_or_else(unknown)
     }
 
@@ -149,51 +150,53 @@ impl Layout {
     }
 
     pub fn has_changelog(&self) -> bool {
-        self.options.producer != Producer::None
+        self.options.changelog_producer != ChangelogProducer::None
     }
 
     /// Whether each checkpoint has to be followed by a compaction, because the checkpoint's rows reach readers or the
     /// changelog only through compaction.
     pub fn compacts_at_checkpoints(&self) -> bool {
-        self.has_key() && (self.options.looks_up() || self.options.full_compaction_commits().is_some())
+        self.has_key() && (self.options.needs_lookup() || self.options.full_compaction_commits().is_some())
     }
 
     /// Whether the merge engine has to retract the old row of an update. Otherwise an aggregate would count the row
     /// twice.
-    pub fn takes_updates_back(&self) -> bool {
-        !self.options.merging.ignores_old_images
-            && self.columns_taken_back().any(|column| self.engine.accumulates(column))
+    pub fn retracts_updates(&self) -> bool {
+        !self.options.merging.ignores_update_before
+            && self.retracted_columns().any(|column| self.engine.accumulates(column))
     }
 
     /// Whether the merge engine has to retract the old row of a delete. Otherwise the delete would have no effect.
-    pub fn takes_deletes_back(&self) -> bool {
-        !self.engine.removes_on_delete && self.columns_taken_back().next().is_some()
+    pub fn retracts_deletes(&self) -> bool {
+        !self.engine.removes_on_delete && self.retracted_columns().next().is_some()
     }
 
     pub fn needs_old_rows(&self) -> bool {
-        self.takes_updates_back() || self.takes_deletes_back()
+        self.retracts_updates() || self.retracts_deletes()
     }
 
     /// The columns whose old values are retracted. With `rowkind.field` there are none, since the rows themselves say
     /// what is to be retracted.
-    fn columns_taken_back(&self) -> impl Iterator<Item = usize> {
+    fn retracted_columns(&self) -> impl Iterator<Item = usize> {
         let engine = &self.engine;
-        let retracts_old_rows = engine.retracts() && !engine.ignores_deletes && engine.kind_column.is_none();
-        (0..if retracts_old_rows { self.schema.fields.len() } else { 0 }).filter(|column| engine.takes_back(*column))
+        let retracts_old_rows =
+            engine.retracts_old_rows() && !engine.ignores_deletes && engine.row_kind_column.is_none();
+        (0..if retracts_old_rows { self.schema.fields.len() } else { 0 })
+            .filter(|column| engine.retracts_column(*column))
     }
 
     /// The files of `tree` whose rows have appeared in the changelog.
     pub fn files_in_changelog(&self, tree: &Tree) -> Tree {
-        match self.options.producer {
-            Producer::FullCompaction => self.read_optimized(tree),
-            _ => tree.down_from(self.options.first_level_in_changelog()),
+        match self.options.changelog_producer {
+            ChangelogProducer::FullCompaction => self.read_optimized_files(tree),
+            _ => tree.at_or_above_level(self.options.first_level_in_changelog()),
         }
     }
 
     /// The files of `tree` that can be read without a merge. In a table with a key and no deletion vectors, they hold
     /// the rows as of each bucket's last full compaction.
-    pub fn read_optimized(&self, tree: &Tree) -> Tree {
-        tree.down_from(match (self.has_key(), self.options.deletion_vectors) {
+    pub fn read_optimized_files(&self, tree: &Tree) -> Tree {
+        tree.at_or_above_level(match (self.has_key(), self.options.deletion_vectors) {
             (false, _) => Level::ZERO,
             (true, true) => Level(1),
             (true, false) => self.options.top_level(),
@@ -201,12 +204,12 @@ impl Layout {
     }
 
     /// Writes a manifest of these entries, unless there are none.
-    pub async fn write_manifest(&self, entries: &[Entry]) -> Result<Option<ManifestFile>> {
+    pub async fn write_manifest(&self, entries: &[ManifestEntry]) -> Result<Option<ManifestFile>> {
         if entries.is_empty() {
             return Ok(None);
         }
         let (name, size) = self.folder.manifests.write("manifest", entries).await?;
-        let added = entries.iter().filter_map(Entry::added).count() as i64;
+        let added = entries.iter().filter_map(ManifestEntry::added).count() as i64;
         let (size, deleted) = (size as i64, entries.len() as i64 - added);
         let partition_stats = self.partitioning.stats(entries);
         Ok(Some(ManifestFile { name, size, added, deleted, schema_id: self.schema.id, partition_stats }))
@@ -218,30 +221,30 @@ impl Layout {
 
     /// The index of the first table column in a batch of a sorted run. The key and the two system columns come before
     /// it.
-    pub(super) fn first_value(&self) -> usize {
-        if self.has_key() { self.key.len() + 2 } else { 0 }
+    pub(super) fn first_value_index(&self) -> usize {
+        if self.has_key() { self.trimmed_key.len() + 2 } else { 0 }
     }
 
     pub fn arrow_field(&self, column: usize) -> ArrowField {
         let field = &self.schema.fields[column];
-        ArrowField::new(&field.name, field.data_type.arrow(), !self.primary_key.contains(&column))
+        ArrowField::new(&field.name, field.data_type.to_arrow(), !self.primary_key.contains(&column))
     }
 
     /// The Arrow schema of a sorted run's batches, if they hold the given table columns.
     pub(super) fn run_schema(&self, columns: &[usize]) -> SchemaRef {
         let keys = self
-            .key
+            .trimmed_key
             .iter()
             .map(|&index| self.arrow_field(index).with_name(format!("_KEY_{}", self.schema.fields[index].name)));
         let system =
             [ArrowField::new(SEQUENCE_COLUMN, Arrow::Int64, false), ArrowField::new(KIND_COLUMN, Arrow::Int8, false)];
         let values = columns.iter().map(|&index| self.arrow_field(index));
-        Arc::new(ArrowSchema::new(keys.chain(system).take(self.first_value()).chain(values).collect::<Vec<_>>()))
+        Arc::new(ArrowSchema::new(keys.chain(system).take(self.first_value_index()).chain(values).collect::<Vec<_>>()))
     }
 
     /// Encodes the keys in a batch of a sorted run as bytes that compare in Paimon's key order.
-    pub(super) fn sortable(&self, columns: &[ArrayRef]) -> Result<Rows> {
-        Ok(self.key_order.convert_columns(&columns[..self.key.len()])?)
+    pub(super) fn sortable_keys(&self, columns: &[ArrayRef]) -> Result<Rows> {
+        Ok(self.key_converter.convert_columns(&columns[..self.trimmed_key.len()])?)
     }
 
     /// Computes the hash that selects a row's bucket. `value` returns the row's value for the nth column of the bucket
@@ -254,7 +257,9 @@ impl Layout {
     /// A file's first and last key.
     pub fn key_range<'a>(&self, file: &'a DataFile) -> Result<(Key<'a>, Key<'a>)> {
         let [first, last] = [&file.min_key, &file.max_key].map(|row| binary_row::fields(row, &self.key_types));
-        first.zip(last).ok_or_else(|| self.folder.root.damaged(&file.name, "its manifest entry has bad keys"))
+        first
+            .zip(last)
+            .ok_or_else(|| self.folder.root.corrupt_file_error(&file.name, "its manifest entry has bad keys"))
     }
 
     pub fn key_types(&self) -> &[DataType] {
@@ -263,11 +268,11 @@ impl Layout {
 
     /// The values of a bucket's partition columns.
     pub(super) fn partition_values<'a>(&self, bucket: &'a Bucket) -> Result<Vec<Datum<'a>>> {
-        self.partitioning.values(bucket).ok_or_else(|| self.bad_partition())
+        self.partitioning.values(bucket).ok_or_else(|| self.bad_partition_error())
     }
 
     /// The names of the partition folders that contain a file's bucket, outermost first.
-    pub fn partition_of(&self, file: &DataFile) -> Result<Vec<String>> {
+    pub fn partition_path(&self, file: &DataFile) -> Result<Vec<String>> {
         self.partition_folders(self.schema_of(file)?, &file.bucket)
     }
 
@@ -277,14 +282,20 @@ impl Layout {
             Some(
                 self.options
                     .partition_naming()
-                    .folder(field, &binary_row::field(&bucket.partition.0, index, &field.data_type)?),
+                    .folder_name(field, &binary_row::field(&bucket.partition.0, index, &field.data_type)?),
             )
         };
-        schema.partition_keys.iter().enumerate().map(folder).collect::<Option<_>>().ok_or_else(|| self.bad_partition())
+        schema
+            .partition_keys
+            .iter()
+            .enumerate()
+            .map(folder)
+            .collect::<Option<_>>()
+            .ok_or_else(|| self.bad_partition_error())
     }
 
-    fn bad_partition(&self) -> Error {
-        self.folder.root.damaged("manifest", "an entry has a bad partition")
+    fn bad_partition_error(&self) -> Error {
+        self.folder.root.corrupt_file_error("manifest", "an entry has a bad partition")
     }
 
     pub(super) fn bucket_folder(&self, schema: &Schema, bucket: &Bucket) -> Result<Folder> {
@@ -299,10 +310,10 @@ impl Layout {
     }
 }
 
-pub(super) fn sort_order<'a>(types: impl IntoIterator<Item = &'a DataType>) -> Result<RowConverter> {
-    Ok(RowConverter::new(types.into_iter().map(|kind| SortField::new(kind.arrow())).collect())?)
+pub(super) fn sort_key_converter<'a>(types: impl IntoIterator<Item = &'a DataType>) -> Result<RowConverter> {
+    Ok(RowConverter::new(types.into_iter().map(|kind| SortField::new(kind.to_arrow())).collect())?)
 }
 
-fn unsupported(folder: &TableFolder, cause: &str) -> Error {
+fn unsupported_error(folder: &TableFolder, cause: &str) -> Error {
     Error::setup(format!("cannot use the table {}: {cause}", folder.id)).help("use Flink or Spark for this table")
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::folder::unique_name;
-use super::format::{AvroRecord, DataFile, Entry, ManifestFile, Snapshot};
+use super::format::{AvroRecord, DataFile, ManifestEntry, ManifestFile, Snapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::{Folder, concurrently};
@@ -22,8 +22,8 @@ impl ManifestStore {
     }
 
     pub(super) async fn read<T: AvroRecord>(&self, name: &str) -> Result<Vec<T>> {
-        let bytes = self.folder.read(name).await?.ok_or_else(|| self.folder.missing(name))?;
-        T::decode(&bytes).map_err(|cause| self.folder.damaged(name, cause))
+        let bytes = self.folder.read(name).await?.ok_or_else(|| self.folder.missing_file_error(name))?;
+        T::decode(&bytes).map_err(|cause| self.folder.corrupt_file_error(name, cause))
     }
 
     /// Writes a new file whose name starts with `prefix`, and returns its name and size.
@@ -35,22 +35,22 @@ impl ManifestStore {
     }
 
     /// The entries of all these manifests, in their order.
-    pub async fn entries(&self, manifests: &[ManifestFile]) -> Result<Vec<Entry>> {
+    pub async fn entries(&self, manifests: &[ManifestFile]) -> Result<Vec<ManifestEntry>> {
         let reads = manifests.iter().map(|manifest| self.read(&manifest.name)).collect();
         Ok(concurrently(reads).await?.into_iter().flatten().collect())
     }
 
     /// Returns the entries of the files that a snapshot has added or deleted.
-    pub(super) async fn delta_of(&self, snapshot: &Snapshot) -> Result<Vec<Entry>> {
+    pub(super) async fn delta_entries(&self, snapshot: &Snapshot) -> Result<Vec<ManifestEntry>> {
         self.entries(&self.read::<ManifestFile>(&snapshot.delta_manifest_list).await?).await
     }
 
     /// Returns two lists for a snapshot. The first has the names of its changelog manifests and of their manifest list.
     /// The second has its changelog files.
-    pub async fn changelog_of(&self, snapshot: &Snapshot) -> Result<(Vec<String>, Vec<Arc<DataFile>>)> {
+    pub async fn changelog_files(&self, snapshot: &Snapshot) -> Result<(Vec<String>, Vec<Arc<DataFile>>)> {
         let Some(list) = &snapshot.changelog_manifest_list else { return Ok(Default::default()) };
         let manifests: Vec<ManifestFile> = self.read(list).await?;
-        let files = self.entries(&manifests).await?.iter().filter_map(Entry::added).cloned().collect();
+        let files = self.entries(&manifests).await?.iter().filter_map(ManifestEntry::added).cloned().collect();
         Ok((manifests.into_iter().map(|manifest| manifest.name).chain([list.clone()]).collect(), files))
     }
 }

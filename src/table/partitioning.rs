@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::format::{Bucket, Entry, Stats, binary_row};
+use super::format::{Bucket, ManifestEntry, Stats, binary_row};
 use crate::changelog::{DataType, Datum};
 
 pub struct Partitioning {
@@ -19,7 +19,7 @@ impl Partitioning {
 
     /// Computes the bounds of the partition values in these entries. Readers use the bounds to skip a manifest. Returns
     /// `None` for a table without partitions.
-    pub fn stats(&self, entries: &[Entry]) -> Option<Stats> {
+    pub fn stats(&self, entries: &[ManifestEntry]) -> Option<Stats> {
         if self.columns.is_empty() {
             return None;
         }

@@ -24,13 +24,13 @@ impl SchemaStore {
     }
 
     pub async fn latest_id(&self) -> Result<Option<SchemaId>> {
-        Ok(self.folder.numbered(PREFIX).await?.pop().map(SchemaId))
+        Ok(self.folder.file_numbers(PREFIX).await?.pop().map(SchemaId))
     }
 
     pub async fn get(&self, id: SchemaId) -> Result<Schema> {
         let name = format!("{PREFIX}{id}");
         let schema = self.folder.read_json(&name).await?;
-        schema.map(Schema::with_defaults_of_its_time).ok_or_else(|| self.folder.missing(&name))
+        schema.map(Schema::with_legacy_defaults).ok_or_else(|| self.folder.missing_file_error(&name))
     }
 
     /// All schemas that came before `id`.
@@ -51,7 +51,7 @@ impl SchemaStore {
 
     /// Deletes the newest schema first, so that an interruption leaves no gap.
     pub(super) async fn clear(&self) -> Result<()> {
-        for id in self.folder.numbered(PREFIX).await?.into_iter().rev() {
+        for id in self.folder.file_numbers(PREFIX).await?.into_iter().rev() {
             self.folder.delete(&format!("{PREFIX}{id}")).await?;
         }
         Ok(())

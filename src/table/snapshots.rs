@@ -50,17 +50,17 @@ impl SnapshotStore {
     }
 
     /// Fails if the snapshot does not exist.
-    pub async fn existing(&self, id: SnapshotId) -> Result<Snapshot> {
-        self.get(id).await?.ok_or_else(|| self.folder.missing(&file_name(id)))
+    pub async fn get_existing(&self, id: SnapshotId) -> Result<Snapshot> {
+        self.get(id).await?.ok_or_else(|| self.folder.missing_file_error(&file_name(id)))
     }
 
     pub(super) async fn has(&self, id: SnapshotId) -> Result<bool> {
-        self.folder.has(&file_name(id)).await
+        self.folder.contains_file(&file_name(id)).await
     }
 
     /// Lists the ids of all snapshots, in ascending order.
     pub async fn ids(&self) -> Result<Vec<i64>> {
-        self.folder.numbered(PREFIX).await
+        self.folder.file_numbers(PREFIX).await
     }
 
     /// Returns false if another snapshot has this id.
@@ -82,7 +82,7 @@ impl SnapshotStore {
     }
 
     /// The snapshot that a hint names, or `None` if the hint is missing or its snapshot has expired.
-    pub(super) async fn hinted(&self, hint: Hint) -> Result<Option<Snapshot>> {
+    pub(super) async fn hinted_snapshot(&self, hint: Hint) -> Result<Option<Snapshot>> {
         let text = self.folder.read(hint.file_name()).await?;
         match text.and_then(|bytes| str::from_utf8(&bytes).ok()?.trim().parse().ok()) {
             Some(id) => self.get(SnapshotId(id)).await,
@@ -95,7 +95,7 @@ impl SnapshotStore {
     }
 
     pub async fn latest(&self) -> Result<Option<Snapshot>> {
-        let mut known = self.hinted(Hint::Latest).await?;
+        let mut known = self.hinted_snapshot(Hint::Latest).await?;
         if known.is_none()
             && let Some(id) = self.ids().await?.pop()
         {
@@ -106,9 +106,9 @@ impl SnapshotStore {
     }
 
     /// The ids of the snapshots that have not expired, or `None` if the table has no snapshot.
-    pub async fn retained(&self) -> Result<Option<RangeInclusive<i64>>> {
+    pub async fn retained_ids(&self) -> Result<Option<RangeInclusive<i64>>> {
         let Some(latest) = self.latest().await? else { return Ok(None) };
-        let earliest = match self.hinted(Hint::Earliest).await?.filter(|hinted| hinted.id <= latest.id) {
+        let earliest = match self.hinted_snapshot(Hint::Earliest).await?.filter(|hinted| hinted.id <= latest.id) {
             Some(snapshot) if self.get(snapshot.id.previous()).await?.is_none() => Some(snapshot.id.0),
             _ => self.ids().await?.first().copied(),
         };
@@ -117,7 +117,9 @@ impl SnapshotStore {
 
     /// The last snapshot that was made at or before `time`.
     pub async fn at_time(&self, time: Millis) -> Result<Option<Snapshot>> {
-        let Some((mut low, mut high)) = self.retained().await?.map(RangeInclusive::into_inner) else { return Ok(None) };
+        let Some((mut low, mut high)) = self.retained_ids().await?.map(RangeInclusive::into_inner) else {
+            return Ok(None);
+        };
         let mut found = None;
         while low <= high {
             let middle = low.midpoint(high);
@@ -132,13 +134,13 @@ impl SnapshotStore {
 
     /// Returns the last snapshot before the next checkpoint after `id`. The result includes everything that maintenance
     /// and other writers have committed since `id`.
-    pub async fn until_next_checkpoint(&self, id: SnapshotId) -> Result<Snapshot> {
-        self.advance_while(self.existing(id).await?, |next| !is_checkpoint(next)).await
+    pub async fn last_before_next_checkpoint(&self, id: SnapshotId) -> Result<Snapshot> {
+        self.advance_while(self.get_existing(id).await?, |next| !is_checkpoint(next)).await
     }
 
     /// Returns the last of the compaction snapshots that directly follow `snapshot`, or `snapshot` itself if none does.
     /// The result has the same rows, and compaction has made them visible to every reader.
-    pub async fn with_compactions(&self, snapshot: Snapshot) -> Result<Snapshot> {
+    pub async fn advance_over_compactions(&self, snapshot: Snapshot) -> Result<Snapshot> {
         self.advance_while(snapshot, |next| next.commit_kind == CommitKind::Compact).await
     }
 

@@ -2,14 +2,14 @@
 //! the finished copy.
 
 use super::format::Schema;
-use super::{Layout, Options, Placement, Scope};
+use super::{BucketMode, Layout, OptionScope, Options};
 
 impl Layout {
     /// Whether copies need a simpler layout. This is the case if the table does more than keep the last row of each key
     /// in a fixed bucket.
     pub(super) fn needs_staging_layout(&self) -> bool {
         self.has_key()
-            && (!self.keeps_staged_files()
+            && (!self.can_publish_staged_files()
                 || self.compacts_at_checkpoints()
                 || self.has_changelog()
                 || self.options.record_lifetime.is_some())
@@ -17,8 +17,8 @@ impl Layout {
 
     /// Whether the staged files of a finished copy can become the table's files as they are. Otherwise their rows are
     /// written again.
-    pub fn keeps_staged_files(&self) -> bool {
-        !self.has_key() || (self.engine.is_plain() && matches!(self.placement, Placement::Fixed(_)))
+    pub fn can_publish_staged_files(&self) -> bool {
+        !self.has_key() || (self.engine.is_last_change_wins() && matches!(self.bucket_mode, BucketMode::Fixed(_)))
     }
 
     /// The table's schema without the options that would change or drop staged rows.
@@ -28,10 +28,10 @@ impl Layout {
             ["bucket", "bucket-key", "partition.default-name", "partition.legacy-name", "num-levels"].contains(&key)
         };
         staged.options.retain(|key, _| match Options::scope(key) {
-            Some(Scope::Tuning) => !key.starts_with("record-level.") && !key.starts_with("partition."),
-            _ => decides_placement(key) && self.keeps_staged_files(),
+            Some(OptionScope::PerRun) => !key.starts_with("record-level.") && !key.starts_with("partition."),
+            _ => decides_placement(key) && self.can_publish_staged_files(),
         });
-        if !self.keeps_staged_files() {
+        if !self.can_publish_staged_files() {
             staged.partition_keys.clear();
             staged.options.insert("bucket".into(), self.options.buckets.max(1).to_string());
         }

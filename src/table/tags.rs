@@ -15,23 +15,23 @@ use crate::error::{Error, Result};
 use crate::storage::{Folder, concurrently, escape_name};
 
 const PREFIX: &str = "tag-";
-const REPLACED: &str = "inlet-replaced-";
-const REPLACED_RETAINED: Duration = Duration::from_secs(7 * 24 * 3600);
+const REPLACED_TAG_PREFIX: &str = "inlet-replaced-";
+const REPLACED_TAG_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// A table that is copied repeatedly gets at most this many tags for replaced rows in a day.
-const MOST_TAGS_FOR_COPIES: usize = 3;
+const MAX_COPY_TAGS_PER_DAY: usize = 3;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// The names of the two JSON fields that a tag has in addition to those of its snapshot. Their values are in the format
 /// of Java Paimon's JSON library.
-const CREATED: &str = "tagCreateTime";
-const RETAINED: &str = "tagTimeRetained";
+const CREATE_TIME_FIELD: &str = "tagCreateTime";
+const TIME_RETAINED_FIELD: &str = "tagTimeRetained";
 
 /// How long a tag keeps the rows that a commit replaces.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Keep {
+pub enum ReplacedRetention {
     #[default]
     AWeek,
-    /// A week, but no tag is created if the table has received [`MOST_TAGS_FOR_COPIES`] such tags in the last day. This
+    /// A week, but no tag is created if the table has received [`MAX_COPY_TAGS_PER_DAY`] such tags in the last day. This
     /// is for repeated copies, which may happen at every checkpoint.
     AWeekUnlessFrequent,
     Forever,
@@ -43,21 +43,21 @@ pub struct Tag {
     pub snapshot: Snapshot,
     pub created: Option<Millis>,
     /// How long after its creation the tag expires. `None` means never.
-    pub retained: Option<Duration>,
+    pub time_retained: Option<Duration>,
 }
 
 impl Tag {
     pub fn is_expired(&self, now: Millis) -> bool {
-        self.created.zip(self.retained).is_some_and(|(created, retained)| now.since(created) > retained)
+        self.created.zip(self.time_retained).is_some_and(|(created, retained)| now.since(created) > retained)
     }
 
-    pub(super) fn is_of_replaced_rows(&self) -> bool {
-        self.name.starts_with(REPLACED)
+    pub(super) fn holds_replaced_rows(&self) -> bool {
+        self.name.starts_with(REPLACED_TAG_PREFIX)
     }
 
     /// Whether the tag is one that inlet has created for replaced rows, and that expires.
     pub(super) fn is_temporary(&self) -> bool {
-        self.is_of_replaced_rows() && self.retained.is_some()
+        self.holds_replaced_rows() && self.time_retained.is_some()
     }
 
     /// Fails for a name that would need escaping, because other engines put a tag's name into a path as it is.
@@ -94,10 +94,12 @@ impl TagStore {
 
     async fn read(&self, file: &str, name: &str) -> Result<Option<Tag>> {
         Ok(self.folder.read_json::<Snapshot>(file).await?.map(|mut snapshot| {
-            let created = snapshot.other.remove(CREATED).and_then(parse_time);
-            let retained =
-                snapshot.other.remove(RETAINED).and_then(|seconds| Duration::try_from_secs_f64(seconds.as_f64()?).ok());
-            Tag { name: name.to_owned(), snapshot, created, retained }
+            let created = snapshot.other.remove(CREATE_TIME_FIELD).and_then(parse_time);
+            let time_retained = snapshot
+                .other
+                .remove(TIME_RETAINED_FIELD)
+                .and_then(|seconds| Duration::try_from_secs_f64(seconds.as_f64()?).ok());
+            Tag { name: name.to_owned(), snapshot, created, time_retained }
         }))
     }
 
@@ -110,7 +112,7 @@ impl TagStore {
         Ok(tags)
     }
 
-    pub async fn any_is_live(&self) -> Result<bool> {
+    pub async fn has_unexpired_tag(&self) -> Result<bool> {
         Ok(self.list().await?.iter().any(|tag| !tag.is_expired(self.env.now())))
     }
 
@@ -119,13 +121,13 @@ impl TagStore {
         let (mut stored, now) = (snapshot.clone(), self.env.now().date_time());
         let created =
             json!([now.year(), now.month(), now.day(), now.hour(), now.minute(), now.second(), now.nanosecond()]);
-        stored.other.insert(CREATED.into(), created);
-        stored.other.extend(retained.map(|retained| (RETAINED.into(), retained.as_secs_f64().into())));
+        stored.other.insert(CREATE_TIME_FIELD.into(), created);
+        stored.other.extend(retained.map(|retained| (TIME_RETAINED_FIELD.into(), retained.as_secs_f64().into())));
         self.folder.create_json(&file_name(name), &stored).await
     }
 
     /// Deletes the tag's own file, and none of the files that it lists.
-    pub async fn unlink(&self, name: &str) -> Result<()> {
+    pub async fn delete_tag_file(&self, name: &str) -> Result<()> {
         self.folder.delete(&format!("{PREFIX}{name}")).await
     }
 
@@ -142,36 +144,36 @@ impl TagStore {
         retained: Option<Duration>,
     ) -> Result<()> {
         if self.create(name, snapshot, retained).await? && !self.snapshots.has(snapshot.id).await? {
-            self.unlink(name).await?;
+            self.delete_tag_file(name).await?;
         }
         Ok(())
     }
 
     /// Keeps the rows of `version` in a tag that does not expire, and returns the tag's name. Makes no tag if there are
     /// no rows.
-    pub async fn keep_forever(&self, version: &Version) -> Result<Option<String>> {
+    pub async fn tag_permanently(&self, version: &Version) -> Result<Option<String>> {
         let Some(snapshot) = version.snapshot.as_ref().filter(|_| !version.tree.is_empty()) else { return Ok(None) };
-        let name = format!("{REPLACED}{}", snapshot.id);
+        let name = format!("{REPLACED_TAG_PREFIX}{}", snapshot.id);
         if self.get(&name).await?.is_some_and(|tag| tag.is_temporary()) {
-            self.unlink(&name).await?;
+            self.delete_tag_file(&name).await?;
         }
         self.create_unless_expired(&name, snapshot, None).await?;
         Ok(Some(name))
     }
 
     /// Tags the rows of `version`, which a commit is about to replace.
-    pub(super) async fn keep_replaced(&self, version: &Version, retention: Keep) -> Result<()> {
+    pub(super) async fn tag_replaced_rows(&self, version: &Version, retention: ReplacedRetention) -> Result<()> {
         let Some(snapshot) = &version.snapshot else { return Ok(()) };
-        if retention == Keep::AWeekUnlessFrequent {
+        if retention == ReplacedRetention::AWeekUnlessFrequent {
             let now = self.env.now();
             let is_recent =
                 |tag: &Tag| tag.is_temporary() && tag.created.is_some_and(|created| now.since(created) < DAY);
-            if self.list().await?.into_iter().filter(is_recent).count() >= MOST_TAGS_FOR_COPIES {
+            if self.list().await?.into_iter().filter(is_recent).count() >= MAX_COPY_TAGS_PER_DAY {
                 return Ok(());
             }
         }
-        let retained = (retention != Keep::Forever).then_some(REPLACED_RETAINED);
-        self.create_unless_expired(&format!("{REPLACED}{}", snapshot.id), snapshot, retained).await
+        let retained = (retention != ReplacedRetention::Forever).then_some(REPLACED_TAG_RETENTION);
+        self.create_unless_expired(&format!("{REPLACED_TAG_PREFIX}{}", snapshot.id), snapshot, retained).await
     }
 }
 

@@ -3,43 +3,43 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::format::{Bucket, DataFile, Entry, IndexFile, Level, Partition, Vectors};
+use super::format::{Bucket, DataFile, DeletionVectors, IndexFile, Level, ManifestEntry, Partition};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tree {
     files: BTreeMap<Bucket, Vec<Arc<DataFile>>>,
-    hashes: BTreeMap<Bucket, IndexFile>,
+    hash_indexes: BTreeMap<Bucket, IndexFile>,
 }
 
 impl Tree {
     /// Adds and deletes files as the entries of a manifest say.
-    pub fn apply(&mut self, entries: impl IntoIterator<Item = Entry>) {
+    pub fn apply(&mut self, entries: impl IntoIterator<Item = ManifestEntry>) {
         for entry in entries {
             let (file, live) = (entry.file(), self.files.entry(entry.file().bucket.clone()).or_default());
             match &entry {
-                Entry::Add(_) => live.push(file.clone()),
-                Entry::Delete(_) => live.retain(|live| !same(live, file)),
+                ManifestEntry::Add(_) => live.push(file.clone()),
+                ManifestEntry::Delete(_) => live.retain(|live| !is_same_file(live, file)),
             }
         }
         self.files.retain(|_, files| !files.is_empty());
     }
 
     pub fn add(&mut self, files: impl IntoIterator<Item = Arc<DataFile>>) {
-        self.apply(files.into_iter().map(Entry::Add));
+        self.apply(files.into_iter().map(ManifestEntry::Add));
     }
 
     /// Adds the files and the hash indexes of `other`. Returns the hash indexes that those of `other` have replaced.
-    pub fn join(&mut self, other: &Tree) -> Vec<IndexFile> {
+    pub fn add_tree(&mut self, other: &Tree) -> Vec<IndexFile> {
         self.add(other.files().cloned());
-        self.index(other.hashes().cloned())
+        self.set_hash_indexes(other.hash_indexes().cloned())
     }
 
     /// Gives the named files these deletion vectors. Returns whether the tree has all of those files.
-    pub fn mask(&mut self, vectors: &Vectors) -> bool {
+    pub fn set_deletion_vectors(&mut self, vectors: &DeletionVectors) -> bool {
         let mut found = 0;
         for file in self.files.values_mut().flatten() {
             if let Some(vector) = vectors.get(&file.name) {
-                Arc::make_mut(file).vector = Some(vector.clone());
+                Arc::make_mut(file).deletion_vector = Some(vector.clone());
                 found += 1;
             }
         }
@@ -47,22 +47,22 @@ impl Tree {
     }
 
     /// Makes each of `hashes` the hash index of its bucket. Returns the indexes that were replaced.
-    pub fn index(&mut self, hashes: impl IntoIterator<Item = IndexFile>) -> Vec<IndexFile> {
-        hashes.into_iter().filter_map(|file| self.hashes.insert(file.bucket.clone(), file)).collect()
+    pub fn set_hash_indexes(&mut self, hashes: impl IntoIterator<Item = IndexFile>) -> Vec<IndexFile> {
+        hashes.into_iter().filter_map(|file| self.hash_indexes.insert(file.bucket.clone(), file)).collect()
     }
 
-    pub fn hashes(&self) -> impl Iterator<Item = &IndexFile> {
-        self.hashes.values()
+    pub fn hash_indexes(&self) -> impl Iterator<Item = &IndexFile> {
+        self.hash_indexes.values()
     }
 
-    pub(super) fn forget_hashes(&mut self, partitions: &HashSet<Partition>) {
-        self.hashes.retain(|bucket, _| !partitions.contains(&bucket.partition));
+    pub(super) fn remove_hash_indexes(&mut self, partitions: &HashSet<Partition>) {
+        self.hash_indexes.retain(|bucket, _| !partitions.contains(&bucket.partition));
     }
 
     /// The entries of this tree's index manifest.
     pub fn index_files(&self) -> Vec<IndexFile> {
         let mut files = BTreeMap::new();
-        for (data, vector) in self.files().filter_map(|file| Some((file, file.vector.as_ref()?))) {
+        for (data, vector) in self.files().filter_map(|file| Some((file, file.deletion_vector.as_ref()?))) {
             let empty = || IndexFile {
                 name: vector.file.clone(),
                 size: vector.file_size,
@@ -76,13 +76,13 @@ impl Tree {
                 .get_or_insert_default()
                 .insert(data.name.clone(), vector.clone());
         }
-        files.into_values().chain(self.hashes().cloned()).collect()
+        files.into_values().chain(self.hash_indexes().cloned()).collect()
     }
 
     /// Finds the file with the same bucket, level and name in this tree. The result may have a different deletion
     /// vector.
     pub(super) fn find(&self, file: &DataFile) -> Option<&Arc<DataFile>> {
-        self.bucket(&file.bucket).iter().find(|live| same(live, file))
+        self.bucket(&file.bucket).iter().find(|live| is_same_file(live, file))
     }
 
     pub(super) fn bucket(&self, bucket: &Bucket) -> &[Arc<DataFile>] {
@@ -104,7 +104,7 @@ impl Tree {
     }
 
     /// The files of `level` and of the higher levels, which hold the older rows.
-    pub fn down_from(&self, level: Level) -> Tree {
+    pub fn at_or_above_level(&self, level: Level) -> Tree {
         self.files().filter(|file| file.level >= level).cloned().collect()
     }
 
@@ -113,12 +113,12 @@ impl Tree {
     }
 
     /// The entries that build this tree from nothing.
-    pub fn entries(&self) -> Vec<Entry> {
-        self.files().cloned().map(Entry::Add).collect()
+    pub fn entries(&self) -> Vec<ManifestEntry> {
+        self.files().cloned().map(ManifestEntry::Add).collect()
     }
 }
 
-fn same(a: &DataFile, b: &DataFile) -> bool {
+fn is_same_file(a: &DataFile, b: &DataFile) -> bool {
     a.level == b.level && a.name == b.name
 }
 

@@ -1,62 +1,64 @@
 //! Checks that a table's options are compatible with each other and with its columns. Java Paimon refuses most of the
 //! same combinations.
 
-use super::engine::{MergeEngine, position};
+use super::engine::{MergeEngine, column_position};
 use super::format::bloom;
-use super::format::partition_path::Naming;
-use super::views::iceberg::Location;
-use super::{Layout, Placement, Producer};
+use super::format::partition_path::PartitionNaming;
+use super::views::iceberg::MetadataLocation;
+use super::{BucketMode, ChangelogProducer, Layout};
 use crate::changelog::DataType;
 
 /// Fails with the message of the first rule that is broken. Each rule is a pair of "is broken" and a message.
-fn first_broken<const N: usize>(rules: [(bool, &str); N]) -> Result<(), String> {
+fn check_rules<const N: usize>(rules: [(bool, &str); N]) -> Result<(), String> {
     rules.into_iter().find(|(broken, _)| *broken).map_or(Ok(()), |(_, rule)| Err(rule.into()))
 }
 
-pub fn readable(layout: &Layout) -> Result<(), String> {
+pub fn check_readable(layout: &Layout) -> Result<(), String> {
     let field = |column: &usize| &layout.schema.fields[*column];
-    if let Some(field) = layout.partitioning.columns.iter().map(field).find(|field| !Naming::supports(&field.data_type))
+    if let Some(field) =
+        layout.partitioning.columns.iter().map(field).find(|field| !PartitionNaming::supports(&field.data_type))
     {
         return Err(format!("a `partition` by the {} column {} is not implemented", field.data_type, field.name));
     }
-    let sorted = layout.key.iter().chain(&layout.bucket_key).copied().chain(layout.engine.ordering_columns());
+    let sorted = layout.trimmed_key.iter().chain(&layout.bucket_key).copied().chain(layout.engine.ordering_columns());
     match sorted.map(|column| field(&column)).find(|field| field.data_type.is_nested()) {
         Some(field) => {
             Err(format!("the {} column {} cannot be a key or a sequence field", field.data_type, field.name))
         }
-        None => first_broken([(
-            layout.has_key() && layout.key.is_empty(),
+        None => check_rules([(
+            layout.has_key() && layout.trimmed_key.is_empty(),
             "`partition` must leave a column of the key out",
         )]),
     }
 }
 
-pub fn writable(layout: &Layout) -> Result<(), String> {
+pub fn check_writable(layout: &Layout) -> Result<(), String> {
     let (schema, options, database) = (&layout.schema, &layout.options, &layout.folder.id.database);
-    options.read_only.clone().map_or(Ok(()), Err)?;
+    options.read_only_reason.clone().map_or(Ok(()), Err)?;
     if let Some(field) =
         schema.fields.iter().find(|field| field.other.get("defaultValue").is_some_and(|value| !value.is_null()))
     {
         return Err(format!("the `defaultValue` of the column {} is not implemented", field.name));
     }
     for name in &options.bloom_columns {
-        let data_type = &schema.fields[position(schema, "file-index.bloom-filter.columns", name)?].data_type;
-        first_broken([(
+        let data_type = &schema.fields[column_position(schema, "file-index.bloom-filter.columns", name)?].data_type;
+        check_rules([(
             !bloom::supports(data_type),
             &format!("a bloom filter cannot index the {data_type} column {name}"),
         )])?;
     }
     if let Some(name) = &options.record_time_column {
-        let data_type = &schema.fields[position(schema, "record-level.time-field", name)?].data_type;
+        let data_type = &schema.fields[column_position(schema, "record-level.time-field", name)?].data_type;
         let is_time = data_type.is_timestamp() || matches!(data_type, DataType::Int | DataType::BigInt);
-        first_broken([(
+        check_rules([(
             !is_time,
             &format!("`record-level.time-field` needs an INT, BIGINT or TIMESTAMP, and {name} is {data_type}"),
         )])?;
     }
-    first_broken([
+    check_rules([
         (
-            options.views.iceberg_location == Location::Catalog && (database.ends_with(".db") || database == "_inlet"),
+            options.views.iceberg_location == MetadataLocation::Catalog
+                && (database.ends_with(".db") || database == "_inlet"),
             "in Iceberg's catalog, the folder of this database would be one of Paimon's or inlet's",
         ),
         (!options.bucket_key.is_empty() && options.buckets < 1, "`bucket-key` needs a fixed number of buckets"),
@@ -69,12 +71,12 @@ pub fn writable(layout: &Layout) -> Result<(), String> {
             "`record-level.expire-time` needs `record-level.time-field`",
         ),
     ])?;
-    if layout.has_key() { with_key(layout) } else { without_key(layout) }
+    if layout.has_key() { check_primary_key_table(layout) } else { check_append_table(layout) }
 }
 
-fn without_key(layout: &Layout) -> Result<(), String> {
+fn check_append_table(layout: &Layout) -> Result<(), String> {
     let options = &layout.options;
-    first_broken([
+    check_rules([
         (options.merging.engine != MergeEngine::Deduplicate, "`merge-engine` needs a primary key"),
         (!options.merging.sequence_columns.is_empty(), "`sequence.field` needs a primary key"),
         (options.record_lifetime.is_some(), "`record-level.expire-time` needs a primary key"),
@@ -82,11 +84,11 @@ fn without_key(layout: &Layout) -> Result<(), String> {
     ])
 }
 
-fn with_key(layout: &Layout) -> Result<(), String> {
+fn check_primary_key_table(layout: &Layout) -> Result<(), String> {
     let (options, merging) = (&layout.options, &layout.options.merging);
     let first_row = merging.engine == MergeEngine::FirstRow;
     let is_cross_partition = layout.partitioning.columns.iter().any(|column| !layout.primary_key.contains(column));
-    let removes_on_delete = merging.partial_update_removes || !merging.removing_groups.is_empty();
+    let removes_on_delete = merging.partial_update_removes_on_delete || !merging.removing_groups.is_empty();
     let has_aggregates =
         merging.default_function.is_some() || options.columns.values().any(|column| column.function.is_some());
     let counts_a_key = layout
@@ -94,15 +96,15 @@ fn with_key(layout: &Layout) -> Result<(), String> {
         .primary_keys
         .iter()
         .chain(&layout.schema.partition_keys)
-        .any(|name| options.columns.get(name).is_some_and(|column| column.counts));
-    let full_compaction = options.producer == Producer::FullCompaction;
-    first_broken([
+        .any(|name| options.columns.get(name).is_some_and(|column| column.is_count));
+    let full_compaction = options.changelog_producer == ChangelogProducer::FullCompaction;
+    check_rules([
         (
-            layout.bucket_key.iter().any(|column| !layout.key.contains(column)),
+            layout.bucket_key.iter().any(|column| !layout.trimmed_key.contains(column)),
             "`bucket-key` must be part of the key, and no partition column",
         ),
         (
-            is_cross_partition && layout.placement != Placement::CrossPartition,
+            is_cross_partition && layout.bucket_mode != BucketMode::CrossPartition,
             "a key that lacks a `partition` column needs bucket=-1",
         ),
         (
@@ -115,11 +117,11 @@ fn with_key(layout: &Layout) -> Result<(), String> {
         ),
         (counts_a_key, "`count` cannot take a column of the key or of `partition`"),
         (
-            has_aggregates && !merging.engine.combines(),
+            has_aggregates && !merging.engine.combines_versions(),
             "an `aggregate-function` needs merge-engine=aggregation or partial-update",
         ),
         (
-            !merging.groups.is_empty() && merging.engine != MergeEngine::PartialUpdate,
+            !merging.sequence_groups.is_empty() && merging.engine != MergeEngine::PartialUpdate,
             "a `sequence-group` needs merge-engine=partial-update",
         ),
         (
@@ -127,21 +129,21 @@ fn with_key(layout: &Layout) -> Result<(), String> {
             "`ignore-delete` contradicts `partial-update.remove-record-on-…`",
         ),
         (
-            merging.partial_update_removes && !merging.groups.is_empty(),
+            merging.partial_update_removes_on_delete && !merging.sequence_groups.is_empty(),
             "with a `sequence-group`, use `partial-update.remove-record-on-sequence-group`",
         ),
         (first_row && !merging.sequence_columns.is_empty(), "first-row takes no `sequence.field`"),
         (first_row && options.deletion_vectors, "first-row needs no `deletion-vectors.enabled`"),
         (
-            first_row && !matches!(options.producer, Producer::None | Producer::Lookup),
+            first_row && !matches!(options.changelog_producer, ChangelogProducer::None | ChangelogProducer::Lookup),
             "first-row takes only the `changelog-producer` lookup",
         ),
         (
-            full_compaction && options.looks_up(),
+            full_compaction && options.needs_lookup(),
             "the `changelog-producer` full-compaction rules out `deletion-vectors.enabled` and `force-lookup`",
         ),
         (
-            options.producer == Producer::Lookup && options.full_compaction_commits().is_some(),
+            options.changelog_producer == ChangelogProducer::Lookup && options.full_compaction_commits().is_some(),
             "the `changelog-producer` lookup rules out `full-compaction.delta-commits`",
         ),
     ])

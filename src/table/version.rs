@@ -1,6 +1,6 @@
 //! A table's contents at one snapshot.
 
-use super::commit::PURGED;
+use super::commit::LAST_PURGE_PROPERTY;
 use super::format::{IndexFile, ManifestFile, Snapshot, SnapshotId};
 use super::{TableFolder, Tag, Tree};
 use crate::error::Result;
@@ -16,12 +16,12 @@ pub struct Version {
 impl Version {
     pub async fn latest(folder: &TableFolder) -> Result<Self> {
         match folder.snapshots.latest().await? {
-            Some(snapshot) => Self::of(folder, snapshot).await,
+            Some(snapshot) => Self::load(folder, snapshot).await,
             None => Ok(Self::default()),
         }
     }
 
-    pub async fn of(folder: &TableFolder, snapshot: Snapshot) -> Result<Self> {
+    pub async fn load(folder: &TableFolder, snapshot: Snapshot) -> Result<Self> {
         let mut manifests = folder.manifests.read(&snapshot.base_manifest_list).await?;
         manifests.extend(folder.manifests.read::<ManifestFile>(&snapshot.delta_manifest_list).await?);
         let mut tree = Tree::default();
@@ -29,8 +29,8 @@ impl Version {
         if let Some(name) = &snapshot.index_manifest {
             let (vectors, hashes): (Vec<IndexFile>, _) =
                 folder.manifests.read(name).await?.into_iter().partition(|index: &IndexFile| index.vectors.is_some());
-            tree.mask(&vectors.into_iter().filter_map(|file| file.vectors).flatten().collect());
-            tree.index(hashes);
+            tree.set_deletion_vectors(&vectors.into_iter().filter_map(|file| file.vectors).flatten().collect());
+            tree.set_hash_indexes(hashes);
         }
         Ok(Self { snapshot: Some(snapshot), tree, manifests })
     }
@@ -51,11 +51,11 @@ impl Version {
 
     /// The newest [purge](super::maintenance::purge) up to this snapshot.
     pub fn last_purge(&self) -> Option<SnapshotId> {
-        self.snapshot.as_ref()?.property(PURGED)?.parse().ok().map(SnapshotId)
+        self.snapshot.as_ref()?.property(LAST_PURGE_PROPERTY)?.parse().ok().map(SnapshotId)
     }
 
     /// Whether `tag` is one of inlet's temporary tags, and is older than the last purge.
-    pub fn has_purged(&self, tag: &Tag) -> bool {
+    pub fn is_tag_purged(&self, tag: &Tag) -> bool {
         tag.is_temporary() && Some(tag.snapshot.id) < self.last_purge()
     }
 

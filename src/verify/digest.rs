@@ -28,17 +28,17 @@ fn add_column(digests: &mut [u64], column: &dyn Array) {
         });
     }
     for (row, digest) in digests.iter_mut().enumerate() {
-        *digest = with(*digest, &Datum::with_elements(column, row));
+        *digest = add_datum(*digest, &Datum::at_nested(column, row));
     }
 }
 
 fn add_values<T>(digests: &mut [u64], values: impl Iterator<Item = Option<T>>, add: impl Fn(u64, T) -> u64) {
     for (digest, value) in digests.iter_mut().zip(values) {
-        *digest = value.map_or_else(|| with(*digest, &Datum::Null), |value| add(*digest, value));
+        *digest = value.map_or_else(|| add_datum(*digest, &Datum::Null), |value| add(*digest, value));
     }
 }
 
-fn with(digest: u64, value: &Datum) -> u64 {
+fn add_datum(digest: u64, value: &Datum) -> u64 {
     match value {
         Datum::Null => XxHash64::oneshot(!digest, &[]),
         Datum::Boolean(value) => XxHash64::oneshot(digest, &[u8::from(*value)]),
@@ -50,7 +50,7 @@ fn with(digest: u64, value: &Datum) -> u64 {
         Datum::Decimal(value) => XxHash64::oneshot(digest, &value.to_le_bytes()),
         Datum::Text(value) => XxHash64::oneshot(digest, value.as_bytes()),
         Datum::Bytes(value) => XxHash64::oneshot(digest, value),
-        Datum::List(items) => items.iter().fold(XxHash64::oneshot(digest, &items.len().to_le_bytes()), with),
+        Datum::List(items) => items.iter().fold(XxHash64::oneshot(digest, &items.len().to_le_bytes()), add_datum),
     }
 }
 

@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 
 use super::compare::Comparison;
-use super::mismatch::Fault;
+use super::mismatch::MismatchKind;
 use super::reader::{DigestedRows, TableReader};
-use crate::changelog::{Datum, text_of};
+use crate::changelog::{Datum, value_to_text};
 use crate::error::{Error, Result};
 
-const MOST_EXAMPLES: usize = 20;
+const MAX_EXAMPLES: usize = 20;
 
 #[derive(Clone)]
 pub struct Difference {
-    pub fault: Fault,
+    pub kind: MismatchKind,
     /// The key as text, such as `id=7`. If the table has no primary key, this lists all compared columns.
     pub key: String,
     /// The columns that differ. The list is empty if the row has changed since it was compared.
@@ -21,12 +21,12 @@ pub struct Difference {
 
 pub async fn explain(reader: &TableReader<'_>, comparison: &Comparison) -> Result<Vec<Difference>> {
     let _permit = reader.connections.acquire().await.map_err(Error::internal)?;
-    let (mismatches, layout) = (&comparison.confirmed[..comparison.confirmed.len().min(MOST_EXAMPLES)], &reader.layout);
+    let (mismatches, layout) = (&comparison.confirmed[..comparison.confirmed.len().min(MAX_EXAMPLES)], &reader.layout);
     let (mut source_rows, mut lake_rows) = (HashMap::new(), HashMap::new());
     let pick = |rows: DigestedRows, picked: &mut HashMap<usize, Vec<Datum<'static>>>| {
         for row in 0..rows.kinds.len() {
             if let Ok(nth) = mismatches.binary_search_by(|mismatch| (*mismatch.key).cmp(rows.key(row))) {
-                let values = rows.columns.iter().map(|array| Datum::with_elements(array.as_ref(), row).into_owned());
+                let values = rows.columns.iter().map(|array| Datum::at_nested(array.as_ref(), row).into_owned());
                 picked.entry(nth).or_insert_with(|| values.collect());
             }
         }
@@ -39,12 +39,12 @@ pub async fn explain(reader: &TableReader<'_>, comparison: &Comparison) -> Resul
     let keys = if layout.has_key() { reader.key_columns(mismatches)? } else { Vec::new() };
     let part = |column: usize, value: &Datum| {
         let field = &layout.schema.fields[column];
-        format!("{}={:.80}", field.name, text_of(value, &field.data_type))
+        format!("{}={:.80}", field.name, value_to_text(value, &field.data_type))
     };
     let describe = |nth: usize| {
         let (source, lake) = (source_rows.get(&nth), lake_rows.get(&nth));
         let parts: Vec<String> = match source.or(lake).filter(|_| !layout.has_key()) {
-            Some(row) => reader.compared.iter().map(|column| part(*column, &row[*column])).collect(),
+            Some(row) => reader.compared_columns.iter().map(|column| part(*column, &row[*column])).collect(),
             None => layout
                 .primary_key
                 .iter()
@@ -54,8 +54,9 @@ pub async fn explain(reader: &TableReader<'_>, comparison: &Comparison) -> Resul
         };
         let differs =
             |column: &&usize| source.zip(lake).is_some_and(|(source, lake)| source[**column] != lake[**column]);
-        let columns = reader.compared.iter().filter(differs).map(|column| layout.schema.fields[*column].name.clone());
-        Difference { fault: mismatches[nth].fault, key: parts.join(", "), columns: columns.collect() }
+        let columns =
+            reader.compared_columns.iter().filter(differs).map(|column| layout.schema.fields[*column].name.clone());
+        Difference { kind: mismatches[nth].kind, key: parts.join(", "), columns: columns.collect() }
     };
     Ok((0..mismatches.len()).map(describe).collect())
 }

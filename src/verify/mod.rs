@@ -21,18 +21,18 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use compare::Counts;
 pub use explain::Difference;
 use futures::{StreamExt, TryStreamExt, stream};
-pub use mismatch::Fault;
+pub use mismatch::MismatchKind;
 use tokio::sync::{Mutex, Semaphore};
 
 use self::pipeline_watch::{PipelineWatch, no_checkpoint_yet};
 use self::reader::TableReader;
 use crate::changelog::TableId;
-use crate::connector::{Inspection, Inspector, Mark, TableState};
+use crate::connector::{Inspection, Inspector, TableMark, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::{Definition, with_maintenance_lease};
 use crate::registry::REGISTRY;
-use crate::routing::{Expected, expectations};
+use crate::routing::{ExpectedTable, expected_tables};
 use crate::storage::Folder;
 use crate::table::consumers::COMMAND_PREFIX;
 use crate::table::format::SchemaId;
@@ -40,18 +40,18 @@ use crate::table::read::{Filter, Scan};
 use crate::table::{Layout, TableFolder, Version};
 
 /// The most attempts for a table that is altered or replaced while it is being read.
-const ATTEMPTS: u32 = 3;
+const MAX_ATTEMPTS: u32 = 3;
 /// How many tables are compared concurrently. This can exceed the number of connections, because most tables are only
 /// waiting for the pipeline.
-const TABLES_AT_ONCE: usize = 16;
+const CONCURRENT_TABLES: usize = 16;
 
 pub enum Verdict {
     /// The table equals its sources, apart from the differences that it is configured to have.
-    Right(Counts),
+    Matches(Counts),
     Differs {
         rows: u64,
         /// Whether more rows differ than were counted.
-        is_cut_short: bool,
+        is_truncated: bool,
         examples: Vec<Difference>,
     },
     /// The table differs as a whole, for example in its columns. A new copy would repair it.
@@ -80,7 +80,7 @@ pub struct Outcome {
 #[derive(Default)]
 pub struct Report {
     pub tables: BTreeMap<TableId, Outcome>,
-    pub unfollowed: Vec<TableId>,
+    pub unfollowed_tables: Vec<TableId>,
     /// Whether a table was compared while no pipeline was running and the lake was behind the source's log.
     pub may_lag: bool,
 }
@@ -93,26 +93,35 @@ pub struct Verifier<'a> {
     /// The name of the Paimon consumer that keeps the snapshots from expiring while they are read.
     consumer: String,
     /// The tables in which that consumer exists.
-    held: RefCell<BTreeSet<TableId>>,
+    held_tables: RefCell<BTreeSet<TableId>>,
     /// Held during a repair, because only one repair can have the pipeline's maintenance lease at a time.
-    repairing: Mutex<()>,
+    repair_lock: Mutex<()>,
 }
 
 impl<'a> Verifier<'a> {
     pub fn new(definition: &'a Definition, warehouse: &'a Folder, env: &'a Environment) -> Self {
         let consumer = format!("{COMMAND_PREFIX}{}", env.uuid().simple());
         let watch = PipelineWatch::new(definition, warehouse, env);
-        Self { definition, warehouse, env, watch, consumer, held: Default::default(), repairing: Mutex::new(()) }
+        Self {
+            definition,
+            warehouse,
+            env,
+            watch,
+            consumer,
+            held_tables: Default::default(),
+            repair_lock: Mutex::new(()),
+        }
     }
 
     pub async fn run(&self, is_wanted: impl Fn(&TableId) -> bool, should_repair: bool) -> Result<Report> {
         // After the first pass, these are the tables to compare again, each with the number of its attempts so far.
         let (mut report, mut to_retry) = (Report::default(), None::<BTreeMap<TableId, u32>>);
         while to_retry.as_ref().is_none_or(|to_retry| !to_retry.is_empty()) {
-            let record = self.definition.record_in(self.warehouse).await?;
-            let mut inspection =
-                inspector_of(self.definition)?.inspect(record.source.as_ref().ok_or_else(no_checkpoint_yet)?).await?;
-            let mut tables = expectations(&self.definition.rules, record.routing.as_ref(), &mut inspection)?;
+            let record = self.definition.require_newest_record(self.warehouse).await?;
+            let mut inspection = require_inspector(self.definition)?
+                .inspect(record.source.as_ref().ok_or_else(no_checkpoint_yet)?)
+                .await?;
+            let mut tables = expected_tables(&self.definition.rules, record.routing.as_ref(), &mut inspection)?;
             tables.retain(|table| {
                 to_retry.as_ref().map_or(is_wanted(&table.id), |to_retry| to_retry.contains_key(&table.id))
             });
@@ -124,11 +133,11 @@ impl<'a> Verifier<'a> {
             let outcomes = stream::iter(&tables).map(async |expected| {
                 let may_repair =
                     should_repair && earlier.get(&expected.id).is_none_or(|outcome| outcome.repair.is_none());
-                let outcome = self.table(expected, &inspection, &connections, may_repair).await;
-                self.release(&expected.id).await;
+                let outcome = self.verify_table(expected, &inspection, &connections, may_repair).await;
+                self.release_snapshots(&expected.id).await;
                 outcome.map(|outcome| (expected.id.clone(), outcome))
             });
-            let outcomes: Vec<_> = outcomes.buffer_unordered(TABLES_AT_ONCE).try_collect().await?;
+            let outcomes: Vec<_> = outcomes.buffer_unordered(CONCURRENT_TABLES).try_collect().await?;
 
             let may_be_transient =
                 |outcome: &Outcome| matches!(outcome.verdict, Verdict::Drifted(_) | Verdict::Failed(_));
@@ -138,32 +147,35 @@ impl<'a> Verifier<'a> {
                 let attempts = tried.get(&id).unwrap_or(&0) + 1;
                 if matches!(outcome.repair, Some(Repair::Rows { .. })) {
                     next.insert(id.clone(), 0);
-                } else if may_be_transient(&outcome) && may_retry && attempts < ATTEMPTS {
+                } else if may_be_transient(&outcome) && may_retry && attempts < MAX_ATTEMPTS {
                     next.insert(id.clone(), attempts);
                 } else if should_repair && matches!(outcome.verdict, Verdict::Drifted(_)) {
-                    outcome.repair = Some(self.ask_for_copy(&id).await?);
+                    outcome.repair = Some(self.request_copy(&id).await?);
                 }
                 outcome.repair = outcome.repair.or(report.tables.remove(&id).and_then(|earlier| earlier.repair));
                 report.tables.insert(id, outcome);
             }
-            report.unfollowed = inspection.unfollowed.into_iter().filter(&is_wanted).collect();
+            report.unfollowed_tables = inspection.unfollowed_tables.into_iter().filter(&is_wanted).collect();
             to_retry = Some(next);
         }
         report.may_lag = self.watch.has_lagged();
         Ok(report)
     }
 
-    async fn table(
+    async fn verify_table(
         &self,
-        expected: &Expected,
+        expected: &ExpectedTable,
         inspection: &Inspection,
         connections: &Semaphore,
         should_repair: bool,
     ) -> Result<Outcome> {
         let compare = async {
             if expected.sources().next().is_none() {
-                let kept = self.count_rows(&expected.id).await?;
-                return Ok(Outcome { verdict: Verdict::Right(Counts { kept, ..Counts::default() }), repair: None });
+                let retained_rows = self.count_rows(&expected.id).await?;
+                return Ok(Outcome {
+                    verdict: Verdict::Matches(Counts { retained_rows, ..Counts::default() }),
+                    repair: None,
+                });
             }
             let reader = match self.open_reader(expected, inspection, connections).await? {
                 Ok(reader) => reader,
@@ -171,18 +183,18 @@ impl<'a> Verifier<'a> {
             };
             let comparison = compare::compare(&reader, self).await?;
             if comparison.confirmed.is_empty() {
-                return Ok(Outcome { verdict: Verdict::Right(comparison.counts), repair: None });
+                return Ok(Outcome { verdict: Verdict::Matches(comparison.counts), repair: None });
             }
-            let (rows, is_cut_short) =
-                (comparison.confirmed.iter().map(|mismatch| mismatch.rows).sum(), comparison.is_cut_short);
+            let (rows, is_truncated) =
+                (comparison.confirmed.iter().map(|mismatch| mismatch.rows).sum(), comparison.is_truncated);
             let examples = explain::explain(&reader, &comparison).await?;
-            let verdict = Verdict::Differs { rows, is_cut_short, examples: examples.clone() };
+            let verdict = Verdict::Differs { rows, is_truncated, examples: examples.clone() };
             let repair = match should_repair {
-                true if repair::is_possible(&reader, &comparison) => {
-                    let _guard = self.repairing.lock().await;
+                true if repair::can_repair_rows(&reader, &comparison) => {
+                    let _guard = self.repair_lock.lock().await;
                     Some(Repair::Rows { count: repair::repair(&reader, comparison, self).await?, examples })
                 }
-                true => Some(self.ask_for_copy(&expected.id).await?),
+                true => Some(self.request_copy(&expected.id).await?),
                 false => None,
             };
             Ok::<_, Error>(Outcome { verdict, repair })
@@ -191,19 +203,19 @@ impl<'a> Verifier<'a> {
             Kind::Diverged => Ok(Outcome { verdict: Verdict::Drifted(error.to_string()), repair: None }),
             // A concurrent schema change can make a query fail, or make its result unreadable.
             Kind::Data | Kind::Internal => Ok(Outcome { verdict: Verdict::Failed(error.to_string()), repair: None }),
-            _ => Err(error.within(format!("cannot verify {}", expected.id))),
+            _ => Err(error.with_context(format!("cannot verify {}", expected.id))),
         })
     }
 
     /// The inner error is the verdict on a table whose rows cannot or need not be compared.
     async fn open_reader<'s>(
         &self,
-        expected: &'s Expected,
+        expected: &'s ExpectedTable,
         inspection: &'s Inspection,
         connections: &'s Semaphore,
     ) -> Result<Result<TableReader<'s>, Verdict>> {
         let sources = Vec::from_iter(expected.sources().filter_map(|id| inspection.tables.get(id)));
-        if let Some(drift) = sources.iter().find_map(|source| source.drift.clone()) {
+        if let Some(drift) = sources.iter().find_map(|source| source.schema_drift.clone()) {
             return Ok(Err(Verdict::Drifted(drift)));
         }
         match self.watch.table(&expected.id).await? {
@@ -229,16 +241,16 @@ impl<'a> Verifier<'a> {
         TableFolder::open(self.warehouse, id, self.env).await
     }
 
-    async fn ask_for_copy(&self, id: &TableId) -> Result<Repair> {
-        let (_guard, marks) = (self.repairing.lock().await, [(id.clone(), Mark::NeedsCopy)]);
+    async fn request_copy(&self, id: &TableId) -> Result<Repair> {
+        let (_guard, marks) = (self.repair_lock.lock().await, [(id.clone(), TableMark::NeedsCopy)]);
         with_maintenance_lease(self.warehouse, &self.definition.name, self.env, &REGISTRY, &marks, async {
             Ok(Repair::Copy)
         })
         .await
     }
 
-    async fn release(&self, id: &TableId) {
-        let was_held = self.held.borrow_mut().remove(id);
+    async fn release_snapshots(&self, id: &TableId) {
+        let was_held = self.held_tables.borrow_mut().remove(id);
         if was_held && let Ok(folder) = self.folder(id).await {
             // A failure is harmless, because the consumer also expires by itself.
             let _ = folder.consumers.remove(&self.consumer).await;
@@ -247,15 +259,15 @@ impl<'a> Verifier<'a> {
 
     /// Lets the snapshots expire again. Call this after `run` has failed or has been cancelled.
     pub async fn release_all(&self) {
-        let held = self.held.borrow().clone();
+        let held = self.held_tables.borrow().clone();
         for id in held {
-            self.release(&id).await;
+            self.release_snapshots(&id).await;
         }
     }
 }
 
 /// Fails unless the pipeline's source is a database, whose rows can be read while the pipeline runs.
-pub fn inspector_of(definition: &Definition) -> Result<&dyn Inspector> {
+pub fn require_inspector(definition: &Definition) -> Result<&dyn Inspector> {
     definition.source.inspector().ok_or_else(|| {
         let databases = REGISTRY.sources.iter().filter(|source| source.can_copy_again);
         let mut titles = Vec::from_iter(databases.map(|source| source.title));

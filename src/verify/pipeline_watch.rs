@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::inspector_of;
+use super::require_inspector;
 use crate::changelog::{CheckpointId, SourceState, TableId};
 use crate::connector::TableSnapshot;
 use crate::environment::Environment;
@@ -16,21 +16,21 @@ use crate::pipeline::journal::{Journal, SnapshotSet};
 use crate::pipeline::{Activity, Definition};
 use crate::storage::Folder;
 
-const POLL_EVERY: Duration = Duration::from_millis(100);
-const ASK_EVERY: Duration = Duration::from_secs(1);
-const LOG_EVERY: Duration = Duration::from_secs(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const CHECKPOINT_REQUEST_INTERVAL: Duration = Duration::from_secs(1);
+const LOG_INTERVAL: Duration = Duration::from_secs(20);
 
 struct PipelineState {
-    time: Instant,
-    cut: SnapshotSet,
-    record: CheckpointId,
-    state: SourceState,
+    polled_at: Instant,
+    snapshot_set: SnapshotSet,
+    checkpoint_id: CheckpointId,
+    source_state: SourceState,
     is_running: bool,
     /// The error, if the pipeline is retrying.
-    trouble: Option<String>,
+    error: Option<String>,
 }
 
-pub struct CatchUp {
+pub struct CatchUpOutcome {
     pub is_running: bool,
     /// Whether the lake is behind the source's log, because no pipeline is running to apply it.
     pub is_behind: bool,
@@ -42,71 +42,87 @@ pub struct PipelineWatch<'a> {
     definition: &'a Definition,
     journal: Journal,
     env: &'a Environment,
-    seen: Mutex<Option<Rc<PipelineState>>>,
-    asked: Cell<Option<Instant>>,
+    cached_state: Mutex<Option<Rc<PipelineState>>>,
+    last_checkpoint_request: Cell<Option<Instant>>,
     has_lagged: Cell<bool>,
 }
 
 impl<'a> PipelineWatch<'a> {
     pub fn new(definition: &'a Definition, warehouse: &Folder, env: &'a Environment) -> Self {
-        let (seen, asked, has_lagged) = Default::default();
-        Self { definition, journal: Journal::new(warehouse, &definition.name), env, seen, asked, has_lagged }
+        let (cached_state, last_checkpoint_request, has_lagged) = Default::default();
+        Self {
+            definition,
+            journal: Journal::new(warehouse, &definition.name),
+            env,
+            cached_state,
+            last_checkpoint_request,
+            has_lagged,
+        }
     }
 
     async fn poll(&self) -> Result<Rc<PipelineState>> {
-        let mut last = self.seen.lock().await;
-        if let Some(seen) = last.as_ref().filter(|seen| seen.time.elapsed() < POLL_EVERY) {
+        let mut last = self.cached_state.lock().await;
+        if let Some(seen) = last.as_ref().filter(|seen| seen.polled_at.elapsed() < POLL_INTERVAL) {
             return Ok(seen.clone());
         }
         let (record, heartbeats) = (self.journal.newest_record().await?, self.journal.heartbeats().list().await?);
-        let (Some(record), Some(cut)) = (record, self.journal.newest_snapshot_set().await?) else {
+        let (Some(record), Some(snapshot_set)) = (record, self.journal.newest_snapshot_set().await?) else {
             return Err(no_checkpoint_yet());
         };
         let heartbeat = heartbeats.into_iter().rfind(|heartbeat| heartbeat.is_alive(&record, self.env.now()));
-        let (is_running, trouble) = (
+        let (is_running, error) = (
             heartbeat.is_some(),
             heartbeat
                 .filter(|heartbeat| heartbeat.activity == Activity::Retrying)
-                .and_then(|heartbeat| heartbeat.trouble),
+                .and_then(|heartbeat| heartbeat.error),
         );
-        let state = record.source.ok_or_else(no_checkpoint_yet)?;
+        let source_state = record.source.ok_or_else(no_checkpoint_yet)?;
         Ok(last
-            .insert(Rc::new(PipelineState { time: Instant::now(), cut, record: record.id, state, is_running, trouble }))
+            .insert(Rc::new(PipelineState {
+                polled_at: Instant::now(),
+                snapshot_set,
+                checkpoint_id: record.id,
+                source_state,
+                is_running,
+                error,
+            }))
             .clone())
     }
 
     /// The table's entry in the newest consistent snapshot set.
     pub async fn table(&self, id: &TableId) -> Result<Option<TableSnapshot>> {
-        Ok(self.poll().await?.cut.tables.iter().find(|table| table.id == *id).cloned())
+        Ok(self.poll().await?.snapshot_set.tables.iter().find(|table| table.id == *id).cloned())
     }
 
     /// Waits until the lake includes everything that is in the source's log now. Returns early if the pipeline is not
     /// running.
-    pub async fn catch_up(&self) -> Result<CatchUp> {
-        let is_past_end = inspector_of(self.definition)?.log_end(&self.poll().await?.state).await?;
+    pub async fn catch_up(&self) -> Result<CatchUpOutcome> {
+        let is_past_end = require_inspector(self.definition)?.log_end(&self.poll().await?.source_state).await?;
         let (mut first_past_end, mut logged_at) = (None, Instant::now());
         loop {
             let seen = self.poll().await?;
-            first_past_end = first_past_end.or(is_past_end(&seen.state)?.then_some(seen.record));
-            let is_behind = first_past_end.is_none_or(|record| seen.cut.id < record);
+            first_past_end = first_past_end.or(is_past_end(&seen.source_state)?.then_some(seen.checkpoint_id));
+            let is_behind = first_past_end.is_none_or(|record| seen.snapshot_set.id < record);
             if !is_behind || !seen.is_running {
                 self.has_lagged.set(self.has_lagged.get() || is_behind);
-                return Ok(CatchUp { is_running: seen.is_running, is_behind });
+                return Ok(CatchUpOutcome { is_running: seen.is_running, is_behind });
             }
-            if logged_at.elapsed() > LOG_EVERY {
-                if let Some(trouble) = &seen.trouble {
+            if logged_at.elapsed() > LOG_INTERVAL {
+                if let Some(trouble) = &seen.error {
                     return Err(Error::setup(format!("the pipeline is stuck: {trouble}"))
                         .help("fix that error first, then verify again"));
                 }
-                tracing::info!("waiting for the pipeline, which is at {}", seen.state.position.0);
+                tracing::info!("waiting for the pipeline, which is at {}", seen.source_state.position.0);
                 logged_at = Instant::now();
             }
-            if first_past_end.is_none() && self.asked.get().is_none_or(|then| then.elapsed() > ASK_EVERY) {
-                self.asked.set(Some(Instant::now()));
+            if first_past_end.is_none()
+                && self.last_checkpoint_request.get().is_none_or(|then| then.elapsed() > CHECKPOINT_REQUEST_INTERVAL)
+            {
+                self.last_checkpoint_request.set(Some(Instant::now()));
                 // If the user may only read the lake, this fails, and the loop waits for a regular checkpoint.
-                let _ = self.journal.ask_for_checkpoint().await;
+                let _ = self.journal.request_checkpoint().await;
             }
-            sleep(POLL_EVERY).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -116,7 +132,7 @@ impl<'a> PipelineWatch<'a> {
 
     /// Drops the cached state, so that the next poll sees what this process has just committed.
     pub async fn invalidate(&self) {
-        *self.seen.lock().await = None;
+        *self.cached_state.lock().await = None;
     }
 }
 

@@ -10,33 +10,33 @@ use futures::TryStreamExt;
 use tokio::sync::Semaphore;
 
 use super::digest::digests;
-use super::mismatch::{AllowedFaults, Mismatch};
+use super::mismatch::{AllowedMismatches, Mismatch};
 use super::spill::{Observation, Side};
 use crate::changelog::{ChangeBatch, Datum, RowKind, convert};
-use crate::connector::{Bound, Inspected, Piece};
+use crate::connector::{InspectedTable, KeyBound, ScanItem};
 use crate::error::{Error, Result};
-use crate::routing::Expected;
+use crate::routing::ExpectedTable;
 use crate::table::format::{CommitKind, SnapshotId};
 use crate::table::read::{Condition, Filter, Scan};
 use crate::table::{Layout, Tree, changes};
 
 /// If there are more keys than this, only their minimum and maximum are used to skip files and pages.
-const MOST_KEYS_LISTED: usize = 10_000;
+const MAX_KEYS_LISTED: usize = 10_000;
 
 pub struct TableReader<'a> {
-    expected: &'a Expected,
-    pub sources: Vec<&'a Inspected>,
+    expected: &'a ExpectedTable,
+    pub sources: Vec<&'a InspectedTable>,
     pub layout: Arc<Layout>,
     /// Limits how many tables are read from the source at once.
     pub connections: &'a Semaphore,
     /// For each of the lake's columns, the index of the expected column with the same name.
-    places: Vec<Option<usize>>,
+    expected_indexes: Vec<Option<usize>>,
     /// The indexes of the lake's columns that are compared.
-    pub compared: Vec<usize>,
-    pub allowed: AllowedFaults,
-    keys: RowConverter,
+    pub compared_columns: Vec<usize>,
+    pub allowed_mismatches: AllowedMismatches,
+    key_converter: RowConverter,
     /// For each range that has been read, the index of its source table and the key after which it starts.
-    ranges: RefCell<Vec<(usize, Option<Bound>)>>,
+    ranges: RefCell<Vec<(usize, Option<KeyBound>)>>,
 }
 
 /// A batch of rows in the lake's columns, with the key and the digest of each row.
@@ -62,8 +62,8 @@ impl DigestedRows {
 impl<'a> TableReader<'a> {
     /// The inner error is the reason why the table is not expected to equal its sources.
     pub fn new(
-        expected: &'a Expected,
-        sources: Vec<&'a Inspected>,
+        expected: &'a ExpectedTable,
+        sources: Vec<&'a InspectedTable>,
         layout: Arc<Layout>,
         connections: &'a Semaphore,
     ) -> Result<Result<Self, String>> {
@@ -73,31 +73,35 @@ impl<'a> TableReader<'a> {
             return Err(Error::diverged(id, format!("the lake has no column `{}`", missing.name)));
         }
         let place = |name: &str| expected.schema.columns.iter().position(|column| column.name == name);
-        let places = Vec::from_iter(fields.iter().map(|field| place(&field.name)));
-        let is_compared = |column| !expected.keeps_values(column) && expected.is_repeatable(column);
-        let compared = Vec::from_iter((0..fields.len()).filter(|column| places[*column].is_some_and(is_compared)));
+        let expected_indexes = Vec::from_iter(fields.iter().map(|field| place(&field.name)));
+        let is_compared = |column| !expected.may_keep_old_values(column) && expected.is_repeatable(column);
+        let compared_columns =
+            Vec::from_iter((0..fields.len()).filter(|column| expected_indexes[*column].is_some_and(is_compared)));
         if layout.has_key() && !layout.engine.keeps_last_row() {
             return Ok(Err("its merge engine or its options make its rows from the history of a key".into()));
         } else if !expected.has_repeatable_rows()
-            || compared.is_empty()
-            || layout.primary_key.iter().any(|column| !compared.contains(column))
+            || compared_columns.is_empty()
+            || layout.primary_key.iter().any(|column| !compared_columns.contains(column))
         {
             return Ok(Err("its filter or its key depends on the time, or on the kind of change".into()));
         }
         let expires = options.record_lifetime.or(options.partition_expiry.lifetime).is_some();
-        let allowed = AllowedFaults { extra: expected.keeps_rows || options.merging.ignores_deletes, missing: expires };
-        let keys = RowConverter::new(
-            layout.primary_key.iter().map(|column| SortField::new(fields[*column].data_type.arrow())).collect(),
+        let allowed_mismatches = AllowedMismatches {
+            extra: expected.keeps_deleted_rows || options.merging.ignores_deletes,
+            missing: expires,
+        };
+        let key_converter = RowConverter::new(
+            layout.primary_key.iter().map(|column| SortField::new(fields[*column].data_type.to_arrow())).collect(),
         )?;
         Ok(Ok(Self {
             expected,
             sources,
             layout,
             connections,
-            places,
-            compared,
-            allowed,
-            keys,
+            expected_indexes,
+            compared_columns,
+            allowed_mismatches,
+            key_converter,
             ranges: RefCell::default(),
         }))
     }
@@ -105,12 +109,13 @@ impl<'a> TableReader<'a> {
     /// The lake's columns that this range's source table does not fill. A repair must not change their values.
     pub fn kept_columns(&self, range: u32) -> Vec<usize> {
         let source = self.ranges.borrow()[range as usize].0;
-        let is_kept = |column| self.expected.keeps_values(column) && !self.expected.fills(source, column);
-        (0..self.places.len()).filter(|column| self.places[*column].is_none_or(is_kept)).collect()
+        let is_kept =
+            |column| self.expected.may_keep_old_values(column) && !self.expected.source_fills_column(source, column);
+        (0..self.expected_indexes.len()).filter(|column| self.expected_indexes[*column].is_none_or(is_kept)).collect()
     }
 
     /// How many rows of one key are not in the lake because another source table has that key too.
-    pub fn shadowed_rows(&self, seen: &[Observation]) -> u64 {
+    pub fn duplicate_key_rows(&self, seen: &[Observation]) -> u64 {
         if self.sources.len() < 2 || !self.layout.has_key() {
             return 0;
         }
@@ -122,19 +127,19 @@ impl<'a> TableReader<'a> {
 
     fn digest(&self, columns: Vec<ArrayRef>, kinds: Vec<RowKind>, range: u32) -> Result<DigestedRows> {
         let key = Vec::from_iter(self.layout.primary_key.iter().map(|column| columns[*column].clone()));
-        let keys = self.layout.has_key().then(|| self.keys.convert_columns(&key)).transpose()?;
-        let digests = digests(kinds.len(), self.compared.iter().map(|column| &columns[*column]));
+        let keys = self.layout.has_key().then(|| self.key_converter.convert_columns(&key)).transpose()?;
+        let digests = digests(kinds.len(), self.compared_columns.iter().map(|column| &columns[*column]));
         Ok(DigestedRows { digests: digests.into_iter().map(u64::to_le_bytes).collect(), keys, columns, kinds, range })
     }
 
-    fn of_source(&self, source: usize, batch: ChangeBatch, range: u32) -> Result<DigestedRows> {
-        let transformed = self.expected.make(source, batch, self.layout.folder.env.now().0)?;
+    fn digest_source_batch(&self, source: usize, batch: ChangeBatch, range: u32) -> Result<DigestedRows> {
+        let transformed = self.expected.transform_rows(source, batch, self.layout.folder.env.now().0)?;
         let rows = transformed.first().map_or(0, |column| column.len());
-        let columns = self.places.iter().zip(&self.layout.schema.fields).map(|(place, field)| match *place {
+        let columns = self.expected_indexes.iter().zip(&self.layout.schema.fields).map(|(place, field)| match *place {
             Some(place) => {
                 convert(&transformed[place], &self.expected.schema.columns[place].data_type, &field.data_type)
             }
-            None => Ok(new_null_array(&field.data_type.arrow(), rows)),
+            None => Ok(new_null_array(&field.data_type.to_arrow(), rows)),
         });
         self.digest(columns.collect::<Result<_>>()?, vec![RowKind::Insert; rows], range)
     }
@@ -149,9 +154,9 @@ impl<'a> TableReader<'a> {
             .map(|mismatches| BTreeSet::from_iter(mismatches.iter().filter_map(|mismatch| Some(mismatch.source?.0))));
         let mut rows = 0;
         for (source, table) in self.sources.iter().enumerate() {
-            let own = wanted.as_ref().map(|wanted| self.starts(source, wanted));
+            let own = wanted.as_ref().map(|wanted| self.range_starts(source, wanted));
             let mut ranges = own.clone().map(BTreeMap::into_keys);
-            let mut next_range = |start: Option<Bound>| match &mut ranges {
+            let mut next_range = |start: Option<KeyBound>| match &mut ranges {
                 Some(ranges) => ranges.next(),
                 None => Some(self.add_range(source, start)),
             };
@@ -159,27 +164,29 @@ impl<'a> TableReader<'a> {
             let mut reading = table.read(own.map(|own| own.into_values().collect()));
             while let Some(piece) = reading.next().await? {
                 match piece {
-                    Piece::Rows(batch) => {
-                        let digested = self.of_source(source, batch, range)?;
+                    ScanItem::Rows(batch) => {
+                        let digested = self.digest_source_batch(source, batch, range)?;
                         rows += digested.kinds.len() as u64;
                         on_rows(digested).await?;
                     }
-                    Piece::Respelled(batch) => on_rows(self.of_source(source, batch, range)?).await?,
-                    Piece::Next(start) => range = next_range(Some(start)).unwrap_or(range),
+                    ScanItem::RowsInLogFormat(batch) => {
+                        on_rows(self.digest_source_batch(source, batch, range)?).await?
+                    }
+                    ScanItem::NextRange(start) => range = next_range(Some(start)).unwrap_or(range),
                 }
             }
         }
         Ok(rows)
     }
 
-    fn starts(&self, source: usize, wanted: &BTreeSet<u32>) -> BTreeMap<u32, Option<Bound>> {
+    fn range_starts(&self, source: usize, wanted: &BTreeSet<u32>) -> BTreeMap<u32, Option<KeyBound>> {
         let ranges = self.ranges.borrow();
         let own =
             wanted.iter().map(|range| (*range, &ranges[*range as usize])).filter(|(_, (owner, _))| *owner == source);
         own.map(|(range, (_, start))| (range, start.clone())).collect()
     }
 
-    fn add_range(&self, source: usize, start: Option<Bound>) -> u32 {
+    fn add_range(&self, source: usize, start: Option<KeyBound>) -> u32 {
         let mut ranges = self.ranges.borrow_mut();
         ranges.push((source, start));
         ranges.len() as u32 - 1
@@ -199,7 +206,7 @@ impl<'a> TableReader<'a> {
             .unwrap_or_default();
         let conditions = self.layout.primary_key.iter().zip(&keys).flat_map(|(column, values)| {
             let values = (0..values.len()).map(|row| Datum::at(values, row));
-            Condition::covering(values, MOST_KEYS_LISTED).into_iter().map(|condition| (*column, condition))
+            Condition::covering(values, MAX_KEYS_LISTED).into_iter().map(|condition| (*column, condition))
         });
         let mut rows =
             Scan::plan(&self.layout, tree, self.layout.all_columns(), Filter(conditions.collect()))?.inserts();
@@ -224,11 +231,11 @@ impl<'a> TableReader<'a> {
             return Err(replaced());
         }
         for id in after.0 + 1..=last.0 {
-            let snapshot = folder.snapshots.existing(SnapshotId(id)).await?;
+            let snapshot = folder.snapshots.get_existing(SnapshotId(id)).await?;
             if snapshot.commit_kind == CommitKind::Overwrite || snapshot.schema_id > self.layout.schema.id {
                 return Err(replaced());
             } else if snapshot.commit_kind == CommitKind::Append {
-                let mut written = changes::written_by(&self.layout, &snapshot).await?;
+                let mut written = changes::written_changes(&self.layout, &snapshot).await?;
                 while let Some(batch) = written.try_next().await? {
                     on_rows(self.digest(batch.columns, batch.kinds, 0)?)?;
                 }
@@ -239,7 +246,7 @@ impl<'a> TableReader<'a> {
 
     /// The keys of these mismatches, as one array for each key column. The table must have a key.
     pub fn key_columns(&self, mismatches: &[Mismatch]) -> Result<Vec<ArrayRef>> {
-        let parser = self.keys.parser();
-        Ok(self.keys.convert_rows(mismatches.iter().map(|mismatch| parser.parse(&mismatch.key)))?)
+        let parser = self.key_converter.parser();
+        Ok(self.key_converter.convert_rows(mismatches.iter().map(|mismatch| parser.parse(&mismatch.key)))?)
     }
 }

@@ -10,14 +10,14 @@ use arrow::compute::filter;
 
 use super::Verifier;
 use super::compare::Comparison;
-use super::mismatch::{Fault, Mismatch};
+use super::mismatch::{Mismatch, MismatchKind};
 use super::reader::{DigestedRows, TableReader};
-use crate::changelog::{Absent, Change, ChangeBatch, RowKind};
+use crate::changelog::{Change, ChangeBatch, RowKind, UnchangedValue};
 use crate::connector::Sink;
 use crate::error::{Error, Result};
 use crate::pipeline::repair_table;
 use crate::registry::REGISTRY;
-use crate::table::compact::{Depth, Resources, compact_table};
+use crate::table::compact::{CompactionMode, RewriteResources, compact_table};
 use crate::table::{Layout, TableFolder, Version};
 use crate::units::MIB;
 
@@ -29,9 +29,9 @@ const COMPACTION_MEMORY: usize = 64 * MIB;
 /// A pipeline that is behind would replay its log on repaired rows that already include those changes. That is harmless
 /// only if the table has a key and no cascade changes it. In a polled table, repaired rows would be missing from the
 /// checksum that detects changes.
-pub fn is_possible(reader: &TableReader, comparison: &Comparison) -> bool {
-    let is_replay_safe = reader.layout.has_key() && !reader.sources.iter().any(|source| source.takes_cascades);
-    !comparison.is_cut_short
+pub fn can_repair_rows(reader: &TableReader, comparison: &Comparison) -> bool {
+    let is_replay_safe = reader.layout.has_key() && !reader.sources.iter().any(|source| source.is_cascade_target);
+    !comparison.is_truncated
         && !reader.sources.iter().any(|source| source.is_polled)
         && (is_replay_safe || !comparison.is_behind)
 }
@@ -59,7 +59,7 @@ pub async fn repair(reader: &TableReader<'_>, comparison: Comparison, verifier: 
             count += batch.rows() as u64;
             if batch.rows() > 0 { sink.apply(folder.id.clone(), Change::Rows(batch)).await } else { Ok(()) }
         };
-        if comparison.confirmed.iter().any(|mismatch| mismatch.fault == Fault::Extra) {
+        if comparison.confirmed.iter().any(|mismatch| mismatch.kind == MismatchKind::Extra) {
             reader.read_lake(&lake.tree, Some(&comparison.confirmed), async |rows| write(rows, true).await).await?;
         }
         reader.read_source(Some(&comparison.confirmed), async |rows| write(rows, false).await).await.map(drop)
@@ -71,7 +71,7 @@ pub async fn repair(reader: &TableReader<'_>, comparison: Comparison, verifier: 
         &table.env,
         &REGISTRY,
         work,
-        show_to_all_readers(table),
+        compact_for_visibility(table),
     )
     .await?;
     verifier.watch.invalidate().await;
@@ -79,12 +79,18 @@ pub async fn repair(reader: &TableReader<'_>, comparison: Comparison, verifier: 
 }
 
 /// Compacts the table if some of its readers see new rows only after a compaction.
-async fn show_to_all_readers(table: &TableFolder) -> Result<()> {
+async fn compact_for_visibility(table: &TableFolder) -> Result<()> {
     let layout =
         Layout::latest(table).await?.filter(|layout| layout.compacts_at_checkpoints() && !layout.options.write_only);
     let Some(layout) = layout else { return Ok(()) };
-    let depth = if layout.options.looks_up() { Depth::Due } else { Depth::Full };
-    compact_table(&layout, &mut Version::latest(table).await?, depth, &Resources::of(COMPACTION_MEMORY)).await
+    let depth = if layout.options.needs_lookup() { CompactionMode::Due } else { CompactionMode::Full };
+    compact_table(
+        &layout,
+        &mut Version::latest(table).await?,
+        depth,
+        &RewriteResources::for_memory_budget(COMPACTION_MEMORY),
+    )
+    .await
 }
 
 /// Returns the changes that repair these rows, and subtracts them from the counts in `pending`.
@@ -97,10 +103,10 @@ fn repairs_for(
     let kind_of = |row: usize| {
         let (mismatch, left) = pending.get_mut(rows.key(row)).filter(|(_, left)| *left > 0)?;
         let is_unchanged = !is_from_lake && mismatch.source.is_some_and(|(_, digest)| digest == rows.digest(row));
-        let kind = match mismatch.fault {
-            Fault::Extra if is_from_lake => RowKind::Delete,
-            Fault::Missing if is_unchanged => RowKind::Insert,
-            Fault::Different if is_unchanged => RowKind::Update,
+        let kind = match mismatch.kind {
+            MismatchKind::Extra if is_from_lake => RowKind::Delete,
+            MismatchKind::Missing if is_unchanged => RowKind::Insert,
+            MismatchKind::Different if is_unchanged => RowKind::Update,
             _ => return None,
         };
         *left -= 1;
@@ -112,7 +118,8 @@ fn repairs_for(
     let mut batch = ChangeBatch::new(columns, kinds.into_iter().flatten().collect());
     let kept = if is_from_lake { Vec::new() } else { reader.kept_columns(rows.range) };
     let updates = (0..batch.rows()).filter(|row| batch.kinds[*row] == RowKind::Update);
-    batch.absent =
-        updates.flat_map(|row| kept.iter().map(move |&column| Absent { row, column, old_key_row: row })).collect();
+    batch.unchanged_values = updates
+        .flat_map(|row| kept.iter().map(move |&column| UnchangedValue { row, column, old_key_row: row }))
+        .collect();
     Ok(batch)
 }

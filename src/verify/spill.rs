@@ -9,8 +9,8 @@ use twox_hash::XxHash64;
 
 use crate::error::{Error, Result};
 
-const ROWS_IN_A_PART: u64 = 1 << 16;
-const MOST_PARTS: u64 = 4096;
+const ROWS_PER_PARTITION: u64 = 1 << 16;
+const MAX_PARTITIONS: u64 = 4096;
 const BLOCK_BYTES: usize = 16 * 1024;
 
 /// Where a row was seen.
@@ -36,70 +36,74 @@ pub struct Observation<'a> {
 
 /// The observations of the keys that hash to one partition.
 #[derive(Clone, Default)]
-struct Part {
+struct Partition {
     /// Each block's offset and length.
-    written: Vec<(u64, u32)>,
+    written_blocks: Vec<(u64, u32)>,
     /// The block that has not been written to the file yet.
-    open: Vec<u8>,
+    open_block: Vec<u8>,
     /// The sum of the source's digests minus that of the lake's. Digests cover the keys, so zero means that both sides
     /// have the same rows.
-    balance: i128,
+    digest_balance: i128,
 }
 
 pub struct SpillFile {
-    parts: Vec<Part>,
+    partitions: Vec<Partition>,
     file: Option<File>,
 }
 
-fn failure(error: io::Error) -> Error {
+fn temp_file_error(error: io::Error) -> Error {
     Error::setup(format!("cannot use a temporary file: {error}"))
         .help("set TMPDIR to a folder with 60 bytes free for each row")
 }
 
 impl SpillFile {
     pub fn for_rows(rows: u64) -> Self {
-        Self { parts: vec![Part::default(); rows.div_ceil(ROWS_IN_A_PART).clamp(1, MOST_PARTS) as usize], file: None }
+        Self {
+            partitions: vec![Partition::default(); rows.div_ceil(ROWS_PER_PARTITION).clamp(1, MAX_PARTITIONS) as usize],
+            file: None,
+        }
     }
 
     pub fn add(&mut self, Observation { key, side, digest, range }: Observation) -> Result<()> {
-        let (hash, count) = (XxHash64::oneshot(0, key), self.parts.len() as u64);
-        let part = &mut self.parts[(hash % count) as usize];
-        part.balance += match side {
+        let (hash, count) = (XxHash64::oneshot(0, key), self.partitions.len() as u64);
+        let part = &mut self.partitions[(hash % count) as usize];
+        part.digest_balance += match side {
             Side::Source => i128::from(digest) + 1,
             Side::Lake => -i128::from(digest) - 1,
             Side::Written | Side::Deleted => 0,
         };
-        part.open.push(side as u8);
-        part.open.extend_from_slice(&digest.to_le_bytes());
-        part.open.extend_from_slice(&range.to_le_bytes());
-        part.open.extend_from_slice(&(key.len() as u32).to_le_bytes());
-        part.open.extend_from_slice(key);
-        if part.open.len() >= BLOCK_BYTES {
+        part.open_block.push(side as u8);
+        part.open_block.extend_from_slice(&digest.to_le_bytes());
+        part.open_block.extend_from_slice(&range.to_le_bytes());
+        part.open_block.extend_from_slice(&(key.len() as u32).to_le_bytes());
+        part.open_block.extend_from_slice(key);
+        if part.open_block.len() >= BLOCK_BYTES {
             let file = match &mut self.file {
                 Some(file) => file,
-                none => none.insert(tempfile::tempfile().map_err(failure)?),
+                none => none.insert(tempfile::tempfile().map_err(temp_file_error)?),
             };
-            part.written.push((file.seek(SeekFrom::End(0)).map_err(failure)?, part.open.len() as u32));
-            file.write_all(&part.open).map_err(failure)?;
-            part.open.clear();
+            part.written_blocks
+                .push((file.seek(SeekFrom::End(0)).map_err(temp_file_error)?, part.open_block.len() as u32));
+            file.write_all(&part.open_block).map_err(temp_file_error)?;
+            part.open_block.clear();
         }
         Ok(())
     }
 
     /// Calls `visit` with the observations of each key that may differ, until it returns false. Returns whether all
     /// keys were visited.
-    pub fn each_key(&mut self, mut visit: impl FnMut(&[Observation]) -> bool) -> Result<bool> {
+    pub fn visit_differing_keys(&mut self, mut visit: impl FnMut(&[Observation]) -> bool) -> Result<bool> {
         let mut bytes = Vec::new();
-        for part in self.parts.iter().filter(|part| part.balance != 0) {
+        for part in self.partitions.iter().filter(|part| part.digest_balance != 0) {
             bytes.clear();
             if let Some(file) = &mut self.file {
-                for (offset, length) in &part.written {
-                    file.seek(SeekFrom::Start(*offset)).map_err(failure)?;
-                    file.take((*length).into()).read_to_end(&mut bytes).map_err(failure)?;
+                for (offset, length) in &part.written_blocks {
+                    file.seek(SeekFrom::Start(*offset)).map_err(temp_file_error)?;
+                    file.take((*length).into()).read_to_end(&mut bytes).map_err(temp_file_error)?;
                 }
             }
-            bytes.extend_from_slice(&part.open);
-            let all = parse(&bytes).ok_or_else(|| failure(io::ErrorKind::UnexpectedEof.into()))?;
+            bytes.extend_from_slice(&part.open_block);
+            let all = parse(&bytes).ok_or_else(|| temp_file_error(io::ErrorKind::UnexpectedEof.into()))?;
             // The index keeps a key's observations in the order in which they came.
             let mut order = Vec::from_iter(
                 all.iter().enumerate().map(|(index, observation)| (XxHash64::oneshot(0, observation.key), index)),

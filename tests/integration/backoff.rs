@@ -23,7 +23,7 @@ fn a_stream_of_logged_statements_costs_few_copies_also_across_reconnects() {
         "CREATE TABLE busy (id INT PRIMARY KEY, n INT); CREATE TABLE calm LIKE busy; INSERT INTO busy VALUES (1, 0);
          GRANT TRIGGER ON {user}.* TO {user};"
     ));
-    let running = lake.follow(&database.url(), &[]);
+    let running = lake.start_sync(&database.url(), &[]);
     let mut statements = 0;
     let mut write_until_stale = || {
         wait_until("the table waits", || {
@@ -53,12 +53,13 @@ fn once_and_recopy_bring_a_stale_table_up_to_date() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute("CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 0)");
     let rewrite_until_stale = || {
-        let _load = database.load(|_| "ALTER TABLE t ALTER n TYPE INT USING n + 1; SELECT pg_sleep(0.2);".into());
+        let _load =
+            database.start_workload(|_| "ALTER TABLE t ALTER n TYPE INT USING n + 1; SELECT pg_sleep(0.2);".into());
         wait_until("the table waits", || state(&lake, 0) == "stale");
     };
-    let running = lake.follow(&database.url(), &[]);
+    let running = lake.start_sync(&database.url(), &[]);
     rewrite_until_stale();
-    lake.run(&["recopy", &lake.warehouse, "public.t"]).succeeded();
+    lake.run(&["recopy", &lake.warehouse, "public.t"]).assert_success();
     lake.wait_for("SELECT n FROM public.t", &database.execute("SELECT n FROM t"));
     rewrite_until_stale();
     running.stop();

@@ -1,12 +1,12 @@
 //! Foreign keys whose actions MySQL and MariaDB leave out of the log.
 
-use crate::support::{Database, Lake, Reader, assert_mirrors, assert_never_diverged, recopies, wait_until};
+use crate::support::{Database, Lake, Reader, assert_mirrors, assert_never_diverged, causes_recopy, wait_until};
 
 const BOTH: &str = "ON DELETE CASCADE ON UPDATE CASCADE";
 
 fn are_derived(database: Database) {
     let lake = Lake::new();
-    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
     recopies(&format!(
         "CREATE TABLE a (id INT PRIMARY KEY, n INT);
          CREATE TABLE b (a INT, k INT, note TEXT, PRIMARY KEY (a, k), FOREIGN KEY (a) REFERENCES a (id) {BOTH});
@@ -56,9 +56,9 @@ fn two_keys_that_compete_for_a_column_have_the_table_copied_again() {
          CREATE TABLE c (id INT PRIMARY KEY, a INT, FOREIGN KEY (a) REFERENCES b (a) ON DELETE SET NULL, FOREIGN KEY (a) REFERENCES a (id) {BOTH});
          INSERT INTO a VALUES (1), (2); INSERT INTO b SELECT id FROM a; INSERT INTO c SELECT id, id FROM a;"
     );
-    recopies(&lake, &database, &tables);
-    assert!(!recopies(&lake, &database, "DELETE FROM b WHERE a = 1;"));
-    assert!(recopies(&lake, &database, "DELETE FROM a;"));
+    causes_recopy(&lake, &database, &tables);
+    assert!(!causes_recopy(&lake, &database, "DELETE FROM b WHERE a = 1;"));
+    assert!(causes_recopy(&lake, &database, "DELETE FROM a;"));
 }
 
 #[test]
@@ -75,11 +75,15 @@ fn text_keys_match_under_their_collation() {
                  SET foreign_key_checks = 0; INSERT INTO c{n} (code) VALUES ('strasse'), ('Straße'), ('STRASSE  '), ('cafe'), ('CAFÉ'), ('cafe '), ('caf');"
             ));
         }
-        recopies(&lake, &database, "");
+        causes_recopy(&lake, &database, "");
         let logs_cascades = database.execute("SHOW VARIABLES LIKE 'innodb_native_foreign_keys'").ends_with("OFF");
         for (n, collation) in collations.iter().enumerate() {
             let sql = format!("DELETE FROM p{n} WHERE code = 'strasse'; UPDATE p{n} SET code = 'Cafe';");
-            assert_eq!(recopies(&lake, &database, &sql), collation.contains("_as_") && !logs_cascades, "{collation}");
+            assert_eq!(
+                causes_recopy(&lake, &database, &sql),
+                collation.contains("_as_") && !logs_cascades,
+                "{collation}"
+            );
         }
     }
 }
@@ -107,14 +111,14 @@ fn a_copy_ends_although_cascades_never_do() {
          SET cte_max_recursion_depth = 9000; INSERT INTO a WITH RECURSIVE s (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM s WHERE i < 2999) TABLE s;
          INSERT INTO b SELECT id, id * 7 % 3000 FROM a; INSERT INTO c SELECT id, id * 11 % 3000 FROM a; INSERT INTO d SELECT id, id * 13 % 3000, 'd' FROM a;"
     ));
-    let load = database.load(|round| {
+    let load = database.start_workload(|round| {
         let (id, fresh) = (round * 17 % 3000, 3000 + round);
         format!(
             "DELETE FROM a WHERE id = {id}; INSERT INTO a VALUES ({id}); INSERT INTO b VALUES ({fresh}, {id});
              INSERT INTO c VALUES ({fresh}, {fresh}); UPDATE d SET a = {id} WHERE id = {round} % 3000; DO SLEEP(0.01);"
         )
     });
-    let running = lake.follow(&database.url(), &["--copy-rate", "2000"]);
+    let running = lake.start_sync(&database.url(), &["--copy-rate", "2000"]);
     wait_until("all copies end", || {
         lake.status()["tables"]
             .as_array()
@@ -124,7 +128,7 @@ fn a_copy_ends_although_cascades_never_do() {
     let log = running.stop();
     assert_never_diverged(&log);
     assert_eq!((log.recopies_of("b"), log.recopies_of("d")), (0, 0), "{log}");
-    assert!(!recopies(&lake, &database, ""));
+    assert!(!causes_recopy(&lake, &database, ""));
 }
 
 #[test]
@@ -134,7 +138,7 @@ fn a_copy_that_meets_both_cascades_and_partial_rows_starts_over() {
         "CREATE TABLE a (id INT PRIMARY KEY); CREATE TABLE b (id INT PRIMARY KEY, a INT, n INT, FOREIGN KEY (a) REFERENCES a (id) {BOTH});
          INSERT INTO a VALUES (1), (2), (3); INSERT INTO b SELECT seq, 1 + seq % 3, 0 FROM seq_1_to_9000;"
     ));
-    let running = lake.follow(&database.url(), &["--copy-rate", "10"]);
+    let running = lake.start_sync(&database.url(), &["--copy-rate", "10"]);
     wait_until("the copy starts", || running.log().copies_of("b") > 0);
     // The copy must start over whichever comes first, the cascade or the partial row.
     for sql in [
@@ -146,7 +150,7 @@ fn a_copy_that_meets_both_cascades_and_partial_rows_starts_over() {
         wait_until("the copy starts over", || running.log().needed_recopies_of("b") > before);
     }
     running.stop();
-    recopies(&lake, &database, "");
+    causes_recopy(&lake, &database, "");
 }
 
 #[test]

@@ -1,12 +1,12 @@
 //! The cases in `tests/cases`: `before.sql` is copied, `after.sql` comes through the log, and the lake must end equal.
 
 use crate::support::ViewReader::{DeltaLake, DuckDelta, DuckIceberg, PyIceberg};
-use crate::support::{Database, Engine, Lake, Reader, assert_mirrors, project, readers, wait_until};
+use crate::support::{Database, Engine, Lake, Reader, as_readers, assert_mirrors, project_path, wait_until};
 
 fn run(database: Database, case: &str, flags: &[&str], readers: &[Reader]) {
     let engine = if database.is_postgres() { "postgres" } else { "mysql" };
     let script = |name| {
-        let sql = std::fs::read_to_string(project(&format!("tests/cases/{engine}/{case}/{name}.sql"))).unwrap();
+        let sql = std::fs::read_to_string(project_path(&format!("tests/cases/{engine}/{case}/{name}.sql"))).unwrap();
         match database.server.engine {
             Engine::MariaDb => sql
                 .replace("cte_max_recursion_depth", "max_recursive_iterations")
@@ -18,7 +18,7 @@ fn run(database: Database, case: &str, flags: &[&str], readers: &[Reader]) {
     let (stopped, running) = (Lake::new(), Lake::new());
     database.execute(&script("before"));
     stopped.sync(&database.url(), flags);
-    let following = running.follow(&database.url(), flags);
+    let following = running.start_sync(&database.url(), flags);
     wait_until("the copy ends", || {
         running.status()["tables"]
             .as_array()
@@ -27,7 +27,7 @@ fn run(database: Database, case: &str, flags: &[&str], readers: &[Reader]) {
     database.execute(&script("after"));
     stopped.sync(&database.url(), flags);
     assert_mirrors(&stopped, &database, readers);
-    stopped.verify(&database.url(), &[]).succeeded();
+    stopped.verify(&database.url(), &[]).assert_success();
 
     following.stop();
     running.sync(&database.url(), flags);
@@ -38,8 +38,8 @@ fn run(database: Database, case: &str, flags: &[&str], readers: &[Reader]) {
 #[ignore = "slow tier: scripts/test --slow"]
 fn every_case_through_the_views() {
     for (engine, database) in [("postgres", Database::postgres as fn() -> _), ("mysql", Database::mysql_with_gtids)] {
-        for case in project("tests/cases").join(engine).read_dir().unwrap() {
-            let (case, all) = (case.unwrap().file_name(), readers(&[DuckIceberg, DuckDelta, PyIceberg, DeltaLake]));
+        for case in project_path("tests/cases").join(engine).read_dir().unwrap() {
+            let (case, all) = (case.unwrap().file_name(), as_readers(&[DuckIceberg, DuckDelta, PyIceberg, DeltaLake]));
             run(database(), case.to_str().unwrap(), &["--views=iceberg,delta"], &all);
         }
     }
@@ -58,7 +58,7 @@ macro_rules! cases {
 
             #[test]
             fn every_folder_is_listed() {
-                let folders = super::project("tests/cases").join($folder).read_dir().unwrap();
+                let folders = super::project_path("tests/cases").join($folder).read_dir().unwrap();
                 assert_eq!(folders.count(), [$(stringify!($case)),*].len());
             }
         }

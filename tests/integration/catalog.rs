@@ -50,7 +50,7 @@ fn it_answers_reads_with_the_token_and_refuses_the_rest() {
         assert_eq!((code, body["error"]["type"].as_str()), (status, kind), "{path}");
     }
     let taken = url.trim_start_matches("http://");
-    lake.run(&["serve", &lake.warehouse, "--listen", taken]).failed(1, "cannot listen", "--listen");
+    lake.run(&["serve", &lake.warehouse, "--listen", taken]).assert_failure(1, "cannot listen", "--listen");
     server.stop();
 }
 
@@ -58,7 +58,7 @@ fn it_answers_reads_with_the_token_and_refuses_the_rest() {
 fn a_pipeline_serves_its_newest_checkpoint() {
     let lake = Lake::new();
     lake.append("in.jsonl", [json!({"id": 1})]);
-    let pipeline = lake.follow("in.jsonl", &["--views=iceberg", "--listen=0"]);
+    let pipeline = lake.start_sync("in.jsonl", &["--views=iceberg", "--listen=0"]);
     let url = format!("{}/v1/namespaces/default/tables/in", catalog_url(&pipeline));
     for rows in ["1", "2"] {
         wait_until("the catalog shows the rows", || {

@@ -31,7 +31,7 @@ fn changes(lake: &Lake, flags: &[&str]) -> String {
         let id = event["after"]["id"].as_i64().or(event["before"]["id"].as_i64()).unwrap();
         format!("{}{id}{values}", event["op"].as_str().unwrap())
     };
-    Vec::from_iter(try_changes(lake, flags).succeeded().stdout.lines().map(|line| brief(line.parse().unwrap())))
+    Vec::from_iter(try_changes(lake, flags).assert_success().stdout.lines().map(|line| brief(line.parse().unwrap())))
         .join(" ")
 }
 
@@ -45,7 +45,7 @@ fn each_changelog_producer_gives_the_changes_that_it_records() {
     ] {
         let (lake, row) = (Lake::new(), |value: &str| json!({"id": 1, "value": value}));
         upsert(&lake, &[(1, "a"), (2, "a")], &[&format!("--set=changelog-producer={producer}")]);
-        lake.table("tag first");
+        lake.table_command("tag first");
         lake.append(
             "in.jsonl",
             [event("u", row("a"), row("b")), event("u", row("b"), row("c")), event("d", json!({"id": 2}), Value::Null)],
@@ -59,7 +59,9 @@ fn each_changelog_producer_gives_the_changes_that_it_records() {
         upsert(&lake, &[], &[]);
         match after_truncate {
             Some(expected) => assert_eq!(changes(&lake, &["--consumer", "me"]), expected),
-            None => try_changes(&lake, &["--consumer", "me"]).failed(1, "no changelog-producer recorded", "--full"),
+            None => {
+                try_changes(&lake, &["--consumer", "me"]).assert_failure(1, "no changelog-producer recorded", "--full")
+            }
         }
     }
 }
@@ -71,15 +73,15 @@ fn a_consumer_resumes_and_holds_expiry_back() {
     assert_eq!(changes(&lake, &["--consumer", "me"]), "c1a");
     upsert(&lake, &[(2, "b")], &[]);
     upsert(&lake, &[(3, "c")], &[]);
-    assert!(lake.try_table("expire --keep 1").succeeded().stderr.contains("the consumer `me` holds"));
+    assert!(lake.try_table_command("expire --keep 1").assert_success().stderr.contains("the consumer `me` holds"));
     assert_eq!(lake.sql("SELECT next_snapshot_id FROM shop.t$consumers WHERE consumer_id = 'me'"), "2");
     assert_eq!([0, 1].map(|_| changes(&lake, &["--consumer", "me"])), ["c2b c3c", ""]);
 
     upsert(&lake, &[(1, "d")], &[]);
     upsert(&lake, &[(4, "e")], &[]);
-    try_changes(&lake, &["--consumer", "me", "--forget"]).succeeded();
-    lake.table("expire --keep 1");
-    try_changes(&lake, &["--from", "3"]).failed(1, "snapshot 4 of shop.t has expired", "--full");
+    try_changes(&lake, &["--consumer", "me", "--forget"]).assert_success();
+    lake.table_command("expire --keep 1");
+    try_changes(&lake, &["--from", "3"]).assert_failure(1, "snapshot 4 of shop.t has expired", "--full");
     assert_eq!(changes(&lake, &[]), "c1d c2b c3c c4e");
 }
 
@@ -123,7 +125,8 @@ fn followed_changes_feed_another_pipeline_exactly() {
          INSERT INTO t SELECT n, 'r' || n % 3, n + 0.01, '2020-01-01Z', ARRAY[n] FROM generate_series(1, 50) n;
          CREATE TABLE log (line text); ALTER TABLE log REPLICA IDENTITY FULL; INSERT INTO log VALUES ('a'), ('a'), ('b')",
     );
-    let writer = first.follow(&database.url(), &["--set=public.t:partition=region", "--set=changelog-producer=lookup"]);
+    let writer =
+        first.start_sync(&database.url(), &["--set=public.t:partition=region", "--set=changelog-producer=lookup"]);
     first.wait_for("SELECT count(*) FROM public.t, public.log", "150");
     let mut pipes = ["t", "log"].map(|table| {
         let mut reader = first
@@ -148,16 +151,16 @@ fn followed_changes_feed_another_pipeline_exactly() {
         second.wait_for(query, &first.sql(query));
     }
     assert_eq!(
-        (second.types("public.t"), second.sql("SELECT count(*) FROM public.log")),
-        (first.types("public.t"), "3".into())
+        (second.column_types("public.t"), second.sql("SELECT count(*) FROM public.log")),
+        (first.column_types("public.t"), "3".into())
     );
-    second.try_table("rescale public.t 2").failed(1, "reads a pipe", "stop it first");
+    second.try_table_command("rescale public.t 2").assert_failure(1, "reads a pipe", "stop it first");
 
     for (reader, sync) in &mut pipes {
         reader.kill().unwrap();
         reader.wait().unwrap();
         wait_until("the pipe's end is noticed", || sync.try_wait().unwrap().is_some());
     }
-    second.table("rescale public.t 2");
+    second.table_command("rescale public.t 2");
     writer.stop();
 }

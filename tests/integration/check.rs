@@ -5,7 +5,7 @@ use std::net::TcpListener;
 
 use bson::doc;
 
-use crate::support::{Database, Kafka, Lake, MongoDatabase, Piped, Pulsar};
+use crate::support::{Database, Kafka, Lake, MongoDatabase, PipelineFixture, Pulsar};
 
 /// For each text in `findings`, returns the first SQL statement of the remedy for the finding that contains the text.
 fn statements(report: &str, findings: &[&str]) -> String {
@@ -24,7 +24,7 @@ fn postgres_gets_all_its_remedies_at_once() {
     let (database, lake) = (Database::postgres(), Lake::new());
     let user = &database.name;
     database.execute("CREATE TABLE bare (n INT); CREATE UNLOGGED TABLE quick (id INT PRIMARY KEY, born DATE);");
-    database.as_administrator(&format!(
+    database.execute_as_admin(&format!(
         r#"CREATE TABLE "Their ""Own""" (id INT PRIMARY KEY); ALTER ROLE {user} NOREPLICATION; REVOKE CREATE ON DATABASE {user} FROM {user};
            CREATE TABLE rationed (id INT PRIMARY KEY); ALTER TABLE rationed OWNER TO {user}, ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;"#
     ));
@@ -41,9 +41,9 @@ fn postgres_gets_all_its_remedies_at_once() {
             "no replica identity",
         ],
     );
-    database.as_administrator(&statements(&first.stdout, &findings));
-    first.failed(1, "5 problems", "remedies");
-    let second = check().succeeded().stdout;
+    database.execute_as_admin(&statements(&first.stdout, &findings));
+    first.assert_failure(1, "5 problems", "remedies");
+    let second = check().assert_success().stdout;
     for part in ["bare has no key", "max_slot_wal_keep_size", "every value is kept", "conditional writes", "\nready\n"]
     {
         assert!(second.contains(part), "{part} in {second}");
@@ -55,20 +55,20 @@ fn postgres_gets_all_its_remedies_at_once() {
 #[test]
 fn mysql_gets_grants_for_its_own_account() {
     for database in [Database::mysql(), Database::mariadb()] {
-        let fixture = Piped::new(
+        let fixture = PipelineFixture::new(
             database,
             "CREATE TABLE bare (n INT); CREATE TABLE t (id INT PRIMARY KEY, flag TINYINT(1), at TIME(6));",
         );
         let (database, check) = (&fixture.database, || fixture.lake.run(&["check", "p.yaml"]));
-        fixture.define("");
+        fixture.write_pipeline("");
         database.execute(&format!("REVOKE REPLICATION SLAVE, REPLICATION CLIENT ON *.* FROM {}", database.name));
         let first = check();
         database.execute(&statements(&first.stdout, &["Access denied", "bare has no key"]));
-        first.failed(1, "1 problem", "remedies");
-        let second = check().succeeded().stdout;
+        first.assert_failure(1, "1 problem", "remedies");
+        let second = check().assert_success().stdout;
         assert!(second.contains("every value is kept exactly"), "{second}");
         assert!(!second.contains("has no key"), "{second}");
-        fixture.define("transform:\n  - source-table: DB.t\n    projection: id, flog");
+        fixture.write_pipeline("transform:\n  - source-table: DB.t\n    projection: id, flog");
         assert!(check().stdout.contains("did you mean `flag`"));
     }
 }
@@ -78,13 +78,15 @@ fn collections_and_topics_are_checked_too() {
     let (mongo, lake) = (MongoDatabase::shared(), Lake::new());
     mongo.insert("items", [doc! {"_id": 1}]);
     let check = |source: &str| lake.run(&["check", source]);
-    assert!(check(&mongo.url()).succeeded().stdout.contains("collMod: \"items\""));
+    assert!(check(&mongo.url()).assert_success().stdout.contains("collMod: \"items\""));
     mongo.run(doc! {"collMod": "items", "changeStreamPreAndPostImages": {"enabled": true}});
-    assert!(check(&mongo.url()).succeeded().stdout.contains("each collection keeps post-images"));
+    assert!(check(&mongo.url()).assert_success().stdout.contains("each collection keeps post-images"));
 
-    assert!(check(&Kafka::shared().url("first")).succeeded().stdout.contains("first keeps its messages for 7days"));
+    assert!(
+        check(&Kafka::shared().url("first")).assert_success().stdout.contains("first keeps its messages for 7days")
+    );
     Pulsar::shared().create("checked", 2);
-    assert!(check(&Pulsar::shared().url("checked")).succeeded().stdout.contains("checked exists"));
+    assert!(check(&Pulsar::shared().url("checked")).assert_success().stdout.contains("checked exists"));
     for source in [Kafka::shared().url("absent"), Pulsar::shared().url("absent")] {
         let outcome = check(&source);
         assert!(outcome.code == Some(1) && outcome.stdout.contains("there is no topic absent"), "{}", outcome.stdout);
@@ -121,5 +123,5 @@ fn a_store_that_ignores_conditional_writes_is_refused() {
     lake.write("in.jsonl", "{\"n\": 1}\n");
     let checked = lake.run(&["check", "in.jsonl", &lake.warehouse]);
     assert!(checked.code == Some(1) && checked.stdout.contains("ignores conditional writes"), "{}", checked.stdout);
-    lake.try_sync("in.jsonl", &[]).failed(1, "ignores conditional writes", "If-None-Match");
+    lake.try_sync("in.jsonl", &[]).assert_failure(1, "ignores conditional writes", "If-None-Match");
 }

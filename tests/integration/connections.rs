@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::support::{Database, Lake, Server, recopies, wait_until};
+use crate::support::{Database, Lake, Server, causes_recopy, wait_until};
 
 fn follows_a_failover(start: impl Fn(&str) -> std::sync::Arc<Server>, replicate: &str) {
     let (primary, replica) = (Database::new(start("--server-id=1")), start("--server-id=2"));
@@ -10,13 +10,13 @@ fn follows_a_failover(start: impl Fn(&str) -> std::sync::Arc<Server>, replicate:
     replica.execute(&replicate.replace("#", &primary.server.port.to_string()));
     // Make the replica's binlog file names and offsets differ from the primary's.
     replica.execute("FLUSH LOCAL BINARY LOGS; FLUSH LOCAL BINARY LOGS;");
-    recopies(&lake, &primary, "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
-    assert!(!recopies(&lake, &primary, "INSERT INTO t VALUES (2);"));
+    causes_recopy(&lake, &primary, "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
+    assert!(!causes_recopy(&lake, &primary, "INSERT INTO t VALUES (2);"));
     primary.execute("INSERT INTO t VALUES (3); CREATE DATABASE arrived;");
     wait_until("the replica has caught up", || replica.execute("SHOW DATABASES LIKE 'arrived'").contains("arrived"));
     drop(primary);
     let promoted = Database { server: replica, name };
-    assert!(!recopies(&lake, &promoted, "STOP REPLICA; INSERT INTO t VALUES (4); DELETE FROM t WHERE id = 1;"));
+    assert!(!causes_recopy(&lake, &promoted, "STOP REPLICA; INSERT INTO t VALUES (4); DELETE FROM t WHERE id = 1;"));
     assert_eq!(lake.status()["changes"], 4);
 }
 
@@ -42,7 +42,7 @@ fn a_client_certificate_is_presented() {
         let (lake, file) = (Lake::new(), |name| database.server.file(name).display().to_string());
         let url = match database.is_postgres() {
             true => {
-                database.as_administrator(&format!("GRANT certified TO {}", database.name));
+                database.execute_as_admin(&format!("GRANT certified TO {}", database.name));
                 format!("{}?sslcert={}&sslkey={}", database.url(), file("client.crt"), file("client.key"))
             }
             false => {
@@ -50,7 +50,7 @@ fn a_client_certificate_is_presented() {
                 format!("{}?ssl-cert={}&ssl-key={}", database.url(), file("client.crt"), file("client.key"))
             }
         };
-        lake.try_sync(&database.url(), &[]).failed(1, "says", "");
+        lake.try_sync(&database.url(), &[]).assert_failure(1, "says", "");
         lake.sync(&url, &[]);
     }
 }
@@ -79,7 +79,7 @@ fn the_copy_keeps_to_its_limits_while_the_log_is_consumed() {
         ));
     }
     let (began, running) =
-        (Instant::now(), lake.follow(&database.url(), &["--copy-rate", "500", "--copy-connections", "2"]));
+        (Instant::now(), lake.start_sync(&database.url(), &["--copy-rate", "500", "--copy-connections", "2"]));
     let copied = || {
         Vec::from_iter(
             lake.status()["tables"]

@@ -3,7 +3,7 @@
 
 use std::process::{Child, Stdio};
 
-use crate::support::{Database, Kafka, Lake, Reader, Running, assert_mirrors, java_producer};
+use crate::support::{Database, Kafka, Lake, Reader, RunningInlet, assert_mirrors, java_producer};
 
 /// A source type, its lake type, and two values.
 type Sample<'a> = (&'a str, &'a str, [&'a str; 2]);
@@ -64,7 +64,7 @@ const MYSQL: &[Sample] = &[
 ];
 
 /// Starts Debezium, which ends when its input is closed, and a pipeline that reads its topics.
-fn capture(database: &Database, own_settings: &str, lake: &Lake) -> (Child, Running) {
+fn capture(database: &Database, own_settings: &str, lake: &Lake) -> (Child, RunningInlet) {
     let (kafka, name) = (Kafka::shared(), &database.name);
     let settings = format!(
         "name={name} topic.prefix=debezium-{name} database.hostname=127.0.0.1 database.port={} heartbeat.interval.ms=500 \
@@ -81,7 +81,7 @@ fn capture(database: &Database, own_settings: &str, lake: &Lake) -> (Child, Runn
         .spawn()
         .unwrap();
     let running =
-        lake.follow(&kafka.url(&format!("*debezium-{name}*?scan.topic-partition-discovery.interval=200ms")), &[]);
+        lake.start_sync(&kafka.url(&format!("*debezium-{name}*?scan.topic-partition-discovery.interval=200ms")), &[]);
     (debezium, running)
 }
 
@@ -123,7 +123,7 @@ fn replays(database: &Database, samples: &[Sample], own_settings: &str, large_te
     running.stop();
     assert!(debezium.wait().unwrap().success());
     let types = String::from_iter(samples.iter().enumerate().map(|(nth, (_, lake, _))| format!(", c{nth} {lake}")));
-    assert_eq!(lake.types(&database.lake_table("samples")), format!("id INT{types}"));
+    assert_eq!(lake.column_types(&database.lake_table("samples")), format!("id INT{types}"));
     assert_mirrors(&lake, database, &[Reader::Inlet, Reader::Java]);
 }
 
@@ -131,7 +131,7 @@ fn replays(database: &Database, samples: &[Sample], own_settings: &str, large_te
 fn postgres_source() -> (Database, String) {
     let database = Database::postgres();
     // Debezium can parse dates and bytes only in these output formats.
-    database.as_administrator(&format!(
+    database.execute_as_admin(&format!(
         "ALTER DATABASE {0} SET datestyle = ISO; ALTER DATABASE {0} SET bytea_output = hex",
         database.name
     ));

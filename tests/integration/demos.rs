@@ -4,13 +4,13 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Outcome, output_of, project, tool};
+use crate::support::{Outcome, output_of, project_path, tool_path};
 
 /// The row counts after 20 rounds of traffic, starting from 200 customers and 2,000 orders. One order is cancelled.
 const SHOP: [(&str, u32); 3] = [("customers", 202), ("orders", 2019), ("products", 20)];
 
 fn compose_services(flags: &[&str]) -> Value {
-    let mut compose = Command::new(tool("compose/bin/docker-compose"));
+    let mut compose = Command::new(tool_path("compose/bin/docker-compose"));
     compose.env_remove("COMPOSE_PROFILES").args(["--file", "docker-compose.yml"]).args(flags);
     let config: Value = serde_json::from_str(&output_of(compose.args(["config", "--format", "json"]), "")).unwrap();
     config["services"].clone()
@@ -41,7 +41,7 @@ fn each_compose_profile_has_its_own_services() {
             assert!(service["image"].as_str().is_none_or(is_pinned), "{service}");
             assert!(items(&service["ports"]).iter().all(|port| port["host_ip"] == "127.0.0.1"), "{service}");
             for volume in items(&service["volumes"]) {
-                assert!(project(volume["source"].as_str().unwrap()).exists(), "{volume}");
+                assert!(project_path(volume["source"].as_str().unwrap()).exists(), "{volume}");
             }
         }
         let inlet = &services[format!("{profile}-inlet")];
@@ -50,7 +50,7 @@ fn each_compose_profile_has_its_own_services() {
         }
 
         assert_eq!(inlet["command"][0], format!("/pipelines/{pipeline}.yaml"));
-        let file = std::fs::read_to_string(project(&format!("pipelines/{pipeline}.yaml"))).unwrap();
+        let file = std::fs::read_to_string(project_path(&format!("pipelines/{pipeline}.yaml"))).unwrap();
         assert!(inlet["environment"]["INLET_TOKEN"].is_string(), "{inlet}");
         let is_for_the_file = |name: &&String| !name.starts_with("AWS_") && *name != "INLET_TOKEN";
         for variable in inlet["environment"].as_object().unwrap().keys().filter(is_for_the_file) {
@@ -62,10 +62,10 @@ fn each_compose_profile_has_its_own_services() {
 /// The script compares every value in the lake with what it reads back from the server, before and after the traffic.
 #[track_caller]
 fn assert_demo_ends_equal(name: &str, database: &str, tables: &[(&str, u32)]) {
-    let mut demo = Command::new(project("scripts/demo"));
+    let mut demo = Command::new(project_path("scripts/demo"));
     demo.args([name, "--rounds", "20"]).env("INLET", env!("CARGO_BIN_EXE_inlet"));
     let lines = tables.iter().map(|(table, rows)| format!("{database}.{table}: {rows} rows, equal to the source\n"));
-    assert_eq!(Outcome::of(&mut demo, "").succeeded().stdout, String::from_iter(lines));
+    assert_eq!(Outcome::from_command(&mut demo, "").assert_success().stdout, String::from_iter(lines));
 }
 
 #[test]

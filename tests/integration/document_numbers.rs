@@ -14,7 +14,7 @@ fn decimals_widen_as_numbers_and_keep_their_spelling_as_text() {
     database.insert("t", [doc! {"_id": 3, "price": exact("1199.995")}]);
     lake.sync(&database.url(), &[]);
     assert_eq!(lake.sql(&format!("SELECT max(price), sum(price) FROM {table}")), "1199.995,2206.895");
-    lake.verify(&database.url(), &[]).succeeded();
+    lake.verify(&database.url(), &[]).assert_success();
 
     database.insert("t", [doc! {"_id": 4, "price": exact("NaN"), "n": i64::MAX}]);
     lake.sync(&database.url(), &[]);
@@ -22,5 +22,5 @@ fn decimals_widen_as_numbers_and_keep_their_spelling_as_text() {
         lake.sql(&format!("SELECT price, n FROM {table} ORDER BY _id")),
         "999.90,5 7,0.5 1199.995, NaN,9223372036854775807"
     );
-    lake.verify(&database.url(), &[]).succeeded();
+    lake.verify(&database.url(), &[]).assert_success();
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::changes::{event, upsert};
 use crate::support::{
-    Database, Lake, Piped, Reader, ViewReader, assert_mirrors, assert_no_secrets, find_secrets, readers,
+    Database, Lake, PipelineFixture, Reader, ViewReader, as_readers, assert_mirrors, assert_no_secrets, find_secrets,
 };
 
 /// These two values sort last and first, so that they appear in the files' min/max statistics.
@@ -15,7 +15,7 @@ const PERSON: &str = "aa-person";
 #[track_caller]
 fn erase(lake: &Lake) -> String {
     let commands = ["compact", "expire --keep 1", "clean --older-than 0s"];
-    commands.map(|command| lake.try_table(command).succeeded().stderr).concat()
+    commands.map(|command| lake.try_table_command(command).assert_success().stderr).concat()
 }
 
 /// A table's name, its key, and its options.
@@ -51,10 +51,10 @@ fn every_kind_of_table(views: &str, view_readers: &[ViewReader]) {
     };
     after("");
     // The recopy makes inlet tag each table. The next checkpoint gives the views both inserted and updated rows.
-    lake.run(&["recopy", &lake.warehouse, "*"]).succeeded();
+    lake.run(&["recopy", &lake.warehouse, "*"]).assert_success();
     after("");
     after("UPDATE # SET n = 1 WHERE id < 3; INSERT INTO # (id, name) VALUES (4, 'd');");
-    lake.table("compact");
+    lake.table_command("compact");
 
     // The tables are now fully compacted, so the dropped column is the only reason to compact them again.
     after("ALTER TABLE # DROP ssn;");
@@ -67,8 +67,8 @@ fn every_kind_of_table(views: &str, view_readers: &[ViewReader]) {
     assert!(KINDS.iter().all(|(table, ..)| holds(PERSON, table)));
     erase(&lake);
     assert_no_secrets(&lake.warehouse, &[PERSON]);
-    assert_mirrors(&lake, &database, &[&readers(view_readers)[..], &[Reader::Inlet, Reader::Java]].concat());
-    lake.table("fsck");
+    assert_mirrors(&lake, &database, &[&as_readers(view_readers)[..], &[Reader::Inlet, Reader::Java]].concat());
+    lake.table_command("fsck");
 }
 
 #[test]
@@ -86,14 +86,14 @@ fn the_old_values_of_a_column_that_gets_a_mask_go_too() {
     let tables = format!(
         "CREATE TABLE t (id INT PRIMARY KEY, ssn TEXT, note TEXT); INSERT INTO t VALUES (1, '{DROPPED}', '{PERSON}');"
     );
-    let mut fixture = Piped::new(Database::postgres(), &tables);
+    let mut fixture = PipelineFixture::new(Database::postgres(), &tables);
     fixture.lake.environment.push(("INLET_HASH_KEY", "a key that is long enough for a test".into()));
     let sink = "sink: {type: paimon, catalog.properties.warehouse: lake, views: 'iceberg,delta'}";
-    fixture.define(sink).after("");
-    fixture.define(&format!(
+    fixture.write_pipeline(sink).execute_and_run("");
+    fixture.write_pipeline(&format!(
         "{sink}\ntransform: [{{source-table: DB.t, projection: 'id, HASH(ssn) AS ssn'}}]\npipeline: {{on-edit: recopy}}"
     ));
-    fixture.after("");
+    fixture.execute_and_run("");
     erase(&fixture.lake);
     assert_no_secrets(&fixture.lake.warehouse, &[DROPPED, PERSON]);
     assert_eq!(fixture.lake.sql("SELECT count(ssn) FROM public.t"), "1");
@@ -111,7 +111,7 @@ fn it_works_beside_a_running_pipeline_and_for_tables_that_were_dropped_or_have_l
     lake.sync(&database.url(), &[views]);
     database.execute("DELETE FROM left_out WHERE id = 1; DROP TABLE gone;");
     lake.sync(&database.url(), &[views]);
-    let pipeline = lake.follow(&database.url(), &[views, "--exclude=left_out"]);
+    let pipeline = lake.start_sync(&database.url(), &[views, "--exclude=left_out"]);
     database.execute("DELETE FROM t WHERE id = 1;");
     lake.wait_for("SELECT id FROM public.t", "2");
     erase(&lake);
@@ -125,8 +125,8 @@ fn it_works_beside_a_running_pipeline_and_for_tables_that_were_dropped_or_have_l
 fn the_commands_name_the_tags_and_consumers_that_still_hold_a_row() {
     let lake = Lake::new();
     upsert(&lake, &[(1, PERSON), (2, "b")], &[]);
-    lake.table("tag shop.t audit");
-    let read_changes = || lake.run(&["changes", &lake.warehouse, "shop.t", "--consumer=billing"]).succeeded();
+    lake.table_command("tag shop.t audit");
+    let read_changes = || lake.run(&["changes", &lake.warehouse, "shop.t", "--consumer=billing"]).assert_success();
     read_changes();
     lake.append("in.jsonl", [event("d", json!({"id": 1}), Value::Null)]);
     upsert(&lake, &[], &[]);
@@ -136,7 +136,7 @@ fn the_commands_name_the_tags_and_consumers_that_still_hold_a_row() {
     read_changes();
     let log = erase(&lake);
     assert!(log.contains("`audit`") && !find_secrets(&lake.warehouse, &[PERSON]).is_empty(), "{log}");
-    lake.table("tag shop.t audit --delete");
+    lake.table_command("tag shop.t audit --delete");
     assert_no_secrets(&lake.warehouse, &[PERSON]);
 
     lake.write("lake/shop.db/t/part-00000.parquet", PERSON);
@@ -151,7 +151,7 @@ fn expiry_without_a_compaction_leaves_the_tag_of_replaced_rows() {
         lake.sync(&database.url(), &[]);
     }
     for command in ["expire --keep 1", "compact", "expire"] {
-        lake.table(command);
+        lake.table_command(command);
     }
     assert_eq!(lake.sql("SELECT * FROM public.t VERSION AS OF 'inlet-replaced-1'"), "1");
 }
@@ -161,9 +161,9 @@ fn clean_removes_a_staged_copy_that_a_killed_process_has_left() {
     let lake = Lake::new();
     upsert(&lake, &[(1, "a")], &[]);
     lake.write("lake/_inlet/in/staged copies.db/0123/bucket-0/data-x-0.parquet", PERSON);
-    lake.table("clean");
-    lake.table("clean --older-than 0s --dry-run");
+    lake.table_command("clean");
+    lake.table_command("clean --older-than 0s --dry-run");
     assert_eq!(find_secrets(&lake.warehouse, &[PERSON]).len(), 1);
-    lake.table("clean --older-than 0s");
+    lake.table_command("clean --older-than 0s");
     assert_no_secrets(&lake.warehouse, &[PERSON]);
 }

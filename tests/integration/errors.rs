@@ -33,14 +33,18 @@ fn a_wrong_url_or_password_changes_nothing() {
         assert!(!before.values().any(|bytes| String::from_utf8_lossy(bytes).contains(PASSWORD)));
 
         let denied = if database.is_postgres() { "password authentication failed" } else { "Access denied" };
-        lake.try_sync(&url.replace(PASSWORD, &format!("{PASSWORD}/x")), &[]).failed(1, denied, "password");
-        lake.try_sync(&url.replace(&format!(":{PASSWORD}"), ""), &[]).failed(1, "password", "password");
-        lake.try_sync(&url.replace(&port, &format!(":{}/", free_port())), &[]).failed(1, "cannot connect", "the port");
-        lake.try_sync(&format!("{url}x"), &[]).failed(1, &format!("{}x", database.name), "database");
-        lake.try_sync(&url.replace(&port, ":port/"), &[]).failed(2, "invalid port", "user:password@host");
-        lake.try_sync(&format!("x{url}"), &[]).failed(2, "sources are not supported", "mysql://");
-        lake.try_sync(&url.replace("://", ":/"), &[]).failed(1, "cannot read", "URL");
-        lake.try_sync(&format!("{url}?pool=3"), &[]).failed(2, "`pool`", "sslmode");
+        lake.try_sync(&url.replace(PASSWORD, &format!("{PASSWORD}/x")), &[]).assert_failure(1, denied, "password");
+        lake.try_sync(&url.replace(&format!(":{PASSWORD}"), ""), &[]).assert_failure(1, "password", "password");
+        lake.try_sync(&url.replace(&port, &format!(":{}/", free_port())), &[]).assert_failure(
+            1,
+            "cannot connect",
+            "the port",
+        );
+        lake.try_sync(&format!("{url}x"), &[]).assert_failure(1, &format!("{}x", database.name), "database");
+        lake.try_sync(&url.replace(&port, ":port/"), &[]).assert_failure(2, "invalid port", "user:password@host");
+        lake.try_sync(&format!("x{url}"), &[]).assert_failure(2, "sources are not supported", "mysql://");
+        lake.try_sync(&url.replace("://", ":/"), &[]).assert_failure(1, "cannot read", "URL");
+        lake.try_sync(&format!("{url}?pool=3"), &[]).assert_failure(2, "`pool`", "sslmode");
         assert_eq!(lake.run(&["status", &lake.warehouse, &url]).code, Some(2));
 
         assert!(contents(lake.warehouse.as_ref()) == before);
@@ -54,8 +58,8 @@ fn a_missing_postgres_privilege_is_named() {
     let database = Database::postgres();
     let (lake, user) = (synced(&database), &database.name);
     let fails = |breaking: &str, cause: &str, remedy: &str| {
-        database.as_administrator(breaking);
-        lake.try_sync(&database.url(), &[]).failed(1, cause, remedy);
+        database.execute_as_admin(breaking);
+        lake.try_sync(&database.url(), &[]).assert_failure(1, cause, remedy);
         assert_eq!(lake.sql("SELECT * FROM public.t"), "1");
     };
     fails(
@@ -70,10 +74,14 @@ fn a_missing_postgres_privilege_is_named() {
     );
     fails(&format!("GRANT SELECT ON other TO {user}"), "must be owner of table other", "publication");
 
-    database.as_administrator(&format!("ALTER DATABASE {user} OWNER TO admin"));
-    Lake::new().try_sync(&database.url(), &[]).failed(1, "cannot create a publication", "GRANT CREATE ON DATABASE");
+    database.execute_as_admin(&format!("ALTER DATABASE {user} OWNER TO admin"));
+    Lake::new().try_sync(&database.url(), &[]).assert_failure(
+        1,
+        "cannot create a publication",
+        "GRANT CREATE ON DATABASE",
+    );
     assert_eq!(
-        database.as_administrator("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()"),
+        database.execute_as_admin("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()"),
         "1"
     );
 }
@@ -86,7 +94,7 @@ fn a_missing_mysql_privilege_is_named() {
         [("REPLICATION SLAVE", "*.*"), ("REPLICATION CLIENT", "*.*"), ("SELECT", &format!("{user}.*"))]
     {
         database.execute(&format!("REVOKE {privilege} ON {scope} FROM {user}"));
-        lake.try_sync(&database.url(), &[]).failed(1, "Access denied", privilege);
+        lake.try_sync(&database.url(), &[]).assert_failure(1, "Access denied", privilege);
         assert_eq!(lake.sql(&format!("SELECT * FROM {user}.t")), "1");
         database.execute(&format!("GRANT {privilege} ON {scope} TO {user}"));
     }
@@ -95,12 +103,12 @@ fn a_missing_mysql_privilege_is_named() {
 #[test]
 fn a_server_without_a_logical_log_is_refused() {
     let lake = Lake::new();
-    lake.try_sync(&Database::new(Server::postgres(&[])).url(), &[]).failed(
+    lake.try_sync(&Database::new(Server::postgres(&[])).url(), &[]).assert_failure(
         1,
         "wal_level is replica",
         "wal_level = logical",
     );
-    lake.try_sync(&Database::new(Server::mysql(&["--skip-log-bin"])).url(), &[]).failed(
+    lake.try_sync(&Database::new(Server::mysql(&["--skip-log-bin"])).url(), &[]).assert_failure(
         1,
         "binary log is off",
         "skip-log-bin",
@@ -112,7 +120,7 @@ fn a_server_without_a_logical_log_is_refused() {
 fn an_unwritable_warehouse_is_named() {
     let lake = Lake::new();
     lake.write("in.jsonl", "{\"id\": 1}\n");
-    lake.run(&["sync", "in.jsonl", "in.jsonl/lake", "--once"]).failed(1, "in.jsonl/lake", "may write");
+    lake.run(&["sync", "in.jsonl", "in.jsonl/lake", "--once"]).assert_failure(1, "in.jsonl/lake", "may write");
 
     lake.sync("in.jsonl", &["--primary-key", "id"]);
     lake.write("in.jsonl", "{\"id\": 1}\n{\"id\": 2}\n");
@@ -128,11 +136,8 @@ fn an_unwritable_warehouse_is_named() {
     if journal.metadata().unwrap().uid() == 0 {
         command.uid(65534);
     }
-    Outcome::of(command.args(["sync", "in.jsonl", "lake", "--once"]).current_dir(&lake.folder), "").failed(
-        1,
-        "Permission denied",
-        "may write",
-    );
+    Outcome::from_command(command.args(["sync", "in.jsonl", "lake", "--once"]).current_dir(&lake.folder), "")
+        .assert_failure(1, "Permission denied", "may write");
     set_mode(&journal, 0o755);
     assert!(contents(lake.warehouse.as_ref()) == before);
 }
@@ -155,7 +160,7 @@ fn a_fault_in_a_pipeline_file_names_its_line() {
         ("  username", "\tusername", "line 4", "indent with spaces"),
     ] {
         lake.write("p.yaml", &good.replace(right, wrong));
-        lake.run(&["run", "p.yaml"]).failed(2, &format!("p.yaml, {cause}"), remedy);
+        lake.run(&["run", "p.yaml"]).assert_failure(2, &format!("p.yaml, {cause}"), remedy);
     }
     assert!(!Path::new(&lake.warehouse).exists());
 }
@@ -172,7 +177,7 @@ fn a_broken_json_line_is_named_and_can_be_corrected() {
         ("{\"id\": \"3\"}", "the key column id has held numbers"),
     ] {
         lake.write("in.jsonl", &format!("{{\"id\": 1}}\n{{\"id\": 2}}\n\n{line}\n{{\"id\": 4}}\n"));
-        lake.try_sync("in.jsonl", &[]).failed(1, &format!("in.jsonl, line 4: {cause}"), "correct");
+        lake.try_sync("in.jsonl", &[]).assert_failure(1, &format!("in.jsonl, line 4: {cause}"), "correct");
         assert_eq!(lake.sql("SELECT * FROM default.in"), "1");
     }
     lake.write("in.jsonl", "{\"id\": 1}\n{\"id\": 2}\n");

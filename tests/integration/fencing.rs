@@ -13,10 +13,10 @@ fn with_a_row(database: Database) -> (Database, Lake, String) {
 #[test]
 fn a_second_process_fences_the_first_even_while_it_is_paused() {
     for (database, lake, count) in [Database::postgres(), Database::mysql()].map(with_a_row) {
-        let first = lake.follow(&database.url(), &[]);
+        let first = lake.start_sync(&database.url(), &[]);
         lake.wait_for(&count, "1");
-        let second = lake.follow(&database.url(), &[]);
-        first.wait().failed(1, "another process has taken over", "one process");
+        let second = lake.start_sync(&database.url(), &[]);
+        first.wait().assert_failure(1, "another process has taken over", "one process");
 
         database.execute("INSERT INTO t VALUES (2);");
         second.signal("STOP");
@@ -26,7 +26,7 @@ fn a_second_process_fences_the_first_even_while_it_is_paused() {
         }
         let snapshots = lake.metadata(&format!("{}.t", database.lake_name()), "snapshot");
         second.signal("CONT");
-        second.wait().failed(1, "another process has taken over", "one process");
+        second.wait().assert_failure(1, "another process has taken over", "one process");
         assert_eq!(lake.metadata(&format!("{}.t", database.lake_name()), "snapshot"), snapshots);
         assert_mirrors(&lake, &database, &[Reader::Inlet]);
     }
@@ -36,12 +36,12 @@ fn a_second_process_fences_the_first_even_while_it_is_paused() {
 fn two_warehouses_follow_one_database_side_by_side() {
     for (database, lake, count) in [Database::postgres(), Database::mysql()].map(with_a_row) {
         let lakes = [lake, Lake::new()];
-        let running = lakes.each_ref().map(|lake| lake.follow(&database.url(), &[]));
+        let running = lakes.each_ref().map(|lake| lake.start_sync(&database.url(), &[]));
         lakes.iter().for_each(|lake| lake.wait_for(&count, "1"));
         database.execute("INSERT INTO t VALUES (2);");
         lakes.iter().for_each(|lake| lake.wait_for(&count, "2"));
         running.into_iter().for_each(|process| assert!(!process.stop().warned()));
-        lakes[0].try_sync(&database.url(), &["--name", "rival"]).failed(1, "belongs to the pipeline", "--name");
+        lakes[0].try_sync(&database.url(), &["--name", "rival"]).assert_failure(1, "belongs to the pipeline", "--name");
     }
 }
 
@@ -49,7 +49,7 @@ fn two_warehouses_follow_one_database_side_by_side() {
 fn an_idle_pipeline_moves_its_position_and_writes_no_snapshot() {
     for (database, lake, count) in [Database::postgres(), Database::mysql()].map(with_a_row) {
         database.execute("CREATE TABLE elsewhere (id INT);");
-        let running = lake.follow(&database.url(), &["--tables", "t"]);
+        let running = lake.start_sync(&database.url(), &["--tables", "t"]);
         lake.wait_for(&count, "1");
         for _ in 0..3 {
             let position = lake.status()["position"].clone();
@@ -77,7 +77,7 @@ fn a_signal_commits_what_has_been_read() {
         std::thread::sleep(Duration::from_millis(100));
         assert_eq!(lake.try_sql("SELECT * FROM default.in", "csv").code, Some(1));
         running.signal(signal);
-        running.wait().succeeded();
+        running.wait().assert_success();
         assert_eq!(lake.sql("SELECT count(*) FROM default.in"), "2");
     }
 }

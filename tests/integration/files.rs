@@ -21,9 +21,9 @@ fn gzip(text: &str) -> Vec<u8> {
 fn a_growing_file_resumes_at_its_offset() {
     let lake = Lake::new();
     append(&lake, "in.jsonl", "\u{feff}{\"id\": 1, \"v\": \"a\"}\r\n{\"id\": 2, \"v\": ".as_bytes());
-    assert!(lake.sync("in.jsonl", &["--primary-key", "id"]).warned_of("line 2: the file ends inside this line"));
+    assert!(lake.sync("in.jsonl", &["--primary-key", "id"]).warned_about("line 2: the file ends inside this line"));
 
-    let running = lake.follow("in.jsonl", &[]);
+    let running = lake.start_sync("in.jsonl", &[]);
     append(&lake, "in.jsonl", b"\"b\"}\n{\"id\": 1, \"v\": \"c\"}");
     lake.wait_for("SELECT * FROM default.in ORDER BY id", "1,c 2,b");
     drop(running);
@@ -34,7 +34,7 @@ fn a_growing_file_resumes_at_its_offset() {
     assert_eq!(lake.status()["changes"], 4);
 
     lake.write("in.jsonl", &"{\"id\": 9, \"v\": \"other contents\"}\n".repeat(9));
-    lake.try_sync("in.jsonl", &[]).failed(1, "was replaced or cut short", "only append");
+    lake.try_sync("in.jsonl", &[]).assert_failure(1, "was replaced or cut short", "only append");
 }
 
 #[test]
@@ -53,10 +53,10 @@ fn indented_messages_and_arrays_read_like_lines_wherever_a_run_ends() {
         }
         assert_eq!(lake.sync("in", &[]).has(|event| matches!(event, Event::FileIncomplete { .. })), fifths < 5);
     }
-    let feed = |text: &str| Outcome::of(&mut lake.command(&["sync", "-", "lake"]), text);
-    feed("[{\"id\": 1},").failed(1, "ends inside its array", "again");
-    feed("[{\"id\": 1\n{}]").failed(1, "starts on line 1 lacks a comma or a closing bracket", "correct");
-    feed(&forms[3].1).succeeded();
+    let feed = |text: &str| Outcome::from_command(&mut lake.command(&["sync", "-", "lake"]), text);
+    feed("[{\"id\": 1},").assert_failure(1, "ends inside its array", "again");
+    feed("[{\"id\": 1\n{}]").assert_failure(1, "starts on line 1 lacks a comma or a closing bracket", "correct");
+    feed(&forms[3].1).assert_success();
     for table in forms.map(|(name, _)| name).into_iter().chain(["stdin"]) {
         let rows = lake.sql(&format!("SELECT * FROM default.\"{table}\" ORDER BY id"));
         assert_eq!(rows, r#"1,"{""a"":[""] \"""",2]}" 2,{} 3,"#, "{table}");
@@ -92,7 +92,7 @@ fn columns_appear_and_widen_without_losing_values() {
         lake.sync("in.jsonl", &["--primary-key", "id"]);
     }
     assert_eq!(
-        lake.types("default.in"),
+        lake.column_types("default.in"),
         "id BIGINT, price DOUBLE, big DECIMAL(20, 1), late BIGINT, mixed STRING, new DECIMAL(20, 0)"
     );
     let expected = [
@@ -127,13 +127,13 @@ fn debezium_events_come_from_standard_input() {
         r#"{"ts_ms": 1}"#.to_owned(),
     ];
     let feed = |lines: &[String]| {
-        Outcome::of(&mut lake.command(&["sync", "-", "lake", "--primary-key", "id"]), &lines.join("\n"))
+        Outcome::from_command(&mut lake.command(&["sync", "-", "lake", "--primary-key", "id"]), &lines.join("\n"))
     };
-    feed(&lines).succeeded();
-    feed(&[event("u", none, json!({"id": 5, "body": kept, "n": 1}))]).succeeded();
+    feed(&lines).assert_success();
+    feed(&[event("u", none, json!({"id": 5, "body": kept, "n": 1}))]).assert_success();
     assert_eq!(lake.sql(r#"SELECT * FROM "../up"."a/b" ORDER BY id"#), "2,2, 5,one,1");
     assert_eq!(lake.folder.path().read_dir().unwrap().count(), 1, "something was written outside the warehouse");
-    feed(&[r#"{"op": "x", "after": {}}"#.into()]).failed(1, "standard input, line 1: `x`", "correct");
+    feed(&[r#"{"op": "x", "after": {}}"#.into()]).assert_failure(1, "standard input, line 1: `x`", "correct");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use crate::support::{Engine, Lake, Reader, Server, output_of, project};
+use crate::support::{Engine, Lake, Reader, Server, output_of, project_path};
 
 /// The intended differences from Flink CDC: the table, a JSON pointer into its `expected.json`, Flink's value, and
 /// inlet's value.
@@ -52,11 +52,11 @@ fn play(case: &Path, name: &str, server: &Server, number: usize) -> Lake {
     }
     let file = case.join("pipeline.yaml");
     let run = || lake.run(&["run", file.to_str().unwrap(), "--once"]);
-    println!("{name}:\n{}", run().succeeded().stderr);
+    println!("{name}:\n{}", run().assert_success().stderr);
     execute("after.sql");
     match case.join("stops").exists() {
-        true => run().failed(1, "is `exception`", "evolve"),
-        false => println!("{}", run().succeeded().stderr),
+        true => run().assert_failure(1, "is `exception`", "evolve"),
+        false => println!("{}", run().assert_success().stderr),
     }
     lake
 }
@@ -85,7 +85,7 @@ fn agree_with_flink(prefix: &str, server: Arc<Server>) {
     let (all, mut lakes, mut tables, mut faults) = (Lake::new(), Vec::new(), Vec::new(), Vec::new());
     fs::create_dir_all(all.table_folder("all.")).unwrap();
     for (number, case) in
-        fs::read_dir(project("tests/flink/cases")).unwrap().map(|entry| entry.unwrap().path()).enumerate()
+        fs::read_dir(project_path("tests/flink/cases")).unwrap().map(|entry| entry.unwrap().path()).enumerate()
     {
         let Some(name) = case.file_name().unwrap().to_str().filter(|name| name.starts_with(prefix)) else { continue };
         let lake = play(&case, name, &server, number);
@@ -100,8 +100,9 @@ fn agree_with_flink(prefix: &str, server: Arc<Server>) {
             faults.extend((!is_right).then(|| format!("{name}\n{}{}", verified.stdout, verified.stderr)));
         }
         let expected: Value = serde_json::from_slice(&fs::read(case.join("expected.json")).unwrap()).unwrap();
-        let names =
-            Vec::from_iter(lake.table("list").lines().skip(2).map(|line| line.split(' ').next().unwrap().to_owned()));
+        let names = Vec::from_iter(
+            lake.table_command("list").lines().skip(2).map(|line| line.split(' ').next().unwrap().to_owned()),
+        );
         assert_eq!(Vec::from_iter(&names), Vec::from_iter(expected.as_object().unwrap().keys()), "{name}");
         for table in names {
             let link = format!("{name}_{table}").replace(['-', '.'], "_");

@@ -5,11 +5,11 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 
-use crate::support::{Database, Lake, engine, output_of, wait_until};
+use crate::support::{Database, Lake, engine_command, output_of, wait_until};
 
 fn flink(lake: &Lake, mode: &str, statements: &[&str]) -> Command {
     let catalog = format!("CREATE CATALOG lake WITH ('type' = 'paimon', 'warehouse' = '{}')", lake.warehouse);
-    let mut command = engine("RunFlinkSql", &["flink", "paimon-flink"]);
+    let mut command = engine_command("RunFlinkSql", &["flink", "paimon-flink"]);
     command.args([mode, &catalog]).args(statements);
     command
 }
@@ -35,7 +35,7 @@ fn in_batch_as_a_stream_and_in_a_lookup_join() {
     lake.sync(&database.url(), &flags);
     let source = |sql: &str| BTreeSet::from_iter(database.execute(sql).lines().map(|row| row.replace('|', ",")));
 
-    let pipeline = lake.follow(&database.url(), &flags);
+    let pipeline = lake.start_sync(&database.url(), &flags);
     let query = "SELECT * FROM lake.`public`.t /*+ OPTIONS('continuous.discovery-interval' = '200ms') */";
     let mut stream = Stream(flink(&lake, "streaming", &[query]).stdout(Stdio::piped()).spawn().unwrap());
     let (lines, rows) =

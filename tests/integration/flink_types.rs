@@ -23,7 +23,7 @@ pub fn try_run(lake: &Lake, database: &Database, source: &[&str]) -> Outcome {
 
 #[track_caller]
 pub fn run(lake: &Lake, database: &Database, source: &[&str]) -> Log {
-    lake.log_of(&define(lake, database, source))
+    lake.run_for_log(&define(lake, database, source))
 }
 
 /// Each row's values with `|` between them, in the order of `id`.
@@ -35,7 +35,7 @@ pub fn rows(lake: &Lake, database: &Database, table: &str, columns: &str) -> Vec
         Vec::from_iter(row.values().map(|value| value.as_str().map_or_else(|| value.to_string(), String::from)))
             .join("|")
     };
-    lake.try_sql(&query, "jsonl").succeeded().stdout.lines().map(row).collect()
+    lake.try_sql(&query, "jsonl").assert_success().stdout.lines().map(row).collect()
 }
 
 #[test]
@@ -77,17 +77,17 @@ fn type_mapping_reaches_keys_and_cascades() {
     run(&lake, &database, &narrow);
     database.execute("DELETE FROM parent WHERE id = 3");
     assert!(!run(&lake, &database, &narrow).copied_any());
-    assert_eq!(lake.types(&database.lake_table("parent")), "id BIGINT, flag TINYINT, story BYTES");
+    assert_eq!(lake.column_types(&database.lake_table("parent")), "id BIGINT, flag TINYINT, story BYTES");
     assert_eq!(rows(&lake, &database, "child", "*"), ["1|1", "2|2"]);
 
     database.execute("INSERT INTO parent VALUES (18446744073709551615, 1, 'D')");
     assert!(!run(&lake, &database, &narrow).copied_any());
-    assert_eq!(lake.types(&database.lake_table("parent")), "id DECIMAL(20, 0), flag TINYINT, story BYTES");
+    assert_eq!(lake.column_types(&database.lake_table("parent")), "id DECIMAL(20, 0), flag TINYINT, story BYTES");
     assert_eq!(lake.sql(&format!("SELECT max(id) FROM {}.parent", database.name)), "18446744073709551615");
     run(&lake, &database, &["type-mapping: to-string"]);
     database.execute("DELETE FROM parent WHERE id = 2");
     assert!(!run(&lake, &database, &["type-mapping: to-string"]).copied_any());
-    assert_eq!(lake.types(&database.lake_table("parent")), "id STRING, flag STRING, story STRING");
+    assert_eq!(lake.column_types(&database.lake_table("parent")), "id STRING, flag STRING, story STRING");
     assert_eq!(rows(&lake, &database, "parent", "*"), ["1|7|A", "18446744073709551615|1|D"]);
     assert_eq!(rows(&lake, &database, "child", "*"), ["1|1"]);
 }
@@ -123,7 +123,7 @@ fn debeziums_handling_modes_choose_the_types_of_postgres() {
     assert!(run(&lake, &database, &modes.each_ref().map(String::as_str)).needed_recopies_of("t") > 0);
     let values = r#"P0Y0M1DT0H0M-1S|AP8=|3.0|0.25|{"a":null,"bb":"1"}"#;
     assert_eq!(rows(&lake, &database, "t", "span, raw, exact * 2, bare * 2, pairs"), [values; 2]);
-    try_run(&lake, &database, &["debezium.time.precision.mode: connect"]).failed(
+    try_run(&lake, &database, &["debezium.time.precision.mode: connect"]).assert_failure(
         2,
         "`connect` is not supported",
         "correct",

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::changes::{event, upsert};
-use crate::support::{Database, Lake, Outcome, Piped, Reader, assert_mirrors, files_below, java_paimon};
+use crate::support::{Database, Lake, Outcome, PipelineFixture, Reader, assert_mirrors, file_checksums, java_paimon};
 
 const TAKE_OVER: &str = "--take-over";
 
@@ -41,15 +41,15 @@ fn an_unrelated_table_is_refused_before_anything_is_written_and_also_when_it_com
          INSERT INTO a VALUES (1); INSERT INTO orders VALUES (1, 1);",
     );
     create_with_java(&lake, "public", &[("orders", "note", true), ("later", "note", true)]);
-    let before = files_below(&lake.warehouse);
+    let before = file_checksums(&lake.warehouse);
     let checked = check(&lake, &database, &[]);
     assert!(checked.code == Some(1) && checked.stdout.contains("public.orders"), "{}", checked.stdout);
-    lake.try_sync(&database.url(), &[]).failed(1, "public.orders", TAKE_OVER);
-    assert_eq!(files_below(&lake.warehouse), before);
+    lake.try_sync(&database.url(), &[]).assert_failure(1, "public.orders", TAKE_OVER);
+    assert_eq!(file_checksums(&lake.warehouse), before);
     assert_eq!(database.execute("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()"), "0");
 
     lake.sync(&database.url(), &["--exclude=orders"]);
-    check(&lake, &database, &[TAKE_OVER]).succeeded();
+    check(&lake, &database, &[TAKE_OVER]).assert_success();
     lake.sync(&database.url(), &[TAKE_OVER]);
     assert_eq!(lake.sql("SELECT * FROM public.orders"), "1,1");
     assert_eq!(lake.sql("SELECT * FROM public.orders VERSION AS OF 'inlet-replaced-1'"), "7,theirs");
@@ -57,14 +57,14 @@ fn an_unrelated_table_is_refused_before_anything_is_written_and_also_when_it_com
 
     // From now on the pipeline owns the table, even if the table is excluded for a while.
     lake.sync(&database.url(), &["--exclude=orders"]);
-    check(&lake, &database, &[]).succeeded();
+    check(&lake, &database, &[]).assert_success();
     lake.sync(&database.url(), &[]);
 
-    let before = files_below(lake.table_folder("public.later"));
+    let before = file_checksums(lake.table_folder("public.later"));
     database.execute("CREATE TABLE later (id INT PRIMARY KEY); INSERT INTO later VALUES (1);");
     assert_eq!(check(&lake, &database, &[]).code, Some(1));
-    lake.try_sync(&database.url(), &[]).failed(1, "public.later", TAKE_OVER);
-    assert_eq!(files_below(lake.table_folder("public.later")), before);
+    lake.try_sync(&database.url(), &[]).assert_failure(1, "public.later", TAKE_OVER);
+    assert_eq!(file_checksums(lake.table_folder("public.later")), before);
     lake.sync(&database.url(), &[TAKE_OVER]);
     assert_mirrors(&lake, &database, &[Reader::Inlet, Reader::Java]);
 }
@@ -80,37 +80,40 @@ fn an_empty_table_that_was_made_ahead_is_used_unless_it_would_lose_a_column() {
 
     database.execute("CREATE TABLE differs (id INT PRIMARY KEY); ALTER TABLE fits DROP note;");
     assert!(check(&lake, &database, &[]).stdout.contains("would lose its column `note`"));
-    lake.try_sync(&database.url(), &[]).failed(1, "would lose its column `note`", TAKE_OVER);
-    assert_eq!(lake.types("public.differs"), "id INT, note STRING");
+    lake.try_sync(&database.url(), &[]).assert_failure(1, "would lose its column `note`", TAKE_OVER);
+    assert_eq!(lake.column_types("public.differs"), "id INT, note STRING");
     lake.sync(&database.url(), &[TAKE_OVER]);
     assert_mirrors(&lake, &database, &[Reader::Inlet]);
 }
 
 #[test]
 fn route_targets_tables_of_messages_and_dead_letters_are_refused_too() {
-    let fixture = Piped::new(Database::mysql(), "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
+    let fixture =
+        PipelineFixture::new(Database::mysql(), "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
     create_with_java(&fixture.lake, "merged", &[("all", "note", true)]);
-    fixture.define("route: [{source-table: DB.t, sink-table: merged.all}]");
+    fixture.write_pipeline("route: [{source-table: DB.t, sink-table: merged.all}]");
     assert!(fixture.lake.run(&["check", "p.yaml"]).stdout.contains("merged.all exists"));
-    fixture.try_run(&[]).failed(1, "merged.all", TAKE_OVER);
+    fixture.try_run(&[]).assert_failure(1, "merged.all", TAKE_OVER);
     assert_eq!(fixture.rows("merged.all"), "7,theirs");
-    fixture.define("route: [{source-table: DB.t, sink-table: merged.all}]\npipeline: {take-over: true}").after("");
+    fixture
+        .write_pipeline("route: [{source-table: DB.t, sink-table: merged.all}]\npipeline: {take-over: true}")
+        .execute_and_run("");
     assert_eq!(fixture.rows("merged.all"), "1,");
 
     let lake = Lake::new();
     create_with_java(&lake, "shop", &[("t", "value", true)]);
     create_with_java(&lake, "dead_letters", &[("in", "note", true)]);
-    let tables = || ["shop.t", "dead_letters.in"].map(|table| files_below(lake.table_folder(table)));
+    let tables = || ["shop.t", "dead_letters.in"].map(|table| file_checksums(lake.table_folder(table)));
     let before = tables();
     lake.append("in.jsonl", [event("c", Value::Null, json!({"id": 7, "value": "ours"}))]);
     assert!(lake.run(&["check", "in.jsonl", &lake.warehouse]).stdout.contains("dead_letters.in, shop.t"));
-    lake.try_sync("in.jsonl", &["--primary-key=id"]).failed(1, "shop.t", TAKE_OVER);
+    lake.try_sync("in.jsonl", &["--primary-key=id"]).assert_failure(1, "shop.t", TAKE_OVER);
     assert_eq!(tables(), before);
     upsert(&lake, &[], &[TAKE_OVER]);
     assert_eq!(lake.sql("SELECT * FROM shop.t"), "7,ours");
 
     lake.append("in.jsonl", [json!({"op": "?", "source": {"db": "shop", "table": "t"}})]);
-    lake.try_sync("in.jsonl", &["--primary-key=id", "--dead-letters"]).failed(1, "dead_letters.in", "--name");
+    lake.try_sync("in.jsonl", &["--primary-key=id", "--dead-letters"]).assert_failure(1, "dead_letters.in", "--name");
     assert_eq!(tables()[1], before[1]);
 }
 
@@ -119,10 +122,10 @@ fn a_pipeline_does_not_own_the_table_of_a_deleted_one_with_the_same_name() {
     let lake = Lake::new();
     upsert(&lake, &[(1, "a")], &[]);
     let second = ["--primary-key=id", "--name=second", TAKE_OVER];
-    lake.try_sync("in.jsonl", &second).failed(1, "belongs to the pipeline `in`", "--name");
+    lake.try_sync("in.jsonl", &second).assert_failure(1, "belongs to the pipeline `in`", "--name");
     fs::remove_dir_all(lake.folder.path().join("lake/_inlet")).unwrap();
     for name in ["--name=second", "--name=in"] {
-        lake.try_sync("in.jsonl", &["--primary-key=id", name]).failed(1, "shop.t", TAKE_OVER);
+        lake.try_sync("in.jsonl", &["--primary-key=id", name]).assert_failure(1, "shop.t", TAKE_OVER);
     }
     upsert(&lake, &[(2, "b")], &[TAKE_OVER]);
     assert_eq!(lake.sql("SELECT count(*) FROM shop.t$consumers"), "1");
@@ -138,24 +141,28 @@ fn a_folder_with_a_table_of_another_format_is_refused_and_its_files_always_stay(
     ] {
         let (lake, path) = (Lake::new(), format!("lake/shop.db/t/{name}"));
         lake.write(&path, text);
-        let before = files_below(lake.table_folder("shop.t"));
+        let before = file_checksums(lake.table_folder("shop.t"));
         lake.append("in.jsonl", [event("c", Value::Null, json!({"id": 1, "value": "a"}))]);
-        lake.try_sync("in.jsonl", &["--primary-key=id"]).failed(1, name, TAKE_OVER);
+        lake.try_sync("in.jsonl", &["--primary-key=id"]).assert_failure(1, name, TAKE_OVER);
         if let Some(view) = refusing_view {
-            lake.try_sync("in.jsonl", &["--primary-key=id", view, TAKE_OVER]).failed(1, "another writer", "view off");
+            lake.try_sync("in.jsonl", &["--primary-key=id", view, TAKE_OVER]).assert_failure(
+                1,
+                "another writer",
+                "view off",
+            );
         }
-        assert_eq!(files_below(lake.table_folder("shop.t")), before);
+        assert_eq!(file_checksums(lake.table_folder("shop.t")), before);
 
         upsert(&lake, &[], &[TAKE_OVER]);
         if let Some(view) = refusing_view {
-            lake.try_sync("in.jsonl", &["--primary-key=id", view]).failed(1, "another writer", "view off");
+            lake.try_sync("in.jsonl", &["--primary-key=id", view]).assert_failure(1, "another writer", "view off");
         }
         upsert(&lake, &[(1, "b")], &["--views=none"]);
         let notes =
             ["bucket-0/notes.txt", "manifest/README", "index/export.csv"].map(|file| format!("lake/shop.db/t/{file}"));
         notes.iter().for_each(|path| lake.write(path, text));
         for command in ["compact", "expire --keep 1", "clean --older-than 0s"] {
-            lake.table(command);
+            lake.table_command(command);
         }
         for path in notes.iter().chain([&path]) {
             assert_eq!(fs::read_to_string(lake.folder.path().join(path)).unwrap(), text);

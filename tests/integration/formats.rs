@@ -50,9 +50,9 @@ fn canal_has_many_rows_in_a_message_and_mysqls_types() {
         &["--exclude", "unwanted"],
     );
     assert!(log.has(|event| matches!(event, Event::FormatDetected { format, .. } if format == "canal-json")), "{log}");
-    assert!(log.warned_of("`ALTER` ran at the source"), "{log}");
+    assert!(log.warned_about("`ALTER` ran at the source"), "{log}");
     assert_eq!(
-        lake.types("shop.items"),
+        lake.column_types("shop.items"),
         "id INT, big DECIMAL(20, 0), price DECIMAL(6, 2), loose DECIMAL(12, 2), day DATE, at TIMESTAMP(6), raw BYTES, bits BYTES, size STRING, tags STRING, note STRING"
     );
     let expected = |id, day: Option<&str>, note: Option<&str>| {
@@ -76,7 +76,7 @@ fn canal_may_change_the_case_of_a_name_and_be_wrong_about_a_type() {
     let lake = Lake::new();
     let message = |row: Value| json!({"type": "INSERT", "pkNames": ["id"], "mysqlType": {"ID": "int", "n": "int"}, "data": [row]});
     replay(&lake, &[message(json!({"ID": "1", "n": "5"})), message(json!({"Id": "2", "N": "many"}))], &[]);
-    assert_eq!(lake.types("default.in"), "id INT, n STRING");
+    assert_eq!(lake.column_types("default.in"), "id INT, n STRING");
     assert_eq!(lake.sql("SELECT * FROM default.in ORDER BY id"), "1,5 2,many");
 }
 
@@ -144,7 +144,7 @@ fn without_a_key_rows_are_appended_and_changes_ask_for_one() {
     let event = |op, before: Option<i32>, after: Option<i32>| json!({"op": op, "before": before.map(|n| json!({"n": n})), "after": after.map(|n| json!({"n": n}))});
     let mut events = vec![event("c", None, Some(1)), event("c", None, Some(1)), event("u", Some(1), Some(2))];
     changes.write("in.jsonl", &events[0].to_string());
-    changes.try_sync("in.jsonl", &["--dead-letters"]).failed(
+    changes.try_sync("in.jsonl", &["--dead-letters"]).assert_failure(
         1,
         "do not specify the key of default.in",
         "--primary-key",
@@ -152,7 +152,7 @@ fn without_a_key_rows_are_appended_and_changes_ask_for_one() {
     events.push(event("u", None, Some(3)));
     assert!(
         replay(&changes, &events, &["--primary-key", "default.in:", "--dead-letters"])
-            .warned_of("does not hold the whole row")
+            .warned_about("does not hold the whole row")
     );
     assert_eq!(changes.sql("SELECT n FROM default.in ORDER BY n"), "1 2");
 }
@@ -178,7 +178,7 @@ fn declared_types_widen_and_outlast_the_schema() {
         json!({"op": "c", "after": {"id": 3, "price": 2.5, "day": 3}}),
     ];
     (1..=3).for_each(|count| drop(replay(&lake, &messages[..count], &["--primary-key", "id"])));
-    assert_eq!(lake.types("default.in"), "id BIGINT, price DECIMAL(16, 8), day DATE, odd STRING");
+    assert_eq!(lake.column_types("default.in"), "id BIGINT, price DECIMAL(16, 8), day DATE, odd STRING");
     assert_eq!(
         lake.sql("SELECT * FROM default.in ORDER BY id"),
         "1,0.10000000,1970-01-02, 2,0.00000015,1970-01-03,/w== 3,2.50000000,1970-01-04,"
@@ -227,7 +227,7 @@ fn messages_that_lack_required_information_are_refused() {
     ] {
         let lake = Lake::new();
         lake.append("in.jsonl", messages);
-        lake.try_sync("in.jsonl", flags).failed(1, cause, remedy);
+        lake.try_sync("in.jsonl", flags).assert_failure(1, cause, remedy);
     }
     let swap = canal("RENAME", json!({"sql": "RENAME TABLE t TO _t_del, _t_gho TO t"}));
     replay(&Lake::new(), &[insert.clone(), swap], &[]);
@@ -239,8 +239,8 @@ fn changes_without_schemas_keep_their_digits_in_another_lake() {
     let (first, second) = (Lake::new(), Lake::new());
     first.write("in.jsonl", "{\"id\": 0.5, \"n\": 1.25}\n{\"id\": 9007199254740993.1, \"n\": 12345678901234567.89}\n{\"id\": 9007199254740993.2}\n");
     first.sync("in.jsonl", &["--primary-key", "id"]);
-    let lines = first.run(&["changes", &first.warehouse, "default.in", "--full"]).succeeded().stdout;
-    Outcome::of(&mut second.command(&["sync", "-", "lake"]), &lines).succeeded();
+    let lines = first.run(&["changes", &first.warehouse, "default.in", "--full"]).assert_success().stdout;
+    Outcome::from_command(&mut second.command(&["sync", "-", "lake"]), &lines).assert_success();
     let expected = [
         json!(["0.5", "1.25"]),
         json!(["9007199254740993.1", "12345678901234567.89"]),
@@ -259,6 +259,6 @@ fn numbers_keep_their_spelling_through_a_transform_and_a_lenient_table() {
          transform:\n  - source-table: default.in\n    projection: v AS w\n\
          pipeline:\n  schema.change.behavior: lenient\n",
     );
-    lake.run(&["run", "pipeline.yaml", "--once"]).succeeded();
+    lake.run(&["run", "pipeline.yaml", "--once"]).assert_success();
     assert_eq!(lake.sql("SELECT w FROM default.in ORDER BY w"), "10 2.5 n/a");
 }

@@ -35,7 +35,7 @@ fn assert_no_secret(lake: &Lake, log: &impl std::fmt::Display) {
 #[track_caller]
 fn texts(lake: &Lake, table: &str, column: &str) -> Vec<Value> {
     let query = format!("SELECT {column} AS it FROM {table} ORDER BY {}", lake.columns(table)[0].0);
-    let rows = lake.try_sql(&query, "jsonl").succeeded().stdout;
+    let rows = lake.try_sql(&query, "jsonl").assert_success().stdout;
     rows.lines().map(|row| serde_json::from_str::<Value>(row).unwrap()["it"].take()).collect()
 }
 
@@ -88,7 +88,7 @@ fn a_path_that_matches_no_field_is_refused() {
     let lake = Lake::new();
     lake.append("users.jsonl", [json!({"id": 1, "profile": {"ssn": SECRET}})]);
     for glob in ["users.profile.snn", "profile.ssn"] {
-        lake.try_sync("users.jsonl", &["--exclude-columns", glob]).failed(2, "matches none", "");
+        lake.try_sync("users.jsonl", &["--exclude-columns", glob]).assert_failure(2, "matches none", "");
     }
     let log = lake.sync("users.jsonl", &["--exclude-columns=users.profile.ssn"]);
     assert_eq!(lake.sql("SELECT id, profile FROM default.users"), "1,{}");
@@ -134,7 +134,7 @@ fn assert_dead_letters_tell_nothing(source: &str, topic: &str) {
 
     let transformed = lake_with_key();
     let print = [&["sync", source, &transformed.warehouse, "--print-pipeline"], &flags[..]].concat();
-    let file = transformed.run(&print).succeeded().stdout;
+    let file = transformed.run(&print).assert_success().stdout;
     let rule = format!("transform:\n  - source-table: default.{topic}\n    projection: id, name\n");
     transformed.write("pipeline.yaml", &(file + &rule));
     let mut run = transformed.command(&["run", "pipeline.yaml", "--once"]);
@@ -143,7 +143,7 @@ fn assert_dead_letters_tell_nothing(source: &str, topic: &str) {
     }
     let logs = [
         lake.sync(source, &[&flags[..], &["--exclude-columns=password"]].concat()).to_string(),
-        Outcome::of(&mut run, "").succeeded().stderr,
+        Outcome::from_command(&mut run, "").assert_success().stderr,
     ];
     for (lake, log) in [lake, transformed].iter().zip(logs) {
         assert_eq!(lake.sql(&format!("SELECT * FROM default.{topic}")), "1,ann");
@@ -193,7 +193,7 @@ fn a_message_key_that_holds_a_hidden_value_is_not_stored_as_it_is() {
     }
     sender.flush();
     let url = kafka.url("by_email");
-    lake.try_sync(&url, &["--exclude-columns=email"]).failed(
+    lake.try_sync(&url, &["--exclude-columns=email"]).assert_failure(
         1,
         "holds a value",
         "--hash-columns 'default.by_email._key'",
@@ -205,7 +205,7 @@ fn a_message_key_that_holds_a_hidden_value_is_not_stored_as_it_is() {
 
 /// Starts a recording proxy in front of the database. Returns the proxy, and a URL that connects through it.
 pub fn recorded(database: &MongoDatabase) -> (Recorder, String) {
-    let recorder = Recorder::before(database.server.port);
+    let recorder = Recorder::in_front_of(database.server.port);
     let url =
         database.url().replace(&format!("localhost:{}", database.server.port), &format!("127.0.0.1:{}", recorder.port));
     (recorder, url + "?directConnection=true")
@@ -222,7 +222,7 @@ fn mongodb_never_sends_an_excluded_field() {
     database.run(doc! {"collMod": "imaged", "changeStreamPreAndPostImages": {"enabled": true}});
     database.insert("hints", [doc! {"_id": 1, "größe": 7}]);
     let flags = ["--exclude-columns=password,*_token,users.größe,imaged.größe"];
-    let running = lake.follow(&url, &flags);
+    let running = lake.start_sync(&url, &flags);
     lake.wait_for(&format!("SELECT count(*) FROM {}", database.table("users")), "2");
     for collection in ["users", "imaged"] {
         database.insert(collection, [user(3)]);
@@ -243,7 +243,7 @@ fn mongodb_never_sends_an_excluded_field() {
         assert_eq!(lake.sql(&format!("SELECT * FROM {table} ORDER BY 1")), "1,new,1,2 2,visible,1,2 3,visible,1,2");
     }
     assert_eq!(lake.sql(&format!("SELECT * FROM {} ORDER BY 1", database.table("hints"))), "1,7 2,8");
-    lake.verify(&url, &[]).succeeded();
+    lake.verify(&url, &[]).assert_success();
     assert!(recorder.has_seen("visible") && !recorder.has_seen(SECRET));
     assert_no_secret(&lake, &log);
 }
@@ -260,7 +260,7 @@ fn mongodbs_nested_fields_are_hidden_also_in_whole_documents() {
         database.insert("users", [user(id)]);
         for (lake, url) in &runs {
             assert_no_secret(lake, &lake.sync(url, &flags));
-            lake.verify(url, &[]).succeeded();
+            lake.verify(url, &[]).assert_success();
         }
     }
     let (email, profile) = (hash(SECRET), r#"{"logins":[{"n":1}]}"#);
@@ -284,7 +284,7 @@ fn a_hashed_id_is_in_no_checkpoint_and_each_event_counts_once() {
     database.insert("accounts", [account(1)]);
     let remedy = format!("--hash-columns={}._id", database.table("accounts"));
     let refused = lake_with_key().try_sync(&database.url(), &["--exclude-columns=email"]);
-    refused.failed(1, "holds a value that is hidden", "--hash-columns");
+    refused.assert_failure(1, "holds a value that is hidden", "--hash-columns");
 
     let flags = ["--exclude-columns=email", &remedy];
     let mut log = lake.sync(&database.url(), &flags);
@@ -295,7 +295,7 @@ fn a_hashed_id_is_in_no_checkpoint_and_each_event_counts_once() {
     }
     assert_eq!(lake.sql(&format!("SELECT n FROM {} ORDER BY n", database.table("accounts"))), "1 2 3 4 5");
     assert_eq!(lake.status()["changes"], 4);
-    lake.verify(&database.url(), &[]).succeeded();
+    lake.verify(&database.url(), &[]).assert_success();
     assert_no_secret(&lake, &log);
     // A resume token contains the id in hexadecimal, which the search above would miss.
     let records = Path::new(&lake.warehouse).join("_inlet").join(&database.name).read_dir().unwrap();

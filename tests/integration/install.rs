@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Database, Lake, Outcome, output_of, project};
+use crate::support::{Database, Lake, Outcome, output_of, project_path};
 
 fn cargo(arguments: &[&str]) -> Command {
     // Sharing the target folder saves building the dependencies again.
     let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(arguments).arg("--locked").env("CARGO_TARGET_DIR", target).current_dir(project(""));
+    cargo.args(arguments).arg("--locked").env("CARGO_TARGET_DIR", target).current_dir(project_path(""));
     cargo
 }
 
@@ -30,8 +30,11 @@ fn the_binary_installs_from_git_and_from_the_package() {
         let (root, elsewhere) = (tempfile::tempdir().unwrap(), Lake::new());
         output_of(cargo(&["install"]).args(origin).arg("--root").arg(root.path()), "");
         let installed = |arguments: &[&str]| {
-            Outcome::of(Command::new(root.path().join("bin/inlet")).args(arguments).current_dir(&elsewhere.folder), "")
-                .succeeded()
+            Outcome::from_command(
+                Command::new(root.path().join("bin/inlet")).args(arguments).current_dir(&elsewhere.folder),
+                "",
+            )
+            .assert_success()
         };
         installed(&["sync", &database.url(), "./lake", "--once"]);
         assert_eq!(installed(&["sql", "./lake", "SELECT id FROM public.t", "--format", "csv"]).stdout, "id\n7\n");

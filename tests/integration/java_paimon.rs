@@ -171,7 +171,7 @@ fn read_by_inlet(lake: &Lake) -> Vec<Vec<Value>> {
         Vec::from_iter(CASES.iter().map(|(table, ..)| format!("SELECT '{table}' AS name, * FROM shop.{table}")))
             .join(" UNION ALL ");
     let rows: Vec<Value> =
-        lake.try_sql(&query, "jsonl").succeeded().stdout.lines().map(|line| line.parse().unwrap()).collect();
+        lake.try_sql(&query, "jsonl").assert_success().stdout.lines().map(|line| line.parse().unwrap()).collect();
     CASES.iter().map(|(table, ..)| rows.iter().filter(|row| row["name"] == *table).map(in_columns).collect()).collect()
 }
 
@@ -209,7 +209,7 @@ fn folded(changes: impl IntoIterator<Item = Value>) -> Vec<String> {
 }
 
 fn changes_by_inlet(lake: &Lake, table: &str) -> Vec<Value> {
-    let lines = lake.run(&["changes", &lake.warehouse, &format!("shop.{table}")]).succeeded().stdout;
+    let lines = lake.run(&["changes", &lake.warehouse, &format!("shop.{table}")]).assert_success().stdout;
     let change = |event: Value| {
         if event["op"] == "d" {
             json!(["-D", in_columns(&event["before"])])
@@ -262,8 +262,8 @@ fn both_give_the_same_rows_and_changelogs_and_carry_on_each_others_tables() {
     assert_same("Java has carried on", &read_by_inlet(&ours), three);
 
     sync(&ours, &rounds[3], &[]);
-    theirs.table("fsck");
-    theirs.table("compact");
+    theirs.table_command("fsck");
+    theirs.table_command("compact");
     sync(&theirs, &rounds[2], &["--take-over".into()]);
     assert_same("inlet has carried on", &read_by_inlet(&theirs), three);
 
@@ -279,7 +279,7 @@ fn both_give_the_same_rows_and_changelogs_and_carry_on_each_others_tables() {
     for (lake, by_java) in [&theirs, &ours].into_iter().zip(rows.chunks(CASES.len())) {
         assert_same("Java reads after both", by_java, four);
         assert_same("inlet reads after both", &read_by_inlet(lake), four);
-        lake.table("fsck");
+        lake.table_command("fsck");
     }
     for (nth, table) in announcing.into_iter().enumerate() {
         let by_java = changelogs.iter().skip(nth).step_by(announcing.len()).cloned();

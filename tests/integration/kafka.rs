@@ -11,7 +11,9 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer};
 use serde_json::json;
 
-use crate::support::{Kafka, Lake, PASSWORD, PATIENCE, Reader, Sender, assert_rows, block_on, free_port, wait_until};
+use crate::support::{
+    KAFKA_TIMEOUT, Kafka, Lake, PASSWORD, Reader, Sender, assert_rows, block_on, free_port, wait_until,
+};
 
 fn rows(numbers: impl IntoIterator<Item = i32>) -> Vec<String> {
     numbers.into_iter().map(|n| json!({"n": n}).to_string()).collect()
@@ -43,15 +45,15 @@ fn a_pipeline_starts_where_it_is_told_and_later_partitions_at_their_beginning() 
         lake.sync(&url, &[]);
         assert_eq!(numbers(&lake, "starts"), expected);
     }
-    assert_eq!(kafka.committed("watched", "starts", 2), [Offset::Offset(3); 2]);
+    assert_eq!(kafka.committed_offsets("watched", "starts", 2), [Offset::Offset(3); 2]);
 
     let (latest, grouped) = (Lake::new(), Lake::new());
     let url = mode("latest-offset&scan.topic-partition-discovery.interval=200ms");
     latest.sync(&url, &[]);
     kafka.send("starts", 0, &rows([6]));
-    let running = latest.follow(&url, &[]);
+    let running = latest.start_sync(&url, &[]);
     latest.wait_for("SELECT n FROM default.starts", "6");
-    kafka.widen("starts", 3);
+    kafka.grow_partitions("starts", 3);
     kafka.send("starts", 2, &rows([7]));
     latest.wait_for("SELECT n FROM default.starts ORDER BY n", "6 7");
     running.stop();
@@ -64,20 +66,20 @@ fn only_committed_messages_are_read() {
     let (kafka, lake) = (Kafka::shared(), Lake::new());
     kafka.create("transactions", 1);
     let sender = Sender(kafka.config().set("transactional.id", "one").create().unwrap());
-    sender.0.init_transactions(PATIENCE).unwrap();
+    sender.0.init_transactions(KAFKA_TIMEOUT).unwrap();
     let begin = |n| {
         sender.0.begin_transaction().unwrap();
         sender.send("transactions", None, None, Some(rows([n])[0].as_bytes()));
         sender.flush();
     };
     begin(1);
-    sender.0.commit_transaction(PATIENCE).unwrap();
+    sender.0.commit_transaction(KAFKA_TIMEOUT).unwrap();
     begin(2);
-    sender.0.abort_transaction(PATIENCE).unwrap();
+    sender.0.abort_transaction(KAFKA_TIMEOUT).unwrap();
     begin(3);
     lake.sync(&kafka.url("transactions"), &[]);
     assert_eq!(numbers(&lake, "transactions"), "1");
-    sender.0.commit_transaction(PATIENCE).unwrap();
+    sender.0.commit_transaction(KAFKA_TIMEOUT).unwrap();
     wait_until("the marker is read", || {
         lake.sync(&kafka.url("transactions"), &[]);
         lake.status()["position"] == "transactions/0 at 6"
@@ -91,7 +93,7 @@ fn a_bad_message_stops_the_pipeline_or_becomes_a_dead_letter() {
     kafka.create("mixed", 2);
     kafka.send("mixed", 1, &[&br#"{"id": 1}"#[..], b"{\"id\": \xff", br#"{"stray": true}"#, br#"{"id": 2}"#]);
     let flags = ["--primary-key", "id", "--metadata-columns", "topic,partition,offset,timestamp"];
-    lake.try_sync(&kafka.url("mixed"), &flags).failed(
+    lake.try_sync(&kafka.url("mixed"), &flags).assert_failure(
         1,
         "mixed, partition 1, offset 1: it is not UTF-8",
         "--dead-letters",
@@ -104,7 +106,7 @@ fn a_bad_message_stops_the_pipeline_or_becomes_a_dead_letter() {
         lake.sql(&format!("SELECT id, _topic, _partition, _offset, {recent} FROM default.mixed ORDER BY id")),
         "1,mixed,1,0,true 2,mixed,1,3,true"
     );
-    assert!(!lake.types("default.mixed").contains("stray"));
+    assert!(!lake.column_types("default.mixed").contains("stray"));
     let letters = "SELECT topic, partition, \"offset\", value, error LIKE '%no value for `id`%' FROM dead_letters.mixed ORDER BY 3";
     assert_eq!(lake.sql(letters), "mixed,1,1,7b226964223a20ff,false mixed,1,2,7b227374726179223a20747275657d,true");
     assert_eq!(Reader::Rust.read(&lake, "dead_letters", &[("mixed", None)])[0].len(), 2);
@@ -149,7 +151,8 @@ fn message_keys_name_the_rows_and_tombstones_delete_plain_ones() {
     }
     sender.flush();
     assert!(
-        lake.sync(&kafka.url(topics), &["--primary-key", "default.named:user"]).warned_of("an update has no document")
+        lake.sync(&kafka.url(topics), &["--primary-key", "default.named:user"])
+            .warned_about("an update has no document")
     );
     assert_eq!(lake.sql("SELECT id, v FROM default.keyed"), "2,c");
     assert_eq!(lake.sql("SELECT * FROM default.named"), "ann");
@@ -209,8 +212,12 @@ fn keys_that_are_no_column_name_the_rows_of_a_compacted_topic_and_elsewhere_on_r
         send_keyed(topic, &[(b"ann", row(0)), (b"ben", row(1)), (b"\0\xff", row(2)), (b"ben", row(3)), (b"ann", None)]);
     }
     let url = kafka.url("sessions");
-    Lake::new().try_sync(&url, &[]).failed(1, "has no key by which to delete", "--primary-key default.sessions:_key");
-    Lake::new().try_sync(&url, &["--primary-key", "n"]).failed(1, "are not the values of (n)", ":_key");
+    Lake::new().try_sync(&url, &[]).assert_failure(
+        1,
+        "has no key by which to delete",
+        "--primary-key default.sessions:_key",
+    );
+    Lake::new().try_sync(&url, &["--primary-key", "n"]).assert_failure(1, "are not the values of (n)", ":_key");
     let (keyed, log) = (Lake::new(), Lake::new());
     keyed.sync(&kafka.url("profiles,sessions"), &["--primary-key", "default.sessions:_key"]);
     for topic in ["profiles", "sessions"] {
@@ -276,7 +283,11 @@ fn an_update_without_its_document_changes_the_fields_that_it_names() {
     lake.sync(&kafka.url("patches"), &[]);
     assert_rows(&lake, "app.c", &[Reader::Inlet], &[json!(["1", "2.50", r#"{"a":1}"#, null])]);
     send(std::slice::from_ref(&inner));
-    lake.try_sync(&kafka.url("patches"), &[]).failed(1, "changes a part of a field", "change_streams_update_full");
+    lake.try_sync(&kafka.url("patches"), &[]).assert_failure(
+        1,
+        "changes a part of a field",
+        "change_streams_update_full",
+    );
     // If the connector looks up full documents, such an update means that the document has already been deleted.
     send(&[event("u", Some(document), "{}"), inner, event("d", None, "{}")]);
     lake.sync(&kafka.url("patches"), &["--dead-letters"]);
@@ -292,13 +303,17 @@ fn a_recreated_topic_is_not_mistaken_for_the_old_one() {
     kafka.delete("reborn");
     kafka.create("reborn", 1);
     kafka.send("reborn", 0, &rows([3]));
-    lake.try_sync(&kafka.url("reborn"), &[]).failed(
+    lake.try_sync(&kafka.url("reborn"), &[]).assert_failure(
         1,
         "the next offset is 2, but the partition ends at 1",
         "scan.lost-position",
     );
     kafka.send("reborn", 0, &rows([4, 5]));
-    lake.try_sync(&kafka.url("reborn"), &[]).failed(1, "offset 1 holds a different message", "scan.lost-position");
+    lake.try_sync(&kafka.url("reborn"), &[]).assert_failure(
+        1,
+        "offset 1 holds a different message",
+        "scan.lost-position",
+    );
     lake.sync(&kafka.url("reborn?scan.lost-position=earliest"), &[]);
     assert_eq!(numbers(&lake, "reborn"), "1 2 3 4 5");
 }
@@ -326,11 +341,11 @@ fn sasl_and_tls_work_and_their_faults_are_named() {
         (kafka.url(&format!("guarded?sasl.pasword={PASSWORD}")), 2, "`properties.sasl.pasword`", "librdkafka"),
         (kafka.url("guarded?isolation.level=read_uncommitted"), 2, "needs `read_committed`", "remove"),
     ] {
-        lake.try_sync(&url, &[]).failed(code, cause, remedy);
+        lake.try_sync(&url, &[]).assert_failure(code, cause, remedy);
     }
     let secrets = format!("&ssl.key.password={PASSWORD}&schema.registry.url=http://me:{PASSWORD}@localhost");
     let yaml =
-        lake.run(&["sync", &(url(PASSWORD, "ca.pem") + &secrets), "lake", "--print-pipeline"]).succeeded().stdout;
+        lake.run(&["sync", &(url(PASSWORD, "ca.pem") + &secrets), "lake", "--print-pipeline"]).assert_success().stdout;
     assert!(
         ["KAFKA_PASSWORD", "SSL_KEY_PASSWORD", "SCHEMA_REGISTRY_URL"].iter().all(|name| yaml.contains(name)),
         "{yaml}"
@@ -408,11 +423,15 @@ fn avro_is_read_with_the_registrys_schemas_as_they_evolve() {
     sender.flush();
     let port = registry(schemas.clone());
     let url = |password| kafka.url(&format!("avro?schema.registry.url=http://me:{password}@127.0.0.1:{port}"));
-    lake.try_sync(&kafka.url("avro"), &["--dead-letters"]).failed(1, "no registry is named", "schema.registry.url");
-    lake.try_sync(&url("wrong"), &["--dead-letters"]).failed(1, "401 Unauthorized", "password");
-    lake.try_sync(&url(PASSWORD), &[]).failed(1, "offset 4: it cannot be read with schema 9", "--dead-letters");
+    lake.try_sync(&kafka.url("avro"), &["--dead-letters"]).assert_failure(
+        1,
+        "no registry is named",
+        "schema.registry.url",
+    );
+    lake.try_sync(&url("wrong"), &["--dead-letters"]).assert_failure(1, "401 Unauthorized", "password");
+    lake.try_sync(&url(PASSWORD), &[]).assert_failure(1, "offset 4: it cannot be read with schema 9", "--dead-letters");
     lake.sync(&url(PASSWORD), &["--dead-letters"]);
-    assert_eq!(lake.types("shop.items"), "id BIGINT, price DECIMAL(9, 2), at TIMESTAMP(6), tags ARRAY FLOAT");
+    assert_eq!(lake.column_types("shop.items"), "id BIGINT, price DECIMAL(9, 2), at TIMESTAMP(6), tags ARRAY FLOAT");
     assert_rows(
         &lake,
         "shop.items",

@@ -7,13 +7,15 @@ use rdkafka::message::Headers;
 use rdkafka::producer::{BaseRecord, DefaultProducerContext, ThreadedProducer};
 use serde_json::{Value, json};
 
-use crate::support::{Database, Kafka, Lake, Outcome, PASSWORD, PATIENCE, Reader, Sender, assert_mirrors, wait_until};
+use crate::support::{
+    Database, KAFKA_TIMEOUT, Kafka, Lake, Outcome, PASSWORD, Reader, Sender, assert_mirrors, wait_until,
+};
 
 /// Returns a folder with `pipeline.yaml`. Its `warehouse` is the pipeline's state folder, so that `status` finds the
 /// checkpoints.
 fn pipeline(database: &Database, mode: &str, sink: &[&str]) -> Lake {
     let mut folder = Lake::new();
-    let printed = folder.run(&["sync", &database.url(), "unused", "--print-pipeline"]).succeeded().stdout;
+    let printed = folder.run(&["sync", &database.url(), "unused", "--print-pipeline"]).assert_success().stdout;
     let (source, sink) = (printed.split("sink:").next().unwrap(), sink.join("\n  "));
     folder.write(
         "pipeline.yaml",
@@ -33,7 +35,7 @@ fn to_kafka(database: &Database, mode: &str, partitions: i32, keys: &[&str]) -> 
 }
 
 fn once(folder: &Lake) -> Outcome {
-    folder.run(&["run", "pipeline.yaml", "--once"]).succeeded()
+    folder.run(&["run", "pipeline.yaml", "--once"]).assert_success()
 }
 
 #[test]
@@ -49,7 +51,7 @@ fn mysql_reaches_the_lake_through_kafka_under_writes_and_kills() {
     ));
     let (sender, url) =
         (to_kafka(&database, "mirror", 3, &["partition.strategy: hash-by-key"]), Kafka::shared().url(&database.name));
-    let load = database.load(|round| {
+    let load = database.start_workload(|round| {
         let id = round * 37 % 3000;
         format!(
             "UPDATE items SET n = n + 1, price = price + 1e18 WHERE id % 200 = {round} % 200; DELETE FROM items WHERE id = {id} + 1;
@@ -57,7 +59,7 @@ fn mysql_reaches_the_lake_through_kafka_under_writes_and_kills() {
         )
     });
     for round in 1..=4 {
-        let _both = (sender.start(&["run", "pipeline.yaml", "--copy-rate", "700"]), lake.follow(&url, &[]));
+        let _both = (sender.start(&["run", "pipeline.yaml", "--copy-rate", "700"]), lake.start_sync(&url, &[]));
         wait_until("there are new checkpoints", || sender.status()["checkpoint"].as_i64() >= Some(round * 6));
     }
     drop(load);
@@ -141,7 +143,7 @@ fn cascades_reach_the_topic_during_copies_and_kills() {
          INSERT INTO b SELECT id, id * 7 % 1500 FROM a; INSERT INTO c SELECT id, id * 13 % 1500 FROM a;",
     );
     let sender = to_kafka(&database, "mirror", 1, &[]);
-    let load = database.load(|round| {
+    let load = database.start_workload(|round| {
         let id = round * 17 % 1500;
         format!(
             "DELETE FROM a WHERE id = {id}; INSERT INTO a VALUES ({id}); INSERT INTO b VALUES (1500 + {round}, {id});
@@ -177,7 +179,8 @@ fn a_table_that_waits_to_be_sent_again_keeps_its_rows_in_the_topic() {
     let sender = to_kafka(&database, "mirror", 1, &[]);
     let running = sender.start(&["run", "pipeline.yaml"]);
     // The rows that were sent lack each new column's default.
-    let load = database.load(|round| format!("ALTER TABLE t ADD c{round} INT DEFAULT 1; SELECT pg_sleep(0.5);"));
+    let load =
+        database.start_workload(|round| format!("ALTER TABLE t ADD c{round} INT DEFAULT 1; SELECT pg_sleep(0.5);"));
     wait_until("the table waits", || sender.status()["tables"][0]["state"] == "stale");
     drop(load);
     running.stop();
@@ -266,7 +269,7 @@ fn a_message_that_the_broker_refuses_stops_the_pipeline_before_its_checkpoint() 
     once(&sender);
     database.execute("INSERT INTO t VALUES (1, repeat('x', 2000000))");
     for _ in 0..2 {
-        sender.run(&["run", "pipeline.yaml", "--once"]).failed(
+        sender.run(&["run", "pipeline.yaml", "--once"]).assert_failure(
             1,
             "cannot write to the topic mapped",
             "max.message.bytes",
@@ -283,7 +286,7 @@ fn a_new_topic_gets_the_tables_from_their_beginning() {
     let yaml = std::fs::read_to_string(sender.folder.path().join("pipeline.yaml")).unwrap();
     sender.write("pipeline.yaml", &yaml.replace("topic: ", "topic: moved-"));
     // Checkpoints come due before the source has even connected.
-    let log = sender.log_of(&["run", "pipeline.yaml", "--once", "--checkpoint-interval", "1ms"]);
+    let log = sender.run_for_log(&["run", "pipeline.yaml", "--once", "--checkpoint-interval", "1ms"]);
     assert!(log.recopies_of("t") > 0, "{log}");
     assert_eq!(Kafka::shared().messages(&format!("moved-{}", database.name), 1).len(), 1);
 }
@@ -294,7 +297,7 @@ fn keys_keep_their_partitions_when_the_topic_grows() {
     database.execute("CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t SELECT generate_series(1, 200), 0");
     let sender = to_kafka(&database, "mirror", 2, &["partition.strategy: hash-by-key"]);
     once(&sender);
-    kafka.widen(&database.name, 4);
+    kafka.grow_partitions(&database.name, 4);
     database.execute("UPDATE t SET n = 1");
     once(&sender);
     let messages = kafka.messages(&database.name, 4);
@@ -370,7 +373,7 @@ fn a_crash_repeats_no_row_of_a_table_without_a_key() {
     let running = sender.start(&["run", "pipeline.yaml", "--checkpoint-interval=1h"]);
     // Insert so many rows that the sink sends some of them before the next checkpoint.
     database.execute("INSERT INTO t SELECT generate_series(1, 20000)");
-    let end = || kafka.admin().inner().fetch_watermarks(&database.name, 0, PATIENCE).unwrap().1;
+    let end = || kafka.admin().inner().fetch_watermarks(&database.name, 0, KAFKA_TIMEOUT).unwrap().1;
     wait_until("rows are sent", || end() > 3);
     drop(running);
     once(&sender);

@@ -1,10 +1,12 @@
 //! Tables without a primary key.
 
-use crate::support::{Database, Lake, Reader, Server, assert_filtered_equal, assert_mirrors, recopies, wait_until};
+use crate::support::{
+    Database, Lake, Reader, Server, assert_filtered_equal, assert_mirrors, causes_recopy, wait_until,
+};
 
 fn keeps_duplicates(database: Database) {
     let lake = Lake::new();
-    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
     let (identity, one) = match database.is_postgres() {
         true => ("ALTER TABLE t REPLICA IDENTITY FULL;", "ctid = (SELECT min(ctid) FROM t WHERE n = 1)"),
         false => ("", "n = 1 LIMIT 1"),
@@ -70,16 +72,16 @@ fn a_copy_under_load_holds_each_transaction_once() {
     for database in [Database::postgres(), Database::mysql(), Database::mysql_with_gtids(), Database::mariadb()] {
         let identity = if database.is_postgres() { "ALTER TABLE t REPLICA IDENTITY FULL;" } else { "" };
         database.execute(&format!("CREATE TABLE t (n INT); {identity} INSERT INTO t VALUES (0), (0), (1);"));
-        let load = database.load(|round| format!("INSERT INTO t VALUES (1); UPDATE t SET n = -n WHERE n > 1; INSERT INTO t VALUES ({round} + 2); DELETE FROM t WHERE n < 0;"));
+        let load = database.start_workload(|round| format!("INSERT INTO t VALUES (1); UPDATE t SET n = -n WHERE n > 1; INSERT INTO t VALUES ({round} + 2); DELETE FROM t WHERE n < 0;"));
         let lakes = [(); 3].map(|()| Lake::new());
         for lake in &lakes {
-            let running = lake.follow(&database.url(), &[]);
+            let running = lake.start_sync(&database.url(), &[]);
             wait_until("the copy ends", || lake.status()["tables"][0]["state"] == "current");
             running.stop();
         }
         drop(load);
         for lake in &lakes {
-            assert!(!recopies(lake, &database, ""));
+            assert!(!causes_recopy(lake, &database, ""));
         }
     }
 }
@@ -91,18 +93,21 @@ fn a_table_under_constant_writes_is_copied_under_a_lock() {
     database.execute(&format!("CREATE TABLE t (n INT); GRANT LOCK TABLES ON {0}.* TO {0};", database.name));
     // To inlet, this session looks like a commit that never finishes.
     let stuck = |round| if round == 0 { "SET gtid_next = 'ANONYMOUS'; BEGIN;" } else { "DO SLEEP(0.1);" }.to_owned();
-    let loads = [database.load(stuck), database.load(|_| "INSERT INTO t VALUES (1); DO SLEEP(0.01);".into())];
+    let loads = [
+        database.start_workload(stuck),
+        database.start_workload(|_| "INSERT INTO t VALUES (1); DO SLEEP(0.01);".into()),
+    ];
     let log = lake.sync(&database.url(), &[]);
     drop(loads);
     assert!(log.needed_recopies_of("t") > 0, "{log}");
-    assert!(!recopies(&lake, &database, ""));
+    assert!(!causes_recopy(&lake, &database, ""));
 }
 
 #[test]
 fn a_unique_key_without_nulls_serves_as_the_primary_key() {
     for database in [Database::postgres(), Database::mysql(), Database::mariadb()] {
         let lake = Lake::new();
-        let recopies = |sql: &str| recopies(&lake, &database, sql);
+        let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
         let key = || lake.metadata(&database.lake_table("t"), "schema").pop().unwrap()["primaryKeys"].to_string();
         let (identity, drop) = match database.is_postgres() {
             true => ("ALTER TABLE t REPLICA IDENTITY USING INDEX u;", "REPLICA IDENTITY FULL, DROP CONSTRAINT u"),

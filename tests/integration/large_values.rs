@@ -9,7 +9,7 @@ fn catch_up(lake: &Lake, database: &Database, flags: &[&str]) -> u64 {
     let mut running = lake.start(&[&["sync", &database.url(), &lake.warehouse, "--once"], flags].concat());
     let mut peak = 0;
     // At full size this takes longer than `wait_until` allows.
-    while !running.has_ended() {
+    while !running.has_exited() {
         let status = fs::read_to_string(running.proc_folder().join("status")).unwrap_or_default();
         let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
         peak = kibibytes.map_or(peak, |digits| digits.parse::<u64>().unwrap() / 1024);
@@ -40,12 +40,12 @@ fn stays_within(budget: u64, slack: u64, rows: u32, body: &str) {
         println!("{peak} MiB for {sql}");
         assert!(peak <= budget + slack, "{peak} MiB for {sql}");
     }
-    lake.table("compact");
+    lake.table_command("compact");
     assert_eq!(
         lake.sql("SELECT sum(n), sum(length(body)) FROM public.docs"),
         format!("{},{}", 2 * rows, u64::from(rows) * 100_000)
     );
-    lake.verify(&database.url(), &[]).succeeded();
+    lake.verify(&database.url(), &[]).assert_success();
 }
 
 const REPETITIVE: &str = "repeat(md5(i::text), 3125)";
@@ -75,7 +75,7 @@ fn rows_that_change_their_keys_keep_their_values_in_every_layout() {
              INSERT INTO docs VALUES (0, 0, repeat('new', 9000)); UPDATE docs SET n = 3 WHERE id % 2 = 0; COMMIT;",
         );
         catch_up(&lake, &database, &flags);
-        lake.verify(&database.url(), &[]).succeeded();
-        lake.table("fsck");
+        lake.verify(&database.url(), &[]).assert_success();
+        lake.table_command("fsck");
     }
 }

@@ -16,7 +16,7 @@ pipeline: {{mode: mirror, once: true, {limits}}}"
     );
     lake.write("p.yaml", &yaml);
     let script = ["-c", "ulimit -d 2000000 && exec \"$0\" run p.yaml", env!("CARGO_BIN_EXE_inlet")];
-    Outcome::of(Command::new("sh").args(script).current_dir(&lake.folder), "")
+    Outcome::from_command(Command::new("sh").args(script).current_dir(&lake.folder), "")
 }
 
 fn wide(columns: usize) -> Value {
@@ -40,7 +40,7 @@ fn limits_on_messages() {
             "{}",
             refused.stderr
         );
-        run_capped(&lake, &format!("{key}: {high}")).succeeded();
+        run_capped(&lake, &format!("{key}: {high}")).assert_success();
         assert_eq!(lake.sql(&format!("SELECT count(*) FROM default.\"{table}\"")), "1");
     }
 }
@@ -49,10 +49,10 @@ fn limits_on_messages() {
 fn a_message_of_endless_columns_is_refused_and_one_of_endless_depth_is_text() {
     let lake = Lake::new();
     lake.append("in.jsonl", [wide(200_000)]);
-    run_capped(&lake, "name: wide").failed(1, "more than 10000 columns", "limit.columns");
+    run_capped(&lake, "name: wide").assert_failure(1, "more than 10000 columns", "limit.columns");
     let (lake, depth) = (Lake::new(), 1_000_000);
     lake.write("in.jsonl", &format!("{{\"deep\": {}{}}}\n", "[".repeat(depth), "]".repeat(depth)));
-    run_capped(&lake, "name: deep").succeeded();
+    run_capped(&lake, "name: deep").assert_success();
     assert_eq!(lake.sql("SELECT length(deep) FROM default.\"in\""), (2 * depth).to_string());
 }
 
@@ -60,14 +60,14 @@ fn a_message_of_endless_columns_is_refused_and_one_of_endless_depth_is_text() {
 fn limits_on_a_database_and_on_partitions() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute("CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 1), (2, 2), (3, 3);");
-    let printed = lake.run(&["sync", &database.url(), "lake", "--once", "--print-pipeline"]).succeeded().stdout;
+    let printed = lake.run(&["sync", &database.url(), "lake", "--once", "--print-pipeline"]).assert_success().stdout;
     let yaml = printed
         .replace("${PGPASSWORD}", crate::support::PASSWORD)
         .replace("pipeline:\n", "pipeline:\n  limit.columns: 1\n");
     lake.write("p.yaml", &yaml);
-    lake.run(&["run", "p.yaml"]).failed(1, "public.t would have more than 1 columns", "limit.columns");
+    lake.run(&["run", "p.yaml"]).assert_failure(1, "public.t would have more than 1 columns", "limit.columns");
     let most = |count: &'static str| ["--set", "partition=n", "--set", count];
-    lake.try_sync(&database.url(), &most("inlet.max-partitions-per-write=2")).failed(
+    lake.try_sync(&database.url(), &most("inlet.max-partitions-per-write=2")).assert_failure(
         1,
         "more than 2 partitions",
         "raise",

@@ -4,7 +4,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use mongodb::bson::doc;
 use serde_json::json;
 
-use crate::support::{Database, Lake, MongoDatabase, Piped, assert_no_secrets, wait_until};
+use crate::support::{Database, Lake, MongoDatabase, PipelineFixture, assert_no_secrets, wait_until};
 
 pub const KEY: &str = "pepper";
 const FLAGS: [&str; 4] = ["--hash-columns", "users.ssn", "--exclude-columns", "password,*_token"];
@@ -24,14 +24,14 @@ fn keyed_lake() -> Lake {
     lake
 }
 
-pub fn keyed(database: Database, sql: &str) -> Piped {
-    let mut fixture = Piped::new(database, sql);
+pub fn keyed(database: Database, sql: &str) -> PipelineFixture {
+    let mut fixture = PipelineFixture::new(database, sql);
     fixture.lake.environment.push(("INLET_HASH_KEY", KEY.into()));
     fixture
 }
 
 #[track_caller]
-fn sync(fixture: &Piped, sql: &str, flags: &[&str]) {
+fn sync(fixture: &PipelineFixture, sql: &str, flags: &[&str]) {
     fixture.database.execute(sql);
     let log = fixture.lake.sync(&fixture.database.url(), flags);
     assert!(!log.mentions("SECRET"), "{log}");
@@ -54,11 +54,11 @@ fn flags_hide_columns_while_others_come_and_go(database: Database) {
     // The lake remembers the masks, so neither a run nor a comparison needs the flags again.
     sync(&fixture, "ALTER TABLE users RENAME COLUMN password TO pw; UPDATE users SET pw = 'SECRET-6';", &[]);
     assert_eq!(fixture.rows("DB.users"), rows);
-    lake.verify(&url, &[]).succeeded();
-    fixture.database.behind_the_log("UPDATE users SET ssn = 'SECRET-7', pw = 'SECRET-8' WHERE id = 1;");
+    lake.verify(&url, &[]).assert_success();
+    fixture.database.execute_unlogged("UPDATE users SET ssn = 'SECRET-7', pw = 'SECRET-8' WHERE id = 1;");
     let differing = lake.verify(&url, &FLAGS);
     assert!(differing.code == Some(1) && differing.stdout.contains("differs in ssn\n"), "{}", differing.stdout);
-    lake.verify(&url, &[&FLAGS[..], &["--repair"]].concat()).succeeded();
+    lake.verify(&url, &[&FLAGS[..], &["--repair"]].concat()).assert_success();
     assert!(fixture.rows("DB.users").contains(&hash("SECRET-7")));
     assert_no_secrets(&lake.warehouse, &["SECRET", KEY]);
 }
@@ -97,13 +97,17 @@ fn a_rule_that_would_hide_nothing_is_refused_before_anything_is_written() {
             "before",
         ),
     ] {
-        fixture.define(&format!("transform: [{rules}]")).try_run(&[]).failed(2, cause, remedy);
+        fixture.write_pipeline(&format!("transform: [{rules}]")).try_run(&[]).assert_failure(2, cause, remedy);
     }
-    lake.try_sync(&url, &["--exclude-columns", "pasword"]).failed(2, "`pasword` is to be left out", "`password`?");
-    lake.try_sync(&url, &["--hash-columns", "user.ssn"]).failed(2, "none of the source's tables", "users.ssn");
-    lake.try_sync(&url, &["--exclude-columns", ""]).failed(2, "is not like password", "correct");
-    lake.try_sync(&url, &["--exclude-columns", "id"]).failed(2, "is in the key", "--hash-columns");
-    Lake::new().try_sync(&url, &FLAGS).failed(2, "needs a key", "INLET_HASH_KEY");
+    lake.try_sync(&url, &["--exclude-columns", "pasword"]).assert_failure(
+        2,
+        "`pasword` is to be left out",
+        "`password`?",
+    );
+    lake.try_sync(&url, &["--hash-columns", "user.ssn"]).assert_failure(2, "none of the source's tables", "users.ssn");
+    lake.try_sync(&url, &["--exclude-columns", ""]).assert_failure(2, "is not like password", "correct");
+    lake.try_sync(&url, &["--exclude-columns", "id"]).assert_failure(2, "is in the key", "--hash-columns");
+    Lake::new().try_sync(&url, &FLAGS).assert_failure(2, "needs a key", "INLET_HASH_KEY");
     assert!(!std::path::Path::new(&lake.warehouse).exists());
 
     let flags = ["--hash-columns", "id,SSN", "--exclude-columns", "password,*token,cvv", "--allow-unmatched-rules"];
@@ -115,24 +119,26 @@ fn a_rule_that_would_hide_nothing_is_refused_before_anything_is_written() {
 #[test]
 fn a_wildcard_does_not_undo_an_earlier_mask() {
     let fixture = keyed(Database::postgres(), "CREATE TABLE t (id int PRIMARY KEY, ssn text);");
-    fixture.define(r"transform: [{source-table: DB.t, projection: 'HASH(ssn) AS ssn, \*'}]");
-    fixture.after("INSERT INTO t VALUES (1, 'SECRET-1');");
+    fixture.write_pipeline(r"transform: [{source-table: DB.t, projection: 'HASH(ssn) AS ssn, \*'}]");
+    fixture.execute_and_run("INSERT INTO t VALUES (1, 'SECRET-1');");
     assert_eq!(fixture.rows("DB.t"), format!("{},1", hash("SECRET-1")));
 }
 
 fn a_transform_outlasts_renames(database: Database) {
     let fixture = keyed(database, USERS);
-    fixture.define(PROJECTION).after("");
-    fixture.after("ALTER TABLE users RENAME COLUMN ssn TO tax_id; UPDATE users SET tax_id = 'SECRET-4' WHERE id = 2;");
+    fixture.write_pipeline(PROJECTION).execute_and_run("");
+    fixture.execute_and_run(
+        "ALTER TABLE users RENAME COLUMN ssn TO tax_id; UPDATE users SET tax_id = 'SECRET-4' WHERE id = 2;",
+    );
     let rows = format!("1,ann,{} 2,bob,{}", hash("SECRET-1"), hash("SECRET-4"));
     assert_eq!(fixture.rows("DB.users"), rows);
-    fixture.after("ALTER TABLE users RENAME TO people; ALTER TABLE people RENAME COLUMN tax_id TO tin;");
-    fixture.after("ALTER TABLE people ADD pin text; UPDATE people SET pin = 'SECRET-5';");
+    fixture.execute_and_run("ALTER TABLE users RENAME TO people; ALTER TABLE people RENAME COLUMN tax_id TO tin;");
+    fixture.execute_and_run("ALTER TABLE people ADD pin text; UPDATE people SET pin = 'SECRET-5';");
     assert_eq!(fixture.rows("DB.people"), rows);
-    fixture.lake.run(&["verify", "p.yaml"]).succeeded();
+    fixture.lake.run(&["verify", "p.yaml"]).assert_success();
 
     // The user brings the file up to date, which changes no row.
-    fixture.define(&PROJECTION.replace("users", "people")).after("DELETE FROM people WHERE id = 2;");
+    fixture.write_pipeline(&PROJECTION.replace("users", "people")).execute_and_run("DELETE FROM people WHERE id = 2;");
     assert_eq!(fixture.rows("DB.people"), format!("1,ann,{}", hash("SECRET-1")));
     assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
 }
@@ -150,12 +156,12 @@ fn mysql_transform_outlasts_renames() {
 #[test]
 fn a_lost_slot_is_no_reason_to_run_without_the_file() {
     let fixture = keyed(Database::postgres(), USERS);
-    fixture.define(PROJECTION).after("");
+    fixture.write_pipeline(PROJECTION).execute_and_run("");
     fixture.database.execute(
         "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database()",
     );
-    fixture.lake.try_sync(&fixture.database.url(), &[]).failed(2, "`projection`", "--on-edit");
-    fixture.after("INSERT INTO users (id, name, password) VALUES (3, 'cy', 'SECRET-4');");
+    fixture.lake.try_sync(&fixture.database.url(), &[]).assert_failure(2, "`projection`", "--on-edit");
+    fixture.execute_and_run("INSERT INTO users (id, name, password) VALUES (3, 'cy', 'SECRET-4');");
     assert_eq!(fixture.rows("DB.users"), format!("1,ann,{} 2,bob, 3,cy,", hash("SECRET-1")));
     assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
 }
@@ -176,7 +182,7 @@ fn a_later_table_with_a_hidden_name_gets_the_mask_until_the_user_decides() {
         [format!("1,{}", hash("SECRET-1")), "1,a,b".into()]
     );
     assert_no_secrets(&fixture.lake.warehouse, &["SECRET", "qwerty", "letmein"]);
-    fixture.lake.verify(&fixture.database.url(), &[]).succeeded();
+    fixture.lake.verify(&fixture.database.url(), &[]).assert_success();
 
     let remedy = "`--reveal-columns 'public.weak.password' --on-edit recopy`";
     let warnings = fixture.lake.status()["warnings"].to_string();
@@ -198,7 +204,7 @@ fn tables_that_share_rows_share_masks(database: Database, tables: &str) {
         lake.sync(&url, &["--hash-columns", rule]);
         assert_eq!(lake.sql(&format!("SELECT * FROM {everyone} ORDER BY id")), hashed);
         assert_no_secrets(&lake.warehouse, &["SECRET"]);
-        lake.verify(&url, &[]).succeeded();
+        lake.verify(&url, &[]).assert_success();
     }
     sync(&fixture, "", &[]);
     sync(&fixture, "", &["--exclude-columns", "everyone.ssn", "--on-edit", "recopy"]);
@@ -223,11 +229,11 @@ fn a_merge_table_and_its_members_share_masks() {
 fn a_backup_keeps_the_mask_of_a_column_that_the_transform_passes_on() {
     for tables in ["DB.users", r"DB.\.*"] {
         let fixture = keyed(Database::postgres(), USERS);
-        fixture.define(&format!(
+        fixture.write_pipeline(&format!(
             "  columns.hash: users.ssn\ntransform: [{{source-table: {tables}, projection: 'id, ssn'}}]"
         ));
-        fixture.after("");
-        fixture.after("CREATE TABLE backup AS SELECT * FROM users WHERE id = 1;");
+        fixture.execute_and_run("");
+        fixture.execute_and_run("CREATE TABLE backup AS SELECT * FROM users WHERE id = 1;");
         assert_eq!(fixture.rows("DB.backup"), format!("1,{}", hash("SECRET-1")));
         assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
     }
@@ -258,8 +264,8 @@ fn the_online_change_of_an_unrelated_table_leaves_its_columns_alone() {
 fn the_helper_tables_that_a_pipeline_starts_with_have_the_masks_of_their_original() {
     for rules in [PROJECTION, "  columns.hash: users.ssn\n  columns.exclude: users.password, users.api_token"] {
         let fixture = keyed(Database::mysql(), &format!("{USERS} CREATE TABLE _users_old AS SELECT * FROM users;"));
-        fixture.define(rules).after("");
-        fixture.after("UPDATE _users_old SET ssn = 'SECRET-4' WHERE id = 2;");
+        fixture.write_pipeline(rules).execute_and_run("");
+        fixture.execute_and_run("UPDATE _users_old SET ssn = 'SECRET-4' WHERE id = 2;");
         assert_eq!(fixture.rows("DB._users_old"), format!("1,ann,{} 2,bob,{}", hash("SECRET-1"), hash("SECRET-4")));
         assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
     }
@@ -272,12 +278,12 @@ fn unrelated_tables_and_shifted_columns_take_no_mask() {
         "CREATE TABLE tags (id int PRIMARY KEY, a int, name text, b int); INSERT INTO tags VALUES (1, 1, 'SECRET', 2);
          CREATE TABLE sales (n int PRIMARY KEY, city int NOT NULL);",
     );
-    fixture.define(
+    fixture.write_pipeline(
         "transform: [{source-table: DB.tags, projection: 'id, b', filter: id < 5},
                      {source-table: DB.sales, projection: city, primary-keys: city}]",
     );
-    fixture.after("");
-    fixture.after(
+    fixture.execute_and_run("");
+    fixture.execute_and_run(
         "ALTER TABLE tags DROP a, ADD z timestamp DEFAULT now();
          CREATE TABLE products (n int PRIMARY KEY, id int, b int, price int); INSERT INTO products VALUES (9, 9, 1, 5);",
     );
@@ -287,11 +293,13 @@ fn unrelated_tables_and_shifted_columns_take_no_mask() {
 #[test]
 fn a_renamed_table_does_not_shed_its_filter_with_a_column() {
     let fixture = keyed(Database::postgres(), USERS);
-    fixture.define("transform: [{source-table: DB.users, projection: 'id, name', filter: id > 1}]").after("");
-    fixture.after("ALTER TABLE users RENAME TO people");
+    fixture
+        .write_pipeline("transform: [{source-table: DB.users, projection: 'id, name', filter: id > 1}]")
+        .execute_and_run("");
+    fixture.execute_and_run("ALTER TABLE users RENAME TO people");
     assert!(fixture.lake.status()["warnings"].to_string().contains("public.people has the transform of public.users"));
     fixture.database.execute("ALTER TABLE people DROP name");
-    fixture.try_run(&[]).failed(2, "no column `name`", "");
+    fixture.try_run(&[]).assert_failure(2, "no column `name`", "");
     assert_eq!(fixture.rows("DB.people"), "2,bob");
 }
 
@@ -313,21 +321,25 @@ fn a_later_table_of_messages_inherits_only_if_it_may_be_a_copy() {
 fn starting_to_hide_a_column_is_an_edit() {
     let fixture = keyed(Database::postgres(), USERS);
     sync(&fixture, "", &[]);
-    fixture.lake.try_sync(&fixture.database.url(), &FLAGS).failed(2, "the hidden columns", "--on-edit recopy");
+    fixture.lake.try_sync(&fixture.database.url(), &FLAGS).assert_failure(2, "the hidden columns", "--on-edit recopy");
     sync(&fixture, "", &[&FLAGS[..], &["--on-edit", "recopy"]].concat());
     assert_eq!(fixture.rows("DB.users"), format!("1,ann,{} 2,bob,", hash("SECRET-1")));
     let mut other_key = fixture.lake.command(&["sync", &fixture.database.url(), "lake", "--once"]);
-    crate::support::Outcome::of(other_key.env("INLET_HASH_KEY", "salt"), "").failed(2, "`hash-key`", "--on-edit");
+    crate::support::Outcome::from_command(other_key.env("INLET_HASH_KEY", "salt"), "").assert_failure(
+        2,
+        "`hash-key`",
+        "--on-edit",
+    );
 }
 
 #[test]
 fn an_error_names_the_row_and_not_its_hidden_value() {
     let fixture = keyed(Database::postgres(), USERS);
     let outcome = fixture
-        .define("transform: [{source-table: DB.users, projection: 'id, CAST(SUBSTR(ssn, 1) AS INT) AS n'}]")
+        .write_pipeline("transform: [{source-table: DB.users, projection: 'id, CAST(SUBSTR(ssn, 1) AS INT) AS n'}]")
         .try_run(&[]);
     assert!(!outcome.stderr.contains("SECRET"), "{}", outcome.stderr);
-    outcome.failed(1, "where id is `1`", "CAST");
+    outcome.assert_failure(1, "where id is `1`", "CAST");
     assert_no_secrets(fixture.lake.folder.path(), &["SECRET"]);
 }
 
@@ -338,7 +350,7 @@ fn a_hidden_key_stays_out_of_checkpoints_and_staged_copies() {
         "CREATE TABLE t (ssn text PRIMARY KEY, city int, n int);
          INSERT INTO t SELECT 'SECRET-' || n, n % 2, 1 FROM generate_series(1, 400) n;",
     );
-    fixture.define(
+    fixture.write_pipeline(
         "transform:
            - {source-table: DB.t, projection: 'city, n', primary-keys: city,
               table-options: 'merge-engine=aggregation,fields.n.aggregate-function=sum'}",
@@ -350,7 +362,7 @@ fn a_hidden_key_stays_out_of_checkpoints_and_staged_copies() {
     });
     running.stop();
     assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
-    fixture.after("");
+    fixture.execute_and_run("");
     assert_eq!(fixture.rows("DB.t"), "0,200 1,200");
 }
 
@@ -362,7 +374,7 @@ fn hidden_values_of_any_type_stay_out_of_the_unfit_column() {
          INSERT INTO t VALUES (1, 'NaN', 'NaN', '1990-02-03', '{SECRET}', 'SECRET');",
     );
     sync(&fixture, "", &["--exclude-columns", "salary", "--hash-columns", "born,tags,pin"]);
-    let row = fixture.lake.try_sql("SELECT born, pin, _unfit FROM public.t", "jsonl").succeeded().stdout;
+    let row = fixture.lake.try_sql("SELECT born, pin, _unfit FROM public.t", "jsonl").assert_success().stdout;
     assert!(row.contains(&hash("1990-02-03")) && row.contains(&hash("SECRET")), "{row}");
     assert!(row.contains("NaN") && !row.contains("salary"), "{row}");
     assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
@@ -373,8 +385,8 @@ fn fields_of_messages_are_hidden_whenever_they_first_come() {
     let lake = keyed_lake();
     let flags = ["--primary-key", "id", "--hash-columns", "ssn", "--exclude-columns", "*_token"];
     lake.append("in.jsonl", [json!({"id": 1, "ssn": 123456789, "api_token": "SECRET-1"})]);
-    lake.try_sync("in.jsonl", &["--hash-columns", "snn"]).failed(2, "`snn` is to be hashed", "`ssn`?");
-    lake.try_sync("in.jsonl", &["--exclude-columns", "*"]).failed(
+    lake.try_sync("in.jsonl", &["--hash-columns", "snn"]).assert_failure(2, "`snn` is to be hashed", "`ssn`?");
+    lake.try_sync("in.jsonl", &["--exclude-columns", "*"]).assert_failure(
         2,
         "is all that is left of its table",
         "--hash-columns",
@@ -398,7 +410,7 @@ fn a_renamed_collection_keeps_its_masks() {
     lake.sync(&database.url(), &flags);
     let rows = lake.sql(&format!("SELECT * FROM {} ORDER BY _id", database.table("people")));
     assert_eq!(rows, format!("1,{} 2,{}", hash("SECRET-1"), hash("SECRET-3")));
-    lake.verify(&database.url(), &flags).succeeded();
+    lake.verify(&database.url(), &flags).assert_success();
     assert_no_secrets(&lake.warehouse, &["SECRET"]);
 }
 
@@ -409,9 +421,9 @@ fn pt_online_schema_change_leaks_nothing() {
     for (rules, hashed_column) in [(PROJECTION, "ssn"), (flags, "tax_id")] {
         let fixture = keyed(Database::mysql(), USERS);
         let (database, lake) = (&fixture.database, &fixture.lake);
-        fixture.define(rules).after("");
+        fixture.write_pipeline(rules).execute_and_run("");
         let running = lake.start(&["run", "p.yaml", "--checkpoint-interval", "100ms"]);
-        let load = database.load(|n| {
+        let load = database.start_workload(|n| {
             format!("REPLACE INTO users (id, password) VALUES ({}, 'SECRET-{n}'); DO SLEEP(0.02);", n % 50 + 3)
         });
         let alter = |change, options| database.server.alter_online(&database.name, "users", change, options);
@@ -422,7 +434,7 @@ fn pt_online_schema_change_leaks_nothing() {
         let query = format!("SELECT id, name, {hashed_column} FROM {} WHERE id = 2", database.lake_table("users"));
         lake.wait_for(&query, &format!("2,bob,{}", hash("SECRET-9")));
         assert!(!running.stop().mentions("SECRET"));
-        lake.run(&["verify", "p.yaml"]).succeeded();
+        lake.run(&["verify", "p.yaml"]).assert_success();
         assert_no_secrets(&lake.warehouse, &["SECRET"]);
     }
 }

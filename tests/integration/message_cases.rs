@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde_json::value::RawValue;
 
-use crate::support::{Lake, project, wait_until};
+use crate::support::{Lake, project_path, wait_until};
 
 const INPUT: &str = "input.jsonl";
 
@@ -38,7 +38,8 @@ fn normalized(json: &str) -> String {
 
 /// Runs every case. For each, `sync` is called with a new lake, the case's input lines and its flags.
 fn check_all(sync: impl Fn(&Lake, &[&str], &[&str])) {
-    let cases = Vec::from_iter(project("tests/cases/messages").read_dir().unwrap().map(|case| case.unwrap().path()));
+    let cases =
+        Vec::from_iter(project_path("tests/cases/messages").read_dir().unwrap().map(|case| case.unwrap().path()));
     assert!(!cases.is_empty());
     for case in cases {
         println!("{}", case.display());
@@ -46,7 +47,7 @@ fn check_all(sync: impl Fn(&Lake, &[&str], &[&str])) {
             .map(|name| std::fs::read_to_string(case.join(name)).unwrap());
         let (lake, flags) = (Lake::new(), Vec::from_iter(flags.split_whitespace().map(|flag| flag.trim_matches('\''))));
         sync(&lake, &Vec::from_iter(input.split_inclusive('\n')), &flags);
-        assert_eq!(rows(&lake.try_sql(&query, "jsonl").succeeded().stdout), rows(&expected), "{}", case.display());
+        assert_eq!(rows(&lake.try_sql(&query, "jsonl").assert_success().stdout), rows(&expected), "{}", case.display());
     }
 }
 
@@ -72,7 +73,7 @@ fn with_a_run_for_each_line() {
 fn with_a_checkpoint_for_each_line_while_running() {
     check_all(|lake, lines, flags| {
         let mut file = std::fs::File::create(lake.folder.path().join(INPUT)).unwrap();
-        let mut running = lake.follow(INPUT, flags);
+        let mut running = lake.start_sync(INPUT, flags);
         for (count, line) in (1..).zip(lines) {
             std::io::Write::write_all(&mut file, line.as_bytes()).unwrap();
             wait_until("the line is in a checkpoint", || {

@@ -9,8 +9,8 @@ use bson::{Binary, Bson, DateTime, Decimal128, Document, doc};
 use serde_json::json;
 
 use crate::support::{
-    Event, Lake, Mongo, MongoDatabase, Outcome, PASSWORD, Reader, assert_rows, block_on, free_port, project, tool,
-    wait_until,
+    Event, Lake, Mongo, MongoDatabase, Outcome, PASSWORD, Reader, assert_rows, block_on, free_port, project_path,
+    tool_path, wait_until,
 };
 
 const OID: &str = "0123456789abcdef01234567";
@@ -37,7 +37,7 @@ fn values_keep_their_types_and_read_the_same_from_the_copy_and_the_stream() {
     database.update("all", doc! {"_id": 3}, doc! {"$set": {"nested.a.0": 9}, "$unset": {"flag": 1}});
     lake.sync(&database.url(), &[]);
     assert_eq!(
-        lake.types(&database.table("all")),
+        lake.column_types(&database.table("all")),
         "_id BIGINT, flag BOOLEAN, small BIGINT, large BIGINT, real DOUBLE, text STRING, exact STRING, \
          at TIMESTAMP(6) WITH LOCAL TIME ZONE, never STRING, bytes BYTES, uuid STRING, other STRING, nested STRING, \
          nothing STRING, __VALUE_KIND BIGINT, a.b BIGINT"
@@ -91,7 +91,7 @@ fn fields_and_ids_drift_during_the_copy_and_after_it_without_losing_values() {
         "drift",
         [doc! {"_id": "1", "v": "text", "late": 5}, doc! {"_id": oid}, doc! {"_id": OID}, doc! {"_id": 1.5}],
     );
-    let running = lake.follow(&database.url(), &["--copy-rate", "60", "--set", "bucket=2"]);
+    let running = lake.start_sync(&database.url(), &["--copy-rate", "60", "--set", "bucket=2"]);
     wait_until("some rows are copied", || lake.status()["tables"][0]["copied_rows"].as_i64() > Some(0));
     database.delete("drift", doc! {"_id": {"$gte": 3}});
     wait_until("the deletes are staged", || lake.status()["changes"] == 297);
@@ -105,7 +105,7 @@ fn fields_and_ids_drift_during_the_copy_and_after_it_without_losing_values() {
     database.delete("drift", doc! {"_id": 0});
     database.update("drift", doc! {"_id": oid}, doc! {"$set": {"v": true}});
     assert!(!lake.sync(&database.url(), &["--set", "bucket=2"]).repeated_work());
-    assert_eq!(lake.types(&table), "_id STRING, v STRING, w STRING, late DOUBLE");
+    assert_eq!(lake.column_types(&table), "_id STRING, v STRING, w STRING, late DOUBLE");
     let expected = [
         json!(["1", "1", "/w==", null]),
         json!(["2", "2", "1970-01-01T00:00:00.001Z", null]),
@@ -144,7 +144,7 @@ fn chunks_follow_the_index_of_any_kind_of_collection() {
     assert_eq!(lake.status()["tables"].as_array().unwrap().len(), 3);
 
     database.run(doc! {"create": "series", "timeseries": {"timeField": "at"}});
-    lake.try_sync(&url, &[]).failed(1, "series is a time series", "--exclude");
+    lake.try_sync(&url, &[]).assert_failure(1, "series is a time series", "--exclude");
     lake.sync(&url, &["--exclude", "series"]);
 }
 
@@ -160,7 +160,7 @@ fn drops_renames_and_huge_documents_are_followed_in_a_whole_deployment() {
     ["a", "b", "gone"].iter().for_each(|name| one.insert(name, [doc! {"_id": 1, "from": name}]));
     other.insert("x", [doc! {"_id": 1}]);
     lake.sync(&everything, &["--tables", &tables]);
-    let following = alone.follow(&other.url(), &[]);
+    let following = alone.start_sync(&other.url(), &[]);
     alone.wait_for(&format!("SELECT * FROM {}", other.table("x")), "1");
 
     one.insert("huge", [doc! {"_id": 1, "text": text("a")}]);
@@ -175,7 +175,7 @@ fn drops_renames_and_huge_documents_are_followed_in_a_whole_deployment() {
     assert_eq!(lake.sql(&format!("SELECT * FROM {}", one.table("b"))), "1,a,1");
     assert_eq!(lake.sql(&format!("SELECT * FROM {}", other.table("x"))), "new");
     for name in ["a", "gone"] {
-        lake.try_sql(&format!("SELECT * FROM {}", one.table(name)), "csv").failed(1, "was dropped", "tag");
+        lake.try_sql(&format!("SELECT * FROM {}", one.table(name)), "csv").assert_failure(1, "was dropped", "tag");
     }
     other.insert("x", [doc! {"_id": "newer"}]);
     alone.wait_for(&format!("SELECT * FROM {} ORDER BY 1", other.table("x")), "new newer");
@@ -192,7 +192,7 @@ fn a_replacement_whose_id_only_the_server_takes_for_the_same_leaves_one_row() {
     database.update("t", doc! {"_id": {"part": 1}}, doc! {"_id": {"part": 1.0}, "n": 20});
     lake.sync(&database.url(), &[]);
     assert_eq!(lake.sql(&format!("SELECT n FROM {} ORDER BY n", database.table("t"))), "10 20");
-    lake.verify(&database.url(), &[]).succeeded();
+    lake.verify(&database.url(), &[]).assert_success();
 }
 
 /// Moves money between two collections in transactions, while every read of the lake must balance.
@@ -224,7 +224,7 @@ fn transactions_stay_whole_without_post_images() {
             }
         });
         let auditing = scope.spawn(|| {
-            let (running, mut seen) = (lake.follow(&database.url(), &[]), std::collections::BTreeSet::new());
+            let (running, mut seen) = (lake.start_sync(&database.url(), &[]), std::collections::BTreeSet::new());
             wait_until("many checkpoints have been read", || {
                 let sums = lake.sql(&query);
                 assert!(sums.starts_with("0,"), "{sums}");
@@ -259,7 +259,7 @@ fn a_backlog_older_than_the_servers_snapshots_is_one_checkpoint_and_another_depl
     let elsewhere = MongoDatabase::shared().server;
     elsewhere.run(&database.name, doc! {"insert": "items", "documents": [{"_id": 7}]});
     let url = format!("mongodb://root:{PASSWORD}@localhost:{}/{}?authSource=admin", elsewhere.port, database.name);
-    lake.try_sync(&url, &["--name", "p"]).failed(1, "another MongoDB deployment", "address");
+    lake.try_sync(&url, &["--name", "p"]).assert_failure(1, "another MongoDB deployment", "address");
     assert_eq!(lake.sql(&format!("SELECT count(*) FROM {}", database.table("items"))), "2");
 }
 
@@ -283,7 +283,7 @@ fn tls_and_srv_records_work_and_faults_are_named() {
         ),
         (format!("{}?replicaSett=rs0", database.url()), 2, "Unsupported option", "options"),
     ] {
-        lake.try_sync(&url, &[]).failed(code, cause, remedy);
+        lake.try_sync(&url, &[]).assert_failure(code, cause, remedy);
     }
     lake.sync(&encrypted("ca.pem"), &[]);
 
@@ -295,9 +295,9 @@ fn tls_and_srv_records_work_and_faults_are_named() {
     let mut apart = Command::new("unshare");
     apart
         .args(["--map-root-user", "--net", "--mount"])
-        .arg(tool("python/bin/python"))
-        .arg(project("tests/servers/with_dns.py"));
+        .arg(tool_path("python/bin/python"))
+        .arg(project_path("tests/servers/with_dns.py"));
     apart.arg(socket).args([&port.to_string(), env!("CARGO_BIN_EXE_inlet"), "sync", &url, &lake.warehouse, "--once"]);
-    Outcome::of(&mut apart, "").succeeded();
+    Outcome::from_command(&mut apart, "").assert_success();
     assert_eq!(lake.sql(&format!("SELECT * FROM {} ORDER BY 1", database.table("items"))), "1 2");
 }

@@ -78,7 +78,7 @@ fn a_document_that_moves_between_shards_stays_in_the_lake() {
     shard_by_region(&database, "t");
     database.insert("t", (0..20).map(|id| doc! {"_id": id, "region": if id < 10 { "a" } else { "z" }, "n": id}));
     stopped.sync(&url, &[]);
-    let running = following.follow(&url, &[]);
+    let running = following.start_sync(&url, &[]);
     following.wait_for(&format!("SELECT count(*) FROM {}", database.table("t")), "20");
     for id in 0..10 {
         transact(&database, [relocation(id, "a", "y"), relocation(id + 10, "z", "b")]);
@@ -89,10 +89,10 @@ fn a_document_that_moves_between_shards_stays_in_the_lake() {
     let expected = Vec::from_iter((0..19).map(|id| format!("{id},{},{id}", if id < 10 { "y" } else { "b" }))).join(" ");
     assert!(!stopped.sync(&url, &[]).repeated_work());
     assert_eq!(stopped.sql(&rows_of(&database)), expected);
-    assert_eq!(stopped.types(&database.table("t")), "_id BIGINT, region STRING, n BIGINT");
+    assert_eq!(stopped.column_types(&database.table("t")), "_id BIGINT, region STRING, n BIGINT");
     following.wait_for(&rows_of(&database), &expected);
     running.stop();
-    assert!(stopped.run(&["check", &url]).succeeded().stdout.contains("clusterMonitor"));
+    assert!(stopped.run(&["check", &url]).assert_success().stdout.contains("clusterMonitor"));
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn equal_ids_on_two_shards_are_two_rows_in_the_copy_the_stream_and_verify() {
     let (lake, url, table) = (Lake::new(), database.url(), database.table("t"));
     database.insert("t", (0..4).map(|id| doc! {"_id": id, "region": "a", "n": 0}));
     lake.sync(&url, &[]);
-    let running = lake.follow(&url, &[]);
+    let running = lake.start_sync(&url, &[]);
     shard_by_region(&database, "t");
     database.insert("t", (1..4).map(|id| doc! {"_id": id, "region": "z", "n": 1}));
     let all = "0,a,0 1,a,0 1,z,1 2,a,0 2,z,1 3,a,0 3,z,1";
@@ -112,7 +112,7 @@ fn equal_ids_on_two_shards_are_two_rows_in_the_copy_the_stream_and_verify() {
         let copied = Lake::new();
         copied.sync(&format!("{url}?scan.incremental.snapshot.chunk.size={size}"), &[]);
         assert_eq!(copied.sql(&rows_of(&database)), all);
-        copied.verify(&url, &[]).succeeded();
+        copied.verify(&url, &[]).assert_success();
     }
 
     database.delete("t", doc! {"_id": 1, "region": "a"});
@@ -125,9 +125,12 @@ fn equal_ids_on_two_shards_are_two_rows_in_the_copy_the_stream_and_verify() {
         json!(["3", "z", "1", "0", null]),
         json!(["3", "a", "2", "1", "mine"]),
     ];
-    assert_eq!(lake.types(&table), "_id BIGINT, region STRING, n BIGINT, _id_ordinal BIGINT, _id_ordinal_ STRING");
+    assert_eq!(
+        lake.column_types(&table),
+        "_id BIGINT, region STRING, n BIGINT, _id_ordinal BIGINT, _id_ordinal_ STRING"
+    );
     assert_rows(&lake, &table, &[Reader::Inlet, Reader::Rust], &expected);
-    lake.verify(&url, &[]).succeeded();
+    lake.verify(&url, &[]).assert_success();
 }
 
 #[test]
@@ -149,7 +152,7 @@ fn a_collection_is_followed_through_a_resharding_and_a_drop() {
     lake.sync(&url, &[]);
     assert_eq!(lake.sql(&rows_of(&database)), "1,a,1 1,b,9 2,z,2 3,z,3");
 
-    let running = lake.follow(&url, &[]);
+    let running = lake.start_sync(&url, &[]);
     database.delete("t", doc! {"n": 1});
     lake.wait_for(&rows_of(&database), "1,b,9 2,z,2 3,z,3");
     database.update("t", doc! {}, doc! {"$set": {"region": "x"}});
@@ -189,7 +192,7 @@ fn transactions_across_shards_stay_whole() {
                 (0..).take_while(|_| !done.load(Ordering::Relaxed)).for_each(|round| transfer(&database, round))
             });
             let auditing = scope.spawn(|| {
-                let (running, mut seen) = (lake.follow(&database.url(), &[]), BTreeSet::new());
+                let (running, mut seen) = (lake.start_sync(&database.url(), &[]), BTreeSet::new());
                 wait_until("many checkpoints have been read", || {
                     let sums = lake.sql(&query);
                     assert!(sums.starts_with("0,"), "{sums}");
@@ -214,7 +217,7 @@ fn a_transaction_that_one_shard_is_slow_to_commit_is_waited_for() {
     block_on(idle.start_transaction()).unwrap();
     let collection = cluster.router.client.database(&database.name).collection::<Document>("t");
     block_on(collection.insert_many([doc! {"region": "a"}, doc! {"region": "z"}]).session(&mut idle)).unwrap();
-    let running = lake.follow(&database.url(), &[]);
+    let running = lake.start_sync(&database.url(), &[]);
     lake.wait_for(&query, "0,0");
     block_on(idle.abort_transaction()).unwrap();
 
@@ -249,6 +252,6 @@ fn no_shard_sends_an_excluded_field() {
     lake.sync(&url, &["--exclude-columns=password"]);
     assert_eq!(lake.sql(&rows_of(&database)), "1,a,7 1,z,1 2,z,2");
     assert_eq!(lake.sql(&format!("SELECT * FROM {} ORDER BY 1", database.table("unsharded"))), "1,a,1 2,z,2");
-    lake.verify(&url, &[]).succeeded();
+    lake.verify(&url, &[]).assert_success();
     assert!(recorder.has_seen("region") && !recorder.has_seen(SECRET));
 }

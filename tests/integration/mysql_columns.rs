@@ -35,8 +35,8 @@ fn grants_on_the_other_columns_are_enough() {
         database.execute(&format!(
             "GRANT SELECT (id, name, team) ON users TO {user}; GRANT SELECT ON teams TO {user}; REVOKE SELECT ON {user}.* FROM {user};"
         ));
-        lake.try_sync(&url, &[]).failed(1, "only some of its columns", "--exclude-columns");
-        let advice = lake.run(&[&["check", &url], &EXCLUDE[..]].concat()).succeeded().stdout;
+        lake.try_sync(&url, &[]).assert_failure(1, "only some of its columns", "--exclude-columns");
+        let advice = lake.run(&[&["check", &url], &EXCLUDE[..]].concat()).assert_success().stdout;
         let sync = |sql: &str| sync_after(&lake, &database, sql, "id, name, team");
         sync("");
         let writes = format!(
@@ -54,9 +54,9 @@ fn grants_on_the_other_columns_are_enough() {
         }
         sync("ALTER TABLE users MODIFY token TEXT FIRST; UPDATE users SET name = 'moved';");
         assert!(!sync("UPDATE users SET name = 'last'; DELETE FROM teams WHERE id = 2;").repeated_work());
-        assert!(sync("ALTER TABLE users ADD age INT DEFAULT 30").warned_of("GRANT SELECT (`age`)"));
+        assert!(sync("ALTER TABLE users ADD age INT DEFAULT 30").warned_about("GRANT SELECT (`age`)"));
         sync_after(&lake, &database, &format!("GRANT SELECT (age) ON users TO {user}"), "id, name, team, age");
-        lake.verify(&url, &EXCLUDE).succeeded();
+        lake.verify(&url, &EXCLUDE).assert_success();
         assert_no_secrets(&lake.warehouse, &[SECRET]);
     }
 }
@@ -71,7 +71,7 @@ fn a_column_that_is_neither_granted_nor_excluded_stops_a_run() {
     ));
     let refused = lake.try_sync(&database.url(), &EXCLUDE);
     let grant = refused.stderr.split_once("help: run `").unwrap().1.trim_end().trim_end_matches('`').to_owned();
-    refused.failed(1, "cannot read", "GRANT SELECT (`id`, `name`, `team`)");
+    refused.assert_failure(1, "cannot read", "GRANT SELECT (`id`, `name`, `team`)");
     sync_after(&lake, &database, &grant, "id, name, team");
 }
 
@@ -89,7 +89,7 @@ fn an_excluded_value_is_neither_asked_for_nor_stored() {
     ));
     assert_no_secrets(&lake.warehouse, &[SECRET, "cXFxcXFxcXFx"]);
     sync("XA COMMIT 'x'");
-    lake.verify(&database.url(), &EXCLUDE).succeeded();
+    lake.verify(&database.url(), &EXCLUDE).assert_success();
     let queries =
         format!("SELECT count(*) FROM mysql.general_log WHERE user_host LIKE '{}%' AND argument LIKE", database.name);
     assert_ne!(database.execute(&format!("{queries} '%`name`%'")), "0");

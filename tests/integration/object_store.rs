@@ -14,7 +14,7 @@ fn a_warehouse_on_s3_is_written_compacted_fenced_and_read() {
     let options = ["--set", "num-sorted-run.compaction-trigger=2", "--set", "snapshot.num-retained.max=3"];
     let totals = "SELECT count(*) || ',' || sum(n) || ',' || min(noise) FROM public.t";
     let expected = || format!("\"{}\"", database.execute(totals));
-    let first = lake.follow(&database.url(), &options);
+    let first = lake.start_sync(&database.url(), &options);
     for round in 1..4 {
         lake.wait_for(totals, &expected());
         database.execute(&format!(
@@ -22,9 +22,9 @@ fn a_warehouse_on_s3_is_written_compacted_fenced_and_read() {
         ));
     }
     lake.sync(&database.url(), &options);
-    first.wait().failed(1, "another process has taken over", "one process");
+    first.wait().assert_failure(1, "another process has taken over", "one process");
     assert_eq!(lake.sql(totals), expected());
 
     lake.environment.push(("AWS_SECRET_ACCESS_KEY", "wrong".into()));
-    lake.try_sync(&database.url(), &[]).failed(1, "s3://lake/some/prefix", "credentials");
+    lake.try_sync(&database.url(), &[]).assert_failure(1, "s3://lake/some/prefix", "credentials");
 }

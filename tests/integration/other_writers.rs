@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use crate::changes::{event, upsert};
-use crate::support::{Lake, ViewReader, java_paimon, readers};
+use crate::support::{Lake, ViewReader, as_readers, java_paimon};
 
 fn step(lake: &Lake, table: &str, what: &str, mut more: Value) -> Value {
     (more["warehouse"], more["table"], more["do"]) = (lake.warehouse.as_str().into(), table.into(), what.into());
@@ -45,7 +45,7 @@ fn a_table_of_orc_files_and_other_types_is_rewritten_for_its_views() {
     ours["instant"] = "2024-06-01T12:00:00.250Z".into();
     lake.append("in.jsonl", [event("c", Value::Null, ours)]);
     lake.sync("in.jsonl", &["--views=iceberg,delta", "--primary-key=shop.t:", "--take-over"]);
-    for reader in readers(&ViewReader::DUCKDB) {
+    for reader in as_readers(&ViewReader::DUCKDB) {
         let rows = reader.read(&lake, "shop", &[("t", None)]).remove(0);
         assert_eq!((rows.len(), &rows[0]), (2, &rows[1]));
         assert_eq!(json!([rows[0][9], rows[0][10]]), json!(["23:59:58.123", "1709202600000000"]));
@@ -89,7 +89,7 @@ fn every_type_is_read_from_orc_and_parquet_and_written_beside_them() {
             &format!("SELECT * FROM shop.{table} WHERE id = 1 AND name = 'a/b: é%' AND day = '1969-12-31'"),
             "jsonl",
         );
-        assert_eq!(found.succeeded().stdout.trim(), expected, "{table}");
+        assert_eq!(found.assert_success().stdout.trim(), expected, "{table}");
         let mut ours = row(3);
         ours["instant"] = "2024-06-01T14:00:00.250+02:00".into();
         lake.append(
@@ -99,8 +99,8 @@ fn every_type_is_read_from_orc_and_parquet_and_written_beside_them() {
     }
     let keys = tables.map(|(table, key, _)| format!("--primary-key=shop.{table}:{}", key.join(",")));
     lake.sync("in.jsonl", &[&keys.each_ref().map(String::as_str)[..], &["--take-over"]].concat());
-    lake.table("compact shop.orc,shop.thin");
-    lake.table("fsck");
+    lake.table_command("compact shop.orc,shop.thin");
+    lake.table_command("fsck");
     assert_eq!(lake.sql("SELECT count(*), sum(file_count) FROM shop.parted$partitions"), "2,4");
 
     // With a filter, Java finds inlet's rows only if inlet writes partitions, statistics and bloom filters as Java
@@ -122,7 +122,7 @@ fn every_type_is_read_from_orc_and_parquet_and_written_beside_them() {
         "in.jsonl",
         [json!({"op": "c", "after": {"id": 5, "small": 128}, "source": {"db": "shop", "table": "orc"}})],
     );
-    lake.try_sync("in.jsonl", &keys.each_ref().map(String::as_str)).failed(
+    lake.try_sync("in.jsonl", &keys.each_ref().map(String::as_str)).assert_failure(
         1,
         "shop.orc.small: TINYINT cannot hold `128`",
         "inlet.type.small",
@@ -161,8 +161,8 @@ fn what_is_not_implemented_is_refused_by_name_before_anything_is_written() {
     }));
     for (table, _, _, cause, is_readable) in refused {
         lake.append(table, [json!({"op": "c", "after": {"id": 1}, "source": {"db": "shop", "table": table}})]);
-        lake.try_sync(table, &["--primary-key=id"]).failed(1, cause, "");
-        lake.try_table(&format!("compact shop.{table}")).failed(1, cause, "");
+        lake.try_sync(table, &["--primary-key=id"]).assert_failure(1, cause, "");
+        lake.try_table_command(&format!("compact shop.{table}")).assert_failure(1, cause, "");
         assert_eq!(lake.try_sql(&format!("SELECT * FROM shop.{table}"), "csv").code == Some(0), is_readable);
         assert_eq!(
             (

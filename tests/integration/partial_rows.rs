@@ -1,14 +1,14 @@
 //! Rows that the log describes only in part, or before it is known whether their transaction commits.
 
 use crate::support::{
-    Database, Engine, Lake, Reader, Server, assert_mirrors, assert_never_diverged, recopies, wait_until,
+    Database, Engine, Lake, Reader, Server, assert_mirrors, assert_never_diverged, causes_recopy, wait_until,
 };
 
 #[test]
 fn minimal_and_noblob_images_are_completed() {
     for database in [Database::mysql(), Database::mariadb()] {
         let lake = Lake::new();
-        let recopies = |sql: &str| recopies(&lake, &database, sql);
+        let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
         recopies(
             "CREATE TABLE t (id INT PRIMARY KEY AUTO_INCREMENT, n INT DEFAULT 3, word VARCHAR(9) NOT NULL DEFAULT 'é''s', body TEXT, day DATE DEFAULT '2020-02-29',
                price DECIMAL(5,2) DEFAULT 1.5, e ENUM('a', 'b') NOT NULL, at TIMESTAMP(6) DEFAULT CURRENT_TIMESTAMP(6) ON UPDATE CURRENT_TIMESTAMP(6),
@@ -42,7 +42,7 @@ fn minimal_and_noblob_images_are_completed() {
 fn partial_json_is_applied() {
     let (database, lake) = (Database::mysql(), Lake::new());
     let recopies =
-        |sql: &str| recopies(&lake, &database, &format!("SET binlog_row_value_options = PARTIAL_JSON; {sql}"));
+        |sql: &str| causes_recopy(&lake, &database, &format!("SET binlog_row_value_options = PARTIAL_JSON; {sql}"));
     recopies(
         r#"CREATE TABLE t (id INT PRIMARY KEY, other JSON, doc JSON);
            INSERT INTO t VALUES (1, '[1]', JSON_OBJECT('pad', REPEAT('x', 900), 'list', JSON_ARRAY(1, 2.5, 'three', JSON_OBJECT('a b', 'long text')), 'zz', 1));"#,
@@ -74,7 +74,7 @@ fn partial_rows_during_a_copy_are_completed() {
             "CREATE TABLE t (id INT, code VARCHAR(5), n INT, body TEXT, PRIMARY KEY (id, code)); {storage}
              INSERT INTO t WITH RECURSIVE s (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM s WHERE i < 900) SELECT i, 'é', 0, REPEAT(CONCAT(i + 1000), 640) FROM s;"
         ));
-        let load = database.load(move |round| {
+        let load = database.start_workload(move |round| {
             let [a, b, c] = [7, 11, 13].map(|step| round * step % 900);
             let pause = if session.is_empty() { "SELECT pg_sleep(0.01)" } else { "DO SLEEP(0.01)" };
             let rare = if round % 9 == 0 {
@@ -84,12 +84,12 @@ fn partial_rows_during_a_copy_are_completed() {
             };
             format!("{session} UPDATE t SET n = n + 1 WHERE id IN ({a}, {c}, -{a}); {rare} {pause};")
         });
-        let running = lake.follow(&database.url(), &["--copy-rate", "400"]);
+        let running = lake.start_sync(&database.url(), &["--copy-rate", "400"]);
         wait_until("the copy ends", || lake.status()["tables"][0]["state"] == "current");
         drop(load);
         assert!(lake.status()["changes"].as_u64() > Some(20), "too little was changed during the copy");
         assert_never_diverged(&running.stop());
-        assert!(!recopies(&lake, &database, ""));
+        assert!(!causes_recopy(&lake, &database, ""));
     }
 }
 
@@ -100,7 +100,7 @@ fn a_prepared_xa_transaction_waits_for_its_commit_or_rollback_across_restarts() 
     for server in [Server::mysql(&["--gtid-mode=ON", "--enforce-gtid-consistency"]), Server::mariadb(&[])] {
         let database = Database::new(server);
         let (lake, name) = (Lake::new(), &database.name);
-        let recopies = |sql: &str| recopies(&lake, &database, sql);
+        let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
         let prepare = |xid: &str, sql: &str| {
             format!("XA START '{name}', '{xid}'; {sql} XA END '{name}', '{xid}'; XA PREPARE '{name}', '{xid}';")
         };
@@ -110,7 +110,7 @@ fn a_prepared_xa_transaction_waits_for_its_commit_or_rollback_across_restarts() 
         let late = Lake::new();
         late.sync(&database.url(), &[]);
         assert!(!recopies(&format!("XA ROLLBACK '{name}', 'undone'; XA COMMIT '{name}', 'kept';")));
-        assert!(crate::support::recopies(&late, &database, ""));
+        assert!(crate::support::causes_recopy(&late, &database, ""));
         assert!(!recopies(&format!(
             "XA START '{name}'; UPDATE t SET n = 5; XA END '{name}'; XA COMMIT '{name}' ONE PHASE;"
         )));
@@ -120,7 +120,7 @@ fn a_prepared_xa_transaction_waits_for_its_commit_or_rollback_across_restarts() 
 #[test]
 fn postgres_generated_columns_are_computed() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
     // Not every build has ICU.
     let collation = database.execute("SELECT max(collname) FROM pg_collation WHERE collname IN ('C', 'und-x-icu')");
     recopies(&format!(
@@ -144,14 +144,14 @@ fn postgres_generated_columns_are_computed() {
 #[test]
 fn untouched_large_values_need_no_lookup_on_the_source() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    database.as_administrator(&format!(
+    database.execute_as_admin(&format!(
         "CREATE TABLE t (id INT PRIMARY KEY, n INT, body TEXT); ALTER TABLE t ALTER body SET STORAGE EXTERNAL;
          INSERT INTO t VALUES (1, 0, repeat('x', 9000)); GRANT SELECT ON t TO {}; CREATE PUBLICATION p FOR TABLE t;",
         database.name
     ));
     let url = format!("{}?publication=p", database.url());
     lake.sync(&url, &[]);
-    database.as_administrator(&format!(
+    database.execute_as_admin(&format!(
         "REVOKE SELECT ON t FROM {}; UPDATE t SET n = 1; UPDATE t SET id = 2;",
         database.name
     ));

@@ -5,13 +5,13 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Database, Lake, Piped};
+use crate::support::{Database, Lake, PipelineFixture};
 
-fn piped() -> Piped {
-    Piped::new(Database::postgres(), "CREATE TABLE t (id int PRIMARY KEY, amount numeric(6, 2), day date);")
+fn piped() -> PipelineFixture {
+    PipelineFixture::new(Database::postgres(), "CREATE TABLE t (id int PRIMARY KEY, amount numeric(6, 2), day date);")
 }
 
-fn assert_nothing_written(fixture: &Piped) {
+fn assert_nothing_written(fixture: &PipelineFixture) {
     assert_eq!(fs::read_dir(&fixture.lake.warehouse).into_iter().flatten().count(), 0);
     let made = "SELECT (SELECT count(*) FROM pg_publication) + count(*) FROM pg_replication_slots WHERE database = current_database()";
     assert_eq!(fixture.database.execute(made), "0");
@@ -41,7 +41,7 @@ fn a_mistake_is_shown_with_its_line_and_the_nearest_name_before_anything_is_writ
         ("pipeline:\n  local-time-zone: Mars/Base".into(), "line 8: `local-time-zone`", "correct"),
         ("pipeline:\n\tname: x".into(), "line 8", "indent with spaces"),
     ] {
-        fixture.define(&rest).try_run(&[]).failed(2, cause, remedy);
+        fixture.write_pipeline(&rest).try_run(&[]).assert_failure(2, cause, remedy);
     }
     assert_nothing_written(&fixture);
 }
@@ -49,7 +49,7 @@ fn a_mistake_is_shown_with_its_line_and_the_nearest_name_before_anything_is_writ
 #[test]
 fn a_dry_run_shows_the_tables_however_the_file_was_saved() {
     let fixture = piped();
-    fixture.define(
+    fixture.write_pipeline(
         "transform:
   - source-table: DB.t
     projection: >-
@@ -68,12 +68,12 @@ route:
         [format!("\u{feff}{text}"), text.replace('\n', "\r\n"), text.replace(": ", ":\t").replace(":\n", ":  \n")];
     for bytes in narrow.map(String::into_bytes).into_iter().chain([wide(u16::to_le_bytes), wide(u16::to_be_bytes)]) {
         fs::write(&path, bytes).unwrap();
-        let outcome = fixture.try_run(&["--dry-run"]).succeeded();
+        let outcome = fixture.try_run(&["--dry-run"]).assert_success();
         assert_eq!(outcome.stdout, "public.t -> ods.t\n  id     INT\n  größe  DECIMAL(16, 2)\n  primary key (id)\n");
         assert!(outcome.stderr.contains("line 15: `public.typo` matches none"), "{}", outcome.stderr);
     }
     fs::write(&path, Vec::from_iter(text.chars().map(|character| character as u8))).unwrap();
-    fixture.try_run(&[]).failed(2, "it is not UTF-8 in line 11", "saved as UTF-8");
+    fixture.try_run(&[]).assert_failure(2, "it is not UTF-8 in line 11", "saved as UTF-8");
     assert_nothing_written(&fixture);
 }
 
@@ -88,7 +88,7 @@ fn offered(schema: &Value, block: &str) -> Vec<(String, Value)> {
 #[test]
 fn the_parser_takes_every_key_that_the_json_schema_offers() {
     let lake = Lake::new();
-    let schema: Value = serde_json::from_str(&lake.run(&["schema"]).succeeded().stdout).unwrap();
+    let schema: Value = serde_json::from_str(&lake.run(&["schema"]).assert_success().stdout).unwrap();
     let mut tried = 0;
     for (block, other) in [("source", "sink: {type: values}"), ("sink", "source: {type: file, path: x}")] {
         for (kind, keys) in offered(&schema, block) {
@@ -114,7 +114,7 @@ fn the_parser_takes_every_key_that_the_json_schema_offers() {
 
 #[test]
 fn the_reference_page_is_what_the_binary_prints() {
-    let printed = Lake::new().run(&["schema", "--markdown"]).succeeded().stdout;
+    let printed = Lake::new().run(&["schema", "--markdown"]).assert_success().stdout;
     let stored = std::fs::read_to_string("docs/reference.md").unwrap();
     assert!(stored == printed, "run `inlet schema --markdown > docs/reference.md`");
 }

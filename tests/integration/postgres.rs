@@ -3,12 +3,12 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use crate::support::{Database, Lake, Reader, assert_mirrors, recopies, wait_until};
+use crate::support::{Database, Lake, Reader, assert_mirrors, causes_recopy, wait_until};
 
 #[test]
 fn a_pipeline_can_start_on_an_empty_database() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    let running = lake.follow(&database.url(), &[]);
+    let running = lake.start_sync(&database.url(), &[]);
     wait_until("the first checkpoint", || lake.status()["position"].is_string());
     database.execute(
         r#"CREATE SCHEMA "Odd 'schema'"; CREATE TABLE "Odd 'schema'"."a""b; --" ("the ""key""" TEXT PRIMARY KEY);
@@ -19,13 +19,13 @@ fn a_pipeline_can_start_on_an_empty_database() {
     running.stop();
     lake.sync(&database.url(), &[]);
     assert_mirrors(&lake, &database, &Reader::ALL);
-    lake.try_sql(r#"SELECT * FROM "Odd 'schema'"."a""b; --""#, "csv").failed(1, "was dropped", "tag");
+    lake.try_sql(r#"SELECT * FROM "Odd 'schema'"."a""b; --""#, "csv").assert_failure(1, "was dropped", "tag");
 }
 
 #[test]
 fn a_gap_in_the_log_is_closed_by_a_new_copy() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
     recopies("CREATE TABLE t (id INT PRIMARY KEY);");
     let name = database.execute("SELECT min(pubname) FROM pg_publication");
     assert!(recopies(&format!(
@@ -38,7 +38,7 @@ fn a_gap_in_the_log_is_closed_by_a_new_copy() {
     assert!(recopies(&format!("DROP PUBLICATION {name}; INSERT INTO t VALUES (4);")));
 
     let other = Database::postgres();
-    lake.try_sync(&other.url(), &["--name", &database.name]).failed(
+    lake.try_sync(&other.url(), &["--name", &database.name]).assert_failure(
         1,
         "another Postgres server or database",
         "another warehouse",
@@ -48,18 +48,18 @@ fn a_gap_in_the_log_is_closed_by_a_new_copy() {
 #[test]
 fn a_given_publication_needs_no_ownership() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    database.as_administrator(&format!(
+    database.execute_as_admin(&format!(
         "ALTER DATABASE {0} OWNER TO admin; CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE private (id INT);
          INSERT INTO t VALUES (1); GRANT SELECT ON t TO {0}; CREATE PUBLICATION \"Their's\" FOR TABLE t;
          CREATE PUBLICATION partial FOR TABLE t WHERE (id > 1); CREATE PUBLICATION inserts FOR TABLE t WITH (publish = 'insert');",
         database.name
     ));
     let with = |publication| format!("{}?publication={publication}", database.url());
-    lake.try_sync(&with("none"), &[]).failed(1, "does not exist", "CREATE PUBLICATION");
-    lake.try_sync(&with("inserts"), &[]).failed(1, "leaves out", "ALTER PUBLICATION");
-    lake.try_sync(&with("partial"), &[]).failed(1, "filters the rows", "whole table");
+    lake.try_sync(&with("none"), &[]).assert_failure(1, "does not exist", "CREATE PUBLICATION");
+    lake.try_sync(&with("inserts"), &[]).assert_failure(1, "leaves out", "ALTER PUBLICATION");
+    lake.try_sync(&with("partial"), &[]).assert_failure(1, "filters the rows", "whole table");
     lake.sync(&with("Their's"), &[]);
-    database.as_administrator("INSERT INTO t VALUES (2);");
+    database.execute_as_admin("INSERT INTO t VALUES (2);");
     lake.sync(&with("Their's"), &[]);
     assert_eq!(lake.sql("SELECT * FROM public.t ORDER BY id"), "1 2");
 }
@@ -67,8 +67,8 @@ fn a_given_publication_needs_no_ownership() {
 #[test]
 fn a_refused_start_leaves_no_slot() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    database.as_administrator("CREATE TABLE t (id INT PRIMARY KEY); GRANT SELECT ON t TO PUBLIC;");
-    lake.try_sync(&database.url(), &[]).failed(1, "cannot publish public.t", "owner");
+    database.execute_as_admin("CREATE TABLE t (id INT PRIMARY KEY); GRANT SELECT ON t TO PUBLIC;");
+    lake.try_sync(&database.url(), &[]).assert_failure(1, "cannot publish public.t", "owner");
     assert_eq!(database.execute("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()"), "0");
 }
 
@@ -76,17 +76,17 @@ fn a_refused_start_leaves_no_slot() {
 fn a_table_is_mirrored_only_while_it_has_a_column() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute("CREATE TABLE t (); INSERT INTO t DEFAULT VALUES;");
-    assert!(lake.sync(&database.url(), &[]).warned_of("public.t is left out until it has a column"));
-    recopies(&lake, &database, "ALTER TABLE t ADD n INT DEFAULT 1");
+    assert!(lake.sync(&database.url(), &[]).warned_about("public.t is left out until it has a column"));
+    causes_recopy(&lake, &database, "ALTER TABLE t ADD n INT DEFAULT 1");
     database.execute("ALTER TABLE t DROP n");
     lake.sync(&database.url(), &[]);
-    lake.try_sql("SELECT * FROM public.t", "csv").failed(1, "was dropped", "tag");
+    lake.try_sql("SELECT * FROM public.t", "csv").assert_failure(1, "was dropped", "tag");
 }
 
 #[test]
 fn an_enum_label_that_is_added_and_renamed_unseen_has_its_last_name() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
     recopies(
         "CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE one (id INT PRIMARY KEY, m mood);
          CREATE TABLE many (id INT PRIMARY KEY, m mood[]); INSERT INTO one VALUES (0, 'ok');",
@@ -104,7 +104,7 @@ fn an_enum_label_that_is_added_and_renamed_unseen_has_its_last_name() {
     recopies("CREATE TYPE pair AS (m mood, n INT); CREATE TABLE nested (id INT PRIMARY KEY, p pair);");
     recopies(&(add(7, "od") + "INSERT INTO nested VALUES (1, ROW('od', 1));" + &rename("od", "odd")));
 
-    let running = lake.follow(&database.url(), &[]);
+    let running = lake.start_sync(&database.url(), &[]);
     database.execute(&(add(8, "clam") + &rename("clam", "calm")));
     lake.wait_for("SELECT m FROM public.one WHERE id = 8", "calm");
     running.stop();
@@ -113,7 +113,7 @@ fn an_enum_label_that_is_added_and_renamed_unseen_has_its_last_name() {
 #[test]
 fn generated_columns_keep_what_an_earlier_function_stored() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
     let function = |body: &str| {
         format!("CREATE OR REPLACE FUNCTION f(TEXT) RETURNS TEXT IMMUTABLE LANGUAGE sql AS $$ SELECT {body} $$;")
     };
@@ -147,10 +147,14 @@ fn a_new_table_waits_for_a_transaction_from_before_it_was_published() {
     writeln!(session.stdin.as_ref().unwrap(), "BEGIN; INSERT INTO late VALUES (1) RETURNING id;").unwrap();
     BufReader::new(session.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
 
-    let _running = lake.follow(&database.url(), &[]);
+    let _running = lake.start_sync(&database.url(), &[]);
     database.execute("INSERT INTO t VALUES (1);");
     lake.wait_for("SELECT * FROM public.t", "1");
-    lake.try_sql("SELECT * FROM public.late", "csv").failed(1, "first copy of public.late is unfinished", "status");
+    lake.try_sql("SELECT * FROM public.late", "csv").assert_failure(
+        1,
+        "first copy of public.late is unfinished",
+        "status",
+    );
     writeln!(session.stdin.as_ref().unwrap(), "COMMIT;").unwrap();
     assert!(session.wait().unwrap().success());
     lake.wait_for("SELECT * FROM public.late", "1");
@@ -160,9 +164,9 @@ fn a_new_table_waits_for_a_transaction_from_before_it_was_published() {
 fn a_cut_connection_is_opened_again() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
-    let running = lake.follow(&database.url(), &[]);
+    let running = lake.start_sync(&database.url(), &[]);
     lake.wait_for("SELECT count(*) FROM public.t", "1");
-    database.as_administrator(&format!(
+    database.execute_as_admin(&format!(
         "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{}'; INSERT INTO t VALUES (2);",
         database.name
     ));
@@ -178,6 +182,6 @@ fn tls_is_verified_as_far_as_the_url_asks() {
     lake.sync(&format!("{url}?sslmode=disable"), &[]);
     lake.sync(&checked(&url, "verify-ca"), &[]);
     lake.sync(&checked(&url.replace("127.0.0.1", "localhost"), "verify-full"), &[]);
-    lake.try_sync(&checked(&url, "verify-full"), &[]).failed(1, "not valid for name", "sslmode");
-    lake.try_sync(&format!("{url}?sslmode=verify-ca"), &[]).failed(1, "UnknownIssuer", "sslrootcert");
+    lake.try_sync(&checked(&url, "verify-full"), &[]).assert_failure(1, "not valid for name", "sslmode");
+    lake.try_sync(&format!("{url}?sslmode=verify-ca"), &[]).assert_failure(1, "UnknownIssuer", "sslrootcert");
 }

@@ -23,7 +23,7 @@ impl Restricted {
     /// In the statements, `READER` is inlet's user and `SECRET` a value that must stay hidden.
     #[track_caller]
     fn execute(&self, sql: &str) -> String {
-        self.database.as_administrator(&sql.replace("READER", &self.database.name).replace("SECRET", SECRET))
+        self.database.execute_as_admin(&sql.replace("READER", &self.database.name).replace("SECRET", SECRET))
     }
 
     /// Runs the statements, syncs, and returns whether a table was copied again.
@@ -72,9 +72,9 @@ fn grants_on_the_other_columns_are_enough() {
          GRANT SELECT (id, n) ON parent, keyed, bag, parted, child TO READER; GRANT SELECT (id) ON bare TO READER; {}",
         each("INSERT INTO # VALUES (1, repeat('SECRET', 900), 0), (2, 'SECRET', 0);")
     ));
-    source.lake.try_sync(&source.url, &EXCLUDE).failed(1, "may not read public.bare.n", "--exclude-columns");
+    source.lake.try_sync(&source.url, &EXCLUDE).assert_failure(1, "may not read public.bare.n", "--exclude-columns");
     source.execute(remedy_after(&source.check().stdout, "may not read public.bare.n"));
-    source.check().succeeded();
+    source.check().assert_success();
     source.recopies("");
     assert!(!source.recopies(&each("INSERT INTO # VALUES (3, 'SECRET', 3);")));
     let change = "UPDATE # SET n = 1; UPDATE # SET id = 4 WHERE id = 1; DELETE FROM # WHERE id = 2;";
@@ -91,7 +91,7 @@ fn grants_on_the_other_columns_are_enough() {
     for table in ["people", "bag", "bare", "parted", "parent", "child"] {
         source.assert_has(table, "id, n");
     }
-    source.lake.verify(&source.url, &EXCLUDE).succeeded();
+    source.lake.verify(&source.url, &EXCLUDE).assert_success();
 }
 
 #[test]
@@ -120,10 +120,10 @@ fn a_column_list_may_leave_out_the_excluded_columns() {
         "CREATE TABLE t (id INT PRIMARY KEY, ssn TEXT, word TEXT, n INT); INSERT INTO t VALUES (1, 'SECRET', 'a', 1);
          GRANT SELECT (id, word, n) ON t TO READER; CREATE PUBLICATION p FOR TABLE t (id, word);",
     );
-    source.lake.try_sync(&source.url, &EXCLUDE).failed(1, "filters the rows or columns", "ALTER PUBLICATION");
+    source.lake.try_sync(&source.url, &EXCLUDE).assert_failure(1, "filters the rows or columns", "ALTER PUBLICATION");
     source.execute(remedy_after(&source.check().stdout, "filters the rows or columns"));
     assert_eq!(source.execute("SELECT attnames FROM pg_publication_tables"), "{id,word,n}");
-    source.check().succeeded();
+    source.check().assert_success();
     source.recopies("");
     assert!(
         !source.recopies("INSERT INTO t VALUES (2, 'SECRET', 'b', 2); UPDATE t SET id = 3, word = 'c' WHERE id = 1")
@@ -135,13 +135,13 @@ fn a_column_list_may_leave_out_the_excluded_columns() {
     source.execute("ALTER TABLE t ADD city TEXT; UPDATE t SET city = 'Oslo'");
     let refused = source.lake.try_sync(&source.url, &EXCLUDE);
     let grant = remedy_after(&refused.stderr, "error: ").to_owned();
-    refused.failed(1, "may not read public.t.city", "GRANT");
+    refused.assert_failure(1, "may not read public.t.city", "GRANT");
     source.recopies(&grant);
     source.assert_has("t", "id, word, n, city");
     source.recopies(source.lake.status()["tables"][0]["remedy"].as_str().unwrap());
     assert!(!source.recopies("UPDATE t SET city = 'Bergen'"));
     source.assert_has("t", "id, word, n, city");
-    source.lake.verify(&source.url, &EXCLUDE).succeeded();
+    source.lake.verify(&source.url, &EXCLUDE).assert_success();
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn a_new_column_without_a_grant_comes_from_the_log() {
     source.recopies("ALTER TABLE t ADD city TEXT DEFAULT 'Oslo'; UPDATE t SET city = 'Bergen' WHERE id = 2");
     source.assert_has("t", "id, city");
     source.execute("ALTER TABLE t ALTER city TYPE TEXT USING upper(city)");
-    source.lake.try_sync(&source.url, &EXCLUDE).failed(1, "may not read public.t.city", "'public.t.city'");
+    source.lake.try_sync(&source.url, &EXCLUDE).assert_failure(1, "may not read public.t.city", "'public.t.city'");
     source.lake.sync(&source.url, &["--exclude-columns", "ssn*,public.t.city", "--on-edit", "recopy"]);
     source.assert_has("t", "id");
 }

@@ -8,9 +8,10 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use crate::postgres_guard::install_guard;
+use crate::postgres_event_trigger::install_guard;
 use crate::support::{
-    Database, Lake, Piped, Reader, Server, Session, assert_mirrors, assert_never_diverged, recopies, seed, wait_until,
+    Database, Lake, PipelineFixture, Reader, Server, Session, assert_mirrors, assert_never_diverged, causes_recopy,
+    seed, wait_until,
 };
 
 const ROWS: usize = 30_000;
@@ -19,16 +20,18 @@ const ROWS: usize = 30_000;
 fn is_being_copied(database: &Database) -> bool {
     let sql = "SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
                WHERE relation = 't'::regclass AND granted AND datname = current_database() AND query LIKE 'COPY%'";
-    database.as_administrator(sql) != "0"
+    database.execute_as_admin(sql) != "0"
 }
 
 /// Runs each migration while the copy of `t` is stalled, because the test has stopped reading the sink's output. The
 /// test reads some more output between migrations. Returns what the `values` sink has printed.
 fn events_through(definition: &str, flags: &[&str], migrations: &[&str]) -> Vec<String> {
     let fill = format!("INSERT INTO t (id, pad) SELECT n, repeat('x', 2000) FROM generate_series(1, {ROWS}) n");
-    let fixture =
-        Piped::new(Database::postgres(), &format!("{definition}; ALTER TABLE t ALTER pad SET STORAGE PLAIN; {fill}"));
-    fixture.define("sink: {type: values}");
+    let fixture = PipelineFixture::new(
+        Database::postgres(),
+        &format!("{definition}; ALTER TABLE t ALTER pad SET STORAGE PLAIN; {fill}"),
+    );
+    fixture.write_pipeline("sink: {type: values}");
     let mut run = fixture
         .lake
         .command(&[&["run", "p.yaml", "--once"], flags].concat())
@@ -113,7 +116,7 @@ fn a_query_that_waits_for_a_partition_lets_the_migration_finish() {
         [("", "LIMIT 0"), (", PRIMARY KEY (id), g INT GENERATED ALWAYS AS (n + 1) STORED", "unnest")]
     {
         let (database, lake) = (Database::postgres(), Lake::new());
-        recopies(
+        causes_recopy(
             &lake,
             &database,
             &format!("CREATE TABLE t (id INT, n INT{columns}) {partitions}; INSERT INTO t VALUES (1, 1)"),
@@ -121,7 +124,7 @@ fn a_query_that_waits_for_a_partition_lets_the_migration_finish() {
         database.execute("UPDATE t SET n = 2");
         let migration = Session::open(&database);
         migration.execute("BEGIN; LOCK t2");
-        let running = lake.follow(&database.url(), &[]);
+        let running = lake.start_sync(&database.url(), &[]);
         migration.wait_until_it_blocks(&database, query);
         migration.execute("ALTER TABLE t ADD CHECK (id > 0); COMMIT");
         lake.wait_for("SELECT n FROM public.t", "2");
@@ -136,7 +139,7 @@ fn an_index_build_does_not_wait_for_the_creation_of_the_slot() {
     database.execute("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
     let long = Session::open(&database);
     long.execute("BEGIN; SELECT pg_current_xact_id()");
-    let running = lake.follow(&database.url(), &[]);
+    let running = lake.start_sync(&database.url(), &[]);
     long.wait_until_it_blocks(&database, "pg_create_logical_replication_slot");
     // The session's last query holds a snapshot until the next one, and the index build would wait for that too.
     long.execute("SELECT");
@@ -226,7 +229,7 @@ fn random_migrations(count: u32) {
     }
     install_guard(&database, &lake);
     // The rate limit makes the copies take a long time.
-    let mut running = lake.follow(&database.url(), &["--copy-rate", "10000", "--copy-connections", "5"]);
+    let mut running = lake.start_sync(&database.url(), &["--copy-rate", "10000", "--copy-connections", "5"]);
     wait_until("the first checkpoint", || lake.status()["position"].is_string());
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {

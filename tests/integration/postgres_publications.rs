@@ -5,7 +5,7 @@ use crate::support::{Database, Lake, Reader, assert_mirrors, wait_until};
 /// Returns the URL that names the publication `p`, which is created with this clause.
 fn given(database: &Database, lake: &Lake, clause: &str) -> String {
     database.execute("CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 0), (2, 0), (3, 0);");
-    database.as_administrator(&format!("CREATE PUBLICATION p {clause}"));
+    database.execute_as_admin(&format!("CREATE PUBLICATION p {clause}"));
     let url = format!("{}?publication=p", database.url());
     lake.sync(&url, &[]);
     url
@@ -15,7 +15,7 @@ fn given(database: &Database, lake: &Lake, clause: &str) -> String {
 /// copy.
 #[track_caller]
 fn ends_equal(database: &Database, lake: &Lake, url: &str, sql: &str) -> bool {
-    database.as_administrator(sql);
+    database.execute_as_admin(sql);
     let log = lake.sync(url, &[]);
     println!("{sql}\n{log}");
     assert_mirrors(lake, database, &[Reader::Inlet]);
@@ -43,9 +43,9 @@ fn a_publication_that_was_narrowed_for_a_while_leaves_no_gap() {
     }
     assert!(!ends_equal(&database, &lake, &url, UPDATE));
 
-    let running = lake.follow(&url, &[]);
+    let running = lake.start_sync(&url, &[]);
     for (narrow, widen) in NARROWINGS.into_iter().chain([replaced]) {
-        database.as_administrator(&format!("BEGIN; {narrow} {UPDATE} {widen} COMMIT;"));
+        database.execute_as_admin(&format!("BEGIN; {narrow} {UPDATE} {widen} COMMIT;"));
         lake.wait_for("SELECT sum(n) FROM public.t", &database.execute("SELECT sum(n) FROM t"));
     }
     running.stop();
@@ -58,12 +58,12 @@ fn a_table_stays_equal_while_its_publication_is_narrowed() {
     for (nth, (narrow, _)) in NARROWINGS.into_iter().enumerate() {
         ends_equal(&database, &lake, &url, &format!("{narrow} {UPDATE}"));
         ends_equal(&database, &lake, &url, &format!("INSERT INTO t VALUES (10 + {nth}, 1);"));
-        assert!(lake.verify(&url, &[]).succeeded().stdout.contains("public.t: equal"));
+        assert!(lake.verify(&url, &[]).assert_success().stdout.contains("public.t: equal"));
         ends_equal(&database, &lake, &url, lake.status()["tables"][0]["remedy"].as_str().unwrap());
         assert!(!ends_equal(&database, &lake, &url, UPDATE));
     }
-    database.as_administrator(&format!("ALTER PUBLICATION p DROP TABLE t; ALTER TABLE t OWNER TO admin; {UPDATE}"));
-    lake.try_sync(&url, &[]).failed(1, "may not read public.t", "--exclude");
+    database.execute_as_admin(&format!("ALTER PUBLICATION p DROP TABLE t; ALTER TABLE t OWNER TO admin; {UPDATE}"));
+    lake.try_sync(&url, &[]).assert_failure(1, "may not read public.t", "--exclude");
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn a_subscription_that_has_moved_on_loses_nothing_that_the_broker_keeps() {
     pulsar.admin(Method::PUT, "kept/unload", "");
     pulsar.admin(Method::POST, "kept/subscription/lake/skip_all", "");
     pulsar.admin(Method::PUT, "kept/unload", "");
-    let running = lake.follow(&url, &[]);
+    let running = lake.start_sync(&url, &[]);
     send("kept", &[4]);
     lake.wait_for("SELECT max(n) FROM default.kept", "4");
     pulsar.admin(Method::PUT, "kept/unload", "");
@@ -77,11 +77,11 @@ fn tokens_and_tls_work_and_their_faults_are_named() {
     ] {
         let outcome = lake.try_sync(&url, &["--name", "faulty"]);
         assert!(!outcome.stderr.contains(&forged) && !outcome.stderr.contains(&pulsar.token));
-        outcome.failed(1, cause, remedy);
+        outcome.assert_failure(1, cause, remedy);
     }
     lake.sync(&secure("ca.pem"), &[]);
     assert_eq!(lake.sql("SELECT n FROM default.secured"), "1");
-    let yaml = lake.run(&["sync", &pulsar.url("secured"), "lake", "--print-pipeline"]).succeeded().stdout;
+    let yaml = lake.run(&["sync", &pulsar.url("secured"), "lake", "--print-pipeline"]).assert_success().stdout;
     assert!(yaml.contains("token: ${PULSAR_TOKEN}") && !yaml.contains(&pulsar.token), "{yaml}");
 }
 
@@ -95,7 +95,7 @@ fn a_truncate_that_is_read_after_newer_rows_does_not_take_them() {
     send("early_rows", json!({"op": "c", "after": {"id": 1}, "source": source}));
     lake.sync(&pulsar.url("early_rows"), &flags);
     let both = pulsar.url("early_rows,late_truncate");
-    lake.try_sync(&both, &flags).failed(1, "has newer rows from other partitions", "--dead-letters");
+    lake.try_sync(&both, &flags).assert_failure(1, "has newer rows from other partitions", "--dead-letters");
 
     lake.sync(&both, &[&flags[..], &["--dead-letters"]].concat());
     assert_eq!(lake.sql("SELECT id FROM shop.t"), "1");

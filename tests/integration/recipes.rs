@@ -4,14 +4,14 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Lake, Outcome, project};
+use crate::support::{Lake, Outcome, project_path};
 
 const NEXT_COMMAND: &str = "-- next --";
 
 fn follow_page(name: &str) -> Lake {
-    let (lake, page) = (Lake::new(), fs::read_to_string(project(&format!("docs/recipes/{name}.md"))).unwrap());
+    let (lake, page) = (Lake::new(), fs::read_to_string(project_path(&format!("docs/recipes/{name}.md"))).unwrap());
     for file in ["yaml", "jsonl"].map(|kind| format!("pipelines/{name}.{kind}")) {
-        lake.write(&file, &fs::read_to_string(project(&file)).unwrap());
+        lake.write(&file, &fs::read_to_string(project_path(&file)).unwrap());
     }
     let console = page.split_once("```console").unwrap().1.split_once("\n```").unwrap().0;
     let steps = Vec::from_iter(console.split("\n$ ").skip(1).map(|step| step.split_once('\n').unwrap_or((step, ""))));
@@ -22,11 +22,11 @@ fn follow_page(name: &str) -> Lake {
         std::env::var("PATH").unwrap()
     );
     let mut shell = Command::new("bash");
-    let printed = Outcome::of(
+    let printed = Outcome::from_command(
         shell.args(["-e", "-o", "pipefail", "-c", &script]).env("PATH", path).current_dir(&lake.folder),
         "",
     )
-    .succeeded()
+    .assert_success()
     .stdout;
     assert_eq!(printed.matches(NEXT_COMMAND).count(), steps.len());
     for ((command, shown), printed) in

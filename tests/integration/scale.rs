@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Database, Lake, output_of, tool};
+use crate::support::{Database, Lake, output_of, tool_path};
 
 const MEASURE: &str = "import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
@@ -10,7 +10,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)";
 
 /// Syncs once with a budget, and returns the peak resident memory. Both are in MiB.
 fn peak_of_sync(lake: &Lake, database: &Database, budget: u32) -> u32 {
-    let mut python = Command::new(tool("python/bin/python"));
+    let mut python = Command::new(tool_path("python/bin/python"));
     python.args(["-c", MEASURE, env!("CARGO_BIN_EXE_inlet"), "sync", &database.url(), &lake.warehouse, "--once"]);
     let peak = output_of(python.arg(format!("--memory={budget}MiB")), "").trim().parse().unwrap();
     println!("{peak} MiB at the peak, of {budget}");

@@ -1,7 +1,7 @@
 //! inlet applies a schema change directly if its effect on existing rows is certain, and copies the table again
 //! otherwise.
 
-use crate::support::{Database, Lake, Reader, assert_filtered_equal, assert_mirrors, recopies};
+use crate::support::{Database, Lake, Reader, assert_filtered_equal, assert_mirrors, causes_recopy};
 
 fn field_id(lake: &Lake, database: &Database, column: &str) -> i64 {
     let schema = lake.metadata(&database.lake_table("t"), "schema").pop().unwrap();
@@ -10,7 +10,7 @@ fn field_id(lake: &Lake, database: &Database, column: &str) -> i64 {
 
 fn follows_mysql(database: Database) {
     let lake = Lake::new();
-    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
     recopies(
         "CREATE TABLE t (id INT PRIMARY KEY AUTO_INCREMENT, name VARCHAR(5), a INT, b INT); INSERT INTO t VALUES (1, 'a', 1, 2);",
     );
@@ -72,7 +72,7 @@ fn mariadb() {
 fn mysql_partitions_and_online_schema_changes() {
     for database in [Database::mysql_with_gtids(), Database::mariadb()] {
         let lake = Lake::new();
-        let recopies = |sql: &str| recopies(&lake, &database, sql);
+        let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
         recopies(
             "CREATE TABLE t (id INT PRIMARY KEY) PARTITION BY RANGE (id) (PARTITION a VALUES LESS THAN (10), PARTITION b VALUES LESS THAN (20));
              CREATE TABLE spare (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (11); INSERT INTO spare VALUES (22);",
@@ -102,7 +102,7 @@ fn mysql_partitions_and_online_schema_changes() {
 #[test]
 fn postgres() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
     recopies(
         "CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(5), m mood, a INT, b INT, old DATE);
          INSERT INTO t VALUES (1, 'a', 'ok', 1, 2);",
@@ -149,7 +149,7 @@ fn postgres() {
 #[test]
 fn postgres_partitions() {
     let (database, lake) = (Database::postgres(), Lake::new());
-    let recopies = |sql: &str| recopies(&lake, &database, sql);
+    let recopies = |sql: &str| causes_recopy(&lake, &database, sql);
     let partition = |n: i32| format!("CREATE TABLE p{n} PARTITION OF t FOR VALUES FROM ({n}0) TO ({}0);", n + 1);
     recopies(&format!(
         "CREATE TABLE t (id INT PRIMARY KEY, n INT) PARTITION BY RANGE (id); {} INSERT INTO t VALUES (10, 0), (11, 0);",

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::support::{Database, Lake, Running, seed};
+use crate::support::{Database, Lake, RunningInlet, seed};
 
 const ROWS: u32 = 50_000;
 const FLAGS: [&str; 3] = ["--checkpoint-interval=1s", "--set=snapshot.time-retained=30s", "--views=iceberg,delta"];
@@ -36,7 +36,7 @@ fn count_files(folder: &Path) -> usize {
     entries.map(|entry| if entry.path().is_dir() { count_files(&entry.path()) } else { 1 }).sum()
 }
 
-fn resident_mib(process: &Running) -> usize {
+fn resident_mib(process: &RunningInlet) -> usize {
     let status = fs::read_to_string(process.proc_folder().join("status")).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() / 1024
@@ -60,7 +60,7 @@ fn memory_descriptors_and_files_stay_level() {
     ));
     let url = database.url();
     let start = |lake: &Lake| lake.start(&[&["sync", &url, &lake.warehouse], &FLAGS[..]].concat());
-    let load = database.load(|round| {
+    let load = database.start_workload(|round| {
         sleep(Duration::from_millis(20));
         traffic(round)
     });
@@ -78,12 +78,12 @@ fn memory_descriptors_and_files_stay_level() {
         }
     }
     for lake in &lakes {
-        lake.verify(&url, &[]).succeeded();
+        lake.verify(&url, &[]).assert_success();
     }
     drop(load);
     for (lake, process) in lakes.iter().zip([steady, victim]) {
         process.stop();
-        lake.table("fsck");
+        lake.table_command("fsck");
     }
 
     let sixth = samples.len() / 6;

@@ -51,7 +51,7 @@ fn a_value_that_a_merge_engine_never_had_is_copied() {
     let file = lake.pipeline_file(&database, &[LATEST]);
     let yaml = std::fs::read_to_string(lake.folder.path().join(file)).unwrap();
     lake.write(file, &yaml.replacen("sink:\n", "sink:\n  table.properties.merge-engine: partial-update\n", 1));
-    let sync = || lake.log_of(&["run", file, "--once"]);
+    let sync = || lake.run_for_log(&["run", file, "--once"]);
     sync();
     database.execute("INSERT INTO t VALUES (2, 0, repeat('x', 9000)); UPDATE t SET a = 1 WHERE id = 2");
     assert!(!sync().repeated_work());
@@ -111,14 +111,14 @@ fn a_start_in_the_past_copies_only_the_tables_that_were_altered_since() {
                 log.has(|event| matches!(event, Event::CopySkipped { table } if table.ends_with(".steady"))),
                 "{log}"
             );
-            assert!(log.copies_of("swapped") > 0 && log.warned_of(".swapped is copied"), "{log}");
+            assert!(log.copies_of("swapped") > 0 && log.warned_about(".swapped is copied"), "{log}");
             assert_eq!(rows(&lake, &database, "steady", "id").join(" "), expected, "{start}");
             assert_eq!(rows(&lake, &database, "swapped", "id, a, b"), ["1|1|2", "2|1|2"]);
             assert_eq!(lake.status()["position"].as_str().unwrap().starts_with("binlog"), gtids.is_none());
         }
         for (file, offset) in [("binlog.999999", "4"), (file, "5")] {
             let start = format!("scan.startup.mode: {}", at_offset(file, offset));
-            try_run(&Lake::new(), &database, &[&start]).failed(1, "cannot start at binlog", "scan.startup");
+            try_run(&Lake::new(), &database, &[&start]).assert_failure(1, "cannot start at binlog", "scan.startup");
         }
     }
 }
@@ -133,8 +133,8 @@ fn the_committed_offset_takes_over_another_programs_slot() {
         "CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE replaced (id int PRIMARY KEY, a int);
          INSERT INTO t VALUES (1); INSERT INTO replaced VALUES (1, 1);",
     );
-    database.as_administrator("CREATE PUBLICATION dbz_publication FOR ALL TABLES");
-    try_run(&lake, &database, &keys).failed(1, "no such slot", "slot.name");
+    database.execute_as_admin("CREATE PUBLICATION dbz_publication FOR ALL TABLES");
+    try_run(&lake, &database, &keys).assert_failure(1, "no such slot", "slot.name");
     database.execute(&format!(
         "SELECT pg_create_logical_replication_slot('{}', 'pgoutput');
          INSERT INTO t VALUES (2); INSERT INTO replaced VALUES (2, 2); ALTER TABLE replaced DROP a, ADD a int;",

@@ -3,21 +3,21 @@
 use std::io::Write;
 use std::process::{Child, Command, Stdio};
 
-use crate::support::{Database, Lake, Reader, Server, assert_mirrors, output_of, tool, wait_until};
+use crate::support::{Database, Lake, Reader, Server, assert_mirrors, output_of, tool_path, wait_until};
 
 /// Only sessions with `synchronous_commit = on` wait for a standby. That is the default for inlet's user alone.
 fn database_with(standby_names: &str) -> Database {
     let database =
         Database::new(Server::postgres(&["--wal_level=logical", "--synchronous_commit=local"])).with_one_row();
-    database.as_administrator(&format!("ALTER ROLE {} SET synchronous_commit = on", database.name));
+    database.execute_as_admin(&format!("ALTER ROLE {} SET synchronous_commit = on", database.name));
     set_standby_names(&database, standby_names);
     database
 }
 
 fn set_standby_names(database: &Database, names: &str) {
     database
-        .as_administrator(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}';\nSELECT pg_reload_conf()"));
-    wait_until("the setting holds", || database.as_administrator("SHOW synchronous_standby_names") == names);
+        .execute_as_admin(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}';\nSELECT pg_reload_conf()"));
+    wait_until("the setting holds", || database.execute_as_admin("SHOW synchronous_standby_names") == names);
 }
 
 /// A process that is killed when this is dropped.
@@ -37,7 +37,7 @@ fn commit_synchronously(database: &Database, id: usize) -> Client {
 }
 
 fn waiting_commits(database: &Database) -> usize {
-    database.as_administrator("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'").parse().unwrap()
+    database.execute_as_admin("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'").parse().unwrap()
 }
 
 /// Waits until the slot has passed all that is logged by now.
@@ -46,7 +46,7 @@ fn await_slot(database: &Database) {
     wait_until("the slot moves on", || {
         let states =
             "SELECT count(*) FROM pg_stat_replication WHERE application_name = 'inlet' AND sync_state <> 'async'";
-        assert_eq!(database.as_administrator(states), "0");
+        assert_eq!(database.execute_as_admin(states), "0");
         database.execute(&format!("SELECT confirmed_flush_lsn >= '{end}' FROM pg_replication_slots")) == "t"
     });
 }
@@ -57,7 +57,7 @@ fn a_commit_counts_as_replicated_only_once_a_real_standby_has_it() {
     // The waiting commits go to an excluded table. inlet may wait for a commit in a mirrored table to become visible,
     // and would then not advance past it.
     database.execute("CREATE TABLE aside (id INT)");
-    let running = lake.follow(&database.url(), &["--exclude", "aside"]);
+    let running = lake.start_sync(&database.url(), &["--exclude", "aside"]);
     lake.wait_for("SELECT * FROM public.t", "1");
     let mut commits = Vec::new();
     for names in ["*", "ANY 1 (*)", "FIRST 1 (Inlet, standby)"] {
@@ -71,10 +71,10 @@ fn a_commit_counts_as_replicated_only_once_a_real_standby_has_it() {
     // Even while inlet is paused and is listed first, the real standby acknowledges the commits.
     let mut access = std::fs::File::options().append(true).open(database.server.file("data/pg_hba.conf")).unwrap();
     writeln!(access, "host replication admin 127.0.0.1/32 trust").unwrap();
-    database.as_administrator("SELECT pg_reload_conf()");
+    database.execute_as_admin("SELECT pg_reload_conf()");
     running.signal("STOP");
     let address = format!("host=127.0.0.1 port={} user=admin application_name=standby", database.server.port);
-    let mut receiver = Command::new(tool("postgres/bin/pg_receivewal"));
+    let mut receiver = Command::new(tool_path("postgres/bin/pg_receivewal"));
     let _standby =
         Client(receiver.args(["--synchronous", "-d", &address, "-D"]).arg(lake.folder.path()).spawn().unwrap());
     commits.push(commit_synchronously(&database, 9));
@@ -91,10 +91,11 @@ fn a_commit_counts_as_replicated_only_once_a_real_standby_has_it() {
 fn no_change_is_lost_or_doubled_while_the_setting_comes_and_goes() {
     let (database, lake) = (database_with(""), Lake::new());
     database.execute("CREATE TABLE bag (n INT); ALTER TABLE bag REPLICA IDENTITY FULL;");
-    let running = lake.follow(&database.url(), &[]);
+    let running = lake.start_sync(&database.url(), &[]);
     lake.wait_for("SELECT * FROM public.t", "1");
-    let load = database
-        .load(|round| format!("INSERT INTO bag SELECT {round} FROM generate_series(1, 20); SELECT pg_sleep(0.02);"));
+    let load = database.start_workload(|round| {
+        format!("INSERT INTO bag SELECT {round} FROM generate_series(1, 20); SELECT pg_sleep(0.02);")
+    });
     for names in ["*", "*", "", "inlet"] {
         set_standby_names(&database, names);
         let end = database.execute("SELECT pg_current_wal_flush_lsn()");
@@ -107,8 +108,8 @@ fn no_change_is_lost_or_doubled_while_the_setting_comes_and_goes() {
     assert_mirrors(&lake, &database, &[Reader::Inlet]);
     let slot = database.execute("SELECT confirmed_flush_lsn FROM pg_replication_slots");
     assert_eq!(slot, lake.status()["position"].as_str().unwrap());
-    lake.tear_down(&database.url(), &[]).succeeded();
-    assert_eq!(database.footprint(), [0, 0, 0]);
+    lake.tear_down(&database.url(), &[]).assert_success();
+    assert_eq!(database.replication_object_counts(), [0, 0, 0]);
 }
 
 #[test]

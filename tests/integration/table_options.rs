@@ -55,7 +55,7 @@ fn a_database_is_mirrored_into_every_layout() {
     assert_filtered_equal(&lake, &database, &Reader::ALL, &filters);
     assert!(lake.table_folder("public.crossing").join("day=19723/region=r%2F2/bucket-0").is_dir());
     assert_eq!(lake.sql("SELECT max(bucket) FROM public.dynamic$files"), "2");
-    lake.table("fsck");
+    lake.table_command("fsck");
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn a_table_changes_its_mode_but_not_its_meaning() {
         ("bucket=4", "has bucket=1", "inlet table rescale"),
         ("changelog-producer=full-compaction", "rules out `deletion-vectors.enabled`", "correct the options"),
     ] {
-        lake.try_sync("in.jsonl", &["--primary-key=id", "--set", option]).failed(2, cause, remedy);
+        lake.try_sync("in.jsonl", &["--primary-key=id", "--set", option]).assert_failure(2, cause, remedy);
     }
 }
 
@@ -117,7 +117,7 @@ fn options_and_changes_that_do_not_fit_are_refused_and_nothing_is_lost() {
         let lake = Lake::new();
         lake.append("in.jsonl", [insert.clone(), insert.clone(), delete.clone()]);
         let flags = Vec::from_iter(options.split(' ').flat_map(|option| ["--set", option]).chain(["--primary-key=id"]));
-        lake.try_sync("in.jsonl", &flags).failed(code, cause, remedy);
+        lake.try_sync("in.jsonl", &flags).assert_failure(code, cause, remedy);
         assert!(lake.metadata("shop.t", "schema").is_empty(), "{options}");
     }
 }

@@ -17,22 +17,22 @@ fn a_stopped_pipeline_gives_up_its_slot_and_publications_and_no_one_elses() {
             "SELECT count(*), (SELECT count(*) FROM pg_publication) FROM pg_replication_slots WHERE database = current_database()",
         )
     };
-    lake.tear_down(&url, &[]).failed(1, "has no postgres pipeline", "check the location");
+    lake.tear_down(&url, &[]).assert_failure(1, "has no postgres pipeline", "check the location");
     other.sync(&given, &[]);
-    let running = lake.follow(&url, &[]);
+    let running = lake.start_sync(&url, &[]);
     lake.wait_for("SELECT * FROM public.t", "1");
-    lake.tear_down(&url, &[]).failed(1, "is running", "stop it first");
+    lake.tear_down(&url, &[]).assert_failure(1, "is running", "stop it first");
     running.stop();
     assert_eq!(left(), "2|3");
 
-    assert!(lake.tear_down(&url, &[]).succeeded().stdout.contains("dropped the replication slot inlet_"));
+    assert!(lake.tear_down(&url, &[]).assert_success().stdout.contains("dropped the replication slot inlet_"));
     assert_eq!((left(), lake.sql("SELECT * FROM public.t")), ("1|1".into(), "1".into()));
     assert_eq!(
         (&lake.status()["trouble"], &lake.status()["held_log_bytes"]),
         (&json!("it was torn down"), &json!(null))
     );
-    assert!(lake.tear_down(&url, &[]).succeeded().stdout.contains("keeps nothing"));
-    assert!(other.tear_down(&given, &[]).succeeded().stdout.contains("left the publication theirs"));
+    assert!(lake.tear_down(&url, &[]).assert_success().stdout.contains("keeps nothing"));
+    assert!(other.tear_down(&given, &[]).assert_success().stdout.contains("left the publication theirs"));
     assert_eq!(left(), "0|1");
 
     database.execute("INSERT INTO t VALUES (2);");
@@ -54,8 +54,8 @@ fn queues_forget_the_pipeline() {
     {
         lake.sync(&source, &[]);
         assert_eq!(subscriptions(), usize::from(source.starts_with("pulsar")));
-        assert!(lake.tear_down(&source, &[]).succeeded().stdout.contains(done));
+        assert!(lake.tear_down(&source, &[]).assert_success().stdout.contains(done));
     }
-    assert!(lake.tear_down(&kafka.url("ended"), &[]).succeeded().stdout.contains("keeps nothing"));
+    assert!(lake.tear_down(&kafka.url("ended"), &[]).assert_success().stdout.contains("keeps nothing"));
     assert_eq!((subscriptions(), lake.sql("SELECT * FROM default.ended, default.closed AS c(m)")), (0, "1,2".into()));
 }

@@ -2,14 +2,14 @@
 //! has its text stored in `_unfit`, or turns its column into text.
 
 use crate::flink_types::{rows, run};
-use crate::support::{Database, Lake, Log, Piped, Reader, assert_mirrors, recopies};
+use crate::support::{Database, Lake, Log, PipelineFixture, Reader, assert_mirrors, causes_recopy};
 
 /// Applies the statements, syncs, and has `verify` confirm the result.
 #[track_caller]
 fn follow(lake: &Lake, database: &Database, sql: &str) -> Log {
     database.execute(sql);
     let log = lake.sync(&database.url(), &[]);
-    lake.verify(&database.url(), &[]).succeeded();
+    lake.verify(&database.url(), &[]).assert_success();
     log
 }
 
@@ -46,8 +46,8 @@ fn a_numeric_without_a_precision_takes_its_scale_from_its_values() {
 
     let finer = "INSERT INTO t VALUES (10.5, 1 / 3::numeric); INSERT INTO bag VALUES (0.125); DELETE FROM bag WHERE price = 0.5;
                  ALTER TABLE t RENAME price TO cost; ALTER TABLE t ADD tax numeric DEFAULT 0.19;";
-    assert!(!recopies(&lake, &database, finer));
-    assert_eq!(lake.types("public.t"), "id DECIMAL(38, 1), cost DECIMAL(38, 20), tax DECIMAL(38, 2)");
+    assert!(!causes_recopy(&lake, &database, finer));
+    assert_eq!(lake.column_types("public.t"), "id DECIMAL(38, 1), cost DECIMAL(38, 20), tax DECIMAL(38, 2)");
     assert_eq!(lake.sql("SELECT sum(price) FROM public.bag"), "2.125");
     assert_mirrors(&lake, &database, &Reader::ALL);
 }
@@ -61,9 +61,9 @@ fn a_scale_grows_during_a_copy() {
          CREATE TABLE bag AS SELECT * FROM t ORDER BY id; ALTER TABLE bag REPLICA IDENTITY FULL;",
     );
     let file = lake.pipeline_file(&database, &["scan.incremental.snapshot.chunk.size: 3000"]);
-    let log = lake.log_of(&["run", file, "--once"]);
+    let log = lake.run_for_log(&["run", file, "--once"]);
     assert_eq!(log.recopies_of("t"), 0, "{log}");
-    assert_eq!([lake.types("public.t"), lake.types("public.bag")], ["id INT, n DECIMAL(38, 4)"; 2]);
+    assert_eq!([lake.column_types("public.t"), lake.column_types("public.bag")], ["id INT, n DECIMAL(38, 4)"; 2]);
     assert_mirrors(&lake, &database, &[Reader::Inlet, Reader::Rust]);
 }
 
@@ -82,7 +82,7 @@ fn a_number_or_time_that_no_type_holds_leaves_its_text() {
         "CREATE TABLE t (id int PRIMARY KEY, n numeric, fixed numeric(4,1), at timestamp);
          INSERT INTO t VALUES (1, 1.25, 1, NULL), (2, 2, 2, NULL), (3, 3, 3, NULL);",
     );
-    assert_eq!(lake.types("public.t"), "id INT, n DECIMAL(38, 2), fixed DECIMAL(4, 1), at TIMESTAMP(6)");
+    assert_eq!(lake.column_types("public.t"), "id INT, n DECIMAL(38, 2), fixed DECIMAL(4, 1), at TIMESTAMP(6)");
     assert!(!follow(&lake, &database, &odd(4)).copied_any());
     let expected = [
         format!(r#"0.13|null|{{"fixed":"NaN","n":"{long}"}}"#),
@@ -93,9 +93,9 @@ fn a_number_or_time_that_no_type_holds_leaves_its_text() {
     assert_eq!(lake.status()["nulled_values"]["public.t.fixed"], 1);
 
     // The old and the new value differ only in the text that `_unfit` holds.
-    database.behind_the_log(&format!("UPDATE t SET n = {long}1 WHERE id = 4;"));
+    database.execute_unlogged(&format!("UPDATE t SET n = {long}1 WHERE id = 4;"));
     assert!(lake.verify(&database.url(), &[]).stdout.contains("id=4: differs in _unfit"));
-    lake.verify(&database.url(), &["--repair"]).succeeded();
+    lake.verify(&database.url(), &["--repair"]).assert_success();
 
     follow(&lake, &database, "UPDATE t SET n = 4 WHERE id = 4; ALTER TABLE t RENAME fixed TO rate;");
     assert_eq!(rows(&lake, &database, "t", "_unfit")[2..4], ["null", r#"{"rate":"NaN"}"#]);
@@ -110,11 +110,11 @@ fn a_column_becomes_text_where_nothing_else_holds_its_values() {
         "CREATE TABLE t (id numeric PRIMARY KEY, cells float8[], names text[], wei numeric);
          INSERT INTO t VALUES (1, '{1e30,NULL}', '{\"a b\"}', 1e70), (2, '{}', NULL, 2e70), (3, NULL, NULL, 5);",
     );
-    assert_eq!(lake.types("public.t"), "id DECIMAL(38, 0), cells ARRAY DOUBLE, names ARRAY STRING, wei STRING");
+    assert_eq!(lake.column_types("public.t"), "id DECIMAL(38, 0), cells ARRAY DOUBLE, names ARRAY STRING, wei STRING");
     follow(&lake, &database, "INSERT INTO t VALUES ('NaN', '{{1},{2}}', '[0:0]={a}', 1)");
-    assert_eq!(lake.types("public.t"), "id STRING, cells STRING, names STRING, wei STRING");
+    assert_eq!(lake.column_types("public.t"), "id STRING, cells STRING, names STRING, wei STRING");
     assert_eq!(rows(&lake, &database, "t", "cells, names")[0], r#"{1e+30,NULL}|{"a b"}"#);
-    assert!(!recopies(&lake, &database, "UPDATE t SET cells = '{{3}}' WHERE id = 2"));
+    assert!(!causes_recopy(&lake, &database, "UPDATE t SET cells = '{{3}}' WHERE id = 2"));
     assert_mirrors(&lake, &database, &Reader::ALL);
 }
 
@@ -146,35 +146,35 @@ fn a_pipeline_file_keeps_flinks_types_while_the_values_fit() {
         "CREATE TABLE t (id INT PRIMARY KEY, flag TINYINT(1), took TIME); INSERT INTO t VALUES (1, 1, '01:00:00'), (2, 0, NULL);",
     );
     run(&lake, &database, &[]);
-    assert_eq!(lake.types(&table), "id INT, flag BOOLEAN, took TIME(0)");
+    assert_eq!(lake.column_types(&table), "id INT, flag BOOLEAN, took TIME(0)");
 
     database.execute("INSERT INTO t VALUES (3, 2, '30:00:00')");
     assert!(!run(&lake, &database, &[]).copied_any());
     database.execute("INSERT INTO t VALUES (4, -7, NULL), (5, 1, NULL)");
     assert!(!run(&lake, &database, &[]).copied_any());
-    assert_eq!(lake.types(&table), "id INT, flag TINYINT, took TIME(0), _unfit STRING");
+    assert_eq!(lake.column_types(&table), "id INT, flag TINYINT, took TIME(0), _unfit STRING");
     assert_eq!(rows(&lake, &database, "t", "flag"), ["1", "0", "2", "-7", "1"]);
     assert_eq!(rows(&lake, &database, "t", "took, _unfit")[2], r#"23:59:59.999|{"took":"30:00:00"}"#);
-    lake.run(&["verify", "flink.yaml"]).succeeded();
+    lake.run(&["verify", "flink.yaml"]).assert_success();
 }
 
 #[test]
 fn a_widening_is_followed_whatever_the_pipeline_does_with_schema_changes() {
     for behavior in ["lenient", "ignore", "exception"] {
-        let fixture = Piped::new(
+        let fixture = PipelineFixture::new(
             Database::postgres(),
             "CREATE TABLE t (id int PRIMARY KEY, n numeric, secret numeric); INSERT INTO t VALUES (1, 1.5, 1), (2, 0, 2);",
         );
-        fixture.define(&format!(
+        fixture.write_pipeline(&format!(
             "transform:\n  - source-table: public.t\n    projection: id, n AS amount, n + 1 AS more\n    filter: id > 0\n\
              pipeline:\n  schema.change.behavior: {behavior}"
         ));
-        let run = || fixture.lake.run(&["run", "p.yaml", "--once"]).succeeded();
+        let run = || fixture.lake.run(&["run", "p.yaml", "--once"]).assert_success();
         run();
         fixture.database.execute("INSERT INTO t VALUES (3, 0.125, 3), (4, 'NaN', 'NaN')");
         run();
         let expected = ["1.5|2.5|null", "0.0|1.0|null", "0.125|1.125|null", r#"null|null|{"amount":"NaN"}"#];
         assert_eq!(rows(&fixture.lake, &fixture.database, "t", "amount, more, _unfit"), expected, "{behavior}");
-        fixture.lake.run(&["verify", "p.yaml"]).succeeded();
+        fixture.lake.run(&["verify", "p.yaml"]).assert_success();
     }
 }

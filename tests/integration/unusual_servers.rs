@@ -6,16 +6,16 @@ use std::process::Stdio;
 use bson::doc;
 use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
 
-use crate::support::{Database, Kafka, Lake, MongoDatabase, Server, block_on, recopies, wait_until};
+use crate::support::{Database, Kafka, Lake, MongoDatabase, Server, block_on, causes_recopy, wait_until};
 
 fn check(url: &str) -> String {
-    Lake::new().run(&["check", url]).succeeded().stdout
+    Lake::new().run(&["check", url]).assert_success().stdout
 }
 
 #[test]
 fn a_damaged_binlog_event_stops_the_pipeline_until_it_is_purged() {
     let (database, lake) = (Database::new(Server::mysql(&[])), Lake::new());
-    recopies(&lake, &database, "CREATE TABLE t (id INT PRIMARY KEY, note TEXT);");
+    causes_recopy(&lake, &database, "CREATE TABLE t (id INT PRIMARY KEY, note TEXT);");
     let file = database.execute("SHOW BINARY LOG STATUS").split('\t').next().unwrap().to_owned();
     database.execute("INSERT INTO t VALUES (1, 'intact'); FLUSH BINARY LOGS;");
     let path = database.server.file(&format!("data/{file}"));
@@ -23,23 +23,23 @@ fn a_damaged_binlog_event_stops_the_pipeline_until_it_is_purged() {
     let place = log.windows(6).rposition(|bytes| bytes == b"intact").unwrap();
     log[place] = b'I';
     std::fs::write(path, log).unwrap();
-    lake.try_sync(&database.url(), &[]).failed(1, "fails its checksum", "purge it");
+    lake.try_sync(&database.url(), &[]).assert_failure(1, "fails its checksum", "purge it");
 
     let newest = database.execute("SHOW BINARY LOG STATUS").split('\t').next().unwrap().to_owned();
     wait_until("the log is purged", || {
         database.execute(&format!("PURGE BINARY LOGS TO '{newest}'; SHOW BINARY LOGS")).lines().count() == 1
     });
-    assert!(recopies(&lake, &database, ""));
+    assert!(causes_recopy(&lake, &database, ""));
 }
 
 #[test]
 fn an_incident_in_the_binlog_is_followed_by_a_new_copy() {
     let (database, lake) = (Database::new(Server::mysql(&["--max-binlog-stmt-cache-size=4096"])), Lake::new());
-    recopies(&lake, &database, "CREATE TABLE t (id INT PRIMARY KEY, note LONGTEXT) ENGINE = MyISAM;");
+    causes_recopy(&lake, &database, "CREATE TABLE t (id INT PRIMARY KEY, note LONGTEXT) ENGINE = MyISAM;");
     // The row is too large to be logged, and MyISAM cannot roll it back.
-    database.attempt("INSERT INTO t VALUES (1, REPEAT('x', 100000));");
-    assert!(recopies(&lake, &database, "INSERT INTO t VALUES (2, '');"));
-    assert!(!recopies(&lake, &database, "INSERT INTO t VALUES (3, '');"));
+    database.execute_ignoring_errors("INSERT INTO t VALUES (1, REPEAT('x', 100000));");
+    assert!(causes_recopy(&lake, &database, "INSERT INTO t VALUES (2, '');"));
+    assert!(!causes_recopy(&lake, &database, "INSERT INTO t VALUES (3, '');"));
 }
 
 #[test]
@@ -48,8 +48,8 @@ fn an_invisible_index_is_not_the_key() {
         "CREATE TABLE t (a BIGINT NOT NULL, b BIGINT NOT NULL, c INT NOT NULL, UNIQUE (a, b), UNIQUE (c) INVISIBLE);
                INSERT INTO t VALUES (1, 2, 3);";
     let (database, lake) = (Database::mysql(), Lake::new());
-    recopies(&lake, &database, sql);
-    assert!(!recopies(&lake, &database, "UPDATE t SET c = 4"));
+    causes_recopy(&lake, &database, sql);
+    assert!(!causes_recopy(&lake, &database, "UPDATE t SET c = 4"));
 }
 
 #[test]
@@ -60,12 +60,12 @@ fn mariadb_has_collations_and_log_ins_of_its_own() {
         "INSTALL SONAME 'auth_ed25519'; ALTER USER {user} IDENTIFIED VIA ed25519 USING PASSWORD('{}');",
         crate::support::PASSWORD
     ));
-    recopies(
+    causes_recopy(
         &lake,
         &database,
         "CREATE TABLE t (id INT PRIMARY KEY) COLLATE utf8mb4_uca1400_ai_ci; INSERT INTO t VALUES (1);",
     );
-    assert!(!recopies(&lake, &database, "ALTER TABLE t ADD note VARCHAR(9); INSERT INTO t VALUES (2, 'é');"));
+    assert!(!causes_recopy(&lake, &database, "ALTER TABLE t ADD note VARCHAR(9); INSERT INTO t VALUES (2, 'é');"));
 }
 
 #[test]
@@ -83,13 +83,13 @@ fn a_postgres_copy_takes_composite_keys_time_limits_and_serializable_readers() {
             == "t"
     });
     // inlet's sessions start with this timeout, and the throttled copy takes longer than the timeout allows.
-    database.as_administrator(&format!("ALTER ROLE {} SET transaction_timeout = '900ms'", database.name));
+    database.execute_as_admin(&format!("ALTER ROLE {} SET transaction_timeout = '900ms'", database.name));
     database.execute("CREATE TABLE slow (n INT); ALTER TABLE slow REPLICA IDENTITY FULL; INSERT INTO slow VALUES (1), (2), (3), (4);");
     let log = lake.sync(&database.url(), &["--copy-rate", "3"]);
     assert!(!log.retried() && reader.try_wait().unwrap().is_none(), "{log}");
     drop(reader.stdin.take());
     reader.wait().unwrap();
-    assert!(!recopies(&lake, &database, ""));
+    assert!(!causes_recopy(&lake, &database, ""));
 }
 
 /// Postgres 18 refuses updates of such a table once they are published.
@@ -104,8 +104,8 @@ fn whole_old_rows_with_a_generated_column_never_fail_the_applications_updates() 
     database.execute("UPDATE t SET n = 2");
     let remedy = "ALTER TABLE public.t REPLICA IDENTITY DEFAULT";
     let is_18 = database.execute("SELECT current_setting('server_version_num')::int >= 180000") == "t";
-    assert_eq!(log.warned_of(remedy), is_18, "{log}");
-    assert_eq!(recopies(&lake, &database, remedy), is_18);
+    assert_eq!(log.warned_about(remedy), is_18, "{log}");
+    assert_eq!(causes_recopy(&lake, &database, remedy), is_18);
 }
 
 #[test]

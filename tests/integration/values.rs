@@ -1,6 +1,6 @@
 //! Values of every mapped type read the same from the copy, from the log and from the server itself.
 
-use crate::support::{Database, Event, Lake, Reader, assert_mirrors, recopies, seed};
+use crate::support::{Database, Event, Lake, Reader, assert_mirrors, causes_recopy, seed};
 
 /// A source type, its lake type, and SQL for a value in which each `?` is a fresh random number from 0 to 1.
 type Sample<'a> = (&'a str, &'a str, &'a str);
@@ -244,8 +244,8 @@ fn every_character_set() {
             "CREATE TABLE t (id INT PRIMARY KEY{}) ROW_FORMAT = DYNAMIC;",
             each(", in_# MEDIUMTEXT CHARSET #")
         ));
-        recopies(&lake, &database, &insert(1));
-        assert!(!recopies(&lake, &database, &insert(2)));
+        causes_recopy(&lake, &database, &insert(1));
+        assert!(!causes_recopy(&lake, &database, &insert(2)));
     }
 }
 
@@ -265,14 +265,14 @@ fn any_key_is_copied_whole(database: Database, keys: &[(&str, &str)]) {
         "--set",
         "bucket=3",
     ];
-    let log = lake.log_of(&run);
+    let log = lake.run_for_log(&run);
     assert_eq!(log.events().filter(|event| matches!(event, Event::CopyFinished { rows: 60, .. })).count(), keys.len());
     (0..keys.len()).for_each(|index| {
         drop(database.execute(&format!(
             "UPDATE k{index:02} SET n = -n WHERE n % 3 = 0; DELETE FROM k{index:02} WHERE n % 5 = 0;"
         )))
     });
-    lake.run(&run).succeeded();
+    lake.run(&run).assert_success();
     assert_mirrors(&lake, &database, &Reader::ALL);
 }
 

@@ -3,7 +3,9 @@
 
 use bson::doc;
 
-use crate::support::{Database, Lake, MongoDatabase, Outcome, Piped, Reader, ViewReader, assert_mirrors, wait_until};
+use crate::support::{
+    Database, Lake, MongoDatabase, Outcome, PipelineFixture, Reader, ViewReader, assert_mirrors, wait_until,
+};
 
 const ROWS: u32 = 20_000;
 
@@ -48,14 +50,14 @@ fn under_writes(database: Database, flags: &[&str], readers: &[Reader], passes: 
     let mut pipeline = lake.start(&[&["sync", &url, &lake.warehouse, "--checkpoint-interval=1h"], flags].concat());
     lake.wait_for(&format!("SELECT count(*) FROM {table}"), &ROWS.to_string());
     lake.wait_for(&format!("SELECT count(*) FROM {}", database.lake_table("bag")), "4");
-    let load = database.load(|round| {
+    let load = database.start_workload(|round| {
         std::thread::sleep(std::time::Duration::from_millis(5));
         traffic(round)
     });
     for _ in 0..passes {
         assert_says(lake.verify(&url, &[]), 0, &[&format!("{table}: equal"), "bag: equal"]);
     }
-    database.behind_the_log(
+    database.execute_unlogged(
         "UPDATE t SET n = 5, note = NULL WHERE id = 19998; DELETE FROM t WHERE id = 12345; INSERT INTO t VALUES ('a', -1, 0, 'new');
          DELETE FROM bag WHERE n = -1; INSERT INTO bag VALUES (-1, 'one'), (-2, 'two');",
     );
@@ -104,12 +106,12 @@ fn many_passes_under_writes() {
 
 #[test]
 fn it_follows_routes_and_transforms_and_says_what_it_leaves_out() {
-    let fixture = Piped::new(
+    let fixture = PipelineFixture::new(
         Database::mysql(),
         r#"CREATE TABLE s1 (id INT PRIMARY KEY, mail TEXT, doc JSON); CREATE TABLE s2 LIKE s1; CREATE TABLE sales (id INT PRIMARY KEY, n INT);
            INSERT INTO s1 VALUES (1, 'a', '{"a": [1, 2]}'), (2, 'b', NULL), (-1, 'hidden', NULL); INSERT INTO s2 VALUES (1, 'c', NULL);"#,
     );
-    fixture.define(
+    fixture.write_pipeline(
         r"transform:
   - source-table: DB.s\d
     projection: id, __table_name__ AS shard, UPPER(mail) AS mail, doc, NOW() AS seen
@@ -120,15 +122,15 @@ fn it_follows_routes_and_transforms_and_says_what_it_leaves_out() {
 route:
   - {source-table: 'DB.s\d', sink-table: all.shards}",
     );
-    fixture.after("");
-    fixture.after(r#"INSERT INTO s2 VALUES (2, 'd', '{"a": [1, 2]}');"#);
+    fixture.execute_and_run("");
+    fixture.execute_and_run(r#"INSERT INTO s2 VALUES (2, 'd', '{"a": [1, 2]}');"#);
     let (lake, database) = (&fixture.lake, &fixture.database);
     let verify = |flags: &[&str]| lake.run(&[&["verify", "p.yaml"], flags].concat());
     assert_says(verify(&[]), 0, &["all.shards: equal, 4 rows", "sales: not compared, because its merge engine"]);
-    verify(&["--tables=sales"]).failed(1, "no table was compared", "status");
-    lake.verify(&database.url(), &[]).failed(2, "the pipeline sends", "pipeline file");
+    verify(&["--tables=sales"]).assert_failure(1, "no table was compared", "status");
+    lake.verify(&database.url(), &[]).assert_failure(2, "the pipeline sends", "pipeline file");
 
-    database.behind_the_log(
+    database.execute_unlogged(
         "UPDATE s1 SET mail = UPPER(mail); UPDATE s1 SET id = -2 WHERE id = 2; UPDATE s2 SET mail = 'e' WHERE id = 1;",
     );
     assert_says(
@@ -139,28 +141,28 @@ route:
     assert_says(verify(&["--repair"]), 0, &["repaired 2 rows"]);
     assert_eq!(lake.sql("SELECT mail FROM all.shards WHERE seen IS NOT NULL ORDER BY mail"), "A D E");
 
-    database.behind_the_log("ALTER TABLE s2 ADD n INT;");
+    database.execute_unlogged("ALTER TABLE s2 ADD n INT;");
     assert_says(
         verify(&["--repair"]),
         1,
         &["has a column `n` that the pipeline does not know", "will be copied again"],
     );
-    assert!(fixture.after("").recopied_any());
+    assert!(fixture.execute_and_run("").recopied_any());
     assert_says(verify(&[]), 0, &["all.shards: equal, 3 rows"]);
 }
 
 #[test]
 fn the_values_that_a_shard_has_lost_are_no_finding_and_outlive_a_repair() {
-    let fixture = Piped::new(
+    let fixture = PipelineFixture::new(
         Database::mysql(),
         "CREATE TABLE s1 (id INT PRIMARY KEY, n INT, note TEXT, own INT); CREATE TABLE s2 (id INT PRIMARY KEY, n INT, note TEXT);
          INSERT INTO s1 VALUES (1, 0, 'filled', 0); INSERT INTO s2 VALUES (2, 0, 'kept');",
     );
-    fixture.define("route:\n  - {source-table: 'DB.s\\d', sink-table: all.shards}");
-    fixture.after("");
-    fixture.after("ALTER TABLE s2 DROP note;");
+    fixture.write_pipeline("route:\n  - {source-table: 'DB.s\\d', sink-table: all.shards}");
+    fixture.execute_and_run("");
+    fixture.execute_and_run("ALTER TABLE s2 DROP note;");
     assert_says(fixture.lake.run(&["verify", "p.yaml"]), 0, &["equal, 2 rows"]);
-    fixture.database.behind_the_log("UPDATE s1 SET own = 1; UPDATE s2 SET n = 1;");
+    fixture.database.execute_unlogged("UPDATE s1 SET own = 1; UPDATE s2 SET n = 1;");
     assert_says(fixture.lake.run(&["verify", "p.yaml", "--repair"]), 0, &["repaired 2 rows"]);
     assert_eq!(fixture.lake.sql("SELECT id, n, note, own FROM all.shards ORDER BY id"), "1,0,filled,1 2,1,kept,");
 }
@@ -182,5 +184,5 @@ fn a_collection_is_compared_with_a_running_and_with_a_stopped_pipeline() {
     assert_says(lake.verify(&mongo.url(), &[]), 1, &["_id=9001: differs in n\n", "the pipeline is not running"]);
     assert_says(lake.verify(&mongo.url(), &["--repair"]), 0, &["repaired 1 row\n"]);
     assert_eq!(lake.sql(&format!("SELECT sum(n) FROM {}", mongo.table("items"))), "3");
-    lake.verify("in.jsonl", &[]).failed(2, "no rows to compare", "MySQL, Postgres and MongoDB");
+    lake.verify("in.jsonl", &[]).assert_failure(2, "no rows to compare", "MySQL, Postgres and MongoDB");
 }

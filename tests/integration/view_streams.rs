@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_json::{Value, json};
 
 use crate::support::ViewReader::{self, *};
-use crate::support::{Lake, Reader, assert_rows, readers};
+use crate::support::{Lake, Reader, as_readers, assert_rows};
 
 /// Each table's name and options. All tables except `keyless` have the key `id`.
 const TABLES: [(&str, &str); 5] = [
@@ -35,7 +35,7 @@ fn write_rounds(lake: &Lake, rounds: Range<i64>, more: impl Fn(&str, i64) -> Vec
         flags.extend(options.split_whitespace().map(|option| format!("--set=shop.{table}:{option}")));
     }
     lake.append("in.jsonl", []);
-    let pipeline = lake.follow("in.jsonl", &Vec::from_iter(flags.iter().map(String::as_str)));
+    let pipeline = lake.start_sync("in.jsonl", &Vec::from_iter(flags.iter().map(String::as_str)));
     for round in rounds {
         let inserts =
             |table| (0..ROWS_PER_ROUND).map(move |nth| event(table, "c", Value::Null, row(round, nth, "new")));
@@ -91,9 +91,9 @@ fn write_inserts_after_the_first_round(lake: &Lake) {
         let operations = iceberg_operations(lake, table);
         assert!(operations.contains(&"replace".into()), "{table} was never compacted: {operations:?}");
     }
-    lake.table("compact");
+    lake.table_command("compact");
     write_rounds(lake, 8..10, repeat);
-    lake.table("rescale shop.keyed 3");
+    lake.table_command("rescale shop.keyed 3");
     write_rounds(lake, 10..12, repeat);
 }
 
@@ -123,12 +123,12 @@ fn iceberg_appends_the_inserts_of_checkpoints_that_also_update_and_delete() {
         assert!(lake.delta_actions(&name, "remove").iter().any(|remove| remove["dataChange"] == true), "{table}");
         let rows = Reader::Inlet.read(&lake, "shop", &[(table, None)]).remove(0);
         assert_eq!(rows.len(), 64);
-        assert_rows(&lake, &name, &readers(&ViewReader::DUCKDB), &rows);
+        assert_rows(&lake, &name, &as_readers(&ViewReader::DUCKDB), &rows);
     }
 
     let copies = || lake.file_names("shop.keyed", "_inserted_rows").len();
     assert!(copies() > 0);
-    lake.table("expire --keep 1");
+    lake.table_command("expire --keep 1");
     assert_eq!(copies(), 0);
 }
 

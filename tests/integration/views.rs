@@ -3,7 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::support::ViewReader::{self, *};
-use crate::support::{Database, Lake, Piped, Reader, assert_filtered_equal, assert_mirrors, readers, start_minio};
+use crate::support::{
+    Database, Lake, PipelineFixture, Reader, as_readers, assert_filtered_equal, assert_mirrors, start_minio,
+};
 use crate::values::{POSTGRES, postgres_with_own_types, sample_table};
 
 /// Applies a series of changes, with compactions and expiry, that leaves several generations of deletion vectors.
@@ -28,14 +30,14 @@ fn a_life_of_changes(flags: &[&str], view_readers: &[ViewReader]) -> Lake {
     after(r#"ALTER TABLE # RENAME "old name" TO "New, (name)"; UPDATE # SET n = 0 WHERE id = 1;"#);
     after("ALTER TABLE # DROP gone; UPDATE # SET n = 0 WHERE id = 2;");
     after("ALTER TABLE # ADD gone TEXT; UPDATE # SET gone = 'back' WHERE id = 3;");
-    lake.table("compact");
+    lake.table_command("compact");
     after("ALTER TABLE # ALTER n TYPE BIGINT, ALTER ratio TYPE FLOAT8, ALTER price TYPE NUMERIC(20, 2);");
     inserts.iter().for_each(|insert| insert(1001));
     after("UPDATE # SET n = 5000000000 WHERE id % 5 = 0; DELETE FROM # WHERE id % 13 = 0;");
     after("DELETE FROM # WHERE id = 4;");
     after("UPDATE # SET region = NULL WHERE id = 6;");
 
-    assert_mirrors(&lake, &database, &[&readers(view_readers)[..], &[Reader::Rust]].concat());
+    assert_mirrors(&lake, &database, &[&as_readers(view_readers)[..], &[Reader::Rust]].concat());
     let filters = [
         ["t", "id", "6"],
         ["t", "n", "5000000000"],
@@ -43,13 +45,13 @@ fn a_life_of_changes(flags: &[&str], view_readers: &[ViewReader]) -> Lake {
         ["parts", "region", "a/b: é%"],
         ["keyless", "gone", "back"],
     ];
-    assert_filtered_equal(&lake, &database, &readers(view_readers), &filters);
+    assert_filtered_equal(&lake, &database, &as_readers(view_readers), &filters);
     lake
 }
 
 #[test]
 fn both_views_follow_every_change() {
-    a_life_of_changes(&["--views", "iceberg,delta"], &ViewReader::LIGHT);
+    a_life_of_changes(&["--views", "iceberg,delta"], &ViewReader::WITHOUT_JVM);
 }
 
 const VERSION_3: [&str; 4] = ["--views", "iceberg", "--set", "metadata.iceberg.format-version=3"];
@@ -85,9 +87,9 @@ fn new_names_and_wider_types(views: &str, view_readers: &[ViewReader]) -> String
         let log = lake.sync(&database.url(), &["--views", views]);
         assert!(!log.repeated_work(), "{log}");
     }
-    assert_mirrors(&lake, &database, &readers(view_readers));
+    assert_mirrors(&lake, &database, &as_readers(view_readers));
     let filters = [["t", "n", "2"], ["t", "n", "5000000000"], ["t", "a", "b"], ["t", "price", "-1.25"]];
-    assert_filtered_equal(&lake, &database, &readers(view_readers), &filters);
+    assert_filtered_equal(&lake, &database, &as_readers(view_readers), &filters);
     lake.sql(&format!("SELECT count(*) FROM {}.\"t$tags\"", database.lake_name()))
 }
 
@@ -142,7 +144,7 @@ fn partitions_and_nested_values(view_readers: &[ViewReader]) {
     lake.append("in.jsonl", names.iter().zip(cases).map(|(name, (_, values))| event("d", name, 0, &values[0].0)));
     lake.sync("in.jsonl", &flags);
 
-    for reader in readers(view_readers) {
+    for reader in as_readers(view_readers) {
         let mut found = reader.read(&lake, "shop", &Vec::from_iter(names.iter().map(|name| (name.as_str(), None))));
         found.iter_mut().for_each(|rows| rows.sort_by_key(Value::to_string));
         names
@@ -186,7 +188,7 @@ fn the_ends_of_time(view_readers: &[ViewReader]) {
         lake.sync(&database.url(), &["--views=iceberg,delta", "--set=public.parts:partition=at,wall,day"]);
     }
     // The SQL dialect of deltalake cannot express such times, so deltalake reads without a filter.
-    assert_mirrors(&lake, &database, &readers(&[view_readers, &[DeltaLake]].concat()));
+    assert_mirrors(&lake, &database, &as_readers(&[view_readers, &[DeltaLake]].concat()));
     let filters = [
         ("at", "0001-01-01T00:00:00+00:00"),
         ("at", "9999-12-31T23:59:59.999999+00:00"),
@@ -197,7 +199,7 @@ fn the_ends_of_time(view_readers: &[ViewReader]) {
     ];
     let requests =
         Vec::from_iter(["t", "parts"].into_iter().flat_map(|table| filters.map(|filter| (table, Some(filter)))));
-    for reader in readers(view_readers) {
+    for reader in as_readers(view_readers) {
         let found = reader.read(&lake, "public", &requests);
         let ids = Vec::from_iter(found.iter().map(|rows| Vec::from_iter(rows.iter().map(|row| &row[0]))));
         assert_eq!(json!(ids), json!([["1"], ["3"]].repeat(6)), "{reader:?}");
@@ -228,7 +230,7 @@ fn views_on_s3() {
         database.execute(&String::from_iter(["t", "parts"].map(|table| sql.replace('#', table))));
         lake.sync(&database.url(), &flags);
     }
-    for reader in readers(&ViewReader::LIGHT) {
+    for reader in as_readers(&ViewReader::WITHOUT_JVM) {
         for mut rows in reader.read(&lake, "public", &[("t", None), ("parts", None)]) {
             rows.sort_by_key(Value::to_string);
             assert_eq!(
@@ -241,22 +243,30 @@ fn views_on_s3() {
 }
 
 fn flinks_iceberg_sink(reader: ViewReader) {
-    let fixture = Piped::new(
+    let fixture = PipelineFixture::new(
         Database::mysql(),
         "CREATE TABLE t (id INT PRIMARY KEY, at DATETIME(3), region TEXT); INSERT INTO t VALUES (1, '1970-01-01 00:00:01.5', 'a'), (2, NULL, 'a');",
     );
     let sink = "sink:\n  type: iceberg\n  catalog.properties.type: hadoop\n  catalog.properties.warehouse: lake\n  \
                 table.properties.format-version: 2\n  table.properties.write.upsert.enabled: true\n  partition.key: DB.t:region";
-    fixture.define(sink).after("");
-    fixture.after(
+    fixture.write_pipeline(sink).execute_and_run("");
+    fixture.execute_and_run(
         "ALTER TABLE t ADD opens TIME DEFAULT '08:30:00'; UPDATE t SET region = 'b', opens = '09:00:00' WHERE id = 2;",
     );
     let mut rows = Reader::View(reader).read(&fixture.lake, fixture.database.lake_name(), &[("t", None)]).remove(0);
     rows.sort_by_key(Value::to_string);
     assert_eq!(json!(rows), json!([["1", "1500000", "a", "08:30:00"], ["2", null, "b", "09:00:00"]]));
 
-    fixture.define(&sink.replace("hadoop", "glue")).try_run(&[]).failed(2, "`glue` is not supported", "");
-    fixture.define(&sink.replace(":region", ":day(at)")).try_run(&[]).failed(2, "transforms", "compute a column");
+    fixture.write_pipeline(&sink.replace("hadoop", "glue")).try_run(&[]).assert_failure(
+        2,
+        "`glue` is not supported",
+        "",
+    );
+    fixture.write_pipeline(&sink.replace(":region", ":day(at)")).try_run(&[]).assert_failure(
+        2,
+        "transforms",
+        "compute a column",
+    );
 }
 
 #[test]

@@ -54,7 +54,7 @@ pub async fn execute(command: Command, env: &Environment) -> Result<()> {
 
 impl Write {
     async fn write(self, table: TableId, env: &Environment) -> Result<()> {
-        crate::allocator::fit_to(self.memory);
+        crate::allocator::tune_for_budget(self.memory);
         let mut sink = self.open(env)?;
         let has_key = !self.options.iter().any(|option| option == "bucket=-1");
         sink.recover(None).await?;
@@ -64,13 +64,13 @@ impl Write {
             for start in (self.rows * (commit - 1) / COMMITS..end).step_by(ROWS_PER_BATCH as usize) {
                 let batch = orders::batch(start..end.min(start + ROWS_PER_BATCH), self.rows / VERSIONS_PER_KEY)?;
                 sink.apply(table.clone(), Change::Rows(batch)).await?;
-                if sink.needs_maintenance().now_or_never().is_some() {
+                if sink.wait_for_maintenance().now_or_never().is_some() {
                     sink.maintain().await?;
                 }
             }
             sink.prepare(CheckpointId(commit as i64)).await?;
             sink.commit().await?;
-            sink.catch_up(if commit == COMMITS { CatchUp::Fully } else { CatchUp::Enough }).await?;
+            sink.catch_up(if commit == COMMITS { CatchUp::UntilIdle } else { CatchUp::UntilWritable }).await?;
             print(&format!("{}\n", began.elapsed().as_secs_f64()))?;
         }
         Ok(())
@@ -99,7 +99,7 @@ impl Write {
 
 async fn read(folder: TableFolder) -> Result<()> {
     let layout = Layout::latest(&folder).await?.ok_or_else(|| Error::setup(format!("{folder} has no table")))?;
-    let batches = Scan::everything(&layout, &Version::latest(&folder).await?.tree)?.rows();
+    let batches = Scan::full(&layout, &Version::latest(&folder).await?.tree)?.rows();
     let rows = batches.try_fold(0, async |rows, batch| Ok(rows + batch.num_rows())).await?;
     print(&format!("{rows}\n")).map(drop)
 }

@@ -41,7 +41,7 @@ pub fn batch(numbers: Range<u64>, keys: u64) -> Result<ChangeBatch> {
         [26, 32, 24].map(|bytes| StringBuilder::with_capacity(count, count * bytes));
     for i in all() {
         append(&mut emails, format_args!("customer{}@example.com", i * 7919 % 1_000_003))?;
-        let bits = u128::from(scramble(!i)) << 64 | u128::from(scramble(scramble(i)));
+        let bits = u128::from(split_mix64(!i)) << 64 | u128::from(split_mix64(split_mix64(i)));
         let digits = bits.to_be_bytes().map(|byte| [byte >> 4, byte & 15].map(|digit| HEX_DIGITS[usize::from(digit)]));
         tokens.append_value(str::from_utf8(digits.as_flattened()).map_err(Error::internal)?);
         match i % 4 {
@@ -51,7 +51,7 @@ pub fn batch(numbers: Range<u64>, keys: u64) -> Result<ChangeBatch> {
     }
     let prices = Decimal128Array::from_iter_values(all().map(|i| (i * 31 % 999_983).into()));
     let columns: Vec<ArrayRef> = vec![
-        Arc::new(Int64Array::from_iter_values(all().map(|i| (scramble(i) % keys) as i64))),
+        Arc::new(Int64Array::from_iter_values(all().map(|i| (split_mix64(i) % keys) as i64))),
         Arc::new(Int32Array::from_iter_values(all().map(|i| (i * 7919 % 1_000_003) as i32))),
         Arc::new(StringArray::from_iter_values(all().map(|i| STATUSES[i as usize % 5]))),
         Arc::new(Int16Array::from_iter_values(all().map(|i| (i % 40 + 1) as i16))),
@@ -74,7 +74,7 @@ fn append(builder: &mut StringBuilder, text: Arguments) -> Result<()> {
 }
 
 /// SplitMix64, so that any row can be made from its number alone.
-fn scramble(number: u64) -> u64 {
+fn split_mix64(number: u64) -> u64 {
     let bits = number.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);

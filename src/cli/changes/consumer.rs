@@ -13,7 +13,7 @@ use crate::table::TableFolder;
 use crate::table::format::SnapshotId;
 
 /// How long the reading program must keep the pipe open after the last lines, for those lines to count as delivered.
-const TIME_TO_LEAVE: Duration = Duration::from_millis(250);
+const DELIVERY_GRACE_PERIOD: Duration = Duration::from_millis(250);
 
 pub struct Consumer {
     folder: TableFolder,
@@ -28,12 +28,12 @@ pub struct Consumer {
 
 /// The name of a second consumer, which keeps the first snapshot from expiry while its rows are printed. The real
 /// consumer must not claim to have read those rows yet.
-fn starting(name: &str) -> String {
+fn startup_consumer_name(name: &str) -> String {
     format!("{name}.starting")
 }
 
-pub async fn forget(folder: &TableFolder, name: &str) -> Result<()> {
-    folder.consumers.remove(&starting(name)).await?;
+pub async fn delete(folder: &TableFolder, name: &str) -> Result<()> {
+    folder.consumers.remove(&startup_consumer_name(name)).await?;
     folder.consumers.remove(name).await
 }
 
@@ -50,8 +50,8 @@ impl Consumer {
     }
 
     /// Keeps the snapshot whose rows are printed first from expiring, until the consumer has saved a position.
-    pub async fn start_with_rows_of(&self, snapshot: SnapshotId) -> Result<()> {
-        self.folder.consumers.hold(&starting(&self.name), snapshot).await
+    pub async fn hold_initial_snapshot(&self, snapshot: SnapshotId) -> Result<()> {
+        self.folder.consumers.set_position(&startup_consumer_name(&self.name), snapshot).await
     }
 
     /// Returns false once the reader has closed the pipe.
@@ -81,7 +81,7 @@ impl Consumer {
                 }
                 return Ok(is_read);
             }
-            Stdout::File(file) if has_printed => file.sync_data().map_err(pipe::failure)?,
+            Stdout::File(file) if has_printed => file.sync_data().map_err(pipe::delivery_error)?,
             _ => {}
         }
         self.save(next).await.map(|()| true)
@@ -92,16 +92,16 @@ impl Consumer {
     pub async fn confirm(&mut self) -> Result<()> {
         let (Stdout::Pipe(pipe), Some(position)) = (&self.stdout, self.unconfirmed) else { return Ok(()) };
         if pipe.has_reader() {
-            tokio::time::sleep(TIME_TO_LEAVE).await;
+            tokio::time::sleep(DELIVERY_GRACE_PERIOD).await;
         }
         if pipe.has_reader() { self.save(position).await } else { Ok(()) }
     }
 
     async fn save(&mut self, next: SnapshotId) -> Result<()> {
-        self.folder.consumers.hold(&self.name, next).await?;
+        self.folder.consumers.set_position(&self.name, next).await?;
         self.unconfirmed = None;
         if !self.has_saved {
-            self.folder.consumers.remove(&starting(&self.name)).await?;
+            self.folder.consumers.remove(&startup_consumer_name(&self.name)).await?;
             self.has_saved = true;
         }
         Ok(())

@@ -16,14 +16,14 @@ use super::output::print;
 use super::run::stop_on_signal;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::sinks::Lines;
+use crate::sinks::JsonLinesFormatter;
 use crate::storage::Folder;
-use crate::table::changes::{self, Changes};
-use crate::table::consumers::is_pipeline;
+use crate::table::changes::{self, ChangeStream};
+use crate::table::consumers::is_pipeline_consumer;
 use crate::table::format::{Snapshot, SnapshotId};
-use crate::table::{Layout, Moment, TableFolder};
+use crate::table::{Layout, SnapshotSelector, TableFolder};
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -64,16 +64,16 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let lake = Lake::open(&Folder::open(&arguments.warehouse)?, env).await?;
     let id = lake.find(&arguments.table)?;
     let folder = lake.folder(id).await?;
-    if let Some(name) = arguments.consumer.as_ref().filter(|name| name.is_empty() || is_pipeline(name)) {
+    if let Some(name) = arguments.consumer.as_ref().filter(|name| name.is_empty() || is_pipeline_consumer(name)) {
         return Err(Error::usage(format!("`{name}` cannot name a consumer")).help("choose another name"));
     }
     let Some(layout) = Layout::latest(&folder).await? else {
-        return lake.catalog.open(id).await.and(Err(lake.unknown(&arguments.table)));
+        return lake.catalog.open(id).await.and(Err(lake.unknown_table_error(&arguments.table)));
     };
     if let Some(name) = arguments.consumer.as_ref().filter(|_| arguments.forget) {
-        return consumer::forget(&folder, name).await;
+        return consumer::delete(&folder, name).await;
     }
-    changes::check_known(&layout)?;
+    changes::check_changes_derivable(&layout)?;
     let stop = CancellationToken::new();
     let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));
     let consumer = arguments.consumer.as_ref().map(|name| Consumer::new(&folder, name)).transpose()?;
@@ -85,11 +85,11 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
 impl Reader {
     async fn run(&mut self) -> Result<()> {
         let end = match &self.arguments.to {
-            Some(to) => Some(self.position(to).await?),
+            Some(to) => Some(self.resolve_snapshot_id(to).await?),
             None if self.arguments.follow => None,
             None => Some(self.folder.snapshots.latest().await?.map_or(SnapshotId(0), |newest| newest.id)),
         };
-        let (start, with_rows) = self.start(end).await?;
+        let (start, with_rows) = self.starting_point(end).await?;
         if self.arguments.from.is_some() && end.is_some_and(|end| end < start) {
             return Err(Error::usage(format!("--from is snapshot {start}, after the last one to read"))
                 .help("name an earlier one"));
@@ -97,7 +97,7 @@ impl Reader {
         let mut last = self.folder.snapshots.get(start).await?;
         if let Some(snapshot) = with_rows {
             if let Some(consumer) = &self.consumer {
-                consumer.start_with_rows_of(start).await?;
+                consumer.hold_initial_snapshot(start).await?;
             }
             let layout = self.layout_of(&snapshot).await?;
             if !self.print(&snapshot, changes::rows_at(&layout, &snapshot).await?).await? {
@@ -112,11 +112,11 @@ impl Reader {
             let found = self.folder.snapshots.get(next).await?;
             self.check_history(last.as_ref(), next, found.is_some()).await?;
             let Some(snapshot) = found else {
-                tokio::join!(self.confirm(), tokio::time::sleep(LOOK_EVERY)).0?;
+                tokio::join!(self.confirm(), tokio::time::sleep(POLL_INTERVAL)).0?;
                 continue;
             };
             let layout = self.layout_of(&snapshot).await?;
-            if !self.print(&snapshot, changes::of_snapshot(&layout, &snapshot).await?).await? {
+            if !self.print(&snapshot, changes::snapshot_changes(&layout, &snapshot).await?).await? {
                 return Ok(());
             }
             (last, next) = (Some(snapshot), next.next());
@@ -129,19 +129,19 @@ impl Reader {
 
     /// Returns the id of the snapshot after which changes begin, and that snapshot itself if its rows are printed
     /// first.
-    async fn start(&self, end: Option<SnapshotId>) -> Result<(SnapshotId, Option<Snapshot>)> {
+    async fn starting_point(&self, end: Option<SnapshotId>) -> Result<(SnapshotId, Option<Snapshot>)> {
         let Arguments { from, full, consumer, .. } = &self.arguments;
         let resumed =
             self.folder.consumers.list().await?.into_iter().find(|known| Some(&known.name) == consumer.as_ref());
-        let snapshot = match (from, full, resumed, self.folder.snapshots.retained().await?) {
-            (Some(from), false, ..) => return Ok((self.position(from).await?, None)),
-            (Some(from), true, ..) => self.folder.resolve(&Moment::Version(from.clone())).await?,
-            (None, false, Some(consumer), _) => return Ok((consumer.next.previous(), None)),
+        let snapshot = match (from, full, resumed, self.folder.snapshots.retained_ids().await?) {
+            (Some(from), false, ..) => return Ok((self.resolve_snapshot_id(from).await?, None)),
+            (Some(from), true, ..) => self.folder.resolve_snapshot(&SnapshotSelector::Version(from.clone())).await?,
+            (None, false, Some(consumer), _) => return Ok((consumer.next_snapshot.previous(), None)),
             (None, true, _, Some(ids)) => {
-                self.folder.resolve(&Moment::Snapshot(end.unwrap_or(SnapshotId(*ids.end())))).await?
+                self.folder.resolve_snapshot(&SnapshotSelector::Snapshot(end.unwrap_or(SnapshotId(*ids.end())))).await?
             }
             (None, _, _, Some(ids)) if *ids.start() > 1 => {
-                self.folder.resolve(&Moment::Snapshot(SnapshotId(*ids.start()))).await?
+                self.folder.resolve_snapshot(&SnapshotSelector::Snapshot(SnapshotId(*ids.start()))).await?
             }
             (None, ..) => return Ok((SnapshotId(0), None)),
         };
@@ -149,17 +149,17 @@ impl Reader {
     }
 
     /// Resolves a tag or a snapshot's number. A snapshot that is given by its number may have expired.
-    async fn position(&self, version: &str) -> Result<SnapshotId> {
+    async fn resolve_snapshot_id(&self, version: &str) -> Result<SnapshotId> {
         let newest = self.folder.snapshots.latest().await?.map_or(0, |newest| newest.id.0);
         match (self.folder.tags.get(version).await?, version.parse()) {
             (None, Ok(number @ 0..)) if number <= newest || self.arguments.follow => Ok(SnapshotId(number)),
-            _ => Ok(self.folder.resolve(&Moment::Version(version.into())).await?.id),
+            _ => Ok(self.folder.resolve_snapshot(&SnapshotSelector::Version(version.into())).await?.id),
         }
     }
 
     /// Fails if `next` has expired, or what has been printed was rolled back.
     async fn check_history(&self, last: Option<&Snapshot>, next: SnapshotId, is_found: bool) -> Result<()> {
-        let (id, ids) = (&self.folder.id, if is_found { None } else { self.folder.snapshots.retained().await? });
+        let (id, ids) = (&self.folder.id, if is_found { None } else { self.folder.snapshots.retained_ids().await? });
         let stored = match last {
             Some(last) => self
                 .folder
@@ -198,15 +198,15 @@ impl Reader {
     }
 
     /// Returns false once the reader has closed the pipe.
-    async fn print(&mut self, snapshot: &Snapshot, mut changes: Changes) -> Result<bool> {
-        let mut lines = Lines::new(
+    async fn print(&mut self, snapshot: &Snapshot, mut changes: ChangeStream) -> Result<bool> {
+        let mut lines = JsonLinesFormatter::new(
             &self.folder.id,
             self.layout.schema.table_schema(),
             (snapshot.id.0, snapshot.time_millis),
             self.arguments.schemas,
         );
         while let Some(batch) = changes.try_next().await? {
-            if !self.print_lines(&lines.of(batch)?).await? {
+            if !self.print_lines(&lines.format_batch(batch)?).await? {
                 return Ok(false);
             }
         }

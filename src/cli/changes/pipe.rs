@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+const MIN_PAUSE: Duration = Duration::from_millis(1);
+const MAX_PAUSE: Duration = Duration::from_millis(50);
 
 /// Stdout when it is connected to another program. Some programs give their children a socket instead of a pipe.
 pub struct Pipe {
@@ -24,14 +24,14 @@ pub enum Stdout {
     Device,
 }
 
-pub fn failure(error: std::io::Error) -> Error {
+pub fn delivery_error(error: std::io::Error) -> Error {
     Error::setup(format!("cannot tell whether the changes were delivered: {error}")).help("check where stdout leads")
 }
 
 impl Stdout {
     pub fn inspect() -> Result<Self> {
-        let file = File::from(std::io::stdout().as_fd().try_clone_to_owned().map_err(failure)?);
-        let kind = file.metadata().map_err(failure)?.file_type();
+        let file = File::from(std::io::stdout().as_fd().try_clone_to_owned().map_err(delivery_error)?);
+        let kind = file.metadata().map_err(delivery_error)?.file_type();
         Ok(if kind.is_fifo() || kind.is_socket() {
             Self::Pipe(Pipe { file, is_socket: kind.is_socket() })
         } else if kind.is_file() {
@@ -45,10 +45,10 @@ impl Stdout {
 impl Pipe {
     /// Waits until the reader has taken all that was written. Returns false if it has gone without doing so.
     pub async fn wait_until_read(&self) -> bool {
-        let mut pause = SHORTEST_PAUSE;
+        let mut pause = MIN_PAUSE;
         while self.has_reader() && self.unread_bytes() > 0 {
             tokio::time::sleep(pause).await;
-            pause = LONGEST_PAUSE.min(2 * pause);
+            pause = MAX_PAUSE.min(2 * pause);
         }
         // A pipe keeps the unread bytes of a reader that has gone, but a socket discards them.
         self.unread_bytes() == 0 && (!self.is_socket || self.has_reader())

@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::maintenance::check_not_copying;
 use crate::cli::lake::Lake;
 use crate::error::{Error, Result};
-use crate::sinks::lake::{OWNER, leftovers, saved_tables};
-use crate::storage::{Listed, concurrently};
-use crate::table::views::{self, Publisher};
+use crate::sinks::lake::{OWNER_OPTION, abandoned_staged_files, saved_tables};
+use crate::storage::{ListedFile, concurrently};
+use crate::table::views::{self, ViewPublisher};
 use crate::table::{Layout, Version};
 
 /// If the table no longer belongs to its pipeline, this updates its views and removes the pipeline's consumer. Such a
@@ -16,24 +16,26 @@ use crate::table::{Layout, Version};
 /// pipeline must be paused.
 pub async fn release_former_table(lake: &Lake, layout: &Arc<Layout>, version: &Version) -> Result<()> {
     let (folder, id) = (&layout.folder, &layout.folder.id);
-    let Some(pipeline) = layout.schema.options.get(OWNER).filter(|_| lake.state(id).is_none()) else { return Ok(()) };
+    let Some(pipeline) = layout.schema.options.get(OWNER_OPTION).filter(|_| lake.state(id).is_none()) else {
+        return Ok(());
+    };
     // The pipeline may have created the table since this command began.
     let has_left = match lake.sink_state(pipeline).await? {
         Some(state) => lake.owner(id).is_some() && !saved_tables(Some(&state))?.contains(id),
         None => true,
     };
     if has_left {
-        Publisher::default().publish(&layout.options.views, layout, version).await?;
-        folder.consumers.remove_pipelines().await?;
+        ViewPublisher::default().publish(&layout.options.views, layout, version).await?;
+        folder.consumers.remove_pipeline_consumers().await?;
     }
     Ok(())
 }
 
 /// Warns about everything that keeps files from before the table's oldest snapshot, or keeps that snapshot from
 /// expiring.
-pub async fn warn_of_what_keeps_old_files(lake: &Lake, layout: &Layout) -> Result<()> {
+pub async fn warn_about_retained_files(lake: &Lake, layout: &Layout) -> Result<()> {
     let (folder, id) = (&layout.folder, &layout.folder.id);
-    let Some(retained) = folder.snapshots.retained().await? else { return Ok(()) };
+    let Some(retained) = folder.snapshots.retained_ids().await? else { return Ok(()) };
     let mut tags = folder.tags.list().await?;
     tags.retain(|tag| tag.snapshot.id.0 < *retained.start());
     if !tags.is_empty() {
@@ -43,14 +45,14 @@ pub async fn warn_of_what_keeps_old_files(lake: &Lake, layout: &Layout) -> Resul
              deletes a tag with its files"
         );
     }
-    if views::oldest_published(layout)
+    if views::oldest_published_snapshot(layout)
         .await?
         .is_some_and(|published| published.0 == *retained.start() && published.0 < *retained.end())
     {
         tracing::warn!("the views of {id} hold its snapshots from {} on; `inlet status` says why", retained.start());
     }
-    if layout.schema.options.contains_key(OWNER)
-        && let Some(file) = folder.foreign_file().await?
+    if layout.schema.options.contains_key(OWNER_OPTION)
+        && let Some(file) = folder.find_foreign_file().await?
     {
         tracing::warn!("the folder of {id} has files that inlet did not write and does not delete, such as {file}");
     }
@@ -66,10 +68,11 @@ pub async fn clean_staged_copies(
     pipeline: &str,
     older_than: Duration,
     is_dry_run: bool,
-) -> Result<Vec<Listed>> {
+) -> Result<Vec<ListedFile>> {
     let (warehouse, env) = (&lake.catalog.warehouse, &lake.catalog.env);
     let find = async || {
-        let mut files = leftovers(warehouse, pipeline, lake.sink_state(pipeline).await?.as_ref(), env).await?;
+        let mut files =
+            abandoned_staged_files(warehouse, pipeline, lake.sink_state(pipeline).await?.as_ref(), env).await?;
         files.retain(|file| env.now().since(file.modified) >= older_than);
         Ok::<_, Error>(files)
     };
@@ -84,5 +87,5 @@ pub async fn clean_staged_copies(
         concurrently(files.iter().map(|file| file.folder.delete_listed(&file.name)).collect()).await?;
         Ok(files)
     };
-    lake.while_paused(Some(pipeline), &[], remove).await
+    lake.with_pipeline_paused(Some(pipeline), &[], remove).await
 }

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use super::maintenance::check_not_copying;
-use super::{OneTable, report};
+use super::{OneTable, print_line};
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
 use crate::cli::sql::MomentFlags;
-use crate::connector::{Mark, TableState};
+use crate::connector::{TableMark, TableState};
 use crate::error::{Error, Result};
-use crate::query::Pin;
+use crate::query::TablePin;
 use crate::sinks::lake::rescue_tags;
 use crate::table::format::Snapshot;
-use crate::table::{self, Moment, maintenance};
+use crate::table::{self, SnapshotSelector, maintenance};
 use crate::units::parse_duration;
 
 #[derive(clap::Args)]
@@ -49,7 +49,7 @@ impl Tag {
     pub async fn execute(mut self, lake: &Lake) -> Result<()> {
         let name = self.tables_and_name.pop().unwrap_or_default();
         table::Tag::check_name(&name)?;
-        let mut ids = lake.matching(self.tables_and_name.first().map(String::as_str))?;
+        let mut ids = lake.matching_tables(self.tables_and_name.first().map(String::as_str))?;
         if let Some(pipeline) = &self.pipeline {
             ids.retain(|id| lake.owners.get(*id).is_some_and(|(owner, _)| owner == pipeline));
             if ids.is_empty() {
@@ -64,7 +64,7 @@ impl Tag {
         for id in ids {
             let folder = lake.folder(id).await?;
             if folder.tags.get(&name).await?.is_some() {
-                return Err(taken(id, &name));
+                return Err(tag_exists_error(id, &name));
             }
             chosen.extend(snapshot_to_tag(lake, id, moment.as_ref()).await?.map(|snapshot| (folder, snapshot)));
         }
@@ -72,36 +72,37 @@ impl Tag {
             let created = folder.tags.create(&name, snapshot, self.retain).await?;
             // If a concurrent expiry has missed the new tag, it has already deleted the snapshot. A snapshot that was
             // chosen by another tag is safe, because that tag keeps its files.
-            let is_kept = folder.snapshots.get(snapshot.id).await?.is_some() || matches!(moment, Some(Moment::Tag(_)));
+            let is_kept =
+                folder.snapshots.get(snapshot.id).await?.is_some() || matches!(moment, Some(SnapshotSelector::Tag(_)));
             if !created || !is_kept {
                 for (folder, _) in &chosen[..nth + usize::from(created)] {
-                    folder.tags.unlink(&name).await?;
+                    folder.tags.delete_tag_file(&name).await?;
                 }
                 let expired = Error::setup(format!("snapshot {} of {} has just expired", snapshot.id, folder.id))
                     .help("try again");
-                return Err(if created { expired } else { taken(&folder.id, &name) });
+                return Err(if created { expired } else { tag_exists_error(&folder.id, &name) });
             }
         }
         chosen.iter().try_for_each(|(folder, snapshot)| {
-            report(format!("{}: tagged snapshot {} as {name}", folder.id, snapshot.id))
+            print_line(format!("{}: tagged snapshot {} as {name}", folder.id, snapshot.id))
         })
     }
 }
 
-fn taken(id: &TableId, name: &str) -> Error {
+fn tag_exists_error(id: &TableId, name: &str) -> Error {
     Error::setup(format!("{id} has a tag `{name}` already"))
         .help("choose another name, or remove that tag with --delete")
 }
 
 /// `None` for a table that has nothing to tag.
-async fn snapshot_to_tag(lake: &Lake, id: &TableId, moment: Option<&Moment>) -> Result<Option<Snapshot>> {
+async fn snapshot_to_tag(lake: &Lake, id: &TableId, moment: Option<&SnapshotSelector>) -> Result<Option<Snapshot>> {
     let folder = lake.folder(id).await?;
     match (moment, lake.catalog.tables.get(id)) {
-        (Some(moment), _) => folder.resolve(moment).await.map(Some),
+        (Some(moment), _) => folder.resolve_snapshot(moment).await.map(Some),
         _ if lake.state(id) == Some(TableState::Dropped) => Ok(None),
-        (None, Some(Pin::At { snapshot, .. })) => {
+        (None, Some(TablePin::At { snapshot, .. })) => {
             check_not_copying(lake, id)?;
-            folder.snapshots.until_next_checkpoint(*snapshot).await.map(Some)
+            folder.snapshots.last_before_next_checkpoint(*snapshot).await.map(Some)
         }
         _ => {
             check_not_copying(lake, id)?;
@@ -115,13 +116,13 @@ async fn snapshot_to_tag(lake: &Lake, id: &TableId, moment: Option<&Moment>) -> 
 
 async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
     let mut found = false;
-    let owners = lake.by_owner(ids.clone());
+    let owners = lake.group_by_owner(ids.clone());
     for id in ids {
-        if let Some((layout, _)) = lake.writable(id).await?
+        if let Some((layout, _)) = lake.open_for_write(id).await?
             && maintenance::expire(&layout, None, |tag| tag.name == name).await?.tags > 0
         {
             found = true;
-            report(format!("{id}: deleted the tag {name}"))?;
+            print_line(format!("{id}: deleted the tag {name}"))?;
         }
     }
     // `inlet status` reads the rescue tags from the newest checkpoint. Pausing the pipeline writes a new checkpoint,
@@ -129,7 +130,7 @@ async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
     for (owner, ids) in owners.into_iter().filter_map(|(owner, ids)| Some((owner?, ids))) {
         let tags = rescue_tags(lake.sink_state(owner).await?.as_ref());
         if ids.iter().any(|id| tags.get(id).is_some_and(|tags| tags.contains(name))) {
-            lake.while_paused(Some(owner), &[], async { Ok(()) }).await?;
+            lake.with_pipeline_paused(Some(owner), &[], async { Ok(()) }).await?;
         }
     }
     if found {
@@ -142,17 +143,18 @@ async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
 impl Rollback {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
         let id = lake.find(&self.one.table)?;
-        let moment = self.moment.moment().unwrap_or(Moment::Version(self.to.unwrap_or_default()));
+        let moment = self.moment.moment().unwrap_or(SnapshotSelector::Version(self.to.unwrap_or_default()));
         check_not_copying(lake, id)?;
-        let (layout, _) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
-        maintenance::check_sole_history(&layout).await?;
-        layout.folder.resolve(&moment).await?;
+        let (layout, _) = lake.open_for_write(id).await?.ok_or_else(|| lake.unknown_table_error(&self.one.table))?;
+        maintenance::check_safe_to_delete_files(&layout).await?;
+        layout.folder.resolve_snapshot(&moment).await?;
         let work = async {
-            let (layout, _) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
+            let (layout, _) =
+                lake.open_for_write(id).await?.ok_or_else(|| lake.unknown_table_error(&self.one.table))?;
             maintenance::roll_back(&layout, &moment).await
         };
-        let snapshot = lake.while_paused(lake.owner(id), &[(id.clone(), Mark::Rewinding)], work).await?;
-        match lake.again().await?.state(id) {
+        let snapshot = lake.with_pipeline_paused(lake.owner(id), &[(id.clone(), TableMark::RollingBack)], work).await?;
+        match lake.reload().await?.state(id) {
             Some(TableState::Detached) => {
                 tracing::warn!("{id} no longer follows its source; `inlet recopy` attaches it again")
             }
@@ -161,6 +163,6 @@ impl Rollback {
             ),
             None => {}
         }
-        report(format!("{id}: back at snapshot {snapshot}"))
+        print_line(format!("{id}: back at snapshot {snapshot}"))
     }
 }

@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 
-use super::erasure::{clean_staged_copies, release_former_table, warn_of_what_keeps_old_files};
-use super::{OneTable, SeveralTables, report};
+use super::erasure::{clean_staged_copies, release_former_table, warn_about_retained_files};
+use super::{OneTable, SeveralTables, print_line};
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
 use crate::cli::sql::MomentFlags;
 use crate::connector::TableState;
 use crate::error::{Error, Result};
 use crate::query::Catalog;
-use crate::storage::Listed;
-use crate::table::compact::{Depth, Ordering, Resources, cluster, compact_table};
-use crate::table::consumers::is_pipeline;
+use crate::storage::ListedFile;
+use crate::table::compact::{ClusterOrder, CompactionMode, RewriteResources, cluster, compact_table};
+use crate::table::consumers::is_pipeline_consumer;
 use crate::table::maintenance::{self, Orphans};
 use crate::table::{Layout, Retention, Tag, Version};
 use crate::units::{parse_duration, parse_size};
@@ -101,42 +101,47 @@ async fn for_each_table(
     needs_pause: impl AsyncFn(&Layout, &Version) -> Result<bool>,
     work: impl AsyncFn(Arc<Layout>, Version, bool) -> Result<()>,
 ) -> Result<()> {
-    for (owner, ids) in lake.by_owner(lake.matching(tables.tables.as_deref())?) {
+    for (owner, ids) in lake.group_by_owner(lake.matching_tables(tables.tables.as_deref())?) {
         let mut pauses = false;
         for id in &ids {
-            if !pauses && let Some((layout, version)) = lake.writable(id).await? {
+            if !pauses && let Some((layout, version)) = lake.open_for_write(id).await? {
                 pauses = owner.is_some() && needs_pause(&layout, &version).await?;
             }
         }
         let each = async {
             for id in ids {
-                if let Some((layout, version)) = lake.writable(id).await? {
+                if let Some((layout, version)) = lake.open_for_write(id).await? {
                     Box::pin(work(layout, version, pauses || owner.is_none())).await?;
                 }
             }
             Ok(())
         };
-        lake.while_paused(owner.filter(|_| pauses), &[], each).await?;
+        lake.with_pipeline_paused(owner.filter(|_| pauses), &[], each).await?;
     }
     Ok(())
 }
 
 impl Compact {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
-        let resources = Resources::of(self.budget.memory);
+        let resources = RewriteResources::for_memory_budget(self.budget.memory);
         let ordering =
-            Ordering { interleaves: !self.zorder.is_empty(), columns: [self.order_by, self.zorder].concat() };
+            ClusterOrder { is_z_order: !self.zorder.is_empty(), columns: [self.order_by, self.zorder].concat() };
         // A compaction must not move rows while a checkpoint marks them in deletion vectors. A table with views needs
         // the pause too, because the checkpoint that ends the pause publishes the views.
         let needs_pause = async |layout: &Layout, _: &Version| {
             let options = &layout.options;
-            Ok(options.views.is_on() || (options.deletion_vectors && (!layout.has_key() || !options.write_only)))
+            Ok(options.views.is_enabled() || (options.deletion_vectors && (!layout.has_key() || !options.write_only)))
         };
         let compact = async |layout: Arc<Layout>, mut version: Version, _| {
             let (id, before) = (&layout.folder.id, version.tree.files().count());
             if ordering.columns.is_empty() {
-                compact_table(&layout, &mut version, if self.minor { Depth::Due } else { Depth::Full }, &resources)
-                    .await?;
+                compact_table(
+                    &layout,
+                    &mut version,
+                    if self.minor { CompactionMode::Due } else { CompactionMode::Full },
+                    &resources,
+                )
+                .await?;
             } else if !cluster(&layout, &mut version, &ordering, &resources).await? {
                 return Err(Error::setup(format!("another writer has compacted {id} while it was being sorted"))
                     .help("try again"));
@@ -147,7 +152,7 @@ impl Compact {
             if layout.options.write_only {
                 maintenance::tag_and_expire(&layout, layout.options.retention).await?;
             }
-            report(format!("{id}: {before} files are now {}", version.tree.files().count()))
+            print_line(format!("{id}: {before} files are now {}", version.tree.files().count()))
         };
         for_each_table(lake, &self.several, needs_pause, compact).await
     }
@@ -157,13 +162,10 @@ impl Expire {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
         // A pipeline keeps the snapshot of its last checkpoint from expiring, until it takes the next checkpoint.
         let is_held_back = async |layout: &Layout, version: &Version| {
-            let behind = layout
-                .folder
-                .consumers
-                .list()
-                .await?
-                .iter()
-                .any(|consumer| is_pipeline(&consumer.name) && Some(consumer.next) < version.id());
+            let behind =
+                layout.folder.consumers.list().await?.iter().any(|consumer| {
+                    is_pipeline_consumer(&consumer.name) && Some(consumer.next_snapshot) < version.id()
+                });
             Ok(behind || layout.options.partition_expiry.lifetime.is_some())
         };
         let has_own_retention = self.keep.is_some() || self.older_than.is_some();
@@ -173,7 +175,9 @@ impl Expire {
             }
             let retention = match (self.keep, self.older_than) {
                 (None, None) => layout.options.retention,
-                (keep, time) => Retention { time: time.unwrap_or_default(), least: keep.unwrap_or(1), most: None },
+                (keep, time) => {
+                    Retention { time: time.unwrap_or_default(), min_snapshots: keep.unwrap_or(1), max_snapshots: None }
+                }
             };
             let (partitions, mut snapshots, mut tags) =
                 (maintenance::expire_partitions(&layout, &mut version).await?, 0, 0);
@@ -186,28 +190,24 @@ impl Expire {
             }
             let folder = &layout.folder;
             if has_own_retention {
-                let oldest = folder.snapshots.retained().await?.map(|ids| *ids.start());
-                let holds_purged_rows = |tag: &Tag| version.has_purged(tag) && Some(tag.snapshot.id.0) < oldest;
+                let oldest = folder.snapshots.retained_ids().await?.map(|ids| *ids.start());
+                let holds_purged_rows = |tag: &Tag| version.is_tag_purged(tag) && Some(tag.snapshot.id.0) < oldest;
                 tags += maintenance::expire(&layout, None, holds_purged_rows).await?.tags;
-                warn_of_what_keeps_old_files(lake, &layout).await?;
+                warn_about_retained_files(lake, &layout).await?;
             }
             let earliest =
-                folder.snapshots.retained().await?.filter(|ids| ids.start() < ids.end()).map(|ids| *ids.start());
-            for consumer in folder
-                .consumers
-                .list()
-                .await?
-                .iter()
-                .filter(|consumer| !is_pipeline(&consumer.name) && Some(consumer.next.0 - 1) <= earliest)
-            {
+                folder.snapshots.retained_ids().await?.filter(|ids| ids.start() < ids.end()).map(|ids| *ids.start());
+            for consumer in folder.consumers.list().await?.iter().filter(|consumer| {
+                !is_pipeline_consumer(&consumer.name) && Some(consumer.next_snapshot.0 - 1) <= earliest
+            }) {
                 tracing::warn!(
                     "the consumer `{}` holds the snapshots of {} from {} on",
                     consumer.name,
                     folder.id,
-                    consumer.next
+                    consumer.next_snapshot
                 );
             }
-            report(format!("{}: expired {snapshots} snapshots, {tags} tags and {partitions} partitions", folder.id))
+            print_line(format!("{}: expired {snapshots} snapshots, {tags} tags and {partitions} partitions", folder.id))
         };
         for_each_table(lake, &self.several, is_held_back, expire).await?;
         if has_own_retention { self.replace_records(lake).await } else { Ok(()) }
@@ -217,15 +217,15 @@ impl Expire {
     /// checkpoint has changed. A pause starts by repeating the newest record, so it takes a second pause to remove all
     /// such records.
     async fn replace_records(&self, lake: &Lake) -> Result<()> {
-        for (owner, ids) in lake.by_owner(lake.matching(self.several.tables.as_deref())?) {
+        for (owner, ids) in lake.group_by_owner(lake.matching_tables(self.several.tables.as_deref())?) {
             let mut is_needed = false;
             for id in ids {
-                let table = lake.writable(id).await?;
+                let table = lake.open_for_write(id).await?;
                 is_needed |= table.is_some_and(|(layout, version)| {
                     !layout.schema.partition_keys.is_empty() && version.last_purge().is_some()
                 });
             }
-            lake.while_paused(owner.filter(|_| is_needed), &[], async { Ok(()) }).await?;
+            lake.with_pipeline_paused(owner.filter(|_| is_needed), &[], async { Ok(()) }).await?;
         }
         Ok(())
     }
@@ -235,13 +235,20 @@ impl Rescale {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
         let id = lake.find(&self.one.table)?;
         let work = async {
-            check_not_copying(&lake.again().await?, id)?;
-            let (layout, mut version) = lake.writable(id).await?.ok_or_else(|| lake.unknown(&self.one.table))?;
-            maintenance::rescale(&layout, &mut version, self.buckets, &Resources::of(self.budget.memory)).await
+            check_not_copying(&lake.reload().await?, id)?;
+            let (layout, mut version) =
+                lake.open_for_write(id).await?.ok_or_else(|| lake.unknown_table_error(&self.one.table))?;
+            maintenance::rescale(
+                &layout,
+                &mut version,
+                self.buckets,
+                &RewriteResources::for_memory_budget(self.budget.memory),
+            )
+            .await
         };
         check_not_copying(lake, id)?;
-        lake.while_paused(lake.owner(id), &[], work).await?;
-        report(format!("{id}: {} buckets", self.buckets))
+        lake.with_pipeline_paused(lake.owner(id), &[], work).await?;
+        print_line(format!("{id}: {} buckets", self.buckets))
     }
 }
 
@@ -267,7 +274,7 @@ impl Clean {
             };
             // The staged files of a copy are in no snapshot.
             if !orphans.0.is_empty()
-                && let Err(error) = check_not_copying(&lake.again().await?, id)
+                && let Err(error) = check_not_copying(&lake.reload().await?, id)
             {
                 tracing::warn!("{error}, so its files are left as they are");
                 orphans.0.clear();
@@ -276,41 +283,42 @@ impl Clean {
                 orphans = orphans.remove(&layout, &mut version).await?;
                 layout.folder.remove_empty_partitions(self.older_than).await?;
             }
-            self.report(id, &orphans.0)
+            self.print_removed_files(id, &orphans.0)
         };
         for_each_table(lake, &self.several, has_orphans, clean).await?;
-        for pipeline in lake.by_owner(lake.matching(self.several.tables.as_deref())?).into_keys().flatten() {
+        for pipeline in lake.group_by_owner(lake.matching_tables(self.several.tables.as_deref())?).into_keys().flatten()
+        {
             let files = clean_staged_copies(lake, pipeline, self.older_than, self.dry_run).await?;
             if !files.is_empty() {
-                self.report(format!("the staged copies of `{pipeline}`"), &files)?;
+                self.print_removed_files(format!("the staged copies of `{pipeline}`"), &files)?;
             }
         }
         Ok(())
     }
 
-    fn report(&self, place: impl Display, files: &[Listed]) -> Result<()> {
+    fn print_removed_files(&self, place: impl Display, files: &[ListedFile]) -> Result<()> {
         for file in files.iter().filter(|_| self.dry_run) {
-            report(format!("{}/{}", file.folder, file.name))?;
+            print_line(format!("{}/{}", file.folder, file.name))?;
         }
         let (count, bytes) = (files.len(), HumanBytes(files.iter().map(|file| file.size).sum()));
-        report(format!("{place}: {} {count} files, {bytes}", if self.dry_run { "would remove" } else { "removed" }))
+        print_line(format!("{place}: {} {count} files, {bytes}", if self.dry_run { "would remove" } else { "removed" }))
     }
 }
 
 impl Fsck {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
-        let (resources, mut damaged) = (Resources::of(self.budget.memory), Vec::new());
-        let catalog = Catalog { moment: self.moment.moment(), ..lake.catalog.clone() };
+        let (resources, mut damaged) = (RewriteResources::for_memory_budget(self.budget.memory), Vec::new());
+        let catalog = Catalog { as_of: self.moment.moment(), ..lake.catalog.clone() };
         let has_rows = |id: &&TableId| !matches!(lake.state(id), Some(TableState::Copying | TableState::Dropped));
-        for id in lake.matching(self.several.tables.as_deref())?.into_iter().filter(has_rows) {
+        for id in lake.matching_tables(self.several.tables.as_deref())?.into_iter().filter(has_rows) {
             let checked = async {
                 let Some((layout, version)) = catalog.open(id).await? else { return Ok((0, Vec::new())) };
                 Ok::<_, Error>((version.tree.files().count(), maintenance::fsck(&layout, &version, &resources).await?))
             };
             match checked.await.unwrap_or_else(|error| (0, vec![error.to_string()])) {
-                (files, faults) if faults.is_empty() => report(format!("{id}: ok, {files} files"))?,
+                (files, faults) if faults.is_empty() => print_line(format!("{id}: ok, {files} files"))?,
                 (_, faults) => {
-                    faults.iter().try_for_each(|fault| report(format!("{id}: {fault}")))?;
+                    faults.iter().try_for_each(|fault| print_line(format!("{id}: {fault}")))?;
                     damaged.push(id.to_string());
                 }
             }

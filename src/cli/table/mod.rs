@@ -66,7 +66,7 @@ pub async fn execute(command: Command, env: &Environment) -> Result<()> {
 
 pub async fn execute_on(lake: Lake, command: Command) -> Result<()> {
     let only_shows = matches!(command, Command::List { .. } | Command::Describe(_));
-    let lake = &if only_shows { lake } else { lake.with_claims().await? };
+    let lake = &if only_shows { lake } else { lake.with_pending_owners().await? };
     match command {
         Command::List { .. } => print(&show::list(lake, lake.catalog.tables.keys()).await?).map(drop),
         Command::Describe(one) => print(&show::describe(lake, &one.table).await?).map(drop),
@@ -80,6 +80,6 @@ pub async fn execute_on(lake: Lake, command: Command) -> Result<()> {
     }
 }
 
-fn report(line: String) -> Result<()> {
+fn print_line(line: String) -> Result<()> {
     print(&(line + "\n")).map(drop)
 }

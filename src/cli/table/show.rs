@@ -7,10 +7,10 @@ use indicatif::HumanBytes;
 
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
-use crate::cli::output::{aligned, print};
+use crate::cli::output::{format_table, print};
 use crate::connector::TableState;
 use crate::environment::Environment;
-use crate::error::{Result, shell_word};
+use crate::error::{Result, shell_quote};
 use crate::storage::{Folder, concurrently};
 use crate::table::format::DataFile;
 
@@ -26,7 +26,7 @@ pub async fn summarize(warehouse: &Folder, pipeline: &str, env: &Environment) ->
     let Some(first) = own().next() else { return print("no tables yet\n").map(drop) };
     let query = format!("SELECT * FROM {}.{} LIMIT 10", sql_name(&first.database), sql_name(&first.table));
     let program = std::env::args().next().unwrap_or("inlet".into());
-    let command = [&program, "sql", &warehouse.to_string(), &query].map(shell_word).join(" ");
+    let command = [&program, "sql", &warehouse.to_string(), &query].map(shell_quote).join(" ");
     print(&format!("{}\nTry: {command}\n", list(&lake, own()).await?)).map(drop)
 }
 
@@ -59,11 +59,11 @@ pub async fn list(lake: &Lake, ids: impl Iterator<Item = &TableId>) -> Result<St
         Ok(Some(row))
     };
     let rows = concurrently(ids.map(row).collect()).await?;
-    Ok(aligned(&["table", "state", "key", "files", "records", "size"], rows.into_iter().flatten().collect()))
+    Ok(format_table(&["table", "state", "key", "files", "records", "size"], rows.into_iter().flatten().collect()))
 }
 
 pub async fn describe(lake: &Lake, name: &str) -> Result<String> {
-    let (layout, version) = lake.catalog.open(lake.find(name)?).await?.ok_or_else(|| lake.unknown(name))?;
+    let (layout, version) = lake.catalog.open(lake.find(name)?).await?.ok_or_else(|| lake.unknown_table_error(name))?;
     let schema = &layout.schema;
     let snapshot =
         version.snapshot.as_ref().map(|snapshot| format!("{}, at {}", snapshot.id, snapshot.time_millis.rfc3339()));
@@ -82,12 +82,12 @@ pub async fn describe(lake: &Lake, name: &str) -> Result<String> {
             if schema.partition_keys.is_empty() { "none".into() } else { schema.partition_keys.join(", ") },
             snapshot.unwrap_or("none".into())
         ),
-        aligned(&["column", "type"], columns.collect()),
-        aligned(
+        format_table(&["column", "type"], columns.collect()),
+        format_table(
             &["option", "value"],
             schema.options.iter().map(|(key, value)| vec![key.clone(), value.clone()]).collect(),
         ),
-        aligned(&["level", "files", "records", "size"], levels.collect()),
+        format_table(&["level", "files", "records", "size"], levels.collect()),
     ];
     Ok(sections.join("\n"))
 }

@@ -2,63 +2,72 @@
 
 use std::collections::BTreeMap;
 
-use super::inherit::Inherited;
+use super::inherit::InheritedMasks;
 use super::rules::{MaskRules, Projection};
-use super::table_mask::{Hidden, Identity, RuleMatch, TableMask};
-use super::{Sighting, State};
-use crate::changelog::{Column, TableId, TableSchema, is_unfit};
+use super::table_mask::{CatalogIds, HiddenColumn, RuleMatch, TableMask};
+use super::{SchemaEvent, State};
+use crate::changelog::{Column, TableId, TableSchema, is_unfit_column};
 
 /// The inputs from which a table's mask is computed when the table gets a schema.
-pub struct Decision<'a> {
+pub struct MaskInputs<'a> {
     pub rules: &'a MaskRules,
     pub state: &'a State,
     pub id: &'a TableId,
     pub schema: &'a TableSchema,
-    pub identity: Option<&'a Identity>,
-    pub sighting: Sighting<'a>,
+    pub identity: Option<&'a CatalogIds>,
+    pub schema_event: SchemaEvent<'a>,
 }
 
-impl<'a> Decision<'a> {
-    pub fn mask(&self) -> TableMask {
-        let inherited = self.inherited();
+impl<'a> MaskInputs<'a> {
+    pub fn compute_mask(&self) -> TableMask {
+        let inherited = self.inherited_masks();
         let mut mask = TableMask {
             columns: self.schema.columns.iter().map(|column| column.name.clone()).collect(),
             identity: self.identity.cloned(),
-            transform_of: self.transform_of(&inherited),
-            ancestors: self.own().filter(|_| self.is_resumed()).map(|own| own.ancestors.clone()).unwrap_or_default(),
-            found_nested: self.own().map(|own| own.found_nested.clone()).unwrap_or_default(),
+            transform_of: self.transform_table(&inherited),
+            ancestors: self
+                .previous_mask()
+                .filter(|_| self.is_resumed())
+                .map(|own| own.ancestors.clone())
+                .unwrap_or_default(),
+            found_nested: self.previous_mask().map(|own| own.found_nested.clone()).unwrap_or_default(),
             ..TableMask::default()
         };
         // This maps each name that may be hidden to whether the name is a pattern.
         let mut names = BTreeMap::from_iter(inherited.iter().map(|(name, hidden)| (name.as_str(), hidden.is_pattern)));
         // Without a catalog, a rule for a field must be remembered before the field is seen.
-        for (glob, _) in self.rules.columns.hiding().filter(|_| !self.rules.has_catalog) {
+        for (glob, _) in self.rules.columns.hiding_globs().filter(|_| !self.rules.has_catalog) {
             let last_part = Some(glob.column_text()).filter(|_| glob.matches_table(self.id));
             names.extend(last_part.map(|text| (text, text.contains(['*', '?', '[', '{', '\\']))));
-            names.extend(glob.paths_in(self.id).map(|path| (path, true)));
+            names.extend(glob.nested_paths_in(self.id).map(|path| (path, true)));
         }
         names.extend(self.columns().iter().map(|column| (column.name.as_str(), false)));
         for (name, is_pattern) in names {
-            let hidden = self.column(name, &inherited, mask.transform_of.as_ref());
-            mask.hidden.extend(hidden.map(|hidden| (name.to_owned(), Hidden { is_pattern, ..hidden })));
+            let hidden = self.decide_column(name, &inherited, mask.transform_of.as_ref());
+            mask.hidden.extend(hidden.map(|hidden| (name.to_owned(), HiddenColumn { is_pattern, ..hidden })));
         }
         mask
     }
 
     /// Decides whether one column is hidden. A matching glob has priority, then an inherited mask, and then the
     /// transform.
-    fn column(&self, name: &str, inherited: &Inherited, transform_of: Option<&TableId>) -> Option<Hidden> {
+    fn decide_column(
+        &self,
+        name: &str,
+        inherited: &InheritedMasks,
+        transform_of: Option<&TableId>,
+    ) -> Option<HiddenColumn> {
         if let Some(hidden) = self.rules.matched_by_glob(self.id, name) {
             return Some(hidden);
         }
         let no_projection = Projection::default();
         let projection = transform_of.and_then(|table| self.rules.projection(table)).unwrap_or(&no_projection);
         let by_transform = transform_of.and_then(|table| self.rules.matched_by_transform(table, name));
-        let is_revealed = |hidden: &Hidden| {
+        let is_revealed = |hidden: &HiddenColumn| {
             // A transform that was written for the masked table says nothing of what this table's column holds.
             let is_shared = hidden.rule.table != *self.id
                 && self.rules.projection(&hidden.rule.table).is_some_and(|other| std::ptr::eq(other, projection));
-            let is_named = transform_of == Some(self.id) && !is_shared && projection.passed.contains(name);
+            let is_named = transform_of == Some(self.id) && !is_shared && projection.passed_through.contains(name);
             self.rules.columns.reveals(self.id, name) || (hidden.is_namesake && is_named)
         };
         let Some(hidden) = inherited.get(name).filter(|hidden| !is_revealed(hidden)) else { return by_transform };
@@ -66,21 +75,26 @@ impl<'a> Decision<'a> {
         // 9)` was written for a different `note`, so it must not decide what happens to this column.
         let old_name = &hidden.rule.column;
         let means_other_column =
-            old_name != name && projection.read.contains(name) && projection.read.contains(old_name);
+            old_name != name && projection.referenced.contains(name) && projection.referenced.contains(old_name);
         Some(match (self.alias(name, inherited, projection), by_transform) {
-            (Some(alias), _) => Hidden { known_as: Some(alias.to_owned()), ..hidden.clone() },
+            (Some(alias), _) => HiddenColumn { known_as: Some(alias.to_owned()), ..hidden.clone() },
             (None, Some(own)) if (hidden.rule.is_transform || hidden.is_namesake) && !means_other_column => {
-                Hidden { is_namesake: hidden.is_namesake, ..own }
+                HiddenColumn { is_namesake: hidden.is_namesake, ..own }
             }
-            _ => Hidden { known_as: None, ..hidden.clone() },
+            _ => HiddenColumn { known_as: None, ..hidden.clone() },
         })
     }
 
     /// Returns the old name of a renamed column, if the projection hides that name and the name can refer to no other
     /// column.
-    pub(super) fn alias<'b>(&self, name: &str, inherited: &'b Inherited, projection: &Projection) -> Option<&'b str> {
+    pub(super) fn alias<'b>(
+        &self,
+        name: &str,
+        inherited: &'b InheritedMasks,
+        projection: &Projection,
+    ) -> Option<&'b str> {
         let RuleMatch { column: old_name, is_transform, .. } = &inherited.get(name)?.rule;
-        let is_hidden_by_it = projection.read.contains(old_name) && projection.treatment(old_name).is_some();
+        let is_hidden_by_it = projection.referenced.contains(old_name) && projection.treatment(old_name).is_some();
         if !is_transform || old_name == name || !is_hidden_by_it {
             return None;
         }
@@ -98,23 +112,23 @@ impl<'a> Decision<'a> {
     }
 
     /// Whether the table has appeared after the initial tables, which are the ones that the user wrote the rules for.
-    pub(super) fn is_late(&self) -> bool {
+    pub(super) fn is_added_later(&self) -> bool {
         self.state.has_initial_tables && !self.is_resumed() && !self.state.schemas.contains_key(self.id)
     }
 
     pub(super) fn is_resumed(&self) -> bool {
-        matches!(self.sighting, Sighting::Resumed)
+        matches!(self.schema_event, SchemaEvent::Resumed)
     }
 
     /// The mask that a table of this name has had so far.
-    pub(super) fn own(&self) -> Option<&'a TableMask> {
+    pub(super) fn previous_mask(&self) -> Option<&'a TableMask> {
         self.state.masks.get(self.id).map(|mask| &**mask)
     }
 
     /// The source's own columns, without `_unfit`. The members of `_unfit` are masked one by one.
     pub(super) fn columns(&self) -> &'a [Column] {
         match self.schema.columns.split_last() {
-            Some((last, others)) if self.rules.has_catalog && is_unfit(last) => others,
+            Some((last, others)) if self.rules.has_catalog && is_unfit_column(last) => others,
             _ => &self.schema.columns,
         }
     }

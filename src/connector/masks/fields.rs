@@ -12,8 +12,8 @@ use globset::GlobMatcher;
 use super::KeyedHash;
 use super::json_members::{Edit, Editor, edit_members, unquoted};
 use super::rules::{MaskRules, glob_ignoring_case, missing_hash_key};
-use super::table_mask::{Hidden, TableMask, Treatment};
-use crate::changelog::{Datum, Origin, TableId, TableSchema};
+use super::table_mask::{HiddenColumn, TableMask, Treatment};
+use crate::changelog::{ColumnOrigin, Datum, TableId, TableSchema};
 use crate::connector::selection::split_outside_brackets;
 use crate::error::{Error, Result};
 
@@ -24,7 +24,7 @@ pub struct FieldMask {
     /// The excluded fields come before the hashed ones.
     fields: Vec<HiddenField>,
     /// The columns of the table that are hidden as a whole.
-    columns: BTreeMap<String, Hidden>,
+    columns: BTreeMap<String, HiddenColumn>,
     key: Vec<String>,
 }
 
@@ -42,7 +42,7 @@ impl FieldMask {
     pub(super) fn new(id: &TableId, schema: &TableSchema, mask: &TableMask, rules: &Arc<MaskRules>) -> Result<Self> {
         let mut fields = Vec::new();
         // A projection applies only to whole columns, and not to nested fields.
-        for (name, hidden) in mask.enforced().filter(|(_, hidden)| !hidden.rule.is_transform) {
+        for (name, hidden) in mask.masked_before_transform().filter(|(_, hidden)| !hidden.rule.is_transform) {
             let hash = match (hidden.treatment, &rules.hash_key) {
                 (Treatment::Exclude, _) => None,
                 (Treatment::Hash, Some(key)) => Some(KeyedHash::new(key)?),
@@ -61,12 +61,12 @@ impl FieldMask {
 
     /// Hides the fields within a column's value. `on_hidden` is called with the text of each hidden value, which
     /// includes the column's value if the whole column is hidden.
-    pub fn conceal(&self, column: &str, value: &mut Datum, on_hidden: &mut dyn FnMut(&str)) -> Result<()> {
+    pub fn mask_value(&self, column: &str, value: &mut Datum, on_hidden: &mut dyn FnMut(&str)) -> Result<()> {
         let hidden = self.columns.get(column);
         // A column is not secret merely because a projection omits it.
         let is_secret = hidden.is_some_and(|hidden| !hidden.rule.is_transform || hidden.treatment == Treatment::Hash);
         match value {
-            Datum::List(items) => items.iter_mut().try_for_each(|item| self.conceal(column, item, on_hidden))?,
+            Datum::List(items) => items.iter_mut().try_for_each(|item| self.mask_value(column, item, on_hidden))?,
             Datum::Integer(number) if is_secret => on_hidden(&number.to_string()),
             Datum::Text(text) if is_secret => on_hidden(text),
             _ => {}
@@ -75,14 +75,14 @@ impl FieldMask {
         if self.fields.is_empty() {
             return Ok(());
         }
-        let Some(concealed) = edit_members(text, column, &mut Concealer { mask: self, on_hidden }) else {
+        let Some(concealed) = edit_members(text, column, &mut FieldMasker { mask: self, on_hidden }) else {
             return Ok(());
         };
         if !self.key.iter().any(|key| key == column) {
             *text = concealed.into();
         } else if hidden.is_none() {
             // Without that field, two rows could have the same key.
-            return Err(self.hidden_value_in_key(column));
+            return Err(self.hidden_key_error(column));
         }
         Ok(())
     }
@@ -91,23 +91,23 @@ impl FieldMask {
         self.columns.contains_key(column)
     }
 
-    pub fn hidden_value_in_key(&self, column: &str) -> Error {
+    pub fn hidden_key_error(&self, column: &str) -> Error {
         Error::setup(format!("{}.{column} is the table's key, and holds a value that is hidden", self.id))
             .help(format!("hash the whole key, with `--hash-columns '{}.{column}'`", self.id))
     }
 
     /// The hidden names that have matched a nested field.
-    pub(super) fn found(&self) -> impl Iterator<Item = &String> {
+    pub(super) fn matched_names(&self) -> impl Iterator<Item = &String> {
         self.fields.iter().filter(|field| field.was_found.load(Ordering::Relaxed)).map(|field| &field.name)
     }
 }
 
-struct Concealer<'a> {
+struct FieldMasker<'a> {
     mask: &'a FieldMask,
     on_hidden: &'a mut dyn FnMut(&str),
 }
 
-impl<'a> Editor for Concealer<'a> {
+impl<'a> Editor for FieldMasker<'a> {
     type Choice = &'a HiddenField;
 
     fn choose(&mut self, path: &[String]) -> Option<&'a HiddenField> {
@@ -132,7 +132,7 @@ impl<'a> Editor for Concealer<'a> {
         match &field.hash {
             None => Edit::Remove,
             Some(_) if json == "null" => Edit::Replace(json.into()),
-            Some(hash) => Edit::Replace(format!("\"{}\"", hash.of(text.as_bytes()))),
+            Some(hash) => Edit::Replace(format!("\"{}\"", hash.hex_digest(text.as_bytes()))),
         }
     }
 }
@@ -141,8 +141,8 @@ impl<'a> Editor for Concealer<'a> {
 pub(super) fn paths_after_renames(
     earlier: &TableMask,
     schema: &TableSchema,
-    origins: &[Origin],
-) -> Vec<(String, Hidden)> {
+    origins: &[ColumnOrigin],
+) -> Vec<(String, HiddenColumn)> {
     let renames = schema.columns.iter().zip(origins).filter_map(|(new, origin)| {
         origin.column().filter(|old| *old != new.name).map(|old| (old, globset::escape(&new.name)))
     });

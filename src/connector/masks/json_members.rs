@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use crate::changelog::write_json_string;
 
 /// The deepest nesting of JSON within JSON strings that is still searched.
-const MOST_ENCODINGS: usize = 8;
+const MAX_ENCODING_DEPTH: usize = 8;
 
 pub enum Edit {
     Remove,
@@ -47,7 +47,7 @@ fn edit(text: &str, path: &mut Vec<String>, encodings: usize, editor: &mut impl 
         match byte {
             b'{' | b'[' => open.push(path.len()),
             b'}' | b']' => path.truncate(open.pop().unwrap_or(root)),
-            b'"' if let Some(value_start) = after(b':', text, at) => {
+            b'"' if let Some(value_start) = offset_after(b':', text, at) => {
                 path.truncate(open.last().copied().unwrap_or(root));
                 path.push(unquoted(&text[start..at]).into_owned());
                 let Some(choice) = editor.choose(path) else { continue };
@@ -60,13 +60,13 @@ fn edit(text: &str, path: &mut Vec<String>, encodings: usize, editor: &mut impl 
                         // Remove one adjacent comma together with the member.
                         match edited.trim_ascii_end().strip_suffix(',') {
                             Some(before) => edited.truncate(before.len()),
-                            None => at = after(b',', text, at).unwrap_or(at),
+                            None => at = offset_after(b',', text, at).unwrap_or(at),
                         }
                     }
                 }
                 copied = at;
             }
-            b'"' if encodings < MOST_ENCODINGS => {
+            b'"' if encodings < MAX_ENCODING_DEPTH => {
                 let (string, length) = (unquoted(&text[start..at]), path.len());
                 if is_container(&string)
                     && let Some(inner) = edit(&string, path, encodings + 1, editor)
@@ -93,7 +93,7 @@ pub fn unquoted(json: &str) -> Cow<'_, str> {
 }
 
 /// If `separator` is the next character apart from whitespace, returns the offset of the token after it.
-fn after(separator: u8, text: &str, at: usize) -> Option<usize> {
+fn offset_after(separator: u8, text: &str, at: usize) -> Option<usize> {
     let rest = text[at..].trim_ascii_start().strip_prefix(char::from(separator))?;
     Some(text.len() - rest.trim_ascii_start().len())
 }

@@ -15,7 +15,7 @@ impl KeyedHash {
         Hmac::new_from_slice(key.0.as_bytes()).map(Self).map_err(Error::internal)
     }
 
-    pub fn of(&self, bytes: &[u8]) -> String {
+    pub fn hex_digest(&self, bytes: &[u8]) -> String {
         hex(&self.0.clone().chain_update(bytes).finalize().into_bytes())
     }
 }

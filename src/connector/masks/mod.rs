@@ -21,29 +21,29 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use fields::FieldMask;
 use globset::Glob;
-pub use inherit::Family;
+pub use inherit::TableFamily;
 pub use keyed_hash::KeyedHash;
 pub use review::how_to_reveal;
 pub use rules::{ColumnRules, MaskRules, Projection, TransformRule};
-pub use table_mask::{Hidden, Identity, RuleMatch, TableMask, TableMasks, Treatment, prune};
+pub use table_mask::{CatalogIds, HiddenColumn, RuleMatch, TableMask, TableMasks, Treatment, prune_masks};
 use tracing::subscriber::NoSubscriber;
 
-use self::decide::Decision;
-use self::review::reviewed;
+use self::decide::MaskInputs;
+use self::review::compute_checked_mask;
 use self::unmatched::KnownTables;
-use super::Surveyed;
-use crate::changelog::{Origin, TableId, TableSchema};
+use super::DiscoveredTable;
+use crate::changelog::{ColumnOrigin, TableId, TableSchema};
 use crate::error::Result;
 
 /// How a source has learned a table's schema.
 #[derive(Clone, Copy)]
-pub enum Sighting<'a> {
+pub enum SchemaEvent<'a> {
     /// The table is as it was at the checkpoint.
     Resumed,
     /// The table has been altered, and these are the origins of its columns.
-    Altered(&'a [Origin]),
+    Altered(&'a [ColumnOrigin]),
     /// The source knows only how the table is now.
-    Found,
+    Discovered,
 }
 
 /// The masks of one session. All clones share them.
@@ -61,23 +61,23 @@ struct State {
     /// The last schema of each table seen in this session. Dropped tables stay, because swapping two tables looks like
     /// a drop.
     schemas: BTreeMap<TableId, Arc<TableSchema>>,
-    identities: BTreeMap<TableId, Identity>,
+    identities: BTreeMap<TableId, CatalogIds>,
     /// The families, keyed by their parent table.
-    families: BTreeMap<TableId, Family>,
+    families: BTreeMap<TableId, TableFamily>,
     /// The masks for nested fields, for each table of messages or documents that has a mask.
-    fields: BTreeMap<TableId, Arc<FieldMask>>,
+    field_masks: BTreeMap<TableId, Arc<FieldMask>>,
     /// Whether all initial tables are known. These are the tables that the user wrote the rules for. Tables that appear
     /// later inherit masks.
     has_initial_tables: bool,
     /// Whether the rules have been checked against the current `schemas`.
-    is_checked: bool,
+    are_rules_checked: bool,
 }
 
 impl State {
     /// Records in a table's mask which of its hidden names have matched a nested field.
-    fn note_found_fields(&mut self, id: &TableId) {
-        let Some((fields, mask)) = self.fields.get(id).zip(self.masks.get_mut(id)) else { return };
-        for name in fields.found() {
+    fn record_found_fields(&mut self, id: &TableId) {
+        let Some((fields, mask)) = self.field_masks.get(id).zip(self.masks.get_mut(id)) else { return };
+        for name in fields.matched_names() {
             if !mask.found_nested.contains(name) {
                 Arc::make_mut(mask).found_nested.insert(name.clone());
                 self.changed.insert(id.clone());
@@ -92,8 +92,9 @@ impl Masks {
     pub fn new(rules: Arc<MaskRules>, stored: &TableMasks) -> Self {
         let mut state = State { masks: stored.clone(), ..State::default() };
         for (id, mask) in state.masks.iter_mut().filter(|_| rules.accepts_edits) {
-            let is_lifted =
-                |Hidden { rule, .. }: &Hidden| rule.is_transform && rule.table == *id && !rules.hide(id, &rule.column);
+            let is_lifted = |HiddenColumn { rule, .. }: &HiddenColumn| {
+                rule.is_transform && rule.table == *id && !rules.hides(id, &rule.column)
+            };
             if mask.hidden.values().any(is_lifted) {
                 Arc::make_mut(mask).hidden.retain(|_, hidden| !is_lifted(hidden));
                 state.changed.insert(id.clone());
@@ -104,7 +105,7 @@ impl Masks {
 
     /// Whether anything at all may be hidden in this pipeline.
     pub fn is_active(&self) -> bool {
-        self.rules.hide_anything() || self.state().masks.values().any(|mask| !mask.hidden.is_empty())
+        self.rules.may_hide_columns() || self.state().masks.values().any(|mask| !mask.hidden.is_empty())
     }
 
     /// Whether a value of this column must stay out of logs and dead letters. If `table` is `None`, a column of this
@@ -114,28 +115,35 @@ impl Masks {
         match table.filter(|id| state.schemas.contains_key(id)) {
             Some(id) => {
                 let mask = state.masks.get(id);
-                self.rules.hide(mask.and_then(|mask| mask.transform_of.as_ref()).unwrap_or(id), column)
-                    || mask.is_some_and(|mask| mask.hidden_as(column).is_some())
+                self.rules.hides(mask.and_then(|mask| mask.transform_of.as_ref()).unwrap_or(id), column)
+                    || mask.is_some_and(|mask| mask.find_hidden(column).is_some())
             }
             None => {
-                table.map_or_else(|| self.rules.hide_anywhere(column), |id| self.rules.hide(id, column))
-                    || state.masks.values().any(|mask| mask.hidden_as(column).is_some())
+                table.map_or_else(|| self.rules.hides_in_any_table(column), |id| self.rules.hides(id, column))
+                    || state.masks.values().any(|mask| mask.find_hidden(column).is_some())
             }
         }
     }
 
     /// The columns of a table's last schema that the source must not be asked for.
-    pub fn excluded(&self, id: &TableId) -> BTreeSet<String> {
+    pub fn excluded_columns(&self, id: &TableId) -> BTreeSet<String> {
         let state = self.state();
         let known = state.masks.get(id).zip(state.schemas.get(id));
-        known.map(|(mask, schema)| mask.excluded_among(schema)).unwrap_or_default()
+        known.map(|(mask, schema)| mask.excluded_columns(schema)).unwrap_or_default()
     }
 
     /// The columns that would be excluded if the table got this schema.
-    pub fn would_exclude(&self, id: &TableId, schema: &TableSchema, identity: Option<&Identity>) -> BTreeSet<String> {
+    pub fn would_exclude(&self, id: &TableId, schema: &TableSchema, identity: Option<&CatalogIds>) -> BTreeSet<String> {
         let state = self.state();
-        let decision = Decision { rules: &self.rules, state: &state, id, schema, identity, sighting: Sighting::Found };
-        decision.mask().excluded_among(schema)
+        let decision = MaskInputs {
+            rules: &self.rules,
+            state: &state,
+            id,
+            schema,
+            identity,
+            schema_event: SchemaEvent::Discovered,
+        };
+        decision.compute_mask().excluded_columns(schema)
     }
 
     /// The globs of the excluded fields, for a table whose fields are not known in advance.
@@ -143,7 +151,7 @@ impl Masks {
         let Some(mask) = self.state().masks.get(id).cloned() else { return Vec::new() };
         // If some fields may be revealed, patterns are left out, because a pattern would exclude those fields too.
         let has_exceptions = self.rules.columns.may_reveal_in(id);
-        let excluded = mask.enforced().filter(|(_, hidden)| hidden.treatment == Treatment::Exclude);
+        let excluded = mask.masked_before_transform().filter(|(_, hidden)| hidden.treatment == Treatment::Exclude);
         excluded
             .filter(|(_, hidden)| !(hidden.is_pattern && has_exceptions))
             .filter_map(|(name, hidden)| hidden.glob(name))
@@ -154,14 +162,14 @@ impl Masks {
     pub fn hashes(&self, id: &TableId, column: &str) -> bool {
         let remembered = || {
             let mask = self.state().masks.get(id)?.clone();
-            mask.hidden_as(column).filter(|hidden| hidden.known_as.is_none()).map(|hidden| hidden.treatment)
+            mask.find_hidden(column).filter(|hidden| hidden.known_as.is_none()).map(|hidden| hidden.treatment)
         };
         self.rules.columns.treatment(id, column).or_else(remembered) == Some(Treatment::Hash)
     }
 
     /// What is hidden within the values of a table of messages or documents, as of its last schema.
-    pub fn fields(&self, id: &TableId) -> Option<Arc<FieldMask>> {
-        self.state().fields.get(id).cloned()
+    pub fn field_mask(&self, id: &TableId) -> Option<Arc<FieldMask>> {
+        self.state().field_masks.get(id).cloned()
     }
 
     /// Whether the key of a table's last schema has a hidden column.
@@ -169,30 +177,30 @@ impl Masks {
         let state = self.state();
         let known = state.masks.get(id).zip(state.schemas.get(id));
         known.is_some_and(|(mask, schema)| {
-            schema.key.iter().any(|index| mask.guards_key_column(&schema.columns[*index]))
+            schema.key.iter().any(|index| mask.is_secret_key_column(&schema.columns[*index]))
         })
     }
 
     /// Records the server's ids of a table and its columns. Call this before sending the schema that they belong to.
-    pub fn note_identity(&self, id: &TableId, identity: Identity) {
+    pub fn record_identity(&self, id: &TableId, identity: CatalogIds) {
         self.state().identities.insert(id.clone(), identity);
     }
 
     /// Records which tables share rows. Call this before sending the schemas of those tables.
-    pub fn note_families(&self, families: impl IntoIterator<Item = Family>) {
+    pub fn record_families(&self, families: impl IntoIterator<Item = TableFamily>) {
         self.state().families.extend(families.into_iter().map(|family| (family.parent.clone(), family)));
     }
 
     /// Records that the table `to` was renamed from `from`, or was created like it. Call this before sending the next
     /// schema of `to`.
-    pub fn note_descent(&self, from: &TableId, to: &TableId) {
+    pub fn record_ancestor(&self, from: &TableId, to: &TableId) {
         let mut state = self.state();
         let Some(parent) = state.masks.get(from).filter(|_| from != to).cloned() else { return };
-        Arc::make_mut(state.masks.entry(to.clone()).or_default()).descend_from(&parent);
+        Arc::make_mut(state.masks.entry(to.clone()).or_default()).add_ancestor(&parent);
         state.changed.insert(to.clone());
     }
 
-    pub fn note_gone(&self, id: &TableId) {
+    pub fn record_table_removed(&self, id: &TableId) {
         let state = &mut *self.state();
         if let Some(mask) = state.masks.get_mut(id) {
             Arc::make_mut(mask).is_gone = true;
@@ -203,25 +211,25 @@ impl Masks {
     /// Whether a table is known to have hidden columns, under this name or another. If a source finds several tables at
     /// once, it must send such tables first. The other tables may be copies of them, and may use the new names of their
     /// renamed columns.
-    pub fn has_masked(&self, id: &TableId, identity: Option<&Identity>) -> bool {
+    pub fn has_known_mask(&self, id: &TableId, identity: Option<&CatalogIds>) -> bool {
         let (state, number) = (self.state(), identity.map(|identity| identity.table));
         let has_number = |mask: &Arc<TableMask>| mask.identity.as_ref().is_some_and(|own| Some(own.table) == number);
         state.masks.contains_key(id) || state.masks.values().any(has_number)
     }
 
     /// Gives a table the mask for its new schema. Fails if the rules cannot be applied to it.
-    pub fn observe(&self, id: &TableId, schema: &Arc<TableSchema>, sighting: Sighting) -> Result<()> {
+    pub fn observe_schema(&self, id: &TableId, schema: &Arc<TableSchema>, schema_event: SchemaEvent) -> Result<()> {
         let state = &mut *self.state();
         if (self.rules.is_empty() && state.masks.is_empty()) || self.rules.is_exempt(id) {
             return Ok(());
         }
-        state.note_found_fields(id);
+        state.record_found_fields(id);
         let identity = state.identities.get(id);
-        let mask = reviewed(&Decision { rules: &self.rules, state, id, schema, identity, sighting })?;
+        let mask = compute_checked_mask(&MaskInputs { rules: &self.rules, state, id, schema, identity, schema_event })?;
         if self.rules.has_catalog || mask.hidden.is_empty() {
-            state.fields.remove(id);
+            state.field_masks.remove(id);
         } else {
-            state.fields.insert(id.clone(), Arc::new(FieldMask::new(id, schema, &mask, &self.rules)?));
+            state.field_masks.insert(id.clone(), Arc::new(FieldMask::new(id, schema, &mask, &self.rules)?));
         }
         let previous = state.masks.get(id);
         if previous.map_or(mask.is_worth_storing(), |previous| **previous != mask) {
@@ -229,42 +237,44 @@ impl Masks {
             state.changed.insert(id.clone());
         }
         state.schemas.insert(id.clone(), schema.clone());
-        state.has_initial_tables |= matches!(sighting, Sighting::Resumed);
-        state.is_checked = false;
+        state.has_initial_tables |= matches!(schema_event, SchemaEvent::Resumed);
+        state.are_rules_checked = false;
         Ok(())
     }
 
     /// Called before each checkpoint. For a source without a catalog, it fails if a rule matches nothing and seems to
     /// be a mistake. `has_read_all` is true if no more messages will come.
-    pub fn note_barrier(&self, has_read_all: bool) -> Result<()> {
+    pub fn on_barrier(&self, has_read_all: bool) -> Result<()> {
         let state = &mut *self.state();
         state.has_initial_tables |= !state.schemas.is_empty();
-        for id in Vec::from_iter(state.fields.keys().cloned()) {
-            state.note_found_fields(&id);
+        for id in Vec::from_iter(state.field_masks.keys().cloned()) {
+            state.record_found_fields(&id);
         }
         // If the source has a catalog, the rules were already checked against it before the run started.
-        if !self.rules.has_catalog && state.has_initial_tables && (has_read_all || !state.is_checked) {
+        if !self.rules.has_catalog && state.has_initial_tables && (has_read_all || !state.are_rules_checked) {
             let has_all_columns = has_read_all && !self.rules.can_copy_again;
             let has_all_tables = has_all_columns || self.rules.can_copy_again;
-            KnownTables { rules: &self.rules, state, has_all_tables, has_all_columns, partly_seen: &[] }.check()?;
-            state.is_checked = true;
+            KnownTables { rules: &self.rules, state, has_all_tables, has_all_columns, partly_visible_tables: &[] }
+                .check()?;
+            state.are_rules_checked = true;
         }
         Ok(())
     }
 
     /// The masks that a catalog's tables would get. Fails for a rule that cannot be applied or matches nothing.
-    pub fn survey(self, tables: &[Surveyed]) -> Result<TableMasks> {
-        self.note_families(tables.iter().filter_map(|table| table.family.clone()));
+    pub fn masks_for_catalog(self, tables: &[DiscoveredTable]) -> Result<TableMasks> {
+        self.record_families(tables.iter().filter_map(|table| table.family.clone()));
         // Logging is off here, because the run that follows logs the same warnings.
         tracing::subscriber::with_default(NoSubscriber::new(), || {
-            tables.iter().try_for_each(|Surveyed { id, schema, identity, .. }| {
-                identity.iter().for_each(|identity| self.note_identity(id, identity.clone()));
-                self.observe(id, schema, Sighting::Found)
+            tables.iter().try_for_each(|DiscoveredTable { id, schema, identity, .. }| {
+                identity.iter().for_each(|identity| self.record_identity(id, identity.clone()));
+                self.observe_schema(id, schema, SchemaEvent::Discovered)
             })
         })?;
         let partly_seen = Vec::from_iter(tables.iter().filter(|table| table.has_unseen_columns).map(|table| &table.id));
         let (rules, state) = (&*self.rules, &*self.state());
-        KnownTables { rules, state, has_all_tables: true, has_all_columns: true, partly_seen: &partly_seen }.check()?;
+        KnownTables { rules, state, has_all_tables: true, has_all_columns: true, partly_visible_tables: &partly_seen }
+            .check()?;
         Ok(state.masks.clone())
     }
 

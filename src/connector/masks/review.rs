@@ -1,9 +1,9 @@
 //! Refuses a mask that cannot be applied, and warns about a column that is hidden although no rule names it.
 
-use super::Sighting;
-use super::decide::Decision;
+use super::SchemaEvent;
+use super::decide::MaskInputs;
 use super::rules::missing_hash_key;
-use super::table_mask::{Hidden, RuleMatch, TableMask, Treatment};
+use super::table_mask::{HiddenColumn, RuleMatch, TableMask, Treatment};
 use crate::changelog::{Column, TableId};
 use crate::error::{Error, Result};
 
@@ -18,20 +18,21 @@ pub fn how_to_reveal(id: &TableId, column: &str, can_copy_again: bool) -> String
 }
 
 /// Computes the table's mask. Fails if the run cannot continue with that mask.
-pub fn reviewed(decision: &Decision) -> Result<TableMask> {
+pub fn compute_checked_mask(decision: &MaskInputs) -> Result<TableMask> {
     refuse_shadowed_rules(decision)?;
-    let (Decision { rules, id, schema, .. }, own) = (decision, decision.own());
-    let (mut mask, key) = (decision.mask(), schema.key_names());
+    let (MaskInputs { rules, id, schema, .. }, own) = (decision, decision.previous_mask());
+    let (mut mask, key) = (decision.compute_mask(), schema.key_names());
     let was_withheld = own.is_some_and(|own| own.is_withheld);
     // A table that is not mirrored stays so after an `ALTER`, because only a new copy can bring the rows that were
     // skipped.
-    let mut is_withheld = was_withheld && matches!(decision.sighting, Sighting::Altered(_));
+    let mut is_withheld = was_withheld && matches!(decision.schema_event, SchemaEvent::Altered(_));
     let is_excluded = |column: &Column| {
-        mask.enforced().any(|(name, hidden)| *name == column.name && hidden.treatment == Treatment::Exclude)
+        mask.masked_before_transform()
+            .any(|(name, hidden)| *name == column.name && hidden.treatment == Treatment::Exclude)
     };
     let last_column = decision.columns().last().filter(|_| decision.columns().iter().all(is_excluded));
-    for (name, hidden) in mask.enforced().filter(|(name, _)| schema.column(name).is_some()) {
-        let Hidden { treatment, rule: RuleMatch { table, column, .. }, .. } = hidden;
+    for (name, hidden) in mask.masked_before_transform().filter(|(name, _)| schema.column(name).is_some()) {
+        let HiddenColumn { treatment, rule: RuleMatch { table, column, .. }, .. } = hidden;
         let reveal = || how_to_reveal(id, name, rules.can_copy_again);
         let should_warn = decision.is_resumed() || own.is_none_or(|own| !own.columns.contains(name));
         let why_needed = match key.contains(name) {
@@ -41,7 +42,7 @@ pub fn reviewed(decision: &Decision) -> Result<TableMask> {
         if let Some(why_needed) = why_needed.filter(|_| *treatment == Treatment::Exclude) {
             let cause = format!("{id}.{name} {why_needed}, so it cannot be left out");
             let help = format!("name it in `--hash-columns` instead, or exclude the table; {}", reveal());
-            if !rules.can_copy_again || !(was_withheld || decision.is_late()) {
+            if !rules.can_copy_again || !(was_withheld || decision.is_added_later()) {
                 return Err(Error::usage(cause).help(help));
             } else if should_warn {
                 tracing::warn!("{id} is not mirrored: {cause} as {table}.{column} is; {help}");
@@ -63,13 +64,13 @@ pub fn reviewed(decision: &Decision) -> Result<TableMask> {
 
 /// Only the first transform that matches a table applies. This fails if a later transform would hide a column that the
 /// first one lets through without naming it.
-fn refuse_shadowed_rules(decision: &Decision) -> Result<()> {
-    let Decision { rules, id, .. } = decision;
+fn refuse_shadowed_rules(decision: &MaskInputs) -> Result<()> {
+    let MaskInputs { rules, id, .. } = decision;
     let mut matching = rules.transforms_for(id);
     let Some(first) = matching.next() else { return Ok(()) };
     let is_let_through = |name: &str| {
-        let is_named = first.projection.as_ref().is_some_and(|projection| projection.passed.contains(name));
-        !is_named && !rules.hide(id, name) && !rules.columns.reveals(id, name)
+        let is_named = first.projection.as_ref().is_some_and(|projection| projection.passed_through.contains(name));
+        !is_named && !rules.hides(id, name) && !rules.columns.reveals(id, name)
     };
     for later in matching {
         let would_hide =
@@ -80,7 +81,7 @@ fn refuse_shadowed_rules(decision: &Decision) -> Result<()> {
             let cause = format!("this rule would hide {id}.{name}, but the earlier rule for `{earlier}` comes first");
             let help =
                 format!("only a table's first rule applies, so say in that one's projection what `{name}` becomes");
-            return Err(later.setting.locate(Error::usage(cause).help(help)));
+            return Err(later.setting.locate_error(Error::usage(cause).help(help)));
         }
     }
     Ok(())

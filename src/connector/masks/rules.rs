@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use globset::{Glob, GlobBuilder, GlobMatcher};
 
-use super::table_mask::{Hidden, RuleMatch, Treatment};
-use crate::changelog::{DEAD_LETTERS, TableId};
+use super::table_mask::{HiddenColumn, RuleMatch, Treatment};
+use crate::changelog::{DEAD_LETTER_DATABASE, TableId};
 use crate::connector::selection::split_outside_brackets;
-use crate::connector::{Naming, Patterns};
+use crate::connector::{Patterns, TableNaming};
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret, Setting};
 
@@ -47,7 +47,7 @@ impl ColumnGlob {
 
     /// The paths of nested fields that this glob can mean in the table. In `users`, `users.profile.ssn` means
     /// `profile.ssn`.
-    pub fn paths_in(&self, id: &TableId) -> impl Iterator<Item = &str> {
+    pub fn nested_paths_in(&self, id: &TableId) -> impl Iterator<Item = &str> {
         let lengths = (1..self.table.len().min(3)).filter(|length| is_match(&self.table[..*length], id));
         lengths.map(|length| &self.text[self.table[..length].iter().map(|part| part.glob().glob().len() + 1).sum()..])
     }
@@ -56,7 +56,7 @@ impl ColumnGlob {
     /// that text as the name for fields that have not appeared yet.
     pub fn matches(&self, id: &TableId, column: &str) -> bool {
         (self.matches_table(id) && (self.column.is_match(column) || self.column_text() == column))
-            || self.paths_in(id).any(|path| path.eq_ignore_ascii_case(column))
+            || self.nested_paths_in(id).any(|path| path.eq_ignore_ascii_case(column))
     }
 
     pub fn column_text(&self) -> &str {
@@ -90,18 +90,18 @@ impl ColumnRules {
         self.exclude.iter().any(|glob| glob.matches_table(id))
     }
 
-    pub fn hash_anything(&self) -> bool {
+    pub fn has_hash_rules(&self) -> bool {
         !self.hash.is_empty()
     }
 
     /// The globs that hide columns. The excluding globs come before the hashing ones.
-    pub(super) fn hiding(&self) -> impl Iterator<Item = (&ColumnGlob, Treatment)> {
+    pub(super) fn hiding_globs(&self) -> impl Iterator<Item = (&ColumnGlob, Treatment)> {
         let excluding = self.exclude.iter().map(|glob| (glob, Treatment::Exclude));
         excluding.chain(self.hash.iter().map(|glob| (glob, Treatment::Hash)))
     }
 
     pub(super) fn treatment(&self, id: &TableId, column: &str) -> Option<Treatment> {
-        let (_, treatment) = self.hiding().find(|(glob, _)| glob.matches(id, column))?;
+        let (_, treatment) = self.hiding_globs().find(|(glob, _)| glob.matches(id, column))?;
         Some(treatment).filter(|_| !self.reveals(id, column))
     }
 
@@ -118,21 +118,22 @@ impl ColumnRules {
 #[derive(Clone, Default)]
 pub struct Projection {
     /// Whether the projection lists its columns, and has no `*`.
-    pub is_list: bool,
+    pub is_explicit_list: bool,
     /// The columns that the projection names and passes on unchanged.
-    pub passed: BTreeSet<String>,
+    pub passed_through: BTreeSet<String>,
     /// The output names whose value is something other than the source column of the same name.
     pub replaced: BTreeSet<String>,
     pub hashed: BTreeSet<String>,
     /// The columns that its projection or its filter refers to.
-    pub read: BTreeSet<String>,
+    pub referenced: BTreeSet<String>,
 }
 
 impl Projection {
     /// How the projection hides a column, if it does. A column that is only used to compute other columns counts as
     /// excluded.
     pub(super) fn treatment(&self, column: &str) -> Option<Treatment> {
-        let is_hidden = !self.passed.contains(column) && (self.is_list || self.replaced.contains(column));
+        let is_hidden =
+            !self.passed_through.contains(column) && (self.is_explicit_list || self.replaced.contains(column));
         is_hidden.then(|| if self.hashed.contains(column) { Treatment::Hash } else { Treatment::Exclude })
     }
 }
@@ -151,7 +152,7 @@ pub struct MaskRules {
     pub columns: ColumnRules,
     /// The transforms in the order of the pipeline file. The first one that matches a table applies.
     pub transforms: Vec<TransformRule>,
-    pub naming: Naming,
+    pub naming: TableNaming,
     /// Whether the source lists its tables' columns. Otherwise a column appears with its first value.
     pub has_catalog: bool,
     pub can_copy_again: bool,
@@ -163,16 +164,16 @@ pub struct MaskRules {
 
 impl MaskRules {
     pub fn is_empty(&self) -> bool {
-        self.columns.hiding().next().is_none() && self.projections().next().is_none()
+        self.columns.hiding_globs().next().is_none() && self.projections().next().is_none()
     }
 
     /// No rule applies to a source's own dead letters.
     pub(super) fn is_exempt(&self, id: &TableId) -> bool {
-        !self.can_copy_again && id.database == DEAD_LETTERS
+        !self.can_copy_again && id.database == DEAD_LETTER_DATABASE
     }
 
     pub(super) fn transforms_for(&self, id: &TableId) -> impl Iterator<Item = &TransformRule> {
-        self.transforms.iter().filter(|rule| rule.tables.matches_as(&self.naming, id))
+        self.transforms.iter().filter(|rule| rule.tables.matches_with_naming(&self.naming, id))
     }
 
     pub(super) fn projection(&self, id: &TableId) -> Option<&Projection> {
@@ -183,36 +184,42 @@ impl MaskRules {
         self.transforms.iter().filter_map(|rule| rule.projection.as_ref())
     }
 
-    pub(super) fn matched_by_glob(&self, id: &TableId, column: &str) -> Option<Hidden> {
-        Some(matched(self.columns.treatment(id, column)?, id, column, false))
+    pub(super) fn matched_by_glob(&self, id: &TableId, column: &str) -> Option<HiddenColumn> {
+        Some(hidden_by_rule(self.columns.treatment(id, column)?, id, column, false))
     }
 
-    pub(super) fn matched_by_transform(&self, id: &TableId, column: &str) -> Option<Hidden> {
-        Some(matched(self.projection(id)?.treatment(column)?, id, column, true))
+    pub(super) fn matched_by_transform(&self, id: &TableId, column: &str) -> Option<HiddenColumn> {
+        Some(hidden_by_rule(self.projection(id)?.treatment(column)?, id, column, true))
     }
 
     /// Whether a rule hides the column under its current table name and column name.
-    pub(super) fn hide(&self, id: &TableId, column: &str) -> bool {
+    pub(super) fn hides(&self, id: &TableId, column: &str) -> bool {
         let by_transform = || self.projection(id)?.treatment(column);
         self.columns.treatment(id, column).or_else(by_transform).is_some()
     }
 
-    pub(super) fn hide_anywhere(&self, column: &str) -> bool {
-        self.columns.hiding().any(|(glob, _)| glob.column.is_match(column))
+    pub(super) fn hides_in_any_table(&self, column: &str) -> bool {
+        self.columns.hiding_globs().any(|(glob, _)| glob.column.is_match(column))
             || self.projections().any(|projection| projection.treatment(column).is_some())
     }
 
     /// Whether any rule may hide a column. A projection with `*` hides nothing if all of its computed columns have new
     /// names.
-    pub(super) fn hide_anything(&self) -> bool {
-        self.columns.hiding().next().is_some()
-            || self.projections().any(|projection| projection.is_list || !projection.replaced.is_empty())
+    pub(super) fn may_hide_columns(&self) -> bool {
+        self.columns.hiding_globs().next().is_some()
+            || self.projections().any(|projection| projection.is_explicit_list || !projection.replaced.is_empty())
     }
 }
 
-fn matched(treatment: Treatment, table: &TableId, column: &str, is_transform: bool) -> Hidden {
+fn hidden_by_rule(treatment: Treatment, table: &TableId, column: &str, is_transform: bool) -> HiddenColumn {
     let rule = RuleMatch { table: table.clone(), column: column.to_owned(), is_transform };
-    Hidden { treatment, rule, known_as: is_transform.then(|| column.to_owned()), is_namesake: false, is_pattern: false }
+    HiddenColumn {
+        treatment,
+        rule,
+        known_as: is_transform.then(|| column.to_owned()),
+        is_namesake: false,
+        is_pattern: false,
+    }
 }
 
 pub(super) fn missing_hash_key(id: &TableId, column: &str) -> Error {

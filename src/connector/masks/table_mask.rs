@@ -30,7 +30,7 @@ impl Display for Treatment {
 
 /// The numeric ids by which a server knows a table and its columns. They do not change in a rename.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct CatalogIds {
     pub table: u32,
     pub columns: Vec<i16>,
 }
@@ -47,7 +47,7 @@ pub struct RuleMatch {
 
 /// How and why one column is hidden.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Hidden {
+pub struct HiddenColumn {
     pub treatment: Treatment,
     pub rule: RuleMatch,
     /// If the table's transform hides the column, this is the name by which the transform knows it. If this is `None`,
@@ -63,7 +63,7 @@ pub struct Hidden {
     pub is_pattern: bool,
 }
 
-impl Hidden {
+impl HiddenColumn {
     pub(super) fn for_namesake(&self) -> Self {
         Self { is_namesake: true, ..self.clone() }
     }
@@ -79,10 +79,10 @@ pub struct TableMask {
     /// The names in the table's last schema.
     pub(super) columns: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) identity: Option<Identity>,
+    pub(super) identity: Option<CatalogIds>,
     /// The hidden columns by name. An entry stays when its column is dropped, so the column is hidden again if it
     /// returns.
-    pub hidden: BTreeMap<String, Hidden>,
+    pub hidden: BTreeMap<String, HiddenColumn>,
     /// The names in `hidden` that have matched a field nested within a value.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) found_nested: BTreeSet<String>,
@@ -104,12 +104,12 @@ pub struct TableMask {
 impl TableMask {
     /// The entry that hides this column. A name that is not in the table's last schema may also match a pattern, or a
     /// hidden name in different letter case.
-    pub(super) fn hidden_as(&self, column: &str) -> Option<&Hidden> {
+    pub(super) fn find_hidden(&self, column: &str) -> Option<&HiddenColumn> {
         if self.columns.iter().any(|name| name == column) {
             return self.hidden.get(column);
         }
         let lowercase = column.to_lowercase();
-        let matches_column = |(name, hidden): &(&String, &Hidden)| match hidden.is_pattern {
+        let matches_column = |(name, hidden): &(&String, &HiddenColumn)| match hidden.is_pattern {
             true => hidden.glob(name).is_some_and(|glob| glob.compile_matcher().is_match(column)),
             false => name.to_lowercase() == lowercase,
         };
@@ -118,7 +118,7 @@ impl TableMask {
 
     /// The hidden columns that must be masked before the transform runs, because the transform does not hide them
     /// itself.
-    pub fn enforced(&self) -> impl Iterator<Item = (&String, &Hidden)> {
+    pub fn masked_before_transform(&self) -> impl Iterator<Item = (&String, &HiddenColumn)> {
         self.hidden.iter().filter(|(_, hidden)| hidden.known_as.is_none())
     }
 
@@ -128,23 +128,23 @@ impl TableMask {
     }
 
     /// The hidden columns that the table has now.
-    pub fn present(&self) -> impl Iterator<Item = (&String, &Hidden)> {
+    pub fn current_hidden_columns(&self) -> impl Iterator<Item = (&String, &HiddenColumn)> {
         self.hidden.iter().filter(|(name, _)| !self.is_gone && self.columns.contains(name))
     }
 
     /// Whether a key column must also stay out of inlet's own files. An integer column that a projection merely omits,
     /// as a projection for aggregates does, is assumed to be a serial id. It may be stored, so that the table's copy
     /// can resume.
-    pub fn guards_key_column(&self, column: &Column) -> bool {
-        let is_omitted = |hidden: &Hidden| hidden.known_as.is_some() && hidden.treatment == Treatment::Exclude;
+    pub fn is_secret_key_column(&self, column: &Column) -> bool {
+        let is_omitted = |hidden: &HiddenColumn| hidden.known_as.is_some() && hidden.treatment == Treatment::Exclude;
         self.hidden.get(&column.name).is_some_and(|hidden| !(is_omitted(hidden) && column.data_type.is_integer()))
     }
 
     /// The schema's columns that the source must not read. Key columns are always read, even for a table that is not
     /// mirrored, because a source cannot follow a table without its key.
-    pub(super) fn excluded_among(&self, schema: &TableSchema) -> BTreeSet<String> {
+    pub(super) fn excluded_columns(&self, schema: &TableSchema) -> BTreeSet<String> {
         let key = schema.key_names();
-        let excluded = self.enforced().filter(|(_, hidden)| hidden.treatment == Treatment::Exclude);
+        let excluded = self.masked_before_transform().filter(|(_, hidden)| hidden.treatment == Treatment::Exclude);
         let names = excluded.map(|(name, _)| name);
         names.filter(|name| schema.column(name).is_some() && !key.contains(name)).cloned().collect()
     }
@@ -153,7 +153,7 @@ impl TableMask {
         !self.hidden.is_empty() || self.transform_of.is_some()
     }
 
-    pub(super) fn descend_from(&mut self, parent: &Self) {
+    pub(super) fn add_ancestor(&mut self, parent: &Self) {
         let own = Self { ancestors: Vec::new(), ..parent.clone() };
         for ancestor in parent.ancestors.iter().cloned().chain([own]).filter(Self::is_worth_storing) {
             if !self.ancestors.contains(&ancestor) {
@@ -165,11 +165,11 @@ impl TableMask {
 
 /// Removes the masks of tables that are gone and have nothing for other tables to inherit. That is so if no rule has
 /// matched the table, and the remaining tables hide all of its hidden names.
-pub fn prune(masks: &mut TableMasks) {
+pub fn prune_masks(masks: &mut TableMasks) {
     let present = masks.values().filter(|mask| !mask.is_gone);
     let names = BTreeSet::from_iter(present.flat_map(|mask| mask.hidden.keys().cloned()));
     masks.retain(|id, mask| {
-        let is_needed = |(name, hidden): (&String, &Hidden)| hidden.rule.table == *id || !names.contains(name);
+        let is_needed = |(name, hidden): (&String, &HiddenColumn)| hidden.rule.table == *id || !names.contains(name);
         let has_rule = mask.transform_of.as_ref() == Some(id);
         !mask.is_gone || has_rule || !mask.ancestors.is_empty() || mask.hidden.iter().any(is_needed)
     });

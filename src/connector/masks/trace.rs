@@ -1,39 +1,46 @@
 //! Finds the columns of a new schema that may hold the values of an earlier table's hidden columns.
 
-use super::table_mask::{Hidden, Identity, TableMask};
-use crate::changelog::{Origin, TableSchema};
+use super::table_mask::{CatalogIds, HiddenColumn, TableMask};
+use crate::changelog::{ColumnOrigin, TableSchema};
 
 /// What is known of how a schema came from an earlier one.
 #[derive(Clone, Copy)]
 pub enum Evidence<'a> {
     /// The origin of every column.
-    Origins(&'a [Origin]),
+    Origins(&'a [ColumnOrigin]),
     /// Origins that may show a rename as a dropped and a new column, as those of messages do.
-    PartialOrigins(&'a [Origin]),
+    PartialOrigins(&'a [ColumnOrigin]),
     /// The server's ids of the new schema's columns. Both schemas belong to the same table.
-    Numbers(&'a Identity),
+    ColumnIds(&'a CatalogIds),
     /// Only the columns' names and positions.
     Names,
 }
 
 /// The hidden column of `earlier` that the column at `index` is, or may be.
-pub fn hidden_origin(earlier: &TableMask, schema: &TableSchema, index: usize, evidence: Evidence) -> Option<Hidden> {
-    let by_origin = |origins: &[Origin]| earlier.hidden.get(origins.get(index)?.column()?);
+pub fn hidden_origin(
+    earlier: &TableMask,
+    schema: &TableSchema,
+    index: usize,
+    evidence: Evidence,
+) -> Option<HiddenColumn> {
+    let by_origin = |origins: &[ColumnOrigin]| earlier.hidden.get(origins.get(index)?.column()?);
     let hidden = match evidence {
         Evidence::Origins(origins) => by_origin(origins),
-        Evidence::PartialOrigins(origins) => by_origin(origins).or_else(|| vanished(earlier, schema, index)),
-        Evidence::Numbers(now) => {
+        Evidence::PartialOrigins(origins) => {
+            by_origin(origins).or_else(|| vanished_hidden_column(earlier, schema, index))
+        }
+        Evidence::ColumnIds(now) => {
             let number = now.columns.get(index)?;
             let position = earlier.identity.as_ref()?.columns.iter().position(|other| other == number)?;
             earlier.hidden.get(earlier.columns.get(position)?)
         }
         Evidence::Names if has_swapped_with_visible(earlier, schema, index) => {
-            return earlier.hidden.get(&schema.columns[index].name).map(Hidden::for_namesake);
+            return earlier.hidden.get(&schema.columns[index].name).map(HiddenColumn::for_namesake);
         }
         Evidence::Names => earlier
-            .hidden_as(&schema.columns[index].name)
-            .or_else(|| displaced(earlier, schema, index))
-            .or_else(|| vanished(earlier, schema, index)),
+            .find_hidden(&schema.columns[index].name)
+            .or_else(|| hidden_at_same_position(earlier, schema, index))
+            .or_else(|| vanished_hidden_column(earlier, schema, index)),
     };
     hidden.cloned()
 }
@@ -50,7 +57,7 @@ fn has_swapped_with_visible(earlier: &TableMask, schema: &TableSchema, index: us
 
 /// Returns the hidden column that was at this position, if the column at `index` may be that column after a rename. A
 /// rename does not change a column's position.
-fn displaced<'a>(earlier: &'a TableMask, schema: &TableSchema, index: usize) -> Option<&'a Hidden> {
+fn hidden_at_same_position<'a>(earlier: &'a TableMask, schema: &TableSchema, index: usize) -> Option<&'a HiddenColumn> {
     let (old_name, new_name) = (earlier.columns.get(index)?, &schema.columns[index].name);
     let hidden = earlier.hidden.get(old_name)?;
     let hidden_position = schema.columns.iter().position(|column| column.name == *old_name);
@@ -69,7 +76,7 @@ fn displaced<'a>(earlier: &'a TableMask, schema: &TableSchema, index: usize) -> 
 }
 
 /// If a hidden column has vanished, any column with a new name may be the same column after a rename.
-fn vanished<'a>(earlier: &'a TableMask, schema: &TableSchema, index: usize) -> Option<&'a Hidden> {
+fn vanished_hidden_column<'a>(earlier: &'a TableMask, schema: &TableSchema, index: usize) -> Option<&'a HiddenColumn> {
     let is_new = !earlier.columns.contains(&schema.columns[index].name);
     let gone = earlier.columns.iter().filter(|name| is_new && schema.column(name).is_none());
     gone.filter_map(|name| earlier.hidden.get(name)).max_by_key(|hidden| hidden.treatment)

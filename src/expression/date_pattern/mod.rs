@@ -90,7 +90,7 @@ impl DatePattern {
 
     /// Formats the instant `utc` as a local time in `zone`. Returns `None` if that time is outside the supported range
     /// of dates.
-    pub fn write(&self, utc: NaiveDateTime, zone: Zone) -> Option<String> {
+    pub fn format(&self, utc: NaiveDateTime, zone: Zone) -> Option<String> {
         ZonedTime::new(utc, zone)?.format(&self.parts, self.style)
     }
 

@@ -24,7 +24,7 @@ struct ParsedFields<'a> {
 
 impl DatePattern {
     /// Parses `text` into a wall-clock time, and a zone if the text names one.
-    pub fn read(&self, text: &str) -> Option<(NaiveDateTime, Option<Zone>)> {
+    pub fn parse(&self, text: &str) -> Option<(NaiveDateTime, Option<Zone>)> {
         // After a mismatch this is `None` until the end of the optional section, which restores the earlier state.
         let mut fields = Some(ParsedFields { rest: text, ..ParsedFields::default() });
         let mut before_sections = Vec::new();
@@ -40,8 +40,8 @@ impl DatePattern {
                 }
                 Part::Field(letter, width) => fields.and_then(|mut fields| {
                     let precedes_number =
-                        matches!(self.parts.get(nth + 1), Some(&Part::Field(next, width)) if is_number(next, width));
-                    fields.field(letter, width, precedes_number, self.style).map(|()| fields)
+                        matches!(self.parts.get(nth + 1), Some(&Part::Field(next, width)) if is_numeric_field(next, width));
+                    fields.parse_field(letter, width, precedes_number, self.style).map(|()| fields)
                 }),
             };
         }
@@ -49,25 +49,25 @@ impl DatePattern {
         let has_date =
             fields.year.is_some() && (fields.day_of_year.is_some() || fields.month.and(fields.day).is_some());
         let is_whole = fields.rest.trim_end().is_empty() && (has_date || self.style == Style::Lenient);
-        Some((fields.resolved().filter(|_| is_whole)?, fields.zone))
+        Some((fields.into_date_time().filter(|_| is_whole)?, fields.zone))
     }
 }
 
-fn is_number(letter: char, width: usize) -> bool {
+fn is_numeric_field(letter: char, width: usize) -> bool {
     if matches!(letter, 'M' | 'L') { width < 3 } else { !"GEazZXxV".contains(letter) }
 }
 
 impl ParsedFields<'_> {
-    fn field(&mut self, letter: char, width: usize, precedes_number: bool, style: Style) -> Option<()> {
+    fn parse_field(&mut self, letter: char, width: usize, precedes_number: bool, style: Style) -> Option<()> {
         if style == Style::Lenient {
             self.rest = self.rest.trim_start_matches([' ', '\t']);
         }
         match letter {
-            _ if is_number(letter, width) => self.number(letter, width, precedes_number, style)?,
-            'M' | 'L' => self.month = Some(self.name(&MONTHS)? as i64 + 1),
-            'E' => drop(self.name(&WEEKDAYS)?),
-            'G' => drop(self.name(&["AD"])?),
-            'a' => self.is_afternoon = self.name(&["AM", "PM"])? == 1,
+            _ if is_numeric_field(letter, width) => self.parse_number(letter, width, precedes_number, style)?,
+            'M' | 'L' => self.month = Some(self.parse_name(&MONTHS)? as i64 + 1),
+            'E' => drop(self.parse_name(&WEEKDAYS)?),
+            'G' => drop(self.parse_name(&["AD"])?),
+            'a' => self.is_afternoon = self.parse_name(&["AM", "PM"])? == 1,
             _ => {
                 let is_part = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-:/_".contains(byte);
                 let longest = self.rest.bytes().take(40).take_while(is_part).count();
@@ -80,7 +80,7 @@ impl ParsedFields<'_> {
     }
 
     /// Reads one of `names`, in full or by its first three letters, and returns its index.
-    fn name(&mut self, names: &[&str]) -> Option<usize> {
+    fn parse_name(&mut self, names: &[&str]) -> Option<usize> {
         let spellings =
             names.iter().enumerate().flat_map(|(nth, name)| [(nth, *name), (nth, &name[..name.len().min(3)])]);
         let is_next = |(_, name): &(usize, &str)| {
@@ -91,7 +91,7 @@ impl ParsedFields<'_> {
         Some(nth)
     }
 
-    fn number(&mut self, letter: char, width: usize, precedes_number: bool, style: Style) -> Option<()> {
+    fn parse_number(&mut self, letter: char, width: usize, precedes_number: bool, style: Style) -> Option<()> {
         let is_strict = style == Style::Strict;
         let max_digits = if precedes_number || (is_strict && (width > 1 || letter == 'S')) { width } else { 9 };
         let length = self.rest.bytes().take(max_digits).take_while(u8::is_ascii_digit).count();
@@ -121,7 +121,7 @@ impl ParsedFields<'_> {
     }
 
     /// Combines the fields into a date and time. Returns `None` if a field is out of range, as in February 30.
-    fn resolved(self) -> Option<NaiveDateTime> {
+    fn into_date_time(self) -> Option<NaiveDateTime> {
         let (year, part) = (self.year.unwrap_or(1970).try_into().ok()?, |number: i64| u32::try_from(number).ok());
         let date = match self.day_of_year {
             Some(day) => NaiveDate::from_yo_opt(year, part(day)?)?,

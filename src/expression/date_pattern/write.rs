@@ -28,14 +28,18 @@ impl ZonedTime {
                 Part::Literal(character) => text.push(character),
                 Part::Field('G', _) => text.push_str(if wall.year() > 0 { "AD" } else { "BC" }),
                 Part::Field('a', _) => text.push_str(if wall.hour() < 12 { "AM" } else { "PM" }),
-                Part::Field('M' | 'L', width @ 3..) => text.push_str(name(MONTHS[wall.month0() as usize], width)),
-                Part::Field('E', width) => text.push_str(name(WEEKDAYS[wall.weekday() as usize], width)),
+                Part::Field('M' | 'L', width @ 3..) => {
+                    text.push_str(name_for_width(MONTHS[wall.month0() as usize], width))
+                }
+                Part::Field('E', width) => text.push_str(name_for_width(WEEKDAYS[wall.weekday() as usize], width)),
                 Part::Field('V', _) => text.push_str(&zone.to_string()),
                 Part::Field('z', _) => text.push_str(&zone.abbreviation_at(utc)),
                 Part::Field(letter @ ('Z' | 'X' | 'x'), width) => {
                     text.push_str(&offset_text(zone.offset_at(utc).local_minus_utc(), letter, width))
                 }
-                Part::Field(letter, width) => write!(text, "{:0width$}", self.number(letter, width, style)?).ok()?,
+                Part::Field(letter, width) => {
+                    write!(text, "{:0width$}", self.numeric_field(letter, width, style)?).ok()?
+                }
                 Part::OptionalStart | Part::OptionalEnd => {}
             }
         }
@@ -43,7 +47,7 @@ impl ZonedTime {
     }
 
     /// The value of the numeric field that `letter` stands for.
-    fn number(&self, letter: char, width: usize, style: Style) -> Option<i64> {
+    fn numeric_field(&self, letter: char, width: usize, style: Style) -> Option<i64> {
         let wall = self.wall;
         let year = |year: i32| Some(if width == 2 { year.rem_euclid(100) } else { year }.into());
         let number = match (letter, style) {
@@ -74,7 +78,7 @@ fn end_of_week(date: NaiveDate) -> Option<NaiveDate> {
     date.checked_add_days(Days::new((6 - date.weekday().num_days_from_sunday()).into()))
 }
 
-fn name(full: &str, width: usize) -> &str {
+fn name_for_width(full: &str, width: usize) -> &str {
     if width < 4 { &full[..3] } else { full }
 }
 

@@ -18,7 +18,11 @@ use crate::expression::term::{Term, Values};
 
 pub const OPERATORS: &[Function] = &[
     function("+", 2..=2, |call| binary(call, Operator::Add)),
-    function("-", 1..=2, |call| if call.count() == 1 { negate(call) } else { binary(call, Operator::Subtract) }),
+    function(
+        "-",
+        1..=2,
+        |call| if call.argument_count() == 1 { negate(call) } else { binary(call, Operator::Subtract) },
+    ),
     function("*", 2..=2, |call| binary(call, Operator::Multiply)),
     function("/", 2..=2, |call| binary(call, Operator::Divide)),
     function("%", 2..=2, |call| binary(call, Operator::Remainder)),
@@ -26,7 +30,7 @@ pub const OPERATORS: &[Function] = &[
 
 /// A dividend with many digits leaves the quotient few digits after the point. If the quotient's scale is below this
 /// minimum, a division that is not exact is an error.
-const LEAST_SCALE_OF_QUOTIENT: u8 = 2;
+const MIN_QUOTIENT_SCALE: u8 = 2;
 
 #[derive(Clone, Copy)]
 enum Operator {
@@ -37,18 +41,18 @@ enum Operator {
     Remainder,
 }
 
-pub fn overflow(data_type: &DataType) -> Error {
+pub fn overflow_error(data_type: &DataType) -> Error {
     Error::data(format!("{data_type} cannot hold the result")).help("CAST an operand to a wider type")
 }
 
-fn failure(error: ArrowError, data_type: &DataType) -> Error {
+fn arithmetic_error(error: ArrowError, data_type: &DataType) -> Error {
     match error {
         ArrowError::DivideByZero => Error::data("division by zero").help("divide by `NULLIF(x, 0)` to get NULL"),
         ArrowError::ComputeError(cause) => Error::data(format!("{data_type} {cause}")).help(
             "CAST the dividend to a decimal with fewer digits, such as DECIMAL(13, 2), or set \
              `transform.decimal.precision.mode: UP_TO_38` in the pipeline block",
         ),
-        _ => overflow(data_type),
+        _ => overflow_error(data_type),
     }
 }
 
@@ -56,7 +60,7 @@ fn negate(call: &mut Call) -> Result<Term> {
     let operand = call.number(0)?;
     let data_type = operand.data_type.clone();
     let term = Term::by_column(vec![operand], data_type.clone(), move |values, _| {
-        numeric::neg(&values[0].array).map_err(|error| failure(error, &data_type))
+        numeric::neg(&values[0].array).map_err(|error| arithmetic_error(error, &data_type))
     });
     Ok(term.fallible())
 }
@@ -64,7 +68,9 @@ fn negate(call: &mut Call) -> Result<Term> {
 fn binary(call: &mut Call, operator: Operator) -> Result<Term> {
     let operands = vec![call.number(0)?, call.number(1)?];
     let data_type = match common_type(&operands)? {
-        DataType::Decimal { .. } => return Ok(of_decimals(operands, operator, call.context.widest_decimal)),
+        DataType::Decimal { .. } => {
+            return Ok(decimal_arithmetic(operands, operator, call.context.max_decimal_precision));
+        }
         DataType::TinyInt | DataType::SmallInt => DataType::Int,
         other => other,
     };
@@ -77,18 +83,21 @@ fn binary(call: &mut Call, operator: Operator) -> Result<Term> {
     };
     let by_safe_divisor = matches!(operator, Operator::Divide | Operator::Remainder)
         && matches!(operands[1].as_constant(), Some(Datum::Integer(1..)));
-    let term = Term::by_column(call.widened(operands, &data_type)?, data_type.clone(), move |values, _| {
+    let term = Term::by_column(call.widen_all(operands, &data_type)?, data_type.clone(), move |values, _| {
         let results = kernel(&values[0], &values[1]);
-        let results =
-            if data_type.is_integer() { results } else { results.and_then(|floats| finite(floats, values, operator)) };
-        results.map_err(|error| failure(error, &data_type))
+        let results = if data_type.is_integer() {
+            results
+        } else {
+            results.and_then(|floats| check_finite(floats, values, operator))
+        };
+        results.map_err(|error| arithmetic_error(error, &data_type))
     });
     Ok(if by_safe_divisor { term } else { term.fallible() })
 }
 
 /// Floating-point arithmetic gives NaN or an infinity where SQL gives an error. Such a result is accepted only if an
 /// operand is already NaN or infinite.
-fn finite(results: ArrayRef, operands: &[Values], operator: Operator) -> Result<ArrayRef, ArrowError> {
+fn check_finite(results: ArrayRef, operands: &[Values], operator: Operator) -> Result<ArrayRef, ArrowError> {
     let doubles = cast(&results, &Arrow::Float64)?;
     let numbers = doubles.as_primitive::<Float64Type>().values().iter().enumerate();
     for (row, _) in numbers.filter(|(row, number)| !number.is_finite() && results.is_valid(*row)) {
@@ -108,7 +117,7 @@ fn finite(results: ArrayRef, operands: &[Values], operator: Operator) -> Result<
 
 /// The precision and scale of a result, with the scale that Apache Calcite gives. The precision may exceed `widest`,
 /// which limits only the result of the whole expression.
-fn result_digits(operator: Operator, left: (u8, u8), right: (u8, u8), widest: u8) -> (u8, u8) {
+fn result_precision_and_scale(operator: Operator, left: (u8, u8), right: (u8, u8), widest: u8) -> (u8, u8) {
     let (left_whole, right_whole, max_scale) = (left.0 - left.1, right.0 - right.1, left.1.max(right.1));
     let (whole, scale) = match operator {
         Operator::Add | Operator::Subtract => (left_whole.max(right_whole) + 1, max_scale),
@@ -122,9 +131,9 @@ fn result_digits(operator: Operator, left: (u8, u8), right: (u8, u8), widest: u8
     ((whole + scale).clamp(1, 38), scale)
 }
 
-fn of_decimals(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
+fn decimal_arithmetic(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
     let digits = [0, 1].map(|nth| operands[nth].data_type.precision_and_scale().unwrap_or_default());
-    let (precision, scale) = result_digits(operator, digits[0], digits[1], widest);
+    let (precision, scale) = result_precision_and_scale(operator, digits[0], digits[1], widest);
     let data_type = DataType::Decimal { precision, scale };
     let as_decimal = |(term, (precision, scale))| widen_number(term, &DataType::Decimal { precision, scale });
     let operands = operands.into_iter().zip(digits).map(as_decimal).collect();
@@ -140,10 +149,10 @@ fn of_decimals(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
             Operator::Multiply => {
                 let product =
                     ExactDecimal { unscaled: wide_product(left, right), scale: (scales[0] + scales[1]).into() };
-                product.at_scale(scale, Rounding::HalfUp)
+                product.unscaled_at(scale, Rounding::HalfUp)
             }
             Operator::Divide => match quotient(left, right, i32::from(scale + scales[1]) - i32::from(scales[0])) {
-                Some((_, false)) if scale < LEAST_SCALE_OF_QUOTIENT => {
+                Some((_, false)) if scale < MIN_QUOTIENT_SCALE => {
                     return Err(ArrowError::ComputeError("has no room for the fraction of the quotient".into()));
                 }
                 quotient => quotient.map(|(quotient, _)| quotient),
@@ -160,8 +169,8 @@ fn of_decimals(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
         let (left, right) = (values[0].broadcast(rows)?, values[1].broadcast(rows)?);
         let results: Decimal128Array =
             try_binary(left.as_primitive::<Decimal128Type>(), right.as_primitive::<Decimal128Type>(), compute)
-                .map_err(|error| failure(error, &data_type))?;
-        Ok(Arc::new(results.with_data_type(data_type.arrow())))
+                .map_err(|error| arithmetic_error(error, &data_type))?;
+        Ok(Arc::new(results.with_data_type(data_type.to_arrow())))
     });
     term.fallible()
 }

@@ -2,8 +2,10 @@
 
 use chrono::{Datelike, Months, NaiveDate, NaiveDateTime, TimeDelta, Timelike};
 
-use super::arithmetic::overflow;
-use super::times::{in_calendar, time_of, timestamp, to_date, to_instant, to_wall_clock};
+use super::arithmetic::overflow_error;
+use super::time_conversion::{
+    date_time_from_micros, or_out_of_range, timestamp_datum, to_date, to_instant, to_wall_clock,
+};
 use super::{Function, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
@@ -11,30 +13,30 @@ use crate::expression::call::Call;
 use crate::expression::term::Term;
 
 pub const FUNCTIONS: &[Function] = &[
-    function("YEAR", 1..=2, |call| field(call, |time| time.year().into())),
-    function("QUARTER", 1..=2, |call| field(call, |time| time.quarter().into())),
-    function("MONTH", 1..=2, |call| field(call, |time| time.month().into())),
-    function("WEEK", 1..=2, |call| field(call, |time| time.iso_week().week().into())),
-    function("DAY", 1..=2, |call| field(call, |time| time.day().into())),
-    function("DAYOFMONTH", 1..=2, |call| field(call, |time| time.day().into())),
-    function("DAYOFYEAR", 1..=2, |call| field(call, |time| time.ordinal().into())),
-    function("DAYOFWEEK", 1..=2, |call| field(call, |time| time.weekday().number_from_sunday().into())),
-    function("HOUR", 1..=2, |call| field_of_day(call, |time| time.hour().into())),
-    function("MINUTE", 1..=2, |call| field_of_day(call, |time| time.minute().into())),
-    function("SECOND", 1..=2, |call| field_of_day(call, |time| time.second().into())),
+    function("YEAR", 1..=2, |call| extract_field(call, |time| time.year().into())),
+    function("QUARTER", 1..=2, |call| extract_field(call, |time| time.quarter().into())),
+    function("MONTH", 1..=2, |call| extract_field(call, |time| time.month().into())),
+    function("WEEK", 1..=2, |call| extract_field(call, |time| time.iso_week().week().into())),
+    function("DAY", 1..=2, |call| extract_field(call, |time| time.day().into())),
+    function("DAYOFMONTH", 1..=2, |call| extract_field(call, |time| time.day().into())),
+    function("DAYOFYEAR", 1..=2, |call| extract_field(call, |time| time.ordinal().into())),
+    function("DAYOFWEEK", 1..=2, |call| extract_field(call, |time| time.weekday().number_from_sunday().into())),
+    function("HOUR", 1..=2, |call| extract_time_field(call, |time| time.hour().into())),
+    function("MINUTE", 1..=2, |call| extract_time_field(call, |time| time.minute().into())),
+    function("SECOND", 1..=2, |call| extract_time_field(call, |time| time.second().into())),
     function("DATE_ADD", 2..=2, date_add),
-    function("TIMESTAMPADD", 3..=3, add),
-    function("TIMESTAMPDIFF", 3..=3, difference),
-    function("TIMESTAMP_DIFF", 3..=3, difference),
+    function("TIMESTAMPADD", 3..=3, timestamp_add),
+    function("TIMESTAMPDIFF", 3..=3, timestamp_diff),
+    function("TIMESTAMP_DIFF", 3..=3, timestamp_diff),
 ];
 
 /// The unit of a Unix timestamp: seconds, milliseconds, microseconds or nanoseconds.
 #[derive(Clone, Copy)]
-pub struct Epoch {
+pub struct EpochUnit {
     per_second: i128,
 }
 
-impl Epoch {
+impl EpochUnit {
     pub const SECONDS: Self = Self { per_second: 1 };
     pub const MILLIS: Self = Self { per_second: 1000 };
 
@@ -47,114 +49,120 @@ impl Epoch {
     }
 }
 
-pub fn instant_of_epoch(number: Term, epoch: Epoch) -> Term {
+pub fn epoch_to_instant(number: Term, epoch: EpochUnit) -> Term {
     Term::by_row(vec![number], DataType::TimestampTz, move |row| {
         let micros = (i128::from(row.integer(0)) * 1_000_000).div_euclid(epoch.per_second);
-        time_of(in_calendar(micros.try_into().ok())?).map(timestamp)
+        date_time_from_micros(or_out_of_range(micros.try_into().ok())?).map(timestamp_datum)
     })
 }
 
 /// Converts the call's first argument from a Unix timestamp to an instant. The argument at index `nth` gives the
 /// precision, and the default is seconds. Returns `None` if the call has no precision and its first argument is not a
 /// number.
-pub fn of_epoch(call: &Call, nth: usize) -> Result<Option<Term>> {
-    if nth >= call.count() && !call.argument(0)?.data_type.is_number() {
+pub fn epoch_argument(call: &Call, nth: usize) -> Result<Option<Term>> {
+    if nth >= call.argument_count() && !call.argument(0)?.data_type.is_number() {
         return Ok(None);
     }
-    let epoch = if nth < call.count() { Epoch::new(call.constant_integer(nth)?)? } else { Epoch::SECONDS };
-    Ok(Some(instant_of_epoch(call.integer(0)?, epoch)))
+    let epoch =
+        if nth < call.argument_count() { EpochUnit::new(call.constant_integer(nth)?)? } else { EpochUnit::SECONDS };
+    Ok(Some(epoch_to_instant(call.integer(0)?, epoch)))
 }
 
-fn dated(call: &Call, nth: usize) -> Result<Term> {
-    call.typed(nth, "a date or a timestamp", DataType::Timestamp, |data_type| {
+fn date_time_argument(call: &Call, nth: usize) -> Result<Term> {
+    call.typed_argument(nth, "a date or a timestamp", DataType::Timestamp, |data_type| {
         data_type.has_date() || *data_type == DataType::String
     })
 }
 
-fn field(call: &mut Call, pick: fn(NaiveDateTime) -> i64) -> Result<Term> {
-    let time = match of_epoch(call, 1)? {
+fn extract_field(call: &mut Call, pick: fn(NaiveDateTime) -> i64) -> Result<Term> {
+    let time = match epoch_argument(call, 1)? {
         Some(utc) => utc,
-        None => to_wall_clock(dated(call, 0)?, call),
+        None => to_wall_clock(date_time_argument(call, 0)?, call),
     };
-    Ok(Term::by_row(vec![time], DataType::Int, move |row| Ok(Datum::Integer(pick(time_of(row.integer(0))?)))))
+    Ok(Term::by_row(vec![time], DataType::Int, move |row| {
+        Ok(Datum::Integer(pick(date_time_from_micros(row.integer(0))?)))
+    }))
 }
 
-fn field_of_day(call: &mut Call, pick: fn(NaiveDateTime) -> i64) -> Result<Term> {
+fn extract_time_field(call: &mut Call, pick: fn(NaiveDateTime) -> i64) -> Result<Term> {
     match &call.arguments[..] {
         [time] if time.data_type == DataType::Time => Ok(Term::by_row(vec![time.clone()], DataType::Int, move |row| {
-            Ok(Datum::Integer(pick(time_of(row.integer(0) * 1000)?)))
+            Ok(Datum::Integer(pick(date_time_from_micros(row.integer(0) * 1000)?)))
         })),
-        _ => field(call, pick),
+        _ => extract_field(call, pick),
     }
 }
 
 fn date_add(call: &mut Call) -> Result<Term> {
-    Ok(Term::by_row(vec![to_date(dated(call, 0)?, call), call.integer(1)?], DataType::String, |row| {
+    Ok(Term::by_row(vec![to_date(date_time_argument(call, 0)?, call), call.integer(1)?], DataType::String, |row| {
         let days = row.integer(0).saturating_add(row.integer(1)).try_into().ok();
-        Ok(Datum::text(in_calendar(days.and_then(NaiveDate::from_epoch_days))?.to_string()))
+        Ok(Datum::text(or_out_of_range(days.and_then(NaiveDate::from_epoch_days))?.to_string()))
     }))
 }
 
 #[derive(Clone, Copy)]
-enum Unit {
+enum IntervalUnit {
     Seconds(i64),
     Months(i64),
 }
 
 const SECONDS_PER_DAY: i64 = 86_400;
 
-fn unit(call: &Call) -> Result<Unit> {
+fn interval_unit_argument(call: &Call) -> Result<IntervalUnit> {
     let name = if let Some(Datum::Text(name)) = call.argument(0)?.as_constant() {
         name.to_ascii_uppercase()
     } else {
         String::new()
     };
     match &*name {
-        "SECOND" => Ok(Unit::Seconds(1)),
-        "MINUTE" => Ok(Unit::Seconds(60)),
-        "HOUR" => Ok(Unit::Seconds(3600)),
-        "DAY" => Ok(Unit::Seconds(SECONDS_PER_DAY)),
-        "MONTH" => Ok(Unit::Months(1)),
-        "YEAR" => Ok(Unit::Months(12)),
+        "SECOND" => Ok(IntervalUnit::Seconds(1)),
+        "MINUTE" => Ok(IntervalUnit::Seconds(60)),
+        "HOUR" => Ok(IntervalUnit::Seconds(3600)),
+        "DAY" => Ok(IntervalUnit::Seconds(SECONDS_PER_DAY)),
+        "MONTH" => Ok(IntervalUnit::Months(1)),
+        "YEAR" => Ok(IntervalUnit::Months(12)),
         _ => Err(Error::usage("argument 1 is not a time unit").help("use SECOND, MINUTE, HOUR, DAY, MONTH or YEAR")),
     }
 }
 
 /// Implements `TIMESTAMPADD`. A timestamp without a time zone is not adjusted for daylight saving time.
-fn add(call: &mut Call) -> Result<Term> {
-    let (unit, count, time) = (unit(call)?, call.integer(1)?, dated(call, 2)?);
+fn timestamp_add(call: &mut Call) -> Result<Term> {
+    let (unit, count, time) = (interval_unit_argument(call)?, call.integer(1)?, date_time_argument(call, 2)?);
     let (time, data_type) = match time.data_type.is_instant() {
         true => (time, DataType::TimestampTz),
         false => (to_wall_clock(time, call), DataType::Timestamp),
     };
     let sum = move |count: i64, time: NaiveDateTime| match unit {
-        Unit::Seconds(per_unit) => time.checked_add_signed(TimeDelta::try_seconds(count.checked_mul(per_unit)?)?),
-        Unit::Months(per_unit) => {
+        IntervalUnit::Seconds(per_unit) => {
+            time.checked_add_signed(TimeDelta::try_seconds(count.checked_mul(per_unit)?)?)
+        }
+        IntervalUnit::Months(per_unit) => {
             let months = Months::new(count.checked_mul(per_unit)?.unsigned_abs().try_into().ok()?);
             if count < 0 { time.checked_sub_months(months) } else { time.checked_add_months(months) }
         }
     };
     let size = time.size;
     let term = Term::by_row(vec![count, time], data_type, move |row| {
-        in_calendar(sum(row.integer(0), time_of(row.integer(1))?)).map(timestamp)
+        or_out_of_range(sum(row.integer(0), date_time_from_micros(row.integer(1))?)).map(timestamp_datum)
     });
-    Ok(term.sized(size))
+    Ok(term.with_size(size))
 }
 
 /// Implements `TIMESTAMPDIFF`, which counts whole units. If either operand is an instant, months and years are counted
 /// in UTC.
-fn difference(call: &mut Call) -> Result<Term> {
-    let (unit, from, to) = (unit(call)?, dated(call, 1)?, dated(call, 2)?);
+fn timestamp_diff(call: &mut Call) -> Result<Term> {
+    let (unit, from, to) = (interval_unit_argument(call)?, date_time_argument(call, 1)?, date_time_argument(call, 2)?);
     let has_instant = from.data_type.is_instant() || to.data_type.is_instant();
     let mut operand = |time| if has_instant { to_instant(time, call) } else { Ok(to_wall_clock(time, call)) };
     Ok(Term::by_row(vec![operand(from)?, operand(to)?], DataType::Int, move |row| {
-        let (from, to) = (time_of(row.integer(0))?, time_of(row.integer(1))?);
+        let (from, to) = (date_time_from_micros(row.integer(0))?, date_time_from_micros(row.integer(1))?);
         let count = match unit {
-            Unit::Seconds(per_unit) => (to - from).num_seconds() / per_unit,
-            Unit::Months(per_unit) if from <= to => whole_months(from, to) / per_unit,
-            Unit::Months(per_unit) => -whole_months(to, from) / per_unit,
+            IntervalUnit::Seconds(per_unit) => (to - from).num_seconds() / per_unit,
+            IntervalUnit::Months(per_unit) if from <= to => whole_months(from, to) / per_unit,
+            IntervalUnit::Months(per_unit) => -whole_months(to, from) / per_unit,
         };
-        let too_many = || overflow(&DataType::Int).help("count in a larger unit, or subtract two UNIX_TIMESTAMPs");
+        let too_many =
+            || overflow_error(&DataType::Int).help("count in a larger unit, or subtract two UNIX_TIMESTAMPs");
         i32::try_from(count).map(|_| Datum::Integer(count)).map_err(|_| too_many())
     }))
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use arrow::array::{AsArray, Decimal128Array};
 use arrow::datatypes::Decimal128Type;
 
-use super::arithmetic::overflow;
-use super::java_text::{read_float, to_text, trimmed};
-use super::times::{read_iso, to_date, to_wall_clock};
-use crate::changelog::{DataType, Datum, Size, text_of};
+use super::arithmetic::overflow_error;
+use super::java_text::{java_trim, parse_java_float, to_text};
+use super::time_conversion::{parse_iso_timestamp, to_date, to_wall_clock};
+use crate::changelog::{DataType, Datum, DeclaredSize, value_to_text};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
 use crate::expression::coerce::widen_number;
-use crate::expression::exact_decimal::{ExactDecimal, Rounding, fits};
+use crate::expression::exact_decimal::{ExactDecimal, Rounding, fits_precision};
 use crate::expression::syntax::quoted;
 use crate::expression::term::Term;
 
@@ -24,7 +24,7 @@ pub enum OnFailure {
 }
 
 impl OnFailure {
-    pub fn outcome(self, error: impl FnOnce() -> Error) -> Result<Datum<'static>> {
+    pub fn null_or_error(self, error: impl FnOnce() -> Error) -> Result<Datum<'static>> {
         if self == Self::Null { Ok(Datum::Null) } else { Err(error()) }
     }
 }
@@ -36,7 +36,7 @@ pub fn cast(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
 /// Casts `term` to the type `to`. `size` is the precision of a timestamp, or the maximum length of a text.
 pub fn cast_with(
     term: Term,
-    (to, size): (&DataType, Option<Size>),
+    (to, size): (&DataType, Option<DeclaredSize>),
     on_failure: OnFailure,
     call: &mut Call,
 ) -> Result<Term> {
@@ -44,19 +44,19 @@ pub fn cast_with(
     let is_scalar = from.is_number() || matches!(from, DataType::String | DataType::Boolean);
     let is_time = from.has_date() || from == DataType::String;
     let term = match to {
-        _ if term.is_untyped => Term::null(target),
-        DataType::String => return Ok(limited(as_text(term, on_failure), size, on_failure)),
-        DataType::Timestamp if is_time => to_wall_clock(readable_time(term, on_failure), call),
-        DataType::Date if is_time => to_date(readable_time(term, on_failure), call),
+        _ if term.is_untyped_null => Term::null(target),
+        DataType::String => return Ok(enforce_max_length(cast_to_text(term, on_failure), size, on_failure)),
+        DataType::Timestamp if is_time => to_wall_clock(null_if_invalid_time(term, on_failure), call),
+        DataType::Date if is_time => to_date(null_if_invalid_time(term, on_failure), call),
         _ if from == *to => term,
         _ if from.is_integer() && from.widens_to(to) => widen_number(term, to),
         _ if is_scalar && (to.is_number() || *to == DataType::Boolean) => {
             Term::by_row(vec![term], target.clone(), move |row| {
                 let unfit = || {
-                    Error::data(format!("{target} cannot hold {}", quoted(&text_of(&row.0[0], &from))))
+                    Error::data(format!("{target} cannot hold {}", quoted(&value_to_text(&row.0[0], &from))))
                         .help("cast to a type that holds it, or use TRY_CAST to get NULL")
                 };
-                converted(&row.0[0], &from, &target).map_or_else(|| on_failure.outcome(unfit), Ok)
+                cast_value(&row.0[0], &from, &target).map_or_else(|| on_failure.null_or_error(unfit), Ok)
             })
         }
         _ => {
@@ -64,7 +64,7 @@ pub fn cast_with(
                 .help("UNIX_TIMESTAMP and TO_TIMESTAMP_LTZ convert between times and numbers"));
         }
     };
-    Ok(term.sized(size))
+    Ok(term.with_size(size))
 }
 
 /// A TINYINT is true unless it is 0, as in MySQL.
@@ -75,22 +75,22 @@ pub fn as_condition(term: Term) -> Term {
     }
 }
 
-fn as_text(term: Term, on_failure: OnFailure) -> Term {
+fn cast_to_text(term: Term, on_failure: OnFailure) -> Term {
     if term.data_type != DataType::Bytes {
         return to_text(term);
     }
     Term::by_row(vec![term], DataType::String, move |row| match std::str::from_utf8(row.bytes(0)) {
         Ok(text) => Ok(Datum::text(text)),
         Err(_) => on_failure
-            .outcome(|| Error::data("the bytes are not valid UTF-8").help("TO_BASE64 encodes any bytes as text")),
+            .null_or_error(|| Error::data("the bytes are not valid UTF-8").help("TO_BASE64 encodes any bytes as text")),
     })
 }
 
-fn limited(text: Term, size: Option<Size>, on_failure: OnFailure) -> Term {
-    let Some(Size::Varying(max_length)) = size else { return text.sized(None) };
+fn enforce_max_length(text: Term, size: Option<DeclaredSize>, on_failure: OnFailure) -> Term {
+    let Some(DeclaredSize::Varying(max_length)) = size else { return text.with_size(None) };
     Term::by_row(vec![text], DataType::String, move |row| match row.text(0).chars().nth(max_length as usize) {
         None => Ok(Datum::text(row.text(0))),
-        Some(_) => on_failure.outcome(|| {
+        Some(_) => on_failure.null_or_error(|| {
             Error::data(format!("the text is longer than {max_length} characters"))
                 .help(format!("cast to STRING to keep all of it, or cut it with LEFT(…, {max_length})"))
         }),
@@ -98,55 +98,63 @@ fn limited(text: Term, size: Option<Size>, on_failure: OnFailure) -> Term {
 }
 
 /// For TRY_CAST, replaces text that is not a valid date or timestamp with NULL, so that parsing it later cannot fail.
-fn readable_time(term: Term, on_failure: OnFailure) -> Term {
+fn null_if_invalid_time(term: Term, on_failure: OnFailure) -> Term {
     if term.data_type != DataType::String || on_failure == OnFailure::Error {
         return term;
     }
     Term::by_row(vec![term], DataType::String, |row| {
-        Ok(if read_iso(row.text(0)).is_ok() { Datum::text(row.text(0)) } else { Datum::Null })
+        Ok(if parse_iso_timestamp(row.text(0)).is_ok() { Datum::text(row.text(0)) } else { Datum::Null })
     })
 }
 
 pub fn decimal_to_float(term: Term, to: &DataType) -> Term {
     let (from, to) = (term.data_type.clone(), to.clone());
-    Term::by_row(vec![term], to.clone(), move |row| Ok(float(&row.0[0], &from, &to).map_or(Datum::Null, Datum::float)))
+    Term::by_row(vec![term], to.clone(), move |row| {
+        Ok(cast_to_float(&row.0[0], &from, &to).map_or(Datum::Null, Datum::float))
+    })
 }
 
-fn converted(value: &Datum, from: &DataType, to: &DataType) -> Option<Datum<'static>> {
+fn cast_value(value: &Datum, from: &DataType, to: &DataType) -> Option<Datum<'static>> {
     let exact = || {
-        if let Datum::Text(text) = value { ExactDecimal::parse(trimmed(text)) } else { ExactDecimal::of(value, from) }
+        if let Datum::Text(text) = value {
+            ExactDecimal::parse(java_trim(text))
+        } else {
+            ExactDecimal::from_datum(value, from)
+        }
     };
     Some(match (value, to) {
-        (Datum::Text(text), DataType::Boolean) => Datum::Boolean(match &*trimmed(text).to_ascii_lowercase() {
+        (Datum::Text(text), DataType::Boolean) => Datum::Boolean(match &*java_trim(text).to_ascii_lowercase() {
             "true" | "t" | "yes" | "y" | "on" | "1" => true,
             "false" | "f" | "no" | "n" | "off" | "0" => false,
             _ => return None,
         }),
-        (_, DataType::Boolean) => Datum::Boolean(float(value, from, &DataType::Double)? != 0.0),
+        (_, DataType::Boolean) => Datum::Boolean(cast_to_float(value, from, &DataType::Double)? != 0.0),
         (_, DataType::Float | DataType::Double) => {
-            let number = float(value, from, to)?;
+            let number = cast_to_float(value, from, to)?;
             let is_finite = if *to == DataType::Float { (number as f32).is_finite() } else { number.is_finite() };
             // Only NaN and the infinities have no digits.
             Datum::float(Some(number).filter(|_| is_finite || exact().is_none())?)
         }
-        (_, DataType::Decimal { precision, scale }) => {
-            Datum::Decimal(exact()?.at_scale(*scale, Rounding::HalfUp).filter(|digits| fits(*digits, *precision))?)
+        (_, DataType::Decimal { precision, scale }) => Datum::Decimal(
+            exact()?.unscaled_at(*scale, Rounding::HalfUp).filter(|digits| fits_precision(*digits, *precision))?,
+        ),
+        (Datum::Integer(number), _) => Datum::Integer(fit_integer((*number).into(), to)?),
+        (Datum::Float(number), _) => {
+            Datum::Integer(fit_integer(number.0.is_finite().then_some(number.0 as i128)?, to)?)
         }
-        (Datum::Integer(number), _) => Datum::Integer(integer((*number).into(), to)?),
-        (Datum::Float(number), _) => Datum::Integer(integer(number.0.is_finite().then_some(number.0 as i128)?, to)?),
-        _ => Datum::Integer(integer(exact()?.at_scale(0, Rounding::Down)?, to)?),
+        _ => Datum::Integer(fit_integer(exact()?.unscaled_at(0, Rounding::Down)?, to)?),
     })
 }
 
-fn float(value: &Datum, from: &DataType, to: &DataType) -> Option<f64> {
+fn cast_to_float(value: &Datum, from: &DataType, to: &DataType) -> Option<f64> {
     match value {
         Datum::Float(number) => Some(number.0),
-        Datum::Text(text) => read_float(text, to),
-        _ => Some(ExactDecimal::of(value, from)?.to_float(to)),
+        Datum::Text(text) => parse_java_float(text, to),
+        _ => Some(ExactDecimal::from_datum(value, from)?.to_float(to)),
     }
 }
 
-fn integer(whole: i128, to: &DataType) -> Option<i64> {
+fn fit_integer(whole: i128, to: &DataType) -> Option<i64> {
     match to {
         DataType::TinyInt => i8::try_from(whole).ok().map(i64::from),
         DataType::SmallInt => i16::try_from(whole).ok().map(i64::from),
@@ -164,24 +172,25 @@ pub fn has_microseconds(data_type: &DataType) -> bool {
 ///
 /// Flink CDC limits a computed decimal to `widest` digits, and a computed timestamp to milliseconds. In inlet, a
 /// timestamp keeps its microseconds if a CAST asks for them, or if it is computed from a column that has them.
-pub fn declared(term: Term, widest: u8, reads_microseconds: bool) -> Term {
-    let wants_microseconds = if let Some(Size::Digits(digits)) = term.size { digits > 3 } else { reads_microseconds };
-    let digits = if let Some(Size::Digits(digits)) = term.size { digits.min(3) } else { 3 };
+pub fn cast_to_column_type(term: Term, widest: u8, reads_microseconds: bool) -> Term {
+    let wants_microseconds =
+        if let Some(DeclaredSize::Digits(digits)) = term.size { digits > 3 } else { reads_microseconds };
+    let digits = if let Some(DeclaredSize::Digits(digits)) = term.size { digits.min(3) } else { 3 };
     match term.data_type.clone() {
-        DataType::Decimal { precision, scale } if precision > widest => narrowed(term, scale, widest),
-        from if has_microseconds(&from) && wants_microseconds => term.sized(None),
+        DataType::Decimal { precision, scale } if precision > widest => narrow_decimal(term, scale, widest),
+        from if has_microseconds(&from) && wants_microseconds => term.with_size(None),
         from if from.is_timestamp() => {
             let coarse = Term::by_row(vec![term], DataType::CoarseTimestamp { zoned: from.is_instant() }, |row| {
                 Ok(Datum::Integer(row.integer(0).div_euclid(1000).saturating_mul(1000)))
             });
-            coarse.sized(Some(Size::Digits(digits)))
+            coarse.with_size(Some(DeclaredSize::Digits(digits)))
         }
-        DataType::Time => term.sized(Some(Size::Digits(digits))),
-        _ => term.sized(None),
+        DataType::Time => term.with_size(Some(DeclaredSize::Digits(digits))),
+        _ => term.with_size(None),
     }
 }
 
-fn narrowed(term: Term, from_scale: u8, precision: u8) -> Term {
+fn narrow_decimal(term: Term, from_scale: u8, precision: u8) -> Term {
     let scale = from_scale.min(precision);
     let (to, limit) = (DataType::Decimal { precision, scale }, 10u128.pow(precision.into()));
     Term::by_column(vec![term], to.clone(), move |values, _| {
@@ -189,12 +198,12 @@ fn narrowed(term: Term, from_scale: u8, precision: u8) -> Term {
             let unscaled = if scale == from_scale {
                 Some(wide)
             } else {
-                ExactDecimal::new(wide, from_scale).at_scale(scale, Rounding::HalfUp)
+                ExactDecimal::new(wide, from_scale).unscaled_at(scale, Rounding::HalfUp)
             };
             let help = "set `transform.decimal.precision.mode: UP_TO_38` in the pipeline block";
-            unscaled.filter(|digits| digits.unsigned_abs() < limit).ok_or_else(|| overflow(&to).help(help))
+            unscaled.filter(|digits| digits.unsigned_abs() < limit).ok_or_else(|| overflow_error(&to).help(help))
         };
         let results: Decimal128Array = values[0].array.as_primitive::<Decimal128Type>().try_unary(narrow)?;
-        Ok(Arc::new(results.with_data_type(to.arrow())))
+        Ok(Arc::new(results.with_data_type(to.to_arrow())))
     })
 }

@@ -1,8 +1,8 @@
 //! The functions that return the current date or time, which is the time at which a batch is computed.
 
-use super::times::{MICROS_PER_DAY, in_calendar, to_date, to_wall_clock};
+use super::time_conversion::{MICROS_PER_DAY, or_out_of_range, to_date, to_wall_clock};
 use super::{Function, function};
-use crate::changelog::{DataType, Datum, Size, repeated};
+use crate::changelog::{DataType, Datum, DeclaredSize, constant_array};
 use crate::error::Result;
 use crate::expression::call::Call;
 use crate::expression::term::{Term, Values};
@@ -19,8 +19,8 @@ pub const FUNCTIONS: &[Function] = &[
 pub fn now(call: &mut Call) -> Result<Term> {
     call.dependencies.clock_or_random = true;
     Ok(Term::volatile(DataType::TimestampTz, |now_millis, _| {
-        let micros = in_calendar(now_millis.checked_mul(1000))?;
-        repeated(&Datum::Integer(micros), &DataType::TimestampTz, 1).map(Values::single)
+        let micros = or_out_of_range(now_millis.checked_mul(1000))?;
+        constant_array(&Datum::Integer(micros), &DataType::TimestampTz, 1).map(Values::scalar)
     }))
 }
 
@@ -29,5 +29,5 @@ fn time_of_day(call: &mut Call) -> Result<Term> {
     let time = Term::by_row(vec![wall], DataType::Time, |row| {
         Ok(Datum::Integer(row.integer(0).rem_euclid(MICROS_PER_DAY) / 1000))
     });
-    Ok(time.sized(Some(Size::Digits(0))))
+    Ok(time.with_size(Some(DeclaredSize::Digits(0))))
 }

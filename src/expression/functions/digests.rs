@@ -6,7 +6,7 @@ use arrow::array::StringArray;
 use md5::Md5;
 use sha2::{Digest, Sha256};
 
-use super::text::of_texts;
+use super::text::string_function;
 use super::{Function, function};
 use crate::changelog::{DataType, Datum, hex};
 use crate::connector::masks::KeyedHash;
@@ -15,34 +15,40 @@ use crate::expression::call::Call;
 use crate::expression::term::{Term, Values};
 
 pub const FUNCTIONS: &[Function] = &[
-    function("HASH", 1..=1, keyed),
+    function("HASH", 1..=1, keyed_hash),
     function("SHA256", 1..=1, |call| {
-        of_texts(vec![call.text_or_bytes(0)?], |row| Ok(hex(&Sha256::digest(row.bytes(0))).into()))
+        string_function(vec![call.text_or_bytes(0)?], |row| Ok(hex(&Sha256::digest(row.bytes(0))).into()))
     }),
     function("MD5", 1..=1, |call| {
-        of_texts(vec![call.text_or_bytes(0)?], |row| Ok(hex(&Md5::digest(row.bytes(0))).into()))
+        string_function(vec![call.text_or_bytes(0)?], |row| Ok(hex(&Md5::digest(row.bytes(0))).into()))
     }),
-    function("UUID", 0..=1, |call| if call.count() == 0 { Ok(random_uuid(call)) } else { named_uuid(call) }),
+    function(
+        "UUID",
+        0..=1,
+        |call| if call.argument_count() == 0 { Ok(random_uuid(call)) } else { name_based_uuid(call) },
+    ),
 ];
 
-fn keyed(call: &mut Call) -> Result<Term> {
+fn keyed_hash(call: &mut Call) -> Result<Term> {
     let missing = || Error::usage("HASH needs a key").help("set `hash-key` in the pipeline block, or INLET_HASH_KEY");
     let key = call.context.hash_key.as_ref().filter(|key| !key.0.is_empty()).ok_or_else(missing)?;
     let hash = KeyedHash::new(key)?;
     call.dependencies.hash_key = true;
-    Ok(Term::by_row(vec![call.text_or_bytes(0)?], DataType::String, move |row| Ok(Datum::text(hash.of(row.bytes(0))))))
+    Ok(Term::by_row(vec![call.text_or_bytes(0)?], DataType::String, move |row| {
+        Ok(Datum::text(hash.hex_digest(row.bytes(0))))
+    }))
 }
 
 fn random_uuid(call: &mut Call) -> Term {
     call.dependencies.clock_or_random = true;
     Term::volatile(DataType::String, |_, rows| {
         let uuid = |_| uuid::Builder::from_random_bytes(rand::random()).into_uuid().to_string();
-        Ok(Values::each(Arc::new(StringArray::from_iter_values((0..rows).map(uuid)))))
+        Ok(Values::per_row(Arc::new(StringArray::from_iter_values((0..rows).map(uuid)))))
     })
 }
 
-fn named_uuid(call: &mut Call) -> Result<Term> {
-    of_texts(vec![call.text_or_bytes(0)?], |row| {
+fn name_based_uuid(call: &mut Call) -> Result<Term> {
+    string_function(vec![call.text_or_bytes(0)?], |row| {
         Ok(uuid::Builder::from_md5_bytes(Md5::digest(row.bytes(0)).into()).into_uuid().to_string().into())
     })
 }

@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, NaiveTime, Timelike};
 
-use crate::changelog::{DataType, Datum, text_of};
+use crate::changelog::{DataType, Datum, value_to_text};
 use crate::expression::exact_decimal::parse_float;
 use crate::expression::term::{Term, Values};
 
@@ -10,14 +10,15 @@ pub fn to_text(term: Term) -> Term {
     match term.data_type.clone() {
         DataType::String => term,
         plain if plain.is_integer() || plain == DataType::Boolean => {
-            let kernel = |values: &[Values], _| Ok(arrow::compute::cast(&values[0].array, &DataType::String.arrow())?);
+            let kernel =
+                |values: &[Values], _| Ok(arrow::compute::cast(&values[0].array, &DataType::String.to_arrow())?);
             Term::by_column(vec![term], DataType::String, kernel)
         }
-        from => Term::by_row(vec![term], DataType::String, move |row| Ok(Datum::text(spelled(&row.0[0], &from)))),
+        from => Term::by_row(vec![term], DataType::String, move |row| Ok(Datum::text(value_text(&row.0[0], &from)))),
     }
 }
 
-fn spelled(value: &Datum, data_type: &DataType) -> String {
+fn value_text(value: &Datum, data_type: &DataType) -> String {
     let special = match (value, data_type) {
         (Datum::Float(number), _) => Some(float_text(number.0, data_type)),
         (Datum::Integer(millis), DataType::Time) => {
@@ -27,7 +28,7 @@ fn spelled(value: &Datum, data_type: &DataType) -> String {
             .map(|time| format!("{}T{}", time.date_naive(), time_text(time.time()))),
         _ => None,
     };
-    special.unwrap_or_else(|| text_of(value, data_type))
+    special.unwrap_or_else(|| value_to_text(value, data_type))
 }
 
 /// Java leaves out seconds that are zero.
@@ -42,19 +43,19 @@ pub fn float_text(number: f64, data_type: &DataType) -> String {
     if !number.is_finite() {
         return number.to_string().replace("inf", "Infinity");
     } else if number == 0.0 || (1e-3..1e7).contains(&number.abs()) {
-        return text_of(&Datum::float(number), data_type);
+        return value_to_text(&Datum::float(number), data_type);
     }
     let text = if *data_type == DataType::Float { format!("{:E}", number as f32) } else { format!("{number:E}") };
     if text.contains('.') { text } else { text.replace('E', ".0E") }
 }
 
 /// Trims like Java's `trim`, which also strips control characters, but no whitespace outside ASCII.
-pub fn trimmed(text: &str) -> &str {
+pub fn java_trim(text: &str) -> &str {
     text.trim_matches(|character| character <= ' ')
 }
 
-pub fn read_float(text: &str, to: &DataType) -> Option<f64> {
-    let text = trimmed(text);
+pub fn parse_java_float(text: &str, to: &DataType) -> Option<f64> {
+    let text = java_trim(text);
     match text.strip_prefix(['+', '-']).unwrap_or(text) {
         "NaN" | "Infinity" => parse_float(text, to),
         digits if digits.starts_with(|first: char| first.is_ascii_digit() || first == '.') => parse_float(text, to),

@@ -18,17 +18,21 @@ pub const FUNCTIONS: &[Function] = &[
     function("TRY_PARSE_JSON", 1..=2, |call| parse(call, |_| Ok(Datum::Null))),
 ];
 
-const DEEPEST: usize = 128;
+const MAX_DEPTH: usize = 128;
 
 fn parse(call: &Call, on_failure: fn(Error) -> Result<Datum<'static>>) -> Result<Term> {
-    let keys_may_repeat =
-        if call.count() == 2 { call.boolean(1)? } else { Term::constant(&Datum::Boolean(false), DataType::Boolean)? };
+    let keys_may_repeat = if call.argument_count() == 2 {
+        call.boolean(1)?
+    } else {
+        Term::constant(&Datum::Boolean(false), DataType::Boolean)?
+    };
     let term = Term::by_row(vec![call.text(0)?, keys_may_repeat], DataType::String, move |row| {
         let (text, mut json) = (row.text(0), String::new());
         if text.is_empty() {
             return Ok(Datum::Null);
         }
-        match serde_json::from_str(text).and_then(|value| write(&mut json, value, row.0[1] == Datum::Boolean(true), 0))
+        match serde_json::from_str(text)
+            .and_then(|value| write_canonical(&mut json, value, row.0[1] == Datum::Boolean(true), 0))
         {
             Ok(()) => Ok(Datum::text(json)),
             Err(cause) => on_failure(
@@ -41,27 +45,28 @@ fn parse(call: &Call, on_failure: fn(Error) -> Result<Datum<'static>>) -> Result
 }
 
 /// Appends `value` in its canonical form. Numbers keep their digits.
-fn write(json: &mut String, value: &RawValue, keys_may_repeat: bool, depth: usize) -> serde_json::Result<()> {
+fn write_canonical(json: &mut String, value: &RawValue, keys_may_repeat: bool, depth: usize) -> serde_json::Result<()> {
     let text = value.get();
     match text.as_bytes().first() {
-        _ if depth > DEEPEST => return Err(serde::de::Error::custom("it is nested too deeply")),
+        _ if depth > MAX_DEPTH => return Err(serde::de::Error::custom("it is nested too deeply")),
         Some(b'"') => write_json_string(json, &serde_json::from_str::<String>(text)?),
         Some(b'[') => {
             json.push('[');
             for (nth, element) in serde_json::from_str::<Vec<&RawValue>>(text)?.into_iter().enumerate() {
                 json.extend((nth > 0).then_some(','));
-                write(json, element, keys_may_repeat, depth + 1)?;
+                write_canonical(json, element, keys_may_repeat, depth + 1)?;
             }
             json.push(']');
         }
         Some(b'{') => {
             json.push('{');
-            let members = serde_json::Deserializer::from_str(text).deserialize_map(Members { keys_may_repeat })?;
+            let members =
+                serde_json::Deserializer::from_str(text).deserialize_map(MembersVisitor { keys_may_repeat })?;
             for (nth, (key, member)) in members.into_iter().enumerate() {
                 json.extend((nth > 0).then_some(','));
                 write_json_string(json, &key);
                 json.push(':');
-                write(json, member, keys_may_repeat, depth + 1)?;
+                write_canonical(json, member, keys_may_repeat, depth + 1)?;
             }
             json.push('}');
         }
@@ -71,11 +76,11 @@ fn write(json: &mut String, value: &RawValue, keys_may_repeat: bool, depth: usiz
 }
 
 /// Collects the members of an object. If a key is repeated, its last value counts.
-struct Members {
+struct MembersVisitor {
     keys_may_repeat: bool,
 }
 
-impl<'a> Visitor<'a> for Members {
+impl<'a> Visitor<'a> for MembersVisitor {
     type Value = BTreeMap<String, &'a RawValue>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -95,14 +100,15 @@ impl<'a> Visitor<'a> for Members {
 }
 
 /// Implements `json[i]` and `json['key']`. Array indexes start at 1. The result is NULL if the text is not valid JSON.
-pub fn item(call: &Call) -> Result<Term> {
-    let index = call.typed(1, "an integer or text", DataType::Int, |data_type| {
+pub fn subscript(call: &Call) -> Result<Term> {
+    let index = call.typed_argument(1, "an integer or text", DataType::Int, |data_type| {
         data_type.is_integer() || *data_type == DataType::String
     })?;
     let term = Term::by_row(vec![call.argument(0)?, index], DataType::String, |row| {
         let found = || match &row.0[1] {
             Datum::Text(key) => serde_json::from_str::<BTreeMap<String, &RawValue>>(row.text(0)).ok()?.remove(&**key),
-            _ => super::nested::at(&serde_json::from_str::<Vec<&RawValue>>(row.text(0)).ok()?, row.integer(1)).copied(),
+            _ => super::nested::element_at(&serde_json::from_str::<Vec<&RawValue>>(row.text(0)).ok()?, row.integer(1))
+                .copied(),
         };
         Ok(found().map_or(Datum::Null, |json| Datum::text(json.get())))
     });

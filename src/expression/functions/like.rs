@@ -3,11 +3,11 @@
 
 use fancy_regex::Regex;
 
-use super::regex::{compile, gave_up};
+use super::regex::{compile, regex_error};
 use super::{Function, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
-use crate::expression::call::{Call, Prepared};
+use crate::expression::call::{Call, ParsedArgument};
 use crate::expression::syntax::quoted;
 use crate::expression::term::Term;
 
@@ -17,12 +17,15 @@ pub const OPERATORS: &[Function] = &[function("LIKE", 2..=3, like)];
 const DEFAULT_ESCAPE: char = '\\';
 
 fn like(call: &mut Call) -> Result<Term> {
-    let (pattern, regex) = match call.count() {
-        2 => call.text(1).and_then(|pattern| Ok((pattern.clone(), Prepared::new(&pattern, of_either_kind)?)))?,
-        _ => with_default_escape(call).and_then(|pattern| Ok((pattern.clone(), Prepared::new(&pattern, of_sql)?)))?,
+    let (pattern, regex) = match call.argument_count() {
+        2 => call
+            .text(1)
+            .and_then(|pattern| Ok((pattern.clone(), ParsedArgument::new(&pattern, compile_sql_or_regex)?)))?,
+        _ => with_default_escape(call)
+            .and_then(|pattern| Ok((pattern.clone(), ParsedArgument::new(&pattern, compile_sql_pattern)?)))?,
     };
     Ok(Term::by_row(vec![call.text(0)?, pattern], DataType::Boolean, move |row| {
-        regex.get(row.text(1))?.is_match(row.text(0)).map(Datum::Boolean).map_err(gave_up)
+        regex.get(row.text(1))?.is_match(row.text(0)).map(Datum::Boolean).map_err(regex_error)
     }))
 }
 
@@ -47,10 +50,10 @@ fn with_default_escape(call: &Call) -> Result<Term> {
     }))
 }
 
-fn of_either_kind(pattern: &str) -> Result<Regex> {
+fn compile_sql_or_regex(pattern: &str) -> Result<Regex> {
     let is_plainly_regex = || pattern.replace("\\_", "").contains(['^', '$', '*', '+', '?', '(', '[', '{', '|', '\\']);
     if pattern.contains('%') {
-        of_sql(pattern)
+        compile_sql_pattern(pattern)
     } else if pattern.contains('_') && !is_plainly_regex() {
         Err(Error::data(format!("{} may be a pattern of SQL or a regular expression", quoted(pattern)))
             .help("add ESCAPE '\\' to have `_` stand for any character, or write `[_]` to search for an underscore"))
@@ -59,7 +62,7 @@ fn of_either_kind(pattern: &str) -> Result<Regex> {
     }
 }
 
-fn of_sql(pattern: &str) -> Result<Regex> {
+fn compile_sql_pattern(pattern: &str) -> Result<Regex> {
     let unfinished = || {
         Error::data(format!("the pattern {} ends in its escape character", quoted(pattern)))
             .help("write that character twice to match it")
@@ -76,5 +79,5 @@ fn of_sql(pattern: &str) -> Result<Regex> {
             }
         }
     }
-    Regex::new(&(regex + r"\z")).map_err(gave_up)
+    Regex::new(&(regex + r"\z")).map_err(regex_error)
 }

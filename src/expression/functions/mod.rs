@@ -6,8 +6,8 @@ mod calendar;
 mod cast;
 mod clock;
 mod comparison;
+mod date_formats;
 mod digests;
-mod formats;
 mod java_text;
 mod json;
 mod like;
@@ -17,19 +17,19 @@ mod newer_text;
 mod regex;
 mod rounding;
 mod text;
-mod times;
+mod time_conversion;
 
 use std::ops::RangeInclusive;
 
-pub use cast::{OnFailure, as_condition, cast, cast_with, decimal_to_float, declared, has_microseconds};
+pub use cast::{OnFailure, as_condition, cast, cast_to_column_type, cast_with, decimal_to_float, has_microseconds};
 pub use java_text::to_text;
-pub use times::to_instant;
+pub use time_conversion::to_instant;
 
 use super::call::Call;
 use super::term::Term;
-use crate::error::{Error, Result, closest};
+use crate::error::{Error, Result, closest_match};
 
-const MANY: usize = usize::MAX;
+const UNLIMITED: usize = usize::MAX;
 
 const OPERATORS: [&[Function]; 6] = [
     arithmetic::OPERATORS,
@@ -44,7 +44,7 @@ const FUNCTIONS: [&[Function]; 11] = [
     calendar::FUNCTIONS,
     clock::FUNCTIONS,
     digests::FUNCTIONS,
-    formats::FUNCTIONS,
+    date_formats::FUNCTIONS,
     json::FUNCTIONS,
     logic::FUNCTIONS,
     newer_text::FUNCTIONS,
@@ -59,12 +59,12 @@ type Bind = fn(&mut Call) -> Result<Term>;
 #[derive(Debug)]
 pub struct Function {
     pub name: &'static str,
-    arguments: RangeInclusive<usize>,
+    arity: RangeInclusive<usize>,
     pub bind: Bind,
 }
 
-const fn function(name: &'static str, arguments: RangeInclusive<usize>, bind: Bind) -> Function {
-    Function { name, arguments, bind }
+const fn function(name: &'static str, arity: RangeInclusive<usize>, bind: Bind) -> Function {
+    Function { name, arity, bind }
 }
 
 impl Function {
@@ -76,16 +76,16 @@ impl Function {
     pub fn find(name: &str, arguments: usize) -> Result<&'static Self> {
         let Some(function) = Self::all().find(|known| known.name == name) else {
             let kind = if name.starts_with(char::is_alphabetic) { "function" } else { "operator" };
-            let suggestion = closest(name, FUNCTIONS.into_iter().flatten().map(|known| known.name));
+            let suggestion = closest_match(name, FUNCTIONS.into_iter().flatten().map(|known| known.name));
             return Err(Error::usage(format!("there is no {kind} `{name}`")).help(match suggestion {
                 Some(suggestion) => format!("did you mean `{suggestion}`?"),
                 None => format!("docs/expressions.md lists the {kind}s"),
             }));
         };
-        let wanted = match function.arguments.clone().into_inner() {
-            _ if function.arguments.contains(&arguments) => return Ok(function),
+        let wanted = match function.arity.clone().into_inner() {
+            _ if function.arity.contains(&arguments) => return Ok(function),
             (1, 1) => "1 argument".into(),
-            (min, MANY) => format!("{min} or more arguments"),
+            (min, UNLIMITED) => format!("{min} or more arguments"),
             (min, max) if min == max => format!("{min} arguments"),
             (min, max) => format!("{min} to {max} arguments"),
         };

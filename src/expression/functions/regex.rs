@@ -5,7 +5,7 @@ use fancy_regex::Regex;
 use super::{Function, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
-use crate::expression::call::{Call, Prepared};
+use crate::expression::call::{Call, ParsedArgument};
 use crate::expression::syntax::quoted;
 use crate::expression::term::{Term, check_length};
 
@@ -31,7 +31,7 @@ const CLASSES: [(&str, &str); 15] = [
     ("p{Upper}", "[:upper:]"),
 ];
 
-fn translated(java: &str) -> String {
+fn translate_java_regex(java: &str) -> String {
     let (mut pattern, mut rest) = (String::new(), java);
     while let Some((before, escape)) = rest.split_once('\\') {
         pattern.push_str(before);
@@ -60,26 +60,26 @@ fn translated(java: &str) -> String {
 }
 
 pub fn compile(java: &str) -> Result<Regex> {
-    Regex::new(&translated(java)).map_err(|cause| {
+    Regex::new(&translate_java_regex(java)).map_err(|cause| {
         Error::data(format!("{} is not a valid regular expression: {cause}", quoted(java)))
             .help("write `.*` for any text, and `\\` before a symbol")
     })
 }
 
-pub fn gave_up(cause: fancy_regex::Error) -> Error {
+pub fn regex_error(cause: fancy_regex::Error) -> Error {
     Error::data(cause).help("simplify the regular expression")
 }
 
 fn replace(call: &mut Call) -> Result<Term> {
-    let regex = Prepared::new(&call.text(1)?, compile)?;
+    let regex = ParsedArgument::new(&call.text(1)?, compile)?;
     Ok(Term::by_row(call.texts()?, DataType::String, move |row| {
         let (regex, text) = (regex.get(row.text(1))?, row.text(0));
         let (mut result, mut copied) = (String::new(), 0);
         for groups in regex.captures_iter(text) {
-            let groups = groups.map_err(gave_up)?;
+            let groups = groups.map_err(regex_error)?;
             let Some(found) = groups.get(0) else { continue };
             result.push_str(text.get(copied..found.start()).unwrap_or_default());
-            expand(
+            expand_replacement(
                 row.text(2),
                 &Vec::from_iter(groups.iter().map(|group| group.map_or("", |found| found.as_str()))),
                 &mut result,
@@ -92,7 +92,7 @@ fn replace(call: &mut Call) -> Result<Term> {
 
 /// Appends `replacement` to `result`. `$1` and `\1` stand for a group, if the regular expression has a group of that
 /// number. Everything else is literal.
-fn expand(replacement: &str, groups: &[&str], result: &mut String) -> Result<()> {
+fn expand_replacement(replacement: &str, groups: &[&str], result: &mut String) -> Result<()> {
     let mut characters = replacement.chars().peekable();
     while let Some(character) = characters.next() {
         let number = characters.peek().and_then(|next| next.to_digit(10)).filter(|digit| *digit > 0);
@@ -109,9 +109,9 @@ fn expand(replacement: &str, groups: &[&str], result: &mut String) -> Result<()>
 }
 
 fn extract(call: &mut Call) -> Result<Term> {
-    let regex = Prepared::new(&call.text(1)?, compile)?;
+    let regex = ParsedArgument::new(&call.text(1)?, compile)?;
     Ok(Term::by_row(vec![call.text(0)?, call.text(1)?, call.integer_or(2, 0)?], DataType::String, move |row| {
-        let groups = regex.get(row.text(1))?.captures(row.text(0)).map_err(gave_up)?;
+        let groups = regex.get(row.text(1))?.captures(row.text(0)).map_err(regex_error)?;
         let group = groups.and_then(|groups| groups.iter().nth(row.integer(2).try_into().ok()?)?);
         Ok(group.map_or(Datum::Null, |found| Datum::text(found.as_str())))
     }))

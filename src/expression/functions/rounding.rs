@@ -1,51 +1,51 @@
 //! ABS and the rounding functions. An integer, a decimal or a float gives a result of the same kind.
 
-use super::arithmetic::overflow;
-use super::text::of_texts;
+use super::arithmetic::overflow_error;
+use super::text::string_function;
 use super::{Function, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::Call;
-use crate::expression::exact_decimal::{ExactDecimal, Rounding, fits};
-use crate::expression::term::{Row, Term};
+use crate::expression::exact_decimal::{ExactDecimal, Rounding, fits_precision};
+use crate::expression::term::{RowArguments, Term};
 
 pub const FUNCTIONS: &[Function] = &[
     function("ABS", 1..=1, abs),
-    function("CEIL", 1..=1, |call| whole(call, Rounding::Ceiling, f64::ceil)),
-    function("CEILING", 1..=1, |call| whole(call, Rounding::Ceiling, f64::ceil)),
-    function("FLOOR", 1..=1, |call| whole(call, Rounding::Floor, f64::floor)),
+    function("CEIL", 1..=1, |call| round_to_integer(call, Rounding::Ceiling, f64::ceil)),
+    function("CEILING", 1..=1, |call| round_to_integer(call, Rounding::Ceiling, f64::ceil)),
+    function("FLOOR", 1..=1, |call| round_to_integer(call, Rounding::Floor, f64::floor)),
     function("ROUND", 1..=2, round),
     function("TRUNCATE", 2..=2, truncate),
 ];
 
 /// Reports an overflow if `function` returns `None`, or a value that the type `to` cannot hold.
-fn checked(
+fn with_overflow_check(
     arguments: Vec<Term>,
     to: DataType,
-    function: impl Fn(Row) -> Option<Datum<'static>> + Send + Sync + 'static,
+    function: impl Fn(RowArguments) -> Option<Datum<'static>> + Send + Sync + 'static,
 ) -> Result<Term> {
     Ok(Term::by_row(arguments, to.clone(), move |row| {
         let holds = |value: &Datum| match (value, &to) {
-            (Datum::Decimal(unscaled), DataType::Decimal { precision, .. }) => fits(*unscaled, *precision),
+            (Datum::Decimal(unscaled), DataType::Decimal { precision, .. }) => fits_precision(*unscaled, *precision),
             (Datum::Integer(number), DataType::TinyInt) => i8::try_from(*number).is_ok(),
             (Datum::Integer(number), DataType::SmallInt) => i16::try_from(*number).is_ok(),
             (Datum::Integer(number), DataType::Int) => i32::try_from(*number).is_ok(),
             _ => true,
         };
-        function(row).filter(holds).ok_or_else(|| overflow(&to))
+        function(row).filter(holds).ok_or_else(|| overflow_error(&to))
     }))
 }
 
 fn abs(call: &mut Call) -> Result<Term> {
     let number = call.number(0)?;
-    checked(vec![number.clone()], number.data_type, |row| match &row.0[0] {
+    with_overflow_check(vec![number.clone()], number.data_type, |row| match &row.0[0] {
         Datum::Float(number) => Some(Datum::float(number.0.abs())),
         Datum::Decimal(unscaled) => unscaled.checked_abs().map(Datum::Decimal),
         _ => row.integer(0).checked_abs().map(Datum::Integer),
     })
 }
 
-fn whole(call: &mut Call, rounding: Rounding, round_float: fn(f64) -> f64) -> Result<Term> {
+fn round_to_integer(call: &mut Call, rounding: Rounding, round_float: fn(f64) -> f64) -> Result<Term> {
     let number = call.number(0)?;
     let from = number.data_type.clone();
     let to = if let DataType::Decimal { precision, .. } = from {
@@ -53,10 +53,10 @@ fn whole(call: &mut Call, rounding: Rounding, round_float: fn(f64) -> f64) -> Re
     } else {
         from.clone()
     };
-    checked(vec![number], to, move |row| match &row.0[0] {
+    with_overflow_check(vec![number], to, move |row| match &row.0[0] {
         Datum::Float(number) => Some(Datum::float(round_float(number.0))),
         Datum::Integer(number) => Some(Datum::Integer(*number)),
-        decimal => ExactDecimal::of(decimal, &from)?.at_scale(0, rounding).map(Datum::Decimal),
+        decimal => ExactDecimal::from_datum(decimal, &from)?.unscaled_at(0, rounding).map(Datum::Decimal),
     })
 }
 
@@ -71,13 +71,13 @@ fn round(call: &mut Call) -> Result<Term> {
         _ => from.clone(),
     };
     let scale = to.precision_and_scale().map_or(0, |(_, scale)| scale);
-    checked(vec![number, places], to, move |row| {
+    with_overflow_check(vec![number, places], to, move |row| {
         let places = row.integer(1).clamp(-1000, 1000) as i32;
-        let rounded = ExactDecimal::of(&row.0[0], &from).map(|exact| exact.rounded(places, Rounding::HalfUp));
+        let rounded = ExactDecimal::from_datum(&row.0[0], &from).map(|exact| exact.rounded(places, Rounding::HalfUp));
         match &row.0[0] {
             Datum::Float(number) => Some(Datum::float(rounded.map_or(number.0, |decimal| decimal.to_float(&from)))),
-            Datum::Decimal(_) => rounded?.at_scale(scale, Rounding::Down).map(Datum::Decimal),
-            _ => rounded?.at_scale(0, Rounding::Down)?.try_into().ok().map(Datum::Integer),
+            Datum::Decimal(_) => rounded?.unscaled_at(scale, Rounding::Down).map(Datum::Decimal),
+            _ => rounded?.unscaled_at(0, Rounding::Down)?.try_into().ok().map(Datum::Integer),
         }
     })
 }
@@ -86,15 +86,15 @@ fn round(call: &mut Call) -> Result<Term> {
 fn truncate(call: &mut Call) -> Result<Term> {
     let accepts = |data_type: &DataType| *data_type == DataType::String || data_type.precision_and_scale().is_some();
     let (value, width) =
-        (call.typed(0, "text, an integer or a decimal", DataType::Int, accepts)?, call.constant_integer(1)?);
+        (call.typed_argument(0, "text, an integer or a decimal", DataType::Int, accepts)?, call.constant_integer(1)?);
     if width < 1 {
         return Err(Error::usage(format!("the width is {width}")).help("give a width of 1 or more"));
     } else if value.data_type == DataType::String {
-        return of_texts(vec![value, call.integer(1)?], |row| {
-            Ok(super::text::slice(row.text(0), 0, row.integer(1) as usize))
+        return string_function(vec![value, call.integer(1)?], |row| {
+            Ok(super::text::slice_chars(row.text(0), 0, row.integer(1) as usize))
         });
     }
-    checked(vec![value.clone()], value.data_type, move |row| match row.0[0] {
+    with_overflow_check(vec![value.clone()], value.data_type, move |row| match row.0[0] {
         Datum::Decimal(unscaled) => unscaled.checked_sub(unscaled.rem_euclid(width.into())).map(Datum::Decimal),
         _ => row.integer(0).checked_sub(row.integer(0).rem_euclid(width)).map(Datum::Integer),
     })

@@ -5,8 +5,8 @@ use super::*;
 #[test]
 fn a_projection_lists_wildcards_columns_and_named_expressions() {
     let item_text = |item| match item {
-        Item::Wildcard => "*".to_owned(),
-        Item::Named(name, syntax) => format!("{name}={syntax}"),
+        ProjectionItem::Wildcard => "*".to_owned(),
+        ProjectionItem::Named(name, syntax) => format!("{name}={syntax}"),
     };
     let text = r"\*, *, user, `a b`, end, id as `key`, if(a,1,2)*-3 AS b, case a when 1,2 then 'it''s' end AS c";
     assert_eq!(
@@ -35,10 +35,10 @@ fn common_names_need_no_backticks() {
 #[test]
 fn an_expression_says_what_it_depends_on() {
     let facts = |text| {
-        let expression = bound(text).unwrap();
+        let expression = parse_and_bind(text).unwrap();
         (
-            expression.passthrough(),
-            expression.one_to_one(),
+            expression.passthrough_input(),
+            expression.one_to_one_input(),
             [expression.is_volatile(), expression.depends_on_zone(), expression.uses_hash_key()],
         )
     };
@@ -49,20 +49,20 @@ fn an_expression_says_what_it_depends_on() {
     assert_eq!(facts("DATE_FORMAT(at, 'yyyy')"), (None, None, [false, true, false]));
     assert_eq!(facts("NOW()"), (None, None, [true, false, false]));
     assert_eq!(facts("UUID()"), (None, None, [true, false, false]));
-    let keyless = Context { hash_key: None, ..context() };
+    let keyless = ExpressionContext { hash_key: None, ..context() };
     assert!(parse_expression("HASH(n)").unwrap().bind(&columns(), &keyless).is_err());
 }
 
 #[test]
 fn only_input_columns_are_read_and_a_duplicate_name_means_the_first_column() {
-    let sized = Column { size: Some(Size::Varying(9)), ..Column::new("s", DataType::String) };
+    let sized = Column { size: Some(DeclaredSize::Varying(9)), ..Column::new("s", DataType::String) };
     let columns = [Column::new("other", DataType::Int), sized.clone(), Column::new("s", DataType::Int)];
     let bind = |text| parse_expression(text).unwrap().bind(&columns, &context()).unwrap();
     assert_eq!(parse_expression("s").unwrap().bind(&columns, &context()).unwrap().column("s"), sized);
     assert_eq!(bind("CAST(s AS VARCHAR)").column("s").size, None);
-    assert_eq!(bind("CAST(s AS TIMESTAMP)").column("t").size, Some(Size::Digits(0)));
+    assert_eq!(bind("CAST(s AS TIMESTAMP)").column("t").size, Some(DeclaredSize::Digits(0)));
     assert_eq!(bind("CAST(s AS TIMESTAMP(6))").column("t").declared_type(), "TIMESTAMP(6)");
-    assert_eq!(bind("LOCALTIME").column("t").size, Some(Size::Digits(0)));
+    assert_eq!(bind("LOCALTIME").column("t").size, Some(DeclaredSize::Digits(0)));
     let (expression, placeholder) = (bind("IF(s = '', s, TRIM(s))"), arrays()[0].slice(0, 0));
     assert_eq!(expression.inputs(), [1]);
     for rows in [0, 3] {
@@ -73,7 +73,7 @@ fn only_input_columns_are_read_and_a_duplicate_name_means_the_first_column() {
 
 #[test]
 fn decimals_may_have_38_digits() {
-    let wide = Context { widest_decimal: 38, ..context() };
+    let wide = ExpressionContext { max_decimal_precision: 38, ..context() };
     let product = parse_expression("big * price").unwrap().bind(&columns(), &wide).unwrap();
     assert_eq!(product.data_type().to_string(), "DECIMAL(27, 2)");
 }

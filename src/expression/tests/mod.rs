@@ -6,10 +6,10 @@ mod values;
 
 use super::fuzz::NOW;
 use super::*;
-use crate::changelog::{Column, DataType, Datum, Size, text_of};
+use crate::changelog::{Column, DataType, Datum, DeclaredSize, value_to_text};
 use crate::error::Result;
 
-fn context() -> Context {
+fn context() -> ExpressionContext {
     fuzz::context().unwrap()
 }
 
@@ -21,16 +21,16 @@ fn arrays() -> Vec<arrow::array::ArrayRef> {
     fuzz::table().unwrap().1
 }
 
-fn bound(text: &str) -> Result<Expression> {
+fn parse_and_bind(text: &str) -> Result<Expression> {
     parse_expression(text)?.bind(&columns(), &context())
 }
 
 /// Returns the result's type and its value in each row. If all three rows have the same value, it is listed once.
-fn computed(text: &str) -> Result<String> {
-    let expression = bound(text)?;
+fn evaluate_to_text(text: &str) -> Result<String> {
+    let expression = parse_and_bind(text)?;
     let (array, data_type) = (expression.evaluate(&arrays(), 3, NOW)?, expression.data_type());
-    assert_eq!((array.data_type(), array.len()), (&data_type.arrow(), 3), "{text}");
-    let mut values = Vec::from_iter((0..3).map(|row| text_of(&Datum::with_elements(&array, row), data_type)));
+    assert_eq!((array.data_type(), array.len()), (&data_type.to_arrow(), 3), "{text}");
+    let mut values = Vec::from_iter((0..3).map(|row| value_to_text(&Datum::at_nested(&array, row), data_type)));
     if values.iter().all(|value| *value == values[0]) {
         values.truncate(1);
     }
@@ -44,7 +44,7 @@ fn cases(lines: &str) -> impl Iterator<Item = (&str, &str)> {
 fn check(lines: &str) {
     let mismatch = |(text, expected)| {
         let syntax = parse_expression(text).map(|parsed| parsed.to_string()).unwrap_or_default();
-        let actual = computed(text).unwrap_or_else(|error| error.to_string());
+        let actual = evaluate_to_text(text).unwrap_or_else(|error| error.to_string());
         if actual != expected {
             return Some(format!("{text} => {actual}"));
         }

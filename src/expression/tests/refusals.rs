@@ -4,7 +4,7 @@ use super::*;
 use crate::error::Kind;
 
 fn check_errors(kind: Kind, lines: &str) {
-    let mismatch = |(text, expected)| match computed(text) {
+    let mismatch = |(text, expected)| match evaluate_to_text(text) {
         Ok(values) => Some(format!("{text} => {values}")),
         Err(error) => {
             let message = format!("{error}; {}", error.remedy().unwrap());
@@ -104,12 +104,15 @@ fn depth_and_length_have_limits() {
         ("(", "yes", " BETWEEN yes AND yes)"),
     ] {
         for depth in [20, 45, 99, 1600, 4900, 20_000] {
-            let result = computed(&[&before.repeat(depth), inside, &after.repeat(depth)].concat());
+            let result = evaluate_to_text(&[&before.repeat(depth), inside, &after.repeat(depth)].concat());
             assert!(depth < 100 || result.is_err(), "{before}{inside}{after}");
         }
     }
-    assert_eq!(computed(&["n = 0 OR ".repeat(2000), "yes".into()].concat()).unwrap(), "BOOLEAN: true|false|null");
-    assert!(computed(&format!("PARSE_JSON('{}{}')", "[".repeat(9000), "]".repeat(9000))).is_err());
+    assert_eq!(
+        evaluate_to_text(&["n = 0 OR ".repeat(2000), "yes".into()].concat()).unwrap(),
+        "BOOLEAN: true|false|null"
+    );
+    assert!(evaluate_to_text(&format!("PARSE_JSON('{}{}')", "[".repeat(9000), "]".repeat(9000))).is_err());
 }
 
 #[test]
@@ -125,7 +128,7 @@ fn no_function_panics_or_changes_its_type_on_odd_arguments() {
                 let syntax = Syntax(syntax::Node::Call(function, arguments));
                 let Ok(expression) = syntax.bind(&columns, &context) else { continue };
                 match expression.evaluate(&arrays, 3, NOW) {
-                    Ok(array) => assert_eq!(*array.data_type(), expression.data_type().arrow(), "{syntax}"),
+                    Ok(array) => assert_eq!(*array.data_type(), expression.data_type().to_arrow(), "{syntax}"),
                     Err(error) => assert_eq!(error.kind(), Kind::Data, "{error}"),
                 }
             }

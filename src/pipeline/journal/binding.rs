@@ -6,15 +6,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, Journal, Record};
-use crate::connector::{Home, Owner};
+use crate::connector::{CheckpointLocation, ResourceOwner};
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::storage::{Folder, digest};
 
-const BINDING: &str = "binding";
+const BINDING_FILE: &str = "binding";
 /// A file that is written only once, so that its [stamp](Folder::stamp) distinguishes the folder from a copy of the
 /// folder.
-const MARKER: &str = "marker";
+const MARKER_FILE: &str = "marker";
 const IDENTITY_BYTES: usize = 6;
 
 /// The default value stands for a pipeline that has not stored a binding yet.
@@ -25,7 +25,7 @@ pub struct Binding {
     identity: Option<String>,
     /// The warehouse in which the pipeline last ran.
     #[serde(rename = "home")]
-    pub home: Option<Home>,
+    pub location: Option<CheckpointLocation>,
     pub source: Option<BoundSource>,
     /// Set in a copy of a warehouse: the original's [`BoundSource::names`], which the copy must not use.
     pub originals_names: BTreeSet<String>,
@@ -60,11 +60,11 @@ impl Binding {
     }
 
     /// Without a `record`, the pipeline has never run and owns nothing.
-    pub fn owner(&self, journal: &Journal, record: Option<&Record>) -> Owner {
-        Owner {
+    pub fn owner(&self, journal: &Journal, record: Option<&Record>) -> ResourceOwner {
+        ResourceOwner {
             identity: record.map(|record| self.identity(record).to_owned()).unwrap_or_default(),
             had_another_identity: self.identity.is_some(),
-            home: self.home.clone().unwrap_or_default(),
+            location: self.location.clone().unwrap_or_default(),
             folder: journal.folder.clone(),
         }
     }
@@ -72,8 +72,8 @@ impl Binding {
 
 impl Journal {
     pub async fn binding(&self) -> Result<Binding> {
-        let json = self.folder.read(BINDING).await?;
-        json.map_or_else(|| Ok(Binding::default()), |json| self.parse(BINDING, &json))
+        let json = self.folder.read(BINDING_FILE).await?;
+        json.map_or_else(|| Ok(Binding::default()), |json| self.parse(BINDING_FILE, &json))
     }
 
     /// The pipeline's identity on its source, if it has ever run.
@@ -82,33 +82,33 @@ impl Journal {
         Ok(Some(self.binding().await?.identity(&record).to_owned()))
     }
 
-    /// Returns a stamp that distinguishes this folder from a copy of it. See [`MARKER`].
+    /// Returns a stamp that distinguishes this folder from a copy of it. See [`MARKER_FILE`].
     pub async fn stamp(&self) -> Result<Option<String>> {
-        self.folder.stamp(MARKER).await
+        self.folder.fingerprint(MARKER_FILE).await
     }
 
     /// Stores the binding, with `warehouse` as the pipeline's location.
-    pub async fn bind(&self, binding: &mut Binding, warehouse: &Folder) -> Result<()> {
-        if !self.folder.has(MARKER).await? {
-            self.folder.create(MARKER, "").await?;
+    pub async fn store_binding(&self, binding: &mut Binding, warehouse: &Folder) -> Result<()> {
+        if !self.folder.contains_file(MARKER_FILE).await? {
+            self.folder.create(MARKER_FILE, "").await?;
         }
-        let moves = binding.home.as_ref().map_or(0, |home| home.moves);
-        let home = Home { place: warehouse.place(), stamp: self.stamp().await?, moves };
-        if binding.home.as_ref() != Some(&home) {
-            binding.home = Some(Home { moves: moves + 1, ..home });
+        let moves = binding.location.as_ref().map_or(0, |home| home.moves);
+        let home = CheckpointLocation { place: warehouse.canonical_location(), stamp: self.stamp().await?, moves };
+        if binding.location.as_ref() != Some(&home) {
+            binding.location = Some(CheckpointLocation { moves: moves + 1, ..home });
         }
         binding.version = FORMAT_VERSION;
         if *binding == self.binding().await? {
             return Ok(());
         }
-        self.folder.write(BINDING, serde_json::json!(binding).to_string()).await
+        self.folder.write(BINDING_FILE, serde_json::json!(binding).to_string()).await
     }
 
     /// Whether `other` is the same folder under another name. The test writes a file here, and looks for it there.
     pub async fn is_same_folder(&self, other: &Self, env: &Environment) -> Result<bool> {
         let name = format!("probe-{}", env.uuid());
         self.folder.write(&name, "").await?;
-        let appears = other.folder.has(&name).await;
+        let appears = other.folder.contains_file(&name).await;
         self.folder.delete(&name).await.and(appears)
     }
 }

@@ -14,7 +14,7 @@ impl Writer {
 
     /// Moves to the newest record, and waits while another live process holds the group lock. Returns whether the
     /// writer has moved to a later record.
-    pub async fn follow_group(&mut self, process: &str) -> Result<bool> {
+    pub async fn catch_up_with_group(&mut self, process: &str) -> Result<bool> {
         let before = self.newest.id;
         loop {
             if let Some(newest) = self.later_record().await? {

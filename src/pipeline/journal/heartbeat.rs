@@ -19,13 +19,13 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Heartbeat {
     version: u64,
     pub process: String,
-    /// The [`Record::writer`] of the records that the process writes.
+    /// The [`Record::writer_id`] of the records that the process writes.
     writer: String,
     pub time: Millis,
     pub activity: Activity,
     /// The error that made the process retry or fail.
     #[serde(rename = "trouble")]
-    pub trouble: Option<String>,
+    pub error: Option<String>,
     pub lag_ms: Option<u64>,
     pub changes_per_second: u64,
     pub held_log_bytes: Option<u64>,
@@ -39,7 +39,7 @@ impl Heartbeat {
             writer: writer.to_owned(),
             time,
             activity,
-            trouble: None,
+            error: None,
             lag_ms: None,
             changes_per_second: 0,
             held_log_bytes: None,
@@ -48,12 +48,12 @@ impl Heartbeat {
 
     /// Whether this process is the writer of the `newest` record. It is false for a fenced process, even one that has
     /// not noticed yet.
-    pub fn is_of_writer(&self, newest: &Record) -> bool {
+    pub fn is_current_writer(&self, newest: &Record) -> bool {
         self.writer == newest.writer
     }
 
     pub fn is_alive(&self, newest: &Record, now: Millis) -> bool {
-        self.is_of_writer(newest) && !self.activity.is_final() && now.since(self.time) < LIFETIME
+        self.is_current_writer(newest) && !self.activity.is_final() && now.since(self.time) < LIFETIME
     }
 }
 

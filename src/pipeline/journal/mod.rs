@@ -26,8 +26,8 @@ use crate::storage::{Folder, escape_name, unescape_name};
 
 const FORMAT_VERSION: u64 = 1;
 /// The names of records and of snapshot sets are these prefixes and the number of the checkpoint.
-const RECORD: &str = "checkpoint-";
-const SNAPSHOT_SET: &str = "cut-";
+const RECORD_PREFIX: &str = "checkpoint-";
+const SNAPSHOT_SET_PREFIX: &str = "cut-";
 /// An empty file, by which a command asks the pipeline for a checkpoint now.
 const CHECKPOINT_REQUEST: &str = "hurry";
 /// A maintenance lease whose newest record is older than this has expired, because its command has died.
@@ -47,7 +47,7 @@ pub struct Record {
     /// A random id that is chosen at each start of a process. The members of a group share one id.
     pub writer: String,
     pub source_type: String,
-    #[serde(default = "lake")]
+    #[serde(default = "default_sink_type")]
     pub sink_type: String,
     /// `None` until the pipeline's first checkpoint, as is `sink`.
     pub source: Option<SourceState>,
@@ -98,7 +98,7 @@ pub enum MaintenanceLease {
 }
 
 /// The default `sink_type`. Records of early releases name no sink, because a Paimon lake was the only kind.
-fn lake() -> String {
+fn default_sink_type() -> String {
     "paimon".into()
 }
 
@@ -130,7 +130,7 @@ impl Journal {
     }
 
     pub async fn newest_record(&self) -> Result<Option<Record>> {
-        self.newest(RECORD).await
+        self.read_newest(RECORD_PREFIX).await
     }
 
     /// Waits until no command holds a maintenance lease, and returns the newest record.
@@ -151,24 +151,24 @@ impl Journal {
     }
 
     pub async fn newest_snapshot_set(&self) -> Result<Option<SnapshotSet>> {
-        self.newest(SNAPSHOT_SET).await
+        self.read_newest(SNAPSHOT_SET_PREFIX).await
     }
 
     pub(super) async fn has_snapshot_set(&self, id: CheckpointId) -> Result<bool> {
-        self.folder.has(&format!("{SNAPSHOT_SET}{id}")).await
+        self.folder.contains_file(&format!("{SNAPSHOT_SET_PREFIX}{id}")).await
     }
 
     pub fn heartbeats(&self) -> Heartbeats {
         Heartbeats(self.folder.child("processes"))
     }
 
-    pub async fn ask_for_checkpoint(&self) -> Result<()> {
+    pub async fn request_checkpoint(&self) -> Result<()> {
         self.folder.write(CHECKPOINT_REQUEST, "").await
     }
 
     /// Whether a command has asked for a checkpoint since the last call.
-    pub(super) async fn take_request_for_checkpoint(&self) -> Result<bool> {
-        match self.folder.has(CHECKPOINT_REQUEST).await? {
+    pub(super) async fn take_checkpoint_request(&self) -> Result<bool> {
+        match self.folder.contains_file(CHECKPOINT_REQUEST).await? {
             true => self.folder.delete(CHECKPOINT_REQUEST).await.map(|()| true),
             false => Ok(false),
         }
@@ -176,18 +176,18 @@ impl Journal {
 
     /// Fails unless the store refuses to create a file that already exists. Every commit depends on that guarantee.
     pub async fn probe(&self, env: &Environment) -> Result<()> {
-        self.folder.probe(&format!("probe-{}", env.uuid())).await
+        self.folder.check_conditional_writes(&format!("probe-{}", env.uuid())).await
     }
 
     /// Reads the file with the highest number. A file can be deleted between the listing and the reading, so the folder
     /// is then listed again.
-    async fn newest<T: DeserializeOwned>(&self, prefix: &str) -> Result<Option<T>> {
+    async fn read_newest<T: DeserializeOwned>(&self, prefix: &str) -> Result<Option<T>> {
         let mut missed = None;
-        while let Some(number) = self.folder.numbered(prefix).await?.pop() {
+        while let Some(number) = self.folder.file_numbers(prefix).await?.pop() {
             let name = format!("{prefix}{number}");
             match self.folder.read(&name).await? {
                 Some(json) => return self.parse(&name, &json).map(Some),
-                None if missed.replace(number) == Some(number) => return Err(self.folder.missing(&name)),
+                None if missed.replace(number) == Some(number) => return Err(self.folder.missing_file_error(&name)),
                 None => {}
             }
         }
@@ -199,7 +199,7 @@ impl Journal {
         struct Versioned {
             version: u64,
         }
-        let damaged = |error| self.folder.damaged(name, error);
+        let damaged = |error| self.folder.corrupt_file_error(name, error);
         let Versioned { version } = serde_json::from_slice(json).map_err(damaged)?;
         if version > FORMAT_VERSION {
             let message = format!("{}/{name} has format version {version}", self.folder);

@@ -1,16 +1,18 @@
 //! Appends records and snapshot sets, and finds out when another process has taken over or leased the pipeline.
 
-use super::{FORMAT_VERSION, Group, Journal, MaintenanceLease, RECORD, Record, SNAPSHOT_SET, SnapshotSet};
+use super::{
+    FORMAT_VERSION, Group, Journal, MaintenanceLease, RECORD_PREFIX, Record, SNAPSHOT_SET_PREFIX, SnapshotSet,
+};
 use crate::changelog::CheckpointId;
 use crate::connector::{SinkPhase, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::Report;
-use crate::pipeline::reported_state::for_snapshot_set;
+use crate::pipeline::reported_state::snapshot_set_entries;
 
 /// How many records and snapshot sets are kept. It is more than one, so that a reader who has just listed the folder
 /// still finds the newest file of that listing.
-const KEPT: i64 = 3;
+const RETAINED_CHECKPOINTS: i64 = 3;
 
 /// Appends records to a pipeline's journal. When this process last checked, it had written the newest record, or it was
 /// a member of the group that had.
@@ -59,7 +61,7 @@ impl Writer {
             }
             record.group = group.map(|name| Group { name: name.to_owned(), generation: 0, lock_holder: None });
             let record = Record { writer: token(), lease: None, reads_once, ..record };
-            if let Some(writer) = Self::following(&journal, record, env).await? {
+            if let Some(writer) = Self::try_append_copy(&journal, record, env).await? {
                 return Ok(writer);
             }
         }
@@ -68,7 +70,10 @@ impl Writer {
     /// Takes a maintenance lease, which fences the pipeline's process until the lease ends.
     pub async fn take_lease(journal: Journal, env: &Environment) -> Result<Self> {
         loop {
-            let mut record = journal.record_after_lease(env).await?.ok_or_else(|| journal.folder.missing(RECORD))?;
+            let mut record = journal
+                .record_after_lease(env)
+                .await?
+                .ok_or_else(|| journal.folder.missing_file_error(RECORD_PREFIX))?;
             if record.reads_once {
                 return Err(Error::setup(format!(
                     "the pipeline `{}` reads a pipe, and cannot be interrupted",
@@ -81,7 +86,7 @@ impl Writer {
                 group.generation += 1;
                 group.lock_holder = None;
             }
-            if let Some(writer) = Self::following(&journal, record, env).await? {
+            if let Some(writer) = Self::try_append_copy(&journal, record, env).await? {
                 return Ok(writer);
             }
         }
@@ -91,7 +96,7 @@ impl Writer {
     pub async fn reclaim(&mut self) -> Result<()> {
         loop {
             let record = Record { lease: None, ..self.own_record_after_lease().await? };
-            if let Some(writer) = Self::following(&self.journal, record, &self.env).await? {
+            if let Some(writer) = Self::try_append_copy(&self.journal, record, &self.env).await? {
                 *self = writer;
                 return Ok(());
             }
@@ -102,12 +107,12 @@ impl Writer {
     /// taken over.
     pub(super) async fn own_record_after_lease(&self) -> Result<Record> {
         let record = self.journal.record_after_lease(&self.env).await?;
-        record.filter(|record| record.writer == self.newest.writer).ok_or_else(|| self.fenced())
+        record.filter(|record| record.writer == self.newest.writer).ok_or_else(|| self.fenced_error())
     }
 
     /// Appends a copy of `record` under the next number, and returns its writer. Returns `None` if another process has
     /// taken that number.
-    async fn following(journal: &Journal, record: Record, env: &Environment) -> Result<Option<Self>> {
+    async fn try_append_copy(journal: &Journal, record: Record, env: &Environment) -> Result<Option<Self>> {
         let mut writer = Self { journal: journal.clone(), env: env.clone(), newest: record.clone() };
         match writer.append(record).await {
             Err(error) if error.kind() == Kind::Fenced => Ok(None),
@@ -118,19 +123,19 @@ impl Writer {
     /// Commits `record` as the next checkpoint.
     pub async fn append(&mut self, mut record: Record) -> Result<()> {
         (record.id, record.time) = (self.newest.id.next(), self.env.now());
-        if !self.journal.folder.create_json(&format!("{RECORD}{}", record.id), &record).await? {
-            return Err(self.fenced());
+        if !self.journal.folder.create_json(&format!("{RECORD_PREFIX}{}", record.id), &record).await? {
+            return Err(self.fenced_error());
         }
         self.newest = record;
         // The number may have been free only because a successor has used it, and has since deleted that record.
-        match self.journal.folder.numbered(RECORD).await?.pop() {
-            Some(highest) if highest > self.newest.id.0 => Err(self.fenced()),
+        match self.journal.folder.file_numbers(RECORD_PREFIX).await?.pop() {
+            Some(highest) if highest > self.newest.id.0 => Err(self.fenced_error()),
             _ => Ok(()),
         }
     }
 
     /// Records that a process which reads a pipe has ended, so that commands may take a maintenance lease again.
-    pub async fn end(&mut self) -> Result<()> {
+    pub async fn record_end_of_pipe(&mut self) -> Result<()> {
         if self.newest.reads_once {
             self.append(Record { reads_once: false, ..self.newest.clone() }).await
         } else {
@@ -140,7 +145,7 @@ impl Writer {
 
     /// Fails if another process has taken over or leased the pipeline. It also finds a record of this process whose
     /// creation seemed to fail.
-    pub async fn look_for_successor(&mut self) -> Result<()> {
+    pub async fn check_not_fenced(&mut self) -> Result<()> {
         if let Some(newest) = self.later_record().await?.filter(|record| record.group.is_none()) {
             self.newest = newest;
         }
@@ -150,14 +155,15 @@ impl Writer {
     /// Returns the newest record, if it is later than `self.newest`. Fails if that record conflicts with this process's
     /// uncommitted work.
     pub(super) async fn later_record(&self) -> Result<Option<Record>> {
-        if self.journal.folder.numbered(RECORD).await?.pop() == Some(self.newest.id.0) {
+        if self.journal.folder.file_numbers(RECORD_PREFIX).await?.pop() == Some(self.newest.id.0) {
             return Ok(None);
         }
         let generation = |record: &Record| record.group.as_ref().map(|group| group.generation);
         let newest = self.journal.newest_record().await?;
-        let newest = newest.ok_or_else(|| self.journal.folder.missing(&format!("{RECORD}{}", self.newest.id)))?;
+        let newest = newest
+            .ok_or_else(|| self.journal.folder.missing_file_error(&format!("{RECORD_PREFIX}{}", self.newest.id)))?;
         if newest.writer != self.newest.writer {
-            return Err(self.fenced());
+            return Err(self.fenced_error());
         } else if newest.lease.is_some() {
             return Err(Error::new(Kind::Leased, "a command has taken a maintenance lease on the pipeline"));
         } else if generation(&newest) != generation(&self.newest) {
@@ -167,22 +173,27 @@ impl Writer {
     }
 
     /// Publishes the snapshot set of the newest record, and deletes all but the last few records and sets.
-    pub async fn publish(&self, tables: Vec<TableSnapshot<SinkPhase>>) -> Result<SnapshotSet> {
+    pub async fn publish_snapshot_set(&self, tables: Vec<TableSnapshot<SinkPhase>>) -> Result<SnapshotSet> {
         let (folder, id) = (&self.journal.folder, self.newest.id);
         let position = self.newest.source.as_ref().map(|source| source.position.clone());
-        let tables = for_snapshot_set(&self.newest, tables)?;
+        let tables = snapshot_set_entries(&self.newest, tables)?;
         let set = SnapshotSet { version: FORMAT_VERSION, id, position, tables };
         // A set that an earlier attempt left for this record shows the same rows.
-        folder.create_json(&format!("{SNAPSHOT_SET}{id}"), &set).await?;
-        for prefix in [RECORD, SNAPSHOT_SET] {
-            for old in folder.numbered(prefix).await?.into_iter().take_while(|number| *number <= id.0 - KEPT) {
+        folder.create_json(&format!("{SNAPSHOT_SET_PREFIX}{id}"), &set).await?;
+        for prefix in [RECORD_PREFIX, SNAPSHOT_SET_PREFIX] {
+            for old in folder
+                .file_numbers(prefix)
+                .await?
+                .into_iter()
+                .take_while(|number| *number <= id.0 - RETAINED_CHECKPOINTS)
+            {
                 folder.delete(&format!("{prefix}{old}")).await?;
             }
         }
         Ok(set)
     }
 
-    fn fenced(&self) -> Error {
+    fn fenced_error(&self) -> Error {
         if self.newest.lease.is_some() {
             return Error::new(
                 Kind::Fenced,
@@ -211,13 +222,13 @@ mod tests {
         assert_eq!(successor.newest.identity, paused.newest.identity);
         for _ in 0..10 {
             successor.append(successor.newest.clone()).await.unwrap();
-            successor.publish(Vec::new()).await.unwrap();
+            successor.publish_snapshot_set(Vec::new()).await.unwrap();
         }
-        assert_eq!(journal.folder.numbered(RECORD).await.unwrap(), [10, 11, 12]);
+        assert_eq!(journal.folder.file_numbers(RECORD_PREFIX).await.unwrap(), [10, 11, 12]);
 
-        assert_eq!(paused.look_for_successor().await.unwrap_err().kind(), Kind::Fenced);
+        assert_eq!(paused.check_not_fenced().await.unwrap_err().kind(), Kind::Fenced);
         assert_eq!(paused.append(paused.newest.clone()).await.unwrap_err().kind(), Kind::Fenced);
-        successor.look_for_successor().await.unwrap();
+        successor.check_not_fenced().await.unwrap();
     }
 
     #[tokio::test]

@@ -8,26 +8,26 @@
 use std::sync::Arc;
 
 use super::staged::StagedCopy;
-use super::{Phase, Target};
+use super::{InputPhase, Target};
 use crate::changelog::{Alteration, Change, SizeEstimate};
 use crate::error::Result;
 use crate::routing::RoutingContext;
-use crate::routing::behavior::Mode;
+use crate::routing::behavior::SchemaChangeMode;
 use crate::routing::column_mapping::ColumnMapping;
 use crate::routing::evolve::InputChange;
 use crate::routing::fingerprint::fingerprint;
 use crate::routing::lineage::Lineage;
-use crate::routing::program::Program;
+use crate::routing::program::TransformProgram;
 
 impl Target {
     pub async fn start_copy(
         &mut self,
-        program: &Arc<Program>,
+        program: &Arc<TransformProgram>,
         lineage: &Lineage,
         size: SizeEstimate,
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
-        let (index, mapping) = (self.inputs.join(&program.id), self.mapping_for(program, context.rules)?);
+        let (index, mapping) = (self.inputs.find_or_add(&program.id), self.mapping_for(program, context.rules)?);
         // A copy that starts for another reason, such as a lost log position, does not mean that the user has accepted
         // an edit of the rules.
         if !self.is_recopy_requested(context)
@@ -36,23 +36,23 @@ impl Target {
             return Err(refusal);
         }
         let input = &self.inputs[index];
-        let old = input.mapping.as_ref().filter(|_| input.has_rows || input.phase != Phase::Suspended);
+        let old = input.mapping.as_ref().filter(|_| input.has_rows || input.phase != InputPhase::Suspended);
         let old = old.map(|old| &*old.schema);
         let new = Alteration { schema: mapping.schema.clone(), origins: lineage.origins.clone() };
         let mut change = InputChange { source: &program.id, old, new: &new, is_shared: self.inputs.is_shared() };
         let replaces = self.is_replaced_by(index, context) && !self.carries_kept_columns(&mapping, &change, context);
         change.is_shared = self.inputs.len() > 1 || !replaces;
         let is_alone =
-            self.inputs.iter().enumerate().all(|(nth, other)| nth == index || other.phase == Phase::Suspended);
+            self.inputs.iter().enumerate().all(|(nth, other)| nth == index || other.phase == InputPhase::Suspended);
         let alteration = match replaces && self.columns.is_new && is_alone {
             true => new.clone(),
-            false => self.columns.evolved(&self.id, &change, context.rules)?,
+            false => self.columns.alteration_for(&self.id, &change, context.rules)?,
         };
 
         if replaces {
-            self.clear_for(index, context).await?;
+            self.prepare_replacement_by(index, context).await?;
         }
-        let is_direct = !context.sink.can_stage() || (replaces && (mapping.is_unique() || !self.combines));
+        let is_direct = !context.sink.can_stage() || (replaces && (mapping.keeps_keys_unique() || !self.combines_rows));
         let size_so_far = self.empty_copy_size.filter(|_| !replaces && context.sink.can_stage());
         if let Some(so_far) = size_so_far.or(replaces.then(SizeEstimate::default)) {
             // Until a row is sent, starting the copy over costs nothing, and lets the sink choose its buckets for the
@@ -66,18 +66,18 @@ impl Target {
             self.send_alteration(alteration, context).await?;
         }
         if !is_direct {
-            let alteration = mapping.staged(new.origins, self.combines);
+            let alteration = mapping.staged_alteration(new.origins, self.combines_rows);
             StagedCopy::new(&program.id, &self.id)
                 .apply(Change::CopyStarted { alteration, size }, context.sink)
                 .await?;
         } else if replaces {
             self.inputs[index].release_staged_copy(&self.id, context.sink).await?;
         } else {
-            context.sink.extend_copy(&self.id);
+            context.sink.mark_copy_as_additive(&self.id);
             self.is_copying = true;
         }
         let input = &mut self.inputs[index];
-        input.phase = if is_direct { Phase::Direct } else { Phase::Staged };
+        input.phase = if is_direct { InputPhase::Direct } else { InputPhase::Staged };
         input.has_rows &= !replaces;
         input.is_copied = false;
         input.needs_copy = None;
@@ -98,11 +98,11 @@ impl Target {
         if self.is_copying {
             return has_rows || is_sole;
         }
-        if self.columns.is_new || !self.keeps_rows {
+        if self.columns.is_new || !self.keeps_deleted_rows {
             return self.columns.is_new || has_rows || is_sole || self.is_recopy_requested(context);
         }
         // Without a key, or with a merge engine that combines rows, a row that is sent again would count twice.
-        let would_double = has_rows && (self.columns.schema.key.is_empty() || self.combines);
+        let would_double = has_rows && (self.columns.schema.key.is_empty() || self.combines_rows);
         let replaces = would_double || self.is_recopy_requested(context);
         match (replaces, has_rows) {
             (true, _) => tracing::warn!(
@@ -131,7 +131,7 @@ impl Target {
             && !self.is_copying
             && context.sink.can_stage()
             && self.inputs.iter().any(|input| input.has_rows);
-        let evolved = has_values.then(|| self.columns.evolved(&self.id, change, context.rules).ok()).flatten();
+        let evolved = has_values.then(|| self.columns.alteration_for(&self.id, change, context.rules).ok()).flatten();
         let Some(Alteration { schema, .. }) = evolved else { return false };
         let others = self.inputs.iter().filter(|input| input.source != *change.source);
         let mappings = Vec::from_iter(others.filter_map(|input| input.mapping.as_ref()).chain([mapping]));
@@ -139,7 +139,8 @@ impl Target {
             |column: &usize| mappings.iter().all(|mapping| mapping.output_for(&schema, *column).is_none());
         let Some(kept) = (0..schema.columns.len()).find(is_unfilled) else { return false };
         let keeps_key = !schema.key.is_empty() && schema.key_names() == self.columns.schema.key_names();
-        let carries = keeps_key && !self.inputs.is_shared() && !self.combines && !self.is_recopy_requested(context);
+        let carries =
+            keeps_key && !self.inputs.is_shared() && !self.combines_rows && !self.is_recopy_requested(context);
         if !carries {
             tracing::warn!(
                 "{} loses the values of the columns that it had kept, such as `{}`",
@@ -152,25 +153,32 @@ impl Target {
 
     /// Resets what is recorded about the target's rows, because the copy of the input at index `replacing` is about to
     /// replace them.
-    async fn clear_for(&mut self, replacing: usize, context: &mut RoutingContext<'_>) -> Result<()> {
+    async fn prepare_replacement_by(&mut self, replacing: usize, context: &mut RoutingContext<'_>) -> Result<()> {
         // Rows and values that the table was told to keep stay in a tag, unless the user has asked for this copy.
-        let has_kept =
-            self.keeps_rows || (!self.columns.lost.is_empty() && context.rules.behavior.mode != Mode::Evolve);
+        let has_kept = self.keeps_deleted_rows
+            || (!self.columns.lost_columns.is_empty() && context.rules.behavior.mode != SchemaChangeMode::Evolve);
         if has_kept && !self.columns.is_new && !self.is_recopy_requested(context) {
             context.sink.keep_replaced_rows(&self.id);
         }
-        self.inputs.clear_for(replacing, &self.id, context).await?;
-        self.keeps_rows = false;
-        self.columns.lost.clear();
+        self.inputs.prepare_replacement_by(replacing, &self.id, context).await?;
+        self.keeps_deleted_rows = false;
+        self.columns.lost_columns.clear();
         Ok(())
     }
 
-    /// Forwards `CopiedChunk` or `CopiedAll`. Both describe one input only, so they are not sent to a streaming sink
+    /// Forwards `ChunkCopied` or `AllRowsCopied`. Both describe one input only, so they are not sent to a streaming sink
     /// that receives the copies of several inputs.
-    pub async fn mark_copy(&mut self, index: usize, mark: Change, context: &mut RoutingContext<'_>) -> Result<()> {
+    pub async fn forward_copy_progress(
+        &mut self,
+        index: usize,
+        mark: Change,
+        context: &mut RoutingContext<'_>,
+    ) -> Result<()> {
         if let Some(staged) = self.inputs[index].staged_copy(&self.id) {
             staged.apply(mark, context.sink).await
-        } else if self.inputs[index].phase != Phase::Suspended && (context.sink.can_stage() || self.inputs.len() == 1) {
+        } else if self.inputs[index].phase != InputPhase::Suspended
+            && (context.sink.can_stage() || self.inputs.len() == 1)
+        {
             self.send(mark, context).await
         } else {
             Ok(())
@@ -180,7 +188,7 @@ impl Target {
     pub async fn end_copy(&mut self, index: usize, context: &mut RoutingContext<'_>) -> Result<()> {
         let input = &mut self.inputs[index];
         // If the input is live, its copy was started by an earlier release whose checkpoints did not store targets.
-        self.is_copying |= input.phase == Phase::Live;
+        self.is_copying |= input.phase == InputPhase::Live;
         input.is_copied = input.is_copying();
         self.finish_copies(context).await
     }
@@ -188,10 +196,10 @@ impl Target {
     /// Ends the sink's copy if no input is still being copied, and merges the staged copies that are complete.
     pub(super) async fn finish_copies(&mut self, context: &mut RoutingContext<'_>) -> Result<()> {
         if self.is_copying {
-            if self.inputs.iter().any(|input| input.phase != Phase::Live && !input.is_copied) {
+            if self.inputs.iter().any(|input| input.phase != InputPhase::Live && !input.is_copied) {
                 return Ok(());
             }
-            self.send(Change::CopiedAll, context).await?;
+            self.send(Change::AllRowsCopied, context).await?;
             self.send(Change::CopyFinished, context).await?;
             self.is_copying = false;
             self.columns.is_new = false;
@@ -199,7 +207,7 @@ impl Target {
         for index in 0..self.inputs.len() {
             if std::mem::take(&mut self.inputs[index].is_copied) {
                 self.merge_staged_copy(index, context).await?;
-                self.inputs[index].phase = Phase::Live;
+                self.inputs[index].phase = InputPhase::Live;
             }
         }
         Ok(())
@@ -213,12 +221,12 @@ impl Target {
         let kept =
             Vec::from_iter((0..schema.columns.len()).filter(|column| mapping.output_for(schema, *column).is_none()));
         let had_rows = std::mem::replace(&mut input.has_rows, true);
-        let is_enough_to_overwrite = kept.is_empty() && self.keeps_rows;
-        if had_rows && !is_enough_to_overwrite && !is_shared && !self.combines {
-            staged.merge_keeping_columns(&mapping, schema, &kept, self.keeps_rows, context.sink).await?;
+        let is_enough_to_overwrite = kept.is_empty() && self.keeps_deleted_rows;
+        if had_rows && !is_enough_to_overwrite && !is_shared && !self.combines_rows {
+            staged.merge_keeping_columns(&mapping, schema, &kept, self.keeps_deleted_rows, context.sink).await?;
         } else {
             staged.merge(&mapping, schema, context.sink).await?;
-            if had_rows && !self.keeps_rows {
+            if had_rows && !self.keeps_deleted_rows {
                 let cause = format!("another table joined {} during its copy", self.id);
                 input.mark_needs_copy(&self.id, cause, context.rules)?;
             }

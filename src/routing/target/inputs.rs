@@ -15,7 +15,7 @@ use crate::routing::{RoutingContext, Rules};
 /// Where the rows of an input go at the moment. Checkpoints store this.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Phase {
+pub enum InputPhase {
     /// The input is not being copied, and its changes go to the target.
     Live,
     /// The input is being copied straight into the target.
@@ -31,7 +31,7 @@ pub enum Phase {
 #[derive(Serialize, Deserialize)]
 pub struct RouteInput {
     pub source: TableId,
-    pub phase: Phase,
+    pub phase: InputPhase,
     /// Whether the input's copy has ended, and the input is waiting for the copies of the other inputs.
     pub is_copied: bool,
     /// Whether the target may hold rows of this input. Staged rows do not count.
@@ -54,7 +54,7 @@ impl RouteInput {
     fn new(source: &TableId) -> Self {
         Self {
             source: source.clone(),
-            phase: Phase::Suspended,
+            phase: InputPhase::Suspended,
             is_copied: false,
             has_rows: false,
             needs_copy: None,
@@ -65,7 +65,7 @@ impl RouteInput {
     }
 
     pub fn is_copying(&self) -> bool {
-        matches!(self.phase, Phase::Direct | Phase::Staged)
+        matches!(self.phase, InputPhase::Direct | InputPhase::Staged)
     }
 
     pub fn mapping(&self) -> Result<ColumnMapping> {
@@ -74,7 +74,7 @@ impl RouteInput {
 
     /// The staged copy that receives the input's rows in place of `target`, if there is one.
     pub fn staged_copy<'a>(&self, target: &'a TableId) -> Option<StagedCopy<'a>> {
-        (self.phase == Phase::Staged).then(|| StagedCopy::new(&self.source, target))
+        (self.phase == InputPhase::Staged).then(|| StagedCopy::new(&self.source, target))
     }
 
     pub async fn release_staged_copy(&self, target: &TableId, sink: &mut dyn Sink) -> Result<()> {
@@ -101,7 +101,7 @@ impl RouteInput {
     pub async fn suspend(&mut self, target: &TableId, cause: &str, context: &mut RoutingContext<'_>) -> Result<()> {
         self.release_staged_copy(target, context.sink).await?;
         self.mark_needs_copy(target, cause.to_owned(), context.rules)?;
-        self.phase = Phase::Suspended;
+        self.phase = InputPhase::Suspended;
         self.is_copied = false;
         Ok(())
     }
@@ -114,7 +114,7 @@ pub struct RouteInputs {
     current: Vec<RouteInput>,
     /// The source tables that are no longer followed, and whose rows the target keeps.
     #[serde(rename = "former_feeds")]
-    pub former: Vec<TableId>,
+    pub former_sources: Vec<TableId>,
 }
 
 impl RouteInputs {
@@ -123,8 +123,8 @@ impl RouteInputs {
     }
 
     /// Returns the index of this source table's input. If there is none, a suspended one is added.
-    pub fn join(&mut self, source: &TableId) -> usize {
-        self.former.retain(|former| former != source);
+    pub fn find_or_add(&mut self, source: &TableId) -> usize {
+        self.former_sources.retain(|former| former != source);
         self.position(source).unwrap_or_else(|| {
             self.current.push(RouteInput::new(source));
             self.len() - 1
@@ -133,7 +133,7 @@ impl RouteInputs {
 
     /// Adds an input whose rows the target already has.
     pub fn add_live(&mut self, source: &TableId) {
-        self.current.push(RouteInput { phase: Phase::Live, has_rows: true, ..RouteInput::new(source) });
+        self.current.push(RouteInput { phase: InputPhase::Live, has_rows: true, ..RouteInput::new(source) });
     }
 
     pub fn remove(&mut self, index: usize) -> RouteInput {
@@ -142,7 +142,7 @@ impl RouteInputs {
 
     /// Whether the target may hold the rows of more than one source table.
     pub fn is_shared(&self) -> bool {
-        self.len() + self.former.len() > 1
+        self.len() + self.former_sources.len() > 1
     }
 
     pub fn take_refusal(&mut self) -> Option<Error> {
@@ -158,7 +158,7 @@ impl RouteInputs {
 
     /// Call this when the copy of the input at index `replacing` is about to replace all rows of `target`. The other
     /// inputs lose their rows in the target, so they have to be copied again.
-    pub async fn clear_for(
+    pub async fn prepare_replacement_by(
         &mut self,
         replacing: usize,
         target: &TableId,
@@ -166,14 +166,17 @@ impl RouteInputs {
     ) -> Result<()> {
         let cause = format!("it shares {target} with {}, which is copied again", self[replacing].source);
         for (_, other) in self.current.iter_mut().enumerate().filter(|(index, _)| *index != replacing) {
-            let is_copied_into_lake = other.phase == Phase::Direct && context.sink.can_stage();
-            if other.phase == Phase::Live || is_copied_into_lake || (other.has_rows && other.phase != Phase::Staged) {
+            let is_copied_into_lake = other.phase == InputPhase::Direct && context.sink.can_stage();
+            if other.phase == InputPhase::Live
+                || is_copied_into_lake
+                || (other.has_rows && other.phase != InputPhase::Staged)
+            {
                 other.suspend(target, &cause, context).await?;
             }
             other.has_rows = false;
             other.refusal = None;
         }
-        self.former.clear();
+        self.former_sources.clear();
         Ok(())
     }
 }

@@ -10,28 +10,28 @@ use std::sync::Arc;
 
 use arrow::array::BooleanArray;
 use arrow::compute::filter;
-pub use inputs::{Phase, RouteInput};
+pub use inputs::{InputPhase, RouteInput};
 
 use self::columns::TargetColumns;
 use self::inputs::RouteInputs;
-use super::behavior::{Event, Mode};
+use super::behavior::{SchemaChangeKind, SchemaChangeMode};
 use super::column_mapping::ColumnMapping;
 use super::evolve::InputChange;
-use super::execute::Transformed;
-use super::fingerprint::{edited, fingerprint};
+use super::execute::TransformedBatch;
+use super::fingerprint::{edited_keys, fingerprint};
 use super::lineage::Lineage;
-use super::program::Program;
+use super::program::TransformProgram;
 use super::rules::OnEdit;
 use super::{RoutingContext, Rules};
 use crate::changelog::{Alteration, Change, ChangeBatch, RowKind, SizeEstimate, TableId, TableSchema};
-use crate::connector::Known;
+use crate::connector::SinkTableInfo;
 use crate::error::{Error, Result};
 
 /// Why a source has sent a table's columns.
 #[derive(Clone, Copy, PartialEq)]
 pub enum AlterCause {
     /// The source only lists the columns that there are now. They match the old ones by name.
-    Listed,
+    SchemaListing,
     SchemaChange,
     /// A value needs a wider type than its column had.
     Widening,
@@ -46,10 +46,10 @@ pub struct Target {
     is_copying: bool,
     /// Whether the table keeps rows that its sources no longer have. A copy that the user has not asked for is then
     /// written over its rows, instead of replacing them.
-    pub keeps_rows: bool,
+    pub keeps_deleted_rows: bool,
     /// Whether the table's merge engine combines the rows of a key, for example by summing them. Each change must then
     /// arrive exactly once, and the router must not synthesize changes.
-    pub combines: bool,
+    pub combines_rows: bool,
     /// The estimated size of the copy that has just started. It becomes `None` as soon as anything else is sent to the
     /// sink.
     empty_copy_size: Option<SizeEstimate>,
@@ -63,8 +63,8 @@ impl Target {
             columns: TargetColumns { is_new: true, ..TargetColumns::default() },
             inputs: RouteInputs::default(),
             is_copying: false,
-            keeps_rows: false,
-            combines: false,
+            keeps_deleted_rows: false,
+            combines_rows: false,
             empty_copy_size: None,
         }
     }
@@ -78,54 +78,57 @@ impl Target {
     /// its rows unless it is copied. It keeps its columns unless `schema.change.behavior` is `evolve`.
     pub fn open(
         id: &TableId,
-        program: &Arc<Program>,
-        known: Known,
+        program: &Arc<TransformProgram>,
+        known: SinkTableInfo,
         is_copied: bool,
         context: &mut RoutingContext,
     ) -> Result<Self> {
-        let (mut target, rules) = (Self { combines: known.combines, ..Self::new(id) }, context.rules);
+        let (mut target, rules) = (Self { combines_rows: known.combines_rows, ..Self::new(id) }, context.rules);
         let Some(stored) = known.schema else {
-            return match context.sink.can_stage() && !rules.behavior.admits(Event::CreateTable) {
+            return match context.sink.can_stage() && !rules.behavior.allows(SchemaChangeKind::CreateTable) {
                 true => Err(Error::setup(format!("the table {id} does not exist, and `create.table` is excluded"))
                     .help("create it, or take that out of `exclude.schema.changes`")),
                 false => Ok(target),
             };
         };
         target.columns.schema = Arc::new(stored);
-        if rules.knows_columns && (!is_copied || program.soft_deletes) {
+        if rules.source_has_catalog && (!is_copied || program.soft_deletes) {
             target.columns.is_new = false;
-            target.keeps_rows = program.soft_deletes;
+            target.keeps_deleted_rows = program.soft_deletes;
             if is_copied {
                 tracing::warn!(
                     "the copy is merged into the existing rows of {id}, so rows that the source has deleted since \
                      the table's last writer stopped stay in the table"
                 );
             }
-        } else if rules.knows_columns && rules.behavior.mode != Mode::Evolve {
+        } else if rules.source_has_catalog && rules.behavior.mode != SchemaChangeMode::Evolve {
             let mapping = target.mapping_for(program, rules)?;
-            target.columns.adopt(&mapping.schema);
+            target.columns.adopt_existing_table(&mapping.schema);
         }
         Ok(target)
     }
 
     /// Maps the outputs of `program` to this table. If the table's existing key lacks the partition columns, they are
     /// not added to it.
-    pub fn mapping_for(&self, program: &Arc<Program>, rules: &Rules) -> Result<ColumnMapping> {
-        let (partition, key) = (rules.partition_in_key(&program.id, &self.id), self.columns.schema.key_names());
+    pub fn mapping_for(&self, program: &Arc<TransformProgram>, rules: &Rules) -> Result<ColumnMapping> {
+        let (partition, key) = (rules.partition_columns_in_key(&program.id, &self.id), self.columns.schema.key_names());
         let joins_key = key.is_empty() || partition.iter().all(|name| key.contains(name));
         let mut mapping = ColumnMapping::new(program, if joins_key { partition } else { &[] })?;
         if !self.columns.is_new {
             let before = self.inputs.position(&program.id).and_then(|index| self.inputs[index].mapping.as_ref());
-            mapping.keep_milliseconds_of(&self.columns.schema, before.map(|before| &*before.program));
+            mapping.match_timestamp_precision(&self.columns.schema, before.map(|before| &*before.program));
         }
         Ok(mapping)
     }
 
     /// Whether the target is an exact mirror of one source table, so that a checkpoint does not need to store it.
-    pub fn is_plain(&self) -> bool {
+    pub fn is_exact_mirror(&self) -> bool {
         let [input] = &self.inputs[..] else { return false };
-        (input.source == self.id && input.phase == Phase::Live && input.needs_copy.is_none() && input.rules.is_empty())
-            && !(self.columns.is_new || self.is_copying || self.keeps_rows || self.inputs.is_shared())
+        (input.source == self.id
+            && input.phase == InputPhase::Live
+            && input.needs_copy.is_none()
+            && input.rules.is_empty())
+            && !(self.columns.is_new || self.is_copying || self.keeps_deleted_rows || self.inputs.is_shared())
             && input.mapping.as_ref().is_some_and(|mapping| mapping.program.source == self.columns.schema)
     }
 
@@ -135,28 +138,28 @@ impl Target {
     pub async fn resume(
         &mut self,
         source: &TableId,
-        program: Option<&Arc<Program>>,
+        program: Option<&Arc<TransformProgram>>,
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
-        let (index, rules) = (self.inputs.join(source), context.rules);
-        self.combines = context.sink.inspect(&self.id, rules.options(source)).await?.combines;
+        let (index, rules) = (self.inputs.find_or_add(source), context.rules);
+        self.combines_rows = context.sink.inspect(&self.id, rules.table_options(source)).await?.combines_rows;
         let mapping = program.map(|program| self.mapping_for(program, rules)).transpose()?;
         let current = mapping.as_ref().map(|mapping| fingerprint(mapping, &self.columns.schema, rules));
         let input = &mut self.inputs[index];
-        let edits = current.as_ref().map_or(vec!["`transform`".into()], |current| edited(&input.rules, current));
+        let edits = current.as_ref().map_or(vec!["`transform`".into()], |current| edited_keys(&input.rules, current));
         input.mapping = mapping;
-        let has_nothing_written = input.phase == Phase::Suspended && (self.columns.is_new || !input.has_rows);
+        let has_nothing_written = input.phase == InputPhase::Suspended && (self.columns.is_new || !input.has_rows);
         if edits.is_empty() || has_nothing_written {
             return Ok(());
         }
         let cause = format!("{} changed since the rows of {source} were written to {}", edits.join(" and "), self.id);
         let is_unpublished = self.columns.is_new && rules.can_copy_again;
         match rules.on_edit {
-            OnEdit::Keep if !is_unpublished && input.phase != Phase::Staged => {
+            OnEdit::Keep if !is_unpublished && input.phase != InputPhase::Staged => {
                 tracing::warn!("{cause}; those rows stay as they are");
                 let mapping = input.mapping()?;
-                let drops_others = !self.inputs.is_shared() && rules.behavior.mode == Mode::Evolve;
-                let alteration = self.columns.after_edit(&self.id, &mapping, drops_others)?;
+                let drops_others = !self.inputs.is_shared() && rules.behavior.mode == SchemaChangeMode::Evolve;
+                let alteration = self.columns.alteration_after_edit(&self.id, &mapping, drops_others)?;
                 self.inputs[index].rules = fingerprint(&mapping, &alteration.schema, rules);
                 return self.send_alteration(alteration, context).await;
             }
@@ -179,20 +182,20 @@ impl Target {
     /// Adds an input that starts without a copy.
     pub async fn start_without_copy(
         &mut self,
-        program: &Arc<Program>,
+        program: &Arc<TransformProgram>,
         lineage: &Lineage,
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
-        let (index, mapping) = (self.inputs.join(&program.id), self.mapping_for(program, context.rules)?);
+        let (index, mapping) = (self.inputs.find_or_add(&program.id), self.mapping_for(program, context.rules)?);
         let new = Alteration { schema: mapping.schema.clone(), origins: lineage.origins.clone() };
         let change = InputChange { source: &program.id, old: None, new: &new, is_shared: true };
         self.columns.schema = match self.columns.is_new && self.inputs.len() == 1 {
             true => mapping.schema.clone(),
-            false => self.columns.evolved(&self.id, &change, context.rules)?.schema,
+            false => self.columns.alteration_for(&self.id, &change, context.rules)?.schema,
         };
         self.columns.is_new &= self.is_copying;
         let input = &mut self.inputs[index];
-        input.phase = Phase::Live;
+        input.phase = InputPhase::Live;
         // The sink may have had rows of this source table before.
         input.has_rows = true;
         input.rules = fingerprint(&mapping, &self.columns.schema, context.rules);
@@ -203,21 +206,22 @@ impl Target {
     pub async fn write(
         &mut self,
         index: usize,
-        rows: &Transformed,
+        rows: &TransformedBatch,
         is_copied: bool,
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
-        let (input, findings) = (&mut self.inputs[index], &rows.findings);
-        if input.phase == Phase::Suspended {
+        let (input, findings) = (&mut self.inputs[index], &rows.report);
+        if input.phase == InputPhase::Suspended {
             return Ok(());
         }
         let mapping = input.mapping()?;
-        let mut batch = mapping.cut_to_milliseconds(rows.batch.clone());
+        let mut batch = mapping.truncate_to_milliseconds(rows.batch.clone());
         // A row that starts to pass the filter has no earlier version in the sink from which to fill its absent values.
         // The sink detects this only in a table that is not being copied and that keeps the last row of each key. In
         // the other cases, the router requests a new copy itself.
-        let may_lack_row = (input.phase != Phase::Live || self.combines) && mapping.program.filters().next().is_some();
-        let unfilled = (may_lack_row && !batch.absent.is_empty())
+        let may_lack_row =
+            (input.phase != InputPhase::Live || self.combines_rows) && mapping.program.filters().next().is_some();
+        let unfilled = (may_lack_row && !batch.unchanged_values.is_empty())
             .then(|| "the log omitted some values of a row that passed the filter".into());
         if let Some(reason) = findings.recopy_reason.clone().or(unfilled) {
             input.mark_needs_copy(&self.id, reason, context.rules)?;
@@ -225,24 +229,24 @@ impl Target {
         if batch.rows() == 0 {
             return Ok(());
         }
-        self.keeps_rows |= findings.soft_deleted;
+        self.keeps_deleted_rows |= findings.has_soft_deletes;
         let change = if is_copied { Change::CopiedRows } else { Change::Rows };
         if let Some(staged) = input.staged_copy(&self.id) {
-            staged.apply(change(mapping.to_stage(batch.clone(), &rows.scope)?), context.sink).await?;
+            staged.apply(change(mapping.add_staged_key_columns(batch.clone(), &rows.scope)?), context.sink).await?;
             if is_copied || !input.has_rows {
                 return Ok(());
             }
-        } else if findings.deletes_blindly && self.combines {
-            return Err(mapping.program.lacks_old_row("a filter in front of a merge engine"));
+        } else if findings.has_blind_deletes && self.combines_rows {
+            return Err(mapping.program.missing_old_row_error("a filter in front of a merge engine"));
         }
         mapping.split_key_changes(&mut batch)?;
-        if input.phase == Phase::Staged {
+        if input.phase == InputPhase::Staged {
             // The merge of the staged copy does not always remove rows from the target, so the deletes are sent to the
             // target now.
             batch = deletes_of(&batch)?;
         }
         input.has_rows = true;
-        let batch = mapping.conform(batch, &self.id, &self.columns.schema)?;
+        let batch = mapping.convert_to_target(batch, &self.id, &self.columns.schema)?;
         if batch.rows() > 0 { self.send(change(batch), context).await } else { Ok(()) }
     }
 
@@ -250,29 +254,32 @@ impl Target {
     pub async fn alter(
         &mut self,
         index: usize,
-        (program, lineage): (&Arc<Program>, &Lineage),
+        (program, lineage): (&Arc<TransformProgram>, &Lineage),
         cause: AlterCause,
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
         let (mapping, is_shared) = (self.mapping_for(program, context.rules)?, self.inputs.is_shared());
         let input = &mut self.inputs[index];
         let old = input.mapping.replace(mapping.clone());
-        if input.phase == Phase::Suspended && (!input.has_rows || self.columns.is_new) {
+        if input.phase == InputPhase::Suspended && (!input.has_rows || self.columns.is_new) {
             return Ok(());
         }
         let new = Alteration { schema: mapping.schema.clone(), origins: lineage.origins.clone() };
         let change =
             InputChange { source: &program.id, old: old.as_ref().map(|old| &*old.schema), new: &new, is_shared };
-        let evolved = self.columns.follow(&self.id, &change, cause == AlterCause::Widening, context.rules)?;
+        let evolved =
+            self.columns.follow_input_change(&self.id, &change, cause == AlterCause::Widening, context.rules)?;
         if let Some(staged) = input.staged_copy(&self.id) {
-            staged.apply(Change::Alter(mapping.staged(new.origins.clone(), self.combines)), context.sink).await?;
+            staged
+                .apply(Change::Alter(mapping.staged_alteration(new.origins.clone(), self.combines_rows)), context.sink)
+                .await?;
         }
-        let miscomputed = lineage.recopy_reason.clone().filter(|_| input.has_rows || input.phase == Phase::Staged);
+        let miscomputed = lineage.recopy_reason.clone().filter(|_| input.has_rows || input.phase == InputPhase::Staged);
         if let Some(reason) = miscomputed.or(evolved.recopy_reason.filter(|_| input.has_rows)) {
             input.mark_needs_copy(&self.id, reason, context.rules)?;
         }
         input.rules = fingerprint(&mapping, &evolved.alteration.schema, context.rules);
-        if cause != AlterCause::Listed {
+        if cause != AlterCause::SchemaListing {
             return self.send_alteration(evolved.alteration, context).await;
         }
         self.columns.schema = evolved.alteration.schema;
@@ -281,17 +288,17 @@ impl Target {
 
     pub async fn truncate(&mut self, index: usize, context: &mut RoutingContext<'_>) -> Result<()> {
         let cause = format!("{} was truncated", self.inputs[index].source);
-        if !context.rules.behavior.follows(Event::Truncate, &cause)? {
-            self.note_kept_rows(index, "truncated");
+        if !context.rules.behavior.should_apply(SchemaChangeKind::Truncate, &cause)? {
+            self.keep_rows_and_warn(index, "truncated");
             return Ok(());
         }
         match self.inputs[index].phase {
-            Phase::Live if !self.inputs.is_shared() => {
-                self.keeps_rows = false;
+            InputPhase::Live if !self.inputs.is_shared() => {
+                self.keeps_deleted_rows = false;
                 self.preserve_removed_rows(context);
                 self.send(Change::Truncate, context).await
             }
-            Phase::Live if !self.inputs[index].has_rows => Ok(()),
+            InputPhase::Live if !self.inputs[index].has_rows => Ok(()),
             _ => self.recopy_all_inputs(&cause, context).await,
         }
     }
@@ -306,19 +313,19 @@ impl Target {
     ) -> Result<bool> {
         let source = self.inputs[index].source.clone();
         let cause = format!("{source} {}", if is_dropped { "was dropped" } else { "no longer goes there" });
-        let removes_rows = is_dropped && context.rules.behavior.follows(Event::DropTable, &cause)?;
+        let removes_rows = is_dropped && context.rules.behavior.should_apply(SchemaChangeKind::DropTable, &cause)?;
         if is_dropped && !removes_rows {
-            self.note_kept_rows(index, "dropped");
+            self.keep_rows_and_warn(index, "dropped");
         }
         self.inputs[index].release_staged_copy(&self.id, context.sink).await?;
         let (was_shared, removed) = (self.inputs.is_shared(), self.inputs.remove(index));
-        let is_half_copied = removed.phase == Phase::Direct || self.is_copying;
+        let is_half_copied = removed.phase == InputPhase::Direct || self.is_copying;
         if removed.has_rows && !removes_rows && !is_half_copied {
-            self.inputs.former.push(source);
-            self.keeps_rows = true;
+            self.inputs.former_sources.push(source);
+            self.keeps_deleted_rows = true;
         }
         if self.inputs.is_empty() {
-            let drops = removes_rows && self.inputs.former.is_empty();
+            let drops = removes_rows && self.inputs.former_sources.is_empty();
             if removes_rows && !drops && was_shared {
                 tracing::warn!("{} keeps the rows of {}, as it has those of other tables too", self.id, removed.source);
             }
@@ -326,7 +333,7 @@ impl Target {
                 self.preserve_removed_rows(context);
             }
             self.send(if drops { Change::Drop } else { Change::Release }, context).await?;
-            return Ok(drops || is_half_copied || !is_dropped || self.inputs.former.is_empty());
+            return Ok(drops || is_half_copied || !is_dropped || self.inputs.former_sources.is_empty());
         } else if removed.has_rows && (removes_rows || is_half_copied) {
             self.recopy_all_inputs(&cause, context).await?;
         }
@@ -335,14 +342,14 @@ impl Target {
 
     /// In the mode `Preserve`, tells the sink to create a tag that keeps the rows which are about to be removed.
     fn preserve_removed_rows(&self, context: &mut RoutingContext<'_>) {
-        if context.rules.behavior.mode == Mode::Preserve {
+        if context.rules.behavior.mode == SchemaChangeMode::Preserve {
             context.sink.keep_replaced_rows(&self.id);
         }
     }
 
-    fn note_kept_rows(&mut self, index: usize, what: &str) {
+    fn keep_rows_and_warn(&mut self, index: usize, what: &str) {
         let input = &self.inputs[index];
-        self.keeps_rows |= input.has_rows;
+        self.keeps_deleted_rows |= input.has_rows;
         tracing::warn!(
             "{} was {what} at the source, and {} keeps its rows; `schema.change.behavior: evolve` would follow the source",
             input.source,
@@ -359,7 +366,7 @@ impl Target {
                 "{cause}, and {id} does not record which of its rows came from that table"
             ))
             .help("keep them, with `exclude.schema.changes: [truncate.table, drop.table]` in the sink"));
-        } else if self.keeps_rows && !self.is_copying {
+        } else if self.keeps_deleted_rows && !self.is_copying {
             tracing::warn!(
                 "{cause}, but {id} keeps those rows; `inlet recopy` removes them, and every other row that the \
                  source no longer has"

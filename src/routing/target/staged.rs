@@ -7,9 +7,10 @@ use arrow::compute::filter;
 use futures::TryStreamExt;
 
 use crate::changelog::{
-    Absent, Alteration, Change, ChangeBatch, Column, DataType, Origin, RowKind, SizeEstimate, TableId, TableSchema,
+    Alteration, Change, ChangeBatch, Column, ColumnOrigin, DataType, RowKind, SizeEstimate, TableId, TableSchema,
+    UnchangedValue,
 };
-use crate::connector::{STAGING, Sink};
+use crate::connector::{STAGING_DATABASE, Sink};
 use crate::error::Result;
 use crate::routing::column_mapping::ColumnMapping;
 use crate::routing::fingerprint::digest;
@@ -25,7 +26,10 @@ impl<'a> StagedCopy<'a> {
     /// hashed here must never change, even if the types and fields are renamed.
     pub fn new(source: &TableId, target: &'a TableId) -> Self {
         let id_text = |id: &TableId| format!("TableId {{ database: {:?}, table: {:?} }}", id.database, id.table);
-        Self { id: TableId::new(STAGING, digest(&format!("({}, {})", id_text(source), id_text(target)))), target }
+        Self {
+            id: TableId::new(STAGING_DATABASE, digest(&format!("({}, {})", id_text(source), id_text(target)))),
+            target,
+        }
     }
 
     pub async fn apply(self, change: Change, sink: &mut dyn Sink) -> Result<()> {
@@ -41,7 +45,8 @@ impl<'a> StagedCopy<'a> {
     pub async fn merge(&self, mapping: &ColumnMapping, schema: &TableSchema, sink: &mut dyn Sink) -> Result<()> {
         let mut rows = sink.staged_rows(&self.id).await?;
         while let Some(batch) = rows.try_next().await? {
-            sink.apply(self.target.clone(), Change::Rows(mapping.conform(batch, self.target, schema)?)).await?;
+            sink.apply(self.target.clone(), Change::Rows(mapping.convert_to_target(batch, self.target, schema)?))
+                .await?;
         }
         Ok(())
     }
@@ -62,21 +67,22 @@ impl<'a> StagedCopy<'a> {
         let joined = TableId::new(&self.id.database, format!("{}-joined", self.id.table));
         let mut marked_schema = schema.clone();
         marked_schema.columns.push(Column::new("is at the source", DataType::Boolean));
-        let origins = Origin::by_name(&marked_schema, |_| false);
+        let origins = ColumnOrigin::by_name(&marked_schema, |_| false);
         let alteration = Alteration { origins, schema: Arc::new(marked_schema) };
         sink.apply(joined.clone(), Change::CopyStarted { alteration, size: SizeEstimate::default() }).await?;
 
         let mut rows = sink.staged_rows(self.target).await?;
         while let Some(batch) = rows.try_next().await? {
-            sink.apply(joined.clone(), Change::CopiedRows(with_mark(batch, keeps_rows))).await?;
+            sink.apply(joined.clone(), Change::CopiedRows(with_keep_flag(batch, keeps_rows))).await?;
         }
-        sink.apply(joined.clone(), Change::CopiedAll).await?;
+        sink.apply(joined.clone(), Change::AllRowsCopied).await?;
 
         let mut rows = sink.staged_rows(&self.id).await?;
         while let Some(batch) = rows.try_next().await? {
-            let mut batch = with_mark(mapping.conform(batch, self.target, schema)?, true);
-            let absent = |row| kept_columns.iter().map(move |column| Absent { row, column: *column, old_key_row: row });
-            batch.absent = (0..batch.rows()).flat_map(absent).collect();
+            let mut batch = with_keep_flag(mapping.convert_to_target(batch, self.target, schema)?, true);
+            let absent =
+                |row| kept_columns.iter().map(move |column| UnchangedValue { row, column: *column, old_key_row: row });
+            batch.unchanged_values = (0..batch.rows()).flat_map(absent).collect();
             sink.apply(joined.clone(), Change::Rows(batch)).await?;
         }
 
@@ -94,7 +100,7 @@ impl<'a> StagedCopy<'a> {
     }
 }
 
-fn with_mark(mut batch: ChangeBatch, mark: bool) -> ChangeBatch {
+fn with_keep_flag(mut batch: ChangeBatch, mark: bool) -> ChangeBatch {
     batch.columns.push(Arc::new(BooleanArray::from(vec![mark; batch.rows()])));
     batch
 }

@@ -35,8 +35,8 @@ impl Serialize for Target {
             inputs: &self.inputs,
             is_new: self.columns.is_new,
             is_copying: self.is_copying,
-            keeps_rows: self.keeps_rows,
-            lost_columns: self.columns.lost.clone(),
+            keeps_rows: self.keeps_deleted_rows,
+            lost_columns: self.columns.lost_columns.clone(),
         };
         stored.serialize(serializer)
     }
@@ -44,10 +44,10 @@ impl Serialize for Target {
 
 impl<'de> Deserialize<'de> for Target {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let StoredTarget { id, schema, inputs, is_new, is_copying, keeps_rows, lost_columns } =
+        let StoredTarget { id, schema, inputs, is_new, is_copying, keeps_rows: keeps_deleted_rows, lost_columns } =
             StoredTarget::deserialize(deserializer)?;
-        let columns = TargetColumns { schema, is_new, lost: lost_columns };
-        Ok(Self { columns, inputs, is_copying, keeps_rows, ..Self::new(&id) })
+        let columns = TargetColumns { schema, is_new, lost_columns: lost_columns };
+        Ok(Self { columns, inputs, is_copying, keeps_deleted_rows, ..Self::new(&id) })
     }
 }
 

@@ -5,28 +5,28 @@ use crate::changelog::TableId;
 use crate::connector::{Patterns, Sink, SinkConfig, SinkContext, SinkDescriptor};
 use crate::error::{Error, Result};
 use crate::kafka_client::Properties;
-use crate::settings::{Block, Keys, choice, one_of};
+use crate::settings::{Block, KeySet, choice, one_of};
 use crate::sinks::stream::encoder::ValueFormat;
 use crate::sinks::stream::partitioning::{Hash, Partitioning};
-use crate::sinks::stream::{STREAM_KEYS, StreamSink, parse_resends};
+use crate::sinks::stream::{STREAM_KEYS, StreamSink, parse_resend_enabled};
 use crate::storage::Folder;
 use crate::units::parse_flag;
 
 pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
     kind: "kafka",
     keys: &[KEYS, STREAM_KEYS],
-    build: |block, defaults| Ok(Box::new(KafkaConfig::parse(block, defaults.mirror)?)),
+    build: |block, defaults| Ok(Box::new(KafkaConfig::parse(block, defaults.is_mirror_mode)?)),
     reopen: None,
 };
 inventory::submit!(&DESCRIPTOR);
 
-const KEYS: Keys = Keys(include_str!("keys.txt"));
+const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 const SCHEMA_KEY: &str = "debezium-json.include-schema.enabled";
 const PARTITIONER_KEY: &str = "partitioner";
 const QUEUE_KEY: &str = "queue.buffering.max.kbytes";
 /// Default client properties. The partitioner matches that of Kafka's Java client. The client's limit on the message
 /// size is set so high that only the brokers' limit applies.
-const DEFAULTS: &[(&str, &str)] = &[
+const DEFAULT_PROPERTIES: &[(&str, &str)] = &[
     (PARTITIONER_KEY, "murmur2_random"),
     ("message.max.bytes", "1000000000"),
     (QUEUE_KEY, "65536"),
@@ -35,39 +35,42 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("topic.metadata.propagation.max.ms", "10000"),
 ];
 /// Client properties that users cannot override. Without idempotence, a retry could reorder the changes of a key.
-const FIXED: &[(&str, &str)] = &[("enable.idempotence", "true")];
+const FIXED_PROPERTIES: &[(&str, &str)] = &[("enable.idempotence", "true")];
 
 #[derive(Clone)]
 pub struct KafkaConfig {
     pub(super) properties: Properties,
-    resends: bool,
+    resend_enabled: bool,
     topic: Option<String>,
-    topics: Vec<(Patterns, String)>,
+    topic_mapping: Vec<(Patterns, String)>,
     pub(super) format: ValueFormat,
     pub(super) csv_keys: bool,
     /// The hash function that chooses a key's partition, or `None` for the strategy `all-to-zero`.
     hash: Option<Hash>,
     pub(super) headers: Vec<(String, String)>,
-    pub(super) names_table_in_headers: bool,
+    pub(super) adds_table_id_headers: bool,
 }
 
 impl KafkaConfig {
     pub fn parse(block: &mut Block, mirror: bool) -> Result<Self> {
-        let resends = parse_resends(block)?;
+        let resend_enabled = parse_resend_enabled(block)?;
         block.optional("sink.delivery-guarantee", one_of(&["at-least-once", "none"]))?;
         let with_schema = block.optional(SCHEMA_KEY, parse_flag)?.unwrap_or(KEYS.default_flag(SCHEMA_KEY, mirror)?);
         let debezium = ValueFormat::Debezium { with_schema };
         let topics = block.optional("sink.tableId-to-topic.mapping", |text| {
-            pairs(text, &[';'])?.into_iter().map(|(tables, topic)| Ok((Patterns::parse(&tables)?, topic))).collect()
+            parse_pairs(text, &[';'])?
+                .into_iter()
+                .map(|(tables, topic)| Ok((Patterns::parse(&tables)?, topic)))
+                .collect()
         })?;
-        let properties = Properties::parse(block, DEFAULTS, FIXED)?;
+        let properties = Properties::parse(block, DEFAULT_PROPERTIES, FIXED_PROPERTIES)?;
         let strategy = KEYS.read(block, "partition.strategy", one_of(&["all-to-zero", "hash-by-key"]))?;
         Ok(Self {
-            hash: (strategy == "hash-by-key").then(|| hash_of(&properties)).transpose()?,
+            hash: (strategy == "hash-by-key").then(|| partitioner_hash(&properties)).transpose()?,
             properties,
-            resends,
+            resend_enabled,
             topic: block.text("topic"),
-            topics: topics.unwrap_or_default(),
+            topic_mapping: topics.unwrap_or_default(),
             format: KEYS.read(
                 block,
                 "value.format",
@@ -75,8 +78,8 @@ impl KafkaConfig {
             )?,
             csv_keys: KEYS.read(block, "key.format", one_of(&["json", "csv"]))? == "csv",
             // Flink CDC's docs separate headers with commas, but its code uses semicolons, so both are accepted.
-            headers: block.optional("sink.custom-header", |text| pairs(text, &[',', ';']))?.unwrap_or_default(),
-            names_table_in_headers: KEYS.read(block, "sink.add-tableId-to-header-enabled", parse_flag)?,
+            headers: block.optional("sink.custom-header", |text| parse_pairs(text, &[',', ';']))?.unwrap_or_default(),
+            adds_table_id_headers: KEYS.read(block, "sink.add-tableId-to-header-enabled", parse_flag)?,
         })
     }
 
@@ -92,7 +95,7 @@ impl KafkaConfig {
     }
 
     pub(super) fn topic_of(&self, id: &TableId) -> String {
-        let mapped = self.topics.iter().find(|(tables, _)| tables.matches(id)).map(|(_, topic)| topic);
+        let mapped = self.topic_mapping.iter().find(|(tables, _)| tables.matches(id)).map(|(_, topic)| topic);
         let illegal = |character: char| !character.is_ascii_alphanumeric() && !"._-".contains(character);
         self.topic.as_ref().or(mapped).cloned().unwrap_or_else(|| id.to_string().replace(illegal, "_"))
     }
@@ -110,18 +113,18 @@ impl SinkConfig for KafkaConfig {
 
     fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {
         let output = KafkaOutput::new(self, context.identity, context.env)?;
-        Ok(Box::new(StreamSink::new(Box::new(output), self.resends, context)))
+        Ok(Box::new(StreamSink::new(Box::new(output), self.resend_enabled, context)))
     }
 }
 
-fn hash_of(properties: &Properties) -> Result<Hash> {
-    properties.config().get(PARTITIONER_KEY).and_then(Hash::of_partitioner).ok_or_else(|| {
+fn partitioner_hash(properties: &Properties) -> Result<Hash> {
+    properties.config().get(PARTITIONER_KEY).and_then(Hash::from_partitioner).ok_or_else(|| {
         Error::usage("`properties.partitioner` ignores the key, so a key's changes would lose their order")
             .help("remove it, or choose murmur2, consistent or fnv1a")
     })
 }
 
-fn pairs(text: &str, separators: &[char]) -> Result<Vec<(String, String)>, String> {
+fn parse_pairs(text: &str, separators: &[char]) -> Result<Vec<(String, String)>, String> {
     let pair = |pair: &str| {
         let (name, value) = pair.rsplit_once(':').ok_or(format!("`{pair}` has no `:`"))?;
         Ok((name.trim().to_owned(), value.trim().to_owned()))

@@ -24,25 +24,25 @@ use super::stream::{Output, StreamTable};
 use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::kafka_client::{GENERATION_HEADER, Properties, Trouble};
+use crate::kafka_client::{ErrorTracker, GENERATION_HEADER, Properties};
 
-const PAUSE: Duration = Duration::from_millis(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The producer's callback context, which tracks the delivery reports of the messages that were sent.
-struct Deliveries {
-    trouble: Trouble,
-    unconfirmed: AtomicUsize,
+struct DeliveryTracker {
+    client_errors: ErrorTracker,
+    unacknowledged: AtomicUsize,
     /// The first failed delivery, with its topic.
     failure: Mutex<Option<(String, KafkaError)>>,
 }
 
-impl ClientContext for Deliveries {
+impl ClientContext for DeliveryTracker {
     fn error(&self, error: KafkaError, reason: &str) {
-        self.trouble.note(&error, reason);
+        self.client_errors.record(&error, reason);
     }
 }
 
-impl ProducerContext for Deliveries {
+impl ProducerContext for DeliveryTracker {
     type DeliveryOpaque = ();
 
     fn delivery(&self, outcome: &DeliveryResult<'_>, (): ()) {
@@ -52,11 +52,11 @@ impl ProducerContext for Deliveries {
                 .unwrap_or_else(PoisonError::into_inner)
                 .get_or_insert_with(|| (message.topic().into(), error.clone()));
         }
-        self.unconfirmed.fetch_sub(1, Ordering::SeqCst);
+        self.unacknowledged.fetch_sub(1, Ordering::SeqCst);
     }
 }
 
-impl Deliveries {
+impl DeliveryTracker {
     fn check(&self) -> Result<()> {
         match &*self.failure.lock().unwrap_or_else(PoisonError::into_inner) {
             Some((topic, error)) => Err(self.explain(topic, error)),
@@ -73,7 +73,7 @@ impl Deliveries {
             Some(Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::InvalidTopic) => {
                 refused("create the topic, or correct its name")
             }
-            _ => self.trouble.explain(error),
+            _ => self.client_errors.explain(error),
         }
     }
 }
@@ -81,23 +81,24 @@ impl Deliveries {
 pub struct KafkaOutput {
     config: KafkaConfig,
     identity: String,
-    producer: Arc<ThreadedProducer<Deliveries>>,
+    producer: Arc<ThreadedProducer<DeliveryTracker>>,
     topics: Topics,
     encoders: BTreeMap<TableId, Encoder>,
     /// A random id for this run. Together with the counter `keyless_messages`, it gives each row of a table without a
     /// key a unique message key. This matters because a compacted topic keeps only the last message of each key.
-    run: Uuid,
+    run_id: Uuid,
     keyless_messages: u64,
 }
 
 impl KafkaOutput {
     pub fn new(config: &KafkaConfig, identity: &str, env: &Environment) -> Result<Self> {
-        let deliveries = Deliveries {
-            trouble: Trouble::new(&config.properties),
-            unconfirmed: AtomicUsize::new(0),
+        let deliveries = DeliveryTracker {
+            client_errors: ErrorTracker::new(&config.properties),
+            unacknowledged: AtomicUsize::new(0),
             failure: Mutex::default(),
         };
-        let producer = config.properties.config().create_with_context(deliveries).map_err(Properties::unusable)?;
+        let producer =
+            config.properties.config().create_with_context(deliveries).map_err(Properties::creation_error)?;
         let producer = Arc::new(producer);
         Ok(Self {
             config: config.clone(),
@@ -105,14 +106,14 @@ impl KafkaOutput {
             topics: Topics::new(&producer),
             producer,
             encoders: BTreeMap::new(),
-            run: env.uuid(),
+            run_id: env.uuid(),
             keyless_messages: 0,
         })
     }
 
     fn headers(&self, table: &StreamTable) -> Vec<(String, String)> {
         let mut headers = self.config.headers.clone();
-        if self.config.names_table_in_headers {
+        if self.config.adds_table_id_headers {
             let names = [("namespace", ""), ("schemaName", &table.id.database), ("tableName", &table.id.table)];
             headers.extend(names.map(|(key, value)| (key.into(), value.into())));
         }
@@ -128,7 +129,13 @@ impl KafkaOutput {
     }
 
     /// Writes the message key, which is the table's name and the key columns, into `key`. Returns the key's partition.
-    fn partition_of(&self, key: &mut String, encoder: &Encoder, table: &StreamTable, record: &Record) -> i32 {
+    fn write_key_and_get_partition(
+        &self,
+        key: &mut String,
+        encoder: &Encoder,
+        table: &StreamTable,
+        record: &Record,
+    ) -> i32 {
         encoder.write_key(key, &table.schema, record, self.config.csv_keys);
         match table.partitioning {
             Some(Partitioning::HashByKey { hash, csv_keys, partitions }) if csv_keys == self.config.csv_keys => {
@@ -147,14 +154,14 @@ impl KafkaOutput {
 #[async_trait]
 impl Output for KafkaOutput {
     async fn open(&mut self) -> Result<()> {
-        self.topics.list().await
+        self.topics.fetch_all().await
     }
 
     fn destination(&self, table: &TableId) -> String {
         self.config.topic_of(table)
     }
 
-    async fn describe(&mut self, table: &StreamTable, _: bool) -> Result<()> {
+    async fn set_schema(&mut self, table: &StreamTable, _: bool) -> Result<()> {
         let encoder = Encoder::new(&table.id, &table.schema, self.config.format);
         self.encoders.insert(table.id.clone(), encoder);
         Ok(())
@@ -183,16 +190,16 @@ impl Output for KafkaOutput {
         for (number, record) in (first_number..).zip(records) {
             key.clear();
             value.clear();
-            let partition = self.partition_of(&mut key, encoder, table, record);
+            let partition = self.write_key_and_get_partition(&mut key, encoder, table, record);
             if table.schema.key.is_empty() && record.keyed_row().is_some() {
-                add_message_id(&mut key, self.run, number, self.config.csv_keys);
+                add_message_id(&mut key, self.run_id, number, self.config.csv_keys);
             }
             encoder.write_value(&mut value, &table.schema, record);
             let mut message = BaseRecord::to(topic).key(&key).payload(&value).partition(partition);
             let add =
                 |all: OwnedHeaders, (key, value): &(String, String)| all.insert(Header { key, value: Some(value) });
             message.headers = (!headers.is_empty()).then(|| headers.iter().fold(OwnedHeaders::new(), add));
-            deliveries.unconfirmed.fetch_add(1, Ordering::SeqCst);
+            deliveries.unacknowledged.fetch_add(1, Ordering::SeqCst);
             while let Err((error, unsent)) = self.producer.send(message) {
                 if error.rdkafka_error_code() != Some(Code::QueueFull) {
                     return Err(deliveries.explain(topic, &error));
@@ -202,7 +209,7 @@ impl Output for KafkaOutput {
                 }
                 message = unsent;
                 deliveries.check()?;
-                tokio::time::sleep(PAUSE).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
         }
         deliveries.check()
@@ -210,9 +217,9 @@ impl Output for KafkaOutput {
 
     async fn flush(&mut self) -> Result<()> {
         let deliveries = self.producer.context();
-        while deliveries.unconfirmed.load(Ordering::SeqCst) > 0 {
+        while deliveries.unacknowledged.load(Ordering::SeqCst) > 0 {
             deliveries.check()?;
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         deliveries.check()
     }
@@ -221,7 +228,8 @@ impl Output for KafkaOutput {
         if self.topics.partitions(&table.destination).is_none() {
             return Ok(Some(0));
         }
-        let partition = self.partition_of(&mut String::new(), self.encoder(table)?, table, &Record::Truncate);
-        self.topics.end(&table.destination, partition).await.map(Some)
+        let partition =
+            self.write_key_and_get_partition(&mut String::new(), self.encoder(table)?, table, &Record::Truncate);
+        self.topics.end_offset(&table.destination, partition).await.map(Some)
     }
 }

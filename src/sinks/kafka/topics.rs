@@ -8,30 +8,30 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::producer::{Producer, ThreadedProducer};
 
-use super::Deliveries;
+use super::DeliveryTracker;
 use crate::environment::Job;
 use crate::error::Result;
 
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const WATERMARKS_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often to poll for a new topic. If automatic creation is enabled, the brokers create a topic in the background
 /// when a client first requests its metadata.
-const LOOKS_FOR_A_NEW_TOPIC: usize = 50;
-const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_millis(200);
+const NEW_TOPIC_POLL_ATTEMPTS: usize = 50;
+const NEW_TOPIC_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Topics {
-    producer: Arc<ThreadedProducer<Deliveries>>,
+    producer: Arc<ThreadedProducer<DeliveryTracker>>,
     partitions: HashMap<String, u32>,
     /// The cached end offsets, by topic and partition. A topic's entry is removed when the sink writes to the topic.
-    ends: HashMap<String, HashMap<i32, i64>>,
+    end_offsets: HashMap<String, HashMap<i32, i64>>,
 }
 
 impl Topics {
-    pub fn new(producer: &Arc<ThreadedProducer<Deliveries>>) -> Self {
-        Self { producer: producer.clone(), partitions: HashMap::new(), ends: HashMap::new() }
+    pub fn new(producer: &Arc<ThreadedProducer<DeliveryTracker>>) -> Self {
+        Self { producer: producer.clone(), partitions: HashMap::new(), end_offsets: HashMap::new() }
     }
 
     /// Fetches the metadata of all topics. Requesting a single topic by name could make the brokers create it.
-    pub async fn list(&mut self) -> Result<()> {
+    pub async fn fetch_all(&mut self) -> Result<()> {
         self.fetch(None).await.map(drop)
     }
 
@@ -42,15 +42,15 @@ impl Topics {
 
     /// Waits until the topic exists, and returns the number of its partitions. Call this before sending to the topic.
     pub async fn prepare_to_write(&mut self, topic: &str) -> Result<u32> {
-        self.ends.remove(topic);
+        self.end_offsets.remove(topic);
         let mut code = Code::UnknownTopic;
-        for attempt in 0..LOOKS_FOR_A_NEW_TOPIC {
+        for attempt in 0..NEW_TOPIC_POLL_ATTEMPTS {
             if let Some(partitions) = self.partitions(topic) {
                 return Ok(partitions);
             } else if matches!(code, Code::TopicAuthorizationFailed | Code::InvalidTopic) {
                 break;
             } else if attempt > 0 {
-                tokio::time::sleep(PAUSE_BETWEEN_LOOKS).await;
+                tokio::time::sleep(NEW_TOPIC_POLL_INTERVAL).await;
             }
             let metadata = self.fetch(Some(topic.to_owned())).await?;
             code = metadata.topics().iter().find_map(|topic| topic.error()).map_or(code, Code::from);
@@ -60,23 +60,24 @@ impl Topics {
 
     /// Returns the offset that the partition's next message will get. The brokers must have acknowledged all messages
     /// sent so far.
-    pub async fn end(&mut self, topic: &str, partition: i32) -> Result<i64> {
-        if let Some(end) = self.ends.get(topic).and_then(|ends| ends.get(&partition)) {
+    pub async fn end_offset(&mut self, topic: &str, partition: i32) -> Result<i64> {
+        if let Some(end) = self.end_offsets.get(topic).and_then(|ends| ends.get(&partition)) {
             return Ok(*end);
         }
         let (producer, name) = (self.producer.clone(), topic.to_owned());
         let fetch = async move {
-            let watermarks = producer.client().fetch_watermarks(&name, partition, LONGEST_WAIT);
+            let watermarks = producer.client().fetch_watermarks(&name, partition, WATERMARKS_TIMEOUT);
             watermarks.map_err(|error| producer.context().explain(&name, &error))
         };
         let (_, end) = Job::spawn(fetch).await?;
-        self.ends.entry(topic.to_owned()).or_default().insert(partition, end);
+        self.end_offsets.entry(topic.to_owned()).or_default().insert(partition, end);
         Ok(end)
     }
 
     async fn fetch(&mut self, topic: Option<String>) -> Result<Metadata> {
         let producer = self.producer.clone();
-        let fetch = async move { producer.context().trouble.metadata(producer.client(), topic.as_deref(), || ()) };
+        let fetch =
+            async move { producer.context().client_errors.fetch_metadata(producer.client(), topic.as_deref(), || ()) };
         let metadata = Job::spawn(fetch).await?;
         let found = metadata.topics().iter().filter(|topic| !topic.partitions().is_empty());
         self.partitions.extend(found.map(|topic| (topic.name().to_owned(), topic.partitions().len() as u32)));

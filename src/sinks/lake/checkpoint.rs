@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::table::compact::Conversion;
 use crate::table::format::{ManifestFile, Schema, SnapshotId};
 use crate::table::views::{self, Freshness};
-use crate::table::{Keep, Tree};
+use crate::table::{ReplacedRetention, Tree};
 
 /// A table as a checkpoint's record stores it. The fields without a comment are those of [`LakeTable`] and its parts.
 #[derive(Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub struct SavedTable {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     superseded: Vec<PendingCommit>,
     #[serde(default, skip_serializing_if = "is_default")]
-    keep: Keep,
+    keep: ReplacedRetention,
     #[serde(default, skip_serializing_if = "is_default")]
     has_distinct_keys: bool,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -69,8 +69,8 @@ impl SavedTable {
         }
         table.phase = self.phase;
         table.needs_copy = self.needs_copy;
-        table.keep = self.keep;
-        table.commits = CommitQueue::restored(self.superseded, self.pending);
+        table.tag_retention = self.keep;
+        table.commits = CommitQueue::from_saved(self.superseded, self.pending);
         table.commit_queued().await?;
         table.rescue_tags = RescueTags::restore(&table.stored.folder, self.rescue_tags).await?;
         table.schemas.current = table.stored.layout.clone();
@@ -81,7 +81,7 @@ impl SavedTable {
             table.uncommitted.restore_staged(RowSource::Log, staged.logged).await?;
             table.uncommitted.restore_staged(RowSource::Copy, staged.copied).await?;
         }
-        table.uncommitted.number_above(&table.stored.version.tree);
+        table.uncommitted.advance_sequence_past(&table.stored.version.tree);
         table.apply_options().await?;
         Ok(Some(table))
     }
@@ -99,18 +99,18 @@ impl LakeTable {
                 logged: self.uncommitted.save_staged(&layout, RowSource::Log).await?,
                 copied: self.uncommitted.save_staged(&layout, RowSource::Copy).await?,
             });
-        } else if self.uncommitted.replaces
+        } else if self.uncommitted.replaces_committed
             || self.uncommitted.has_flushed_changes()
             || !self.schemas.uncommitted.is_empty()
         {
             let (commit, _) = self.take_commit().await?;
             if commit.replaces {
-                self.keep = Keep::default();
+                self.tag_retention = ReplacedRetention::default();
             }
             self.commits.pending = Some(commit);
         }
         self.commits.renumber(checkpoint);
-        Ok(self.saved(staged))
+        Ok(self.to_saved(staged))
     }
 
     /// Queues the uncommitted rows as a [superseded commit](super::commits), just before the table is truncated or
@@ -121,7 +121,7 @@ impl LakeTable {
         }
         let (commit, added) = self.take_commit().await?;
         let mut files = if commit.replaces { Tree::default() } else { self.stored.version.tree.clone() };
-        files.join(&added);
+        files.add_tree(&added);
         self.commits.push_superseded(commit, self.schemas.layout()?, files);
         Ok(())
     }
@@ -132,17 +132,17 @@ impl LakeTable {
         self.mask_deleted_rows().await?;
         self.prepare_files_for_views().await?;
         let layout = self.schemas.layout()?;
-        let compaction = self.uncommitted.compact_keyless(&layout, self.phase.base(&self.stored)).await?;
+        let compaction = self.uncommitted.compact_keyless(&layout, self.phase.base_files(&self.stored)).await?;
         let changelog = self.uncommitted.write_changelog(&layout, self.commits.base(&self.stored)).await?;
         let files = std::mem::take(&mut self.uncommitted.logged.files);
         let commit = PendingCommit {
             checkpoint: CheckpointId(0),
             manifest: layout.write_manifest(&files.entries()).await?,
-            hashes: files.hashes().cloned().collect(),
+            hashes: files.hash_indexes().cloned().collect(),
             changelog,
             schemas: std::mem::take(&mut self.schemas.uncommitted),
-            replaces: std::mem::take(&mut self.uncommitted.replaces),
-            keep: self.keep,
+            replaces: std::mem::take(&mut self.uncommitted.replaces_committed),
+            keep: self.tag_retention,
             vectors: std::mem::take(&mut self.uncommitted.vectors),
             compaction,
         };
@@ -152,31 +152,31 @@ impl LakeTable {
     /// Rewrites the files that the readers of a view would misread. Deleted rows must have been masked.
     async fn prepare_files_for_views(&mut self) -> Result<()> {
         let layout = self.schemas.layout()?;
-        if !layout.options.views.is_on() || self.phase != Phase::Live {
+        if !layout.options.views.is_enabled() || self.phase != Phase::Live {
             return Ok(());
         }
-        if views::needs_rewrite(&layout, self.flushed().files()) {
+        if views::needs_rewrite(&layout, self.flushed_files().files()) {
             self.rewrite(Conversion::between(&layout, &layout)).await?;
         }
         // These views list only compacted files. Without a compaction they would show only some of the new rows.
-        if self.uncommitted.replaces && Freshness::of(&layout) != Freshness::Checkpoint {
+        if self.uncommitted.replaces_committed && Freshness::for_layout(&layout) != Freshness::Checkpoint {
             self.uncommitted.compact_logged(&layout).await?;
         }
         Ok(())
     }
 
     /// Returns the table's entry in the checkpoint record, or `None` if the table has left the pipeline.
-    pub fn saved(&self, staged: Option<StagedCopy>) -> Option<SavedTable> {
+    pub fn to_saved(&self, staged: Option<StagedCopy>) -> Option<SavedTable> {
         let needs_old_rows = self.schemas.current.as_ref().is_some_and(|layout| layout.needs_old_rows());
         (self.phase != Phase::Released || !self.commits.is_empty()).then(|| SavedTable {
             id: self.id().clone(),
             phase: self.phase,
-            snapshot: self.stored.version.id().filter(|_| !self.may_rewind && self.phase != Phase::Detached),
+            snapshot: self.stored.version.id().filter(|_| !self.may_roll_back && self.phase != Phase::Detached),
             pending: self.commits.pending.clone(),
             staged,
             needs_copy: self.needs_copy,
             superseded: self.commits.superseded.clone(),
-            keep: self.keep,
+            keep: self.tag_retention,
             has_distinct_keys: self.uncommitted.has_distinct_keys && needs_old_rows,
             rescue_tags: self.rescue_tags.names().clone(),
         })
@@ -199,7 +199,7 @@ impl LakeTable {
             Phase::Released => return Ok(None),
         };
         let layout = self.stored.layout.as_ref();
-        let with_views = layout.filter(|layout| layout.options.views.is_on() && self.phase != Phase::Dropped);
+        let with_views = layout.filter(|layout| layout.options.views.is_enabled() && self.phase != Phase::Dropped);
         Ok(Some(TableSnapshot {
             id: self.id().clone(),
             state,
@@ -208,8 +208,8 @@ impl LakeTable {
             suggested_buckets: self.stored.suggested_buckets(),
             views: with_views.map(|layout| ViewsStatus {
                 formats: layout.options.views.formats.iter().map(|format| format.name.to_owned()).collect(),
-                as_of: Freshness::of(layout).name().to_owned(),
-                obstacle: views::obstacle(layout, &self.stored.version),
+                as_of: Freshness::for_layout(layout).name().to_owned(),
+                obstacle: views::unpublishable_reason(layout, &self.stored.version),
             }),
             size: self.stored.size(),
             schema_changed: layout.filter(|layout| layout.schema.id.0 > 0).map(|layout| layout.schema.time_millis),
@@ -240,7 +240,7 @@ impl LakeTable {
 
     fn note_commits(&mut self, count: u32) {
         // Another writer may have added rows. Later changes need higher sequence numbers than those rows.
-        self.uncommitted.number_above(&self.stored.version.tree);
+        self.uncommitted.advance_sequence_past(&self.stored.version.tree);
         self.schedule.note_commits(count);
     }
 }

@@ -10,12 +10,13 @@ use arrow::array::{Array, ArrayRef, Int64Array, new_null_array};
 
 use super::options::is_adopted;
 use crate::changelog::{
-    Absent, Alteration, ChangeBatch, Column, DataType, Datum, Origin, TableId, TableSchema, convert, repeated,
+    Alteration, ChangeBatch, Column, ColumnOrigin, DataType, Datum, TableId, TableSchema, UnchangedValue,
+    constant_array, convert,
 };
 use crate::error::{Error, Result};
 use crate::table::format::Schema;
-use crate::table::views::storable;
-use crate::table::{Function, Layout, Options};
+use crate::table::views::storable_type;
+use crate::table::{AggregateFunction, Layout, Options};
 
 pub struct ColumnMapper<'a> {
     pub id: &'a TableId,
@@ -27,13 +28,13 @@ pub struct ColumnMapper<'a> {
 
 impl ColumnMapper<'_> {
     /// The table's schema, if its columns take precedence over the source's. A mirror always follows its source.
-    fn leading_schema(&self) -> Option<&Schema> {
+    fn overriding_schema(&self) -> Option<&Schema> {
         self.layout.map(|layout| layout.schema.as_ref()).filter(|schema| is_adopted(schema) && !self.is_mirror)
     }
 
     /// Returns the columns and the key that the table gets for this source schema, before options change any type.
-    pub fn with_own_columns(&self, source: &Alteration) -> Result<Alteration> {
-        let Some(own) = self.leading_schema() else { return Ok(source.clone()) };
+    pub fn with_table_columns(&self, source: &Alteration) -> Result<Alteration> {
+        let Some(own) = self.overriding_schema() else { return Ok(source.clone()) };
         let (mut schema, source_key) = (own.table_schema(), source.schema.key_names());
         let same_key =
             source_key.len() == own.primary_keys.len() && source_key.iter().all(|name| own.primary_keys.contains(name));
@@ -47,31 +48,36 @@ impl ColumnMapper<'_> {
             .help(format!("name it with --primary-key {id}:{table_key}")));
         }
         schema.columns.extend(source.schema.columns.iter().filter(|column| own.field(&column.name).is_none()).cloned());
-        Ok(Alteration { origins: Origin::by_name(&schema, |name| own.field(name).is_some()), schema: Arc::new(schema) })
+        Ok(Alteration {
+            origins: ColumnOrigin::by_name(&schema, |name| own.field(name).is_some()),
+            schema: Arc::new(schema),
+        })
     }
 
     /// Gives each column the type that the options require, and converts the column's default to that type.
-    pub fn with_asked_types(&self, mut alteration: Alteration, options: &Options) -> Result<Alteration> {
+    pub fn with_required_types(&self, mut alteration: Alteration, options: &Options) -> Result<Alteration> {
         let mut schema = TableSchema::clone(&alteration.schema);
         for (index, (column, origin)) in schema.columns.iter_mut().zip(&mut alteration.origins).enumerate() {
             let stored = self.layout.and_then(|layout| layout.schema.field(&column.name));
             let is_key = alteration.schema.key.contains(&index);
-            let asked = asked_type(column, stored.map(|field| &field.data_type), is_key, options);
+            let asked = required_type(column, stored.map(|field| &field.data_type), is_key, options);
             // If a column has only had NULLs so far, a message source reports it as new once it learns the column's
             // type. The table may already have that column.
-            let is_new = *origin == Origin::Value(Datum::Null) && !self.is_mirror;
+            let is_new = *origin == ColumnOrigin::Value(Datum::Null) && !self.is_mirror;
             if asked.is_some() && stored.is_some() && is_new {
-                *origin = Origin::Column(column.name.clone());
+                *origin = ColumnOrigin::Column(column.name.clone());
             }
             let asked = asked.unwrap_or(column.data_type.clone());
-            let given =
-                std::mem::replace(&mut column.data_type, if options.views.is_on() { storable(&asked) } else { asked });
-            if let Origin::Value(value) = origin
+            let given = std::mem::replace(
+                &mut column.data_type,
+                if options.views.is_enabled() { storable_type(&asked) } else { asked },
+            );
+            if let ColumnOrigin::Value(value) = origin
                 && given != column.data_type
             {
-                let converted = convert(&repeated(value, &given, 1)?, &given, &column.data_type);
-                let within = |error: Error| error.within(format!("the default of {}.{}", self.id, column.name));
-                *value = Datum::with_elements(&converted.map_err(within)?, 0).into_owned();
+                let converted = convert(&constant_array(value, &given, 1)?, &given, &column.data_type);
+                let within = |error: Error| error.with_context(format!("the default of {}.{}", self.id, column.name));
+                *value = Datum::at_nested(&converted.map_err(within)?, 0).into_owned();
             }
         }
         Ok(Alteration { schema: Arc::new(schema), ..alteration })
@@ -82,28 +88,28 @@ impl ColumnMapper<'_> {
         let id = self.id;
         let layout = self.layout.ok_or_else(|| Error::internal(format!("{id} got rows before its schema")))?;
         let fields = &layout.schema.fields;
-        if let Some(source) = source.filter(|_| self.leading_schema().is_some()) {
-            batch = by_name(batch, source, layout);
+        if let Some(source) = source.filter(|_| self.overriding_schema().is_some()) {
+            batch = reorder_by_name(batch, source, layout);
         } else if batch.columns.len() != fields.len() {
             return Err(Error::diverged(id, format!("another writer has changed the columns of {id}")));
         }
         for (values, field) in batch.columns.iter_mut().zip(fields) {
-            if layout.options.columns.get(&field.name).is_some_and(|options| options.counts) {
+            if layout.options.columns.get(&field.name).is_some_and(|options| options.is_count) {
                 let ones = Int64Array::from_iter_values((0..values.len()).map(|row| values.is_valid(row).into()));
                 *values = Arc::new(ones) as ArrayRef;
             }
-            if *values.data_type() != field.data_type.arrow() {
-                let from = DataType::of(values.data_type()).unwrap_or_else(|| field.data_type.clone());
+            if *values.data_type() != field.data_type.to_arrow() {
+                let from = DataType::from_arrow(values.data_type()).unwrap_or_else(|| field.data_type.clone());
                 *values = convert(values, &from, &field.data_type).map_err(|error| {
                     error
-                        .within(format!("{id}.{}", field.name))
+                        .with_context(format!("{id}.{}", field.name))
                         .help(format!("give it another type with --set {id}:inlet.type.{}=TYPE", field.name))
                 })?;
             }
         }
         let is_given = |row: usize, column: usize| {
             batch.columns[column].is_valid(row)
-                || batch.absent.iter().any(|absent| (absent.row, absent.column) == (row, column))
+                || batch.unchanged_values.iter().any(|absent| (absent.row, absent.column) == (row, column))
         };
         match layout.primary_key.iter().find(|column| {
             batch.columns[**column].null_count() > 0 && !(0..batch.rows()).all(|row| is_given(row, **column))
@@ -119,39 +125,45 @@ impl ColumnMapper<'_> {
 }
 
 /// Reorders the columns of a batch to those of `layout`. A column that the source lacks is all NULL.
-fn by_name(batch: ChangeBatch, source: &TableSchema, layout: &Layout) -> ChangeBatch {
+fn reorder_by_name(batch: ChangeBatch, source: &TableSchema, layout: &Layout) -> ChangeBatch {
     let columns = layout.schema.fields.iter().map(|field| {
         match source.columns.iter().position(|column| column.name == field.name) {
             Some(index) => batch.columns[index].clone(),
-            None => new_null_array(&field.data_type.arrow(), batch.rows()),
+            None => new_null_array(&field.data_type.to_arrow(), batch.rows()),
         }
     });
-    let moved = |absent: &Absent| {
-        Some(Absent { column: layout.schema.position(&source.columns[absent.column].name)?, ..*absent })
+    let moved = |absent: &UnchangedValue| {
+        Some(UnchangedValue { column: layout.schema.position(&source.columns[absent.column].name)?, ..*absent })
     };
-    ChangeBatch { columns: columns.collect(), absent: batch.absent.iter().filter_map(moved).collect(), ..batch }
+    ChangeBatch {
+        columns: columns.collect(),
+        unchanged_values: batch.unchanged_values.iter().filter_map(moved).collect(),
+        ..batch
+    }
 }
 
 /// Returns the type that the options require for a column, if any. In messages without a schema, arrays, objects and
 /// all-NULL columns arrive as text. So a text column may stand for any type that its aggregate function accepts.
-fn asked_type(column: &Column, stored: Option<&DataType>, is_key: bool, options: &Options) -> Option<DataType> {
+fn required_type(column: &Column, stored: Option<&DataType>, is_key: bool, options: &Options) -> Option<DataType> {
     let (column_options, merging) = (options.columns.get(&column.name).cloned().unwrap_or_default(), &options.merging);
     let is_ordering = merging.sequence_columns.contains(&column.name)
-        || merging.groups.iter().any(|[ordering, _]| ordering.contains(&column.name));
+        || merging.sequence_groups.iter().any(|[ordering, _]| ordering.contains(&column.name));
     let function = column_options.function.or(merging.default_function.filter(|_| !is_key && !is_ordering));
     let (source_type, usable_stored_type) = (
         &column.data_type,
-        stored.filter(|data_type| function.is_some_and(|function| function.takes(data_type))).cloned(),
+        stored.filter(|data_type| function.is_some_and(|function| function.supports_type(data_type))).cloned(),
     );
     match (function, source_type) {
         _ if column_options.data_type.is_some() => column_options.data_type,
-        _ if column_options.counts => usable_stored_type.or(Some(DataType::BigInt)),
-        (Some(function), _) if function.takes(source_type) => None,
-        (Some(Function::Sum | Function::Product), DataType::String) => usable_stored_type.or(Some(DataType::BigInt)),
-        (Some(Function::BoolAnd | Function::BoolOr), DataType::String) => Some(DataType::Boolean),
-        (Some(Function::ListAgg), _) => Some(DataType::String),
-        (Some(Function::Collect), _) => Some(DataType::Array(Box::new(source_type.clone()))),
-        (Some(Function::MergeMap), DataType::String) => {
+        _ if column_options.is_count => usable_stored_type.or(Some(DataType::BigInt)),
+        (Some(function), _) if function.supports_type(source_type) => None,
+        (Some(AggregateFunction::Sum | AggregateFunction::Product), DataType::String) => {
+            usable_stored_type.or(Some(DataType::BigInt))
+        }
+        (Some(AggregateFunction::BoolAnd | AggregateFunction::BoolOr), DataType::String) => Some(DataType::Boolean),
+        (Some(AggregateFunction::ListAgg), _) => Some(DataType::String),
+        (Some(AggregateFunction::Collect), _) => Some(DataType::Array(Box::new(source_type.clone()))),
+        (Some(AggregateFunction::MergeMap), DataType::String) => {
             Some(DataType::Map(Box::new([DataType::String, DataType::String])))
         }
         _ => None,

@@ -12,15 +12,15 @@ use serde::{Deserialize, Serialize};
 use super::LakeContext;
 use super::stored::StoredTable;
 use crate::changelog::CheckpointId;
-use crate::connector::Reach;
+use crate::connector::CommitScope;
 use crate::error::Result;
-use crate::table::compact::{Depth, compact_table};
-use crate::table::format::{IndexFile, ManifestFile, Schema, Vectors};
-use crate::table::{Author, Keep, Layout, Tree};
+use crate::table::compact::{CompactionMode, compact_table};
+use crate::table::format::{DeletionVectors, IndexFile, ManifestFile, Schema};
+use crate::table::{CommitIdentity, Layout, ReplacedRetention, Tree};
 
 /// The number of commit identifiers that each checkpoint reserves for its superseded commits. Each such commit needs
 /// its own identifier, because a commit is skipped if its commit user has already used an equal or higher one.
-const NUMBERS_PER_CHECKPOINT: i64 = 1 << 24;
+const COMMIT_IDS_PER_CHECKPOINT: i64 = 1 << 24;
 
 /// Everything that one snapshot adds to a table. The checkpoint record stores it, so any process can apply the commit.
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,9 +32,9 @@ pub struct PendingCommit {
     /// Whether the new files replace all files of the table.
     pub replaces: bool,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub keep: Keep,
-    #[serde(default, skip_serializing_if = "Vectors::is_empty")]
-    pub vectors: Vectors,
+    pub keep: ReplacedRetention,
+    #[serde(default, skip_serializing_if = "DeletionVectors::is_empty")]
+    pub vectors: DeletionVectors,
     /// The compaction of a table without a key. If the compaction were committed separately, it could move rows that
     /// the deletion vectors in a stored checkpoint record refer to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -62,7 +62,7 @@ pub struct CommitQueue {
 
 impl CommitQueue {
     /// Rebuilds the queue from a checkpoint record.
-    pub fn restored(superseded: Vec<PendingCommit>, pending: Option<PendingCommit>) -> Self {
+    pub fn from_saved(superseded: Vec<PendingCommit>, pending: Option<PendingCommit>) -> Self {
         Self { superseded, after_superseded: None, pending }
     }
 
@@ -85,13 +85,13 @@ impl CommitQueue {
     }
 
     /// Assigns all commits to `checkpoint`, and returns how much of the table the pending one changes.
-    pub fn renumber(&mut self, checkpoint: CheckpointId) -> Reach {
+    pub fn renumber(&mut self, checkpoint: CheckpointId) -> CommitScope {
         self.superseded.iter_mut().chain(&mut self.pending).for_each(|commit| commit.checkpoint = checkpoint);
         match &self.pending {
-            None => Reach::Nothing,
-            Some(pending) if pending.replaces => Reach::Contents,
-            Some(pending) if pending.schemas.is_empty() => Reach::Rows,
-            Some(_) => Reach::Schema,
+            None => CommitScope::Nothing,
+            Some(pending) if pending.replaces => CommitScope::Contents,
+            Some(pending) if pending.schemas.is_empty() => CommitScope::Rows,
+            Some(_) => CommitScope::Schema,
         }
     }
 
@@ -100,22 +100,22 @@ impl CommitQueue {
         let count = self.superseded.len() as u32 + u32::from(self.pending.is_some());
         for (nth, commit) in (0..).zip(self.superseded) {
             let user = format!("{}-superseded", lake.commit_user);
-            let checkpoint = CheckpointId(commit.checkpoint.0 * NUMBERS_PER_CHECKPOINT + nth);
-            let author = Author { user: &user, checkpoint };
+            let checkpoint = CheckpointId(commit.checkpoint.0 * COMMIT_IDS_PER_CHECKPOINT + nth);
+            let author = CommitIdentity { user: &user, checkpoint };
             let layout = stored.commit(author, commit).await?;
             // For some tables, other engines see new rows only after a compaction. A table with a changelog is not
             // compacted here, because the compaction would log inserts that the replacing commit's changelog does not
             // retract.
-            if stored.version.is_by(author)
+            if stored.version.is_committed_by(author)
                 && layout.compacts_at_checkpoints()
                 && !layout.has_changelog()
                 && !layout.options.write_only
             {
-                compact_table(&layout, &mut stored.version, Depth::Due, &lake.resources).await?;
+                compact_table(&layout, &mut stored.version, CompactionMode::Due, &lake.resources).await?;
             }
         }
         if let Some(commit) = self.pending {
-            stored.commit(Author { user: &lake.commit_user, checkpoint: commit.checkpoint }, commit).await?;
+            stored.commit(CommitIdentity { user: &lake.commit_user, checkpoint: commit.checkpoint }, commit).await?;
         }
         Ok(count)
     }

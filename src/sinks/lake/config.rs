@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::options::refuse_single_writer;
-use crate::changelog::{DEAD_LETTERS, TableId};
-use crate::connector::PARTITION;
+use super::options::check_group_compatible;
+use crate::changelog::{DEAD_LETTER_DATABASE, TableId};
+use crate::connector::PARTITION_OPTION;
 use crate::error::{Error, Result};
 use crate::settings::{Block, comma_separated, one_of};
 use crate::table::format::Settings;
-use crate::table::views::{VIEWS, parse_formats};
-use crate::table::{Options, Scope};
+use crate::table::views::{VIEWS_OPTION, parse_formats};
+use crate::table::{OptionScope, Options};
 
 pub const WAREHOUSE_KEY: &str = "catalog.properties.warehouse";
 pub const VIEWS_KEY: &str = "views";
@@ -41,18 +41,20 @@ impl LakeConfig {
         })?;
         let partitions: BTreeMap<_, _> = partitions.unwrap_or_default();
         let mut properties = Vec::from_iter(
-            partitions.iter().map(|(table, columns)| (Some(table.clone()), PARTITION.to_owned(), columns.join(","))),
+            partitions
+                .iter()
+                .map(|(table, columns)| (Some(table.clone()), PARTITION_OPTION.to_owned(), columns.join(","))),
         );
         let views = block.optional(VIEWS_KEY, |list| parse_formats(list).map(|_| list.replace(' ', "")))?;
-        properties.extend(views.map(|list| (None, VIEWS.to_owned(), list)));
-        for setting in block.prefixed(PROPERTIES_PREFIX) {
+        properties.extend(views.map(|list| (None, VIEWS_OPTION.to_owned(), list)));
+        for setting in block.take_prefixed(PROPERTIES_PREFIX) {
             let (table, key) =
                 setting.key.rsplit_once(':').map_or((None, &*setting.key), |(table, key)| (Some(table), key));
             if table.is_some_and(|table| !table.contains('.')) {
                 let error = Error::usage(format!("`{}` does not name a table as db.table", setting.key));
-                return Err(setting.locate(error.help("write db.table:option")));
+                return Err(setting.locate_error(error.help("write db.table:option")));
             }
-            let value = parse_table_option(key, &setting.value).map_err(|error| setting.locate(error))?;
+            let value = parse_table_option(key, &setting.value).map_err(|error| setting.locate_error(error))?;
             properties.push((table.map(String::from), key.to_owned(), value));
         }
         let warehouse = block.required_text(WAREHOUSE_KEY)?;
@@ -63,7 +65,7 @@ impl LakeConfig {
         Self { take_over, ..self }
     }
 
-    pub fn sets(&self, option: &str) -> bool {
+    pub fn has_option(&self, option: &str) -> bool {
         self.properties.iter().any(|(_, key, _)| key == option)
     }
 
@@ -73,10 +75,10 @@ impl LakeConfig {
         let name = table.to_string();
         // The dead-letter table has its own columns, so it gets no option that refers to the source's columns.
         let applies = |key: &str| {
-            table.database != DEAD_LETTERS
-                || key == VIEWS
+            table.database != DEAD_LETTER_DATABASE
+                || key == VIEWS_OPTION
                 || key.contains(".iceberg.")
-                || (Options::scope(key) == Some(Scope::Tuning)
+                || (Options::scope(key) == Some(OptionScope::PerRun)
                     && !["record-level.", "partition.", "file-index."].iter().any(|prefix| key.starts_with(prefix)))
         };
         let pair = |(_, key, value): &(_, String, String)| (key.clone(), value.clone());
@@ -87,16 +89,17 @@ impl LakeConfig {
     }
 
     /// Fails if an option is incompatible with a consumer group. This checks only what is known before a table exists.
-    pub fn refuse_single_writer_options(&self) -> Result<()> {
+    pub fn check_group_options(&self) -> Result<()> {
         self.properties.iter().try_for_each(|(_, key, value)| {
-            let options = Options::stored(&[(key.clone(), value.clone())].into());
-            options.map_or(Ok(()), |options| refuse_single_writer(&options, key == "bucket" && value.starts_with('-')))
+            let options = Options::from_stored(&[(key.clone(), value.clone())].into());
+            options
+                .map_or(Ok(()), |options| check_group_compatible(&options, key == "bucket" && value.starts_with('-')))
         })
     }
 
     pub(super) fn wants_old_images(&self) -> bool {
         let wants = |key: &String, value: &String| {
-            Options::stored(&[(key.clone(), value.clone())].into()).is_ok_and(|options| options.wants_old_images())
+            Options::from_stored(&[(key.clone(), value.clone())].into()).is_ok_and(|options| options.needs_old_images())
         };
         self.properties.iter().any(|(_, key, value)| wants(key, value))
     }

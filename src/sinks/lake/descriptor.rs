@@ -7,18 +7,18 @@ use super::dry_run::LakeDryRun;
 use super::{LakeConfig, LakeSink};
 use crate::connector::{DryRun, Sink, SinkConfig, SinkContext, SinkDescriptor, TableOptions, TableRules, Warehouse};
 use crate::error::Result;
-use crate::settings::Keys;
+use crate::settings::KeySet;
 use crate::storage::Folder;
 use crate::table::Options;
 
 /// The sink type that checkpoints store for a lake. It is the same for the types `paimon` and `iceberg`.
-pub const LAKE: &str = "paimon";
-const KEYS: Keys = Keys(include_str!("keys.txt"));
+pub const LAKE_KIND: &str = "paimon";
+const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 const MERGE_ENGINE: &str = "merge-engine";
 
 pub static PAIMON: SinkDescriptor = SinkDescriptor {
-    kind: LAKE,
-    keys: &[KEYS, Keys(include_str!("paimon_keys.txt"))],
+    kind: LAKE_KIND,
+    keys: &[KEYS, KeySet(include_str!("paimon_keys.txt"))],
     build: |block, defaults| Ok(Box::new(LakeConfig::parse(block)?.with_take_over(defaults.take_over))),
     reopen: Some(|context| Box::new(LakeSink::new(None, context))),
 };
@@ -26,7 +26,7 @@ inventory::submit!(&PAIMON);
 
 pub static ICEBERG: SinkDescriptor = SinkDescriptor {
     kind: "iceberg",
-    keys: &[KEYS, Keys(include_str!("iceberg_keys.txt"))],
+    keys: &[KEYS, KeySet(include_str!("iceberg_keys.txt"))],
     build: |block, defaults| Ok(Box::new(LakeConfig::parse_iceberg(block)?.with_take_over(defaults.take_over))),
     // Checkpoints never name this type.
     reopen: None,
@@ -35,7 +35,7 @@ inventory::submit!(&ICEBERG);
 
 impl SinkConfig for LakeConfig {
     fn kind(&self) -> &'static str {
-        LAKE
+        LAKE_KIND
     }
 
     fn describe(&self, state_folder: &Folder) -> String {
@@ -60,8 +60,8 @@ impl Warehouse for LakeConfig {
         &self.warehouse
     }
 
-    fn check_for_group(&self) -> Result<()> {
-        self.refuse_single_writer_options()
+    fn check_group_support(&self) -> Result<()> {
+        self.check_group_options()
     }
 
     fn dry_run(&self, context: &SinkContext) -> Box<dyn DryRun> {
@@ -78,15 +78,15 @@ impl TableRules for LakeConfig {
         &self.partitions
     }
 
-    fn keys_by_partition(&self) -> bool {
+    fn adds_partition_to_key(&self) -> bool {
         !self.is_iceberg
     }
 
     fn may_combine_rows(&self, options: &TableOptions) -> bool {
-        self.sets(MERGE_ENGINE) || options.contains_key(MERGE_ENGINE)
+        self.has_option(MERGE_ENGINE) || options.contains_key(MERGE_ENGINE)
     }
 
     fn needs_old_images(&self, options: &TableOptions) -> bool {
-        Options::stored(options).is_ok_and(|options| options.wants_old_images())
+        Options::from_stored(options).is_ok_and(|options| options.needs_old_images())
     }
 }

@@ -8,16 +8,16 @@
 use super::lake_table::Phase;
 use super::{LakeSink, LakeTable};
 use crate::changelog::{Change, TableId};
-use crate::connector::STAGING;
+use crate::connector::STAGING_DATABASE;
 use crate::error::{Error, Result};
-use crate::storage::at_once;
+use crate::storage::concurrently_with_limit;
 
 impl LakeSink {
     /// Flushes until the buffers fit into their share of the memory.
     pub(super) async fn stay_in_budget(&mut self) -> Result<()> {
         let budget = self.lake.buffer_bytes().saturating_sub(self.cascades.bytes());
         while let Err(error) = self.flushes.stay_in_budget(&mut self.tables, budget).await {
-            self.confine(error)?;
+            self.confine_divergence(error)?;
         }
         Ok(())
     }
@@ -26,20 +26,21 @@ impl LakeSink {
     pub(super) async fn look_up_changed_rows(&mut self) -> Result<()> {
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         while let Err(error) = self.flushes.flush_all(&mut self.tables).await {
-            self.confine(error)?;
+            self.confine_divergence(error)?;
         }
         async fn try_masking(table: &mut LakeTable) -> Result<Result<()>> {
             Ok(table.mask_deleted_rows().await)
         }
         let live = self.tables.values_mut().filter(|table| table.phase == Phase::Live);
-        let outcomes = at_once(self.lake.tables_at_once(), live.map(try_masking).collect()).await?;
-        outcomes.into_iter().filter_map(Result::err).try_for_each(|error| self.confine(error))
+        let outcomes =
+            concurrently_with_limit(self.lake.max_concurrent_tables(), live.map(try_masking).collect()).await?;
+        outcomes.into_iter().filter_map(Result::err).try_for_each(|error| self.confine_divergence(error))
     }
 
     /// Returns whether a change should be applied. Until the pipeline has been notified of a confined divergence, the
     /// rows of the diverged table are skipped. Any change other than rows fails during that time, because it might
     /// depend on the discarded rows.
-    pub(super) fn takes_change(&mut self, id: &TableId, change: &Change) -> Result<bool> {
+    pub(super) fn should_apply(&mut self, id: &TableId, change: &Change) -> Result<bool> {
         match change {
             Change::Rows(_) | Change::CopiedRows(_) => Ok(!self.diverged.contains_key(id)),
             _ => self.require_no_divergence().map(|()| true),
@@ -52,15 +53,16 @@ impl LakeSink {
     }
 
     /// Resets the table that `error` refers to back to the last checkpoint. Returns the error if a reset is not enough.
-    fn confine(&mut self, error: Error) -> Result<()> {
+    fn confine_divergence(&mut self, error: Error) -> Result<()> {
         // A command under a maintenance lease has no configuration, and no source that it could ask for a copy.
         let can_get_copy = self.lake.source_can_copy_again && self.lake.config.is_some();
-        let id = error.table().filter(|id| can_get_copy && id.database != STAGING && !self.cascades.holds_back(id));
+        let id =
+            error.table().filter(|id| can_get_copy && id.database != STAGING_DATABASE && !self.cascades.holds_back(id));
         let Some(table) = id.and_then(|id| self.tables.get_mut(id)) else { return Err(error) };
         let has_only_rows =
-            table.phase == Phase::Live && !table.uncommitted.replaces && table.schemas.uncommitted.is_empty();
+            table.phase == Phase::Live && !table.uncommitted.replaces_committed && table.schemas.uncommitted.is_empty();
         // The source learns only at its start whether it has to send old rows.
-        let lacks_old_images = !self.wants_old_images && table.schemas.layout()?.options.wants_old_images();
+        let lacks_old_images = !self.wants_old_images && table.schemas.layout()?.options.needs_old_images();
         if !has_only_rows || lacks_old_images {
             return Err(error);
         }

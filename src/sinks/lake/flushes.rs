@@ -13,7 +13,7 @@ use super::{LakeContext, Tables};
 use crate::changelog::TableId;
 use crate::environment::Job;
 use crate::error::Result;
-use crate::table::write::{self, Completion, Context, Input};
+use crate::table::write::{self, FillContext, FlushContext, FlushInput};
 use crate::table::{Layout, Tree};
 
 pub struct Flushes {
@@ -22,7 +22,7 @@ pub struct Flushes {
     running_bytes: usize,
     /// The table of each running flush.
     flushing: Vec<TableId>,
-    /// See [`Completion::large_fills`].
+    /// See [`FillContext::large_fill_lock`].
     large_fills: Arc<Mutex<()>>,
 }
 
@@ -32,11 +32,11 @@ struct FinishedFlush {
     epoch: uuid::Uuid,
     bytes: usize,
     layout: Arc<Layout>,
-    written: Result<write::Flushed>,
+    written: Result<write::FlushResult>,
 }
 
 /// Returns every non-empty buffer, with its size in bytes.
-fn filled(tables: &Tables) -> impl Iterator<Item = (usize, &TableId, RowSource)> {
+fn non_empty_buffers(tables: &Tables) -> impl Iterator<Item = (usize, &TableId, RowSource)> {
     let buffers = tables.iter().flat_map(|(id, table)| {
         [
             (table.uncommitted.logged.buffer.memory(), id, RowSource::Log),
@@ -61,11 +61,11 @@ impl Flushes {
     /// Flushing this late makes larger sorted runs, which need less compaction.
     pub async fn stay_in_budget(&mut self, tables: &mut Tables, budget: usize) -> Result<()> {
         loop {
-            let waiting: usize = filled(tables).map(|(bytes, ..)| bytes).sum();
+            let waiting: usize = non_empty_buffers(tables).map(|(bytes, ..)| bytes).sum();
             if waiting + self.running_bytes > budget && !self.running.is_empty() {
                 self.finish_one(tables).await?;
             } else if waiting > budget / 3 * 2
-                && let Some((_, id, source)) = filled(tables).max_by_key(|(bytes, ..)| *bytes)
+                && let Some((_, id, source)) = non_empty_buffers(tables).max_by_key(|(bytes, ..)| *bytes)
             {
                 self.start(id.clone(), source, tables).await?;
             } else {
@@ -75,7 +75,7 @@ impl Flushes {
     }
 
     pub async fn flush_all(&mut self, tables: &mut Tables) -> Result<()> {
-        for (id, source) in Vec::from_iter(filled(tables).map(|(_, id, source)| (id.clone(), source))) {
+        for (id, source) in Vec::from_iter(non_empty_buffers(tables).map(|(_, id, source)| (id.clone(), source))) {
             self.start(id, source, tables).await?;
         }
         self.finish_all(tables).await
@@ -96,25 +96,27 @@ impl Flushes {
         let layout = table.rows_layout()?;
         // A flush that looks up earlier rows can only find them in files, so it waits for the table's other flushes.
         let has_distinct_keys = table.uncommitted.has_distinct_keys;
-        let reads_earlier_rows = table.uncommitted.rows(source).buffer.looks_back(&layout, has_distinct_keys);
-        while self.running.len() >= self.lake.tables_at_once() || (reads_earlier_rows && self.flushing.contains(&id)) {
+        let reads_earlier_rows = table.uncommitted.rows(source).buffer.needs_earlier_rows(&layout, has_distinct_keys);
+        while self.running.len() >= self.lake.max_concurrent_tables()
+            || (reads_earlier_rows && self.flushing.contains(&id))
+        {
             self.finish_one(tables).await?;
         }
         let Some(table) = tables.get_mut(&id) else { return Ok(()) };
         let buffer = std::mem::take(&mut table.uncommitted.rows(source).buffer);
         let (bytes, epoch) = (buffer.memory(), table.uncommitted.epoch);
-        let context = Context {
-            earlier: if reads_earlier_rows { table.flushed() } else { Tree::default() },
-            input: if table.phase == Phase::Copying { Input::ChangesBesideCopy } else { Input::Changes },
+        let context = FlushContext {
+            earlier_files: if reads_earlier_rows { table.flushed_files() } else { Tree::default() },
+            input: if table.phase == Phase::Copying { FlushInput::ChangesDuringCopy } else { FlushInput::Changes },
             row_group_bytes: self.lake.resources.row_group_bytes,
             // A flush gets a share of the threads that is proportional to its share of the buffer memory.
             threads: (self.lake.resources.threads * bytes).div_ceil(self.lake.buffer_bytes().max(bytes)),
         };
-        let completion = Completion {
+        let completion = FillContext {
             has_distinct_keys: table.uncommitted.has_distinct_keys,
-            large_fills: self.large_fills.clone(),
+            large_fill_lock: self.large_fills.clone(),
         };
-        let job = Job::spawn(buffer.complete_and_flush(layout.clone(), context, completion));
+        let job = Job::spawn(buffer.fill_and_flush(layout.clone(), context, completion));
         self.flushing.push(id.clone());
         self.running
             .push(job.map(move |written| FinishedFlush { table: id, source, epoch, bytes, layout, written }).boxed());

@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::settings::{Block, comma_separated, one_of};
 
 /// Iceberg's table properties, as (property, equivalent table option, unit to append to the value).
-const SYNONYMS: [(&str, &str, &str); 7] = [
+const EQUIVALENT_OPTIONS: [(&str, &str, &str); 7] = [
     ("format-version", "metadata.iceberg.format-version", ""),
     ("write.format.default", "file.format", ""),
     ("write.parquet.compression-codec", "file.compression", ""),
@@ -21,13 +21,15 @@ impl LakeConfig {
         block.optional("catalog.properties.catalog-impl", one_of(&["org.apache.iceberg.hadoop.HadoopCatalog"]))?;
         for setting in &mut block.settings {
             let property = setting.key.strip_prefix(PROPERTIES_PREFIX);
-            if let Some((_, option, unit)) = SYNONYMS.iter().find(|(name, ..)| property == Some(name)) {
+            if let Some((_, option, unit)) = EQUIVALENT_OPTIONS.iter().find(|(name, ..)| property == Some(name)) {
                 (setting.key, setting.value) =
                     (format!("{PROPERTIES_PREFIX}{option}"), format!("{}{unit}", setting.value));
             } else if setting.key == "partition.key" && setting.value.contains('(') {
                 let refusal =
                     Error::usage("`partition.key`: Iceberg's transforms, such as day(…), are not implemented");
-                return Err(setting.locate(refusal.help("compute a column in a `transform`, and partition by that")));
+                return Err(
+                    setting.locate_error(refusal.help("compute a column in a `transform`, and partition by that"))
+                );
             }
         }
         let views = block.text(VIEWS_KEY).unwrap_or_default();

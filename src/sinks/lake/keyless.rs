@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::uncommitted::Uncommitted;
+use super::uncommitted::UncommittedChanges;
 use crate::connector::Role;
 use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::table::compact::Depth;
+use crate::table::compact::CompactionMode;
 use crate::table::format::ManifestFile;
 use crate::table::{Layout, Tree, append};
 
 /// A table with more deletes than this gets all of the [`SearchMemory`].
-const FEW_DELETES: i64 = 10_000;
+const MAX_DELETES_FOR_ONE_SHARE: i64 = 10_000;
 
 /// Divides the memory that tables use to search their files for deleted rows.
 pub struct SearchMemory(Semaphore);
@@ -28,7 +28,7 @@ impl Default for SearchMemory {
     }
 }
 
-impl Uncommitted {
+impl UncommittedChanges {
     /// Turns the flushed deletes into deletion vectors, which may mask rows of `base` too.
     pub async fn mask_deleted_rows(&mut self, layout: &Arc<Layout>, base: Option<&Tree>) -> Result<()> {
         let (retractions, rows): (Vec<_>, Vec<_>) =
@@ -41,7 +41,7 @@ impl Uncommitted {
         }
         // With more memory, more deletes share one pass over the table.
         let deletes = retractions.iter().map(|file| file.rows).sum::<i64>();
-        let shares = if deletes > FEW_DELETES { SearchMemory::SHARES } else { 1 };
+        let shares = if deletes > MAX_DELETES_FOR_ONE_SHARE { SearchMemory::SHARES } else { 1 };
         let _permit = self.lake.search_memory.0.acquire_many(shares).await.map_err(Error::internal)?;
         let memory = self.lake.buffer_bytes() / 2 / SearchMemory::SHARES as usize * shares as usize;
         for (file, vector) in Job::spawn(append::retract(layout.clone(), self.applied_to(base), memory)).await? {
@@ -60,10 +60,11 @@ impl Uncommitted {
             return Ok(None);
         }
         let (resources, tree, mut entries) = (&self.lake.resources, self.applied_to(base), Vec::new());
-        for (_, files) in
-            Vec::from_iter(tree.buckets().filter(|(_, files)| append::has_work(layout, files, Depth::Due)))
-        {
-            let compaction = append::compact(layout.clone(), files.to_vec(), Depth::Due, resources.row_group_bytes);
+        for (_, files) in Vec::from_iter(
+            tree.buckets().filter(|(_, files)| append::needs_compaction(layout, files, CompactionMode::Due)),
+        ) {
+            let compaction =
+                append::compact(layout.clone(), files.to_vec(), CompactionMode::Due, resources.row_group_bytes);
             entries.extend(resources.run(compaction).await?);
         }
         layout.write_manifest(&entries).await

@@ -12,19 +12,19 @@ use super::commits::CommitQueue;
 use super::options::TableFacts;
 use super::ownership::Occupant;
 use super::rescue::RescueTags;
-use super::schedule::Schedule;
+use super::schedule::MaintenanceSchedule;
 use super::schemas::Schemas;
 use super::stored::StoredTable;
-use super::uncommitted::{RowSource, Uncommitted};
-use crate::changelog::{Alteration, ChangeBatch, Origin, SizeEstimate, TableId, TableSchema};
+use super::uncommitted::{RowSource, UncommittedChanges};
+use crate::changelog::{Alteration, ChangeBatch, ColumnOrigin, SizeEstimate, TableId, TableSchema};
 use crate::connector::Role;
 use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
 use crate::table::compact::{Conversion, combine_staged};
 use crate::table::maintenance::rescale;
-use crate::table::write::Input;
-use crate::table::{Keep, Layout, Tree};
+use crate::table::write::FlushInput;
+use crate::table::{Layout, ReplacedRetention, Tree};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -45,7 +45,7 @@ pub enum Phase {
 impl Phase {
     /// Returns the committed files that uncommitted changes apply to. Returns `None` during a copy, because a copy
     /// starts from an empty table.
-    pub fn base(self, stored: &StoredTable) -> Option<&Tree> {
+    pub fn base_files(self, stored: &StoredTable) -> Option<&Tree> {
         (self != Self::Copying).then_some(&stored.version.tree)
     }
 }
@@ -55,17 +55,17 @@ pub struct LakeTable {
     pub phase: Phase,
     pub stored: StoredTable,
     pub schemas: Schemas,
-    pub uncommitted: Uncommitted,
+    pub uncommitted: UncommittedChanges,
     pub commits: CommitQueue,
-    pub schedule: Schedule,
+    pub schedule: MaintenanceSchedule,
     pub rescue_tags: RescueTags,
     /// The retention of the tag that will preserve the committed rows when they are next replaced.
-    pub keep: Keep,
+    pub tag_retention: ReplacedRetention,
     /// Whether a user has asked for a new copy.
     pub needs_copy: bool,
     /// Whether a command is about to roll the table back. If so, checkpoints omit the table's snapshot id, so that the
     /// snapshots which the rollback removes are not reported as lost.
-    pub may_rewind: bool,
+    pub may_roll_back: bool,
 }
 
 impl LakeTable {
@@ -75,13 +75,13 @@ impl LakeTable {
             lake: lake.clone(),
             phase: Phase::Live,
             schemas: Schemas::new(lake, &stored),
-            uncommitted: Uncommitted::new(lake, &stored.folder, &stored.version.tree),
+            uncommitted: UncommittedChanges::new(lake, &stored.folder, &stored.version.tree),
             commits: CommitQueue::default(),
-            schedule: Schedule::new(lake, &stored.version),
+            schedule: MaintenanceSchedule::new(lake, &stored.version),
             rescue_tags: RescueTags::default(),
-            keep: Keep::default(),
+            tag_retention: ReplacedRetention::default(),
             needs_copy: false,
-            may_rewind: false,
+            may_roll_back: false,
             stored,
         })
     }
@@ -94,7 +94,7 @@ impl LakeTable {
     /// is not allowed to write the table.
     pub async fn claim(&mut self) -> Result<()> {
         let (id, folder) = (self.stored.id(), &self.stored.folder);
-        match self.lake.admit(&self.stored).await? {
+        match self.lake.check_may_claim(&self.stored).await? {
             Occupant::None => {}
             Occupant::EmptyTable(_) if self.lake.may_take_over() => {}
             Occupant::EmptyTable(columns) => self.schemas.precreated = Some(columns),
@@ -103,9 +103,9 @@ impl LakeTable {
                 if self.lake.source_can_copy_again {
                     // A copy will replace the other writer's rows. The source may no longer have those rows, so the tag
                     // that preserves them must never expire.
-                    self.keep = Keep::Forever;
+                    self.tag_retention = ReplacedRetention::Forever;
                 }
-                folder.consumers.remove_pipelines().await?;
+                folder.consumers.remove_pipeline_consumers().await?;
             }
             Occupant::Files(_) => tracing::warn!(
                 "taking over the folder {folder}; the files in it stay, and whoever maintains them may delete those of {id}"
@@ -122,8 +122,8 @@ impl LakeTable {
 
     /// Returns the files that hold the table's rows with all flushed changes applied. Changes that are still buffered
     /// are not included.
-    pub fn flushed(&self) -> Tree {
-        self.uncommitted.applied_to(self.phase.base(&self.stored))
+    pub fn flushed_files(&self) -> Tree {
+        self.uncommitted.applied_to(self.phase.base_files(&self.stored))
     }
 
     pub fn push(&mut self, source: RowSource, batch: ChangeBatch) -> Result<()> {
@@ -134,21 +134,21 @@ impl LakeTable {
     /// Turns the pending deletes into deletion vectors, if the table has no key. The buffers must have been flushed.
     pub async fn mask_deleted_rows(&mut self) -> Result<()> {
         match self.schemas.current.as_ref().filter(|layout| !layout.has_key()) {
-            Some(layout) => self.uncommitted.mask_deleted_rows(layout, self.phase.base(&self.stored)).await,
+            Some(layout) => self.uncommitted.mask_deleted_rows(layout, self.phase.base_files(&self.stored)).await,
             None => Ok(()),
         }
     }
 
     pub fn truncate(&mut self) {
         self.discard_uncommitted_rows();
-        self.uncommitted.replaces = true;
+        self.uncommitted.replaces_committed = true;
         self.uncommitted.has_distinct_keys = self.lake.role == Role::Alone;
     }
 
     pub fn drop_table(&mut self) {
         self.revert_to_committed();
         let exists = self.schemas.current.is_some();
-        self.uncommitted.replaces = exists;
+        self.uncommitted.replaces_committed = exists;
         self.uncommitted.has_distinct_keys = self.lake.role == Role::Alone;
         self.needs_copy = false;
         self.phase = if exists { Phase::Dropped } else { Phase::Released };
@@ -166,29 +166,29 @@ impl LakeTable {
     /// column ids from them.
     pub fn start_copy(&mut self, alteration: &Alteration, size: SizeEstimate) -> Result<()> {
         self.discard_uncommitted_rows();
-        self.uncommitted.replaces = false;
+        self.uncommitted.replaces_committed = false;
         self.needs_copy = false;
         self.phase = Phase::Copying;
-        self.schemas.follow(alteration, self.facts(Some(size.bytes))).map(drop)
+        self.schemas.evolve(alteration, self.facts(Some(size.bytes))).map(drop)
     }
 
     /// Prepares the staged files to replace the table's rows at the next checkpoint. The buffers must have been
     /// flushed.
     pub async fn finish_copy(&mut self) -> Result<()> {
         let layout = self.schemas.layout()?;
-        let files = if layout.keeps_staged_files() {
-            let Uncommitted { copied, logged, .. } = &mut self.uncommitted;
+        let files = if layout.can_publish_staged_files() {
+            let UncommittedChanges { copied, logged, .. } = &mut self.uncommitted;
             combine_staged(&layout, &std::mem::take(&mut copied.files), &std::mem::take(&mut logged.files))?
         } else {
             let conversion = Conversion::between(layout.staging(), &layout);
-            Job::spawn(conversion.run(self.flushed(), Input::Copy, self.lake.resources.clone())).await?
+            Job::spawn(conversion.run(self.flushed_files(), FlushInput::Copy, self.lake.resources.clone())).await?
         };
         self.truncate();
         self.uncommitted.logged.files = files;
-        self.uncommitted.number_above(&self.stored.version.tree);
+        self.uncommitted.advance_sequence_past(&self.stored.version.tree);
         self.phase = Phase::Live;
-        if self.keep != Keep::Forever {
-            self.keep = Keep::AWeekUnlessFrequent;
+        if self.tag_retention != ReplacedRetention::Forever {
+            self.tag_retention = ReplacedRetention::AWeekUnlessFrequent;
         }
         Ok(())
     }
@@ -222,14 +222,14 @@ impl LakeTable {
         if self.stored.version.needs_rescaling(&layout) {
             rescale(&layout, &mut self.stored.version, layout.options.buckets, &self.lake.resources).await?;
         }
-        self.change_schema(&Alteration { origins: Origin::by_name(&schema, |_| true), schema }).await
+        self.change_schema(&Alteration { origins: ColumnOrigin::by_name(&schema, |_| true), schema }).await
     }
 
     /// Switches the table to its next schema. Rewrites the files if readers would misread them under that schema.
     async fn change_schema(&mut self, alteration: &Alteration) -> Result<()> {
         self.mask_deleted_rows().await?;
         let from = self.rows_layout().ok();
-        let origins = self.schemas.follow(alteration, self.facts(None))?;
+        let origins = self.schemas.evolve(alteration, self.facts(None))?;
         let conversion = from.zip(self.rows_layout().ok()).map(|(from, to)| Conversion { from, to, origins });
         let Some(conversion) = conversion.filter(Conversion::is_needed) else { return Ok(()) };
         let id = self.id().clone();
@@ -241,7 +241,7 @@ impl LakeTable {
 
     /// Rewrites all of the table's rows. The buffers must have been flushed.
     pub async fn rewrite(&mut self, conversion: Conversion) -> Result<()> {
-        let (files, resources) = (self.flushed(), self.lake.resources.clone());
+        let (files, resources) = (self.flushed_files(), self.lake.resources.clone());
         if !files.is_empty() {
             InternalEvent::RewriteStarted { table: self.id().to_string() }.emit();
         }
@@ -251,23 +251,23 @@ impl LakeTable {
             self.discard_uncommitted_rows();
             [self.uncommitted.copied.files, self.uncommitted.logged.files] = converted;
         } else {
-            let converted = Job::spawn(conversion.run(files, Input::Stored, resources)).await?;
+            let converted = Job::spawn(conversion.run(files, FlushInput::Rewrite, resources)).await?;
             self.discard_uncommitted_rows();
-            self.uncommitted.replaces = true;
+            self.uncommitted.replaces_committed = true;
             self.uncommitted.logged.files = converted;
         }
-        self.uncommitted.number_above(&self.stored.version.tree);
+        self.uncommitted.advance_sequence_past(&self.stored.version.tree);
         Ok(())
     }
 
     fn facts(&self, copied_bytes: Option<u64>) -> TableFacts {
-        let flushed_bytes = self.flushed().files().map(|file| file.size).sum();
+        let flushed_bytes = self.flushed_files().files().map(|file| file.size).sum();
         TableFacts { is_stored: self.stored.layout.is_some(), copied_bytes, flushed_bytes }
     }
 
     fn revert_to_committed(&mut self) {
         self.discard_uncommitted_rows();
-        self.uncommitted.replaces = false;
+        self.uncommitted.replaces_committed = false;
         self.schemas.revert_to(self.commits.base(&self.stored).map(|(layout, _)| layout.clone()));
     }
 

@@ -2,23 +2,23 @@
 
 use super::{saved_tables, state_folder};
 use crate::changelog::SavedState;
-use crate::connector::STAGING;
+use crate::connector::STAGING_DATABASE;
 use crate::environment::Environment;
 use crate::error::Result;
-use crate::storage::{Folder, Listed};
-use crate::table::{TableFolder, list_tables_of};
+use crate::storage::{Folder, ListedFile};
+use crate::table::{TableFolder, list_database_tables};
 
 /// The files of the staged copies that the newest checkpoint does not list. `state` is the sink's part of that
 /// checkpoint.
-pub async fn leftovers(
+pub async fn abandoned_staged_files(
     warehouse: &Folder,
     pipeline: &str,
     state: Option<&SavedState>,
     env: &Environment,
-) -> Result<Vec<Listed>> {
+) -> Result<Vec<ListedFile>> {
     let (parent, mut files) = (state_folder(warehouse, pipeline), Vec::new());
     // Only a lake stages copies, so the state of another kind of sink is never read here.
-    for id in list_tables_of(&parent, STAGING).await? {
+    for id in list_database_tables(&parent, STAGING_DATABASE).await? {
         if !saved_tables(state)?.contains(&id) {
             files.extend(TableFolder::open(&parent, &id, env).await?.files().await?);
         }

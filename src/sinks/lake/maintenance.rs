@@ -16,8 +16,8 @@ use crate::changelog::TableId;
 use crate::connector::{CatchUp, Role};
 use crate::environment::Job;
 use crate::error::Result;
-use crate::storage::{CALLS_AT_ONCE, at_once};
-use crate::table::compact::{self, Depth, Outcome};
+use crate::storage::{MAX_CONCURRENT_CALLS, concurrently_with_limit};
+use crate::table::compact::{self, CompactionMode, CompactionResult};
 use crate::table::format::{Bucket, SnapshotId};
 use crate::table::{Layout, Tree, maintenance};
 
@@ -27,23 +27,23 @@ const DROP_GRACE: Duration = Duration::from_secs(3600);
 
 /// The bucket that a compaction works on.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Target {
+struct CompactionTarget {
     table: TableId,
     /// Which staged rows of a running copy the bucket belongs to, or `None` for a bucket of the committed table.
     source: Option<RowSource>,
     bucket: Bucket,
 }
 
-struct Compacted {
-    target: Target,
+struct FinishedCompaction {
+    target: CompactionTarget,
     layout: Arc<Layout>,
     /// The table's epoch and snapshot when the compaction began.
-    began: (uuid::Uuid, Option<SnapshotId>),
-    outcome: Result<Outcome>,
+    started_from: (uuid::Uuid, Option<SnapshotId>),
+    outcome: Result<CompactionResult>,
 }
 
 enum FinishedJob {
-    Compaction(Box<Compacted>),
+    Compaction(Box<FinishedCompaction>),
     Expiry(Result<()>),
 }
 
@@ -52,8 +52,8 @@ pub struct BackgroundJobs {
     running: FuturesUnordered<BoxFuture<'static, FinishedJob>>,
     done: Vec<FinishedJob>,
     /// The running compactions, each with the number of thread shares that it takes.
-    compacting: HashMap<Target, u32>,
-    expiring: bool,
+    compacting: HashMap<CompactionTarget, u32>,
+    is_expiring: bool,
 }
 
 impl BackgroundJobs {
@@ -63,7 +63,7 @@ impl BackgroundJobs {
             running: FuturesUnordered::new(),
             done: Vec::new(),
             compacting: HashMap::new(),
-            expiring: false,
+            is_expiring: false,
         }
     }
 
@@ -80,7 +80,7 @@ impl BackgroundJobs {
         while let Some(Some(done)) = self.running.next().now_or_never() {
             self.done.push(done);
         }
-        let mut finished = BTreeMap::<TableId, Vec<Compacted>>::new();
+        let mut finished = BTreeMap::<TableId, Vec<FinishedCompaction>>::new();
         while let Some(done) = self.done.pop() {
             match done {
                 FinishedJob::Compaction(compacted) => {
@@ -88,13 +88,13 @@ impl BackgroundJobs {
                     finished.entry(compacted.target.table.clone()).or_default().push(*compacted);
                 }
                 FinishedJob::Expiry(result) => {
-                    self.expiring = false;
+                    self.is_expiring = false;
                     result?;
                 }
             }
         }
         let commits = tables.iter_mut().filter_map(|(id, table)| Some(apply_compactions(table, finished.remove(id)?)));
-        at_once(self.lake.tables_at_once(), commits.collect()).await?;
+        concurrently_with_limit(self.lake.max_concurrent_tables(), commits.collect()).await?;
         tables
             .values_mut()
             .filter(|table| table.schedule.may_need_compaction)
@@ -105,13 +105,13 @@ impl BackgroundJobs {
     /// right after a checkpoint, when nothing is uncommitted except for running copies.
     pub async fn catch_up(&mut self, tables: &mut Tables, views: &mut Publications, until: CatchUp) -> Result<()> {
         for table in tables.values_mut().filter(|table| table.phase == Phase::Live) {
-            table.schedule.run_between_checkpoints(&mut table.stored, until == CatchUp::Fully).await?;
+            table.schedule.run_between_checkpoints(&mut table.stored, until == CatchUp::UntilIdle).await?;
         }
         self.advance(tables).await?;
-        if !self.expiring {
+        if !self.is_expiring {
             self.start_expiry(tables, views).await?;
         }
-        while !self.running.is_empty() && (until == CatchUp::Fully || tables.values().any(has_too_many_runs)) {
+        while !self.running.is_empty() && (until == CatchUp::UntilIdle || tables.values().any(has_too_many_runs)) {
             self.wait().await;
             self.advance(tables).await?;
         }
@@ -120,25 +120,28 @@ impl BackgroundJobs {
 
     fn start_compactions(&mut self, table: &mut LakeTable) -> Result<()> {
         let (mut unchecked, mut is_full) = (std::mem::take(&mut table.schedule.unchecked_buckets), false);
-        for (source, layout, tree) in trees(table) {
+        for (source, layout, tree) in compactable_trees(table) {
             for (bucket, files) in tree.buckets() {
                 is_full = self.compacting.values().sum::<u32>() as usize >= self.lake.resources.shares;
-                let target = Target { table: table.id().clone(), source, bucket: bucket.clone() };
+                let target = CompactionTarget { table: table.id().clone(), source, bucket: bucket.clone() };
                 if is_full {
                     break;
                 } else if self.compacting.contains_key(&target) {
                     continue;
                 }
-                let pick = |depth| compact::pick(layout, bucket, files, depth, &self.lake.resources);
-                let stale = if unchecked.remove(bucket) && source.is_none() { pick(Depth::Stale)? } else { None };
-                let Some(picked) = stale.map_or_else(|| pick(Depth::Due), |picked| Ok(Some(picked)))? else { continue };
+                let pick = |depth| compact::pick_compaction(layout, bucket, files, depth, &self.lake.resources);
+                let stale =
+                    if unchecked.remove(bucket) && source.is_none() { pick(CompactionMode::Stale)? } else { None };
+                let Some(picked) = stale.map_or_else(|| pick(CompactionMode::Due), |picked| Ok(Some(picked)))? else {
+                    continue;
+                };
                 let picked = if source.is_some() { picked.keeping_deletes() } else { picked };
                 self.compacting.insert(target.clone(), picked.shares(layout));
                 let job = Job::spawn(picked.run(layout.clone(), self.lake.resources.row_group_bytes));
-                let (layout, began) = (layout.clone(), (table.uncommitted.epoch, table.stored.version.id()));
+                let (layout, started_from) = (layout.clone(), (table.uncommitted.epoch, table.stored.version.id()));
                 self.running.push(
                     job.map(move |outcome| {
-                        FinishedJob::Compaction(Box::new(Compacted { target, layout, began, outcome }))
+                        FinishedJob::Compaction(Box::new(FinishedCompaction { target, layout, started_from, outcome }))
                     })
                     .boxed(),
                 );
@@ -152,10 +155,10 @@ impl BackgroundJobs {
     async fn start_expiry(&mut self, tables: &mut Tables, views: &mut Publications) -> Result<()> {
         let mut due = Vec::new();
         for (id, table) in tables.iter_mut().filter(|(_, table)| table.phase != Phase::Detached) {
-            let Some(layout) = table.schedule.take_due_expiry(&table.stored, views.held(id)) else { continue };
+            let Some(layout) = table.schedule.take_due_expiry(&table.stored, views.held_snapshot(id)) else { continue };
             let newest = table.stored.version.snapshot.as_ref();
             let is_recent = newest.is_some_and(|snapshot| self.lake.env.now().since(snapshot.time_millis) < DROP_GRACE);
-            if table.phase == Phase::Dropped && !is_recent && !table.stored.folder.tags.any_is_live().await? {
+            if table.phase == Phase::Dropped && !is_recent && !table.stored.folder.tags.has_unexpired_tag().await? {
                 // A publication that is still under way would write into the folder again.
                 if views.is_busy_with(id) {
                     views.finish().await?;
@@ -169,7 +172,7 @@ impl BackgroundJobs {
             }
         }
         if !due.is_empty() {
-            self.expiring = true;
+            self.is_expiring = true;
             self.running.push(Job::spawn(expire_all(due)).map(FinishedJob::Expiry).boxed());
         }
         Ok(())
@@ -183,12 +186,12 @@ async fn expire_all(tables: Vec<Arc<Layout>>) -> Result<()> {
             tracing::warn!("cannot expire old snapshots of {}: {error}", layout.folder.id);
         }
     };
-    stream::iter(tables).for_each_concurrent(CALLS_AT_ONCE, expire).await;
+    stream::iter(tables).for_each_concurrent(MAX_CONCURRENT_CALLS, expire).await;
     Ok(())
 }
 
 /// Returns the table's sets of files that are compacted in the background.
-fn trees(table: &LakeTable) -> Vec<(Option<RowSource>, &Arc<Layout>, &Tree)> {
+fn compactable_trees(table: &LakeTable) -> Vec<(Option<RowSource>, &Arc<Layout>, &Tree)> {
     match (table.phase, &table.schemas.current, &table.stored.layout) {
         _ if table.lake.role == Role::Follower => Vec::new(),
         (_, Some(layout), _) if !layout.has_key() || layout.options.write_only => Vec::new(),
@@ -199,7 +202,7 @@ fn trees(table: &LakeTable) -> Vec<(Option<RowSource>, &Arc<Layout>, &Tree)> {
             ]
         }
         (Phase::Live, _, Some(layout))
-            if !table.uncommitted.replaces && layout.has_key() && !layout.compacts_at_checkpoints() =>
+            if !table.uncommitted.replaces_committed && layout.has_key() && !layout.compacts_at_checkpoints() =>
         {
             vec![(None, layout, &table.stored.version.tree)]
         }
@@ -210,10 +213,12 @@ fn trees(table: &LakeTable) -> Vec<(Option<RowSource>, &Arc<Layout>, &Tree)> {
 /// Whether a bucket has so many sorted runs that writing has to wait for compaction.
 fn has_too_many_runs(table: &LakeTable) -> bool {
     let is_over = |layout: &Layout, files| compact::run_count(files) > layout.options.stop_trigger();
-    trees(table).into_iter().any(|(_, layout, tree)| tree.buckets().any(|(_, files)| is_over(layout, files)))
+    compactable_trees(table)
+        .into_iter()
+        .any(|(_, layout, tree)| tree.buckets().any(|(_, files)| is_over(layout, files)))
 }
 
-async fn apply_compactions(table: &mut LakeTable, finished: Vec<Compacted>) -> Result<()> {
+async fn apply_compactions(table: &mut LakeTable, finished: Vec<FinishedCompaction>) -> Result<()> {
     for compacted in finished {
         apply_compaction(table, compacted).await?;
     }
@@ -223,7 +228,7 @@ async fn apply_compactions(table: &mut LakeTable, finished: Vec<Compacted>) -> R
 /// Replaces the input files of a compaction with its output, unless the input has been discarded in the meantime.
 async fn apply_compaction(
     table: &mut LakeTable,
-    Compacted { target, layout, began: (epoch, base), outcome }: Compacted,
+    FinishedCompaction { target, layout, started_from: (epoch, base), outcome }: FinishedCompaction,
 ) -> Result<()> {
     table.schedule.may_need_compaction = true;
     if table.uncommitted.epoch != epoch {
@@ -233,7 +238,7 @@ async fn apply_compaction(
         table.uncommitted.obsolete.add_replaced(&layout, &entries);
         table.uncommitted.rows(source).files.apply(entries);
     } else if let Some(newest) = &table.stored.layout {
-        compact::commit_outcomes(newest, &mut table.stored.version, base, vec![outcome?]).await?;
+        compact::commit_compactions(newest, &mut table.stored.version, base, vec![outcome?]).await?;
     }
     Ok(())
 }

@@ -33,10 +33,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
 pub use config::{LakeConfig, PROPERTIES_PREFIX, VIEWS_KEY, WAREHOUSE_KEY};
-pub use descriptor::LAKE;
+pub use descriptor::LAKE_KIND;
 use futures::stream::BoxStream;
-pub use leftovers::leftovers;
-pub use options::OWNER;
+pub use leftovers::abandoned_staged_files;
+pub use options::OWNER_OPTION;
 pub use rescue::rescue_tags;
 
 use self::cascades::CascadeQueue;
@@ -48,22 +48,22 @@ use self::uncommitted::RowSource;
 use self::views::Publications;
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
 use crate::connector::{
-    CatchUp, GroupCommits, History, Known, Maintenance, Mark, Reach, ReopenedSink, Role, STAGING, Sink, SinkCatalog,
-    SinkContext, SinkPhase, Staging, TableSnapshot,
+    CatchUp, CommitScope, GroupCommits, Maintenance, ReopenedSink, Role, RowRetention, STAGING_DATABASE, Sink,
+    SinkCatalog, SinkContext, SinkPhase, SinkTableInfo, Staging, TableMark, TableSnapshot,
 };
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::storage::{CALLS_AT_ONCE, Folder, at_once, concurrently, escape_name};
-use crate::table::compact::Resources;
+use crate::storage::{Folder, MAX_CONCURRENT_CALLS, concurrently, concurrently_with_limit, escape_name};
+use crate::table::compact::RewriteResources;
 use crate::table::format::Settings;
 use crate::table::read::Scan;
-use crate::table::{Keep, MergeEngine, OUR_USERS, Options, TableFolder, list_tables};
+use crate::table::{COMMIT_USER_PREFIX, MergeEngine, Options, ReplacedRetention, TableFolder, list_tables};
 use crate::units::MIB;
 
 /// The memory reserved for the program itself, for batches in transit, and for a minimal flush and compaction.
 const FIXED_MEMORY: usize = 80 * MIB;
 const MEMORY_PER_BUSY_TABLE: usize = 4 * MIB;
-const MOST_BUSY_TABLES: usize = 128;
+const MAX_BUSY_TABLES: usize = 128;
 /// The reason for a copy that the user has requested.
 pub const RECOPY_REQUESTED: &str = "`inlet recopy` requested it";
 
@@ -73,7 +73,7 @@ struct LakeContext {
     /// maintenance.
     pub config: Option<LakeConfig>,
     /// The table options that transforms have requested.
-    asked_options: Mutex<BTreeMap<TableId, Settings>>,
+    requested_options: Mutex<BTreeMap<TableId, Settings>>,
     pub warehouse: Folder,
     pub env: Environment,
     pub pipeline: String,
@@ -83,7 +83,7 @@ struct LakeContext {
     pub memory: usize,
     pub source_can_copy_again: bool,
     pub role: Role,
-    pub resources: Resources,
+    pub resources: RewriteResources,
     pub search_memory: keyless::SearchMemory,
 }
 
@@ -104,18 +104,18 @@ impl LakeContext {
             warehouse: context.warehouse.clone(),
             env: context.env.clone(),
             pipeline: context.pipeline.to_owned(),
-            commit_user: format!("{OUR_USERS}{}", context.identity),
+            commit_user: format!("{COMMIT_USER_PREFIX}{}", context.identity),
             memory: context.memory,
-            asked_options: Mutex::default(),
+            requested_options: Mutex::default(),
             source_can_copy_again: context.source_can_copy_again,
             role: context.role,
-            resources: Resources::of(context.memory),
+            resources: RewriteResources::for_memory_budget(context.memory),
             search_memory: Default::default(),
         })
     }
 
     async fn folder(&self, id: &TableId) -> Result<TableFolder> {
-        let parent = match id.database == STAGING {
+        let parent = match id.database == STAGING_DATABASE {
             true => state_folder(&self.warehouse, &self.pipeline),
             false => self.warehouse.clone(),
         };
@@ -123,8 +123,8 @@ impl LakeContext {
     }
 
     fn options_of(&self, id: &TableId) -> Settings {
-        let asked = self.asked_options.lock().unwrap_or_else(PoisonError::into_inner).get(id).cloned();
-        let config = self.config.as_ref().filter(|_| id.database != STAGING);
+        let asked = self.requested_options.lock().unwrap_or_else(PoisonError::into_inner).get(id).cloned();
+        let config = self.config.as_ref().filter(|_| id.database != STAGING_DATABASE);
         config.map(|config| config.options_of(id, asked.unwrap_or_default())).unwrap_or_default()
     }
 
@@ -136,10 +136,10 @@ impl LakeContext {
 
     /// How many tables may flush or commit concurrently. Checkpointing one table takes nine sequential requests, so on
     /// an object store many tables must be processed at the same time.
-    fn tables_at_once(&self) -> usize {
+    fn max_concurrent_tables(&self) -> usize {
         match self.warehouse.is_remote() {
-            true => (self.memory / MEMORY_PER_BUSY_TABLE).clamp(CALLS_AT_ONCE, MOST_BUSY_TABLES),
-            false => CALLS_AT_ONCE,
+            true => (self.memory / MEMORY_PER_BUSY_TABLE).clamp(MAX_CONCURRENT_CALLS, MAX_BUSY_TABLES),
+            false => MAX_CONCURRENT_CALLS,
         }
     }
 
@@ -180,26 +180,25 @@ impl LakeSink {
 
     /// Whether a table that the pipeline has, or may take over, needs old images.
     async fn any_table_wants_old_images(lake: &LakeContext, tables: &Tables) -> Result<bool> {
-        let wants =
-            async |id: TableId| {
-                if let Some(table) = tables.get(&id) {
-                    return Ok(table.schemas.current.as_ref().is_some_and(|layout| layout.options.wants_old_images()));
-                }
-                let folder = lake.folder(&id).await?;
-                let Some(newest) = folder.schemas.latest_id().await? else { return Ok(false) };
-                // A table that cannot be read is rejected later, when a change for it arrives.
-                Ok(folder.schemas.get(newest).await.is_ok_and(|schema| {
-                    Options::stored(&schema.options).is_ok_and(|options| options.wants_old_images())
-                }))
-            };
+        let wants = async |id: TableId| {
+            if let Some(table) = tables.get(&id) {
+                return Ok(table.schemas.current.as_ref().is_some_and(|layout| layout.options.needs_old_images()));
+            }
+            let folder = lake.folder(&id).await?;
+            let Some(newest) = folder.schemas.latest_id().await? else { return Ok(false) };
+            // A table that cannot be read is rejected later, when a change for it arrives.
+            Ok(folder.schemas.get(newest).await.is_ok_and(|schema| {
+                Options::from_stored(&schema.options).is_ok_and(|options| options.needs_old_images())
+            }))
+        };
         Ok(concurrently(list_tables(&lake.warehouse).await?.into_iter().map(wants).collect()).await?.contains(&true))
     }
 
     /// Returns a table that is about to be truncated or dropped. If a tag must preserve the table's rows, the rows
     /// since the last checkpoint are first queued as a separate commit.
-    async fn before_removal(&mut self, id: &TableId) -> Result<&mut LakeTable> {
+    async fn prepare_for_removal(&mut self, id: &TableId) -> Result<&mut LakeTable> {
         let table = self.table(id).await?;
-        if table.keep == Keep::Forever && table.phase == Phase::Live {
+        if table.tag_retention == ReplacedRetention::Forever && table.phase == Phase::Live {
             self.flushes.flush_table(&mut self.tables, id).await?;
             self.table(id).await?.queue_superseded_commit().await?;
         }
@@ -227,13 +226,13 @@ impl Sink for LakeSink {
         self.wants_old_images = self.wants_old_images
             || (self.lake.config.is_some() && Self::any_table_wants_old_images(&self.lake, &self.tables).await?);
         if self.lake.config.is_some() && self.lake.role != Role::Follower {
-            views::guard_former_tables(&self.lake, &self.tables).await?;
+            views::protect_former_tables(&self.lake, &self.tables).await?;
         }
         Ok(())
     }
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
-        if !self.takes_change(&id, &change)? {
+        if !self.should_apply(&id, &change)? {
             return Ok(());
         }
         let is_detached = self.tables.get(&id).is_some_and(|table| table.phase == Phase::Detached);
@@ -248,7 +247,7 @@ impl Sink for LakeSink {
             Change::CopiedRows(batch) => Change::CopiedRows(self.table(&id).await?.schemas.conform(batch)?),
             change => change,
         };
-        if !matches!(change, Change::Rows(_) | Change::CopiedRows(_) | Change::CopiedChunk | Change::Cascade(_)) {
+        if !matches!(change, Change::Rows(_) | Change::CopiedRows(_) | Change::ChunkCopied | Change::Cascade(_)) {
             self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         }
         match change {
@@ -265,8 +264,8 @@ impl Sink for LakeSink {
                 self.table(&id).await?.alter(alteration).await?;
             }
             Change::CopyStarted { alteration, size } => self.table(&id).await?.start_copy(&alteration, size)?,
-            Change::CopiedChunk => {}
-            Change::CopiedAll => {
+            Change::ChunkCopied => {}
+            Change::AllRowsCopied => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 cascades::correct_copy(&id, &mut self.tables, &mut self.flushes).await?;
                 self.flushes.flush_table(&mut self.tables, &id).await?;
@@ -275,8 +274,8 @@ impl Sink for LakeSink {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 self.table(&id).await?.finish_copy().await?;
             }
-            Change::Truncate => self.before_removal(&id).await?.truncate(),
-            Change::Drop => self.before_removal(&id).await?.drop_table(),
+            Change::Truncate => self.prepare_for_removal(&id).await?.truncate(),
+            Change::Drop => self.prepare_for_removal(&id).await?.drop_table(),
             Change::Release => self.table(&id).await?.release(),
         }
         if self.cascades.bytes() > self.lake.cascade_bytes() {
@@ -295,29 +294,32 @@ impl Sink for LakeSink {
 
     async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<SavedState> {
         self.require_no_divergence()?;
-        self.views.finish_for_leaving(&self.tables).await?;
+        self.views.finish_for_leaving_tables(&self.tables).await?;
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_all(&mut self.tables).await?;
         let prepares = self.tables.values_mut().map(|table| table.prepare(checkpoint));
-        let saved = at_once(self.lake.tables_at_once(), prepares.collect()).await?;
-        SavedState::of(&Vec::from_iter(saved.into_iter().flatten()))
+        let saved = concurrently_with_limit(self.lake.max_concurrent_tables(), prepares.collect()).await?;
+        SavedState::from_value(&Vec::from_iter(saved.into_iter().flatten()))
     }
 
     async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {
-        let snapshots =
-            at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::commit).collect()).await?;
+        let snapshots = concurrently_with_limit(
+            self.lake.max_concurrent_tables(),
+            self.tables.values_mut().map(LakeTable::commit).collect(),
+        )
+        .await?;
         if self.lake.role != Role::Follower {
-            self.views.follow(&self.tables).await?;
+            self.views.publish_committed(&self.tables).await?;
         }
         // A table command has no main loop that would collect finished publications, so it waits for them here.
         if self.lake.config.is_none() {
             self.views.finish().await?;
         }
         let released = Vec::from_iter(self.tables.extract_if(.., |_, table| table.phase == Phase::Released));
-        for (_, table) in released.iter().filter(|(id, _)| id.database == STAGING) {
+        for (_, table) in released.iter().filter(|(id, _)| id.database == STAGING_DATABASE) {
             table.stored.folder.remove().await?;
         }
-        Ok(snapshots.into_iter().flatten().filter(|snapshot| snapshot.id.database != STAGING).collect())
+        Ok(snapshots.into_iter().flatten().filter(|snapshot| snapshot.id.database != STAGING_DATABASE).collect())
     }
 
     fn tables_needing_copy(&self) -> BTreeMap<TableId, String> {
@@ -337,7 +339,7 @@ impl Sink for LakeSink {
         Some(self)
     }
 
-    fn history(&mut self) -> Option<&mut dyn History> {
+    fn row_retention(&mut self) -> Option<&mut dyn RowRetention> {
         Some(self)
     }
 
@@ -352,16 +354,16 @@ impl Sink for LakeSink {
 
 #[async_trait]
 impl SinkCatalog for LakeSink {
-    fn ask_for_options(&mut self, id: &TableId, options: Settings) {
+    fn set_table_options(&mut self, id: &TableId, options: Settings) {
         if !options.is_empty() {
-            let mut asked = self.lake.asked_options.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut asked = self.lake.requested_options.lock().unwrap_or_else(PoisonError::into_inner);
             asked.entry(id.clone()).or_default().extend(options);
         }
     }
 
-    async fn inspect(&mut self, id: &TableId, options: Settings) -> Result<Known> {
+    async fn inspect(&mut self, id: &TableId, options: Settings) -> Result<SinkTableInfo> {
         let before = self.lake.options_of(id);
-        self.ask_for_options(id, options);
+        self.set_table_options(id, options);
         let mut asked = self.lake.options_of(id);
         if asked != before && self.tables.contains_key(id) {
             self.flushes.flush_table(&mut self.tables, id).await?;
@@ -369,11 +371,11 @@ impl SinkCatalog for LakeSink {
         }
         let table = self.table(id).await?;
         let layout = table.schemas.current.as_ref().filter(|_| table.phase != Phase::Dropped);
-        Options::reconcile(&mut asked);
-        let engine = Options::stored(&asked).map_err(Error::usage)?.merging.engine;
-        Ok(Known {
+        Options::normalize_for_java(&mut asked);
+        let engine = Options::from_stored(&asked).map_err(Error::usage)?.merging.engine;
+        Ok(SinkTableInfo {
             schema: layout.map(|layout| layout.schema.table_schema()),
-            combines: table
+            combines_rows: table
                 .schemas
                 .current
                 .iter()
@@ -392,28 +394,28 @@ impl Staging for LakeSink {
         self.flushes.flush_table(&mut self.tables, id).await?;
         let table = self.table(id).await?;
         table.mask_deleted_rows().await?;
-        Ok(Scan::everything(&table.rows_layout()?, &table.flushed())?.inserts())
+        Ok(Scan::full(&table.rows_layout()?, &table.flushed_files())?.inserts())
     }
 }
 
 #[async_trait]
-impl History for LakeSink {
+impl RowRetention for LakeSink {
     fn keep_replaced_rows(&mut self, id: &TableId) {
         if let Some(table) = self.tables.get_mut(id) {
-            table.keep = Keep::Forever;
+            table.tag_retention = ReplacedRetention::Forever;
         }
     }
 
-    async fn rescue_rows(&mut self) -> Result<()> {
+    async fn keep_committed_rows(&mut self) -> Result<()> {
         let rescues = self.tables.values_mut().map(|table| table.rescue_tags.add(&table.stored));
-        at_once(self.lake.tables_at_once(), rescues.collect()).await?;
+        concurrently_with_limit(self.lake.max_concurrent_tables(), rescues.collect()).await?;
         Ok(())
     }
 }
 
 #[async_trait]
 impl Maintenance for LakeSink {
-    async fn needs_maintenance(&mut self) {
+    async fn wait_for_maintenance(&mut self) {
         tokio::select! {
             biased;
             () = self.views.wait() => {}
@@ -428,7 +430,7 @@ impl Maintenance for LakeSink {
 
     async fn catch_up(&mut self, until: CatchUp) -> Result<()> {
         // Expiry cannot remove a snapshot until the views have published a later one.
-        if until == CatchUp::Fully {
+        if until == CatchUp::UntilIdle {
             self.views.finish().await?;
         }
         self.maintenance.catch_up(&mut self.tables, &mut self.views, until).await
@@ -441,25 +443,33 @@ impl Maintenance for LakeSink {
 
 #[async_trait]
 impl GroupCommits for LakeSink {
-    async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, Reach)> {
+    async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, CommitScope)> {
         if refresh {
-            at_once(self.lake.tables_at_once(), self.tables.values_mut().map(LakeTable::refresh).collect()).await?;
+            concurrently_with_limit(
+                self.lake.max_concurrent_tables(),
+                self.tables.values_mut().map(LakeTable::refresh).collect(),
+            )
+            .await?;
         }
-        let reach =
-            self.tables.values_mut().map(|table| table.commits.renumber(checkpoint)).max().unwrap_or(Reach::Nothing);
-        let saved = Vec::from_iter(self.tables.values().filter_map(|table| table.saved(None)));
-        Ok((SavedState::of(&saved)?, reach))
+        let reach = self
+            .tables
+            .values_mut()
+            .map(|table| table.commits.renumber(checkpoint))
+            .max()
+            .unwrap_or(CommitScope::Nothing);
+        let saved = Vec::from_iter(self.tables.values().filter_map(|table| table.to_saved(None)));
+        Ok((SavedState::from_value(&saved)?, reach))
     }
 }
 
 impl ReopenedSink for LakeSink {
-    fn mark(&mut self, id: &TableId, mark: Mark) {
+    fn mark(&mut self, id: &TableId, mark: TableMark) {
         let Some(table) = self.tables.get_mut(id) else { return };
         match mark {
-            Mark::NeedsCopy => table.needs_copy = table.phase != Phase::Dropped,
-            Mark::Rewinding if self.lake.source_can_copy_again => table.phase = Phase::Detached,
-            Mark::Rewinding => {
-                table.may_rewind = true;
+            TableMark::NeedsCopy => table.needs_copy = table.phase != Phase::Dropped,
+            TableMark::RollingBack if self.lake.source_can_copy_again => table.phase = Phase::Detached,
+            TableMark::RollingBack => {
+                table.may_roll_back = true;
                 table.uncommitted.has_distinct_keys = false;
             }
         }

@@ -2,24 +2,24 @@
 
 use super::LakeContext;
 use crate::changelog::{TableId, TableSchema};
-use crate::connector::{PARTITION, Role};
+use crate::connector::{PARTITION_OPTION, Role};
 use crate::error::{Error, Result};
 use crate::settings::comma_separated;
 use crate::table::format::{Schema, Settings};
-use crate::table::maintenance::RESCALED;
-use crate::table::views::VIEWS;
-use crate::table::{COUNTS, Layout, MergeEngine, Options, Producer, Scope};
+use crate::table::maintenance::RESCALED_OPTION;
+use crate::table::views::VIEWS_OPTION;
+use crate::table::{COUNT_OPTION_PREFIX, ChangelogProducer, Layout, MergeEngine, OptionScope, Options};
 use crate::units::parse_flag;
 
 /// The option that names the one pipeline that may write the table.
-pub const OWNER: &str = "inlet.pipeline";
+pub const OWNER_OPTION: &str = "inlet.pipeline";
 /// Marks a table that another writer has made, or has added a column to.
-pub const ADOPTED: &str = "inlet.adopted";
+pub const ADOPTED_OPTION: &str = "inlet.adopted";
 const BUCKET: &str = "bucket";
-const VECTORS: &str = "deletion-vectors.enabled";
+const DELETION_VECTORS: &str = "deletion-vectors.enabled";
 
 pub fn is_adopted(schema: &Schema) -> bool {
-    schema.options.contains_key(ADOPTED) || !schema.options.contains_key(OWNER)
+    schema.options.contains_key(ADOPTED_OPTION) || !schema.options.contains_key(OWNER_OPTION)
 }
 
 /// What the choice of options depends on, besides the table's schema.
@@ -44,34 +44,36 @@ pub struct OptionResolver<'a> {
 
 impl OptionResolver<'_> {
     /// The options for a table with the columns and the key of `schema`.
-    pub fn settings(&self, schema: &TableSchema) -> Result<Settings> {
+    pub fn resolve(&self, schema: &TableSchema) -> Result<Settings> {
         let mut requested = self.lake.options_of(self.id);
-        let mut settings = self.layout.map(|layout| lasting_options(layout, schema)).unwrap_or_default();
+        let mut settings = self.layout.map(|layout| retained_options(layout, schema)).unwrap_or_default();
         if self.facts.is_stored {
-            self.check_fixed(&requested, &settings)?;
+            self.check_immutable_options(&requested, &settings)?;
         }
         let (requested_buckets, previous_buckets) = (requested.remove(BUCKET), settings.remove(BUCKET));
         // A column loses its `count` marker option when it gets another aggregate function.
         settings.retain(|key, _| {
-            key.strip_prefix(COUNTS)
+            key.strip_prefix(COUNT_OPTION_PREFIX)
                 .is_none_or(|column| !requested.contains_key(&format!("fields.{column}.aggregate-function")))
         });
-        if requested.contains_key(VIEWS) && settings.get(VECTORS).is_some_and(|value| parse_flag(value) == Ok(false)) {
-            settings.remove(VECTORS);
+        if requested.contains_key(VIEWS_OPTION)
+            && settings.get(DELETION_VECTORS).is_some_and(|value| parse_flag(value) == Ok(false))
+        {
+            settings.remove(DELETION_VECTORS);
         }
         settings.extend(requested);
         settings.entry("file.format".into()).or_insert("parquet".into());
-        settings.insert(OWNER.into(), self.lake.pipeline.clone());
-        Options::reconcile(&mut settings);
+        settings.insert(OWNER_OPTION.into(), self.lake.pipeline.clone());
+        Options::normalize_for_java(&mut settings);
 
-        let is_adopted = settings.contains_key(ADOPTED);
+        let is_adopted = settings.contains_key(ADOPTED_OPTION);
         if schema.key.is_empty() {
             // The data files of a table without a key serve as its changelog.
             settings.retain(|key, _| !key.starts_with("changelog-producer") && !key.starts_with("full-compaction."));
             let is_queue = settings.contains_key("bucket-key");
-            let keeps_vector_setting = is_adopted || (is_queue && settings.contains_key(VECTORS));
+            let keeps_vector_setting = is_adopted || (is_queue && settings.contains_key(DELETION_VECTORS));
             if !keeps_vector_setting {
-                settings.insert(VECTORS.into(), "true".into());
+                settings.insert(DELETION_VECTORS.into(), "true".into());
             }
             if !is_queue {
                 settings.insert(BUCKET.into(), "-1".into());
@@ -79,27 +81,27 @@ impl OptionResolver<'_> {
             }
         }
         // Without deletion vectors, the Python readers would merge the complete rows of all levels with each other.
-        let options = Options::stored(&settings).map_err(Error::usage)?;
+        let options = Options::from_stored(&settings).map_err(Error::usage)?;
         let is_single_writer = self.lake.role == Role::Alone;
-        let views_want_vectors = options.views_want_vectors() && is_single_writer;
-        if (options.merging.engine.combines() && options.looks_up() && !is_adopted) || views_want_vectors {
-            settings.entry(VECTORS.into()).or_insert("true".into());
+        let views_want_vectors = options.views_need_deletion_vectors() && is_single_writer;
+        if (options.merging.engine.combines_versions() && options.needs_lookup() && !is_adopted) || views_want_vectors {
+            settings.entry(DELETION_VECTORS.into()).or_insert("true".into());
         }
         // The default cache of Flink's lookup join ignores deletion vectors, and would therefore return deleted rows.
-        if settings.get(VECTORS).is_some_and(|value| parse_flag(value) == Ok(true)) {
+        if settings.get(DELETION_VECTORS).is_some_and(|value| parse_flag(value) == Ok(true)) {
             settings.entry("lookup.cache".into()).or_insert("FULL".into());
         }
         let buckets = self.buckets(schema, &settings, requested_buckets, previous_buckets)?;
         if !is_single_writer && !schema.key.is_empty() {
-            refuse_single_writer(&options, buckets.starts_with('-')).map_err(|error| error.within(self.id))?;
+            check_group_compatible(&options, buckets.starts_with('-')).map_err(|error| error.with_context(self.id))?;
         }
         settings.insert(BUCKET.into(), buckets);
         Ok(settings)
     }
 
     /// Fails if the pipeline requests a different value for an option that cannot be changed.
-    fn check_fixed(&self, asked: &Settings, stored: &Settings) -> Result<()> {
-        for (key, value) in asked.iter().filter(|(key, _)| Options::scope(key) == Some(Scope::Fixed)) {
+    fn check_immutable_options(&self, asked: &Settings, stored: &Settings) -> Result<()> {
+        for (key, value) in asked.iter().filter(|(key, _)| Options::scope(key) == Some(OptionScope::Immutable)) {
             let current = stored.get(key).map(String::as_str).or(Options::default_of(key)).unwrap_or_default();
             if !comma_separated(current).join(",").eq_ignore_ascii_case(&comma_separated(value).join(",")) {
                 let current = if current.is_empty() { format!("no `{key}`") } else { format!("{key}={current}") };
@@ -118,18 +120,18 @@ impl OptionResolver<'_> {
         asked: Option<String>,
         previous: Option<String>,
     ) -> Result<String> {
-        let options = Options::stored(settings).map_err(Error::usage)?;
+        let options = Options::from_stored(settings).map_err(Error::usage)?;
         let is_outside_key = |name: &String| !schema.key.is_empty() && !schema.key_names().contains(name);
-        let partition = comma_separated(settings.get(PARTITION).map_or("", String::as_str));
+        let partition = comma_separated(settings.get(PARTITION_OPTION).map_or("", String::as_str));
         let by_size = |bytes: u64| match partition.iter().any(is_outside_key) {
             true => "-1".into(),
             false => bytes.div_ceil(options.bucket_target_size).max(1).to_string(),
         };
         // With a new number of buckets, the changelog of a replacement would delete and insert every row.
-        let keeps_count = settings.contains_key(ADOPTED)
+        let keeps_count = settings.contains_key(ADOPTED_OPTION)
             || self.layout.is_some_and(|layout| layout.has_changelog() || layout.options.buckets < 0);
         Ok(match (asked, previous, self.facts.copied_bytes) {
-            (_, Some(previous), _) if settings.contains_key(RESCALED) => previous,
+            (_, Some(previous), _) if settings.contains_key(RESCALED_OPTION) => previous,
             (Some(asked), Some(previous), None) if asked.parse::<i32>() != previous.parse() && self.facts.is_stored => {
                 let id = self.id;
                 return Err(Error::usage(format!("{id} has bucket={previous}, which only a rescale changes"))
@@ -145,7 +147,7 @@ impl OptionResolver<'_> {
 
 /// Removes the options for columns that the table lacks, and returns the names of those columns. Java Paimon rejects
 /// such options, so they are applied only once a message has added their column.
-pub fn leave_out_missing_columns(settings: &mut Settings, schema: &TableSchema) -> Vec<String> {
+pub fn remove_missing_column_options(settings: &mut Settings, schema: &TableSchema) -> Vec<String> {
     let mut missing = Vec::new();
     let mut present = |list: &str| {
         let (found, lacking): (Vec<_>, Vec<_>) =
@@ -158,7 +160,7 @@ pub fn leave_out_missing_columns(settings: &mut Settings, schema: &TableSchema) 
         if lists_columns {
             *value = present(value).join(",");
         }
-        let named = Options::column_in(key)
+        let named = Options::column_in_key(key)
             .is_none_or(|names| schema.column(names).is_some() || present(names).join(",") == names);
         named && !(lists_columns && value.is_empty())
     });
@@ -166,30 +168,31 @@ pub fn leave_out_missing_columns(settings: &mut Settings, schema: &TableSchema) 
 }
 
 /// The options that a table keeps even if the pipeline no longer asks for them.
-fn lasting_options(layout: &Layout, schema: &TableSchema) -> Settings {
+fn retained_options(layout: &Layout, schema: &TableSchema) -> Settings {
     let (mut settings, adopted) = (layout.schema.options.clone(), is_adopted(&layout.schema));
-    settings.retain(|key, _| adopted || Options::scope(key) != Some(Scope::Tuning));
-    settings.extend(adopted.then(|| (ADOPTED.into(), "true".into())));
+    settings.retain(|key, _| adopted || Options::scope(key) != Some(OptionScope::PerRun));
+    settings.extend(adopted.then(|| (ADOPTED_OPTION.into(), "true".into())));
     settings.extend(
-        (!layout.schema.partition_keys.is_empty()).then(|| (PARTITION.into(), layout.schema.partition_keys.join(","))),
+        (!layout.schema.partition_keys.is_empty())
+            .then(|| (PARTITION_OPTION.into(), layout.schema.partition_keys.join(","))),
     );
     settings.insert(BUCKET.into(), layout.options.buckets.to_string());
     // The bucket count and deletion vectors depend on whether the table has a key. They are reset if that changes.
     if layout.has_key() == schema.key.is_empty() {
-        settings.retain(|key, _| key != BUCKET && key != VECTORS);
+        settings.retain(|key, _| key != BUCKET && key != DELETION_VECTORS);
     }
     settings
 }
 
 /// Fails if the options use a feature that a consumer group does not support. Each of these features keeps an index of
 /// the rows, which another writer's files would invalidate.
-pub fn refuse_single_writer(options: &Options, has_dynamic_buckets: bool) -> Result<()> {
-    let feature = match options.producer {
+pub fn check_group_compatible(options: &Options, has_dynamic_buckets: bool) -> Result<()> {
+    let feature = match options.changelog_producer {
         _ if has_dynamic_buckets => "`bucket=-1` (dynamic buckets, or a key that lacks a partition column)",
-        Producer::Lookup => "`changelog-producer=lookup`",
+        ChangelogProducer::Lookup => "`changelog-producer=lookup`",
         _ if options.merging.engine == MergeEngine::FirstRow => "`merge-engine=first-row`",
         _ if options.deletion_vectors => "`deletion-vectors.enabled`",
-        _ if options.looks_up() => "`force-lookup`",
+        _ if options.needs_lookup() => "`force-lookup`",
         _ => return Ok(()),
     };
     Err(Error::usage(format!("{feature} needs a single writer")).help("leave it out, or run without --group"))

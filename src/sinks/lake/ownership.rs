@@ -7,10 +7,10 @@
 use std::collections::BTreeSet;
 
 use super::LakeContext;
-use super::options::OWNER;
+use super::options::OWNER_OPTION;
 use super::stored::StoredTable;
-use crate::changelog::{DEAD_LETTERS, TableId, TableSchema};
-use crate::connector::STAGING;
+use crate::changelog::{DEAD_LETTER_DATABASE, TableId, TableSchema};
+use crate::connector::STAGING_DATABASE;
 use crate::error::{Error, Result};
 use crate::table::{Layout, Options, Version, views};
 
@@ -29,7 +29,7 @@ pub(super) enum Occupant {
 impl LakeContext {
     /// Fails if the pipeline cannot write the table, even with `--take-over`.
     pub(super) async fn check_writable(&self, layout: &Layout) -> Result<()> {
-        if let Some(owner) = layout.schema.options.get(OWNER).filter(|owner| **owner != self.pipeline)
+        if let Some(owner) = layout.schema.options.get(OWNER_OPTION).filter(|owner| **owner != self.pipeline)
             && !super::state_folder(&self.warehouse, owner).file_names().await?.is_empty()
         {
             return Err(Error::setup(format!("the table {} belongs to the pipeline `{owner}`", layout.folder.id))
@@ -43,12 +43,12 @@ impl LakeContext {
     }
 
     /// Fails unless the pipeline may write the table and the folders of its views. This check writes nothing.
-    pub(super) async fn admit(&self, table: &StoredTable) -> Result<Occupant> {
+    pub(super) async fn check_may_claim(&self, table: &StoredTable) -> Result<Occupant> {
         let id = table.id();
-        if id.database == STAGING {
+        if id.database == STAGING_DATABASE {
             return Ok(Occupant::None);
         }
-        let asked = Options::stored(&self.options_of(id)).map(|options| options.views);
+        let asked = Options::from_stored(&self.options_of(id)).map(|options| options.views);
         views::check_locations(&table.folder, &asked.unwrap_or_default()).await?;
         let occupant = self.occupant(table).await?;
         let cause = match &occupant {
@@ -56,12 +56,12 @@ impl LakeContext {
             Occupant::Files(file) => format!("the folder of the table {id} holds someone else's files, such as {file}"),
             Occupant::None | Occupant::EmptyTable(_) => return Ok(occupant),
         };
-        if self.may_take_over() { Ok(occupant) } else { Err(refusal(id, cause)) }
+        if self.may_take_over() { Ok(occupant) } else { Err(ownership_error(id, cause)) }
     }
 
     async fn occupant(&self, StoredTable { folder, layout, version }: &StoredTable) -> Result<Occupant> {
         let Some(layout) = layout else {
-            return Ok(folder.foreign_file().await?.map_or(Occupant::None, Occupant::Files));
+            return Ok(folder.find_foreign_file().await?.map_or(Occupant::None, Occupant::Files));
         };
         Ok(match self.has_created(layout, version).await? {
             true => Occupant::None,
@@ -73,7 +73,7 @@ impl LakeContext {
     /// Whether this pipeline has created the table. The pipeline's name in the options does not prove that, since the
     /// table may come from another warehouse or from a deleted pipeline of the same name.
     pub(super) async fn has_created(&self, layout: &Layout, version: &Version) -> Result<bool> {
-        Ok(layout.schema.options.get(OWNER) == Some(&self.pipeline)
+        Ok(layout.schema.options.get(OWNER_OPTION) == Some(&self.pipeline)
             && (version.snapshot.is_none() || version.has_checkpoint_of(&layout.folder, &self.commit_user).await?))
     }
 }
@@ -86,11 +86,11 @@ pub(super) fn check_nothing_is_lost(id: &TableId, existing: &TableSchema, wanted
         None if existing_key.is_empty() || existing_key == wanted_key => return Ok(()),
         None => format!("its key ({})", existing.key_names().join(", ")),
     };
-    Err(refusal(id, format!("the table {id}, which this pipeline did not create, would lose {lost}")))
+    Err(ownership_error(id, format!("the table {id}, which this pipeline did not create, would lose {lost}")))
 }
 
-fn refusal(id: &TableId, cause: String) -> Error {
-    let workaround = match id.database == DEAD_LETTERS {
+fn ownership_error(id: &TableId, cause: String) -> Error {
+    let workaround = match id.database == DEAD_LETTER_DATABASE {
         true => "give the pipeline another name with --name",
         false => "leave the table out with --exclude",
     };

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 
 use super::stored::StoredTable;
-use crate::changelog::{DEAD_LETTERS, SavedState, TableId};
+use crate::changelog::{DEAD_LETTER_DATABASE, SavedState, TableId};
 use crate::error::Result;
 use crate::events::InternalEvent;
 use crate::table::TableFolder;
@@ -32,8 +32,8 @@ impl RescueTags {
 
     /// Tags the table's committed rows, if it has any.
     pub async fn add(&mut self, table: &StoredTable) -> Result<()> {
-        if table.id().database != DEAD_LETTERS
-            && let Some(tag) = table.folder.tags.keep_forever(&table.version).await?
+        if table.id().database != DEAD_LETTER_DATABASE
+            && let Some(tag) = table.folder.tags.tag_permanently(&table.version).await?
         {
             InternalEvent::RowsRescued { table: table.id().to_string(), tag: tag.clone() }.emit();
             self.0.insert(tag);

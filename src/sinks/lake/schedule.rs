@@ -12,13 +12,13 @@ use super::stored::StoredTable;
 use crate::connector::Role;
 use crate::environment::Millis;
 use crate::error::Result;
-use crate::table::compact::{Depth, compact_table};
+use crate::table::compact::{CompactionMode, compact_table};
 use crate::table::format::{Bucket, SnapshotId};
-use crate::table::maintenance::{ORPHAN_MIN_AGE, Orphans, expire_partitions, period_of};
+use crate::table::maintenance::{ORPHAN_MIN_AGE, Orphans, expire_partitions, tag_period_at};
 use crate::table::{Layout, Version};
 
-const EXPIRE_BUSY_EVERY: Duration = Duration::from_secs(60);
-const EXPIRE_IDLE_EVERY: Duration = Duration::from_secs(3600);
+const BUSY_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
+const IDLE_EXPIRY_INTERVAL: Duration = Duration::from_secs(3600);
 /// With this many checks, a record outlives its lifetime by at most a tenth. More checks would rewrite a bucket more
 /// often.
 const RECORD_CHECKS_PER_LIFETIME: u32 = 10;
@@ -30,7 +30,7 @@ struct LastRun {
     snapshot: Option<SnapshotId>,
 }
 
-pub struct Schedule {
+pub struct MaintenanceSchedule {
     lake: Arc<LakeContext>,
     /// The last snapshot expiry. Its `snapshot` is the one that the pipeline's Paimon consumer held at that time.
     snapshot_expiry: LastRun,
@@ -48,7 +48,7 @@ pub struct Schedule {
     pub unchecked_buckets: HashSet<Bucket>,
 }
 
-impl Schedule {
+impl MaintenanceSchedule {
     pub fn new(lake: &Arc<LakeContext>, version: &Version) -> Self {
         Self {
             lake: lake.clone(),
@@ -86,12 +86,12 @@ impl Schedule {
         let is_due =
             |commit_interval| commits.is_none_or(|commits| commits >= commit_interval || (is_last && commits > 0));
         let depth = match layout.options.full_compaction_commits() {
-            Some(commit_interval) if is_due(commit_interval) => Depth::Full,
-            _ if std::mem::take(&mut self.may_have_hidden_rows) => Depth::Due,
+            Some(commit_interval) if is_due(commit_interval) => CompactionMode::Full,
+            _ if std::mem::take(&mut self.may_have_hidden_rows) => CompactionMode::Due,
             _ => return Ok(()),
         };
         compact_table(&layout, &mut table.version, depth, &self.lake.resources).await?;
-        if depth == Depth::Full {
+        if depth == CompactionMode::Full {
             self.commits_since_full_compaction = Some(0);
         }
         Ok(())
@@ -108,14 +108,14 @@ impl Schedule {
         let intervals = [
             options.partition_expiry.lifetime.map(|_| options.partition_expiry.check_interval),
             options.record_lifetime.map(|lifetime| lifetime / RECORD_CHECKS_PER_LIFETIME),
-            options.optimization_interval.map(|interval| interval.min(EXPIRE_BUSY_EVERY)),
+            options.optimization_interval.map(|interval| interval.min(BUSY_EXPIRY_INTERVAL)),
         ];
         let last = self.age_check;
         let is_due = |interval| now.since(last.time) >= interval || (is_last && last.snapshot != version.id());
         if intervals.into_iter().flatten().any(is_due) {
             expire_partitions(&layout, version).await?;
             if layout.compacts_at_checkpoints() {
-                compact_table(&layout, version, Depth::Stale, &self.lake.resources).await?;
+                compact_table(&layout, version, CompactionMode::Stale, &self.lake.resources).await?;
             } else {
                 self.unchecked_buckets = version.tree.buckets().map(|(bucket, _)| bucket.clone()).collect();
                 self.may_need_compaction = true;
@@ -140,14 +140,14 @@ impl Schedule {
     pub fn take_due_expiry(&mut self, table: &StoredTable, held: Option<SnapshotId>) -> Option<Arc<Layout>> {
         let (layout, now) = (self.maintained_layout(table)?, self.lake.env.now());
         let (last, retention) = (self.snapshot_expiry, layout.options.retention);
-        let interval = if period_of(&layout, last.time) != period_of(&layout, now) {
+        let interval = if tag_period_at(&layout, last.time) != tag_period_at(&layout, now) {
             Duration::ZERO
         } else if last.snapshot == held {
-            EXPIRE_IDLE_EVERY
-        } else if retention.most.is_some() {
+            IDLE_EXPIRY_INTERVAL
+        } else if retention.max_snapshots.is_some() {
             Duration::ZERO
         } else {
-            EXPIRE_BUSY_EVERY.min(retention.time)
+            BUSY_EXPIRY_INTERVAL.min(retention.time)
         };
         (now.since(last.time) >= interval).then(|| {
             self.snapshot_expiry = LastRun { time: now, snapshot: held };

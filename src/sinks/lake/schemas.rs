@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::LakeContext;
 use super::columns::ColumnMapper;
-use super::options::{ADOPTED, OptionResolver, TableFacts, is_adopted, leave_out_missing_columns};
+use super::options::{ADOPTED_OPTION, OptionResolver, TableFacts, is_adopted, remove_missing_column_options};
 use super::ownership::check_nothing_is_lost;
 use super::stored::StoredTable;
-use crate::changelog::{Alteration, ChangeBatch, Origin, TableSchema};
-use crate::connector::PARTITION;
+use crate::changelog::{Alteration, ChangeBatch, ColumnOrigin, TableSchema};
+use crate::connector::PARTITION_OPTION;
 use crate::error::{Error, Result};
 use crate::settings::comma_separated;
 use crate::table::format::Schema;
@@ -48,19 +48,19 @@ impl Schemas {
         self.current.clone().ok_or_else(|| Error::internal(format!("{} got rows before its schema", self.folder.id)))
     }
 
-    fn columns(&self) -> ColumnMapper<'_> {
+    fn column_mapper(&self) -> ColumnMapper<'_> {
         let is_mirror = self.lake.source_can_copy_again;
         ColumnMapper { id: &self.folder.id, layout: self.current.as_deref(), is_mirror }
     }
 
     /// Converts a batch from the source to the columns and types of the current schema.
     pub fn conform(&self, batch: ChangeBatch) -> Result<ChangeBatch> {
-        self.columns().conform(batch, self.source.as_deref())
+        self.column_mapper().conform(batch, self.source.as_deref())
     }
 
     /// Makes `schema` the current one.
     pub fn push(&mut self, schema: Schema) -> Result<()> {
-        self.current = Some(Layout::after(self.current.as_deref(), &self.folder, schema.clone())?);
+        self.current = Some(Layout::for_new_schema(self.current.as_deref(), &self.folder, schema.clone())?);
         self.uncommitted.push(schema);
         Ok(())
     }
@@ -76,10 +76,10 @@ impl Schemas {
         self.adopt_if_extended(&schema)?;
         let before = self.current.as_ref().map(|layout| layout.schema.table_schema());
         let existed = |name: &str| before.as_ref().is_some_and(|before| before.column(name).is_some());
-        let alteration = Alteration { origins: Origin::by_name(&schema, existed), schema };
+        let alteration = Alteration { origins: ColumnOrigin::by_name(&schema, existed), schema };
         if let Some((before, layout)) = before.zip(self.current.as_ref()) {
-            let columns = self.columns();
-            let wanted = columns.with_asked_types(columns.with_own_columns(&alteration)?, &layout.options)?.schema;
+            let columns = self.column_mapper();
+            let wanted = columns.with_required_types(columns.with_table_columns(&alteration)?, &layout.options)?.schema;
             let [old, new] = [&before, &*wanted].map(|schema| {
                 let parts = schema.key.iter().map(|&index| &schema.columns[index]);
                 Vec::from_iter(parts.map(|column| format!("{} {}", column.name, column.data_type))).join(", ")
@@ -100,15 +100,15 @@ impl Schemas {
         if self.lake.source_can_copy_again || is_adopted(schema) || !is_extended {
             return Ok(());
         }
-        let mut adopted = schema.repeated_after(schema, self.lake.env.now());
-        adopted.options.insert(ADOPTED.into(), "true".into());
+        let mut adopted = schema.copy_as_next(schema, self.lake.env.now());
+        adopted.options.insert(ADOPTED_OPTION.into(), "true".into());
         self.push(adopted)
     }
 
     /// Applies those of the pipeline's options that the files of a running copy do not depend on.
     pub fn apply_options_during_copy(&mut self) -> Result<()> {
         let Some(layout) = self.current.clone() else { return Ok(()) };
-        let mut schema = layout.schema.repeated_after(&layout.schema, self.lake.env.now());
+        let mut schema = layout.schema.copy_as_next(&layout.schema, self.lake.env.now());
         let asked = self.lake.options_of(&self.folder.id);
         schema.options.extend(asked.into_iter().filter(|(key, _)| Options::may_change_during_a_copy(key)));
         if schema.options == layout.schema.options { Ok(()) } else { self.push(schema) }
@@ -116,25 +116,28 @@ impl Schemas {
 
     /// Switches to the schema that the source's columns and the pipeline's options require, if it differs from the
     /// current one. Returns the origin of the values of each column in that schema.
-    pub fn follow(&mut self, source: &Alteration, facts: TableFacts) -> Result<Vec<Origin>> {
+    pub fn evolve(&mut self, source: &Alteration, facts: TableFacts) -> Result<Vec<ColumnOrigin>> {
         let id = &self.folder.id;
-        let wanted = self.columns().with_own_columns(source)?;
+        let wanted = self.column_mapper().with_table_columns(source)?;
         let resolver = OptionResolver { lake: &self.lake, id, layout: self.current.as_deref(), facts };
-        let mut settings = resolver.settings(&wanted.schema)?;
-        for name in leave_out_missing_columns(&mut settings, &wanted.schema) {
+        let mut settings = resolver.resolve(&wanted.schema)?;
+        for name in remove_missing_column_options(&mut settings, &wanted.schema) {
             if self.reported_missing.insert(name.clone()) {
                 tracing::warn!("{id}: it has no column {name}, so the options for that have no effect yet");
             }
         }
-        let wanted = self.columns().with_asked_types(wanted, &Options::stored(&settings).map_err(Error::usage)?)?;
-        let partition = comma_separated(&settings.remove(PARTITION).unwrap_or_default());
+        let wanted = self
+            .column_mapper()
+            .with_required_types(wanted, &Options::from_stored(&settings).map_err(Error::usage)?)?;
+        let partition = comma_separated(&settings.remove(PARTITION_OPTION).unwrap_or_default());
         let previous = self.current.as_ref().map(|layout| layout.schema.as_ref());
-        let schema = Schema::after(previous, &wanted.schema, &wanted.origins, partition, settings, self.lake.env.now());
-        let schema = schema.map_err(|error| error.within(format!("cannot mirror {id}")))?;
+        let schema =
+            Schema::evolve(previous, &wanted.schema, &wanted.origins, partition, settings, self.lake.env.now());
+        let schema = schema.map_err(|error| error.with_context(format!("cannot mirror {id}")))?;
         if let Some(precreated) = &self.precreated {
             check_nothing_is_lost(id, precreated, &wanted.schema)?;
         }
-        if previous.is_none_or(|previous| !previous.describes_same(&schema)) {
+        if previous.is_none_or(|previous| !previous.has_same_definition(&schema)) {
             self.push(schema)?;
         }
         Ok(wanted.origins)

@@ -7,9 +7,9 @@ use super::commits::PendingCommit;
 use crate::changelog::TableId;
 use crate::connector::TableSize;
 use crate::error::{Error, Kind, Result};
-use crate::table::compact::{commit_recorded, run_count};
+use crate::table::compact::{commit_recorded_compaction, run_count};
 use crate::table::format::Level;
-use crate::table::{Author, CheckpointDelta, Layout, Placement, TableFolder, Version};
+use crate::table::{BucketMode, CheckpointDelta, CommitIdentity, Layout, TableFolder, Version};
 
 pub struct StoredTable {
     pub folder: TableFolder,
@@ -36,11 +36,11 @@ impl StoredTable {
 
     /// Writes the commit's schemas and its snapshot, and returns the snapshot's layout. Each step is skipped if an
     /// earlier process, or one that is being fenced, has done it already.
-    pub async fn commit(&mut self, author: Author<'_>, commit: PendingCommit) -> Result<Arc<Layout>> {
+    pub async fn commit(&mut self, author: CommitIdentity<'_>, commit: PendingCommit) -> Result<Arc<Layout>> {
         for schema in commit.schemas {
             self.folder.schemas.create(&schema).await?;
             if self.layout.as_ref().is_none_or(|newest| newest.schema.id < schema.id) {
-                self.layout = Some(Layout::after(self.layout.as_deref(), &self.folder, schema)?);
+                self.layout = Some(Layout::for_new_schema(self.layout.as_deref(), &self.folder, schema)?);
             }
         }
         let no_schema = || Error::internal(format!("{} has a commit and no schema", self.id()));
@@ -49,13 +49,13 @@ impl StoredTable {
             manifest: commit.manifest.as_ref(),
             changelog: commit.changelog.as_ref(),
             vectors: &commit.vectors,
-            hashes: &commit.hashes,
-            replaces: commit.replaces,
-            keep: commit.keep,
+            hash_indexes: &commit.hashes,
+            is_overwrite: commit.replaces,
+            replaced_retention: commit.keep,
         };
         self.version.commit(&layout, author, delta).await?;
         if let Some(manifest) = &commit.compaction {
-            commit_recorded(&layout, &mut self.version, author, manifest).await?;
+            commit_recorded_compaction(&layout, &mut self.version, author, manifest).await?;
         }
         Ok(layout)
     }
@@ -86,8 +86,8 @@ impl StoredTable {
         let mut size = TableSize { rows: 0, rows_are_exact, files: 0, bytes: 0, levels: Vec::new() };
         for file in tree.files() {
             let level = file.level.0.max(0) as usize;
-            let masked = file.vector.as_ref().and_then(|vector| vector.masked_rows);
-            size.rows += (file.rows - file.deletes.unwrap_or(0) - masked.unwrap_or(0)).max(0) as u64;
+            let masked = file.deletion_vector.as_ref().and_then(|vector| vector.masked_rows);
+            size.rows += (file.rows - file.delete_rows.unwrap_or(0) - masked.unwrap_or(0)).max(0) as u64;
             size.files += 1;
             size.bytes += file.size;
             size.levels.resize(size.levels.len().max(level + 1), 0);
@@ -99,7 +99,7 @@ impl StoredTable {
     /// A better number of buckets, if the buckets of the largest partition have outgrown their target size.
     pub fn suggested_buckets(&self) -> Option<u64> {
         let layout = self.layout.as_ref()?;
-        let Placement::Fixed(count) = layout.placement else { return None };
+        let BucketMode::Fixed(count) = layout.bucket_mode else { return None };
         let largest =
             self.version.tree.partitions().map(|files| files.iter().map(|file| file.size).sum::<u64>()).max()?;
         let needed = largest.div_ceil(layout.options.bucket_target_size);

@@ -6,9 +6,9 @@ use super::LakeContext;
 use crate::changelog::{Cascade, ChangeBatch};
 use crate::connector::Role;
 use crate::error::{Error, Result};
-use crate::table::compact::{compact_uncommitted, difference};
-use crate::table::format::{DataFile, Entry, ManifestFile, Sequence, Vectors};
-use crate::table::write::{Buffer, Flushed, add_old_images};
+use crate::table::compact::{compact_uncommitted, write_diff_changelog};
+use crate::table::format::{DataFile, DeletionVectors, ManifestEntry, ManifestFile, Sequence};
+use crate::table::write::{FlushResult, WriteBuffer, add_old_images};
 use crate::table::{Garbage, Layout, TableFolder, Tree};
 
 /// Where rows come from. The two kinds are kept apart, because every logged change takes precedence over every copied
@@ -22,22 +22,22 @@ pub enum RowSource {
 /// The uncommitted rows from one [`RowSource`].
 #[derive(Default)]
 pub struct RowSet {
-    pub buffer: Buffer,
+    pub buffer: WriteBuffer,
     pub files: Tree,
     changelog: Vec<Arc<DataFile>>,
     /// During a copy: the manifest that the last checkpoint wrote for these rows, and the files that it lists.
     staged: Option<(ManifestFile, Tree)>,
 }
 
-pub struct Uncommitted {
+pub struct UncommittedChanges {
     pub(super) lake: Arc<LakeContext>,
     pub(super) folder: TableFolder,
     pub logged: RowSet,
     pub copied: RowSet,
     /// New deletion vectors, for committed files and for those of `logged`.
-    pub vectors: Vectors,
+    pub vectors: DeletionVectors,
     /// Whether these rows replace the committed ones, instead of being added to them.
-    pub replaces: bool,
+    pub replaces_committed: bool,
     /// Whether each key is known to identify exactly one source row. If so, the stored row can serve as the old image
     /// of an update or a delete.
     pub has_distinct_keys: bool,
@@ -49,11 +49,11 @@ pub struct Uncommitted {
     /// Cascades that arrived during a copy. They are applied to the copied rows after the last row has been copied.
     deferred_cascades: Vec<Cascade>,
     /// The total number of parent row changes in the cascades that were deferred during this copy.
-    deferred_causes: usize,
+    deferred_parent_changes: usize,
     next_sequence: Sequence,
 }
 
-impl Uncommitted {
+impl UncommittedChanges {
     /// Creates an empty set of changes for a table whose committed files are `committed`.
     pub fn new(lake: &Arc<LakeContext>, folder: &TableFolder, committed: &Tree) -> Self {
         let mut empty = Self {
@@ -61,21 +61,21 @@ impl Uncommitted {
             folder: folder.clone(),
             logged: RowSet::default(),
             copied: RowSet::default(),
-            vectors: Vectors::new(),
-            replaces: false,
+            vectors: DeletionVectors::new(),
+            replaces_committed: false,
             has_distinct_keys: lake.role == Role::Alone && committed.is_empty(),
             epoch: lake.env.uuid(),
             obsolete: Garbage::default(),
             deferred_cascades: Vec::new(),
-            deferred_causes: 0,
+            deferred_parent_changes: 0,
             next_sequence: Sequence::FIRST_LOGGED,
         };
-        empty.number_above(committed);
+        empty.advance_sequence_past(committed);
         empty
     }
 
     /// Gives later changes higher sequence numbers than any row in the `committed` files or in the flushed ones.
-    pub fn number_above(&mut self, committed: &Tree) {
+    pub fn advance_sequence_past(&mut self, committed: &Tree) {
         let highest = committed.files().chain(self.logged.files.files()).map(|file| file.max_sequence.0).max();
         self.next_sequence = self.next_sequence.max(Sequence(highest.unwrap_or(0) + 1));
     }
@@ -94,10 +94,10 @@ impl Uncommitted {
 
     /// The files that the table has once the flushed changes are applied to the files of `base`.
     pub fn applied_to(&self, base: Option<&Tree>) -> Tree {
-        let mut tree = base.filter(|_| !self.replaces).cloned().unwrap_or_default();
-        tree.join(&self.logged.files);
-        tree.join(&self.copied.files);
-        tree.mask(&self.vectors);
+        let mut tree = base.filter(|_| !self.replaces_committed).cloned().unwrap_or_default();
+        tree.add_tree(&self.logged.files);
+        tree.add_tree(&self.copied.files);
+        tree.set_deletion_vectors(&self.vectors);
         tree
     }
 
@@ -120,18 +120,18 @@ impl Uncommitted {
     }
 
     /// Adds the files that a flush has written.
-    pub fn add_flushed(&mut self, source: RowSource, flushed: Flushed) {
+    pub fn add_flushed(&mut self, source: RowSource, flushed: FlushResult) {
         let rows = self.rows(source);
         rows.changelog.extend(flushed.changelog);
-        let replaced = rows.files.join(&flushed.files);
+        let replaced = rows.files.add_tree(&flushed.files);
         self.obsolete.add_indexes(&self.folder, replaced.into_iter().map(|index| index.name));
         self.has_distinct_keys &= flushed.has_distinct_keys;
     }
 
     pub fn defer_cascade(&mut self, cascade: Cascade, max_causes: usize) -> Result<()> {
-        self.deferred_causes += cascade.causes.len();
+        self.deferred_parent_changes += cascade.parent_changes.len();
         self.deferred_cascades.push(cascade);
-        match self.deferred_causes > max_causes {
+        match self.deferred_parent_changes > max_causes {
             true => Err(Error::diverged(&self.folder.id, "more cascades came during its copy than fit in memory")),
             false => Ok(()),
         }
@@ -147,7 +147,7 @@ impl Uncommitted {
         self.obsolete
             .add_indexes(&self.folder, std::mem::take(&mut self.vectors).into_values().map(|vector| vector.file));
         self.deferred_cascades = Vec::new();
-        self.deferred_causes = 0;
+        self.deferred_parent_changes = 0;
         for source in [RowSource::Log, RowSource::Copy] {
             let discarded = std::mem::take(self.rows(source));
             if let Some(layout) = layout {
@@ -173,15 +173,15 @@ impl Uncommitted {
     ) -> Result<Option<ManifestFile>> {
         let mut files = std::mem::take(&mut self.logged.changelog);
         files.sort_by_key(|file| file.min_sequence);
-        if self.replaces && layout.has_changelog() {
+        if self.replaces_committed && layout.has_changelog() {
             self.obsolete.add_data(layout, &files);
             self.compact_logged(layout).await?;
             let old = base.map(|(old, files)| (old.clone(), old.files_in_changelog(files)));
             let new = (layout.clone(), self.logged.files.clone());
             let resources = &self.lake.resources;
-            files = resources.run(difference(old, new, resources.row_group_bytes)).await?;
+            files = resources.run(write_diff_changelog(old, new, resources.row_group_bytes)).await?;
         }
-        layout.write_manifest(&Vec::from_iter(files.into_iter().map(Entry::Add))).await
+        layout.write_manifest(&Vec::from_iter(files.into_iter().map(ManifestEntry::Add))).await
     }
 
     /// Returns a manifest of the files of a running copy, for the checkpoint record. The previous manifest is reused if

@@ -12,19 +12,19 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
 use super::lake_table::{LakeTable, Phase};
-use super::{LakeContext, OWNER, Tables};
+use super::{LakeContext, OWNER_OPTION, Tables};
 use crate::changelog::TableId;
 use crate::environment::Job;
 use crate::error::Result;
-use crate::storage::{at_once, concurrently};
+use crate::storage::{concurrently, concurrently_with_limit};
 use crate::table::format::{Schema, SnapshotId};
-use crate::table::views::{self, Publisher, ViewOptions};
+use crate::table::views::{self, ViewOptions, ViewPublisher};
 use crate::table::{Layout, TableFolder, Version, list_tables};
 
 /// The maximum number of waiting publications for one table. Each checkpoint normally gets its own publication. If the
 /// queue is full, a new publication replaces the newest waiting one, so that slow views neither fill the memory nor
 /// fall further and further behind.
-const MOST_WAITING: usize = 4;
+const MAX_WAITING: usize = 4;
 
 /// The state of a table at one checkpoint, and the views in which to publish it.
 struct Publication {
@@ -35,7 +35,7 @@ struct Publication {
 
 /// Keeps one table's views and its consumer up to date. It moves to a background job for each publication.
 struct Worker {
-    publisher: Publisher,
+    publisher: ViewPublisher,
     consumer: Consumer,
 }
 
@@ -44,16 +44,16 @@ struct Consumer {
     folder: TableFolder,
     name: String,
     /// `None` until this process has written the consumer.
-    held: Option<SnapshotId>,
+    held_snapshot: Option<SnapshotId>,
 }
 
 impl Consumer {
     /// Holds the checkpoint's snapshot, or the one that a view shows if that is older.
     async fn hold(&mut self, checkpoint: Option<SnapshotId>, published: Option<SnapshotId>) -> Result<()> {
         let oldest = checkpoint.map(|id| published.map_or(id, |published| id.min(published)));
-        if let Some(id) = oldest.filter(|_| oldest != self.held) {
-            self.folder.consumers.hold(&self.name, id).await?;
-            self.held = oldest;
+        if let Some(id) = oldest.filter(|_| oldest != self.held_snapshot) {
+            self.folder.consumers.set_position(&self.name, id).await?;
+            self.held_snapshot = oldest;
         }
         Ok(())
     }
@@ -73,16 +73,16 @@ struct TableQueue {
     worker: Option<Worker>,
     waiting: VecDeque<Publication>,
     /// The snapshot that the consumer held when the worker was last idle.
-    held: Option<SnapshotId>,
+    held_snapshot: Option<SnapshotId>,
 }
 
 impl TableQueue {
     fn new(lake: &LakeContext, folder: &TableFolder) -> Self {
-        let consumer = Consumer { folder: folder.clone(), name: lake.commit_user.clone(), held: None };
+        let consumer = Consumer { folder: folder.clone(), name: lake.commit_user.clone(), held_snapshot: None };
         Self {
-            worker: Some(Worker { publisher: Publisher::default(), consumer }),
+            worker: Some(Worker { publisher: ViewPublisher::default(), consumer }),
             waiting: VecDeque::new(),
-            held: None,
+            held_snapshot: None,
         }
     }
 
@@ -91,24 +91,24 @@ impl TableQueue {
     }
 
     /// Queues a publication of what the table has just committed, or moves the consumer at once if none is needed.
-    async fn follow(&mut self, table: &LakeTable) -> Result<()> {
+    async fn enqueue(&mut self, table: &LakeTable) -> Result<()> {
         let Some(layout) = &table.stored.layout else { return Ok(()) };
         let (asked, version) = (&layout.options.views, &table.stored.version);
-        let views = if table.phase == Phase::Dropped { asked.after_drop() } else { asked.clone() };
+        let views = if table.phase == Phase::Dropped { asked.kept_after_drop() } else { asked.clone() };
         // A view that cannot be published must not stop the run that turns it off.
         let mut is_needed = table.schemas.current.as_ref().is_none_or(|next| next.options.views == *asked);
         if let Some(worker) = self.worker.as_mut().filter(|_| self.waiting.is_empty()) {
-            is_needed &= !worker.publisher.is_idle(&views, layout, version);
+            is_needed &= !worker.publisher.is_up_to_date(&views, layout, version);
             if !is_needed {
                 worker.consumer.hold(version.id(), None).await?;
-            } else if worker.consumer.held.is_none() {
+            } else if worker.consumer.held_snapshot.is_none() {
                 // The table may have no consumer yet, and its snapshot must not expire before it is published.
-                worker.consumer.hold(version.id(), views::oldest_published(layout).await?).await?;
+                worker.consumer.hold(version.id(), views::oldest_published_snapshot(layout).await?).await?;
             }
-            self.held = worker.consumer.held;
+            self.held_snapshot = worker.consumer.held_snapshot;
         }
         if is_needed {
-            self.waiting.truncate(MOST_WAITING - 1);
+            self.waiting.truncate(MAX_WAITING - 1);
             self.waiting.push_back(Publication { views, layout: layout.clone(), version: version.clone() });
         }
         Ok(())
@@ -132,7 +132,7 @@ impl Publications {
     }
 
     /// Starts publishing what the tables have just committed.
-    pub async fn follow(&mut self, tables: &Tables) -> Result<()> {
+    pub async fn publish_committed(&mut self, tables: &Tables) -> Result<()> {
         self.advance()?;
         for (id, table) in tables {
             self.queues.entry(id.clone()).or_insert_with(|| TableQueue::new(&self.lake, &table.stored.folder));
@@ -140,10 +140,10 @@ impl Publications {
         let follows = self.queues.iter_mut().filter_map(|(id, queue)| Some((id, queue, tables.get(id)?)));
         let follows = follows.map(|(id, queue, table)| async move {
             let was_busy = queue.is_busy();
-            queue.follow(table).await?;
+            queue.enqueue(table).await?;
             Ok((!was_busy && queue.is_busy()).then(|| id.clone()))
         });
-        let newly_ready = at_once(self.lake.tables_at_once(), follows.collect()).await?;
+        let newly_ready = concurrently_with_limit(self.lake.max_concurrent_tables(), follows.collect()).await?;
         self.ready.extend(newly_ready.into_iter().flatten());
         self.queues
             .retain(|id, queue| queue.is_busy() || tables.get(id).is_some_and(|table| table.phase != Phase::Released));
@@ -166,11 +166,11 @@ impl Publications {
         }
         for (id, worker) in std::mem::take(&mut self.finished) {
             let (worker, Some(queue)) = (worker?, self.queues.get_mut(&id)) else { continue };
-            queue.held = worker.consumer.held;
+            queue.held_snapshot = worker.consumer.held_snapshot;
             queue.worker = Some(worker);
             self.ready.extend(queue.is_busy().then_some(id));
         }
-        while self.running.len() < self.lake.tables_at_once()
+        while self.running.len() < self.lake.max_concurrent_tables()
             && let Some(id) = self.ready.pop_front()
         {
             if let Some(queue) = self.queues.get_mut(&id)
@@ -195,7 +195,7 @@ impl Publications {
 
     /// Waits for the publications of tables that are leaving the pipeline. The next checkpoint record may omit these
     /// tables, so no later session would retry their publications.
-    pub async fn finish_for_leaving(&mut self, tables: &Tables) -> Result<()> {
+    pub async fn finish_for_leaving_tables(&mut self, tables: &Tables) -> Result<()> {
         let is_leaving = |id: &TableId| tables.get(id).is_none_or(|table| table.phase == Phase::Released);
         if self.queues.iter().any(|(id, queue)| queue.is_busy() && is_leaving(id)) {
             self.finish().await?;
@@ -204,8 +204,8 @@ impl Publications {
     }
 
     /// The oldest snapshot of the table that its consumer is known to hold.
-    pub fn held(&self, id: &TableId) -> Option<SnapshotId> {
-        self.queues.get(id)?.held
+    pub fn held_snapshot(&self, id: &TableId) -> Option<SnapshotId> {
+        self.queues.get(id)?.held_snapshot
     }
 
     pub fn is_busy_with(&self, id: &TableId) -> bool {
@@ -220,14 +220,18 @@ impl Publications {
 
 /// Marks the views of tables that have left the pipeline as read-only. Release 0.1 did not protect their Delta logs
 /// from `VACUUM`.
-pub async fn guard_former_tables(lake: &LakeContext, followed: &Tables) -> Result<()> {
+pub async fn protect_former_tables(lake: &LakeContext, followed: &Tables) -> Result<()> {
     let guard = async |id: TableId| {
         let folder = lake.folder(&id).await?;
         let Some(newest) = folder.schemas.latest_id().await? else { return Ok(()) };
         let is_former = |schema: Schema| {
-            schema.options.get(OWNER) == Some(&lake.pipeline) && schema.options.contains_key(views::VIEWS)
+            schema.options.get(OWNER_OPTION) == Some(&lake.pipeline) && schema.options.contains_key(views::VIEWS_OPTION)
         };
-        if folder.schemas.get(newest).await.is_ok_and(is_former) { views::guard(&folder).await } else { Ok(()) }
+        if folder.schemas.get(newest).await.is_ok_and(is_former) {
+            views::mark_read_only(&folder).await
+        } else {
+            Ok(())
+        }
     };
     let others = list_tables(&lake.warehouse).await?.into_iter().filter(|id| !followed.contains_key(id));
     concurrently(others.map(guard).collect()).await.map(drop)

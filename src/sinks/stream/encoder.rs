@@ -7,9 +7,9 @@ use uuid::Uuid;
 
 use super::records::{Record, Row};
 use crate::changelog::{
-    DataType, Datum, TableId, TableSchema, text_of, write_json, write_json_string, write_separated,
+    DataType, Datum, TableId, TableSchema, value_to_text, write_json, write_json_string, write_separated,
 };
-use crate::kafka_client::{MESSAGE_ID, UNAVAILABLE};
+use crate::kafka_client::{MESSAGE_ID_FIELD, UNAVAILABLE_VALUE};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ValueFormat {
@@ -19,10 +19,10 @@ pub enum ValueFormat {
 
 pub struct Encoder {
     format: ValueFormat,
-    id: String,
+    table_id: String,
     /// The constant text at the start and at the end of every message value.
-    start: String,
-    end: String,
+    value_prefix: String,
+    value_suffix: String,
 }
 
 impl Encoder {
@@ -31,7 +31,7 @@ impl Encoder {
     }
 
     pub fn with_source(id: &TableId, schema: &TableSchema, format: ValueFormat, source: &Value) -> Self {
-        let (start, end) = match format {
+        let (value_prefix, value_suffix) = match format {
             ValueFormat::Debezium { with_schema: false } => ("{".into(), format!(",\"source\":{source}}}")),
             ValueFormat::Debezium { with_schema: true } => (
                 format!("{{\"schema\":{},\"payload\":{{", envelope_schema(schema)),
@@ -42,7 +42,7 @@ impl Encoder {
                 ("{".into(), members.to_string().replacen('{', ",", 1))
             }
         };
-        Self { format, id: id.to_string(), start, end }
+        Self { format, table_id: id.to_string(), value_prefix, value_suffix }
     }
 
     pub fn write_value(&self, json: &mut String, schema: &TableSchema, record: &Record) {
@@ -64,7 +64,7 @@ impl Encoder {
                 [",\"type\":\"", canal],
             ),
         };
-        json.push_str(&self.start);
+        json.push_str(&self.value_prefix);
         for (name, row) in members {
             json.push_str(name);
             match row {
@@ -83,7 +83,7 @@ impl Encoder {
         if self.format == ValueFormat::Canal && record.keyed_row().is_none() {
             json.push_str(",\"isDdl\":true");
         }
-        json.push_str(&self.end);
+        json.push_str(&self.value_suffix);
     }
 
     pub fn write_key(&self, key: &mut String, schema: &TableSchema, record: &Record, as_csv: bool) {
@@ -92,13 +92,14 @@ impl Encoder {
             let field = |text: String| {
                 if text.contains([',', '"', '\n', '\r']) { format!("\"{}\"", text.replace('"', "\"\"")) } else { text }
             };
-            let texts =
-                parts.filter_map(|(row, column)| Some(text_of(&row.value(column)?, &schema.columns[column].data_type)));
-            key.push_str(&Vec::from_iter(std::iter::once(self.id.clone()).chain(texts).map(field)).join(","));
+            let texts = parts.filter_map(|(row, column)| {
+                Some(value_to_text(&row.value(column)?, &schema.columns[column].data_type))
+            });
+            key.push_str(&Vec::from_iter(std::iter::once(self.table_id.clone()).chain(texts).map(field)).join(","));
             return;
         }
         key.push_str("{\"TableId\":");
-        write_json_string(key, &self.id);
+        write_json_string(key, &self.table_id);
         for (row, column) in parts {
             key.push(',');
             write_member(key, schema, row, column, false);
@@ -113,7 +114,7 @@ pub fn add_message_id(key: &mut String, run: Uuid, number: u64, as_csv: bool) {
         _ = write!(key, ",{run}-{number}");
     } else {
         key.pop();
-        _ = write!(key, ",\"{MESSAGE_ID}\":\"{run}-{number}\"}}");
+        _ = write!(key, ",\"{MESSAGE_ID_FIELD}\":\"{run}-{number}\"}}");
     }
 }
 
@@ -122,7 +123,7 @@ fn write_member(json: &mut String, schema: &TableSchema, row: Row, column: usize
     json.push(':');
     match row.value(column) {
         Some(value) => write_value(json, &value, &schema.columns[column].data_type, typed),
-        None => write_json_string(json, UNAVAILABLE),
+        None => write_json_string(json, UNAVAILABLE_VALUE),
     }
 }
 
@@ -133,14 +134,14 @@ fn write_value(json: &mut String, value: &Datum, data_type: &DataType, typed: bo
         (Datum::List(items), DataType::Array(element)) => {
             write_separated(json, '[', items, |json, item| write_value(json, item, element, typed), ']')
         }
-        (Datum::List(_), _) if typed => write_json_string(json, &text_of(value, data_type)),
+        (Datum::List(_), _) if typed => write_json_string(json, &value_to_text(value, data_type)),
         (Datum::Integer(_), DataType::Date | DataType::Timestamp | DataType::CoarseTimestamp { zoned: false })
             if typed =>
         {
             write_json(json, value, &DataType::BigInt)
         }
         (Datum::Integer(_), _) if !typed && data_type.is_timestamp() => {
-            write_json_string(json, &text_of(value, data_type).replace('T', " "))
+            write_json_string(json, &value_to_text(value, data_type).replace('T', " "))
         }
         _ => write_json(json, value, data_type),
     }

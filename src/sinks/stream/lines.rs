@@ -4,20 +4,20 @@ use arrow::compute::concat;
 use serde_json::json;
 
 use super::encoder::{Encoder, ValueFormat};
-use super::records::records;
+use super::records::to_records;
 use crate::changelog::{ChangeBatch, Datum, RowKind, TableId, TableSchema};
 use crate::environment::Millis;
 use crate::error::Result;
 
 /// Formats the changes of one snapshot.
-pub struct Lines {
+pub struct JsonLinesFormatter {
     encoder: Encoder,
     schema: TableSchema,
     /// An old image from the end of the last batch. Its update may be the first row of the next batch.
-    held: Option<ChangeBatch>,
+    pending_old_image: Option<ChangeBatch>,
 }
 
-impl Lines {
+impl JsonLinesFormatter {
     pub fn new(id: &TableId, schema: TableSchema, (snapshot_id, time): (i64, Millis), with_schema: bool) -> Self {
         let source = json!({
             "db": id.database,
@@ -29,24 +29,24 @@ impl Lines {
         Self {
             encoder: Encoder::with_source(id, &schema, ValueFormat::Debezium { with_schema }, &source),
             schema,
-            held: None,
+            pending_old_image: None,
         }
     }
 
-    pub fn of(&mut self, mut batch: ChangeBatch) -> Result<String> {
-        if let Some(held) = self.held.take() {
+    pub fn format_batch(&mut self, mut batch: ChangeBatch) -> Result<String> {
+        if let Some(held) = self.pending_old_image.take() {
             let joined = held.columns.iter().zip(&batch.columns).map(|(first, rest)| concat(&[first, rest]));
             (batch.columns, batch.kinds) = (joined.collect::<Result<_, _>>()?, [held.kinds, batch.kinds].concat());
         }
         if batch.kinds.pop_if(|kind| *kind == RowKind::Before).is_some() {
             let columns = batch.columns.iter().map(|column| column.slice(batch.rows(), 1)).collect();
-            self.held = Some(ChangeBatch::new(columns, vec![RowKind::Before]));
+            self.pending_old_image = Some(ChangeBatch::new(columns, vec![RowKind::Before]));
         }
         Ok(self.render(batch))
     }
 
     pub fn finish(mut self) -> String {
-        self.held.take().map(|held| self.render(held)).unwrap_or_default()
+        self.pending_old_image.take().map(|held| self.render(held)).unwrap_or_default()
     }
 
     /// Formats a batch. An old image that is not followed by its update becomes a delete.
@@ -60,7 +60,7 @@ impl Lines {
             }
         }
         let mut text = String::new();
-        for record in records(&batch) {
+        for record in to_records(&batch) {
             self.encoder.write_value(&mut text, &self.schema, &record);
             text.push('\n');
         }

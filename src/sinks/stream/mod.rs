@@ -8,9 +8,9 @@
 //! CASCADE`, which [`cascades`] turns into changes of single rows.
 
 mod cascades;
+mod changes_during_copy;
 pub mod encoder;
 pub mod lines;
-mod overtaken;
 pub mod partitioning;
 pub mod records;
 mod table;
@@ -21,22 +21,22 @@ use std::sync::Arc;
 use async_trait::async_trait;
 pub use table::StreamTable;
 
-use self::cascades::{ChildRows, Store};
-use self::overtaken::Overtaken;
+use self::cascades::{ChildRowStore, ChildRows};
+use self::changes_during_copy::ChangesDuringCopy;
 use self::partitioning::Partitioning;
-use self::records::{Record, records};
+use self::records::{Record, to_records};
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
 use crate::connector::{Sink, SinkContext, SinkPhase, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::settings::{Block, Keys};
+use crate::settings::{Block, KeySet};
 use crate::units::parse_flag;
 
-pub const STREAM_KEYS: Keys = Keys(include_str!("keys.txt"));
+pub const STREAM_KEYS: KeySet = KeySet(include_str!("keys.txt"));
 const RESEND_KEY: &str = "sink.resend.enabled";
 
 /// Reads `sink.resend.enabled`, which allows a table to be sent again when its rows have changed without row events.
-pub fn parse_resends(block: &mut Block) -> Result<bool> {
+pub fn parse_resend_enabled(block: &mut Block) -> Result<bool> {
     STREAM_KEYS.read(block, RESEND_KEY, parse_flag)
 }
 
@@ -56,7 +56,7 @@ pub trait Output: Send {
     fn destination(&self, table: &TableId) -> String;
 
     /// Gives the output a table's schema, when the table is new to the output or its schema has changed.
-    async fn describe(&mut self, table: &StreamTable, is_new: bool) -> Result<()>;
+    async fn set_schema(&mut self, table: &StreamTable, is_new: bool) -> Result<()>;
 
     /// The partitioning that a table would get if it started in this destination now. Returns `None` if the destination
     /// does not exist yet, or has no partitions.
@@ -85,14 +85,14 @@ pub trait Output: Send {
 pub struct StreamSink {
     output: Box<dyn Output>,
     tables: BTreeMap<TableId, StreamTable>,
-    resends: bool,
+    resend_enabled: bool,
     /// The memory budget in bytes. A quarter is for the keys and rows that the log changes during copies. Half is for
     /// the rows of child tables, which a foreign key's action can change.
     memory: usize,
-    child_store: Store,
+    child_store: ChildRowStore,
     /// Whether an earlier run may have sent rows of tables that no checkpoint knows.
     may_have_unknown_tables: bool,
-    warned: Vec<TableId>,
+    warned_tables: Vec<TableId>,
     env: Environment,
 }
 
@@ -101,30 +101,30 @@ impl StreamSink {
         Self {
             output,
             tables: BTreeMap::new(),
-            resends: resends && context.source_can_copy_again,
+            resend_enabled: resends && context.source_can_copy_again,
             memory: context.memory,
-            child_store: Store::new(context),
+            child_store: ChildRowStore::new(context),
             may_have_unknown_tables: false,
-            warned: Vec::new(),
+            warned_tables: Vec::new(),
             env: context.env.clone(),
         }
     }
 
-    async fn describe(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
+    async fn set_schema(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
         let old = self.tables.get(id).map(|table| table.schema.clone());
         let new = || StreamTable::new(id.clone(), schema.clone(), self.output.destination(id));
         let table = self.tables.entry(id.clone()).or_insert_with(new);
-        table.child_rows = table.child_rows.take().and_then(|rows| rows.reshaped(&schema));
+        table.child_rows = table.child_rows.take().and_then(|rows| rows.with_schema(&schema));
         table.schema = schema;
         table.note_activity();
         if old.as_ref() != Some(&table.schema) {
-            self.output.describe(table, old.is_none()).await?;
+            self.output.set_schema(table, old.is_none()).await?;
         }
         Ok(())
     }
 
     /// Sends `record`, which is a truncate or a drop, and starts a new generation of the table.
-    async fn empty(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
+    async fn send_truncate_or_drop(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
         let Some(table) = self.tables.get_mut(id) else { return Ok(()) };
         (table.generation, table.is_empty) = (self.env.now().0.max(table.generation + 1), true);
         // A pending truncate is sent late, but logically happened when the copy started. So it must not reset
@@ -138,12 +138,12 @@ impl StreamSink {
 
     async fn send_pending_truncate(&mut self, id: &TableId) -> Result<()> {
         match self.tables.get(id).filter(|table| table.has_pending_truncate) {
-            Some(_) => self.empty(id, Record::Truncate).await,
+            Some(_) => self.send_truncate_or_drop(id, Record::Truncate).await,
             None => Ok(()),
         }
     }
 
-    async fn rows(&mut self, id: &TableId, mut batch: ChangeBatch, is_copied: bool) -> Result<()> {
+    async fn send_rows(&mut self, id: &TableId, mut batch: ChangeBatch, is_copied: bool) -> Result<()> {
         self.send_pending_truncate(id).await?;
         let table =
             self.tables.get_mut(id).ok_or_else(|| Error::internal(format!("{id} got rows before its schema")))?;
@@ -152,24 +152,29 @@ impl StreamSink {
             let Some(current) = rows.apply_missed_actions(batch)? else { return Ok(()) };
             batch = current;
         }
-        let mut records = records(&batch);
-        match &mut table.overtaken {
-            Some(overtaken) if is_copied => overtaken.filter(&table.schema, &mut records),
+        let mut records = to_records(&batch);
+        match &mut table.changes_during_copy {
+            Some(overtaken) if is_copied => overtaken.remove_outdated(&table.schema, &mut records),
             Some(overtaken) if table.schema.key.is_empty() => {
-                overtaken.hold(batch.clone());
+                overtaken.hold_back(batch.clone());
                 records.clear();
             }
-            Some(overtaken) => overtaken.note(&table.schema, &batch),
+            Some(overtaken) => overtaken.record_keys(&table.schema, &batch),
             None => {}
         }
         table.is_empty &= records.is_empty();
-        table.child_rows.take_if(|rows| !rows.follow(&records));
+        table.child_rows.take_if(|rows| !rows.apply(&records));
         self.output.write(table, &records).await?;
         let has_many_partitions = table.partitioning.is_some_and(|partitioning| partitioning.partitions() > 1);
-        if has_many_partitions && !batch.absent.is_empty() && records.iter().any(Record::changes_key) {
+        if has_many_partitions && !batch.unchanged_values.is_empty() && records.iter().any(Record::changes_key) {
             self.mark_needs_copy(id, "a row has changed its key, and its unchanged values may be in another partition");
         }
-        if self.tables.values().filter_map(|table| table.overtaken.as_ref()).map(Overtaken::bytes).sum::<usize>()
+        if self
+            .tables
+            .values()
+            .filter_map(|table| table.changes_during_copy.as_ref())
+            .map(ChangesDuringCopy::bytes)
+            .sum::<usize>()
             > self.memory / 4
         {
             return Err(Error::setup(format!("more rows of {id} changed during its copy than fit in memory"))
@@ -184,11 +189,11 @@ impl StreamSink {
     fn mark_needs_copy(&mut self, id: &TableId, cause: &str) {
         let Some(table) = self.tables.get_mut(id).filter(|table| !table.is_empty || table.is_copying) else { return };
         table.child_rows = None;
-        if self.resends {
+        if self.resend_enabled {
             table.needs_copy.get_or_insert_with(|| format!("{cause} (see {RESEND_KEY})"));
-        } else if !self.warned.contains(id) {
+        } else if !self.warned_tables.contains(id) {
             tracing::warn!("{id}: {cause}, so replaying its messages may no longer reproduce the source table");
-            self.warned.push(id.clone());
+            self.warned_tables.push(id.clone());
         }
     }
 
@@ -196,7 +201,8 @@ impl StreamSink {
     async fn resume(&mut self, mut table: StreamTable) -> Result<()> {
         // A resumed copy reads rows that are newer than every message of the earlier run. So its set of changed keys
         // can start empty.
-        table.overtaken = (table.is_copying && !table.schema.key.is_empty()).then(|| Overtaken::new(self.env.now()));
+        table.changes_during_copy =
+            (table.is_copying && !table.schema.key.is_empty()).then(|| ChangesDuringCopy::new(self.env.now()));
         let (id, destination) = (table.id.clone(), self.output.destination(&table.id));
         let partitions = table.partitioning.map(Partitioning::partitions).zip(self.output.partitions(&destination));
         let resend_reason = if destination != table.destination {
@@ -210,7 +216,7 @@ impl StreamSink {
         if resend_reason.is_some() {
             table.partitioning = None;
             table.end_offset = None;
-            if self.resends && !table.has_ended {
+            if self.resend_enabled && !table.has_ended {
                 (table.needs_copy, table.is_empty, table.is_copying) = (resend_reason, true, false);
             }
         }
@@ -221,11 +227,11 @@ impl StreamSink {
             );
         }
         table.partitioning = table.partitioning.or(wanted);
-        if self.resends && table.needs_copy.is_none() {
+        if self.resend_enabled && table.needs_copy.is_none() {
             table.child_rows = self.child_store.load(&table).await?;
         }
         table.destination = destination;
-        self.output.describe(&table, true).await?;
+        self.output.set_schema(&table, true).await?;
 
         // Rows that were sent after the checkpoint are about to be sent again. If the table has no key, a reader cannot
         // recognize them as duplicates.
@@ -246,11 +252,12 @@ impl StreamSink {
     async fn start_copy(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
         let may_have_rows = self.tables.get(id).map_or(self.may_have_unknown_tables, |table| !table.is_empty);
         self.tables.get_mut(id).into_iter().for_each(|table| table.child_rows = None);
-        self.describe(id, schema).await?;
+        self.set_schema(id, schema).await?;
         if let Some(table) = self.tables.get_mut(id) {
             table.has_pending_truncate |= may_have_rows;
             table.is_empty = true;
-            (table.is_copying, table.overtaken, table.needs_copy) = (true, Some(Overtaken::new(self.env.now())), None);
+            (table.is_copying, table.changes_during_copy, table.needs_copy) =
+                (true, Some(ChangesDuringCopy::new(self.env.now())), None);
         }
         Ok(())
     }
@@ -270,42 +277,42 @@ impl Sink for StreamSink {
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
         match (change, self.tables.get_mut(&id)) {
-            (Change::Schema(schema), _) => self.describe(&id, schema).await?,
+            (Change::Schema(schema), _) => self.set_schema(&id, schema).await?,
             (Change::Alter(alteration), table) => {
-                if table.is_some_and(|table| !table.sent_rows_survive(&alteration)) {
+                if table.is_some_and(|table| !table.sent_rows_stay_valid(&alteration)) {
                     self.mark_needs_copy(&id, "its columns or its key have changed, for which the source logs no rows");
                 }
-                self.describe(&id, alteration.schema).await?;
+                self.set_schema(&id, alteration.schema).await?;
             }
-            (Change::Rows(batch), _) => self.rows(&id, batch, false).await?,
-            (Change::CopiedRows(batch), _) => self.rows(&id, batch, true).await?,
+            (Change::Rows(batch), _) => self.send_rows(&id, batch, false).await?,
+            (Change::CopiedRows(batch), _) => self.send_rows(&id, batch, true).await?,
             (Change::Cascade(cascade), Some(table)) if cascade.is_notice() => {
-                if self.resends && table.is_empty {
+                if self.resend_enabled && table.is_empty {
                     table.child_rows = Some(ChildRows::new(table.schema.clone()));
                 }
             }
-            (Change::Cascade(cascade), _) => self.cascade(&cascade).await?,
+            (Change::Cascade(cascade), _) => self.send_cascade(&cascade).await?,
             (Change::CopyStarted { alteration, .. }, _) => self.start_copy(&id, alteration.schema).await?,
-            (Change::CopiedChunk, Some(StreamTable { overtaken: Some(overtaken), .. })) => {
+            (Change::ChunkCopied, Some(StreamTable { changes_during_copy: Some(overtaken), .. })) => {
                 overtaken.end_chunk(self.env.now())
             }
-            (Change::CopiedAll, Some(table)) => {
+            (Change::AllRowsCopied, Some(table)) => {
                 table.child_rows.iter_mut().for_each(ChildRows::forget_missed_actions);
-                let held = table.overtaken.take().map_or_else(Vec::new, Overtaken::into_held);
+                let held = table.changes_during_copy.take().map_or_else(Vec::new, ChangesDuringCopy::into_held_batches);
                 self.send_pending_truncate(&id).await?;
                 for batch in held {
-                    self.rows(&id, batch, false).await?;
+                    self.send_rows(&id, batch, false).await?;
                 }
             }
             (Change::CopyFinished, Some(table)) => table.end_copy(),
-            (Change::Truncate, _) => self.empty(&id, Record::Truncate).await?,
+            (Change::Truncate, _) => self.send_truncate_or_drop(&id, Record::Truncate).await?,
             (Change::Drop, Some(table)) => {
-                table.end();
-                self.empty(&id, Record::Drop).await?;
+                table.mark_ended();
+                self.send_truncate_or_drop(&id, Record::Drop).await?;
             }
-            (Change::Release, Some(table)) => table.end(),
-            (Change::CopiedChunk, _)
-            | (Change::CopiedAll | Change::CopyFinished | Change::Drop | Change::Release, None) => {}
+            (Change::Release, Some(table)) => table.mark_ended(),
+            (Change::ChunkCopied, _)
+            | (Change::AllRowsCopied | Change::CopyFinished | Change::Drop | Change::Release, None) => {}
         }
         Ok(())
     }
@@ -320,7 +327,7 @@ impl Sink for StreamSink {
                 table.end_offset = self.output.end_offset(table).await?;
             }
         }
-        SavedState::of(&Vec::from_iter(self.tables.values()))
+        SavedState::from_value(&Vec::from_iter(self.tables.values()))
     }
 
     async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {
@@ -332,10 +339,10 @@ impl Sink for StreamSink {
         self.output.wants_old_images()
     }
 
-    fn extend_copy(&mut self, id: &TableId) {
+    fn mark_copy_as_additive(&mut self, id: &TableId) {
         if let Some(table) = self.tables.get_mut(id) {
             table.is_copying = true;
-            table.overtaken.get_or_insert_with(|| Overtaken::new(self.env.now()));
+            table.changes_during_copy.get_or_insert_with(|| ChangesDuringCopy::new(self.env.now()));
         }
     }
 

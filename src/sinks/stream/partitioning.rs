@@ -43,7 +43,7 @@ impl Partitioning {
 
 impl Hash {
     /// Returns the hash function of a librdkafka partitioner, or `None` for `random`, which ignores the key.
-    pub fn of_partitioner(name: &str) -> Option<Self> {
+    pub fn from_partitioner(name: &str) -> Option<Self> {
         match name.trim_end_matches("_random") {
             "murmur2" => Some(Self::Murmur2),
             "consistent" => Some(Self::Crc32),

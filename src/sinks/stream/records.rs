@@ -1,6 +1,6 @@
 //! Converts a batch of changes to stream records, in which an update holds both the old and the new row.
 
-use crate::changelog::{Absent, ChangeBatch, Datum, RowKind};
+use crate::changelog::{ChangeBatch, Datum, RowKind, UnchangedValue};
 
 #[derive(Clone, Copy)]
 pub enum Record<'a> {
@@ -16,12 +16,12 @@ pub enum Record<'a> {
 pub struct Row<'a> {
     batch: &'a ChangeBatch,
     index: usize,
-    absent: &'a [Absent],
+    absent: &'a [UnchangedValue],
 }
 
 impl<'a> Row<'a> {
     pub fn all(batch: &'a ChangeBatch) -> impl Iterator<Item = Self> {
-        let mut rest = &batch.absent[..];
+        let mut rest = &batch.unchanged_values[..];
         (0..batch.rows()).map(move |index| {
             let absent;
             (absent, rest) = rest.split_at(rest.iter().take_while(|absent| absent.row == index).count());
@@ -32,7 +32,7 @@ impl<'a> Row<'a> {
     /// `None` for a value that the source left out because it did not change.
     pub fn value(&self, column: usize) -> Option<Datum<'a>> {
         let present = self.absent.iter().all(|absent| absent.column != column);
-        present.then(|| Datum::with_elements(&self.batch.columns[column], self.index))
+        present.then(|| Datum::at_nested(&self.batch.columns[column], self.index))
     }
 }
 
@@ -54,7 +54,7 @@ impl<'a> Record<'a> {
 /// Converts a batch to records. A change of key normally stays a delete and an insert, each under its own key. If the
 /// new row has absent values, it becomes one update instead, because only an update identifies the old row that has
 /// those values.
-pub fn records(batch: &ChangeBatch) -> Vec<Record<'_>> {
+pub fn to_records(batch: &ChangeBatch) -> Vec<Record<'_>> {
     let (mut records, mut before) = (Vec::with_capacity(batch.rows()), None);
     for (row, kind) in Row::all(batch).zip(&batch.kinds) {
         match (kind, records.last().copied()) {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::cascades::ChildRows;
-use super::overtaken::Overtaken;
+use super::changes_during_copy::ChangesDuringCopy;
 use super::partitioning::Partitioning;
-use crate::changelog::{Alteration, Column, Origin, TableId, TableSchema};
+use crate::changelog::{Alteration, Column, ColumnOrigin, TableId, TableSchema};
 use crate::connector::{SinkPhase, TableSnapshot};
 
 #[derive(Serialize, Deserialize)]
@@ -48,7 +48,7 @@ pub struct StreamTable {
     pub is_empty: bool,
     /// The changes that the log has delivered during the copy. This is `Some` while more copied rows are expected.
     #[serde(skip)]
-    pub overtaken: Option<Overtaken>,
+    pub changes_during_copy: Option<ChangesDuringCopy>,
 }
 
 impl StreamTable {
@@ -67,7 +67,7 @@ impl StreamTable {
             child_files: None,
             child_rows: None,
             is_empty: true,
-            overtaken: None,
+            changes_during_copy: None,
         }
     }
 
@@ -77,7 +77,7 @@ impl StreamTable {
         self.end_offset = self.schema.key.is_empty().then(|| self.end_offset.unwrap_or(0));
     }
 
-    pub fn end(&mut self) {
+    pub fn mark_ended(&mut self) {
         self.end_copy();
         self.has_ended = true;
         self.end_offset = None;
@@ -87,7 +87,7 @@ impl StreamTable {
     }
 
     pub fn end_copy(&mut self) {
-        (self.is_copying, self.overtaken) = (false, None);
+        (self.is_copying, self.changes_during_copy) = (false, None);
         if let Some(rows) = &mut self.child_rows {
             rows.may_be_incomplete = false;
         }
@@ -95,14 +95,14 @@ impl StreamTable {
 
     /// Whether the rows that were already sent are still correct after the alteration. They are if the key stays the
     /// same, and columns are only widened or added without a default.
-    pub fn sent_rows_survive(&self, Alteration { schema: new, origins }: &Alteration) -> bool {
+    pub fn sent_rows_stay_valid(&self, Alteration { schema: new, origins }: &Alteration) -> bool {
         let old = &self.schema;
         let has = |schema: &TableSchema, name: &str| schema.columns.iter().any(|column| column.name == name);
         let same = |old: &Column, new: &Column| old.name == new.name && old.data_type.widens_to(&new.data_type);
         let keeps_key = old.key.len() == new.key.len()
             && old.key.iter().zip(&new.key).all(|(from, to)| same(&old.columns[*from], &new.columns[*to]));
         let keeps_columns = old.columns.iter().all(|column| has(new, &column.name));
-        self.is_empty || (keeps_key && keeps_columns && *origins == Origin::by_name(new, |name| has(old, name)))
+        self.is_empty || (keeps_key && keeps_columns && *origins == ColumnOrigin::by_name(new, |name| has(old, name)))
     }
 
     pub fn snapshot(&self) -> TableSnapshot<SinkPhase> {

@@ -7,10 +7,10 @@ use async_trait::async_trait;
 use crate::changelog::{Change, CheckpointId, SavedState, TableId};
 use crate::connector::{Sink, SinkConfig, SinkContext, SinkDescriptor, SinkPhase, TableSnapshot};
 use crate::error::Result;
-use crate::settings::Keys;
+use crate::settings::KeySet;
 use crate::storage::Folder;
 
-const KEYS: Keys = Keys(include_str!("keys.txt"));
+const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
 pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
     kind: "toy",
@@ -34,18 +34,22 @@ impl SinkConfig for Config {
     }
 
     fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(Tally { folder: context.warehouse.clone(), file: self.file.clone(), counts: BTreeMap::new() }))
+        Ok(Box::new(CountingSink {
+            folder: context.warehouse.clone(),
+            file: self.file.clone(),
+            counts: BTreeMap::new(),
+        }))
     }
 }
 
-struct Tally {
+struct CountingSink {
     folder: Folder,
     file: String,
     counts: BTreeMap<TableId, usize>,
 }
 
 #[async_trait]
-impl Sink for Tally {
+impl Sink for CountingSink {
     async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
         self.counts = SavedState::read_or_default::<Vec<(TableId, usize)>>(state)?.into_iter().collect();
         Ok(())
@@ -60,7 +64,7 @@ impl Sink for Tally {
 
     /// The state holds all that `commit` writes, so a new process can repeat an interrupted commit.
     async fn prepare(&mut self, _: CheckpointId) -> Result<SavedState> {
-        SavedState::of(&Vec::from_iter(&self.counts))
+        SavedState::from_value(&Vec::from_iter(&self.counts))
     }
 
     async fn commit(&mut self) -> Result<Vec<TableSnapshot<SinkPhase>>> {

@@ -5,11 +5,11 @@ use std::io::Write;
 use async_trait::async_trait;
 
 use super::stream::records::{Record, Row};
-use super::stream::{Output, STREAM_KEYS, StreamSink, StreamTable, parse_resends};
-use crate::changelog::{TableId, printable, text_of};
+use super::stream::{Output, STREAM_KEYS, StreamSink, StreamTable, parse_resend_enabled};
+use crate::changelog::{TableId, escape_control_chars, value_to_text};
 use crate::connector::{Sink, SinkConfig, SinkContext, SinkDescriptor};
 use crate::error::{Error, Result};
-use crate::settings::{Block, Keys, one_of};
+use crate::settings::{Block, KeySet, one_of};
 use crate::storage::Folder;
 use crate::units::parse_flag;
 
@@ -21,26 +21,30 @@ pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
 };
 inventory::submit!(&DESCRIPTOR);
 
-const KEYS: Keys = Keys(include_str!("keys.txt"));
+const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
 #[derive(Clone)]
 struct Values {
-    prints: bool,
-    resends: bool,
+    print_enabled: bool,
+    resend_enabled: bool,
 }
 
 impl Values {
     fn parse(block: &mut Block) -> Result<Self> {
-        let resends = parse_resends(block)?;
+        let resend_enabled = parse_resend_enabled(block)?;
         block.optional("error.on.schema.change", one_of(&["false"]))?;
-        Ok(Self { prints: KEYS.read(block, "print.enabled", parse_flag)?, resends })
+        Ok(Self { print_enabled: KEYS.read(block, "print.enabled", parse_flag)?, resend_enabled })
     }
 
     /// Prints the lines. Control characters are escaped, so that each event is one line and no value can control the
     /// terminal.
     fn print(&self, lines: impl Iterator<Item = String>) -> Result<()> {
-        let text = if self.prints { lines.map(|line| printable(&line) + "\n").collect() } else { String::new() };
-        std::io::stdout().lock().write_all(text.as_bytes()).map_err(unwritable)
+        let text = if self.print_enabled {
+            lines.map(|line| escape_control_chars(&line) + "\n").collect()
+        } else {
+            String::new()
+        };
+        std::io::stdout().lock().write_all(text.as_bytes()).map_err(stdout_error)
     }
 }
 
@@ -54,11 +58,11 @@ impl SinkConfig for Values {
     }
 
     fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(StreamSink::new(Box::new(self.clone()), self.resends, context)))
+        Ok(Box::new(StreamSink::new(Box::new(self.clone()), self.resend_enabled, context)))
     }
 }
 
-fn unwritable(error: std::io::Error) -> Error {
+fn stdout_error(error: std::io::Error) -> Error {
     Error::setup(format!("cannot print the events: {error}")).help("check where stdout leads")
 }
 
@@ -69,14 +73,14 @@ impl Output for Values {
     }
 
     fn wants_old_images(&self) -> bool {
-        self.prints
+        self.print_enabled
     }
 
     fn destination(&self, _: &TableId) -> String {
         "stdout".into()
     }
 
-    async fn describe(&mut self, StreamTable { id, schema, .. }: &StreamTable, is_new: bool) -> Result<()> {
+    async fn set_schema(&mut self, StreamTable { id, schema, .. }: &StreamTable, is_new: bool) -> Result<()> {
         let columns = schema.columns.iter().enumerate().map(|(index, column)| {
             format!(
                 "`{}` {}{}",
@@ -98,8 +102,9 @@ impl Output for Values {
             let columns = row
                 .iter()
                 .flat_map(|row| schema.columns.iter().enumerate().map(|(index, column)| (row.value(index), column)));
-            let texts = columns
-                .map(|(value, column)| value.map_or("(unchanged)".into(), |value| text_of(&value, &column.data_type)));
+            let texts = columns.map(|(value, column)| {
+                value.map_or("(unchanged)".into(), |value| value_to_text(&value, &column.data_type))
+            });
             Vec::from_iter(texts).join(", ")
         };
         self.print(records.iter().map(|record| {
@@ -119,6 +124,6 @@ impl Output for Values {
     }
 
     async fn flush(&mut self) -> Result<()> {
-        std::io::stdout().flush().map_err(unwritable)
+        std::io::stdout().flush().map_err(stdout_error)
     }
 }

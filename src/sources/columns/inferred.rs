@@ -6,13 +6,15 @@ use std::ops::Not;
 use serde::{Deserialize, Serialize};
 
 use super::cell::Cell;
-use crate::changelog::{DataType, Datum, Digits, EXACT_IN_DOUBLE, MergeRules, Numeral, Spelling, common_type};
+use crate::changelog::{
+    DataType, Datum, DigitCounts, MAX_EXACT_DOUBLE_INTEGER, MergeRules, NumberSpelling, Numeral, common_type,
+};
 
 /// The digits that an integer up to 2⁵³ needs.
-const DIGITS_UNLESS_HUGE: Digits = Digits { whole: 16, places: 0 };
+const SAFE_INTEGER_DIGITS: DigitCounts = DigitCounts { whole: 16, places: 0 };
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Inferred {
+pub struct InferredColumn {
     /// `None` as long as all values have been null. In the lake, such a column is text.
     pub data_type: Option<DataType>,
     /// Whether the column has had a BIGINT value that a DOUBLE cannot hold exactly.
@@ -20,27 +22,29 @@ pub struct Inferred {
     /// For a DOUBLE column, the digits that a DECIMAL would need to hold its values. `None` unless all of the values
     /// arrived as decimal digits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    digits: Option<Digits>,
+    digits: Option<DigitCounts>,
     /// How the values of a DOUBLE or a DECIMAL were spelled.
-    #[serde(default, skip_serializing_if = "Spelling::is_unknown")]
-    spelling: Spelling,
+    #[serde(default, skip_serializing_if = "NumberSpelling::is_unknown")]
+    spelling: NumberSpelling,
     /// Whether the column was numeric before it became text.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub had_numbers: bool,
 }
 
-impl Inferred {
-    /// Converts the cell to this column's type. Returns the cell as the error if `grow_for` has to be called first.
+impl InferredColumn {
+    /// Converts the cell to this column's type. Returns the cell as the error if `widen_for_cell` has to be called first.
     #[inline(always)]
-    pub fn hold<'a>(&self, cell: Cell<'a>) -> Result<Datum<'a>, Cell<'a>> {
+    pub fn try_convert<'a>(&self, cell: Cell<'a>) -> Result<Datum<'a>, Cell<'a>> {
         match &self.data_type {
             _ if cell.is_huge_integer() && !self.has_huge_integers => Err(cell),
-            Some(current) if current == cell.data_type && cell.written.is_none() && self.digits.is_none() => {
+            Some(current) if current == cell.data_type && cell.source_text.is_none() && self.digits.is_none() => {
                 Ok(cell.value)
             }
             Some(DataType::String) => Ok(cell.into_text()),
-            Some(DataType::Double) => self.in_double(&cell).map(Datum::float).ok_or(cell),
-            Some(DataType::Decimal { .. }) => cell.numeral().and_then(|numeral| self.in_decimal(&numeral)).ok_or(cell),
+            Some(DataType::Double) => self.convert_to_double(&cell).map(Datum::float).ok_or(cell),
+            Some(DataType::Decimal { .. }) => {
+                cell.numeral().and_then(|numeral| self.convert_to_decimal(&numeral)).ok_or(cell)
+            }
             Some(current) if cell.data_type.widens_to(current) => Ok(cell.value),
             _ => Err(cell),
         }
@@ -49,33 +53,37 @@ impl Inferred {
     /// Converts an integer for a BIGINT column. Returns `None` for the first integer that a DOUBLE cannot hold, because
     /// the column has to record that fact first.
     #[inline(always)]
-    pub fn hold_integer(&self, value: i64) -> Option<Datum<'static>> {
-        (self.has_huge_integers || value.unsigned_abs() <= EXACT_IN_DOUBLE).then_some(Datum::Integer(value))
+    pub fn try_convert_integer(&self, value: i64) -> Option<Datum<'static>> {
+        (self.has_huge_integers || value.unsigned_abs() <= MAX_EXACT_DOUBLE_INTEGER).then_some(Datum::Integer(value))
     }
 
     /// Converts a JSON number for a DOUBLE or DECIMAL column. Returns `None` if the column would have to change first.
     #[inline(always)]
-    pub fn hold_number(&self, json: &str) -> Option<Datum<'static>> {
+    pub fn try_convert_number(&self, json: &str) -> Option<Datum<'static>> {
         let numeral = Numeral::parse(json)?;
         match self.data_type {
             Some(DataType::Double) if json.len() > 15 && numeral.written_places == Some(0) => None,
-            Some(DataType::Double) if self.has_noted(&numeral) => numeral.double(json).map(Datum::float),
-            _ => self.in_decimal(&numeral),
+            Some(DataType::Double) if self.covers_digits_and_spelling(&numeral) => {
+                numeral.to_exact_double(json).map(Datum::float)
+            }
+            _ => self.convert_to_decimal(&numeral),
         }
     }
 
-    fn in_double(&self, cell: &Cell) -> Option<f64> {
+    fn convert_to_double(&self, cell: &Cell) -> Option<f64> {
         let value = match cell.value {
             Datum::Float(value) => value.0,
             Datum::Integer(value) if cell.data_type.is_integer() && !cell.is_huge_integer() => value as f64,
             _ => return None,
         };
-        cell.numeral().map_or(self.digits.is_none(), |numeral| self.has_noted(&numeral)).then_some(value)
+        cell.numeral()
+            .map_or(self.digits.is_none(), |numeral| self.covers_digits_and_spelling(&numeral))
+            .then_some(value)
     }
 
     #[inline]
-    fn in_decimal(&self, numeral: &Numeral) -> Option<Datum<'static>> {
-        self.unscaled(numeral).filter(|_| self.has_noted(numeral)).map(Datum::Decimal)
+    fn convert_to_decimal(&self, numeral: &Numeral) -> Option<Datum<'static>> {
+        self.unscaled(numeral).filter(|_| self.covers_digits_and_spelling(numeral)).map(Datum::Decimal)
     }
 
     /// Returns `None` unless the column is a DECIMAL with enough digits for the number.
@@ -87,51 +95,51 @@ impl Inferred {
 
     /// Whether the number would add nothing to what is known of the column's digits and spelling.
     #[inline(always)]
-    fn has_noted(&self, numeral: &Numeral) -> bool {
+    fn covers_digits_and_spelling(&self, numeral: &Numeral) -> bool {
         let has_digits = match self.digits {
-            Some(known) => known.with(Digits::of(numeral)) == known,
+            Some(known) => known.union(DigitCounts::from_numeral(numeral)) == known,
             None => true,
         };
-        has_digits && self.spelling.with(numeral) == self.spelling
+        has_digits && self.spelling.updated_for(numeral) == self.spelling
     }
 
     /// Whether the column can hold every value of the type `other`.
-    pub fn takes(&self, other: &DataType) -> bool {
-        self.data_type.as_ref().is_some_and(|current| self.type_for_both(current, other) == *current)
+    pub fn can_hold_type(&self, other: &DataType) -> bool {
+        self.data_type.as_ref().is_some_and(|current| self.common_type_or_text(current, other) == *current)
     }
 
-    fn type_for_both(&self, current: &DataType, other: &DataType) -> DataType {
+    fn common_type_or_text(&self, current: &DataType, other: &DataType) -> DataType {
         let rules = MergeRules::InferredColumn { has_huge_integers: self.has_huge_integers };
         common_type(current, other, rules).unwrap_or(DataType::String)
     }
 
     /// Widens the column until it holds the cell.
-    pub fn grow_for(&mut self, cell: &Cell) {
+    pub fn widen_for_cell(&mut self, cell: &Cell) {
         let numeral = cell.numeral();
         self.has_huge_integers |= cell.is_huge_integer();
         if numeral.is_none_or(|numeral| self.unscaled(&numeral).is_none()) {
-            self.widen(cell.data_type, numeral.as_ref().map(Digits::of), Digits::with_room_to_grow);
+            self.widen(cell.data_type, numeral.as_ref().map(DigitCounts::from_numeral), DigitCounts::with_room_to_grow);
         }
-        if let Some(numeral) = numeral.filter(|_| self.has_fractions()) {
-            self.spelling = self.spelling.with(&numeral);
+        if let Some(numeral) = numeral.filter(|_| self.is_double_or_decimal()) {
+            self.spelling = self.spelling.updated_for(&numeral);
         }
     }
 
     /// Widens the column until it holds a type that a message declares.
-    pub fn grow_to(&mut self, new: &DataType) {
-        self.widen(new, Digits::of_type(new), |digits| digits);
+    pub fn widen_for_type(&mut self, new: &DataType) {
+        self.widen(new, DigitCounts::from_type(new), |digits| digits);
     }
 
     /// Widens the column for values that have the type `new` and need `new_digits`. If the result is a DECIMAL,
     /// `round_up` gets the digits that are needed and returns the digits to use.
-    fn widen(&mut self, new: &DataType, new_digits: Option<Digits>, round_up: fn(Digits) -> Digits) {
+    fn widen(&mut self, new: &DataType, new_digits: Option<DigitCounts>, round_up: fn(DigitCounts) -> DigitCounts) {
         let (old, digits) = match &self.data_type {
-            Some(old) => (Some(old), self.digits_of_values().zip(new_digits).map(|(old, new)| old.with(new))),
+            Some(old) => (Some(old), self.digits_of_values().zip(new_digits).map(|(old, new)| old.union(new))),
             None => (None, new_digits),
         };
-        let wider = match (self.type_for_both(old.unwrap_or(new), new), digits) {
+        let wider = match (self.common_type_or_text(old.unwrap_or(new), new), digits) {
             (DataType::Decimal { .. } | DataType::String, Some(digits)) => {
-                round_up(digits).decimal().cloned().unwrap_or(DataType::String)
+                round_up(digits).decimal_type().cloned().unwrap_or(DataType::String)
             }
             (common, _) => common,
         };
@@ -139,28 +147,28 @@ impl Inferred {
         self.had_numbers |= was_number && wider == DataType::String;
         self.digits = digits.filter(|_| wider == DataType::Double);
         self.data_type = Some(wider);
-        if !self.has_fractions() {
-            self.spelling = Spelling::default();
+        if !self.is_double_or_decimal() {
+            self.spelling = NumberSpelling::default();
         } else if was_integer {
-            self.spelling = Spelling::OF_INTEGERS;
+            self.spelling = NumberSpelling::INTEGERS;
         }
     }
 
-    fn digits_of_values(&self) -> Option<Digits> {
+    fn digits_of_values(&self) -> Option<DigitCounts> {
         match self.data_type.as_ref()? {
             DataType::Double => self.digits,
-            DataType::BigInt if !self.has_huge_integers => Some(DIGITS_UNLESS_HUGE),
-            current => Digits::of_type(current),
+            DataType::BigInt if !self.has_huge_integers => Some(SAFE_INTEGER_DIGITS),
+            current => DigitCounts::from_type(current),
         }
     }
 
-    fn has_fractions(&self) -> bool {
+    fn is_double_or_decimal(&self) -> bool {
         matches!(self.data_type, Some(DataType::Double | DataType::Decimal { .. }))
     }
 
     /// Returns how the column's numbers were spelled. Returns `None` if values of its type have only one spelling, or
     /// if the spelling is not known.
-    pub(super) fn spelling(&self) -> Option<Spelling> {
+    pub(super) fn spelling(&self) -> Option<NumberSpelling> {
         let mut spelling = Some(self.spelling).filter(|spelling| !spelling.is_unknown())?;
         spelling.has_exponents |= self.data_type == Some(DataType::Double) && self.digits.is_none();
         Some(spelling)
@@ -174,38 +182,38 @@ mod tests {
     use rand::seq::IndexedRandom;
 
     use super::*;
-    use crate::changelog::{convert, repeated, text_of};
+    use crate::changelog::{constant_array, convert, value_to_text};
 
     /// Stores the cells one after the other, and converts the earlier ones as a rewrite does.
-    fn stored(cells: &[Cell]) -> (DataType, Vec<String>) {
-        let (mut column, mut arrays) = (Inferred::default(), Vec::new());
+    fn store_cells(cells: &[Cell]) -> (DataType, Vec<String>) {
+        let (mut column, mut arrays) = (InferredColumn::default(), Vec::new());
         for cell in cells {
             let before = column.clone();
-            if column.hold(cell.clone()).is_err() {
-                column.grow_for(cell);
+            if column.try_convert(cell.clone()).is_err() {
+                column.widen_for_cell(cell);
             }
             let to = column.data_type.clone().unwrap();
             for array in &mut arrays {
                 let from = before.data_type.as_ref().unwrap();
                 *array = match before.spelling().filter(|_| to == DataType::String) {
-                    Some(spelling) => spelling.texts_of(array, from),
+                    Some(spelling) => spelling.format_array(array, from),
                     None => convert(array, from, &to).unwrap(),
                 };
             }
-            arrays.push(repeated(&column.hold(cell.clone()).ok().unwrap(), &to, 1).unwrap());
+            arrays.push(constant_array(&column.try_convert(cell.clone()).ok().unwrap(), &to, 1).unwrap());
         }
         let data_type = column.data_type.unwrap();
-        let texts = arrays.iter().map(|array| text_of(&Datum::at(array, 0), &data_type)).collect();
+        let texts = arrays.iter().map(|array| value_to_text(&Datum::at(array, 0), &data_type)).collect();
         (data_type, texts)
     }
 
     fn type_and_values(cells: &[Cell]) -> String {
-        let (data_type, texts) = stored(cells);
+        let (data_type, texts) = store_cells(cells);
         format!("{data_type} {}", texts.join(" "))
     }
 
     fn numbers(texts: &str) -> Vec<Cell<'_>> {
-        texts.split(' ').map(Cell::number).collect()
+        texts.split(' ').map(Cell::from_json_number).collect()
     }
 
     #[test]
@@ -228,7 +236,7 @@ mod tests {
                 vec![integer(7, &DataType::BigInt), binary, integer(1 << 60, &DataType::BigInt)],
                 "STRING 7 0.5 1152921504606846976",
             ),
-            (vec![Cell::unscaled(-5, 2).unwrap(), integer(7, &DataType::Int)], "DECIMAL(12, 2) -0.05 7.00"),
+            (vec![Cell::from_unscaled(-5, 2).unwrap(), integer(7, &DataType::Int)], "DECIMAL(12, 2) -0.05 7.00"),
             (vec![integer(-1, &DataType::Date), bytes], "STRING 1969-12-31 /w=="),
         ] {
             assert_eq!(type_and_values(&cells), expected);
@@ -258,8 +266,8 @@ mod tests {
         let (all, mut random) = (Vec::from_iter(all.split(' ')), StdRng::seed_from_u64(1));
         for _ in 0..3000 {
             let texts = [(); 4].map(|()| *all.choose(&mut random).unwrap());
-            let (_, stored) = stored(&texts.map(Cell::number));
-            let is_same = |(text, stored): (&&str, &String)| Numeral::parse(text).unwrap().is_value_of(stored);
+            let (_, stored) = store_cells(&texts.map(Cell::from_json_number));
+            let is_same = |(text, stored): (&&str, &String)| Numeral::parse(text).unwrap().equals_text(stored);
             assert!(texts.iter().zip(&stored).all(is_same), "{texts:?} became {stored:?}");
         }
     }

@@ -8,14 +8,14 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::cell::Cell;
-pub use self::inferred::Inferred;
-use crate::changelog::{Column, DataType, Datum, Origin, TableId, TableSchema};
+pub use self::inferred::InferredColumn;
+use crate::changelog::{Column, ColumnOrigin, DataType, Datum, TableId, TableSchema};
 use crate::events::InternalEvent;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Columns {
+pub struct InferredSchema {
     pub key: Vec<String>,
-    pub columns: IndexMap<String, Inferred>,
+    pub columns: IndexMap<String, InferredColumn>,
     /// For a table of documents, the kind of the first `_id` that was seen. Ids of this kind are stored as plain
     /// values.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -35,21 +35,21 @@ pub enum IdKind {
 
 /// Finds an entry by name. The index `guess` is tried first, because rows usually list their members in the same order.
 #[inline(always)]
-pub fn find<'a, T>(named: &'a IndexMap<String, T>, guess: usize, name: &str) -> Option<(usize, &'a T)> {
+pub fn find_with_hint<'a, T>(named: &'a IndexMap<String, T>, guess: usize, name: &str) -> Option<(usize, &'a T)> {
     match named.get_index(guess) {
         Some((known, found)) if known == name => Some((guess, found)),
         _ => named.get_full(name).map(|(index, _, found)| (index, found)),
     }
 }
 
-impl Columns {
+impl InferredSchema {
     /// Returns the new column's index.
     pub fn add(&mut self, name: &str) -> usize {
-        self.columns.insert_full(name.to_owned(), Inferred::default()).0
+        self.columns.insert_full(name.to_owned(), InferredColumn::default()).0
     }
 
-    pub fn schema(&self) -> TableSchema {
-        let column = |(name, column): (&String, &Inferred)| {
+    pub fn table_schema(&self) -> TableSchema {
+        let column = |(name, column): (&String, &InferredColumn)| {
             Column::new(name, column.data_type.clone().unwrap_or(DataType::String))
         };
         let key = self.key.iter().filter_map(|name| self.columns.get_index_of(name)).collect();
@@ -59,20 +59,20 @@ impl Columns {
     /// Returns where each column's values come from in the rows that were written with the columns `before`. A column
     /// that has held only nulls is treated as a new column when it gets a type, which avoids rewriting the table's
     /// files.
-    pub fn origins(&self, before: &Columns) -> Vec<Origin> {
-        let origin = |(name, new): (&String, &Inferred)| match before.columns.get(name) {
+    pub fn origins(&self, before: &InferredSchema) -> Vec<ColumnOrigin> {
+        let origin = |(name, new): (&String, &InferredColumn)| match before.columns.get(name) {
             Some(old) if let Some(spelling) = old.spelling().filter(|_| new.data_type == Some(DataType::String)) => {
-                Origin::Numbers(name.clone(), spelling)
+                ColumnOrigin::Numbers(name.clone(), spelling)
             }
             Some(old) if old.data_type.is_some() || old == new || self.key.contains(name) => {
-                Origin::Column(name.clone())
+                ColumnOrigin::Column(name.clone())
             }
-            _ => Origin::Value(Datum::Null),
+            _ => ColumnOrigin::Value(Datum::Null),
         };
         self.columns.iter().map(origin).collect()
     }
 
-    pub fn log_widening(&self, table: &TableId, before: &Columns) {
+    pub fn log_widening(&self, table: &TableId, before: &InferredSchema) {
         for ((name, old), new) in before.columns.iter().zip(self.columns.values()) {
             if let Some((old, new)) = old.data_type.as_ref().zip(new.data_type.as_ref()).filter(|(old, new)| old != new)
             {

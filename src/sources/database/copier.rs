@@ -7,24 +7,24 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::copies::Chunks;
+use super::copies::ChunkProgress;
 use super::copy_job::{JobEvent, JobId, JobMessage};
-use super::{CopyJob, Log, Tables};
+use super::{CopyJob, LogReader, Tables};
 use crate::changelog::{Change, TableId};
-use crate::connector::Defaults;
+use crate::connector::ConnectorDefaults;
 use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
-use crate::settings::{Block, Keys};
-use crate::sources::rows::Rows;
+use crate::settings::{Block, KeySet};
+use crate::sources::rows::RowBuffer;
 use crate::units::parse_count;
 
 /// How many times a chunk is tried before its error ends the source.
-const ATTEMPTS: u32 = 4;
+const MAX_CHUNK_ATTEMPTS: u32 = 4;
 /// The chunk size is halved after each interruption, at most this many times, so that a chunk can finish between two
 /// interruptions.
-const MOST_HALVINGS: u32 = 8;
+const MAX_CHUNK_HALVINGS: u32 = 8;
 
-pub const COPY_KEYS: Keys = Keys(include_str!("copy_keys.txt"));
+pub const COPY_KEYS: KeySet = KeySet(include_str!("copy_keys.txt"));
 
 /// Limits on the load that copies put on the server.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ pub struct CopyLimits {
 }
 
 impl CopyLimits {
-    pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
+    pub fn parse(block: &mut Block, defaults: ConnectorDefaults) -> Result<Self> {
         let chunk_rows = COPY_KEYS.read(block, "scan.incremental.snapshot.chunk.size", |text| parse_count(text, 1))?;
         Ok(Self {
             // With a rate limit, a chunk holds at most one second's worth of rows, so that the job waits between
@@ -47,7 +47,7 @@ impl CopyLimits {
     }
 
     pub(super) fn throttle(&self) -> Option<Arc<Throttle>> {
-        self.rate.map(|rate| Arc::new(Throttle { rate, free: Mutex::new(Instant::now()) }))
+        self.rate.map(|rate| Arc::new(Throttle { rate, next_allowed_at: Mutex::new(Instant::now()) }))
     }
 }
 
@@ -55,13 +55,13 @@ impl CopyLimits {
 pub(super) struct Throttle {
     rate: u32,
     /// The earliest time at which the rate limit allows all rows counted so far to have been sent.
-    free: Mutex<Instant>,
+    next_allowed_at: Mutex<Instant>,
 }
 
 impl Throttle {
     /// Counts rows that have been read, and returns when they may be sent.
-    pub fn spend(&self, rows: usize) -> Instant {
-        let mut free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
+    pub fn reserve_rows(&self, rows: usize) -> Instant {
+        let mut free = self.next_allowed_at.lock().unwrap_or_else(PoisonError::into_inner);
         let cost = Duration::from_secs(rows as u64) / self.rate;
         // The time spent reading these rows counts towards the wait. Idle time before that does not allow a burst.
         *free = (*free + cost).max(Instant::now());
@@ -69,7 +69,7 @@ impl Throttle {
     }
 }
 
-pub(super) struct Copier<L: Log> {
+pub(super) struct Copier<L: LogReader> {
     /// The running jobs, each with the generation of its copy.
     running: BTreeMap<TableId, (u64, Job<()>)>,
     limits: CopyLimits,
@@ -78,7 +78,7 @@ pub(super) struct Copier<L: Log> {
     pub messages: mpsc::Receiver<JobMessage<L>>,
 }
 
-impl<L: Log> Copier<L> {
+impl<L: LogReader> Copier<L> {
     pub fn new(limits: CopyLimits) -> Self {
         let (sender, messages) = mpsc::channel(1);
         Self { running: BTreeMap::new(), limits, throttle: limits.throttle(), sender, messages }
@@ -88,22 +88,22 @@ impl<L: Log> Copier<L> {
     pub fn schedule(&mut self, log: &L, tables: &Tables<L>) {
         self.running.retain(|id, (generation, _)| {
             let copy = tables.copies.by_table.get(id);
-            copy.is_some_and(|copy| copy.generation == *generation && matches!(copy.chunks, Chunks::After(_)))
+            copy.is_some_and(|copy| copy.generation == *generation && matches!(copy.chunks, ChunkProgress::After(_)))
         });
         for (table, copy) in &tables.copies.by_table {
-            let (Chunks::After(after), Some(followed)) = (&copy.chunks, tables.get(table)) else { continue };
+            let (ChunkProgress::After(after), Some(followed)) = (&copy.chunks, tables.get(table)) else { continue };
             if self.running.len() >= self.limits.connections
                 || self.running.contains_key(table)
-                || copy.deferred.is_some()
+                || copy.deferred_reason.is_some()
             {
                 continue;
             }
-            let id = JobId { table: table.clone(), generation: copy.generation, began: Instant::now() };
-            let (rows, masks) = (Rows::new(table, &followed.rows.schema), tables.masks().clone());
-            let chunk_rows = (self.limits.chunk_rows >> copy.interruptions.min(MOST_HALVINGS)).max(1);
+            let id = JobId { table: table.clone(), generation: copy.generation, started_at: Instant::now() };
+            let (rows, masks) = (RowBuffer::new(table, &followed.rows.schema), tables.masks().clone());
+            let chunk_rows = (self.limits.chunk_rows >> copy.interruptions.min(MAX_CHUNK_HALVINGS)).max(1);
             let mut job = CopyJob::new(id.clone(), rows, masks, chunk_rows, self.throttle.clone(), self.sender.clone());
-            job.after = after.clone();
-            job.excluded = followed.excluded.clone();
+            job.resume_after = after.clone();
+            job.excluded_columns = followed.excluded_columns.clone();
             job.restarts = copy.restarts;
             let (copying, sender) = (log.copy(followed.source_schema.clone(), job), self.sender.clone());
             let job = Job::spawn(async move {
@@ -119,37 +119,41 @@ impl<L: Log> Copier<L> {
 }
 
 /// Acts on a job's message, unless the job has been replaced.
-pub(super) async fn handle_message<L: Log>(message: JobMessage<L>, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
+pub(super) async fn handle_message<L: LogReader>(
+    message: JobMessage<L>,
+    log: &mut L,
+    tables: &mut Tables<L>,
+) -> Result<()> {
     let (job, event) = message;
     let table = &job.table;
     let Some(copy) = tables.copies.by_table.get_mut(table).filter(|copy| copy.generation == job.generation) else {
         return Ok(());
     };
-    tables.backoff.note_reading(table, job.began);
+    tables.backoff.record_read_time(table, job.started_at);
     match event {
         JobEvent::Rows(rows) => tables.send_decoded(table, rows, true).await?,
         JobEvent::Progress(chunks) => {
             copy.chunks = chunks;
             copy.failures = 0;
-            if copy.chunks == Chunks::Done {
-                tables.copies.have_changed = true;
-                tables.send(table, Change::CopiedAll).await?;
+            if copy.chunks == ChunkProgress::Done {
+                tables.copies.needs_planning = true;
+                tables.send(table, Change::AllRowsCopied).await?;
             } else {
-                tables.output.change(table, Change::CopiedChunk).await?;
+                tables.output.send_change(table, Change::ChunkCopied).await?;
             }
         }
-        JobEvent::Snapshot { paused, taken } => {
+        JobEvent::TakeSnapshot { paused, taken } => {
             log.wait_until_all_is_visible().await?;
             // If the job fails in the meantime, it reports the failure in its next message.
             if paused.send(()).is_ok() {
                 copy.snapshot = taken.await.ok();
             }
         }
-        JobEvent::Outgrown(larger) => tables.grow(table, larger).await?,
+        JobEvent::SchemaGrew(larger) => tables.extend_schema(table, larger).await?,
         JobEvent::Abandoned(reason) if copy.in_one_snapshot => log.copy_again(tables, table, reason).await?,
         JobEvent::Abandoned(_) => {
             copy.interruptions += 1;
-            tables.copies.renew_job(table);
+            tables.copies.replace_job(table);
         }
         JobEvent::Failed(error) => retry(&job, error, log, tables).await?,
     }
@@ -158,23 +162,23 @@ pub(super) async fn handle_message<L: Log>(message: JobMessage<L>, log: &mut L, 
 
 /// Retries a failed job. DDL can fail a query and still leave the table as it was, for example if the table is rebuilt,
 /// or is renamed and then renamed back.
-async fn retry<L: Log>(job: &JobId, error: Error, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
+async fn retry<L: LogReader>(job: &JobId, error: Error, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
     let id = &job.table;
     if error.kind() == Kind::Data {
-        log.review_table(id, tables).await?;
+        log.reconcile_table(id, tables).await?;
     }
     // The review may have dropped the table, or started its copy over.
     let Some(copy) = tables.copies.by_table.get(id).filter(|copy| copy.generation == job.generation) else {
         return Ok(());
     };
     let failures = copy.failures + 1;
-    if error.kind() != Kind::Data || failures == ATTEMPTS {
-        return Err(error.within(format!("cannot copy {id}")));
+    if error.kind() != Kind::Data || failures == MAX_CHUNK_ATTEMPTS {
+        return Err(error.with_context(format!("cannot copy {id}")));
     }
     if copy.in_one_snapshot {
         log.copy_again(tables, id, &error.to_string()).await?;
     }
-    tables.copies.renew_job(id);
+    tables.copies.replace_job(id);
     if let Some(copy) = tables.copies.by_table.get_mut(id) {
         copy.failures = failures;
     }

@@ -5,17 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::Log;
+use super::LogReader;
 use crate::changelog::TableId;
-use crate::connector::Bound;
+use crate::connector::KeyBound;
 use crate::error::Result;
 
 /// Which chunks of a table have been read. Checkpoints store this.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Chunks {
+pub(super) enum ChunkProgress {
     /// The rows up to this key have been copied. `None` if no row has been copied yet.
-    After(Option<Bound>),
+    After(Option<KeyBound>),
     Done,
     /// The chunks read so far are unusable, so the table needs a new copy. Its changes are skipped until the new copy
     /// starts.
@@ -24,12 +24,12 @@ pub(super) enum Chunks {
 }
 
 /// The unfinished copy of one table.
-pub(super) struct TableCopy<L: Log> {
+pub(super) struct TableCopy<L: LogReader> {
     /// Distinguishes the messages of the current job from those of a job that it has replaced.
     pub generation: u64,
-    pub chunks: Chunks,
+    pub chunks: ChunkProgress,
     /// The log position from which the table may be published. It is known once all chunks have been read.
-    pub handover: Option<L::Mark>,
+    pub handover: Option<L::LogPosition>,
     /// How many times the job has failed since it last completed a chunk.
     pub failures: u32,
     /// How many copies of the table have been abandoned since the table was last complete.
@@ -38,23 +38,23 @@ pub(super) struct TableCopy<L: Log> {
     pub interruptions: u32,
     /// The reason for the copy, while the copy waits for a back-off pause to end. The copy starts over after the pause.
     /// Until then it reads no chunks, and the table's changes in the log are skipped.
-    pub deferred: Option<String>,
+    pub deferred_reason: Option<String>,
     /// Whether the whole table is read in one snapshot of the source, and not in chunks.
     pub in_one_snapshot: bool,
     pub snapshot: Option<L::Snapshot>,
     /// Whether a foreign-key cascade has reached the table. The sink has yet to apply the cascade to the chunks, and
     /// checkpoints do not store it.
-    pub cascaded: bool,
+    pub has_cascade: bool,
     /// Whether the log has delivered a row with absent values for this table.
     pub has_partial_rows: bool,
     /// Why the table needs a new copy, if the cause is a change of its lake types.
-    pub retyped: Option<&'static str>,
+    pub retype_reason: Option<&'static str>,
     /// Whether the sink has been sent any rows of the table since the copy began or was resumed.
     pub has_sent_rows: bool,
 }
 
-impl<L: Log> TableCopy<L> {
-    fn new(generation: u64, chunks: Chunks, in_one_snapshot: bool) -> Self {
+impl<L: LogReader> TableCopy<L> {
+    fn new(generation: u64, chunks: ChunkProgress, in_one_snapshot: bool) -> Self {
         Self {
             generation,
             chunks,
@@ -62,42 +62,42 @@ impl<L: Log> TableCopy<L> {
             failures: 0,
             restarts: 0,
             interruptions: 0,
-            deferred: None,
+            deferred_reason: None,
             in_one_snapshot,
             snapshot: None,
-            cascaded: false,
+            has_cascade: false,
             has_partial_rows: false,
-            retyped: None,
+            retype_reason: None,
             has_sent_rows: false,
         }
     }
 
     /// Returns the progress that a checkpoint stores. A copy that a later run could not resume is stored as
-    /// [`Chunks::NeedsCopy`].
-    pub fn saved(&self, is_key_hidden: bool) -> Chunks {
+    /// [`ChunkProgress::NeedsCopy`].
+    pub fn progress_to_save(&self, is_key_hidden: bool) -> ChunkProgress {
         match self.chunks {
-            _ if self.in_one_snapshot || self.deferred.is_some() => Chunks::NeedsCopy,
-            Chunks::After(_) if self.cascaded => Chunks::NeedsCopy,
+            _ if self.in_one_snapshot || self.deferred_reason.is_some() => ChunkProgress::NeedsCopy,
+            ChunkProgress::After(_) if self.has_cascade => ChunkProgress::NeedsCopy,
             // A chunk's bound is a value of the key, which must not be stored if the key is hidden.
-            Chunks::After(Some(_)) if is_key_hidden => Chunks::NeedsCopy,
+            ChunkProgress::After(Some(_)) if is_key_hidden => ChunkProgress::NeedsCopy,
             _ => self.chunks.clone(),
         }
     }
 }
 
 /// The unfinished copies of a source's tables.
-pub struct Copies<L: Log> {
+pub struct Copies<L: LogReader> {
     pub(super) by_table: BTreeMap<TableId, TableCopy<L>>,
     /// Whether the jobs and the handovers have to be planned again.
-    pub(super) have_changed: bool,
+    pub(super) needs_planning: bool,
     /// The tables whose values have outgrown their types. The source's loop starts their new copies at once.
-    pub(super) outgrown: BTreeSet<TableId>,
+    pub(super) outgrown_tables: BTreeSet<TableId>,
     last_generation: u64,
 }
 
-impl<L: Log> Copies<L> {
+impl<L: LogReader> Copies<L> {
     pub(super) fn new() -> Self {
-        Self { by_table: BTreeMap::new(), have_changed: true, outgrown: BTreeSet::new(), last_generation: 0 }
+        Self { by_table: BTreeMap::new(), needs_planning: true, outgrown_tables: BTreeSet::new(), last_generation: 0 }
     }
 
     pub fn is_copying(&self, id: &TableId) -> bool {
@@ -106,7 +106,7 @@ impl<L: Log> Copies<L> {
 
     /// Whether copied rows of the table are still to come.
     pub fn awaits_rows(&self, id: &TableId) -> bool {
-        self.by_table.get(id).is_some_and(|copy| copy.chunks != Chunks::Done)
+        self.by_table.get(id).is_some_and(|copy| copy.chunks != ChunkProgress::Done)
     }
 
     /// Whether the table's copy has yet to start, so that it will contain every change that is now being read from the
@@ -114,13 +114,13 @@ impl<L: Log> Copies<L> {
     pub fn awaits_start(&self, id: &TableId) -> bool {
         self.by_table.get(id).is_some_and(|copy| {
             let awaits_snapshot = copy.in_one_snapshot && copy.snapshot.is_none();
-            copy.deferred.is_some() || copy.chunks == Chunks::NeedsCopy || awaits_snapshot
+            copy.deferred_reason.is_some() || copy.chunks == ChunkProgress::NeedsCopy || awaits_snapshot
         })
     }
 
     /// Whether the table's copy waits for the end of a [back-off](crate::connector::Backoff) pause.
-    pub fn is_waiting(&self, id: &TableId) -> bool {
-        self.by_table.get(id).is_some_and(|copy| copy.deferred.is_some())
+    pub fn is_deferred(&self, id: &TableId) -> bool {
+        self.by_table.get(id).is_some_and(|copy| copy.deferred_reason.is_some())
     }
 
     /// The snapshot of the source in which the table is being read, if it is read in one.
@@ -132,11 +132,12 @@ impl<L: Log> Copies<L> {
     /// can miss a row whose key changes under both the old and the new key.
     ///
     /// If the row has to be read, the handover is planned again, so that it lies after that read.
-    pub fn must_read_again(&mut self, id: &TableId, key_changed: bool) -> bool {
-        let Some(copy) = self.by_table.get_mut(id).filter(|copy| key_changed || copy.chunks != Chunks::Done) else {
+    pub fn must_reread_row(&mut self, id: &TableId, key_changed: bool) -> bool {
+        let Some(copy) = self.by_table.get_mut(id).filter(|copy| key_changed || copy.chunks != ChunkProgress::Done)
+        else {
             return false;
         };
-        self.have_changed |= copy.handover.take().is_some();
+        self.needs_planning |= copy.handover.take().is_some();
         true
     }
 
@@ -144,7 +145,7 @@ impl<L: Log> Copies<L> {
     /// chunk.
     pub fn note_cascade(&mut self, id: &TableId) {
         if let Some(copy) = self.by_table.get_mut(id) {
-            copy.cascaded = true;
+            copy.has_cascade = true;
         }
     }
 
@@ -155,7 +156,7 @@ impl<L: Log> Copies<L> {
     pub fn note_partial_row(&mut self, id: &TableId) -> bool {
         self.by_table.get_mut(id).is_none_or(|copy| {
             copy.has_partial_rows = true;
-            !copy.cascaded
+            !copy.has_cascade
         })
     }
 
@@ -165,71 +166,79 @@ impl<L: Log> Copies<L> {
 
     /// The tables whose changes are skipped until a new copy starts.
     pub fn tables_needing_copy(&self) -> Vec<TableId> {
-        let needing = self.by_table.iter().filter(|(_, copy)| copy.chunks == Chunks::NeedsCopy);
+        let needing = self.by_table.iter().filter(|(_, copy)| copy.chunks == ChunkProgress::NeedsCopy);
         needing.map(|(id, _)| id.clone()).collect()
     }
 
     /// Why a table from [`Self::tables_needing_copy`] needs a new copy.
     pub fn reason_for_copy(&self, id: &TableId) -> &'static str {
-        self.by_table.get(id).and_then(|copy| copy.retyped).unwrap_or("its copy was interrupted, and cannot be resumed")
+        self.by_table
+            .get(id)
+            .and_then(|copy| copy.retype_reason)
+            .unwrap_or("its copy was interrupted, and cannot be resumed")
     }
 
     /// Resumes a copy that a checkpoint has stored.
-    pub(super) fn resume(&mut self, id: &TableId, chunks: Chunks) {
+    pub(super) fn resume(&mut self, id: &TableId, chunks: ChunkProgress) {
         self.by_table.insert(id.clone(), TableCopy::new(0, chunks, false));
     }
 
     /// Gives the table a new copy, in place of any that it has.
-    pub(super) fn restart(&mut self, id: &TableId, chunks: Chunks, in_one_snapshot: bool) -> &mut TableCopy<L> {
+    pub(super) fn restart(&mut self, id: &TableId, chunks: ChunkProgress, in_one_snapshot: bool) -> &mut TableCopy<L> {
         let (restarts, failures) = match self.by_table.remove(id) {
             // A deferred copy never started, so it does not count as a restart.
-            Some(copy) if copy.deferred.is_some() => (copy.restarts, copy.failures),
+            Some(copy) if copy.deferred_reason.is_some() => (copy.restarts, copy.failures),
             Some(copy) => (copy.restarts + 1, 0),
             None => (0, 0),
         };
         self.last_generation += 1;
-        self.have_changed = true;
+        self.needs_planning = true;
         let copy = TableCopy { restarts, failures, ..TableCopy::new(self.last_generation, chunks, in_one_snapshot) };
         self.by_table.entry(id.clone()).or_insert(copy)
     }
 
     /// Causes the job of the table's copy to be replaced. The new job continues after the last completed chunk.
-    pub(super) fn renew_job(&mut self, id: &TableId) {
+    pub(super) fn replace_job(&mut self, id: &TableId) {
         if let Some(copy) = self.by_table.get_mut(id) {
             self.last_generation += 1;
             copy.generation = self.last_generation;
-            self.have_changed = true;
+            self.needs_planning = true;
         }
     }
 
     /// Sets the handover of each copy whose chunks have all been read. Returns the latest handover, once every running
     /// copy has one.
-    pub(super) async fn plan_handovers(&mut self, log: &mut L) -> Result<Option<L::Mark>> {
-        for copy in self.by_table.values_mut().filter(|copy| copy.chunks == Chunks::Done && copy.handover.is_none()) {
-            copy.handover = Some(log.end().await?);
+    pub(super) async fn plan_handovers(&mut self, log: &mut L) -> Result<Option<L::LogPosition>> {
+        for copy in
+            self.by_table.values_mut().filter(|copy| copy.chunks == ChunkProgress::Done && copy.handover.is_none())
+        {
+            copy.handover = Some(log.end_position().await?);
         }
-        let running = self.by_table.values().filter(|copy| copy.chunks != Chunks::NeedsCopy && copy.deferred.is_none());
-        let handovers: Option<Vec<L::Mark>> = running.map(|copy| copy.handover.clone()).collect();
+        let running = self
+            .by_table
+            .values()
+            .filter(|copy| copy.chunks != ChunkProgress::NeedsCopy && copy.deferred_reason.is_none());
+        let handovers: Option<Vec<L::LogPosition>> = running.map(|copy| copy.handover.clone()).collect();
         Ok(handovers.and_then(|marks| marks.into_iter().max()))
     }
 
     /// Removes the copies whose handover the log has `reached`, and returns their tables.
-    pub(super) fn take_finished(&mut self, reached: &L::Mark) -> Vec<TableId> {
+    pub(super) fn take_finished(&mut self, reached: &L::LogPosition) -> Vec<TableId> {
         let finished =
             self.by_table.extract_if(.., |_, copy| copy.handover.as_ref().is_some_and(|mark| reached >= mark));
         let finished = Vec::from_iter(finished.map(|(id, _)| id));
-        self.have_changed |= !finished.is_empty();
+        self.needs_planning |= !finished.is_empty();
         finished
     }
 
     /// The tables whose copies wait for the end of a back-off pause, each with the reason for its copy.
-    pub(super) fn deferred(&self) -> Vec<(TableId, String)> {
-        self.by_table.iter().filter_map(|(id, copy)| Some((id.clone(), copy.deferred.clone()?))).collect()
+    pub(super) fn deferred_copies(&self) -> Vec<(TableId, String)> {
+        self.by_table.iter().filter_map(|(id, copy)| Some((id.clone(), copy.deferred_reason.clone()?))).collect()
     }
 
     pub(super) fn forget(&mut self, id: &TableId) {
-        self.outgrown.remove(id);
-        self.have_changed |= self.by_table.remove(id).is_some();
+        self.outgrown_tables.remove(id);
+        self.needs_planning |= self.by_table.remove(id).is_some();
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -7,33 +7,33 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use super::Log;
+use super::LogReader;
 use super::copier::Throttle;
-use super::copies::Chunks;
+use super::copies::ChunkProgress;
 use crate::changelog::TableId;
-use crate::connector::Bound;
+use crate::connector::KeyBound;
 use crate::connector::masks::Masks;
 use crate::error::{Error, Result};
-use crate::sources::rows::{DecodedRows, Rows};
+use crate::sources::rows::{DecodedRows, RowBuffer};
 
 /// Which job a message is from.
 #[derive(Clone)]
 pub(super) struct JobId {
     pub table: TableId,
     pub generation: u64,
-    pub began: Instant,
+    pub started_at: Instant,
 }
 
-pub(super) enum JobEvent<L: Log> {
+pub(super) enum JobEvent<L: LogReader> {
     Rows(DecodedRows),
-    Progress(Chunks),
+    Progress(ChunkProgress),
     /// Asks the loop to stop reading the log, to answer on `paused`, and to wait until the snapshot is `taken`.
-    Snapshot {
+    TakeSnapshot {
         paused: oneshot::Sender<()>,
         taken: oneshot::Receiver<L::Snapshot>,
     },
     /// The job has ended, because it found a row that fits only this larger schema.
-    Outgrown(L::SourceSchema),
+    SchemaGrew(L::SourceSchema),
     /// The job has ended without completing its chunk, for this reason.
     Abandoned(&'static str),
     Failed(Error),
@@ -41,20 +41,20 @@ pub(super) enum JobEvent<L: Log> {
 
 pub(super) type JobMessage<L> = (JobId, JobEvent<L>);
 
-fn source_has_ended<T>(_: T) -> Error {
+fn source_ended_error<T>(_: T) -> Error {
     Error::internal("the source has ended")
 }
 
-pub struct CopyJob<L: Log> {
+pub struct CopyJob<L: LogReader> {
     pub table: TableId,
     /// The rows up to this key have been copied.
-    pub after: Option<Bound>,
+    pub resume_after: Option<KeyBound>,
     pub chunk_rows: u32,
     /// If only some chunks are wanted, the keys after which the remaining chunks start.
-    pub(super) further_starts: Option<VecDeque<Bound>>,
-    pub rows: Rows,
+    pub(super) remaining_chunk_starts: Option<VecDeque<KeyBound>>,
+    pub rows: RowBuffer,
     /// The columns that the server must not be asked for. The rows hold NULL in them.
-    pub excluded: BTreeSet<String>,
+    pub excluded_columns: BTreeSet<String>,
     pub masks: Masks,
     /// How many copies of this table have been abandoned since the table was last complete.
     pub restarts: u32,
@@ -65,11 +65,11 @@ pub struct CopyJob<L: Log> {
     unsent: Option<(DecodedRows, Option<Instant>)>,
 }
 
-impl<L: Log> CopyJob<L> {
+impl<L: LogReader> CopyJob<L> {
     /// A job that reads the whole table into `rows`.
     pub(super) fn new(
         id: JobId,
-        rows: Rows,
+        rows: RowBuffer,
         masks: Masks,
         chunk_rows: u32,
         throttle: Option<Arc<Throttle>>,
@@ -77,11 +77,11 @@ impl<L: Log> CopyJob<L> {
     ) -> Self {
         Self {
             table: id.table.clone(),
-            after: None,
+            resume_after: None,
             chunk_rows,
-            further_starts: None,
+            remaining_chunk_starts: None,
             rows,
-            excluded: masks.excluded(&id.table),
+            excluded_columns: masks.excluded_columns(&id.table),
             masks,
             restarts: 0,
             id,
@@ -95,7 +95,7 @@ impl<L: Log> CopyJob<L> {
     pub async fn send_rows(&mut self) -> Result<()> {
         self.send_unsent().await?;
         let Some(rows) = self.rows.finish()? else { return Ok(()) };
-        let due = self.throttle.as_ref().map(|throttle| throttle.spend(rows.batch.rows()));
+        let due = self.throttle.as_ref().map(|throttle| throttle.reserve_rows(rows.batch.rows()));
         self.unsent = Some((rows, due));
         self.send_unsent().await
     }
@@ -105,7 +105,7 @@ impl<L: Log> CopyJob<L> {
         if let Some(due) = due {
             tokio::time::sleep_until(due).await;
         }
-        let permit = self.messages.reserve().await.map_err(source_has_ended)?;
+        let permit = self.messages.reserve().await.map_err(source_ended_error)?;
         if let Some((rows, _)) = self.unsent.take() {
             permit.send((self.id.clone(), JobEvent::Rows(rows)));
         }
@@ -114,20 +114,24 @@ impl<L: Log> CopyJob<L> {
 
     /// Ends the chunk whose last key is `upper`. `None` means the end of the table. Returns whether another chunk
     /// follows.
-    pub async fn end_chunk(&mut self, upper: Option<Bound>) -> Result<bool> {
-        if upper.is_some() && upper == self.after {
+    pub async fn end_chunk(&mut self, upper: Option<KeyBound>) -> Result<bool> {
+        if upper.is_some() && upper == self.resume_after {
             return Err(Error::internal("the server's chunk bounds do not advance"));
         }
         self.send_rows().await?;
-        self.after = self.further_starts.as_mut().map_or(upper, VecDeque::pop_front);
-        let chunks = if self.after.is_some() { Chunks::After(self.after.clone()) } else { Chunks::Done };
+        self.resume_after = self.remaining_chunk_starts.as_mut().map_or(upper, VecDeque::pop_front);
+        let chunks = if self.resume_after.is_some() {
+            ChunkProgress::After(self.resume_after.clone())
+        } else {
+            ChunkProgress::Done
+        };
         self.send(JobEvent::Progress(chunks)).await?;
-        Ok(self.after.is_some())
+        Ok(self.resume_after.is_some())
     }
 
     /// Ends this job. A new job continues after the last completed chunk, with the larger schema.
-    pub async fn outgrow(self, larger: L::SourceSchema) -> Result<()> {
-        self.send(JobEvent::Outgrown(larger)).await
+    pub async fn restart_with_schema(self, larger: L::SourceSchema) -> Result<()> {
+        self.send(JobEvent::SchemaGrew(larger)).await
     }
 
     /// Ends this job. A new job reads the chunk again, or the whole table if the table is read in one snapshot. This
@@ -141,13 +145,13 @@ impl<L: Log> CopyJob<L> {
     pub async fn take_snapshot(&mut self, take: impl Future<Output = Result<L::Snapshot>>) -> Result<()> {
         let (paused, is_paused) = oneshot::channel();
         let (snapshot_sender, taken) = oneshot::channel();
-        self.send(JobEvent::Snapshot { paused, taken }).await?;
-        is_paused.await.map_err(source_has_ended)?;
-        snapshot_sender.send(take.await?).map_err(source_has_ended)
+        self.send(JobEvent::TakeSnapshot { paused, taken }).await?;
+        is_paused.await.map_err(source_ended_error)?;
+        snapshot_sender.send(take.await?).map_err(source_ended_error)
     }
 
     fn send(&self, event: JobEvent<L>) -> impl Future<Output = Result<()>> + use<L> {
         let (messages, message) = (self.messages.clone(), (self.id.clone(), event));
-        async move { messages.send(message).await.map_err(source_has_ended) }
+        async move { messages.send(message).await.map_err(source_ended_error) }
     }
 }

@@ -8,74 +8,80 @@ use futures::future::BoxFuture;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::copies::Chunks;
+use super::copies::ChunkProgress;
 use super::copy_job::{JobEvent, JobId, JobMessage};
-use super::saved::{Saved, SavedTable};
-use super::{CopyJob, CopyLimits, Log, SourceSchema};
+use super::saved_state::{SavedDatabaseState, SavedTable};
+use super::{CopyJob, CopyLimits, LogReader, SourceSchema};
 use crate::changelog::{SourceState, TableId, TableSchema};
 use crate::connector::masks::Masks;
-use crate::connector::{Inspected, Inspection, Piece, Reading, Starts};
+use crate::connector::{InspectedTable, Inspection, RangeScan, RangeStarts, ScanItem};
 use crate::environment::Job;
 use crate::error::{Error, Result};
-use crate::sources::mapping::Plan;
-use crate::sources::rows::Rows;
+use crate::sources::mapping::MappingPlan;
+use crate::sources::rows::RowBuffer;
 
 /// Small ranges make it cheap to read a few rows again. The bounds of all ranges are kept, so a huge table gets larger
 /// ranges.
-const LEAST_ROWS_IN_A_RANGE: u64 = 4096;
-const MOST_RANGES: u64 = 1 << 16;
+const MIN_ROWS_PER_RANGE: u64 = 4096;
+const MAX_RANGES: u64 = 1 << 16;
 /// This buffer keeps the server busy while the receiver decodes a row group of the lake table.
-const PIECES_IN_TRANSIT: usize = 16;
+const READ_CHANNEL_CAPACITY: usize = 16;
 
 /// A table as the catalog has it now.
-pub struct Listed {
+pub struct ListedTable {
     /// The column names. `None` for a MongoDB collection, whose documents decide the columns.
     pub columns: Option<Vec<String>>,
     pub estimated_rows: u64,
 }
 
-pub fn inspect<L: Log>(
+pub fn inspect<L: LogReader>(
     state: &SourceState,
-    mut catalog: BTreeMap<TableId, Listed>,
+    mut catalog: BTreeMap<TableId, ListedTable>,
     limits: CopyLimits,
     copy: impl Fn(Arc<L::SourceSchema>, CopyJob<L>) -> BoxFuture<'static, Result<()>> + Clone + Send + Sync + 'static,
 ) -> Result<Inspection> {
-    let saved: Saved<L::SourceSchema> = state.details.read()?;
+    let saved: SavedDatabaseState<L::SourceSchema> = state.details.read()?;
     let (mut tables, throttle) = (BTreeMap::new(), limits.throttle());
     for table in saved.tables {
         let (plan, listed) = (Arc::new(table.plan(&saved.mapping)), catalog.remove(&table.id));
         let SavedTable { id, source_schema, .. } = table;
-        let (schema, takes_cascades, is_polled) =
-            (plan.schema.clone(), source_schema.takes_cascades(), source_schema.is_polled());
+        let (schema, is_cascade_target, is_polled) =
+            (plan.lake_schema.clone(), source_schema.is_cascade_target(), source_schema.is_polled());
         let estimated_rows = listed.as_ref().map_or(0, |listed| listed.estimated_rows);
-        let drift = drift(&id, &plan.decoded, listed);
-        let range_rows = (estimated_rows / MOST_RANGES).clamp(LEAST_ROWS_IN_A_RANGE, 1 << 30) as u32;
+        let schema_drift = schema_drift(&id, &plan.decoded_schema, listed);
+        let range_rows = (estimated_rows / MAX_RANGES).clamp(MIN_ROWS_PER_RANGE, 1 << 30) as u32;
         let (copy, throttle, table) = (copy.clone(), throttle.clone(), id.clone());
-        let reader = move |starts: Starts, masks: Masks| {
-            let rows = Rows::new(&table, &plan.decoded);
-            let job_id = JobId { table: table.clone(), generation: 0, began: Instant::now() };
+        let reader = move |starts: RangeStarts, masks: Masks| {
+            let rows = RowBuffer::new(&table, &plan.decoded_schema);
+            let job_id = JobId { table: table.clone(), generation: 0, started_at: Instant::now() };
             let (job_sender, messages) = mpsc::channel(1);
             let mut job = CopyJob::new(job_id, rows, masks, range_rows, throttle.clone(), job_sender);
             if let Some(mut starts) = starts.map(Vec::into_iter) {
                 // Rows inserted since the first pass make a range longer, so the chunk has to be larger to reach its
                 // end.
                 job.chunk_rows *= 2;
-                job.after = starts.next().flatten();
-                job.further_starts = Some(starts.flatten().collect());
+                job.resume_after = starts.next().flatten();
+                job.remaining_chunk_starts = Some(starts.flatten().collect());
             }
-            let (sender, pieces) = mpsc::channel(PIECES_IN_TRANSIT);
+            let (sender, items) = mpsc::channel(READ_CHANNEL_CAPACITY);
             let (copying, forwarding) =
-                (copy(source_schema.clone(), job), forward(table.clone(), messages, plan.clone(), sender));
-            Reading { pieces, job: Job::spawn_reader(async move { futures::try_join!(copying, forwarding).map(drop) }) }
+                (copy(source_schema.clone(), job), forward_job_messages(table.clone(), messages, plan.clone(), sender));
+            RangeScan {
+                items,
+                job: Job::spawn_reader(async move { futures::try_join!(copying, forwarding).map(drop) }),
+            }
         };
         let (reader, masks) = (Box::new(reader), Masks::default());
-        tables.insert(id, Inspected { schema, estimated_rows, drift, takes_cascades, is_polled, masks, reader });
+        tables.insert(
+            id,
+            InspectedTable { schema, estimated_rows, schema_drift, is_cascade_target, is_polled, masks, reader },
+        );
     }
-    Ok(Inspection { tables, unfollowed: catalog.into_keys().collect(), connections: limits.connections })
+    Ok(Inspection { tables, unfollowed_tables: catalog.into_keys().collect(), connections: limits.connections })
 }
 
 /// How the catalog's table differs from the one that the checkpoint knows, if it does.
-fn drift(id: &TableId, known: &TableSchema, listed: Option<Listed>) -> Option<String> {
+fn schema_drift(id: &TableId, known: &TableSchema, listed: Option<ListedTable>) -> Option<String> {
     let Some(listed) = listed else { return Some(format!("the source has no table {id}")) };
     let names = listed.columns?;
     let added = names.iter().find(|name| known.column(name).is_none());
@@ -85,11 +91,11 @@ fn drift(id: &TableId, known: &TableSchema, listed: Option<Listed>) -> Option<St
 }
 
 /// Turns a job's messages into pieces in the lake's types.
-async fn forward<L: Log>(
+async fn forward_job_messages<L: LogReader>(
     id: TableId,
     mut messages: mpsc::Receiver<JobMessage<L>>,
-    plan: Arc<Plan>,
-    pieces: mpsc::Sender<Piece>,
+    plan: Arc<MappingPlan>,
+    pieces: mpsc::Sender<ScanItem>,
 ) -> Result<()> {
     let send = async |piece| pieces.send(piece).await.map_err(|_| Error::internal("the reading has ended"));
     while let Some((_, event)) = messages.recv().await {
@@ -98,18 +104,19 @@ async fn forward<L: Log>(
                 let unknown = || {
                     Error::diverged(&id, format!("{id} has a value that does not fit its column's type in the lake"))
                 };
-                send(Piece::Rows(plan.convert_unchanged(&rows, true)?.ok_or_else(unknown)?)).await?;
-                if plan.spells_copies_apart() {
-                    send(Piece::Respelled(plan.convert_unchanged(&rows, false)?.ok_or_else(unknown)?)).await?;
+                send(ScanItem::Rows(plan.convert_without_widening(&rows, true)?.ok_or_else(unknown)?)).await?;
+                if plan.formats_copies_differently() {
+                    send(ScanItem::RowsInLogFormat(plan.convert_without_widening(&rows, false)?.ok_or_else(unknown)?))
+                        .await?;
                 }
             }
-            JobEvent::Progress(Chunks::After(Some(bound))) => send(Piece::Next(bound)).await?,
+            JobEvent::Progress(ChunkProgress::After(Some(bound))) => send(ScanItem::NextRange(bound)).await?,
             JobEvent::Progress(_) => {}
             // No log is read here, so nothing has to be paused. A job that fails reports its own error.
-            JobEvent::Snapshot { paused, taken } => {
+            JobEvent::TakeSnapshot { paused, taken } => {
                 let _ = (paused.send(()), taken.await);
             }
-            JobEvent::Outgrown(_) => {
+            JobEvent::SchemaGrew(_) => {
                 return Err(Error::diverged(
                     &id,
                     format!("{id} has a field or a type that the pipeline does not know"),

@@ -9,16 +9,16 @@
 //! The log cannot overwrite a row that has no key. A table without a key is therefore read in one snapshot of the
 //! source, and gets from the log exactly the transactions that this snapshot does not see.
 //!
-//! A source implements [`Log`] for its server, keeps its tables in [`Tables`], and passes both to [`follow`].
+//! A source implements [`LogReader`] for its server, keeps its tables in [`Tables`], and passes both to [`follow`].
 
 mod advice;
 mod copier;
 mod copies;
 mod copy_job;
-mod follow;
-mod followed;
+mod followed_table;
 mod inspect;
-mod saved;
+mod read_loop;
+mod saved_state;
 mod sending;
 mod server;
 mod tables;
@@ -31,24 +31,24 @@ pub use advice::advise_on_types;
 use async_trait::async_trait;
 pub use copier::{COPY_KEYS, CopyLimits};
 pub use copy_job::CopyJob;
-pub use follow::{follow, truncate};
-pub use followed::Followed;
+pub use followed_table::FollowedTable;
 use futures::future::BoxFuture;
-pub use inspect::{Listed, inspect};
-pub use saved::{saved_log_state, saved_schemas};
+pub use inspect::{ListedTable, inspect};
+pub use read_loop::{follow, truncate};
+pub use saved_state::{saved_log_state, saved_schemas};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub use server::{Dialect, SERVER_KEYS, Server};
+pub use server::{SERVER_KEYS, ServerConfig, ServerDialect};
 pub use tables::Tables;
 pub use watchdog::{Ping, with_watchdog};
 
-use super::mapping::{Declared, Plan, TypeMapping};
-use crate::changelog::{Origin, Position, TableId, TableSchema};
-use crate::connector::masks::Identity;
+use super::mapping::{DeclaredType, MappingPlan, TypeMapping};
+use crate::changelog::{ColumnOrigin, Position, TableId, TableSchema};
+use crate::connector::masks::CatalogIds;
 use crate::error::Result;
 
 /// A reason to copy every table again.
-pub const RESTORED: &str =
+pub const SERVER_RESTORED_REASON: &str =
     "the server lacks changes that the lake already has, as it would after a restore from a backup";
 
 /// A table's definition as the source knows it at its position in the log. Checkpoints store it.
@@ -57,12 +57,12 @@ pub trait SourceSchema: Clone + Serialize + DeserializeOwned + Send + Sync + 'st
     fn schema(&self) -> TableSchema;
 
     /// The column's declared type, if the lake type depends on more than the decoded type.
-    fn declared(&self, _column: usize) -> Option<Declared> {
+    fn declared_type(&self, _column: usize) -> Option<DeclaredType> {
         None
     }
 
     /// Whether a foreign key can change the table's rows without row events in the log.
-    fn takes_cascades(&self) -> bool {
+    fn is_cascade_target(&self) -> bool {
         false
     }
 
@@ -73,26 +73,26 @@ pub trait SourceSchema: Clone + Serialize + DeserializeOwned + Send + Sync + 'st
     }
 
     /// What identifies the table and its columns across renames, if the server has such a thing.
-    fn identity(&self) -> Option<Identity> {
+    fn identity(&self) -> Option<CatalogIds> {
         None
     }
 
     /// How the decoded columns map to the lake's.
-    fn plan(&self, id: &TableId, mapping: &TypeMapping) -> Plan {
-        mapping.plan(id, self.schema(), |column| self.declared(column))
+    fn plan(&self, id: &TableId, mapping: &TypeMapping) -> MappingPlan {
+        mapping.plan(id, self.schema(), |column| self.declared_type(column))
     }
 
     /// For each column, the column of the earlier schema that it corresponds to, judging by the two schemas alone.
-    fn origins(&self, _before: &Self) -> Vec<Origin> {
-        Origin::by_name(&self.schema(), |_| true)
+    fn column_origins(&self, _before: &Self) -> Vec<ColumnOrigin> {
+        ColumnOrigin::by_name(&self.schema(), |_| true)
     }
 }
 
 /// A reader of a server's change log, which also has access to the server's catalog.
 #[async_trait]
-pub trait Log: Send + Sized + 'static {
+pub trait LogReader: Send + Sized + 'static {
     /// A position in the log. It needs to stay valid only for the life of the connection.
-    type Mark: Ord + Clone + Send + Sync;
+    type LogPosition: Ord + Clone + Send + Sync;
     type SourceSchema: SourceSchema;
     /// A snapshot of the source. It determines which transactions the copy of a table without a key contains.
     type Snapshot: Send + Sync + 'static;
@@ -107,24 +107,24 @@ pub trait Log: Send + Sized + 'static {
 
     /// Whether a check of polled tables is running, which may still ask for a copy. A run with `once` waits for the
     /// check.
-    fn is_checking(&self) -> bool {
+    fn is_checking_polled_tables(&self) -> bool {
         false
     }
 
     /// The position up to which the log has been decoded.
-    fn reached(&self) -> &Self::Mark;
+    fn decoded_position(&self) -> &Self::LogPosition;
 
-    /// Returns a position after everything that any query has seen so far. `reached` gets to this position even if
+    /// Returns a position after everything that any query has seen so far. `decoded_position` gets to this position even if
     /// nothing more is written to the source.
-    async fn end(&mut self) -> Result<Self::Mark>;
+    async fn end_position(&mut self) -> Result<Self::LogPosition>;
 
     /// Updates `tables` with the changes that the log does not show, such as changes of the catalog. Runs before each
     /// barrier.
-    async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()>;
+    async fn reconcile_tables(&mut self, tables: &mut Tables<Self>) -> Result<()>;
 
-    /// Like [`Self::review`], for one table whose copy has failed. A change of the table's definition may have caused
+    /// Like [`Self::reconcile_tables`], for one table whose copy has failed. A change of the table's definition may have caused
     /// the failure.
-    async fn review_table(&mut self, table: &TableId, tables: &mut Tables<Self>) -> Result<()>;
+    async fn reconcile_table(&mut self, table: &TableId, tables: &mut Tables<Self>) -> Result<()>;
 
     /// Starts a table's copy over, or drops the table if it is gone.
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()>;
@@ -148,19 +148,21 @@ pub trait Log: Send + Sized + 'static {
 }
 
 #[cfg(any(test, fuzzing))]
-pub fn restore<L: Log, State: DeserializeOwned>(state: crate::changelog::SourceState) -> Option<(Tables<L>, State)> {
+pub fn restore<L: LogReader, State: DeserializeOwned>(
+    state: crate::changelog::SourceState,
+) -> Option<(Tables<L>, State)> {
     let log_state = saved_log_state(&state).ok()?;
-    let (link, _control) = crate::connector::Link::new(crate::connector::Start::of_test(Some(state)));
+    let (link, _control) = crate::connector::Link::new(crate::connector::SourceContext::for_test(Some(state)));
     let flink = TypeMapping::parse(&mut crate::settings::Block::new("source"), false).ok()?;
-    Some((futures::FutureExt::now_or_never(Tables::open(link.output, &link.start, flink))?.ok()?, log_state))
+    Some((futures::FutureExt::now_or_never(Tables::open(link.output, &link.context, flink))?.ok()?, log_state))
 }
 
 /// Restores the source's state from a checkpoint record in `tests/stored`.
 #[cfg(test)]
-pub fn restore_stored<L: Log, State: DeserializeOwned>(record: &str) -> (Tables<L>, State) {
+pub fn restore_stored<L: LogReader, State: DeserializeOwned>(record: &str) -> (Tables<L>, State) {
     let state = serde_json::from_value(crate::stored_record(record)["source"].take()).unwrap();
     let (tables, log_state) = restore::<L, State>(state).unwrap();
-    assert!(!tables.mapping.has(super::mapping::Rule::Flink));
-    assert!(tables.copies.by_table.values().all(|copy| copy.retyped.is_none()));
+    assert!(!tables.mapping.has(super::mapping::MappingRule::Flink));
+    assert!(tables.copies.by_table.values().all(|copy| copy.retype_reason.is_none()));
     (tables, log_state)
 }

@@ -3,20 +3,20 @@
 
 use std::sync::Arc;
 
-use super::copies::Chunks;
-use super::{Log, SourceSchema, Tables};
-use crate::changelog::{Alteration, Cascade, Change, Origin, TableId, TableSchema};
+use super::copies::ChunkProgress;
+use super::{LogReader, SourceSchema, Tables};
+use crate::changelog::{Alteration, Cascade, Change, ColumnOrigin, TableId, TableSchema};
 use crate::error::Result;
 use crate::events::InternalEvent;
-use crate::sources::mapping::Outgrown;
+use crate::sources::mapping::TypesOutgrown;
 use crate::sources::rows::DecodedRows;
 use crate::units::MIB;
 
 /// The most memory that the unsent rows of all tables may take together.
-const MOST_UNSENT_BYTES: usize = 8 * MIB;
+const MAX_UNSENT_BYTES: usize = 8 * MIB;
 const MEASURE_EVERY_ROWS: u32 = 64;
 
-impl<L: Log> Tables<L> {
+impl<L: LogReader> Tables<L> {
     /// Sends rows if enough have accumulated. A source calls this after it has added to a table's rows.
     pub async fn send_if_due(&mut self, id: &TableId) -> Result<()> {
         if self.followed.get(id).is_some_and(|table| table.rows.builder.is_full()) {
@@ -24,7 +24,7 @@ impl<L: Log> Tables<L> {
         }
         self.rows_since_measuring = (self.rows_since_measuring + 1) % MEASURE_EVERY_ROWS;
         if self.rows_since_measuring == 0
-            && self.followed.values().map(|table| table.rows.builder.bytes()).sum::<usize>() > MOST_UNSENT_BYTES
+            && self.followed.values().map(|table| table.rows.builder.bytes()).sum::<usize>() > MAX_UNSENT_BYTES
         {
             self.send_all_rows().await?;
         }
@@ -47,14 +47,14 @@ impl<L: Log> Tables<L> {
     /// Sends the table's unsent rows, and then the change.
     pub async fn send(&mut self, id: &TableId, change: Change) -> Result<()> {
         self.send_rows(id).await?;
-        self.output.change(id, change).await
+        self.output.send_change(id, change).await
     }
 
     /// Notifies the sink, ahead of the copied rows, if cascades can reach the table. A source calls this at the start
     /// of a copy.
-    pub async fn warn_of_cascades(&self, id: &TableId) -> Result<()> {
-        match self.source_schema(id).is_some_and(|source_schema| source_schema.takes_cascades()) {
-            true => self.output.change(id, Change::Cascade(Cascade::notice())).await,
+    pub async fn send_cascade_notice(&self, id: &TableId) -> Result<()> {
+        match self.source_schema(id).is_some_and(|source_schema| source_schema.is_cascade_target()) {
+            true => self.output.send_change(id, Change::Cascade(Cascade::notice())).await,
             false => Ok(()),
         }
     }
@@ -63,16 +63,16 @@ impl<L: Log> Tables<L> {
     /// `parent`.
     pub async fn send_cascade(&self, parent: &TableId, mut cascade: Cascade) -> Result<()> {
         let Some(table) = self.get(parent) else { return Ok(()) };
-        table.convert_causes(parent, &mut cascade)?;
-        self.output.change(parent, Change::Cascade(cascade)).await
+        table.convert_cascade_keys(parent, &mut cascade)?;
+        self.output.send_change(parent, Change::Cascade(cascade)).await
     }
 
     pub(super) async fn send_decoded(&mut self, id: &TableId, rows: DecodedRows, is_copied: bool) -> Result<()> {
-        let is_skipped = self.copies.outgrown.contains(id) || self.copies.is_waiting(id);
+        let is_skipped = self.copies.outgrown_tables.contains(id) || self.copies.is_deferred(id);
         let Some(table) = self.followed.get_mut(id).filter(|_| !is_skipped) else { return Ok(()) };
-        let before = table.plan.schema.clone();
+        let before = table.plan.lake_schema.clone();
         let converted = table.plan.convert(&rows, is_copied, &self.gauges)?;
-        let schema = table.plan.schema.clone();
+        let schema = table.plan.lake_schema.clone();
         let batch = match converted {
             Ok(batch) if Arc::ptr_eq(&before, &schema) => batch,
             Ok(batch) if self.can_widen(id, &before, &schema) => {
@@ -80,14 +80,17 @@ impl<L: Log> Tables<L> {
                 batch
             }
             other => {
-                self.outgrow(id, other.err().unwrap_or(Outgrown::because("a column has widened during its copy")));
+                self.mark_outgrown(
+                    id,
+                    other.err().unwrap_or(TypesOutgrown::with_reason("a column has widened during its copy")),
+                );
                 return Ok(());
             }
         };
         if let Some(copy) = self.copies.by_table.get_mut(id) {
             copy.has_sent_rows = true;
         }
-        self.output.change(id, if is_copied { Change::CopiedRows(batch) } else { Change::Rows(batch) }).await
+        self.output.send_change(id, if is_copied { Change::CopiedRows(batch) } else { Change::Rows(batch) }).await
     }
 
     /// Whether the table can change to the wider schema without a new copy. A new type makes the sink rewrite its
@@ -95,7 +98,7 @@ impl<L: Log> Tables<L> {
     /// applied to them. Adding a column needs no rewrite.
     fn can_widen(&self, id: &TableId, before: &TableSchema, after: &TableSchema) -> bool {
         let copy = self.copies.by_table.get(id);
-        let can_rewrite = !copy.is_some_and(|copy| copy.cascaded || (copy.in_one_snapshot && copy.has_sent_rows));
+        let can_rewrite = !copy.is_some_and(|copy| copy.has_cascade || (copy.in_one_snapshot && copy.has_sent_rows));
         can_rewrite || after.columns.starts_with(&before.columns)
     }
 
@@ -104,22 +107,22 @@ impl<L: Log> Tables<L> {
             let (from, to) = (old.data_type.to_string(), new.data_type.to_string());
             InternalEvent::ColumnWidened { table: id.to_string(), column: new.name.clone(), from, to }.emit();
         }
-        self.revision += 1;
-        let origins = Origin::by_name(&schema, |name| before.column(name).is_some());
-        self.output.widened(id, Alteration { schema, origins }).await
+        self.schema_revision += 1;
+        let origins = ColumnOrigin::by_name(&schema, |name| before.column(name).is_some());
+        self.output.send_widened(id, Alteration { schema, origins }).await
     }
 
     /// Stops sending the rows of a table whose values have outgrown its types. The source's loop starts the table's new
     /// copy before the next barrier.
-    pub(super) fn outgrow(&mut self, id: &TableId, Outgrown { reason, text_columns }: Outgrown) {
+    pub(super) fn mark_outgrown(&mut self, id: &TableId, TypesOutgrown { reason, text_columns }: TypesOutgrown) {
         for column in text_columns {
             tracing::info!("{id}.{column} becomes text");
             self.mapping.turn_to_text(id, column);
         }
         if let Some(table) = self.followed.get_mut(id) {
             table.rows.clear();
-            self.copies.restart(id, Chunks::NeedsCopy, false).retyped = Some(reason);
+            self.copies.restart(id, ChunkProgress::NeedsCopy, false).retype_reason = Some(reason);
         }
-        self.copies.outgrown.insert(id.clone());
+        self.copies.outgrown_tables.insert(id.clone());
     }
 }

@@ -3,27 +3,27 @@
 use std::time::Duration;
 
 use super::CopyLimits;
-use crate::connector::{Defaults, Selection};
+use crate::connector::{ConnectorDefaults, Selection};
 use crate::error::{Error, Result};
-use crate::settings::{Block, Keys, Secret, comma_separated, one_of};
+use crate::settings::{Block, KeySet, Secret, comma_separated, one_of};
 use crate::sources::mapping::TypeMapping;
 use crate::sources::tls::{Tls, TlsMode};
 use crate::units::{parse_duration, parse_flag};
 
-pub const SERVER_KEYS: Keys = Keys(include_str!("server_keys.txt"));
+pub const SERVER_KEYS: KeySet = KeySet(include_str!("server_keys.txt"));
 
 /// What differs between the kinds of database server in these common keys.
-pub struct Dialect {
+pub struct ServerDialect {
     pub port: u16,
     pub password_variable: &'static str,
     /// What `metadata.list` may name.
-    pub metadata: &'static [&'static str],
+    pub allowed_metadata: &'static [&'static str],
     /// Keys of JDBC and Debezium, each with inlet's own key for the same setting.
     pub synonyms: &'static [(&'static str, &'static str)],
 }
 
 #[derive(Clone)]
-pub struct Server {
+pub struct ServerConfig {
     pub hostname: String,
     pub port: u16,
     pub username: String,
@@ -32,17 +32,22 @@ pub struct Server {
     pub tls: Tls,
     pub connect_timeout: Duration,
     pub selection: Selection,
-    pub copy: CopyLimits,
+    pub copy_limits: CopyLimits,
     pub mapping: TypeMapping,
-    pub metadata: Vec<String>,
+    pub metadata_columns: Vec<String>,
     pub reports_schema_changes: bool,
 }
 
-impl Server {
+impl ServerConfig {
     /// `tls_mode` applies if the block names no mode.
-    pub fn parse(block: &mut Block, defaults: Defaults, dialect: &Dialect, tls_mode: TlsMode) -> Result<Self> {
+    pub fn parse(
+        block: &mut Block,
+        defaults: ConnectorDefaults,
+        dialect: &ServerDialect,
+        tls_mode: TlsMode,
+    ) -> Result<Self> {
         for (synonym, key) in dialect.synonyms.iter().chain(&[("host", "hostname")]) {
-            adopt(block, synonym, key)?;
+            resolve_synonym(block, synonym, key)?;
         }
         // Debezium's other values for these keys would omit changes or truncate times.
         block.optional("debezium.skipped.operations", one_of(&["none"]))?;
@@ -52,7 +57,10 @@ impl Server {
             _ => Err("`scan.startup.mode` says whether the tables are copied".into()),
         })?;
         let metadata = block.optional("metadata.list", |list| {
-            comma_separated(list).iter().map(|name| one_of(dialect.metadata)(name)).collect::<Result<Vec<_>, _>>()
+            comma_separated(list)
+                .iter()
+                .map(|name| one_of(dialect.allowed_metadata)(name))
+                .collect::<Result<Vec<_>, _>>()
         })?;
         let is_listed = |name: &&&str| metadata.as_ref().is_some_and(|listed| listed.contains(name));
         let port = block.optional("port", |text| text.parse().map_err(|_| format!("`{text}` is not a port")))?;
@@ -64,17 +72,17 @@ impl Server {
             password: block.text("password").or_else(|| std::env::var(dialect.password_variable).ok()).map(Secret),
             database: block.text("database"),
             tls: Tls::parse(block, tls_mode)?,
-            connect_timeout: SERVER_KEYS.read(block, "connect.timeout", flink_duration)?,
+            connect_timeout: SERVER_KEYS.read(block, "connect.timeout", parse_flink_duration)?,
             selection: Selection::parse(block)?,
-            copy: CopyLimits::parse(block, defaults)?,
-            mapping: TypeMapping::parse(block, defaults.mirror)?,
-            metadata: dialect.metadata.iter().filter(is_listed).map(ToString::to_string).collect(),
+            copy_limits: CopyLimits::parse(block, defaults)?,
+            mapping: TypeMapping::parse(block, defaults.is_mirror_mode)?,
+            metadata_columns: dialect.allowed_metadata.iter().filter(is_listed).map(ToString::to_string).collect(),
             reports_schema_changes: SERVER_KEYS.read(block, "schema-change.enabled", parse_flag)?,
         })
     }
 
     pub fn wants_commit_times(&self) -> bool {
-        self.metadata.iter().any(|name| name == "op_ts")
+        self.metadata_columns.iter().any(|name| name == "op_ts")
     }
 
     pub fn url(&self, scheme: &str) -> String {
@@ -87,30 +95,31 @@ impl Server {
         )
     }
 
-    pub fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
+    pub fn unreachable_error(&self, cause: impl std::fmt::Display) -> Error {
         Error::unreachable(format!("cannot connect to {}:{}: {cause}", self.hostname, self.port))
             .help("check the host and the port, and that the server is running and accepts connections from here")
     }
 
     /// Puts a time limit on the whole login, because a wrong port can accept a connection and then never answer.
-    pub async fn within_timeout<T>(&self, connecting: impl Future<Output = Result<T>>) -> Result<T> {
-        let silent = |_| self.unreachable(format!("no answer in {}", humantime::format_duration(self.connect_timeout)));
+    pub async fn with_connect_timeout<T>(&self, connecting: impl Future<Output = Result<T>>) -> Result<T> {
+        let silent =
+            |_| self.unreachable_error(format!("no answer in {}", humantime::format_duration(self.connect_timeout)));
         tokio::time::timeout(self.connect_timeout, connecting).await.map_err(silent)?
     }
 }
 
 /// Parses a duration as Flink does, which also accepts a bare number of milliseconds and ISO 8601's `PT30S`.
-fn flink_duration(text: &str) -> Result<Duration, String> {
+fn parse_flink_duration(text: &str) -> Result<Duration, String> {
     text.parse().map(Duration::from_millis).or_else(|_| parse_duration(text.strip_prefix("PT").unwrap_or(text)))
 }
 
 /// Renames the key `synonym` in the block to `key`. Fails if the block has both keys, with different values.
-fn adopt(block: &mut Block, synonym: &str, key: &str) -> Result<()> {
+fn resolve_synonym(block: &mut Block, synonym: &str, key: &str) -> Result<()> {
     let value_of =
         |name: &str| block.settings.iter().find(|setting| setting.key == name).map(|setting| setting.value.clone());
     match (value_of(synonym), value_of(key)) {
         (Some(value), Some(own)) if !value.eq_ignore_ascii_case(&own) => {
-            return block.refuse(synonym, &format!("another key gives `{key}` another value"));
+            return block.reject_key(synonym, &format!("another key gives `{key}` another value"));
         }
         (Some(_), None) => {
             let synonyms = block.settings.iter_mut().filter(|setting| setting.key == synonym);

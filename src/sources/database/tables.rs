@@ -6,78 +6,81 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::copies::{Chunks, Copies};
-use super::saved::{Saved, SavedTable};
-use super::{Followed, Log, SourceSchema};
-use crate::changelog::{Alteration, Change, Origin, Reference, SavedState, SizeEstimate, SourceState, TableId};
+use super::copies::{ChunkProgress, Copies};
+use super::saved_state::{SavedDatabaseState, SavedTable};
+use super::{FollowedTable, LogReader, SourceSchema};
+use crate::changelog::{
+    Alteration, CascadingForeignKey, Change, ColumnOrigin, SavedState, SizeEstimate, SourceState, TableId,
+};
 use crate::connector::masks::Masks;
-use crate::connector::{Backoff, ChangeSender, Gauges, Start};
+use crate::connector::{Backoff, ChangeSender, SourceContext, SourceMetrics};
 use crate::error::Result;
 use crate::events::InternalEvent;
-use crate::sources::mapping::{Learned, Outgrown, Plan, TypeMapping};
-use crate::sources::rows::Rows;
+use crate::sources::mapping::{MappingPlan, TypeAdjustments, TypeMapping, TypesOutgrown};
+use crate::sources::rows::RowBuffer;
 
-pub struct Tables<L: Log> {
+pub struct Tables<L: LogReader> {
     pub(super) mapping: TypeMapping,
-    pub(super) followed: BTreeMap<TableId, Followed<L::SourceSchema>>,
+    pub(super) followed: BTreeMap<TableId, FollowedTable<L::SourceSchema>>,
     pub copies: Copies<L>,
     pub(super) output: ChangeSender,
-    pub gauges: Arc<Gauges>,
+    pub gauges: Arc<SourceMetrics>,
     pub backoff: Backoff,
     /// Whether an update must include the old row, and a delete the whole row.
-    pub old_images: bool,
+    pub needs_old_images: bool,
     /// Changes whenever the schema of any table changes, so that a source knows when to rebuild its decoders.
-    pub revision: u64,
+    pub schema_revision: u64,
     /// How many rows were added since the size of all unsent rows was last measured.
     pub(super) rows_since_measuring: u32,
 }
 
-impl<L: Log> Tables<L> {
+impl<L: LogReader> Tables<L> {
     /// Restores the tables from the checkpoint that the source resumes from, if any, and announces them to the
     /// pipeline.
-    pub async fn open(output: ChangeSender, start: &Start, mapping: TypeMapping) -> Result<Self> {
+    pub async fn open(output: ChangeSender, start: &SourceContext, mapping: TypeMapping) -> Result<Self> {
         let mut tables = Self {
             mapping,
             followed: BTreeMap::new(),
             copies: Copies::new(),
             output,
-            gauges: start.gauges.clone(),
+            gauges: start.metrics.clone(),
             backoff: start.backoff.clone(),
-            old_images: start.old_images,
-            revision: 0,
+            needs_old_images: start.needs_old_images,
+            schema_revision: 0,
             rows_since_measuring: 0,
         };
-        let Some(state) = &start.resume else { return Ok(tables) };
-        let saved: Saved<L::SourceSchema> = state.details.read()?;
-        tables.mapping = tables.mapping.after(&saved.mapping);
+        let Some(state) = &start.resume_state else { return Ok(tables) };
+        let saved: SavedDatabaseState<L::SourceSchema> = state.details.read()?;
+        tables.mapping = tables.mapping.with_saved_state(&saved.mapping);
         for table in saved.tables {
             let before = table.plan(&saved.mapping);
             let SavedTable { id, source_schema, copy, .. } = table;
-            let same_columns = Origin::by_name(&before.decoded, |_| true);
-            let plan = source_schema.plan(&id, &tables.mapping).after(&before, &same_columns);
-            if !plan.maps_like(&before) {
-                tables.copies.restart(&id, Chunks::NeedsCopy, false).retyped =
+            let same_columns = ColumnOrigin::by_name(&before.decoded_schema, |_| true);
+            let plan = source_schema.plan(&id, &tables.mapping).inherit_adjustments(&before, &same_columns);
+            if !plan.has_same_mapping(&before) {
+                tables.copies.restart(&id, ChunkProgress::NeedsCopy, false).retype_reason =
                     Some("its types are mapped differently now");
             } else if let Some(chunks) = copy {
                 tables.copies.resume(&id, chunks);
             }
-            tables.follow(&id, source_schema, plan);
-            tables.output.resumed(&id, before.schema.clone()).await?;
-            tables.note_excluded(&id);
+            tables.set_schema(&id, source_schema, plan);
+            tables.output.send_resumed(&id, before.lake_schema.clone()).await?;
+            tables.refresh_excluded_columns(&id);
         }
         Ok(tables)
     }
 
     /// What a checkpoint at the log's present position stores.
-    pub(super) fn state(&self, log: &L) -> Result<SourceState> {
+    pub(super) fn checkpoint_state(&self, log: &L) -> Result<SourceState> {
         let tables = self.followed.iter().map(|(id, table)| SavedTable {
             id: id.clone(),
             source_schema: table.source_schema.clone(),
-            copy: self.copies.by_table.get(id).map(|copy| copy.saved(self.masks().hides_key(id))),
-            learned: Some(table.plan.learned()).filter(|learned| *learned != Learned::default()),
+            copy: self.copies.by_table.get(id).map(|copy| copy.progress_to_save(self.masks().hides_key(id))),
+            learned: Some(table.plan.adjustments()).filter(|learned| *learned != TypeAdjustments::default()),
         });
-        let saved = Saved { log_state: log.log_state(), tables: tables.collect(), mapping: self.mapping.clone() };
-        Ok(SourceState { position: log.position(), details: SavedState::of(&saved)? })
+        let saved =
+            SavedDatabaseState { log_state: log.log_state(), tables: tables.collect(), mapping: self.mapping.clone() };
+        Ok(SourceState { position: log.position(), details: SavedState::from_value(&saved)? })
     }
 
     pub fn ids(&self) -> Vec<TableId> {
@@ -89,11 +92,11 @@ impl<L: Log> Tables<L> {
         self.followed.get(id).map(|table| &table.source_schema)
     }
 
-    pub fn get(&self, id: &TableId) -> Option<&Followed<L::SourceSchema>> {
+    pub fn get(&self, id: &TableId) -> Option<&FollowedTable<L::SourceSchema>> {
         self.followed.get(id)
     }
 
-    pub fn get_mut(&mut self, id: &TableId) -> Option<&mut Followed<L::SourceSchema>> {
+    pub fn get_mut(&mut self, id: &TableId) -> Option<&mut FollowedTable<L::SourceSchema>> {
         self.followed.get_mut(id)
     }
 
@@ -102,42 +105,48 @@ impl<L: Log> Tables<L> {
     }
 
     /// The columns that would be excluded if the table took this schema.
-    pub fn excluded_of(&self, id: &TableId, new: &L::SourceSchema) -> BTreeSet<String> {
+    pub fn predict_excluded_columns(&self, id: &TableId, new: &L::SourceSchema) -> BTreeSet<String> {
         self.masks().would_exclude(id, &new.schema(), new.identity().as_ref())
     }
 
     /// Whether the lake can match a foreign key's columns as the source does.
-    pub fn can_match(&self, reference: &Reference) -> bool {
+    pub fn can_match_foreign_key(&self, reference: &CascadingForeignKey) -> bool {
         let tables = self.get(&reference.child).zip(self.get(&reference.parent));
-        tables.is_some_and(|(child, parent)| child.can_match(parent, reference))
+        tables.is_some_and(|(child, parent)| child.can_match_foreign_key(parent, reference))
     }
 
-    /// Skips the table's changes until [`Self::copy`] is called for it. Returns false if the table is not followed.
+    /// Skips the table's changes until [`Self::start_copy`] is called for it. Returns false if the table is not followed.
     pub fn mark_needs_copy(&mut self, id: &TableId) -> bool {
         let is_followed = self.followed.contains_key(id);
         if is_followed {
-            self.copies.restart(id, Chunks::NeedsCopy, false);
+            self.copies.restart(id, ChunkProgress::NeedsCopy, false);
         }
         is_followed
     }
 
     /// Follows a table from here on, without copying its existing rows. The schema must be valid for all of the log
     /// that is still to be read.
-    pub async fn follow_uncopied(&mut self, id: &TableId, source_schema: L::SourceSchema) -> Result<()> {
+    pub async fn follow_without_copy(&mut self, id: &TableId, source_schema: L::SourceSchema) -> Result<()> {
         InternalEvent::CopySkipped { table: id.to_string() }.emit();
         let plan = source_schema.plan(id, &self.mapping);
-        let schema = plan.schema.clone();
-        self.follow(id, Arc::new(source_schema), plan);
+        let schema = plan.lake_schema.clone();
+        self.set_schema(id, Arc::new(source_schema), plan);
         self.send_schema(id, Change::Schema(schema)).await
     }
 
     /// Starts or restarts a table's copy. From now on, the source must skip the table's changes from before the copy's
     /// start.
-    pub async fn copy(&mut self, id: &TableId, new: L::SourceSchema, size: SizeEstimate, reason: &str) -> Result<()> {
-        let (is_polled, must_wait) = (new.is_polled(), self.backoff.defers(id));
+    pub async fn start_copy(
+        &mut self,
+        id: &TableId,
+        new: L::SourceSchema,
+        size: SizeEstimate,
+        reason: &str,
+    ) -> Result<()> {
+        let (is_polled, must_wait) = (new.is_polled(), self.backoff.defer_if_paused(id));
         let table = id.to_string();
         match self.source_schema(id) {
-            _ if must_wait && self.copies.is_waiting(id) => {}
+            _ if must_wait && self.copies.is_deferred(id) => {}
             _ if must_wait => InternalEvent::RecopyDeferred { table, reason: reason.into() }.emit(),
             Some(known) => {
                 let routine = is_polled && known.is_polled();
@@ -145,38 +154,38 @@ impl<L: Log> Tables<L> {
             }
             None => InternalEvent::CopyStarted { table }.emit(),
         }
-        let mut origins = new.origins(self.source_schema(id).map_or(&new, AsRef::as_ref));
+        let mut origins = new.column_origins(self.source_schema(id).map_or(&new, AsRef::as_ref));
         let plan = self.next_plan(id, &new, &origins).for_new_copy();
-        let schema = plan.schema.clone();
+        let schema = plan.lake_schema.clone();
         // The lake's schema has one more column than the source's if the table has gained `_unfit`.
-        origins.extend(schema.columns.get(origins.len()).map(|unfit| Origin::Column(unfit.name.clone())));
-        self.follow(id, Arc::new(new), plan);
-        self.copies.outgrown.remove(id);
-        let copy = self.copies.restart(id, Chunks::After(None), is_polled || schema.key.is_empty());
+        origins.extend(schema.columns.get(origins.len()).map(|unfit| ColumnOrigin::Column(unfit.name.clone())));
+        self.set_schema(id, Arc::new(new), plan);
+        self.copies.outgrown_tables.remove(id);
+        let copy = self.copies.restart(id, ChunkProgress::After(None), is_polled || schema.key.is_empty());
         match must_wait {
-            true => copy.deferred = Some(reason.to_owned()),
-            false => self.backoff.note_start(id),
+            true => copy.deferred_reason = Some(reason.to_owned()),
+            false => self.backoff.record_copy_start(id),
         }
         self.send_schema(id, Change::CopyStarted { alteration: Alteration { schema, origins }, size }).await
     }
 
     /// Whether the table can change to this schema without a copy. That requires `origins`, which describe the decoded
     /// columns, to be valid for the lake's columns too.
-    pub fn can_alter(&self, id: &TableId, new: &L::SourceSchema, origins: &[Origin]) -> bool {
+    pub fn can_alter(&self, id: &TableId, new: &L::SourceSchema, origins: &[ColumnOrigin]) -> bool {
         let plan = self.next_plan(id, new, origins);
-        self.followed.get(id).is_some_and(|table| plan.origins(&table.plan, origins).is_some())
+        self.followed.get(id).is_some_and(|table| plan.lake_origins(&table.plan, origins).is_some())
     }
 
     /// Whether the table's lake columns would stay as they are under this schema.
     pub fn keeps_columns(&self, id: &TableId, new: &L::SourceSchema) -> bool {
-        let plan = self.next_plan(id, new, &Origin::by_name(&new.schema(), |_| true));
-        self.followed.get(id).is_some_and(|table| table.plan.maps_like(&plan))
+        let plan = self.next_plan(id, new, &ColumnOrigin::by_name(&new.schema(), |_| true));
+        self.followed.get(id).is_some_and(|table| table.plan.has_same_mapping(&plan))
     }
 
     /// Changes the table to a new schema, which [`Self::can_alter`] has allowed. A table that is being copied must keep
     /// its columns.
-    pub async fn alter(&mut self, id: &TableId, new: L::SourceSchema, origins: Vec<Origin>) -> Result<()> {
-        let is_unchanged = origins == Origin::by_name(&new.schema(), |_| true) && self.keeps_columns(id, &new);
+    pub async fn alter(&mut self, id: &TableId, new: L::SourceSchema, origins: Vec<ColumnOrigin>) -> Result<()> {
+        let is_unchanged = origins == ColumnOrigin::by_name(&new.schema(), |_| true) && self.keeps_columns(id, &new);
         if !is_unchanged {
             // These rows can still widen a column of the old plan, which the new plan builds on.
             self.send_rows(id).await?;
@@ -185,90 +194,90 @@ impl<L: Log> Tables<L> {
         let Some(table) = self.followed.get_mut(id) else { return Ok(()) };
         if is_unchanged {
             table.source_schema = Arc::new(new);
-            self.revision += 1;
+            self.schema_revision += 1;
             return Ok(());
-        } else if self.copies.outgrown.contains(id) {
-            self.follow(id, Arc::new(new), plan);
+        } else if self.copies.outgrown_tables.contains(id) {
+            self.set_schema(id, Arc::new(new), plan);
             return Ok(());
         }
-        let Some(origins) = plan.origins(&table.plan, &origins) else {
-            self.follow(id, Arc::new(new), plan);
-            self.outgrow(
+        let Some(origins) = plan.lake_origins(&table.plan, &origins) else {
+            self.set_schema(id, Arc::new(new), plan);
+            self.mark_outgrown(
                 id,
-                Outgrown::because("a column's type in the lake cannot hold the values of its existing rows"),
+                TypesOutgrown::with_reason("a column's type in the lake cannot hold the values of its existing rows"),
             );
             return Ok(());
         };
         tracing::info!("the columns of {id} have changed");
-        let schema = plan.schema.clone();
-        self.follow(id, Arc::new(new), plan);
+        let schema = plan.lake_schema.clone();
+        self.set_schema(id, Arc::new(new), plan);
         self.send_schema(id, Change::Alter(Alteration { schema, origins })).await
     }
 
     /// Changes the table to a schema that is a superset of the old one. A running copy continues with the new schema,
     /// after its last completed chunk.
-    pub async fn grow(&mut self, id: &TableId, new: L::SourceSchema) -> Result<()> {
-        let origins = new.origins(self.source_schema(id).map_or(&new, AsRef::as_ref));
-        self.copies.renew_job(id);
+    pub async fn extend_schema(&mut self, id: &TableId, new: L::SourceSchema) -> Result<()> {
+        let origins = new.column_origins(self.source_schema(id).map_or(&new, AsRef::as_ref));
+        self.copies.replace_job(id);
         self.alter(id, new, origins).await
     }
 
     /// Makes the lake preserve its present rows, which a restored source may lack. This must be called before any copy
     /// or drop.
     pub async fn note_lost_position(&self) -> Result<()> {
-        self.output.position_lost().await
+        self.output.send_position_lost().await
     }
 
     pub async fn drop_table(&mut self, id: &TableId) -> Result<()> {
         tracing::info!("{id} is gone from the source");
-        self.forget(id, Change::Drop).await
+        self.remove_table(id, Change::Drop).await
     }
 
-    pub async fn release(&mut self, id: &TableId) -> Result<()> {
+    pub async fn release_table(&mut self, id: &TableId) -> Result<()> {
         tracing::warn!("{id} is no longer selected; its lake table stays as it is");
-        self.forget(id, Change::Release).await
+        self.remove_table(id, Change::Release).await
     }
 
-    async fn forget(&mut self, id: &TableId, last_change: Change) -> Result<()> {
+    async fn remove_table(&mut self, id: &TableId, last_change: Change) -> Result<()> {
         self.send_rows(id).await?;
         self.followed.remove(id);
         self.copies.forget(id);
-        self.mapping.forget(id);
+        self.mapping.forget_table(id);
         self.backoff.forget(id);
-        self.revision += 1;
-        self.output.change(id, last_change).await
+        self.schema_revision += 1;
+        self.output.send_change(id, last_change).await
     }
 
     /// Decodes the table's rows by this schema from now on. Rows that are not sent yet are dropped.
-    fn follow(&mut self, id: &TableId, source_schema: Arc<L::SourceSchema>, plan: Plan) {
-        self.revision += 1;
-        let mut rows = Rows::new(id, &plan.decoded);
-        rows.old_images = self.old_images;
+    fn set_schema(&mut self, id: &TableId, source_schema: Arc<L::SourceSchema>, plan: MappingPlan) {
+        self.schema_revision += 1;
+        let mut rows = RowBuffer::new(id, &plan.decoded_schema);
+        rows.needs_old_images = self.needs_old_images;
         if let Some(identity) = source_schema.identity() {
-            self.masks().note_identity(id, identity);
+            self.masks().record_identity(id, identity);
         }
-        let excluded = self.masks().excluded(id);
-        self.followed.insert(id.clone(), Followed { source_schema, rows, excluded, plan });
+        let excluded_columns = self.masks().excluded_columns(id);
+        self.followed.insert(id.clone(), FollowedTable { source_schema, rows, excluded_columns, plan });
     }
 
     /// Sends a followed table's new schema. While it is being sent, the masks decide which of its columns are excluded.
     async fn send_schema(&mut self, id: &TableId, change: Change) -> Result<()> {
-        self.output.change(id, change).await?;
-        self.note_excluded(id);
+        self.output.send_change(id, change).await?;
+        self.refresh_excluded_columns(id);
         Ok(())
     }
 
-    fn note_excluded(&mut self, id: &TableId) {
+    fn refresh_excluded_columns(&mut self, id: &TableId) {
         if let Some(table) = self.followed.get_mut(id) {
-            table.excluded = self.output.masks().excluded(id);
+            table.excluded_columns = self.output.masks().excluded_columns(id);
         }
     }
 
     /// The plan for a table's next schema. It keeps the wider types that earlier values have required.
-    fn next_plan(&self, id: &TableId, new: &L::SourceSchema, origins: &[Origin]) -> Plan {
+    fn next_plan(&self, id: &TableId, new: &L::SourceSchema, origins: &[ColumnOrigin]) -> MappingPlan {
         let plan = new.plan(id, &self.mapping);
         match self.followed.get(id) {
-            Some(table) => plan.after(&table.plan, origins),
+            Some(table) => plan.inherit_adjustments(&table.plan, origins),
             None => plan,
         }
     }

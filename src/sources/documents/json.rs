@@ -4,12 +4,12 @@ use bson::{Bson, RawBsonRef, RawDocumentBuf};
 use chrono::{DateTime, Datelike, SecondsFormat};
 use serde_json::{Value, json};
 
-use super::malformed;
+use super::invalid_bson_error;
 use crate::changelog::{DataType, Datum, write_json, write_json_string};
 use crate::error::{Error, Result};
 
 /// The deepest nesting that is accepted. The server's own limit is 200 at most.
-const DEEPEST: usize = 256;
+const MAX_DEPTH: usize = 256;
 
 pub fn relaxed_json(value: RawBsonRef) -> Result<String> {
     let mut json = String::with_capacity(64);
@@ -20,7 +20,7 @@ pub fn relaxed_json(value: RawBsonRef) -> Result<String> {
 /// Writes the common types directly, without building a tree. The `bson` crate writes the other types.
 fn write_relaxed(json: &mut String, value: RawBsonRef, depth: usize) -> Result<()> {
     match value {
-        _ if depth > DEEPEST => return Err(malformed("it is nested too deeply")),
+        _ if depth > MAX_DEPTH => return Err(invalid_bson_error("it is nested too deeply")),
         RawBsonRef::Null => json.push_str("null"),
         RawBsonRef::Boolean(value) => json.push_str(if value { "true" } else { "false" }),
         RawBsonRef::Int32(value) => write_json(json, &Datum::Integer(value.into()), &DataType::BigInt),
@@ -38,14 +38,14 @@ fn write_relaxed(json: &mut String, value: RawBsonRef, depth: usize) -> Result<(
             json.push('[');
             for (nth, item) in items.into_iter().enumerate() {
                 json.push_str(if nth > 0 { "," } else { "" });
-                write_relaxed(json, item.map_err(malformed)?, depth + 1)?;
+                write_relaxed(json, item.map_err(invalid_bson_error)?, depth + 1)?;
             }
             json.push(']');
         }
         RawBsonRef::Document(fields) => {
             json.push('{');
             for (nth, field) in fields.iter().enumerate() {
-                let (name, value) = field.map_err(malformed)?;
+                let (name, value) = field.map_err(invalid_bson_error)?;
                 json.push_str(if nth > 0 { "," } else { "" });
                 write_json_string(json, name.as_str());
                 json.push(':');
@@ -53,7 +53,7 @@ fn write_relaxed(json: &mut String, value: RawBsonRef, depth: usize) -> Result<(
             }
             json.push('}');
         }
-        other => json.push_str(&Bson::try_from(other).map_err(malformed)?.into_relaxed_extjson().to_string()),
+        other => json.push_str(&Bson::try_from(other).map_err(invalid_bson_error)?.into_relaxed_extjson().to_string()),
     }
     Ok(())
 }
@@ -62,7 +62,7 @@ fn write_relaxed(json: &mut String, value: RawBsonRef, depth: usize) -> Result<(
 pub fn parse_document(text: &str) -> Result<RawDocumentBuf> {
     let invalid = |cause: &dyn std::fmt::Display| Error::data(format!("a document is not Extended JSON: {cause}"));
     let mut value: Value = serde_json::from_str(text).map_err(|error| invalid(&error))?;
-    modernize(&mut value);
+    upgrade_to_v2(&mut value);
     // The `bson` crate's errors quote the value, which may belong to a hidden column.
     match Bson::try_from(value).map_err(|_| invalid(&"a member such as $date or $oid has a value of the wrong form"))? {
         Bson::Document(document) => RawDocumentBuf::try_from(&document).map_err(|_| invalid(&"BSON cannot hold it")),
@@ -71,7 +71,7 @@ pub fn parse_document(text: &str) -> Result<RawDocumentBuf> {
 }
 
 /// Converts the forms of Extended JSON version 1, which Debezium still writes, to version 2.
-fn modernize(value: &mut Value) {
+fn upgrade_to_v2(value: &mut Value) {
     let members = value.as_object().map_or(0, serde_json::Map::len);
     if members == 1 && value["$date"].is_i64() {
         *value = json!({"$date": {"$numberLong": value["$date"].to_string()}});
@@ -80,9 +80,9 @@ fn modernize(value: &mut Value) {
     } else if let (2, Some(pattern), Some(options)) = (members, value["$regex"].as_str(), value["$options"].as_str()) {
         *value = json!({"$regularExpression": {"pattern": pattern, "options": options}});
     } else if let Value::Object(members) = value {
-        members.values_mut().for_each(modernize);
+        members.values_mut().for_each(upgrade_to_v2);
     } else if let Value::Array(items) = value {
-        items.iter_mut().for_each(modernize);
+        items.iter_mut().for_each(upgrade_to_v2);
     }
 }
 

@@ -12,15 +12,15 @@ use super::columns::{Cell, IdKind};
 use crate::changelog::{DataType, Datum, is_reserved_name};
 use crate::error::{Error, Result};
 
-pub const ID: &str = "_id";
+pub const ID_FIELD: &str = "_id";
 
-pub fn malformed(cause: impl std::fmt::Display) -> Error {
+pub fn invalid_bson_error(cause: impl std::fmt::Display) -> Error {
     Error::data(format!("a document is not valid BSON: {cause}"))
 }
 
 /// Decodes one field of a document. Returns `None` for null.
 #[inline]
-pub fn cell(value: RawBsonRef<'_>) -> Result<Option<Cell<'_>>> {
+pub fn field_cell(value: RawBsonRef<'_>) -> Result<Option<Cell<'_>>> {
     Ok(Some(match value {
         RawBsonRef::Null | RawBsonRef::Undefined => return Ok(None),
         RawBsonRef::Boolean(value) => Cell::new(Datum::Boolean(value), &DataType::Boolean),
@@ -51,7 +51,7 @@ fn decimal_cell(number: Decimal128) -> Cell<'static> {
     let (sign, exponent, coefficient) = (if bits >> 127 == 1 { -1 } else { 1 }, bits >> 113 & 0x3fff, bits << 15 >> 15);
     let common = match (EXPONENT_BIAS.checked_sub(exponent), u64::try_from(coefficient)) {
         (Some(scale @ 0..=6), Ok(digits)) if digits > 0 || sign > 0 => {
-            Cell::unscaled(sign * i128::from(digits), scale as u8)
+            Cell::from_unscaled(sign * i128::from(digits), scale as u8)
         }
         _ => None,
     };
@@ -73,7 +73,7 @@ pub fn column_name(field: &str) -> Cow<'_, str> {
 }
 
 pub fn id_kind(id: RawBsonRef) -> IdKind {
-    match as_the_server_compares(id) {
+    match normalize_id(id) {
         RawBsonRef::Int32(_) | RawBsonRef::Int64(_) => IdKind::Integer,
         RawBsonRef::ObjectId(_) => IdKind::ObjectId,
         RawBsonRef::String(_) => IdKind::String,
@@ -85,7 +85,7 @@ pub fn id_kind(id: RawBsonRef) -> IdKind {
 /// Converts a whole-numbered double to an integer. The server treats 1.0 and 1 as the same id, so a replacement of the
 /// document can change one into the other.
 #[inline]
-fn as_the_server_compares(id: RawBsonRef<'_>) -> RawBsonRef<'_> {
+fn normalize_id(id: RawBsonRef<'_>) -> RawBsonRef<'_> {
     match id {
         RawBsonRef::Double(double) if double.fract() == 0.0 && double.abs() < i64::MAX as f64 => {
             RawBsonRef::Int64(double as i64)
@@ -98,16 +98,16 @@ fn as_the_server_compares(id: RawBsonRef<'_>) -> RawBsonRef<'_> {
 /// Extended JSON, which starts with `{` or `"`. No plain id starts that way, so different ids stay different.
 #[inline]
 pub fn id_cell(id: RawBsonRef<'_>, plain: Option<IdKind>) -> Result<Cell<'_>> {
-    let (id, kind) = (as_the_server_compares(id), id_kind(id));
+    let (id, kind) = (normalize_id(id), id_kind(id));
     let looks_like_json = id.as_str().is_some_and(|text| text.starts_with(['{', '"']));
     if kind != IdKind::Other
         && kind == plain.unwrap_or(kind)
         && !looks_like_json
-        && let Some(cell) = cell(id)?
+        && let Some(cell) = field_cell(id)?
     {
         return Ok(cell);
     }
-    Ok(Cell::text(match Bson::try_from(id).map_err(malformed)? {
+    Ok(Cell::text(match Bson::try_from(id).map_err(invalid_bson_error)? {
         Bson::Int32(number) => Bson::Int64(number.into()).into_canonical_extjson().to_string(),
         bare @ (Bson::Null | Bson::Boolean(_)) => format!("{{\"$literal\":{}}}", bare.into_canonical_extjson()),
         other => other.into_canonical_extjson().to_string(),
@@ -119,8 +119,8 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::changelog::text_of;
-    use crate::sources::columns::Inferred;
+    use crate::changelog::value_to_text;
+    use crate::sources::columns::InferredColumn;
 
     #[test]
     fn different_ids_stay_different_whichever_came_first() {
@@ -133,14 +133,17 @@ mod tests {
         let ids = Vec::from_iter(ids.as_ref().unwrap().iter().map(|field| field.unwrap().1));
         for first in &ids {
             let cells = ids.iter().map(|id| id_cell(*id, Some(id_kind(*first))).unwrap());
-            assert_eq!(BTreeSet::from_iter(cells.map(|cell| text_of(&cell.value, cell.data_type))).len(), ids.len());
+            assert_eq!(
+                BTreeSet::from_iter(cells.map(|cell| value_to_text(&cell.value, cell.data_type))).len(),
+                ids.len()
+            );
         }
     }
 
     #[test]
     fn a_decimal128_becomes_a_decimal_if_it_fits_and_keeps_its_text() {
-        let mut text_column = Inferred::default();
-        text_column.grow_to(&DataType::String);
+        let mut text_column = InferredColumn::default();
+        text_column.widen_for_type(&DataType::String);
         for (text, data_type) in [
             ("1.50", "DECIMAL(3, 2)"),
             ("-0.00", "DECIMAL(2, 2)"),
@@ -155,7 +158,7 @@ mod tests {
         ] {
             let cell = decimal_cell(text.parse().unwrap());
             assert_eq!(cell.data_type.to_string(), data_type);
-            assert_eq!(text_column.hold(cell).ok(), Some(Datum::text(text)));
+            assert_eq!(text_column.try_convert(cell).ok(), Some(Datum::text(text)));
         }
     }
 

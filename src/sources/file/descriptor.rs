@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::FileSource;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
-use crate::settings::{Block, Keys};
+use crate::settings::{Block, KeySet};
 use crate::sources::formats::FORMAT_KEYS;
 use crate::sources::url::decode;
 
-pub const KEYS: Keys = Keys(include_str!("keys.txt"));
+pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "file",

@@ -30,7 +30,7 @@ impl FileSource {
         let format = FormatConfig::parse(block)?;
         if format.is_binary() {
             let error = Error::usage("a file holds lines of text, and cannot be debezium-avro");
-            return Err(block.locate(error.help("read the topic itself, or export it as debezium-json")));
+            return Err(block.locate_error(error.help("read the topic itself, or export it as debezium-json")));
         }
         Ok(Self { path, format })
     }
@@ -47,7 +47,7 @@ impl Source for FileSource {
     }
 
     fn default_name(&self) -> String {
-        self.path.as_ref().map_or("stdin".into(), |path| stem(&std::path::absolute(path).unwrap_or(path.clone())))
+        self.path.as_ref().map_or("stdin".into(), |path| file_stem(&std::path::absolute(path).unwrap_or(path.clone())))
     }
 
     fn properties(&self) -> SourceProperties {
@@ -57,7 +57,7 @@ impl Source for FileSource {
 
     async fn check(&self) -> Result<()> {
         let Some(path) = &self.path else { return Ok(()) };
-        let files = files(path)?;
+        let files = list_input_files(path)?;
         if files.is_empty() {
             tracing::warn!("{} has no file that ends in {} or .gz", path.display(), EXTENSIONS.join(", "));
         }
@@ -68,7 +68,7 @@ impl Source for FileSource {
         let reader = Reader::open(link, self.format.clone()).await?;
         match &self.path {
             Some(path) if is_pipe(path) => {
-                let pipe = tokio::fs::File::open(path).await.map_err(|error| unreadable(path, error))?;
+                let pipe = tokio::fs::File::open(path).await.map_err(|error| unreadable_error(path, error))?;
                 reader.read_stream(pipe, &self.describe(), &self.default_name()).await
             }
             Some(path) => reader.read_files(path).await,
@@ -83,14 +83,14 @@ fn is_pipe(path: &Path) -> bool {
 
 /// Returns the files to read. For a folder, these are its JSON lines files, sorted by name. Any other path is returned
 /// as the only file.
-fn files(path: &Path) -> Result<Vec<PathBuf>> {
-    if !path.metadata().map_err(|error| unreadable(path, error))?.is_dir() {
+fn list_input_files(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.metadata().map_err(|error| unreadable_error(path, error))?.is_dir() {
         return Ok(vec![path.to_owned()]);
     }
     let entries = path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut files: Vec<PathBuf> = entries.map_err(|error| unreadable(path, error))?;
+    let mut files: Vec<PathBuf> = entries.map_err(|error| unreadable_error(path, error))?;
     files.retain(|file| {
-        let name = name(file).to_lowercase();
+        let name = file_name(file).to_lowercase();
         let known = name.ends_with(".gz") || EXTENSIONS.iter().any(|extension| name.ends_with(extension));
         known && !name.starts_with('.') && file.is_file()
     });
@@ -98,18 +98,18 @@ fn files(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn name(path: &Path) -> String {
+fn file_name(path: &Path) -> String {
     path.file_name().map_or("files".into(), |name| name.to_string_lossy().into_owned())
 }
 
 /// Returns the file's name without `.gz` and without its extension. For example, `in.jsonl.gz` gives `in`.
-fn stem(path: &Path) -> String {
-    let name = name(path);
+fn file_stem(path: &Path) -> String {
+    let name = file_name(path);
     let plain = name.strip_suffix(".gz").unwrap_or(&name);
     Path::new(plain).file_stem().map_or(name.clone(), |stem| stem.to_string_lossy().into_owned())
 }
 
-fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
+fn unreadable_error(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::setup(format!("cannot read {}: {cause}", path.display()))
         .help("a source is a readable file or folder of JSON lines, `-`, or the URL of a database or a queue")
 }

@@ -9,19 +9,19 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 
-use super::resume::{Bookmark, Messages};
-use super::split::{Context, Ending, Splitter};
-use super::{files, name, stem, unreadable};
+use super::resume::{Bookmark, FileMessages};
+use super::split::{ArrayContext, InputEnd, Splitter};
+use super::{file_name, file_stem, list_input_files, unreadable_error};
 use crate::changelog::{Position, SavedState, SourceState};
-use crate::connector::{Link, Request};
+use crate::connector::{BarrierRequest, Link};
 use crate::error::{Error, Result};
 use crate::events::InternalEvent;
-use crate::sources::formats::{Decoder, FormatConfig, Message, OtherPartitions, Place, SavedDecoder};
+use crate::sources::formats::{Decoder, FormatConfig, Message, MessagePosition, OtherPartitions, SavedDecoder};
 
-const LOOK_FOR_GROWTH_EVERY: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Default, Serialize, Deserialize)]
-struct Saved {
+struct SavedReader {
     /// How far each file has been read. The map's keys are file names and not paths, so that the folder can be moved.
     bookmarks: BTreeMap<String, Bookmark>,
     messages: u64,
@@ -32,46 +32,46 @@ pub struct Reader {
     link: Link,
     decoder: Decoder,
     bookmarks: BTreeMap<String, Bookmark>,
-    messages: u64,
-    stopped: bool,
+    message_count: u64,
+    is_stopped: bool,
 }
 
 impl Reader {
     pub async fn open(link: Link, format: FormatConfig) -> Result<Self> {
-        let saved = link.start.resume.as_ref().map(|state| &state.details);
-        let Saved { bookmarks, messages, decoder } = SavedState::read_or_default(saved)?;
-        let decoder = Decoder::new(format, decoder, &link.start.pipeline);
+        let saved = link.context.resume_state.as_ref().map(|state| &state.details);
+        let SavedReader { bookmarks, messages: message_count, decoder } = SavedState::read_or_default(saved)?;
+        let decoder = Decoder::new(format, decoder, &link.context.pipeline);
         decoder.send_resumed_tables(&link.output).await?;
-        Ok(Self { decoder, link, bookmarks, messages, stopped: false })
+        Ok(Self { decoder, link, bookmarks, message_count, is_stopped: false })
     }
 
     pub async fn read_files(mut self, path: &Path) -> Result<()> {
         let mut seen = HashMap::new();
-        while !self.stopped {
-            for file in files(path)? {
+        while !self.is_stopped {
+            for file in list_input_files(path)? {
                 let state = file
                     .metadata()
                     .and_then(|metadata| Ok((metadata.len(), metadata.modified()?)))
-                    .map_err(|error| unreadable(&file, error))?;
-                if seen.insert(file.clone(), state) != Some(state) && !self.stopped {
+                    .map_err(|error| unreadable_error(&file, error))?;
+                if seen.insert(file.clone(), state) != Some(state) && !self.is_stopped {
                     self.read_file(&file).await?;
                 }
             }
-            self.link.start.gauges.caught_up();
-            if self.link.start.once {
-                self.barrier(Request::Stop).await?;
-            } else if let Ok(request) = tokio::time::timeout(LOOK_FOR_GROWTH_EVERY, self.link.requests.next()).await {
-                self.barrier(request).await?;
+            self.link.context.metrics.set_caught_up();
+            if self.link.context.once {
+                self.send_barrier(BarrierRequest::Stop).await?;
+            } else if let Ok(request) = tokio::time::timeout(POLL_INTERVAL, self.link.requests.next()).await {
+                self.send_barrier(request).await?;
             }
         }
         Ok(())
     }
 
     async fn read_file(&mut self, path: &Path) -> Result<()> {
-        let (name, table) = (name(path), stem(path));
+        let (name, table) = (file_name(path), file_stem(path));
         let mut bookmark = self.bookmarks.get(&name).cloned().unwrap_or_default();
-        let opened = Messages::open(path, &bookmark, self.link.start.limits.message_bytes);
-        let Some(mut messages) = opened.map_err(|error| unreadable(path, error))? else {
+        let opened = FileMessages::open(path, &bookmark, self.link.context.limits.max_message_bytes);
+        let Some(mut messages) = opened.map_err(|error| unreadable_error(path, error))? else {
             return Err(Error::data(format!(
                 "{} was replaced or cut short after {} lines were read",
                 path.display(),
@@ -79,20 +79,20 @@ impl Reader {
             ))
             .help("only append to a file; give new contents a new file name, and keep the pipeline's --name"));
         };
-        while !self.stopped {
-            let ending = messages.next(&mut bookmark).map_err(|error| failure(path, error))?;
-            if ending != Ending::Whole {
+        while !self.is_stopped {
+            let ending = messages.next(&mut bookmark).map_err(|error| read_error(path, error))?;
+            if ending != InputEnd::Whole {
                 if let Some(incomplete) =
-                    describe_incomplete_end(ending, &messages.splitter).filter(|_| self.link.start.once)
+                    describe_incomplete_end(ending, &messages.splitter).filter(|_| self.link.context.once)
                 {
                     InternalEvent::FileIncomplete { path: path.display().to_string(), detail: incomplete }.emit();
                 }
                 break;
             }
             self.decode(&messages.splitter, &name, &table).await?;
-            if let Some(request) = self.link.requests.waiting() {
+            if let Some(request) = self.link.requests.try_next() {
                 self.bookmarks.insert(name.clone(), bookmark.clone());
-                self.barrier(request).await?;
+                self.send_barrier(request).await?;
             }
         }
         self.bookmarks.insert(name, bookmark);
@@ -102,51 +102,51 @@ impl Reader {
     /// Reads a stream, such as a pipe, to its end. A stream cannot be read twice.
     pub async fn read_stream(mut self, input: impl AsyncRead + Unpin, origin_name: &str, table: &str) -> Result<()> {
         let mut input = BufReader::with_capacity(1 << 16, input);
-        let mut splitter = Splitter::new(Context::Open, 0, self.link.start.limits.message_bytes);
-        let failure = |error| failure(Path::new(origin_name), error);
-        while !self.stopped {
+        let mut splitter = Splitter::new(ArrayContext::Open, 0, self.link.context.limits.max_message_bytes);
+        let failure = |error| read_error(Path::new(origin_name), error);
+        while !self.is_stopped {
             tokio::select! {
                 bytes = input.fill_buf() => {
                     let bytes = bytes.map_err(failure)?;
                     if bytes.is_empty() {
                         return self.end_stream(splitter, origin_name, table).await;
                     }
-                    let (taken, is_whole) = splitter.take(bytes).map_err(failure)?;
+                    let (taken, is_whole) = splitter.consume(bytes).map_err(failure)?;
                     input.consume(taken);
                     if is_whole {
                         self.decode(&splitter, origin_name, table).await?;
                     }
                 }
-                request = self.link.requests.next() => self.barrier(request).await?,
+                request = self.link.requests.next() => self.send_barrier(request).await?,
             }
         }
         Ok(())
     }
 
     async fn end_stream(mut self, mut splitter: Splitter, origin_name: &str, table: &str) -> Result<()> {
-        match splitter.end() {
-            Ending::Clean => {}
+        match splitter.end_of_input() {
+            InputEnd::Clean => {}
             // No more input can arrive, so the decoder gets the last message even if it is incomplete.
-            Ending::Whole | Ending::InMessage => self.decode(&splitter, origin_name, table).await?,
-            Ending::InArray => {
+            InputEnd::Whole | InputEnd::InMessage => self.decode(&splitter, origin_name, table).await?,
+            InputEnd::InArray => {
                 return Err(
                     Error::data(format!("{origin_name} ends inside its array")).help("send the whole input again")
                 );
             }
         }
-        self.barrier(Request::Stop).await
+        self.send_barrier(BarrierRequest::Stop).await
     }
 
-    async fn decode(&mut self, splitter: &Splitter, origin: &str, table: &str) -> Result<()> {
-        self.messages += 1;
+    async fn decode(&mut self, splitter: &Splitter, origin: &str, default_table: &str) -> Result<()> {
+        self.message_count += 1;
         let message = Message {
             origin,
-            table,
-            place: Place::Line(splitter.first_line),
+            default_table,
+            position: MessagePosition::Line(splitter.first_line),
             time: None,
             key: None,
             value: Some(splitter.message()),
-            totally_ordered: true,
+            is_totally_ordered: true,
             is_compacted: false,
             other_partitions: OtherPartitions::ReadOnce,
             generation: None,
@@ -154,32 +154,32 @@ impl Reader {
         self.decoder.decode(&message, &self.link).await
     }
 
-    async fn barrier(&mut self, request: Request) -> Result<()> {
-        if std::mem::replace(&mut self.stopped, request == Request::Stop) {
-            self.stopped = true;
+    async fn send_barrier(&mut self, request: BarrierRequest) -> Result<()> {
+        if std::mem::replace(&mut self.is_stopped, request == BarrierRequest::Stop) {
+            self.is_stopped = true;
             return Ok(());
         }
         let decoder = self.decoder.flush_and_save(&self.link.output).await?;
-        let saved = Saved { bookmarks: self.bookmarks.clone(), messages: self.messages, decoder };
-        let details = SavedState::of(&saved)?;
-        let position = Position(format!("{} messages", self.messages));
-        self.link.output.barrier(SourceState { position, details }, self.stopped).await
+        let saved = SavedReader { bookmarks: self.bookmarks.clone(), messages: self.message_count, decoder };
+        let details = SavedState::from_value(&saved)?;
+        let position = Position(format!("{} messages", self.message_count));
+        self.link.output.send_barrier(SourceState { position, details }, self.is_stopped).await
     }
 }
 
-fn describe_incomplete_end(ending: Ending, splitter: &Splitter) -> Option<String> {
+fn describe_incomplete_end(ending: InputEnd, splitter: &Splitter) -> Option<String> {
     match ending {
-        Ending::Clean | Ending::Whole => None,
-        Ending::InArray => Some(format!("line {}: the file ends inside its array", splitter.lines + 1)),
-        Ending::InMessage => Some(format!("line {}: the file ends inside this line's message", splitter.first_line)),
+        InputEnd::Clean | InputEnd::Whole => None,
+        InputEnd::InArray => Some(format!("line {}: the file ends inside its array", splitter.lines + 1)),
+        InputEnd::InMessage => Some(format!("line {}: the file ends inside this line's message", splitter.first_line)),
     }
 }
 
-fn failure(path: &Path, error: io::Error) -> Error {
+fn read_error(path: &Path, error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::InvalidData => {
             Error::data(format!("{}: {error}", path.display())).help("correct it, and run again")
         }
-        _ => unreadable(path, error),
+        _ => unreadable_error(path, error),
     }
 }

@@ -9,7 +9,7 @@ use flate2::Crc;
 use flate2::read::MultiGzDecoder;
 use serde::{Deserialize, Serialize};
 
-use super::split::{Context, Ending, Splitter};
+use super::split::{ArrayContext, InputEnd, Splitter};
 use crate::units::MIB;
 
 const FINGERPRINT_BYTES: u64 = 4096;
@@ -23,17 +23,17 @@ pub struct Bookmark {
     /// A checksum of the first bytes that were read. It distinguishes a file that was replaced from one that has grown.
     fingerprint: u32,
     #[serde(default)]
-    context: Context,
+    context: ArrayContext,
 }
 
-pub struct Messages {
+pub struct FileMessages {
     input: Box<dyn BufRead + Send>,
     pub splitter: Splitter,
     offset: u64,
     fingerprint: Crc,
 }
 
-impl Messages {
+impl FileMessages {
     /// Returns `None` if the file is not the one that the bookmark was made in.
     pub fn open(path: &Path, bookmark: &Bookmark, max_bytes: usize) -> io::Result<Option<Self>> {
         let mut file = BufReader::with_capacity(MIB / 4, File::open(path)?);
@@ -52,30 +52,30 @@ impl Messages {
         };
         let mut fingerprint = Crc::new();
         fingerprint.update(&head);
-        let context = if bookmark.offset == 0 { Context::Open } else { bookmark.context };
+        let context = if bookmark.offset == 0 { ArrayContext::Open } else { bookmark.context };
         let splitter = Splitter::new(context, bookmark.lines, max_bytes);
         let is_same = long_enough && fingerprint.sum() == bookmark.fingerprint;
         Ok(is_same.then_some(Self { input, splitter, offset: bookmark.offset, fingerprint }))
     }
 
     /// Reads the next message into the splitter. If the message is complete, moves the bookmark past it.
-    pub fn next(&mut self, bookmark: &mut Bookmark) -> io::Result<Ending> {
+    pub fn next(&mut self, bookmark: &mut Bookmark) -> io::Result<InputEnd> {
         let ending = loop {
             let bytes = match self.input.fill_buf() {
-                Ok([]) => break self.splitter.end(),
+                Ok([]) => break self.splitter.end_of_input(),
                 Ok(bytes) => bytes,
-                Err(error) if error.kind() == ErrorKind::UnexpectedEof => break Ending::InMessage,
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => break InputEnd::InMessage,
                 Err(error) => return Err(error),
             };
-            let (taken, is_whole) = self.splitter.take(bytes)?;
+            let (taken, is_whole) = self.splitter.consume(bytes)?;
             self.fingerprint.update(&bytes[..taken.min(FINGERPRINT_BYTES.saturating_sub(self.offset) as usize)]);
             self.offset += taken as u64;
             self.input.consume(taken);
             if is_whole {
-                break Ending::Whole;
+                break InputEnd::Whole;
             }
         };
-        if ending == Ending::Whole {
+        if ending == InputEnd::Whole {
             let Splitter { lines, context, .. } = self.splitter;
             *bookmark = Bookmark { offset: self.offset, lines, fingerprint: self.fingerprint.sum(), context };
         }

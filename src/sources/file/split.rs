@@ -14,7 +14,7 @@ const BYTE_ORDER_MARK: [u8; 3] = [0xef, 0xbb, 0xbf];
 /// Whether the next message is inside an array.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Context {
+pub enum ArrayContext {
     /// An array may start here.
     Open,
     Array,
@@ -24,17 +24,17 @@ pub enum Context {
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
-    Between,
+    BetweenMessages,
     /// After the `{` that starts a message, and before anything else on that line.
-    Brace,
-    Line,
-    Value,
-    String,
-    Escape,
+    AfterOpeningBrace,
+    InLine,
+    InValue,
+    InString,
+    AfterBackslash,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ending {
+pub enum InputEnd {
     /// The input ends between two messages.
     Clean,
     /// The input ends in a message that lacks only its line end.
@@ -44,12 +44,12 @@ pub enum Ending {
 }
 
 pub struct Splitter {
-    pub context: Context,
+    pub context: ArrayContext,
     /// How many line ends have been read.
     pub lines: u64,
     /// The line on which the latest message starts.
     pub first_line: u64,
-    longest: usize,
+    max_message_bytes: usize,
     message: Vec<u8>,
     state: State,
     depth: u64,
@@ -57,9 +57,9 @@ pub struct Splitter {
 }
 
 impl Splitter {
-    pub fn new(context: Context, lines: u64, longest: usize) -> Self {
-        let (first_line, message, state) = (lines + 1, Vec::new(), State::Between);
-        Self { context, lines, first_line, longest, message, state, depth: 0, follows_space: false }
+    pub fn new(context: ArrayContext, lines: u64, max_message_bytes: usize) -> Self {
+        let (first_line, message, state) = (lines + 1, Vec::new(), State::BetweenMessages);
+        Self { context, lines, first_line, max_message_bytes, message, state, depth: 0, follows_space: false }
     }
 
     pub fn message(&self) -> &[u8] {
@@ -68,32 +68,35 @@ impl Splitter {
 
     /// Consumes bytes up to the end of the next message. Returns how many were consumed, and whether the message is
     /// complete.
-    pub fn take(&mut self, bytes: &[u8]) -> io::Result<(usize, bool)> {
-        if self.state != State::Between && self.message.len() > self.longest {
-            return Err(self.fault(&format!("is longer than {} bytes, the `limit.message-size`", self.longest)));
+    pub fn consume(&mut self, bytes: &[u8]) -> io::Result<(usize, bool)> {
+        if self.state != State::BetweenMessages && self.message.len() > self.max_message_bytes {
+            return Err(self
+                .message_error(&format!("is longer than {} bytes, the `limit.message-size`", self.max_message_bytes)));
         }
         for (at, &byte) in bytes.iter().enumerate() {
-            if self.state == State::Between {
-                self.start(byte);
-            } else if self.state == State::Brace && byte == b'\n' {
+            if self.state == State::BetweenMessages {
+                self.start_message(byte);
+            } else if self.state == State::AfterOpeningBrace && byte == b'\n' {
                 self.message.truncate(1);
-                (self.state, self.depth) = (State::Value, 1);
-            } else if self.state == State::Brace && byte.is_ascii_whitespace() {
+                (self.state, self.depth) = (State::InValue, 1);
+            } else if self.state == State::AfterOpeningBrace && byte.is_ascii_whitespace() {
                 self.message.push(byte);
-            } else if self.state == State::Brace {
-                self.state = State::Line;
+            } else if self.state == State::AfterOpeningBrace {
+                self.state = State::InLine;
             }
             let end = match self.state {
-                State::Line => {
-                    let (taken, is_whole) = self.take_line(&bytes[at..]);
+                State::InLine => {
+                    let (taken, is_whole) = self.consume_line(&bytes[at..]);
                     return Ok((at + taken, is_whole));
                 }
-                State::Between | State::Brace => None,
-                State::Value if self.depth == 0 && matches!(byte, b',' | b']') => Some(at),
-                State::Value | State::String | State::Escape => self.take_in_value(byte)?.then_some(at + 1),
+                State::BetweenMessages | State::AfterOpeningBrace => None,
+                State::InValue if self.depth == 0 && matches!(byte, b',' | b']') => Some(at),
+                State::InValue | State::InString | State::AfterBackslash => {
+                    self.consume_value_byte(byte)?.then_some(at + 1)
+                }
             };
             if let Some(end) = end {
-                self.state = State::Between;
+                self.state = State::BetweenMessages;
                 return Ok((end, true));
             }
             self.lines += u64::from(byte == b'\n');
@@ -101,39 +104,43 @@ impl Splitter {
         Ok((bytes.len(), false))
     }
 
-    fn start(&mut self, byte: u8) {
+    fn start_message(&mut self, byte: u8) {
         match (self.context, byte) {
             _ if byte.is_ascii_whitespace() || BYTE_ORDER_MARK.contains(&byte) => return,
-            (Context::Array, b',') => return,
-            (Context::Array, b']') => return self.context = Context::Open,
-            (Context::Open, b'[') => return self.context = Context::Array,
-            (Context::Array, _) => self.state = State::Value,
-            (_, b'{') => (self.context, self.state) = (Context::Lines, State::Brace),
-            _ => (self.context, self.state) = (Context::Lines, State::Line),
+            (ArrayContext::Array, b',') => return,
+            (ArrayContext::Array, b']') => return self.context = ArrayContext::Open,
+            (ArrayContext::Open, b'[') => return self.context = ArrayContext::Array,
+            (ArrayContext::Array, _) => self.state = State::InValue,
+            (_, b'{') => (self.context, self.state) = (ArrayContext::Lines, State::AfterOpeningBrace),
+            _ => (self.context, self.state) = (ArrayContext::Lines, State::InLine),
         }
         self.first_line = self.lines + 1;
         self.message.clear();
-        self.message.extend((self.state == State::Brace).then_some(byte));
+        self.message.extend((self.state == State::AfterOpeningBrace).then_some(byte));
     }
 
-    fn take_line(&mut self, bytes: &[u8]) -> (usize, bool) {
+    fn consume_line(&mut self, bytes: &[u8]) -> (usize, bool) {
         let end = memchr::memchr(b'\n', bytes);
         self.message.extend_from_slice(&bytes[..end.unwrap_or(bytes.len())]);
         let Some(end) = end else { return (bytes.len(), false) };
-        (self.state, self.lines) = (State::Between, self.lines + 1);
+        (self.state, self.lines) = (State::BetweenMessages, self.lines + 1);
         (end + 1, true)
     }
 
     /// Returns whether the byte closes the message. An error in the brackets or quotes stops the reading, because the
     /// rest of the broken message could be mistaken for the next message.
-    fn take_in_value(&mut self, byte: u8) -> io::Result<bool> {
-        let (last, is_outside) = (self.message.last().copied().unwrap_or(b','), self.state == State::Value);
+    fn consume_value_byte(&mut self, byte: u8) -> io::Result<bool> {
+        let (last, is_outside) = (self.message.last().copied().unwrap_or(b','), self.state == State::InValue);
         match (self.state, byte) {
-            (State::String | State::Escape, b'\n') => return Err(self.fault("has a quote that is not closed")),
-            (State::String, b'\\') => self.state = State::Escape,
-            (State::String, b'"') => self.state = State::Value,
-            (State::String | State::Escape, _) | (_, b'"') => self.state = State::String,
-            (_, b'{') if !b"[,:".contains(&last) => return Err(self.fault("lacks a comma or a closing bracket")),
+            (State::InString | State::AfterBackslash, b'\n') => {
+                return Err(self.message_error("has a quote that is not closed"));
+            }
+            (State::InString, b'\\') => self.state = State::AfterBackslash,
+            (State::InString, b'"') => self.state = State::InValue,
+            (State::InString | State::AfterBackslash, _) | (_, b'"') => self.state = State::InString,
+            (_, b'{') if !b"[,:".contains(&last) => {
+                return Err(self.message_error("lacks a comma or a closing bracket"));
+            }
             (_, b'{' | b'[') => self.depth += 1,
             (_, b'}' | b']') => self.depth = self.depth.saturating_sub(1),
             _ if byte.is_ascii_whitespace() => {
@@ -152,22 +159,22 @@ impl Splitter {
         Ok(is_outside && self.depth == 0 && matches!(byte, b'}' | b']'))
     }
 
-    fn fault(&self, what: &str) -> io::Error {
+    fn message_error(&self, what: &str) -> io::Error {
         let message = format!("the message that starts on line {} {what} (line {})", self.first_line, self.lines + 1);
         io::Error::new(io::ErrorKind::InvalidData, message)
     }
 
     /// Must be called at the end of the available input, even if more input may arrive later.
-    pub fn end(&mut self) -> Ending {
+    pub fn end_of_input(&mut self) -> InputEnd {
         let is_cut_short = |line| serde_json::from_slice::<IgnoredAny>(line).is_err_and(|error| error.is_eof());
         match self.state {
-            State::Between if self.context == Context::Array => Ending::InArray,
-            State::Between => Ending::Clean,
-            State::Line if !is_cut_short(&self.message) => {
-                self.state = State::Between;
-                Ending::Whole
+            State::BetweenMessages if self.context == ArrayContext::Array => InputEnd::InArray,
+            State::BetweenMessages => InputEnd::Clean,
+            State::InLine if !is_cut_short(&self.message) => {
+                self.state = State::BetweenMessages;
+                InputEnd::Whole
             }
-            _ => Ending::InMessage,
+            _ => InputEnd::InMessage,
         }
     }
 }
@@ -179,17 +186,19 @@ mod tests {
 
     use super::*;
 
-    fn split_in_pieces(input: &[u8], piece: usize) -> Result<(Vec<String>, Ending), String> {
-        let (mut splitter, mut rest, mut messages) = (Splitter::new(Context::Open, 0, usize::MAX), input, Vec::new());
+    fn split_in_pieces(input: &[u8], piece: usize) -> Result<(Vec<String>, InputEnd), String> {
+        let (mut splitter, mut rest, mut messages) =
+            (Splitter::new(ArrayContext::Open, 0, usize::MAX), input, Vec::new());
         while !rest.is_empty() {
-            let (taken, is_whole) = splitter.take(&rest[..piece.min(rest.len())]).map_err(|error| error.to_string())?;
+            let (taken, is_whole) =
+                splitter.consume(&rest[..piece.min(rest.len())]).map_err(|error| error.to_string())?;
             rest = &rest[taken..];
             if is_whole {
                 messages.push(format!("{}:{}", splitter.first_line, String::from_utf8_lossy(splitter.message())));
             }
         }
         assert_eq!(splitter.lines as usize, memchr::memchr_iter(b'\n', input).count());
-        Ok((messages, splitter.end()))
+        Ok((messages, splitter.end_of_input()))
     }
 
     fn split(input: &str) -> String {

@@ -17,15 +17,15 @@ use crate::changelog::{DataType, Datum, write_json, write_json_string, write_sep
 use crate::error::{Error, Result};
 use crate::units::MIB;
 
-struct Registered {
+struct RegisteredSchema {
     schema: Schema,
-    declared: SharedDeclarations,
+    declarations: SharedDeclarations,
 }
 
 #[derive(Default)]
 pub struct AvroDecoder {
     /// The registry's schemas, by id. For a schema that cannot be used, the reason is kept.
-    schemas: HashMap<u32, Result<Registered, String>>,
+    schemas: HashMap<u32, Result<RegisteredSchema, String>>,
 }
 
 pub fn recognises(message: &[u8]) -> bool {
@@ -49,8 +49,11 @@ impl AvroDecoder {
                 let no_registry =
                     || Error::setup("the messages are Avro, and no registry is named").help("set schema.registry.url");
                 let answer = registry.ok_or_else(no_registry)?.fetch(id).await?;
-                unknown
-                    .insert(answer.ok_or("the registry does not have it".into()).and_then(|answer| register(&answer)))
+                unknown.insert(
+                    answer
+                        .ok_or("the registry does not have it".into())
+                        .and_then(|answer| parse_registry_response(&answer)),
+                )
             }
         };
         let unusable =
@@ -66,11 +69,11 @@ impl AvroDecoder {
         }
         let mut json = String::with_capacity(datum.len() * 4);
         write_value(&mut json, &value);
-        Ok((json, registered.declared.clone()))
+        Ok((json, registered.declarations.clone()))
     }
 }
 
-fn register(answer: &Value) -> Result<Registered, String> {
+fn parse_registry_response(answer: &Value) -> Result<RegisteredSchema, String> {
     if let Some(kind) = answer["schemaType"].as_str().filter(|kind| *kind != "AVRO") {
         return Err(format!("{kind} schemas are not implemented"));
     }
@@ -79,20 +82,20 @@ fn register(answer: &Value) -> Result<Registered, String> {
     }
     let mut schema: Value =
         serde_json::from_str(answer["schema"].as_str().unwrap_or_default()).map_err(|error| error.to_string())?;
-    let declared = connect::declarations(&connect_schema(&schema, &mut HashMap::new())).map(Arc::new);
-    keep_only_encoding(&mut schema);
-    Ok(Registered { schema: Schema::parse(schema).map_err(|error| error.to_string())?, declared })
+    let declarations = connect::declarations(&connect_schema(&schema, &mut HashMap::new())).map(Arc::new);
+    strip_logical_types(&mut schema);
+    Ok(RegisteredSchema { schema: Schema::parse(schema).map_err(|error| error.to_string())?, declarations })
 }
 
 /// Removes the logical types, so that values are decoded as their underlying types. Defaults are removed too, because
 /// decoding does not need them and Debezium writes some that are invalid.
-fn keep_only_encoding(schema: &mut Value) {
+fn strip_logical_types(schema: &mut Value) {
     match schema {
         Value::Object(members) => {
             members.retain(|name, _| name != "logicalType" && name != "default");
-            members.values_mut().for_each(keep_only_encoding);
+            members.values_mut().for_each(strip_logical_types);
         }
-        Value::Array(items) => items.iter_mut().for_each(keep_only_encoding),
+        Value::Array(items) => items.iter_mut().for_each(strip_logical_types),
         _ => {}
     }
 }

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::format::Format;
-use super::message::Metadata;
+use super::message::MetadataColumn;
 use super::registry::RegistryConfig;
 use crate::changelog::TableId;
 use crate::connector::Selection;
 use crate::error::Result;
-use crate::settings::{Block, Keys, comma_separated, one_of};
+use crate::settings::{Block, KeySet, comma_separated, one_of};
 
-pub const FORMAT_KEYS: Keys = Keys(include_str!("keys.txt"));
+pub const FORMAT_KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
 #[derive(Clone)]
 pub struct FormatConfig {
@@ -18,10 +18,10 @@ pub struct FormatConfig {
     pub(super) format: Option<Format>,
     /// The primary keys that the user has configured, by `db.table`. The entry with the empty name applies to all other
     /// tables. An empty list means that the table has no key.
-    keys: BTreeMap<String, Vec<String>>,
+    primary_keys: BTreeMap<String, Vec<String>>,
     /// The metadata to store, each with the name of its column.
-    pub(super) metadata: Vec<(String, Metadata)>,
-    pub(super) keeps_bad_messages: bool,
+    pub(super) metadata: Vec<(String, MetadataColumn)>,
+    pub(super) uses_dead_letters: bool,
     pub(super) selection: Selection,
     pub(super) registry: Option<RegistryConfig>,
 }
@@ -30,19 +30,23 @@ impl FormatConfig {
     pub fn parse(block: &mut Block) -> Result<Self> {
         let format = block.optional("format", Format::parse)?.or(block.optional("value.format", Format::parse)?);
         let default_key = block.text("primary-key").map(|columns| (String::new(), columns));
-        let per_table = block.prefixed("primary-key.").into_iter().map(|setting| (setting.key, setting.value));
-        let keys = per_table.chain(default_key).map(|(table, columns)| (table, comma_separated(&columns))).collect();
+        let per_table = block.take_prefixed("primary-key.").into_iter().map(|setting| (setting.key, setting.value));
+        let primary_keys =
+            per_table.chain(default_key).map(|(table, columns)| (table, comma_separated(&columns))).collect();
         let prefix = FORMAT_KEYS.text(block, "metadata.prefix");
         let metadata = block.optional("metadata.list", |list| {
-            comma_separated(list).iter().map(|name| Ok((format!("{prefix}{name}"), Metadata::parse(name)?))).collect()
+            comma_separated(list)
+                .iter()
+                .map(|name| Ok((format!("{prefix}{name}"), MetadataColumn::parse(name)?)))
+                .collect()
         })?;
-        let keeps_bad_messages =
+        let uses_dead_letters =
             FORMAT_KEYS.read(block, "bad-messages", one_of(&["stop", "dead-letter"]))? == "dead-letter";
         Ok(Self {
             format,
-            keys,
+            primary_keys,
             metadata: metadata.unwrap_or_default(),
-            keeps_bad_messages,
+            uses_dead_letters,
             selection: Selection::parse(block)?,
             registry: RegistryConfig::parse(block)?,
         })
@@ -53,7 +57,7 @@ impl FormatConfig {
     }
 
     /// Returns the configured primary key for the first of `names` that has one. Falls back to the key for all tables.
-    pub(super) fn key_of(&self, names: &[&TableId]) -> Option<&Vec<String>> {
-        names.iter().find_map(|id| self.keys.get(&id.to_string())).or(self.keys.get(""))
+    pub(super) fn configured_key(&self, names: &[&TableId]) -> Option<&Vec<String>> {
+        names.iter().find_map(|id| self.primary_keys.get(&id.to_string())).or(self.primary_keys.get(""))
     }
 }

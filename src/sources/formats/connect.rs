@@ -6,9 +6,11 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::debezium::ENVELOPE_MEMBERS;
-use super::declared::{self, Declarations, Declared, Encoding, Field, Schemas, SharedDeclarations, base64};
-use super::object::{self, Object, string};
-use crate::changelog::{DataType, Datum, signed_big_endian, text_of};
+use super::declared::{
+    self, Declarations, DeclaredType, DecodedMember, Encoding, SchemaCache, SharedDeclarations, decode_base64,
+};
+use super::object::{self, JsonObject, parse_json_string};
+use crate::changelog::{DataType, Datum, decode_signed_big_endian, value_to_text};
 use crate::error::Result;
 use crate::sources::columns::Cell;
 use crate::sources::values::calendar_end;
@@ -16,17 +18,17 @@ use crate::sources::values::calendar_end;
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 /// Debezium encodes Postgres's `infinity` and `-infinity` timestamps as several different numbers. The absolute value
 /// of each is at least this large.
-const ENDLESS: u64 = 9_223_372_036_825_200_000;
+const INFINITY_THRESHOLD: u64 = 9_223_372_036_825_200_000;
 /// The last date that Postgres supports, in days since 1970. Debezium encodes the date `infinity` as a later day. Older
 /// Debezium releases send an overflowed number instead.
 const LAST_POSTGRES_DAY: i32 = 2_145_042_905;
 const OVERFLOWED_INFINITY_DAYS: i32 = -2_147_472_692;
 const NEGATIVE_INFINITY_DAYS: i32 = -2_147_472_691;
 /// The largest scale that Postgres allows.
-const LARGEST_SCALE: u32 = 16_383;
+const MAX_SCALE: u32 = 16_383;
 
 /// The logical types whose values are not written as plain JSON.
-pub enum Logical {
+pub enum LogicalType {
     /// The value is either the unscaled integer as big-endian bytes in base64, or a JSON number.
     Decimal {
         scale: i32,
@@ -47,12 +49,12 @@ pub enum Logical {
     Bits {
         length: usize,
     },
-    Array(Box<Declared>),
+    Array(Box<DeclaredType>),
 }
 
 /// Returns the columns that a schema declares. The schema is parsed only if no recent message had the same one.
-pub fn read_schema(json: &str, schemas: &mut Schemas) -> Result<SharedDeclarations> {
-    schemas.get(json, |json| Ok(declarations(&object::parse(json, "schema")?)))
+pub fn read_schema(json: &str, schemas: &mut SchemaCache) -> Result<SharedDeclarations> {
+    schemas.get_or_parse(json, |json| Ok(declarations(&object::parse(json, "schema")?)))
 }
 
 /// Returns the columns that `schema` declares, whether it describes a Debezium envelope or a plain row. Returns `None`
@@ -65,49 +67,49 @@ pub fn declarations(schema: &Value) -> Option<Declarations> {
     let is_of_envelope = |part: &Value| part["field"].as_str().is_some_and(|name| ENVELOPE_MEMBERS.contains(&name));
     let is_envelope = (part("op").is_some() && columns_of("source").is_some())
         || (rows.is_some() && parts.iter().all(is_of_envelope));
-    let column = |field: &Value| Some((field["field"].as_str()?.to_owned(), declared(field)));
+    let column = |field: &Value| Some((field["field"].as_str()?.to_owned(), declared_type_of(field)));
     let columns = if is_envelope { rows? } else { parts }.iter().filter_map(column).collect();
     Some(Declarations { columns, is_plain_row: !is_envelope })
 }
 
 /// Returns the lake type and the encoding of one field. An unknown logical type is treated as its underlying type.
-fn declared(field: &Value) -> Declared {
+fn declared_type_of(field: &Value) -> DeclaredType {
     let name = field["name"].as_str().and_then(|name| name.rsplit('.').next()).unwrap_or_default();
     let parameter = |name: &str| {
         let value = &field["parameters"][name];
         value.as_str().map_or_else(|| value.as_i64()?.try_into().ok(), |text| text.parse::<i16>().ok()).map(i32::from)
     };
-    let (lake, logical) = match (field["type"].as_str().unwrap_or_default(), name) {
+    let (lake_type, logical) = match (field["type"].as_str().unwrap_or_default(), name) {
         ("bytes", "Decimal") if let Some(scale) = parameter("scale") => {
-            let lake = DataType::decimal(parameter("connect.decimal.precision").unwrap_or(38), scale);
-            (lake.unwrap_or(DataType::String), Logical::Decimal { scale })
+            let lake_type = DataType::decimal(parameter("connect.decimal.precision").unwrap_or(38), scale);
+            (lake_type.unwrap_or(DataType::String), LogicalType::Decimal { scale })
         }
         ("bytes", "Bits") => {
-            (DataType::Bytes, Logical::Bits { length: parameter("length").unwrap_or(0).max(0) as usize })
+            (DataType::Bytes, LogicalType::Bits { length: parameter("length").unwrap_or(0).max(0) as usize })
         }
-        ("struct", "VariableScaleDecimal") => (declared::ANY_DECIMAL, Logical::VariableScaleDecimal),
-        ("int32", "Date") => (DataType::Date, Logical::Date),
-        ("int64", "Timestamp") => (DataType::Timestamp, Logical::Timestamp { micros_per_unit: 1000 }),
-        ("int64", "MicroTimestamp") => (DataType::Timestamp, Logical::Timestamp { micros_per_unit: 1 }),
-        ("int64", "NanoTimestamp") => (DataType::String, Logical::NanoTimestamp),
-        ("int32", "Time") => (DataType::String, Logical::Time { nanos_per_unit: 1_000_000 }),
-        ("int64", "MicroTime") => (DataType::String, Logical::Time { nanos_per_unit: 1000 }),
-        ("int64", "NanoTime") => (DataType::String, Logical::Time { nanos_per_unit: 1 }),
-        ("string", "ZonedTimestamp") => (DataType::TimestampTz, Logical::Iso8601),
-        ("string", "IsoTimestamp") => (DataType::Timestamp, Logical::Iso8601),
-        ("string", "IsoDate") => (DataType::Date, Logical::Iso8601),
+        ("struct", "VariableScaleDecimal") => (declared::ANY_DECIMAL, LogicalType::VariableScaleDecimal),
+        ("int32", "Date") => (DataType::Date, LogicalType::Date),
+        ("int64", "Timestamp") => (DataType::Timestamp, LogicalType::Timestamp { micros_per_unit: 1000 }),
+        ("int64", "MicroTimestamp") => (DataType::Timestamp, LogicalType::Timestamp { micros_per_unit: 1 }),
+        ("int64", "NanoTimestamp") => (DataType::String, LogicalType::NanoTimestamp),
+        ("int32", "Time") => (DataType::String, LogicalType::Time { nanos_per_unit: 1_000_000 }),
+        ("int64", "MicroTime") => (DataType::String, LogicalType::Time { nanos_per_unit: 1000 }),
+        ("int64", "NanoTime") => (DataType::String, LogicalType::Time { nanos_per_unit: 1 }),
+        ("string", "ZonedTimestamp") => (DataType::TimestampTz, LogicalType::Iso8601),
+        ("string", "IsoTimestamp") => (DataType::Timestamp, LogicalType::Iso8601),
+        ("string", "IsoDate") => (DataType::Date, LogicalType::Iso8601),
         ("array", _) if field["items"]["type"] != "array" => {
-            let mut element = declared(&field["items"]);
+            let mut element = declared_type_of(&field["items"]);
             // An array's element type cannot widen to fit later values, so decimals of variable scale are stored as
             // text.
-            if matches!(element.encoding, Encoding::Connect(Logical::VariableScaleDecimal)) {
-                element.lake = DataType::String;
+            if matches!(element.encoding, Encoding::Connect(LogicalType::VariableScaleDecimal)) {
+                element.lake_type = DataType::String;
             }
-            (DataType::Array(Box::new(element.lake.clone())), Logical::Array(Box::new(element)))
+            (DataType::Array(Box::new(element.lake_type.clone())), LogicalType::Array(Box::new(element)))
         }
-        (underlying, _) => return Declared::plain(plain_type(underlying)),
+        (underlying, _) => return DeclaredType::plain(plain_type(underlying)),
     };
-    Declared { lake, encoding: Encoding::Connect(logical) }
+    DeclaredType { lake_type, encoding: Encoding::Connect(logical) }
 }
 
 fn plain_type(underlying: &str) -> DataType {
@@ -124,21 +126,21 @@ fn plain_type(underlying: &str) -> DataType {
     }
 }
 
-impl Logical {
-    pub fn field<'a>(&'a self, lake: &'a DataType, json: &'a str) -> Option<Field<'a>> {
-        Some(Field::Cell(match self {
-            Self::Decimal { .. } if !json.starts_with('"') => return declared::plain(json, lake),
+impl LogicalType {
+    pub fn decode_value<'a>(&'a self, lake: &'a DataType, json: &'a str) -> Option<DecodedMember<'a>> {
+        Some(DecodedMember::Cell(match self {
+            Self::Decimal { .. } if !json.starts_with('"') => return declared::decode_plain(json, lake),
             Self::Decimal { scale } => {
-                let bytes = base64(json)?;
-                let unscaled = signed_big_endian(&bytes)
+                let bytes = decode_base64(json)?;
+                let unscaled = decode_signed_big_endian(&bytes)
                     .and_then(|unscaled| unscaled.checked_mul(10i128.checked_pow((-scale).max(0) as u32)?));
                 unscaled
-                    .and_then(|unscaled| declared::decimal(unscaled, lake))
-                    .or_else(|| decimal(&bytes, *scale, lake))?
+                    .and_then(|unscaled| declared::decimal_cell(unscaled, lake))
+                    .or_else(|| decode_unbounded_decimal(&bytes, *scale, lake))?
             }
             Self::VariableScaleDecimal => {
-                let parts = Object::parse(json).ok()?;
-                decimal(&base64(parts.get("value")?)?, parts.get("scale")?.parse().ok()?, lake)?
+                let parts = JsonObject::parse(json).ok()?;
+                decode_unbounded_decimal(&decode_base64(parts.get("value")?)?, parts.get("scale")?.parse().ok()?, lake)?
             }
             Self::Date => match json.parse::<i32>().ok()? {
                 NEGATIVE_INFINITY_DAYS => Cell::new(calendar_end(true, lake), lake),
@@ -148,7 +150,9 @@ impl Logical {
                 days => Cell::new(Datum::Integer(days.into()), lake),
             },
             Self::Timestamp { micros_per_unit } => match json.parse::<i64>().ok()? {
-                endless if endless.unsigned_abs() >= ENDLESS => Cell::new(calendar_end(endless < 0, lake), lake),
+                endless if endless.unsigned_abs() >= INFINITY_THRESHOLD => {
+                    Cell::new(calendar_end(endless < 0, lake), lake)
+                }
                 units => Cell::new(Datum::Integer(units.checked_mul(*micros_per_unit)?), lake),
             },
             Self::NanoTimestamp => {
@@ -157,27 +161,27 @@ impl Logical {
             Self::Time { nanos_per_unit } => {
                 Cell::text(time_text(json.parse::<i64>().ok()?.checked_mul(*nanos_per_unit)?))
             }
-            Self::Iso8601 => return iso_8601(json, lake),
+            Self::Iso8601 => return parse_iso_8601(json, lake),
             Self::Bits { length } => {
-                let mut bytes = base64(json)?;
+                let mut bytes = decode_base64(json)?;
                 bytes.resize(bytes.len().max(length.div_ceil(8)), 0);
                 bytes.reverse();
                 Cell::new(Datum::bytes(bytes), lake)
             }
-            Self::Array(element) => array(element, lake, json)?,
+            Self::Array(element) => decode_array(element, lake, json)?,
         }))
     }
 }
 
 /// Decodes a decimal that does not match its column's declared type. The cell gets a type that fits the value. If the
 /// column is a text column, the cell is text.
-fn decimal<'a>(unscaled: &[u8], scale: i32, lake: &DataType) -> Option<Cell<'a>> {
+fn decode_unbounded_decimal<'a>(unscaled: &[u8], scale: i32, lake: &DataType) -> Option<Cell<'a>> {
     let text = decimal_text(unscaled, scale)?;
     Some(if *lake == DataType::String { Cell::text(text) } else { Cell::decimal(text) })
 }
 
 fn decimal_text(unscaled: &[u8], scale: i32) -> Option<String> {
-    let places = Some(scale.unsigned_abs()).filter(|places| *places <= LARGEST_SCALE && !unscaled.is_empty())? as usize;
+    let places = Some(scale.unsigned_abs()).filter(|places| *places <= MAX_SCALE && !unscaled.is_empty())? as usize;
     let number = BigInt::from_signed_bytes_be(unscaled);
     let (sign, digits) = (if number < BigInt::ZERO { "-" } else { "" }, number.magnitude().to_string());
     if scale <= 0 {
@@ -197,35 +201,36 @@ fn time_text(nanos: i64) -> String {
 }
 
 /// Parses a date or a timestamp. A timestamp that is more precise than a microsecond stays text.
-pub fn iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<Field<'a>> {
-    let text = string(json)?;
+pub fn parse_iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<DecodedMember<'a>> {
+    let text = parse_json_string(json)?;
     let (time, local) = (
         |time: NaiveDateTime| (time.and_utc().timestamp_micros(), time.nanosecond() % 1000),
         text.trim_end_matches('Z'),
     );
     let (value, extra_nanos) = match lake {
         _ if text.trim_start_matches(['+', '-']) == "infinity" => {
-            return Some(Field::Cell(Cell::new(calendar_end(text.starts_with('-'), lake), lake)));
+            return Some(DecodedMember::Cell(Cell::new(calendar_end(text.starts_with('-'), lake), lake)));
         }
         DataType::Date => (local.parse::<NaiveDate>().ok()?.to_epoch_days().into(), 0),
         DataType::Timestamp => time(local.parse().ok()?),
         _ => time(text.parse::<DateTime<FixedOffset>>().ok()?.naive_utc()),
     };
-    Some(Field::Cell(if extra_nanos == 0 { Cell::new(Datum::Integer(value), lake) } else { Cell::text(text) }))
+    Some(DecodedMember::Cell(if extra_nanos == 0 { Cell::new(Datum::Integer(value), lake) } else { Cell::text(text) }))
 }
 
 /// Decodes an array. If any element does not fit the declared element type, the whole array is converted to text.
-fn array<'a>(element: &'a Declared, lake: &'a DataType, json: &'a str) -> Option<Cell<'a>> {
+fn decode_array<'a>(element: &'a DeclaredType, lake: &'a DataType, json: &'a str) -> Option<Cell<'a>> {
     let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
-    let fields = items.iter().map(|item| element.field(item.get())).collect::<Option<Vec<_>>>()?;
-    let fits = |field: &Field| {
-        matches!(field, Field::Null) || matches!(field, Field::Cell(cell) if *cell.data_type == element.lake)
+    let fields = items.iter().map(|item| element.decode_value(item.get())).collect::<Option<Vec<_>>>()?;
+    let fits = |field: &DecodedMember| {
+        matches!(field, DecodedMember::Null)
+            || matches!(field, DecodedMember::Cell(cell) if *cell.data_type == element.lake_type)
     };
     let all_fit = fields.iter().all(fits);
     let list = Datum::List(Vec::from_iter(fields.into_iter().map(|field| match field {
-        Field::Cell(cell) if *cell.data_type == element.lake => cell.value,
-        Field::Cell(cell) => cell.into_text(),
-        Field::Null | Field::ZeroDate => Datum::Null,
+        DecodedMember::Cell(cell) if *cell.data_type == element.lake_type => cell.value,
+        DecodedMember::Cell(cell) => cell.into_text(),
+        DecodedMember::Null | DecodedMember::ZeroDate => Datum::Null,
     })));
-    Some(if all_fit { Cell::new(list, lake) } else { Cell::text(text_of(&list, lake)) })
+    Some(if all_fit { Cell::new(list, lake) } else { Cell::text(value_to_text(&list, lake)) })
 }

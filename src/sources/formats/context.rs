@@ -1,14 +1,14 @@
 //! The context that is needed to apply a message, apart from the state of its table.
 
 use super::config::FormatConfig;
-use super::removal_order::Reread;
-use crate::connector::{ChangeSender, Start};
+use super::removal_order::RereadRequest;
+use crate::connector::{ChangeSender, SourceContext};
 
 /// The configuration and the output that all tables of a pipeline share.
-pub struct Context<'a> {
+pub struct MessageContext<'a> {
     pub config: &'a FormatConfig,
-    pub start: &'a Start,
+    pub start: &'a SourceContext,
     pub output: &'a ChangeSender,
     /// Set if the message is being read a second time, after a truncate or a drop in another partition.
-    pub reread: Option<&'a Reread>,
+    pub reread: Option<&'a RereadRequest>,
 }

@@ -2,17 +2,19 @@
 //! rows in the lake.
 
 use super::canal;
-use super::declared::{Declared, Field};
+use super::declared::{DeclaredType, DecodedMember};
 use super::event::{Action, Event, Name, unapplied_ddl};
-use super::tables::UNNAMED_DATABASE;
-use crate::changelog::{DataType, Datum, Numeral, Origin, TableId};
-use crate::sources::columns::{Columns, Inferred};
+use super::tables::DEFAULT_DATABASE;
+use crate::changelog::{ColumnOrigin, DataType, Datum, Numeral, TableId};
+use crate::sources::columns::{InferredColumn, InferredSchema};
 use crate::sources::mysql_dialect::ColumnType;
-use crate::sources::mysql_dialect::sql::{Clause, ColumnDefinition, Literal, SqlMode, Statement, classify, tokens};
+use crate::sources::mysql_dialect::sql::{
+    AlterClause, ColumnDefinition, Literal, SqlMode, Statement, classify, tokenize,
+};
 
 /// The tool that sent the statement. It determines the type that a new column's values will have.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sender {
+pub enum CdcTool {
     Canal,
     Maxwell,
     Debezium,
@@ -28,7 +30,7 @@ enum ColumnChange {
     /// A new column. Existing rows get `value`, which is JSON.
     Add {
         name: String,
-        declared: Declared,
+        declared: DeclaredType,
         value: String,
     },
     /// Existing rows may get values that only the server knows. Examples are a default of the current time, and values
@@ -43,7 +45,7 @@ enum ColumnChange {
 
 /// Turns a statement into an event. Returns `None` for a statement that changes no rows. `database` and `table` are the
 /// names in the message that carried the statement.
-pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: Sender) -> Option<Event<'a>> {
+pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: CdcTool) -> Option<Event<'a>> {
     // The server may ignore the case of names. The message's spelling is preferred, because row messages use it too.
     let as_named = |written: String, named: &Option<Name>| {
         named.as_deref().filter(|named| named.eq_ignore_ascii_case(&written)).map_or(written, String::from).into()
@@ -52,7 +54,7 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: 
         database: Some(as_named(id.database, &database)),
         ..Event::new(Some(as_named(id.table, &table)), action)
     };
-    Some(match classify(sql, database.as_deref().unwrap_or(UNNAMED_DATABASE), SqlMode::default()) {
+    Some(match classify(sql, database.as_deref().unwrap_or(DEFAULT_DATABASE), SqlMode::default()) {
         Statement::DropDatabase(name) => {
             Event { database: Some(as_named(name, &database)), ..Event::new(None, Action::DropDatabase) }
         }
@@ -80,26 +82,28 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: 
 fn renames_of(sql: &str, tables: &[TableId]) -> Option<Vec<[TableId; 2]>> {
     let (pairs, []) = tables.as_chunks::<2>() else { return None };
     let is_swap = pairs.iter().any(|[_, new]| pairs.iter().any(|[old, _]| old == new));
-    let moves_partition = tokens(sql, SqlMode::default()).iter().any(|token| token.is("partition"));
+    let moves_partition = tokenize(sql, SqlMode::default()).iter().any(|token| token.is_keyword("partition"));
     (!is_swap && !moves_partition).then(|| pairs.to_vec())
 }
 
-fn column_changes(clause: Clause, sender: Sender) -> Vec<ColumnChange> {
+fn column_changes(clause: AlterClause, sender: CdcTool) -> Vec<ColumnChange> {
     match clause {
-        Clause::Add(column, _) => match &column.default {
+        AlterClause::Add(column, _) => match &column.default {
             None | Some(Literal::Null) if column.nullable != Some(false) && !column.auto_increment => Vec::new(),
-            _ => vec![with_default(column, sender).unwrap_or(ColumnChange::Unknown)],
+            _ => vec![add_with_default(column, sender).unwrap_or(ColumnChange::Unknown)],
         },
-        Clause::Change(from, column, _) => vec![ColumnChange::Rename { from, to: column.name }, ColumnChange::Unknown],
-        Clause::Rename(from, to) => vec![ColumnChange::Rename { from, to }],
-        Clause::Drop(name) => vec![ColumnChange::Drop(name)],
+        AlterClause::Change(from, column, _) => {
+            vec![ColumnChange::Rename { from, to: column.name }, ColumnChange::Unknown]
+        }
+        AlterClause::Rename(from, to) => vec![ColumnChange::Rename { from, to }],
+        AlterClause::Drop(name) => vec![ColumnChange::Drop(name)],
         _ => Vec::new(),
     }
 }
 
 /// Returns the change that adds a column with its default value. Returns `None` unless the value is known for certain,
 /// and the sender is known to write later values of the column in the same form.
-fn with_default(column: ColumnDefinition, sender: Sender) -> Option<ColumnChange> {
+fn add_with_default(column: ColumnDefinition, sender: CdcTool) -> Option<ColumnChange> {
     let word = column.data_type.first()?.word()?.to_ascii_lowercase();
     let written = match column.default {
         _ if column.auto_increment => return None,
@@ -107,23 +111,23 @@ fn with_default(column: ColumnDefinition, sender: Sender) -> Option<ColumnChange
         None => None,
         Some(_) => return None,
     };
-    let text = |text: &str| Some((Declared::plain(DataType::String), serde_json::Value::from(text).to_string()));
+    let text = |text: &str| Some((DeclaredType::plain(DataType::String), serde_json::Value::from(text).to_string()));
     let (declared, value) = match (ColumnType::parse(&column.data_type, None), written) {
         (None, written) if word == "char" => text(written.unwrap_or_default().trim_end_matches(' ')),
         (None, written) if word == "varchar" || word.ends_with("text") => text(&written.unwrap_or_default()),
         (Some(ColumnType::Enum(labels)), written) => {
             text(labels.iter().find(|label| written.as_ref().is_none_or(|default| default == *label))?)
         }
-        (Some(ColumnType::Decimal { .. }), _) if sender == Sender::Debezium => None,
+        (Some(ColumnType::Decimal { .. }), _) if sender == CdcTool::Debezium => None,
         (Some(kind @ (ColumnType::Integer { .. } | ColumnType::Decimal { .. } | ColumnType::Double)), written) => {
-            let (lake, number) = (canal::declared_as(kind).lake, written.unwrap_or("0".into()));
+            let (lake, number) = (canal::declared_type_of(kind).lake_type, written.unwrap_or("0".into()));
             let scale = if let DataType::Decimal { scale, .. } = lake { scale } else { 0 };
             let needs_no_rounding = Numeral::parse(&number)?.places() <= scale.into() || lake == DataType::Double;
-            needs_no_rounding.then(|| (Declared::plain(lake), number))
+            needs_no_rounding.then(|| (DeclaredType::plain(lake), number))
         }
-        (Some(kind @ (ColumnType::Date | ColumnType::DateTime { .. })), Some(written)) if sender == Sender::Canal => {
-            Some((canal::declared_as(kind), text(&written)?.1)).filter(|(declared, json)| {
-                matches!(declared.field(json), Some(Field::Cell(cell)) if *cell.data_type == declared.lake)
+        (Some(kind @ (ColumnType::Date | ColumnType::DateTime { .. })), Some(written)) if sender == CdcTool::Canal => {
+            Some((canal::declared_type_of(kind), text(&written)?.1)).filter(|(declared, json)| {
+                matches!(declared.decode_value(json), Some(DecodedMember::Cell(cell)) if *cell.data_type == declared.lake_type)
             })
         }
         _ => None,
@@ -132,15 +136,15 @@ fn with_default(column: ColumnDefinition, sender: Sender) -> Option<ColumnChange
 }
 
 /// A table's columns after an `ALTER TABLE`.
-pub struct Altered {
-    pub columns: Columns,
-    pub origins: Vec<Origin>,
+pub struct AlteredColumns {
+    pub columns: InferredSchema,
+    pub origins: Vec<ColumnOrigin>,
     /// Whether `origins` describes everything that the statement does to existing rows.
     pub is_complete: bool,
 }
 
 impl ColumnChanges {
-    pub fn applied_to(&self, before: &Columns) -> Altered {
+    pub fn apply_to(&self, before: &InferredSchema) -> AlteredColumns {
         let mut is_complete = true;
         let mut after = Vec::new();
         // All clauses of a statement name the columns as they were before it, so two columns can swap their names.
@@ -155,12 +159,14 @@ impl ColumnChanges {
                 _ => None,
             });
             let kept = new_name.unwrap_or(Some(name));
-            after.extend(kept.map(|kept| (kept.clone(), column.clone(), Origin::Column(name.clone()))));
+            after.extend(kept.map(|kept| (kept.clone(), column.clone(), ColumnOrigin::Column(name.clone()))));
         }
         for change in &self.changes {
             match change {
-                ColumnChange::Add { name, declared, value } if let Some((column, value)) = filled(declared, value) => {
-                    after.push((name.clone(), column, Origin::Value(value)));
+                ColumnChange::Add { name, declared, value }
+                    if let Some((column, value)) = column_with_value(declared, value) =>
+                {
+                    after.push((name.clone(), column, ColumnOrigin::Value(value)));
                 }
                 ColumnChange::Add { .. } | ColumnChange::Unknown => is_complete = false,
                 ColumnChange::Rename { .. } | ColumnChange::Drop(_) => {}
@@ -169,22 +175,22 @@ impl ColumnChanges {
         let new_name = |old: &String| after.iter().find(|(.., origin)| origin.column() == Some(old));
         let key: Option<_> = before.key.iter().map(|old| new_name(old).map(|(name, ..)| name.clone())).collect();
         let columns = after.iter().map(|(name, column, _)| (name.clone(), column.clone())).collect();
-        match key.map(|key| Columns { key, columns, plain_ids: before.plain_ids }) {
+        match key.map(|key| InferredSchema { key, columns, plain_ids: before.plain_ids }) {
             Some(columns) if columns.columns.len() == after.len() && !after.is_empty() => {
-                Altered { columns, origins: after.into_iter().map(|(.., origin)| origin).collect(), is_complete }
+                AlteredColumns { columns, origins: after.into_iter().map(|(.., origin)| origin).collect(), is_complete }
             }
             // A key column was dropped, or two columns have one name because the statement has already been applied.
-            _ => Altered { columns: before.clone(), origins: before.origins(before), is_complete: false },
+            _ => AlteredColumns { columns: before.clone(), origins: before.origins(before), is_complete: false },
         }
     }
 }
 
 /// Creates a column of the declared type. Returns it with `json` converted to that type.
-fn filled(declared: &Declared, json: &str) -> Option<(Inferred, Datum<'static>)> {
-    let Field::Cell(cell) = declared.field(json)? else { return None };
-    let mut column = Inferred::default();
-    column.grow_to(&declared.lake);
-    column.grow_for(&cell);
-    let value = column.hold(cell).ok()?.into_owned();
+fn column_with_value(declared: &DeclaredType, json: &str) -> Option<(InferredColumn, Datum<'static>)> {
+    let DecodedMember::Cell(cell) = declared.decode_value(json)? else { return None };
+    let mut column = InferredColumn::default();
+    column.widen_for_type(&declared.lake_type);
+    column.widen_for_cell(&cell);
+    let value = column.try_convert(cell).ok()?.into_owned();
     Some((column, value))
 }

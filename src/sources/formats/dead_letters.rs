@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::context::Context;
-use super::message::{Message, Metadata};
+use super::context::MessageContext;
+use super::message::{Message, MetadataColumn};
 use crate::changelog::{BatchBuilder, Change, Column, DataType, Datum, RowKind, TableId, TableSchema};
 use crate::connector::ChangeSender;
 use crate::error::{Error, Result};
@@ -11,26 +11,31 @@ use crate::error::{Error, Result};
 pub struct DeadLetters {
     id: TableId,
     /// The rows that have not been sent yet. `None` until the table's schema has been sent to the sink in this run.
-    unsent: Option<BatchBuilder>,
+    unsent_rows: Option<BatchBuilder>,
 }
 
 impl DeadLetters {
     pub fn new(pipeline: &str) -> Self {
-        Self { id: TableId::new(crate::changelog::DEAD_LETTERS, pipeline), unsent: None }
+        Self { id: TableId::new(crate::changelog::DEAD_LETTER_DATABASE, pipeline), unsent_rows: None }
     }
 
-    pub async fn keep(&mut self, message: &Message<'_>, error: &Error, context: &Context<'_>) -> Result<()> {
-        if context.start.gauges.count_dead_letter() {
+    pub async fn add_message(
+        &mut self,
+        message: &Message<'_>,
+        error: &Error,
+        context: &MessageContext<'_>,
+    ) -> Result<()> {
+        if context.start.metrics.count_dead_letter() {
             tracing::warn!(
                 "{}, {}: {error}; this and further bad messages go to {}",
                 message.origin,
-                message.place,
+                message.position,
                 self.id
             );
         }
         let [topic, partition, offset, time] =
-            [Metadata::Topic, Metadata::Partition, Metadata::Offset, Metadata::Timestamp]
-                .map(|metadata| metadata.of(message));
+            [MetadataColumn::Topic, MetadataColumn::Partition, MetadataColumn::Offset, MetadataColumn::Timestamp]
+                .map(|metadata| metadata.value_for(message));
         let offset_type = offset.as_ref().map_or(DataType::BigInt, |cell| cell.data_type.clone());
         let [topic, partition, offset, time] =
             [topic, partition, offset, time].map(|cell| cell.map_or(Datum::Null, |cell| cell.value));
@@ -47,13 +52,13 @@ impl DeadLetters {
             ("value", DataType::Bytes, value),
             ("error", DataType::String, Datum::text(error.to_string())),
         ];
-        let builder = match &mut self.unsent {
+        let builder = match &mut self.unsent_rows {
             Some(builder) => builder,
             None => {
                 let columns = row.iter().map(|(name, data_type, _)| Column::new(*name, data_type.clone()));
                 let schema = Arc::new(TableSchema { columns: columns.collect(), key: Vec::new() });
-                context.output.change(&self.id, Change::Schema(schema.clone())).await?;
-                self.unsent.insert(BatchBuilder::new(&schema))
+                context.output.send_change(&self.id, Change::Schema(schema.clone())).await?;
+                self.unsent_rows.insert(BatchBuilder::new(&schema))
             }
         };
         row.iter().enumerate().try_for_each(|(index, (.., value))| builder.push(index, value))?;
@@ -62,6 +67,6 @@ impl DeadLetters {
     }
 
     pub async fn send_rows(&mut self, output: &ChangeSender) -> Result<()> {
-        output.rows(&self.id, self.unsent.as_mut()).await
+        output.send_rows(&self.id, self.unsent_rows.as_mut()).await
     }
 }

@@ -3,24 +3,24 @@
 
 use std::borrow::Cow;
 
-use super::ddl::{self, Sender};
-use super::declared::{Schemas, SharedDeclarations};
-use super::event::{Action, Event, LeftOut, Name, RowChange, columns_of_key};
-use super::object::Object;
+use super::ddl::{self, CdcTool};
+use super::declared::{SchemaCache, SharedDeclarations};
+use super::event::{Action, Event, Name, OmittedColumns, RowChange, columns_of_key};
+use super::object::JsonObject;
 use super::producer::Producer;
 use super::scanner::Scanner;
 use super::{connect, debezium_documents, plain};
 use crate::error::{Error, Result};
-use crate::sources::documents::ID;
+use crate::sources::documents::ID_FIELD;
 
 pub const ENVELOPE_MEMBERS: &[&str] = &["before", "after", "op", "source", "transaction", "ts_ms", "ts_us", "ts_ns"];
 
 #[derive(Default)]
 struct Envelope<'a> {
     operation: Option<Name<'a>>,
-    before: Option<Side<'a>>,
-    after: Option<Side<'a>>,
-    source: Source<'a>,
+    before: Option<RawImage<'a>>,
+    after: Option<RawImage<'a>>,
+    source: SourceInfo<'a>,
     /// Kafka Connect's schema, as JSON.
     schema: Option<&'a str>,
     /// Whether the event has a `patch`, which old versions of the MongoDB connector sent instead of the document.
@@ -30,7 +30,7 @@ struct Envelope<'a> {
 }
 
 #[derive(Default)]
-struct Source<'a> {
+struct SourceInfo<'a> {
     /// The name of the connector.
     name: Option<Name<'a>>,
     db: Option<Name<'a>>,
@@ -41,8 +41,8 @@ struct Source<'a> {
     primary_key: Option<&'a str>,
 }
 
-enum Side<'a> {
-    Row(Object<'a>),
+enum RawImage<'a> {
+    Row(JsonObject<'a>),
     /// A MongoDB document, as Extended JSON.
     Document(Cow<'a, str>),
 }
@@ -50,15 +50,15 @@ enum Side<'a> {
 impl<'a> Envelope<'a> {
     fn parse(json: &'a str) -> Option<Self> {
         let mut envelope = Self::default();
-        Scanner::whole(json, |scanner| envelope.scan(scanner, false)).map(|()| envelope)
+        Scanner::scan_all(json, |scanner| envelope.scan(scanner, false)).map(|()| envelope)
     }
 
     fn scan(&mut self, scanner: &mut Scanner<'a>, is_payload: bool) -> Option<()> {
         let side = |scanner: &mut Scanner<'a>| match scanner.peek()? {
-            b'"' => scanner.string().map(Side::Document),
-            _ => Object::scan(scanner).map(Side::Row),
+            b'"' => scanner.string().map(RawImage::Document),
+            _ => JsonObject::scan(scanner).map(RawImage::Row),
         };
-        scanner.members(|scanner, name| {
+        scanner.for_each_member(|scanner, name| {
             match name.as_ref() {
                 "op" => self.operation = scanner.optional(Scanner::string)?,
                 "before" => self.before = scanner.optional(side)?,
@@ -75,9 +75,9 @@ impl<'a> Envelope<'a> {
     }
 }
 
-impl<'a> Source<'a> {
+impl<'a> SourceInfo<'a> {
     fn scan(&mut self, scanner: &mut Scanner<'a>) -> Option<()> {
-        scanner.members(|scanner, name| {
+        scanner.for_each_member(|scanner, name| {
             let member = match name.as_ref() {
                 "name" => &mut self.name,
                 "db" => &mut self.db,
@@ -95,8 +95,8 @@ impl<'a> Source<'a> {
 
 /// Whether a message is in Debezium's format. A plain row may have members with the same names, so the values are
 /// checked too.
-pub fn recognises(message: &Object) -> bool {
-    if !message.is_wrapper() {
+pub fn recognises(message: &JsonObject) -> bool {
+    if !message.is_connect_wrapper() {
         return is_envelope(message) || is_transaction_marker(message) || is_schema_change(message);
     }
     let has_connect_schema = message.object("schema").is_some_and(|schema| schema.has("fields"));
@@ -106,7 +106,7 @@ pub fn recognises(message: &Object) -> bool {
         || message.object("payload").is_some_and(|payload| is_envelope(&payload))
 }
 
-fn is_envelope(event: &Object) -> bool {
+fn is_envelope(event: &JsonObject) -> bool {
     let Some(operation) = event.string("op") else { return false };
     let changes_row =
         matches!(&*operation, "c" | "r" | "u" | "d") && (event.has_object("before") || event.has_object("after"));
@@ -116,40 +116,40 @@ fn is_envelope(event: &Object) -> bool {
     }
 }
 
-pub fn is_heartbeat(event: &Object) -> bool {
+pub fn is_heartbeat(event: &JsonObject) -> bool {
     event.has("ts_ms") && event.0.len() == 1
 }
 
-fn is_transaction_marker(event: &Object) -> bool {
+fn is_transaction_marker(event: &JsonObject) -> bool {
     is_begin_or_end(event) && event.has("event_count") && event.has("data_collections")
 }
 
-fn is_begin_or_end(event: &Object) -> bool {
+fn is_begin_or_end(event: &JsonObject) -> bool {
     event.has("id") && event.string("status").is_some_and(|status| status == "BEGIN" || status == "END")
 }
 
-fn is_schema_change(event: &Object) -> bool {
+fn is_schema_change(event: &JsonObject) -> bool {
     let members =
         ["source", "position", "ts_ms", "ts_us", "ts_ns", "databaseName", "schemaName", "ddl", "tableChanges"];
     let names_sender =
-        |source: Object| source.has("connector") || event.has("databaseName") || event.has("tableChanges");
+        |source: JsonObject| source.has("connector") || event.has("databaseName") || event.has("tableChanges");
     event.has("ddl") && event.has_only(&members) && event.object("source").is_some_and(names_sender)
 }
 
 /// Reads one message. For an Avro message, `registered` holds the columns that its schema in the registry declares.
 pub fn read<'a>(
     json: &'a str,
-    key: Option<&Object<'a>>,
+    key: Option<&JsonObject<'a>>,
     registered: SharedDeclarations,
-    schemas: &mut Schemas,
+    schemas: &mut SchemaCache,
 ) -> Result<Option<Event<'a>>> {
     let is_plain_row = |declared: &SharedDeclarations| declared.as_ref().is_some_and(|declared| declared.is_plain_row);
-    let stripped = match without_known_schema(json, schemas) {
+    let stripped = match strip_cached_schema(json, schemas) {
         Some((payload, declared))
             if is_plain_row(&declared)
-                && let Ok(row) = Object::parse(payload) =>
+                && let Ok(row) = JsonObject::parse(payload) =>
         {
-            return without_envelope(Some(row), key, declared, true);
+            return read_without_envelope(Some(row), key, declared, true);
         }
         stripped => stripped.and_then(|(payload, declared)| Some((Envelope::parse(payload)?, declared))),
     };
@@ -160,47 +160,47 @@ pub fn read<'a>(
             declared = connect::read_schema(schema, schemas)?;
         }
         if !is_plain_row(&declared) {
-            return change(&operation, envelope, key, declared);
+            return read_change_event(&operation, envelope, key, declared);
         }
     }
-    let message = Object::parse(json)?;
-    if !message.is_wrapper() {
+    let message = JsonObject::parse(json)?;
+    if !message.is_connect_wrapper() {
         let is_row = is_plain_row(&registered) || plain::is_flattened(&message);
-        return without_envelope(Some(message), key, registered, is_row);
+        return read_without_envelope(Some(message), key, registered, is_row);
     }
     let declared = message.get("schema").map_or(Ok(None), |schema| connect::read_schema(schema, schemas))?;
-    let payload = message.get("payload").map(Object::parse).transpose()?;
+    let payload = message.get("payload").map(JsonObject::parse).transpose()?;
     let has_null_schema = message.has("schema") && message.get("schema").is_none();
     let is_row =
         is_plain_row(&declared) || (has_null_schema && payload.as_ref().is_some_and(|payload| !payload.has("op")));
-    without_envelope(payload, key, declared, is_row)
+    read_without_envelope(payload, key, declared, is_row)
 }
 
-fn change<'a>(
+fn read_change_event<'a>(
     operation: &str,
     mut envelope: Envelope<'a>,
-    key: Option<&Object<'a>>,
-    declared: SharedDeclarations,
+    key: Option<&JsonObject<'a>>,
+    declarations: SharedDeclarations,
 ) -> Result<Option<Event<'a>>> {
-    let Source { name, db, schema, table, collection, primary_key } = std::mem::take(&mut envelope.source);
+    let SourceInfo { name, db, schema, table, collection, primary_key } = std::mem::take(&mut envelope.source);
     let mut columns = None;
     let action = match operation {
         "m" => return Ok(None),
         "t" => Action::Truncate,
         "c" | "r" | "u" | "d" if collection.is_some() => {
-            columns = Some(vec![Cow::from(ID)]);
-            let (before, after) = (document(envelope.before)?, document(envelope.after)?);
+            columns = Some(vec![Cow::from(ID_FIELD)]);
+            let (before, after) = (expect_document(envelope.before)?, expect_document(envelope.after)?);
             let id = key.and_then(|key| key.string("id"));
             match (operation, after) {
-                ("d", _) => debezium_documents::delete(before.as_deref(), id.as_deref())?,
+                ("d", _) => debezium_documents::read_delete(before.as_deref(), id.as_deref())?,
                 ("u", None) if !envelope.has_patch => {
-                    debezium_documents::patch(envelope.update_description, id.as_deref())
+                    debezium_documents::read_partial_update(envelope.update_description, id.as_deref())
                 }
-                (_, after) => debezium_documents::whole(after.as_deref(), operation == "u")?,
+                (_, after) => debezium_documents::read_full_document(after.as_deref(), operation == "u")?,
             }
         }
         "c" | "r" | "u" | "d" => {
-            let (before, after) = (row(envelope.before)?, row(envelope.after)?);
+            let (before, after) = (expect_row(envelope.before)?, expect_row(envelope.after)?);
             let named = || serde_json::from_str(primary_key?).ok();
             columns = key.map(|key| columns_of_key(key, after.as_ref().or(before.as_ref()))).or_else(named);
             Action::Rows(vec![match (operation, after) {
@@ -212,31 +212,39 @@ fn change<'a>(
         }
         other => return Err(Error::data(format!("`{other}` is not one of Debezium's operations"))),
     };
-    let left_out = if matches!(action, Action::Patch(_)) { LeftOut::Unchanged } else { LeftOut::Null };
+    let omitted_columns =
+        if matches!(action, Action::PartialUpdate(_)) { OmittedColumns::Unchanged } else { OmittedColumns::Null };
     let (database, catalog) = if schema.is_some() { (schema, db) } else { (db, None) };
     let producer = Producer { connector: name, catalog };
-    Ok(Some(Event { database, producer, key: columns, declared, left_out, ..Event::new(table.or(collection), action) }))
+    Ok(Some(Event {
+        database,
+        producer,
+        key: columns,
+        declarations,
+        omitted_columns,
+        ..Event::new(table.or(collection), action)
+    }))
 }
 
 /// Returns the payload of a message that starts with a cached schema. The schema makes up most of a message and rarely
 /// changes, so it is compared as text instead of being parsed.
-fn without_known_schema<'a>(json: &'a str, schemas: &mut Schemas) -> Option<(&'a str, SharedDeclarations)> {
-    let (declared, rest) = schemas.strip(json.strip_prefix("{\"schema\":")?)?;
+fn strip_cached_schema<'a>(json: &'a str, schemas: &mut SchemaCache) -> Option<(&'a str, SharedDeclarations)> {
+    let (declared, rest) = schemas.strip_cached_prefix(json.strip_prefix("{\"schema\":")?)?;
     Some((rest.strip_prefix(",\"payload\":")?.strip_suffix('}')?, declared))
 }
 
 /// Reads a message that is not a change envelope. It may be a heartbeat, a transaction marker, a schema change, a
 /// flattened row, or a tombstone in Connect's wrapper.
-fn without_envelope<'a>(
-    payload: Option<Object<'a>>,
-    key: Option<&Object<'a>>,
+fn read_without_envelope<'a>(
+    payload: Option<JsonObject<'a>>,
+    key: Option<&JsonObject<'a>>,
     declared: SharedDeclarations,
     is_row: bool,
 ) -> Result<Option<Event<'a>>> {
     match payload {
         Some(event) if is_heartbeat(&event) || is_transaction_marker(&event) => Ok(None),
-        Some(event) if is_schema_change(&event) => Ok(schema_change(&event)),
-        row if is_row => Ok(Some(plain::event(row, key, declared))),
+        Some(event) if is_schema_change(&event) => Ok(read_schema_change(&event)),
+        row if is_row => Ok(Some(plain::row_event(row, key, declared))),
         None => Ok(None),
         // A converter may have left out the members that are null.
         Some(event) if is_begin_or_end(&event) => Ok(None),
@@ -249,28 +257,28 @@ fn without_envelope<'a>(
 
 /// Reads a schema change. Only MySQL's statements are understood. Statements from Debezium's snapshot are skipped: they
 /// begin with drops, but only describe the existing tables.
-fn schema_change<'a>(record: &Object<'a>) -> Option<Event<'a>> {
+fn read_schema_change<'a>(record: &JsonObject<'a>) -> Option<Event<'a>> {
     let source = record.object("source")?;
     let is_mysql = source.string("connector").is_none_or(|connector| connector == "mysql" || connector == "mariadb");
     let is_streamed = matches!(source.get("snapshot"), None | Some("false" | "\"false\""));
     let sql = record.string("ddl").filter(|_| is_mysql && is_streamed)?;
     let database = record.string("databaseName").or(source.string("db"));
-    let event = ddl::read(&sql, database, source.string("table"), Sender::Debezium)?;
+    let event = ddl::read(&sql, database, source.string("table"), CdcTool::Debezium)?;
     Some(Event { producer: Producer { connector: source.string("name"), catalog: None }, ..event })
 }
 
-fn row(side: Option<Side<'_>>) -> Result<Option<Object<'_>>> {
+fn expect_row(side: Option<RawImage<'_>>) -> Result<Option<JsonObject<'_>>> {
     match side {
-        Some(Side::Row(row)) => Ok(Some(row)),
-        Some(Side::Document(_)) => Err(Error::data("a row is a string, and `source` names no collection")),
+        Some(RawImage::Row(row)) => Ok(Some(row)),
+        Some(RawImage::Document(_)) => Err(Error::data("a row is a string, and `source` names no collection")),
         None => Ok(None),
     }
 }
 
-fn document(side: Option<Side<'_>>) -> Result<Option<Cow<'_, str>>> {
+fn expect_document(side: Option<RawImage<'_>>) -> Result<Option<Cow<'_, str>>> {
     match side {
-        Some(Side::Document(text)) => Ok(Some(text)),
-        Some(Side::Row(_)) => Err(Error::data("a document is an object, and not the string that Debezium writes")),
+        Some(RawImage::Document(text)) => Ok(Some(text)),
+        Some(RawImage::Row(_)) => Err(Error::data("a document is an object, and not the string that Debezium writes")),
         None => Ok(None),
     }
 }

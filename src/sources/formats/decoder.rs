@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::avro::{self, AvroDecoder};
 use super::config::FormatConfig;
-use super::context::Context;
+use super::context::MessageContext;
 use super::dead_letters::DeadLetters;
-use super::declared::Schemas;
+use super::declared::SchemaCache;
 use super::format::Format;
-use super::message::{Message, Place, text};
+use super::message::{Message, MessagePosition, message_text};
 use super::message_key::MessageKey;
 use super::plain;
-use super::removal_order::Reread;
+use super::removal_order::RereadRequest;
 use super::state::TableState;
 use super::tables::{DroppedDatabase, MessageTables};
 use crate::changelog::TableId;
@@ -24,7 +24,7 @@ use crate::events::InternalEvent;
 use crate::units::MIB;
 
 /// The memory limit for the unsent rows of all tables together.
-const UNSENT_BYTES: usize = 8 * MIB;
+const MAX_UNSENT_BYTES: usize = 8 * MIB;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct SavedDecoder {
@@ -40,8 +40,8 @@ pub struct SavedDecoder {
 
 pub struct Decoder {
     config: FormatConfig,
-    formats: BTreeMap<String, Format>,
-    schemas: Schemas,
+    detected_formats: BTreeMap<String, Format>,
+    schema_cache: SchemaCache,
     avro: AvroDecoder,
     tables: MessageTables,
     dead_letters: DeadLetters,
@@ -53,8 +53,8 @@ impl Decoder {
         Self {
             tables: MessageTables::new(saved.tables, saved.dropped_databases, &config),
             config,
-            formats: saved.formats,
-            schemas: Schemas::default(),
+            detected_formats: saved.formats,
+            schema_cache: SchemaCache::default(),
             avro: AvroDecoder::default(),
             dead_letters: DeadLetters::new(pipeline),
         }
@@ -64,7 +64,7 @@ impl Decoder {
     pub async fn send_resumed_tables(&self, output: &ChangeSender) -> Result<()> {
         for table in self.tables.iter() {
             if table.is_selected && table.has_columns() {
-                output.resumed(&table.id, table.state.columns.schema().into()).await?;
+                output.send_resumed(&table.id, table.state.columns.table_schema().into()).await?;
             }
         }
         Ok(())
@@ -76,7 +76,7 @@ impl Decoder {
         let known = self.tables.iter().filter(|table| table.state != TableState::default());
         Ok(SavedDecoder {
             format: self.config.format,
-            formats: self.formats.clone(),
+            formats: self.detected_formats.clone(),
             tables: known.map(|table| (table.id.clone(), table.state.clone())).collect(),
             dropped_databases: self.tables.dropped_databases.clone(),
         })
@@ -91,37 +91,38 @@ impl Decoder {
     pub async fn decode(&mut self, message: &Message<'_>, link: &Link) -> Result<()> {
         match self.try_decode(message, None, link).await {
             Ok(()) => Ok(()),
-            Err(error) => Box::pin(self.reject(message, error, link)).await,
+            Err(error) => Box::pin(self.handle_bad_message(message, error, link)).await,
         }
     }
 
     /// Returns a request to read messages again, if the last message caused one. Those messages must go through
     /// [`Self::decode_again`] before any new message is decoded, and before the next checkpoint.
-    pub fn take_reread(&mut self) -> Option<Reread> {
-        self.tables.reread.take()
+    pub fn take_reread(&mut self) -> Option<RereadRequest> {
+        self.tables.pending_reread.take()
     }
 
-    pub async fn decode_again(&mut self, message: &Message<'_>, reread: &Reread, link: &Link) -> Result<()> {
+    pub async fn decode_again(&mut self, message: &Message<'_>, reread: &RereadRequest, link: &Link) -> Result<()> {
         match self.try_decode(message, Some(reread), link).await {
             // The message became a dead letter the first time.
-            Err(error) if error.kind() == Kind::Data && self.config.keeps_bad_messages => Ok(()),
-            Err(error) => self.reject(message, error, link).await,
+            Err(error) if error.kind() == Kind::Data && self.config.uses_dead_letters => Ok(()),
+            Err(error) => self.handle_bad_message(message, error, link).await,
             Ok(()) => Ok(()),
         }
     }
 
     /// Handles a message that could not be applied. It becomes a dead letter if dead letters are enabled and its own
     /// data caused the error. Otherwise the error is returned, with the message's position and a remedy.
-    pub async fn reject(&mut self, message: &Message<'_>, error: Error, link: &Link) -> Result<()> {
-        if error.kind() == Kind::Data && self.config.keeps_bad_messages {
-            let context = Context { config: &self.config, start: &link.start, output: &link.output, reread: None };
-            return self.dead_letters.keep(message, &error, &context).await;
+    pub async fn handle_bad_message(&mut self, message: &Message<'_>, error: Error, link: &Link) -> Result<()> {
+        if error.kind() == Kind::Data && self.config.uses_dead_letters {
+            let context =
+                MessageContext { config: &self.config, start: &link.context, output: &link.output, reread: None };
+            return self.dead_letters.add_message(message, &error, &context).await;
         }
-        let remedy = match message.place {
-            Place::Line(_) => "correct or remove that line, and run again",
+        let remedy = match message.position {
+            MessagePosition::Line(_) => "correct or remove that line, and run again",
             _ => "check the format and the key",
         };
-        let error = error.within(format!("{}, {}", message.origin, message.place)).or_help(remedy);
+        let error = error.with_context(format!("{}, {}", message.origin, message.position)).or_help(remedy);
         Err(match error.remedy().filter(|_| error.kind() == Kind::Data) {
             Some(remedy) => {
                 let remedy = format!("{remedy}; or keep such messages in a table and go on, with --dead-letters");
@@ -131,13 +132,13 @@ impl Decoder {
         })
     }
 
-    async fn try_decode(&mut self, message: &Message<'_>, reread: Option<&Reread>, link: &Link) -> Result<()> {
-        link.start.limits.check_message(message.value.map_or(0, <[u8]>::len))?;
-        let known = self.config.format.or_else(|| self.formats.get(message.origin).copied());
+    async fn try_decode(&mut self, message: &Message<'_>, reread: Option<&RereadRequest>, link: &Link) -> Result<()> {
+        link.context.limits.check_message(message.value.map_or(0, <[u8]>::len))?;
+        let known = self.config.format.or_else(|| self.detected_formats.get(message.origin).copied());
         let value = message.value.filter(|value| !matches!(value.trim_ascii(), b"" | b"null"));
         let format = match (known, value) {
             (Some(format), Some(_)) | (Some(format @ Format::Json), None) => Some(format),
-            (None, Some(value)) => Format::recognise(value, message, &self.config)?,
+            (None, Some(value)) => Format::detect(value, message, &self.config)?,
             // In a change format, a tombstone only repeats the delete before it, so it matters only for plain rows.
             (known, None) => known.filter(|_| self.tables.has_plain_rows(message)),
         };
@@ -153,23 +154,23 @@ impl Decoder {
                 let (json, declared) = Box::pin(self.avro.decode(value, self.config.registry.as_ref())).await?;
                 (Some(json.into()), declared)
             }
-            value => (value.map(text).transpose()?.map(Cow::Borrowed), None),
+            value => (value.map(message_text).transpose()?.map(Cow::Borrowed), None),
         };
         let key = key.as_deref().and_then(MessageKey::parse);
         let members = key.as_ref().and_then(|key| key.members.as_ref());
         let event = match &json {
-            Some(json) => format.read(json, members, registered, &mut self.schemas)?,
-            None => Some(plain::event(None, members, None)),
+            Some(json) => format.read(json, members, registered, &mut self.schema_cache)?,
+            None => Some(plain::row_event(None, members, None)),
         };
         if let Some(event) = event {
-            let context = Context { config: &self.config, start: &link.start, output: &link.output, reread };
+            let context = MessageContext { config: &self.config, start: &link.context, output: &link.output, reread };
             self.tables.apply(event, key.as_ref(), message, &context).await?;
         }
         if known.is_none() {
             InternalEvent::FormatDetected { origin: message.origin.to_owned(), format: format.name().into() }.emit();
-            self.formats.insert(message.origin.to_owned(), format);
+            self.detected_formats.insert(message.origin.to_owned(), format);
         }
-        if self.tables.unsent_bytes() > UNSENT_BYTES {
+        if self.tables.unsent_bytes() > MAX_UNSENT_BYTES {
             Box::pin(self.send_rows(&link.output)).await?;
         }
         Ok(())

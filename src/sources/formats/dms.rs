@@ -3,32 +3,32 @@
 
 use serde::Deserialize;
 
-use super::event::{Action, Event, Image, LeftOut, RowChange, unapplied_ddl};
-use super::object::{self, Object, Text, name, names};
+use super::event::{Action, Event, OmittedColumns, RowChange, RowImage, unapplied_ddl};
+use super::object::{self, BorrowedText, JsonObject, into_names, non_empty_name};
 use crate::error::{Error, Result};
 
 /// The default prefix of the columns that the DMS transformation `add-before-image-columns` adds.
-const OLD_VALUE: &str = "BI_";
+const OLD_VALUE_PREFIX: &str = "BI_";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case", bound(deserialize = "'de: 'a"))]
 struct Record<'a> {
     metadata: Metadata<'a>,
-    data: Option<Object<'a>>,
-    before_image: Option<Object<'a>>,
-    control: Option<Object<'a>>,
+    data: Option<JsonObject<'a>>,
+    before_image: Option<JsonObject<'a>>,
+    control: Option<JsonObject<'a>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case", bound(deserialize = "'de: 'a"))]
 struct Metadata<'a> {
-    record_type: Text<'a>,
-    operation: Text<'a>,
-    schema_name: Option<Text<'a>>,
-    table_name: Option<Text<'a>>,
+    record_type: BorrowedText<'a>,
+    operation: BorrowedText<'a>,
+    schema_name: Option<BorrowedText<'a>>,
+    table_name: Option<BorrowedText<'a>>,
 }
 
-pub fn recognises(message: &Object) -> bool {
+pub fn recognises(message: &JsonObject) -> bool {
     message.object("metadata").is_some_and(|metadata| metadata.has("record-type") && metadata.has("operation"))
 }
 
@@ -38,12 +38,12 @@ pub fn read(json: &str) -> Result<Option<Event<'_>>> {
     let action = match (metadata.record_type.0.as_ref(), metadata.operation.0.as_ref(), data.map(split_old_values)) {
         ("data", "load" | "insert", Some((row, _))) => Action::Rows(vec![RowChange::insert(row)]),
         ("data", "update", Some((row, old))) => {
-            Action::Rows(vec![RowChange::update_without_nulls(before_image.or(old), row)])
+            Action::Rows(vec![RowChange::update_with_omitted_nulls(before_image.or(old), row)])
         }
         ("data", "delete", Some((row, _))) => Action::Rows(vec![RowChange::delete(row)]),
         ("control", "create-table", _) => {
             let columns = control.and_then(|control| control.object("table-def")?.get("primary-key"));
-            key = names(columns.map(|columns| object::parse(columns, "key")).transpose()?);
+            key = into_names(columns.map(|columns| object::parse(columns, "key")).transpose()?);
             Action::Create
         }
         ("control", "truncate-table", _) => Action::Truncate,
@@ -54,17 +54,17 @@ pub fn read(json: &str) -> Result<Option<Event<'_>>> {
         }
     };
     Ok(Some(Event {
-        database: name(metadata.schema_name),
+        database: non_empty_name(metadata.schema_name),
         key,
-        left_out: LeftOut::UnchangedOrNull,
-        ..Event::new(name(metadata.table_name), action)
+        omitted_columns: OmittedColumns::UnchangedOrNull,
+        ..Event::new(non_empty_name(metadata.table_name), action)
     }))
 }
 
-fn split_old_values(data: Object<'_>) -> (Object<'_>, Option<Object<'_>>) {
-    let (mut row, mut old) = (Object::default(), Object::default());
+fn split_old_values(data: JsonObject<'_>) -> (JsonObject<'_>, Option<JsonObject<'_>>) {
+    let (mut row, mut old) = (JsonObject::default(), JsonObject::default());
     for (name, json) in &data.0 {
-        match name.strip_prefix(OLD_VALUE).filter(|column| data.has(column)) {
+        match name.strip_prefix(OLD_VALUE_PREFIX).filter(|column| data.has(column)) {
             Some(column) => old.0.push((column.to_owned().into(), json)),
             None => row.0.push((name.clone(), json)),
         }
@@ -77,8 +77,8 @@ fn split_old_values(data: Object<'_>) -> (Object<'_>, Option<Object<'_>>) {
 pub fn drop_hidden_old_values(action: &mut Action, is_hidden: impl Fn(&str) -> bool) {
     let Action::Rows(changes) = action else { return };
     for image in changes.iter_mut().flat_map(|change| [&mut change.before, &mut change.after]) {
-        if let Some(Image::Json(row)) = image {
-            row.0.retain(|(name, _)| !name.strip_prefix(OLD_VALUE).is_some_and(&is_hidden));
+        if let Some(RowImage::Json(row)) = image {
+            row.0.retain(|(name, _)| !name.strip_prefix(OLD_VALUE_PREFIX).is_some_and(&is_hidden));
         }
     }
 }

@@ -7,16 +7,16 @@ use bson::RawDocumentBuf;
 
 use super::ddl::ColumnChanges;
 use super::declared::Declarations;
-use super::object::Object;
+use super::object::JsonObject;
 use super::producer::Producer;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
-use crate::kafka_client::MESSAGE_ID;
+use crate::kafka_client::MESSAGE_ID_FIELD;
 
 /// The members of a message key that are not columns. Flink CDC puts the table's name in the first. Debezium's topic
 /// routing adds the second. inlet's Kafka sink adds the third for a table without a key, so that topic compaction keeps
 /// every row.
-const NO_COLUMNS: [&str; 3] = ["TableId", "__dbz__physicalTableIdentifier", MESSAGE_ID];
+const NON_COLUMN_KEY_MEMBERS: [&str; 3] = ["TableId", "__dbz__physicalTableIdentifier", MESSAGE_ID_FIELD];
 
 pub type Name<'a> = Cow<'a, str>;
 
@@ -27,17 +27,17 @@ pub struct Event<'a> {
     pub action: Action<'a>,
     /// The primary key's columns, if the message names them. An empty list means that the table has no key.
     pub key: Option<Vec<Name<'a>>>,
-    pub declared: Option<Arc<Declarations>>,
+    pub declarations: Option<Arc<Declarations>>,
     /// Whether the message is a plain row or a tombstone, and not a change event.
-    pub is_plain: bool,
-    pub left_out: LeftOut,
+    pub is_plain_row: bool,
+    pub omitted_columns: OmittedColumns,
     /// Whether column names are case-insensitive, as in MySQL and Oracle.
     pub ignores_case: bool,
 }
 
 /// The meaning of a column that is missing from an update.
 #[derive(Clone, Copy, PartialEq)]
-pub enum LeftOut {
+pub enum OmittedColumns {
     Null,
     Unchanged,
     /// The column is unchanged, or it is NULL and the producer is configured to leave out NULLs. It counts as NULL if
@@ -48,9 +48,9 @@ pub enum LeftOut {
 pub enum Action<'a> {
     Rows(Vec<RowChange<'a>>),
     /// A plain row, or a tombstone. What it does depends on its table's key.
-    Plain(Option<Object<'a>>),
+    PlainRow(Option<JsonObject<'a>>),
     /// An update of a document that holds only the changed fields. It is an error if those fields cannot be applied.
-    Patch(Result<RowChange<'a>>),
+    PartialUpdate(Result<RowChange<'a>>),
     /// A change whose values the message does not hold. It is a bad message, unless its table is not followed.
     Incomplete(Error),
     /// The creation of a table. It only provides the table's primary key.
@@ -68,21 +68,21 @@ pub enum Action<'a> {
 
 impl Action<'_> {
     #[inline]
-    pub fn removes_or_renames(&self) -> bool {
+    pub fn is_removal_or_rename(&self) -> bool {
         matches!(self, Self::Truncate | Self::Drop | Self::DropTables(_) | Self::DropDatabase | Self::RenameTables(_))
     }
 }
 
 pub struct RowChange<'a> {
     pub is_update: bool,
-    pub before: Option<Image<'a>>,
-    pub after: Option<Image<'a>>,
+    pub before: Option<RowImage<'a>>,
+    pub after: Option<RowImage<'a>>,
 }
 
 /// The values of a row before or after a change.
-pub enum Image<'a> {
+pub enum RowImage<'a> {
     /// A row as a JSON object. If two members have the same name, the later one is used.
-    Json(Object<'a>),
+    Json(JsonObject<'a>),
     Document(RawDocumentBuf),
 }
 
@@ -94,15 +94,15 @@ impl<'a> Event<'a> {
             producer: Producer::default(),
             action,
             key: None,
-            declared: None,
-            is_plain: false,
-            left_out: LeftOut::Null,
+            declarations: None,
+            is_plain_row: false,
+            omitted_columns: OmittedColumns::Null,
             ignores_case: false,
         }
     }
 
-    pub fn is_sparse(&self) -> bool {
-        self.left_out != LeftOut::Null
+    pub fn may_omit_unchanged(&self) -> bool {
+        self.omitted_columns != OmittedColumns::Null
     }
 
     pub fn is_same_name(&self, one: &str, other: &str) -> bool {
@@ -110,10 +110,10 @@ impl<'a> Event<'a> {
     }
 
     /// Copies values from the message key into each row that lacks a value for a key column.
-    pub fn complete_keys(&mut self, columns: &[String], message_key: &Object<'a>) {
+    pub fn complete_keys(&mut self, columns: &[String], message_key: &JsonObject<'a>) {
         let Action::Rows(changes) = &mut self.action else { return };
         for change in changes {
-            let Some(Image::Json(row)) = change.after.as_mut().or(change.before.as_mut()) else { continue };
+            let Some(RowImage::Json(row)) = change.after.as_mut().or(change.before.as_mut()) else { continue };
             let lacking = |name: &Name| columns.iter().any(|column| column == name) && row.get(name).is_none();
             let members = Vec::from_iter(message_key.0.iter().filter(|(name, _)| lacking(name)).cloned());
             row.0.extend(members);
@@ -123,38 +123,38 @@ impl<'a> Event<'a> {
 
 /// Returns the primary key's columns according to Debezium's message key. The list can be empty, which means that the
 /// table has no key, only if the message key holds nothing but members that are not columns.
-pub fn columns_of_key<'a>(key: &Object<'a>, row: Option<&Object>) -> Vec<Name<'a>> {
+pub fn columns_of_key<'a>(key: &JsonObject<'a>, row: Option<&JsonObject>) -> Vec<Name<'a>> {
     let mut names = key.names();
-    names.retain(|name| !NO_COLUMNS.contains(&name.as_ref()) || row.is_some_and(|row| row.has(name)));
+    names.retain(|name| !NON_COLUMN_KEY_MEMBERS.contains(&name.as_ref()) || row.is_some_and(|row| row.has(name)));
     names
 }
 
 impl<'a> RowChange<'a> {
-    pub fn insert(row: Object<'a>) -> Self {
-        Self { is_update: false, before: None, after: Some(Image::Json(row)) }
+    pub fn insert(row: JsonObject<'a>) -> Self {
+        Self { is_update: false, before: None, after: Some(RowImage::Json(row)) }
     }
 
-    pub fn delete(row: Object<'a>) -> Self {
-        Self { is_update: false, before: Some(Image::Json(row)), after: None }
+    pub fn delete(row: JsonObject<'a>) -> Self {
+        Self { is_update: false, before: Some(RowImage::Json(row)), after: None }
     }
 
-    pub fn update(before: Option<Object<'a>>, after: Object<'a>) -> Self {
-        Self { is_update: true, before: before.map(Image::Json), after: Some(Image::Json(after)) }
+    pub fn update(before: Option<JsonObject<'a>>, after: JsonObject<'a>) -> Self {
+        Self { is_update: true, before: before.map(RowImage::Json), after: Some(RowImage::Json(after)) }
     }
 
     /// Creates an update from an `old` row that has only the columns that changed.
-    pub fn update_from(old: Option<Object<'a>>, after: Object<'a>) -> Self {
-        Self::update(old.map(|old| after.overlaid(old)), after)
+    pub fn update_with_partial_old(old: Option<JsonObject<'a>>, after: JsonObject<'a>) -> Self {
+        Self::update(old.map(|old| after.overlaid_with(old)), after)
     }
 
-    /// Like [`Self::update_from`], but a column that only `old` has becomes NULL. See [`LeftOut::UnchangedOrNull`].
-    pub fn update_without_nulls(old: Option<Object<'a>>, mut after: Object<'a>) -> Self {
+    /// Like [`Self::update_with_partial_old`], but a column that only `old` has becomes NULL. See [`OmittedColumns::UnchangedOrNull`].
+    pub fn update_with_omitted_nulls(old: Option<JsonObject<'a>>, mut after: JsonObject<'a>) -> Self {
         for (name, _) in old.iter().flat_map(|old| &old.0) {
             if !after.has(name) {
                 after.0.push((name.clone(), "null"));
             }
         }
-        Self::update_from(old, after)
+        Self::update_with_partial_old(old, after)
     }
 }
 

@@ -2,12 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::declared::{Schemas, SharedDeclarations};
+use super::declared::{SchemaCache, SharedDeclarations};
 use super::event::Event;
-use super::message::{Message, Place, text};
+use super::message::{Message, MessagePosition, message_text};
 use super::message_key::MessageKey;
-use super::object::Object;
-use super::tables::UNNAMED_DATABASE;
+use super::object::JsonObject;
+use super::tables::DEFAULT_DATABASE;
 use super::{FormatConfig, avro, canal, debezium, dms, maxwell, ogg, plain};
 use crate::changelog::TableId;
 use crate::error::Result;
@@ -48,11 +48,11 @@ impl Format {
 
     /// Detects the format of a message. Returns `None` for a Debezium heartbeat, which does not show whether its topic
     /// holds change envelopes or flattened rows.
-    pub fn recognise(value: &[u8], message: &Message, config: &FormatConfig) -> Result<Option<Self>> {
-        if avro::recognises(value) && !matches!(message.place, Place::Line(_)) {
+    pub fn detect(value: &[u8], message: &Message, config: &FormatConfig) -> Result<Option<Self>> {
+        if avro::recognises(value) && !matches!(message.position, MessagePosition::Line(_)) {
             return Ok(Some(Self::DebeziumAvro));
         }
-        Ok(Some(match Object::parse(text(value)?)? {
+        Ok(Some(match JsonObject::parse(message_text(value)?)? {
             object if debezium::is_heartbeat(&object) && !can_be_a_row(&object, message, config) => return Ok(None),
             object if debezium::recognises(&object) => Self::DebeziumJson,
             object if canal::recognises(&object) => Self::CanalJson,
@@ -68,9 +68,9 @@ impl Format {
     pub fn read<'a>(
         self,
         json: &'a str,
-        key: Option<&Object<'a>>,
+        key: Option<&JsonObject<'a>>,
         registered: SharedDeclarations,
-        schemas: &mut Schemas,
+        schemas: &mut SchemaCache,
     ) -> Result<Option<Event<'a>>> {
         match self {
             Self::Json => plain::read(json, key, schemas).map(Some),
@@ -85,9 +85,9 @@ impl Format {
 
 /// Whether a message that looks like a heartbeat may be a row with one column. A heartbeat holds only a timestamp, so
 /// the decision rests on the message key, the topic's name and the configured primary key.
-fn can_be_a_row(heartbeat: &Object, message: &Message, config: &FormatConfig) -> bool {
+fn can_be_a_row(heartbeat: &JsonObject, message: &Message, config: &FormatConfig) -> bool {
     let key = message.key.and_then(MessageKey::parse).and_then(|key| key.members);
-    let configured = config.key_of(&[&TableId::new(UNNAMED_DATABASE, message.table)]);
+    let configured = config.configured_key(&[&TableId::new(DEFAULT_DATABASE, message.default_table)]);
     !key.is_some_and(|key| key.has("serverName"))
         && !message.origin.contains("debezium-heartbeat")
         && configured.is_none_or(|columns| columns.iter().all(|column| heartbeat.has(column)))

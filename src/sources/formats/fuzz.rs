@@ -3,9 +3,9 @@
 use futures::FutureExt;
 
 use super::*;
-use crate::connector::{Link, Start};
+use crate::connector::{Link, SourceContext};
 use crate::error::Kind;
-use crate::fuzz::{Target, owned};
+use crate::fuzz::{Target, owned_samples};
 use crate::settings::Block;
 
 const SAMPLES: [&str; 7] = [
@@ -25,22 +25,22 @@ const SAMPLES: [&str; 7] = [
 ];
 
 /// No message may cause a panic or an internal error.
-pub const MESSAGES: Target = Target { samples: || owned(&SAMPLES), parse: decode };
+pub const MESSAGES: Target = Target { samples: || owned_samples(&SAMPLES), parse: decode };
 
 fn decode(value: &[u8]) -> Option<()> {
     let mut block = Block::new("source");
     block.set("primary-key", "id");
     let config = FormatConfig::parse(&mut block).ok()?;
-    let (link, mut control) = Link::new(Start::of_test(None));
+    let (link, mut control) = Link::new(SourceContext::for_test(None));
     let mut decoder = Decoder::new(config, SavedDecoder::default(), "test");
     let message = Message {
         origin: "file",
-        table: "t",
-        place: Place::Line(1),
+        default_table: "t",
+        position: MessagePosition::Line(1),
         time: None,
         key: None,
         value: Some(value),
-        totally_ordered: true,
+        is_totally_ordered: true,
         is_compacted: false,
         other_partitions: OtherPartitions::ReadOnce,
         generation: None,

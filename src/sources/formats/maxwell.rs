@@ -2,24 +2,24 @@
 
 use serde::Deserialize;
 
-use super::ddl::{self, Sender};
-use super::event::{Action, Event, LeftOut, Name, RowChange, unapplied_ddl};
-use super::object::{self, Object, Text, name, names};
+use super::ddl::{self, CdcTool};
+use super::event::{Action, Event, Name, OmittedColumns, RowChange, unapplied_ddl};
+use super::object::{self, BorrowedText, JsonObject, into_names, non_empty_name};
 use crate::error::{Error, Result};
 
 #[derive(Deserialize)]
 #[serde(bound(deserialize = "'de: 'a"))]
 struct Record<'a> {
-    r#type: Text<'a>,
-    database: Option<Text<'a>>,
-    table: Option<Text<'a>>,
-    data: Option<Object<'a>>,
-    old: Option<Object<'a>>,
-    primary_key_columns: Option<Vec<Text<'a>>>,
-    sql: Option<Text<'a>>,
+    r#type: BorrowedText<'a>,
+    database: Option<BorrowedText<'a>>,
+    table: Option<BorrowedText<'a>>,
+    data: Option<JsonObject<'a>>,
+    old: Option<JsonObject<'a>>,
+    primary_key_columns: Option<Vec<BorrowedText<'a>>>,
+    sql: Option<BorrowedText<'a>>,
 }
 
-pub fn recognises(message: &Object) -> bool {
+pub fn recognises(message: &JsonObject) -> bool {
     let kind = message.string("type").unwrap_or_default();
     let is_change = matches!(&*kind, "insert" | "update" | "delete") || kind.starts_with("bootstrap-");
     let is_ddl = kind.starts_with("table-") || kind.starts_with("database-");
@@ -27,18 +27,25 @@ pub fn recognises(message: &Object) -> bool {
         && ((is_change && message.has("table") && message.has_object("data")) || (is_ddl && message.has("sql")))
 }
 
-pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>) -> Result<Option<Event<'a>>> {
+pub fn read<'a>(json: &'a str, key: Option<&JsonObject<'a>>) -> Result<Option<Event<'a>>> {
     let record: Record = object::parse(json, "Maxwell message")?;
     let kind = record.r#type.0.as_ref();
     let row = || record.data.ok_or_else(|| Error::data(format!("the {kind} has no `data`")));
     let action = match kind {
         "insert" | "bootstrap-insert" => Action::Rows(vec![RowChange::insert(row()?)]),
-        "update" => Action::Rows(vec![RowChange::update_without_nulls(record.old, row()?)]),
+        "update" => Action::Rows(vec![RowChange::update_with_omitted_nulls(record.old, row()?)]),
         "delete" => Action::Rows(vec![RowChange::delete(row()?)]),
         "table-drop" => Action::Drop,
         "database-drop" => Action::DropDatabase,
-        "table-alter" => match name(record.sql) {
-            Some(sql) => return Ok(ddl::read(&sql, name(record.database), name(record.table), Sender::Maxwell)),
+        "table-alter" => match non_empty_name(record.sql) {
+            Some(sql) => {
+                return Ok(ddl::read(
+                    &sql,
+                    non_empty_name(record.database),
+                    non_empty_name(record.table),
+                    CdcTool::Maxwell,
+                ));
+            }
             None => unapplied_ddl(kind),
         },
         "bootstrap-start" | "bootstrap-complete" | "table-create" | "database-create" | "database-alter" => {
@@ -46,18 +53,18 @@ pub fn read<'a>(json: &'a str, key: Option<&Object<'a>>) -> Result<Option<Event<
         }
         other => return Err(Error::data(format!("`{other}` is not one of Maxwell's types"))),
     };
-    let key = names(record.primary_key_columns).or_else(|| columns_of_key(key?));
+    let key = into_names(record.primary_key_columns).or_else(|| columns_of_key(key?));
     Ok(Some(Event {
-        database: name(record.database),
+        database: non_empty_name(record.database),
         key,
-        left_out: LeftOut::UnchangedOrNull,
+        omitted_columns: OmittedColumns::UnchangedOrNull,
         ignores_case: true,
-        ..Event::new(name(record.table), action)
+        ..Event::new(non_empty_name(record.table), action)
     }))
 }
 
 /// The message key has `pk.<column>` for each column, or a random `_uuid` for a table without a key.
-fn columns_of_key<'a>(key: &Object) -> Option<Vec<Name<'a>>> {
+fn columns_of_key<'a>(key: &JsonObject) -> Option<Vec<Name<'a>>> {
     let columns =
         Vec::from_iter(key.0.iter().filter_map(|(name, _)| Some(name.strip_prefix("pk.")?.to_owned().into())));
     (!columns.is_empty() || key.has("_uuid")).then_some(columns)

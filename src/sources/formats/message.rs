@@ -12,14 +12,14 @@ pub struct Message<'a> {
     /// The topic or the file.
     pub origin: &'a str,
     /// The table name to use if the message does not name a table.
-    pub table: &'a str,
-    pub place: Place,
+    pub default_table: &'a str,
+    pub position: MessagePosition,
     pub time: Option<Millis>,
     pub key: Option<&'a [u8]>,
     /// The message's body. A tombstone has none.
     pub value: Option<&'a [u8]>,
     /// Whether all messages of the origin arrive in a single order. This is false for a topic with several partitions.
-    pub totally_ordered: bool,
+    pub is_totally_ordered: bool,
     /// Whether its topic keeps only the last message of each key.
     pub is_compacted: bool,
     pub other_partitions: OtherPartitions,
@@ -40,7 +40,7 @@ pub enum OtherPartitions {
 }
 
 #[derive(Clone, Copy)]
-pub enum Place {
+pub enum MessagePosition {
     Line(u64),
     Offset {
         partition: i32,
@@ -55,7 +55,7 @@ pub enum Place {
     },
 }
 
-impl Place {
+impl MessagePosition {
     /// Returns `None` for a line of a file.
     #[inline]
     pub fn partition(self) -> Option<i32> {
@@ -66,7 +66,7 @@ impl Place {
     }
 }
 
-impl Display for Place {
+impl Display for MessagePosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Line(line) => write!(f, "line {line}"),
@@ -79,15 +79,15 @@ impl Display for Place {
 }
 
 #[derive(Clone, Copy)]
-pub enum Metadata {
+pub enum MetadataColumn {
     Topic,
     Partition,
     Offset,
     Timestamp,
 }
 
-impl Metadata {
-    pub const ALL: &[(&str, Metadata)] = &[
+impl MetadataColumn {
+    pub const ALL: &[(&str, MetadataColumn)] = &[
         ("topic", Self::Topic),
         ("partition", Self::Partition),
         ("offset", Self::Offset),
@@ -99,15 +99,15 @@ impl Metadata {
     }
 
     /// Returns this metadata's value for a message, or `None` if the source does not provide it.
-    pub fn of<'a>(self, message: &Message<'a>) -> Option<Cell<'a>> {
+    pub fn value_for<'a>(self, message: &Message<'a>) -> Option<Cell<'a>> {
         let integer = |value, data_type| Cell::new(Datum::Integer(value), data_type);
-        Some(match (self, message.place) {
+        Some(match (self, message.position) {
             (Self::Topic, _) => Cell::text(message.origin),
             (Self::Timestamp, _) => integer(message.time?.0.checked_mul(1000)?, &DataType::TimestampTz),
             (Self::Partition, place) => integer(place.partition()?.into(), &DataType::Int),
-            (Self::Offset, Place::Line(line)) => integer(line as i64, &DataType::BigInt),
-            (Self::Offset, Place::Offset { offset, .. }) => integer(offset, &DataType::BigInt),
-            (Self::Offset, Place::Entry { ledger, entry, index, .. }) => {
+            (Self::Offset, MessagePosition::Line(line)) => integer(line as i64, &DataType::BigInt),
+            (Self::Offset, MessagePosition::Offset { offset, .. }) => integer(offset, &DataType::BigInt),
+            (Self::Offset, MessagePosition::Entry { ledger, entry, index, .. }) => {
                 Cell::text(format!("{ledger}:{entry}:{index}"))
             }
         })
@@ -115,7 +115,7 @@ impl Metadata {
 }
 
 /// Returns the message as text, without a byte-order mark or surrounding whitespace.
-pub fn text(bytes: &[u8]) -> Result<&str> {
+pub fn message_text(bytes: &[u8]) -> Result<&str> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
     simdutf8::basic::from_utf8(bytes).map_err(|_| {
         Error::data("it is not UTF-8").help("write JSON as uncompressed UTF-8, or gzip it as a whole file")

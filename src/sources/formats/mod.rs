@@ -38,5 +38,5 @@ mod tables;
 
 pub use config::{FORMAT_KEYS, FormatConfig};
 pub use decoder::{Decoder, SavedDecoder};
-pub use message::{Message, OtherPartitions, Place};
-pub use removal_order::Reread;
+pub use message::{Message, MessagePosition, OtherPartitions};
+pub use removal_order::RereadRequest;

@@ -11,18 +11,18 @@ use super::scanner::Scanner;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Default)]
-pub struct Object<'a>(pub Vec<(Cow<'a, str>, &'a str)>);
+pub struct JsonObject<'a>(pub Vec<(Cow<'a, str>, &'a str)>);
 
 /// A string that serde borrows from the input where possible. Serde never borrows a plain `Cow` inside an `Option` or a
 /// `Vec`.
 #[derive(Deserialize)]
-pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+pub struct BorrowedText<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
-pub fn name(text: Option<Text<'_>>) -> Option<Cow<'_, str>> {
+pub fn non_empty_name(text: Option<BorrowedText<'_>>) -> Option<Cow<'_, str>> {
     text.map(|text| text.0).filter(|name| !name.is_empty())
 }
 
-pub fn names(texts: Option<Vec<Text<'_>>>) -> Option<Vec<Cow<'_, str>>> {
+pub fn into_names(texts: Option<Vec<BorrowedText<'_>>>) -> Option<Vec<Cow<'_, str>>> {
     texts.map(|texts| texts.into_iter().map(|text| text.0).collect())
 }
 
@@ -32,13 +32,13 @@ pub fn parse<'a, T: Deserialize<'a>>(json: &'a str, what: &str) -> Result<T> {
         // `serde_json` always reports "line 1", which the user could mistake for a line of the file.
         let text = error.to_string();
         let cause = text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause);
-        Error::data(format!("not a valid {what}: {:.200} (column {})", without_value(cause), error.column()))
+        Error::data(format!("not a valid {what}: {:.200} (column {})", redact_value(cause), error.column()))
     })
 }
 
 /// Removes the value from an error such as `invalid type: string "…", expected …`. The value that `serde_json` quotes
 /// may belong to a hidden column.
-fn without_value(cause: &str) -> String {
+fn redact_value(cause: &str) -> String {
     match cause.rsplit_once(", expected ") {
         Some((found, expected)) => {
             format!("{}, expected {expected}", found.split(['"', '`']).next().unwrap_or_default().trim_end())
@@ -47,15 +47,15 @@ fn without_value(cause: &str) -> String {
     }
 }
 
-impl<'a> Object<'a> {
+impl<'a> JsonObject<'a> {
     pub fn parse(json: &'a str) -> Result<Self> {
         // If the scanner refuses the JSON, `serde_json` parses it again to say what is wrong.
-        Scanner::whole(json, Self::scan).map_or_else(|| parse(json, "JSON object"), Ok)
+        Scanner::scan_all(json, Self::scan).map_or_else(|| parse(json, "JSON object"), Ok)
     }
 
     pub fn scan(scanner: &mut Scanner<'a>) -> Option<Self> {
         let mut members = Vec::with_capacity(16);
-        scanner.members(|scanner, name| scanner.value().map(|json| members.push((name, json))))?;
+        scanner.for_each_member(|scanner, name| scanner.value().map(|json| members.push((name, json))))?;
         Some(Self(members))
     }
 
@@ -81,28 +81,28 @@ impl<'a> Object<'a> {
         self.0.iter().map(|(name, _)| name.clone()).collect()
     }
 
-    pub fn object(&self, name: &str) -> Option<Object<'a>> {
+    pub fn object(&self, name: &str) -> Option<JsonObject<'a>> {
         Self::parse(self.get(name)?).ok()
     }
 
     pub fn string(&self, name: &str) -> Option<Cow<'a, str>> {
-        string(self.get(name)?)
+        parse_json_string(self.get(name)?)
     }
 
     /// Returns this object's members followed by those of `top`, which override them.
-    pub fn overlaid(&self, top: Object<'a>) -> Self {
+    pub fn overlaid_with(&self, top: JsonObject<'a>) -> Self {
         Self(self.0.iter().cloned().chain(top.0).collect())
     }
 
     /// Whether the object is Kafka Connect's wrapper, with `schema` and `payload`.
-    pub fn is_wrapper(&self) -> bool {
+    pub fn is_connect_wrapper(&self) -> bool {
         self.has("payload") && self.has_only(&["schema", "payload"])
     }
 }
 
 /// Returns the text of a JSON string. A parser must already have validated `json`.
 #[inline]
-pub fn string(json: &str) -> Option<Cow<'_, str>> {
+pub fn parse_json_string(json: &str) -> Option<Cow<'_, str>> {
     let inside = json.strip_prefix('"')?.strip_suffix('"')?;
     match memchr::memchr(b'\\', inside.as_bytes()) {
         None => Some(inside.into()),
@@ -110,12 +110,12 @@ pub fn string(json: &str) -> Option<Cow<'_, str>> {
     }
 }
 
-impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
+impl<'de: 'a, 'a> Deserialize<'de> for JsonObject<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Members;
+        struct MembersVisitor;
 
-        impl<'de> Visitor<'de> for Members {
-            type Value = Object<'de>;
+        impl<'de> Visitor<'de> for MembersVisitor {
+            type Value = JsonObject<'de>;
 
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
                 f.write_str("an object")
@@ -123,13 +123,13 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
 
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
                 let mut members = Vec::with_capacity(16);
-                while let Some((Text(key), value)) = map.next_entry::<Text, &RawValue>()? {
+                while let Some((BorrowedText(key), value)) = map.next_entry::<BorrowedText, &RawValue>()? {
                     members.push((key, value.get()));
                 }
-                Ok(Object(members))
+                Ok(JsonObject(members))
             }
         }
 
-        deserializer.deserialize_map(Members)
+        deserializer.deserialize_map(MembersVisitor)
     }
 }

@@ -3,19 +3,19 @@
 
 use serde_json::value::RawValue;
 
-use super::declared::base64;
-use super::object::Object;
-use crate::changelog::{Numeral, signed_big_endian};
-use crate::kafka_client::UNAVAILABLE;
+use super::declared::decode_base64;
+use super::object::JsonObject;
+use crate::changelog::{Numeral, decode_signed_big_endian};
+use crate::kafka_client::UNAVAILABLE_VALUE;
 
 /// The placeholder as the element of an array of UUIDs.
-const AS_UUID: &str = "\"b68a35a7-17ad-35b3-af2a-ae46edb4545a\"";
+const UUID_PLACEHOLDER: &str = "\"b68a35a7-17ad-35b3-af2a-ae46edb4545a\"";
 /// No form of the placeholder is longer than this, with any usual decimal scale and JSON whitespace.
-const LONGEST: usize = 4096;
+const MAX_PLACEHOLDER_BYTES: usize = 4096;
 
 #[inline]
-pub fn is_unavailable(json: &str) -> bool {
-    (UNAVAILABLE.len()..LONGEST).contains(&json.len())
+pub fn is_unavailable_placeholder(json: &str) -> bool {
+    (UNAVAILABLE_VALUE.len()..MAX_PLACEHOLDER_BYTES).contains(&json.len())
         && match json.as_bytes().first() {
             Some(b'"') => is_string_form(json),
             Some(b'[') => is_array_form(json),
@@ -39,8 +39,8 @@ fn is_string_form(json: &str) -> bool {
 
 /// Whether an object is the placeholder for an `hstore`. That is a map with the placeholder as its only key and value.
 fn is_map_form(json: &str) -> bool {
-    let has_key = json[1..].trim_ascii_start().strip_prefix('"').is_some_and(|key| key.starts_with(UNAVAILABLE));
-    has_key && Object::parse(json).is_ok_and(|map| matches!(&map.0[..], [(_, value)] if is_string_form(value)))
+    let has_key = json[1..].trim_ascii_start().strip_prefix('"').is_some_and(|key| key.starts_with(UNAVAILABLE_VALUE));
+    has_key && JsonObject::parse(json).is_ok_and(|map| matches!(&map.0[..], [(_, value)] if is_string_form(value)))
 }
 
 /// Whether an array is the placeholder. An array of text, bytes or UUIDs has the placeholder as its only element. An
@@ -49,26 +49,28 @@ fn is_array_form(json: &str) -> bool {
     let commas = memchr::memchr_iter(b',', json.as_bytes()).count();
     if commas == 0 {
         let element = json[1..].strip_suffix(']').unwrap_or_default().trim_ascii();
-        return is_string_form(element) || element == AS_UUID;
+        return is_string_form(element) || element == UUID_PLACEHOLDER;
     }
     // A decimal of variable scale is an object of two members, so it has a comma of its own.
-    [UNAVAILABLE.len(), 2 * UNAVAILABLE.len()].contains(&(commas + 1))
-        && serde_json::from_str::<[&RawValue; UNAVAILABLE.len()]>(json).is_ok_and(|elements| {
-            elements.iter().zip(UNAVAILABLE.bytes()).all(|(element, byte)| is_byte(element.get(), byte))
+    [UNAVAILABLE_VALUE.len(), 2 * UNAVAILABLE_VALUE.len()].contains(&(commas + 1))
+        && serde_json::from_str::<[&RawValue; UNAVAILABLE_VALUE.len()]>(json).is_ok_and(|elements| {
+            elements.iter().zip(UNAVAILABLE_VALUE.bytes()).all(|(element, byte)| equals_byte(element.get(), byte))
         })
 }
 
 /// Whether an array element is a number that equals `byte`. The scale of a decimal is not known here, so any scale is
 /// accepted.
-fn is_byte(json: &str, byte: u8) -> bool {
+fn equals_byte(json: &str, byte: u8) -> bool {
     let is_scaled_byte = |unscaled: i128| {
         std::iter::successors(Some(i128::from(byte)), |scaled| scaled.checked_mul(10)).any(|scaled| scaled == unscaled)
     };
     match json.as_bytes().first() {
-        Some(b'"') => base64(json).and_then(|bytes| signed_big_endian(&bytes)).is_some_and(is_scaled_byte),
+        Some(b'"') => {
+            decode_base64(json).and_then(|bytes| decode_signed_big_endian(&bytes)).is_some_and(is_scaled_byte)
+        }
         Some(b'{') => {
-            let digits = Object::parse(json).ok().and_then(|decimal| decimal.get("value"));
-            digits.is_some_and(|digits| digits.starts_with('"') && is_byte(digits, byte))
+            let digits = JsonObject::parse(json).ok().and_then(|decimal| decimal.get("value"));
+            digits.is_some_and(|digits| digits.starts_with('"') && equals_byte(digits, byte))
         }
         _ => Numeral::parse(json).and_then(|number| number.unscaled(0)) == Some(byte.into()),
     }

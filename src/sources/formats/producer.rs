@@ -21,8 +21,8 @@ impl Producer<'_> {
     }
 
     #[inline]
-    pub fn agrees_with(&self, other: &Producer) -> bool {
-        agree(&self.connector, &other.connector) && agree(&self.catalog, &other.catalog)
+    pub fn is_compatible_with(&self, other: &Producer) -> bool {
+        are_compatible(&self.connector, &other.connector) && are_compatible(&self.catalog, &other.catalog)
     }
 
     /// Fills in each unknown part from `other`.
@@ -37,8 +37,8 @@ impl Producer<'_> {
 
     /// Returns alternative names for this producer's lake database, in order of preference. They are needed when the
     /// `first` producer already has a table under the name in the messages.
-    pub fn databases_apart_from(&self, first: &Producer, database: &str) -> Vec<String> {
-        let catalog = self.catalog.as_deref().filter(|_| !agree(&self.catalog, &first.catalog));
+    pub fn alternative_databases(&self, first: &Producer, database: &str) -> Vec<String> {
+        let catalog = self.catalog.as_deref().filter(|_| !are_compatible(&self.catalog, &first.catalog));
         let both = self.connector.as_ref().zip(self.catalog.as_ref()).map(|(one, other)| format!("{one}_{other}"));
         let prefixes = [catalog, self.connector.as_deref(), both.as_deref()].into_iter().flatten();
         prefixes.map(|prefix| format!("{}_{database}", prefix.replace('/', "_"))).collect()
@@ -46,6 +46,6 @@ impl Producer<'_> {
 }
 
 #[inline]
-fn agree(one: &Option<Name>, other: &Option<Name>) -> bool {
+fn are_compatible(one: &Option<Name>, other: &Option<Name>) -> bool {
     one.as_deref().zip(other.as_deref()).is_none_or(|(one, other)| one == other)
 }

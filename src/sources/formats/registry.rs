@@ -15,7 +15,7 @@ use crate::settings::{Block, Secret};
 use crate::sources::tls::is_loopback;
 use crate::units::parse_flag;
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
 #[derive(Clone)]
 pub struct RegistryConfig {
@@ -35,7 +35,7 @@ impl RegistryConfig {
         })?;
         let Some(mut url) = url else {
             for key in ["username", "password", "ssl.ca", "allow-http"] {
-                block.refuse(&format!("schema.registry.{key}"), "it needs `schema.registry.url`")?;
+                block.reject_key(&format!("schema.registry.{key}"), "it needs `schema.registry.url`")?;
             }
             return Ok(None);
         };
@@ -50,7 +50,7 @@ impl RegistryConfig {
         if username.is_some() && url.scheme() == "http" && !is_on_loopback && !allows_http {
             let error =
                 Error::usage(format!("{url} has no TLS, so the registry's password would be sent in the clear"));
-            return Err(block.locate(
+            return Err(block.locate_error(
                 error.help("use its https:// address; or set schema.registry.allow-http=true, to send it unencrypted"),
             ));
         }
@@ -59,7 +59,7 @@ impl RegistryConfig {
     }
 
     /// A redirect is not followed from HTTPS to HTTP. A request with a password is not redirected to another server.
-    fn redirects(&self) -> Policy {
+    fn redirect_policy(&self) -> Policy {
         let has_password = self.username.is_some();
         Policy::custom(move |attempt| {
             let next = attempt.url();
@@ -67,7 +67,7 @@ impl RegistryConfig {
                 (earlier.scheme() == "https" && next.scheme() != "https")
                     || (has_password && earlier.origin() != next.origin())
             };
-            if attempt.previous().iter().any(forbids) || attempt.previous().len() > MOST_REDIRECTS {
+            if attempt.previous().iter().any(forbids) || attempt.previous().len() > MAX_REDIRECTS {
                 attempt.stop()
             } else {
                 attempt.follow()
@@ -76,7 +76,7 @@ impl RegistryConfig {
     }
 
     fn client(&self) -> Result<Client> {
-        let mut builder = Client::builder().timeout(Duration::from_secs(15)).redirect(self.redirects());
+        let mut builder = Client::builder().timeout(Duration::from_secs(15)).redirect(self.redirect_policy());
         if self.is_on_loopback {
             // A proxy from the environment would take the request off this machine.
             builder = builder.no_proxy();

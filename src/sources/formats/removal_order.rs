@@ -22,7 +22,7 @@ pub struct Removal {
 }
 
 /// A request that a queue deliver messages again. It covers the other partitions, starting at the time of a removal.
-pub struct Reread {
+pub struct RereadRequest {
     pub removal: Removal,
     /// The tables that the removal emptied. The messages of other tables must not be applied again.
     pub tables: BTreeSet<TableId>,
@@ -32,26 +32,26 @@ pub struct Reread {
 
 impl Removal {
     /// Returns `None` for a file, whose lines are in order, and for inlet's own messages, which have generations.
-    pub fn of(message: &Message) -> Option<Self> {
+    pub fn from_message(message: &Message) -> Option<Self> {
         let time = message.time.filter(|_| message.generation.is_none())?;
-        Some(Self { topic: message.origin.to_owned(), partition: message.place.partition()?, time })
+        Some(Self { topic: message.origin.to_owned(), partition: message.position.partition()?, time })
     }
 
-    pub fn is_in(&self, topic: &str, partition: i32) -> bool {
+    pub fn is_in_partition(&self, topic: &str, partition: i32) -> bool {
         self.partition == partition && self.topic == topic
     }
 
     /// Compares a message that is read after the removal with the removal. `Less` means that the message was sent
     /// earlier.
-    pub fn place_of(&self, message: &Message) -> Ordering {
-        match (message.time, message.place.partition()) {
-            (Some(time), Some(partition)) if !self.is_in(message.origin, partition) => time.cmp(&self.time),
+    pub fn compare_message(&self, message: &Message) -> Ordering {
+        match (message.time, message.position.partition()) {
+            (Some(time), Some(partition)) if !self.is_in_partition(message.origin, partition) => time.cmp(&self.time),
             _ => Ordering::Greater,
         }
     }
 }
 
-impl Reread {
+impl RereadRequest {
     pub fn new(removal: Removal) -> Self {
         Self { removal, tables: BTreeSet::new(), topics: Some(BTreeSet::new()) }
     }
@@ -62,6 +62,7 @@ impl Reread {
     }
 
     pub fn covers(&self, topic: &str, partition: i32) -> bool {
-        !self.removal.is_in(topic, partition) && self.topics.as_ref().is_none_or(|topics| topics.contains(topic))
+        !self.removal.is_in_partition(topic, partition)
+            && self.topics.as_ref().is_none_or(|topics| topics.contains(topic))
     }
 }

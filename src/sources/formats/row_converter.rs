@@ -3,23 +3,23 @@
 
 use std::borrow::Cow;
 
-use super::connect::iso_8601;
-use super::declared::{self, Declarations, Field};
-use super::event::{Event, Image, LeftOut, RowChange};
-use super::message::{Message, Metadata};
-use super::object::string;
-use super::placeholder::is_unavailable;
-use super::plain::OPERATION;
+use super::connect::parse_iso_8601;
+use super::declared::{self, Declarations, DecodedMember};
+use super::event::{Event, OmittedColumns, RowChange, RowImage};
+use super::message::{Message, MetadataColumn};
+use super::object::parse_json_string;
+use super::placeholder::is_unavailable_placeholder;
+use super::plain::OPERATION_MEMBER;
 use crate::changelog::{DataType, Datum, Numeral, RowKind, TableId, is_reserved_name, parse_digits};
 use crate::connector::Limits;
 use crate::connector::masks::Masks;
 use crate::error::{Error, Result};
-use crate::sources::columns::{Cell, Columns, Inferred, find};
-use crate::sources::documents::{self, ID};
+use crate::sources::columns::{Cell, InferredColumn, InferredSchema, find_with_hint};
+use crate::sources::documents::{self, ID_FIELD};
 
 /// The content of one column in a row.
 #[derive(Clone, PartialEq)]
-pub enum Slot<'a> {
+pub enum ColumnValue<'a> {
     Missing,
     Value(Datum<'a>),
     Unchanged,
@@ -31,93 +31,102 @@ pub struct Row<'a> {
     pub kind: RowKind,
     /// Whether the previous row is the delete of this row's old key.
     pub key_changed: bool,
-    pub slots: Vec<Slot<'a>>,
+    pub values: Vec<ColumnValue<'a>>,
 }
 
 pub struct RowConverter<'t, 'a> {
     pub id: &'t TableId,
     /// The table's columns. They are cloned when the event first needs to add or widen a column.
-    pub columns: Cow<'t, Columns>,
+    pub columns: Cow<'t, InferredSchema>,
     pub event: &'a Event<'a>,
     pub message: &'a Message<'a>,
-    pub metadata: &'t [(String, Metadata)],
-    pub old_images: bool,
+    pub metadata: &'t [(String, MetadataColumn)],
+    pub wants_old_images: bool,
     pub limits: Limits,
     pub masks: &'t Masks,
     /// Whether a column was added or widened during this pass over the rows. If so, the rows have to be converted
     /// again.
-    pub grew: bool,
+    pub has_changed_columns: bool,
 }
 
 impl<'a> RowConverter<'_, 'a> {
-    pub fn declare(&mut self, declarations: &Declarations) -> Result<()> {
+    pub fn apply_declarations(&mut self, declarations: &Declarations) -> Result<()> {
         for (nth, (name, declared)) in declarations.columns.iter().enumerate() {
-            let index = self.index(nth, name, |other| declarations.columns.contains_key(other))?;
-            if !self.columns.columns[index].takes(&declared.lake) {
-                self.grow().columns[index].grow_to(&declared.lake);
+            let index = self.find_or_add_column(nth, name, |other| declarations.columns.contains_key(other))?;
+            if !self.columns.columns[index].can_hold_type(&declared.lake_type) {
+                self.columns_mut().columns[index].widen_for_type(&declared.lake_type);
             }
         }
         Ok(())
     }
 
-    pub fn rows(&mut self, changes: &'a [RowChange<'a>]) -> Result<Vec<Row<'a>>> {
+    pub fn convert_rows(&mut self, changes: &'a [RowChange<'a>]) -> Result<Vec<Row<'a>>> {
         let mut rows = Vec::with_capacity(changes.len() + 1);
         loop {
-            self.grew = false;
-            changes.iter().try_for_each(|change| self.change(change, &mut rows))?;
-            if !self.grew {
+            self.has_changed_columns = false;
+            changes.iter().try_for_each(|change| self.convert_change(change, &mut rows))?;
+            if !self.has_changed_columns {
                 return Ok(rows);
             }
             rows.clear();
         }
     }
 
-    fn change(&mut self, change: &'a RowChange<'a>, rows: &mut Vec<Row<'a>>) -> Result<()> {
+    fn convert_change(&mut self, change: &'a RowChange<'a>, rows: &mut Vec<Row<'a>>) -> Result<()> {
         let keyless = self.columns.key.is_empty();
-        let mut after = change.after.as_ref().map(|image| self.image(image, false)).transpose()?;
-        let mut before =
-            change.before.as_ref().map(|image| self.image(image, !keyless && !self.old_images)).transpose()?;
+        let mut after = change.after.as_ref().map(|image| self.convert_image(image, false)).transpose()?;
+        let mut before = change
+            .before
+            .as_ref()
+            .map(|image| self.convert_image(image, !keyless && !self.wants_old_images))
+            .transpose()?;
         if let Some(after) = &mut after {
             self.add_metadata(after)?;
         }
-        if self.grew {
+        if self.has_changed_columns {
             return Ok(());
         }
         let is_update = after.as_mut().map_or(Ok(false), |after| self.mark_unchanged(after, change))?;
         let key_removed = match keyless {
-            true => self.check_without_key(change, [&before, &after]).map(|()| true)?,
+            true => self.check_keyless_change(change, [&before, &after]).map(|()| true)?,
             false => self.compare_keys(before.as_mut(), after.as_mut())?,
         };
         let key_changed = key_removed && before.is_some();
-        if let Some(mut slots) = before.filter(|_| key_removed || self.old_images) {
-            slots.iter_mut().filter(|slot| **slot == Slot::Unchanged).for_each(|slot| *slot = Slot::Missing);
+        if let Some(mut values) = before.filter(|_| key_removed || self.wants_old_images) {
+            values
+                .iter_mut()
+                .filter(|slot| **slot == ColumnValue::Unchanged)
+                .for_each(|slot| *slot = ColumnValue::Missing);
             rows.push(Row {
                 kind: if key_removed { RowKind::Delete } else { RowKind::Before },
                 key_changed: false,
-                slots,
+                values,
             });
         }
         let kind = if is_update && !key_changed { RowKind::Update } else { RowKind::Insert };
-        rows.extend(after.map(|slots| Row { kind, key_changed, slots }));
+        rows.extend(after.map(|values| Row { kind, key_changed, values }));
         Ok(())
     }
 
     /// Marks the columns that an update has left out. Returns whether the change is an update.
     #[inline]
-    fn mark_unchanged(&self, after: &mut [Slot<'a>], change: &RowChange) -> Result<bool> {
-        let keeps_left_out = match self.event.left_out {
-            LeftOut::Null => false,
-            LeftOut::Unchanged => true,
-            LeftOut::UnchangedOrNull => !self.columns.key.is_empty(),
+    fn mark_unchanged(&self, after: &mut [ColumnValue<'a>], change: &RowChange) -> Result<bool> {
+        let keeps_left_out = match self.event.omitted_columns {
+            OmittedColumns::Null => false,
+            OmittedColumns::Unchanged => true,
+            OmittedColumns::UnchangedOrNull => !self.columns.key.is_empty(),
         };
         if keeps_left_out && change.is_update {
-            after.iter_mut().filter(|slot| matches!(slot, Slot::Missing)).for_each(|slot| *slot = Slot::Unchanged);
+            after
+                .iter_mut()
+                .filter(|slot| matches!(slot, ColumnValue::Missing))
+                .for_each(|slot| *slot = ColumnValue::Unchanged);
         }
-        if change.is_update || !after.iter().any(|slot| matches!(slot, Slot::Unchanged)) {
+        if change.is_update || !after.iter().any(|slot| matches!(slot, ColumnValue::Unchanged)) {
             return Ok(change.is_update);
         }
         // A flattened row without `__op` does not name its operation, but the placeholder shows that it is an update.
-        if self.event.is_plain && !self.columns.columns.contains_key(OPERATION) {
+        if self.event.is_plain_row && !self.columns.columns.contains_key(OPERATION_MEMBER) {
             return Ok(true);
         }
         Err(Error::data("a new row has Debezium's placeholder for a value, as when its key has changed")
@@ -128,19 +137,21 @@ impl<'a> RowConverter<'_, 'a> {
     /// update lacks a key value, the value is copied from the other image.
     fn compare_keys(
         &self,
-        mut before: Option<&mut Vec<Slot<'a>>>,
-        mut after: Option<&mut Vec<Slot<'a>>>,
+        mut before: Option<&mut Vec<ColumnValue<'a>>>,
+        mut after: Option<&mut Vec<ColumnValue<'a>>>,
     ) -> Result<bool> {
         let mut key_removed = after.is_none();
         for name in &self.columns.key {
             let missing_key =
                 || Error::data(format!("the row has no value for `{name}`, which is in the key of {}", self.id));
-            let (index, _) = find(&self.columns.columns, 0, name).ok_or_else(missing_key)?;
-            let has_value = |row: &[Slot]| matches!(&row[index], Slot::Value(value) if !value.is_null());
+            let (index, _) = find_with_hint(&self.columns.columns, 0, name).ok_or_else(missing_key)?;
+            let has_value = |row: &[ColumnValue]| matches!(&row[index], ColumnValue::Value(value) if !value.is_null());
             match (before.as_deref_mut(), after.as_deref_mut()) {
                 (Some(old), Some(new)) if has_value(old) && has_value(new) => key_removed |= old[index] != new[index],
                 (Some(old), Some(new)) if has_value(new) => old[index] = new[index].clone(),
-                (Some(old), Some(new)) if has_value(old) && self.event.is_sparse() => new[index] = old[index].clone(),
+                (Some(old), Some(new)) if has_value(old) && self.event.may_omit_unchanged() => {
+                    new[index] = old[index].clone()
+                }
                 (Some(row), None) | (None, Some(row)) if has_value(row) => {}
                 _ => return Err(missing_key()),
             }
@@ -148,8 +159,10 @@ impl<'a> RowConverter<'_, 'a> {
         Ok(key_removed)
     }
 
-    fn check_without_key(&self, change: &RowChange, images: [&Option<Vec<Slot>>; 2]) -> Result<()> {
-        let partial = |row: &Vec<Slot>| row.contains(&Slot::Unchanged) || row.iter().all(|slot| *slot == Slot::Missing);
+    fn check_keyless_change(&self, change: &RowChange, images: [&Option<Vec<ColumnValue>>; 2]) -> Result<()> {
+        let partial = |row: &Vec<ColumnValue>| {
+            row.contains(&ColumnValue::Unchanged) || row.iter().all(|slot| *slot == ColumnValue::Missing)
+        };
         let cause = match images {
             _ if self.columns.columns.is_empty() => "and its first row has no members",
             [None, _] if !change.is_update => return Ok(()),
@@ -160,32 +173,32 @@ impl<'a> RowConverter<'_, 'a> {
         Err(Error::data(format!("{} has no key, {cause}", self.id)))
     }
 
-    fn image(&mut self, image: &'a Image<'a>, only_key: bool) -> Result<Vec<Slot<'a>>> {
+    fn convert_image(&mut self, image: &'a RowImage<'a>, only_key: bool) -> Result<Vec<ColumnValue<'a>>> {
         let mut row = Vec::new();
-        row.resize_with(self.columns.columns.len(), || Slot::Missing);
+        row.resize_with(self.columns.columns.len(), || ColumnValue::Missing);
         match image {
-            Image::Json(members) => {
+            RowImage::Json(members) => {
                 for (nth, (name, json)) in members.0.iter().enumerate() {
                     if !only_key || self.columns.key.iter().any(|key| self.event.is_same_name(key, name)) {
-                        let index = self.index(nth, name, |other| members.has(other))?;
-                        self.member(&mut row, index, nth, name, json)?;
+                        let index = self.find_or_add_column(nth, name, |other| members.has(other))?;
+                        self.convert_member(&mut row, index, nth, name, json)?;
                     }
                 }
             }
-            Image::Document(document) => {
+            RowImage::Document(document) => {
                 for (nth, field) in document.iter().enumerate() {
-                    let (name, value) = field.map_err(documents::malformed)?;
+                    let (name, value) = field.map_err(documents::invalid_bson_error)?;
                     let cell = match name.as_str() {
-                        ID => {
+                        ID_FIELD => {
                             if self.columns.plain_ids.is_none() {
-                                self.grow().plain_ids = Some(documents::id_kind(value));
+                                self.columns_mut().plain_ids = Some(documents::id_kind(value));
                             }
                             Some(documents::id_cell(value, self.columns.plain_ids)?)
                         }
-                        _ => documents::cell(value)?,
+                        _ => documents::field_cell(value)?,
                     };
-                    let index = self.index(nth, &documents::column_name(name.as_str()), |_| true)?;
-                    self.put(&mut row, index, cell);
+                    let index = self.find_or_add_column(nth, &documents::column_name(name.as_str()), |_| true)?;
+                    self.store_or_widen(&mut row, index, cell);
                 }
             }
         }
@@ -193,37 +206,49 @@ impl<'a> RowConverter<'_, 'a> {
     }
 
     #[inline(always)]
-    fn member(&mut self, row: &mut [Slot<'a>], index: usize, nth: usize, name: &str, json: &'a str) -> Result<()> {
-        let declared = self.event.declared.as_ref().map(|columns| &columns.columns).and_then(|columns| {
+    fn convert_member(
+        &mut self,
+        row: &mut [ColumnValue<'a>],
+        index: usize,
+        nth: usize,
+        name: &str,
+        json: &'a str,
+    ) -> Result<()> {
+        let declared = self.event.declarations.as_ref().map(|columns| &columns.columns).and_then(|columns| {
             let ignoring_case =
                 || columns.iter().find(|(other, _)| self.event.is_same_name(other, name)).map(|(_, declared)| declared);
-            find(columns, nth, name).map(|(_, declared)| declared).or_else(ignoring_case)
+            find_with_hint(columns, nth, name).map(|(_, declared)| declared).or_else(ignoring_case)
         });
         let slot = match declared {
-            _ if json == "null" => Slot::Value(Datum::Null),
+            _ if json == "null" => ColumnValue::Value(Datum::Null),
             // A table of plain rows without a key stores messages as they are, so the placeholder is ordinary text.
-            _ if is_unavailable(json) && !(self.event.is_plain && self.columns.key.is_empty()) => Slot::Unchanged,
-            None if self.columns.columns[index].had_numbers && self.is_number_in_quotes_in_key(index, json) => {
+            _ if is_unavailable_placeholder(json) && !(self.event.is_plain_row && self.columns.key.is_empty()) => {
+                ColumnValue::Unchanged
+            }
+            None if self.columns.columns[index].had_numbers && self.is_quoted_number_in_key(index, json) => {
                 return Err(Error::data(format!(
                     "the key column {name} has held numbers, and this string would be the same key as one of \
                      those numbers"
                 )));
             }
-            None if let Some(value) = in_own_type(json, &self.columns.columns[index]) => Slot::Value(value),
+            None if let Some(value) = decode_as_column_type(json, &self.columns.columns[index]) => {
+                ColumnValue::Value(value)
+            }
             // Hashes cannot be widened as numbers can, so a hashed column is text from its first value on.
             None if self.columns.columns[index].data_type.is_none() && self.masks.hashes(self.id, name) => {
-                self.grow().columns[index].grow_to(&DataType::String);
+                self.columns_mut().columns[index].widen_for_type(&DataType::String);
                 return Ok(());
             }
-            _ => match declared.map_or_else(|| declared::inferred(json), |declared| declared.field(json)) {
-                Some(Field::Cell(cell)) => {
-                    self.put(row, index, Some(cell));
+            _ => match declared.map_or_else(|| declared::decode_inferred(json), |declared| declared.decode_value(json))
+            {
+                Some(DecodedMember::Cell(cell)) => {
+                    self.store_or_widen(row, index, Some(cell));
                     return Ok(());
                 }
-                Some(Field::Null) => Slot::Value(Datum::Null),
-                Some(Field::ZeroDate) => Slot::ZeroDate,
+                Some(DecodedMember::Null) => ColumnValue::Value(Datum::Null),
+                Some(DecodedMember::ZeroDate) => ColumnValue::ZeroDate,
                 None => {
-                    let expected = declared.map_or(&DataType::String, |declared| &declared.lake);
+                    let expected = declared.map_or(&DataType::String, |declared| &declared.lake_type);
                     return Err(Error::data(format!("the value of {name} is not a valid {expected}")));
                 }
             },
@@ -235,45 +260,45 @@ impl<'a> RowConverter<'_, 'a> {
     }
 
     #[cold]
-    fn is_number_in_quotes_in_key(&self, index: usize, json: &str) -> bool {
+    fn is_quoted_number_in_key(&self, index: usize, json: &str) -> bool {
         self.columns.columns.get_index(index).is_some_and(|(name, _)| self.columns.key.contains(name))
-            && string(json).is_some_and(|text| Numeral::parse(&text).is_some())
+            && parse_json_string(json).is_some_and(|text| Numeral::parse(&text).is_some())
     }
 
-    fn add_metadata(&mut self, row: &mut [Slot<'a>]) -> Result<()> {
+    fn add_metadata(&mut self, row: &mut [ColumnValue<'a>]) -> Result<()> {
         for (name, metadata) in self.metadata {
-            let index = self.index(0, name, |_| true)?;
-            if row.get(index).is_some_and(|slot| *slot != Slot::Missing) {
+            let index = self.find_or_add_column(0, name, |_| true)?;
+            if row.get(index).is_some_and(|slot| *slot != ColumnValue::Missing) {
                 return Err(
                     Error::data(format!("the row has a column `{name}` of its own")).help("change metadata.prefix")
                 );
             }
-            self.put(row, index, metadata.of(self.message));
+            self.store_or_widen(row, index, metadata.value_for(self.message));
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn put(&mut self, row: &mut [Slot<'a>], index: usize, cell: Option<Cell<'a>>) {
-        match (cell.map_or(Ok(Datum::Null), |cell| self.columns.columns[index].hold(cell)), row.get_mut(index)) {
-            (Ok(value), Some(slot)) => *slot = Slot::Value(value),
+    fn store_or_widen(&mut self, row: &mut [ColumnValue<'a>], index: usize, cell: Option<Cell<'a>>) {
+        match (cell.map_or(Ok(Datum::Null), |cell| self.columns.columns[index].try_convert(cell)), row.get_mut(index)) {
+            (Ok(value), Some(slot)) => *slot = ColumnValue::Value(value),
             (Ok(_), None) => {}
-            (Err(cell), _) => self.grow().columns[index].grow_for(&cell),
+            (Err(cell), _) => self.columns_mut().columns[index].widen_for_cell(&cell),
         }
     }
 
     /// Returns the index of the named column, and adds the column if it is new. `is_sibling` says whether a name occurs
     /// in the same row. Such a name is a separate column, even if it differs from `name` only in case.
     #[inline(always)]
-    fn index(&mut self, guess: usize, name: &str, is_sibling: impl Fn(&str) -> bool) -> Result<usize> {
-        match find(&self.columns.columns, guess, name) {
+    fn find_or_add_column(&mut self, guess: usize, name: &str, is_sibling: impl Fn(&str) -> bool) -> Result<usize> {
+        match find_with_hint(&self.columns.columns, guess, name) {
             Some((index, _)) => Ok(index),
-            None => self.index_of_unknown(name, &is_sibling),
+            None => self.resolve_unknown_column(name, &is_sibling),
         }
     }
 
     #[cold]
-    fn index_of_unknown(&mut self, name: &str, is_sibling: &dyn Fn(&str) -> bool) -> Result<usize> {
+    fn resolve_unknown_column(&mut self, name: &str, is_sibling: &dyn Fn(&str) -> bool) -> Result<usize> {
         let mut known = self.columns.columns.keys().chain(&self.columns.key);
         let name = known
             .find(|known| self.event.is_same_name(known, name) && !is_sibling(known))
@@ -285,14 +310,14 @@ impl<'a> RowConverter<'_, 'a> {
             None if is_reserved_name(&name) => Err(Error::data(format!("Paimon reserves the column name {name}"))),
             None => {
                 self.limits.check_columns(self.id, self.columns.columns.len() + 1)?;
-                Ok(self.grow().add(&name))
+                Ok(self.columns_mut().add(&name))
             }
         }
     }
 
     #[cold]
-    fn grow(&mut self) -> &mut Columns {
-        self.grew = true;
+    fn columns_mut(&mut self) -> &mut InferredSchema {
+        self.has_changed_columns = true;
         self.columns.to_mut()
     }
 }
@@ -300,29 +325,31 @@ impl<'a> RowConverter<'_, 'a> {
 /// The fast path for a value without a declared type. Returns `None` unless the value fits its column's current type,
 /// as nearly all values do.
 #[inline(always)]
-fn in_own_type<'a>(json: &'a str, column: &Inferred) -> Option<Datum<'a>> {
+fn decode_as_column_type<'a>(json: &'a str, column: &InferredColumn) -> Option<Datum<'a>> {
     match column.data_type.as_ref()? {
-        DataType::String => string(json).map(Datum::Text),
-        DataType::BigInt => parse_digits(json.as_bytes()).and_then(|value| column.hold_integer(value)),
-        DataType::Double | DataType::Decimal { .. } => column.hold_number(json),
+        DataType::String => parse_json_string(json).map(Datum::Text),
+        DataType::BigInt => parse_digits(json.as_bytes()).and_then(|value| column.try_convert_integer(value)),
+        DataType::Double | DataType::Decimal { .. } => column.try_convert_number(json),
         DataType::Float => {
             let value = json.parse::<f32>().ok()?;
-            Numeral::parse(json)?.is_value_of(&format!("{value:e}")).then(|| Datum::float(value))
+            Numeral::parse(json)?.equals_text(&format!("{value:e}")).then(|| Datum::float(value))
         }
-        column_type @ (DataType::Date | DataType::TimestampTz | DataType::Bytes) => as_once_declared(json, column_type),
+        column_type @ (DataType::Date | DataType::TimestampTz | DataType::Bytes) => {
+            decode_as_declared_earlier(json, column_type)
+        }
         _ => None,
     }
 }
 
 /// Decodes a value for a column whose type cannot be inferred, and so was declared by an earlier message. The column
 /// keeps that type as long as the values fit it.
-fn as_once_declared(json: &str, column_type: &DataType) -> Option<Datum<'static>> {
+fn decode_as_declared_earlier(json: &str, column_type: &DataType) -> Option<Datum<'static>> {
     match if *column_type == DataType::TimestampTz {
-        iso_8601(json, column_type)?
+        parse_iso_8601(json, column_type)?
     } else {
-        declared::plain(json, column_type)?
+        declared::decode_plain(json, column_type)?
     } {
-        Field::Cell(cell) if cell.data_type == column_type => Some(cell.value.into_owned()),
+        DecodedMember::Cell(cell) if cell.data_type == column_type => Some(cell.value.into_owned()),
         _ => None,
     }
 }

@@ -7,18 +7,18 @@ use std::borrow::Cow;
 
 use serde::de::IgnoredAny;
 
-const ONES: u64 = u64::MAX / 255;
+const ONE_IN_EACH_BYTE: u64 = u64::MAX / 255;
 
 pub struct Scanner<'a> {
     json: &'a str,
-    at: usize,
+    position: usize,
 }
 
 impl<'a> Scanner<'a> {
     /// Runs `read` on the JSON. Returns `None` unless `read` consumes all of it.
     #[inline]
-    pub fn whole<T>(json: &'a str, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
-        let mut scanner = Self { json, at: 0 };
+    pub fn scan_all<T>(json: &'a str, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        let mut scanner = Self { json, position: 0 };
         read(&mut scanner).filter(|_| scanner.peek().is_none())
     }
 
@@ -26,34 +26,34 @@ impl<'a> Scanner<'a> {
     #[inline(always)]
     pub fn peek(&mut self) -> Option<u8> {
         loop {
-            match *self.json.as_bytes().get(self.at)? {
+            match *self.json.as_bytes().get(self.position)? {
                 byte @ b'!'.. => return Some(byte),
-                b' ' | b'\t' | b'\n' | b'\r' => self.at += 1,
+                b' ' | b'\t' | b'\n' | b'\r' => self.position += 1,
                 byte => return Some(byte),
             }
         }
     }
 
     #[inline(always)]
-    fn take(&mut self, byte: u8) -> bool {
+    fn consume_byte(&mut self, byte: u8) -> bool {
         let found = self.peek() == Some(byte);
-        self.at += usize::from(found);
+        self.position += usize::from(found);
         found
     }
 
     /// Walks an object. `each` is called with each member's name, and must consume the member's value.
     #[inline(always)]
-    pub fn members(&mut self, mut each: impl FnMut(&mut Self, Cow<'a, str>) -> Option<()>) -> Option<()> {
-        self.take(b'{').then_some(())?;
-        if self.take(b'}') {
+    pub fn for_each_member(&mut self, mut each: impl FnMut(&mut Self, Cow<'a, str>) -> Option<()>) -> Option<()> {
+        self.consume_byte(b'{').then_some(())?;
+        if self.consume_byte(b'}') {
             return Some(());
         }
         loop {
             let name = self.string()?;
-            self.take(b':').then_some(())?;
+            self.consume_byte(b':').then_some(())?;
             each(self, name)?;
-            if !self.take(b',') {
-                return self.take(b'}').then_some(());
+            if !self.consume_byte(b',') {
+                return self.consume_byte(b'}').then_some(());
             }
         }
     }
@@ -61,35 +61,35 @@ impl<'a> Scanner<'a> {
     /// Reads with `read`, unless the value is null.
     #[inline(always)]
     pub fn optional<T>(&mut self, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<Option<T>> {
-        if self.peek()? == b'n' { self.word("null").map(|()| None) } else { read(self).map(Some) }
+        if self.peek()? == b'n' { self.consume_keyword("null").map(|()| None) } else { read(self).map(Some) }
     }
 
     #[inline(always)]
     pub fn string(&mut self) -> Option<Cow<'a, str>> {
         self.peek().filter(|byte| *byte == b'"')?;
-        let start = self.at + 1;
+        let start = self.position + 1;
         match self.plain_string_end(start) {
             Some(end) => {
-                self.at = end + 1;
+                self.position = end + 1;
                 self.json.get(start..end).map(Cow::Borrowed)
             }
-            None => self.by_library().map(Cow::Owned),
+            None => self.parse_with_serde().map(Cow::Owned),
         }
     }
 
     /// Consumes a value of any type, and returns its JSON.
     #[inline(always)]
     pub fn value(&mut self) -> Option<&'a str> {
-        let (first, start) = (self.peek()?, self.at);
+        let (first, start) = (self.peek()?, self.position);
         match first {
-            b'"' if let Some(end) = self.plain_string_end(start + 1) => self.at = end + 1,
+            b'"' if let Some(end) = self.plain_string_end(start + 1) => self.position = end + 1,
             b'-' | b'0'..=b'9' => self.number()?,
-            b'n' => self.word("null")?,
-            b't' => self.word("true")?,
-            b'f' => self.word("false")?,
-            _ => self.by_library::<IgnoredAny>().map(drop)?,
+            b'n' => self.consume_keyword("null")?,
+            b't' => self.consume_keyword("true")?,
+            b'f' => self.consume_keyword("false")?,
+            _ => self.parse_with_serde::<IgnoredAny>().map(drop)?,
         }
-        self.json.get(start..self.at)
+        self.json.get(start..self.position)
     }
 
     /// Returns the position of the closing quote, or `None` if a backslash or a control character comes first. It
@@ -99,9 +99,9 @@ impl<'a> Scanner<'a> {
         let bytes = self.json.as_bytes();
         while let Some(chunk) = bytes.get(at..)?.first_chunk() {
             let word = u64::from_le_bytes(*chunk);
-            let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word;
-            let is = |byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
-            let special = (is(b'"') | is(b'\\') | below(word, b' ')) & (ONES << 7);
+            let below = |word: u64, limit: u8| word.wrapping_sub(ONE_IN_EACH_BYTE * u64::from(limit)) & !word;
+            let is = |byte: u8| below(word ^ (ONE_IN_EACH_BYTE * u64::from(byte)), 1);
+            let special = (is(b'"') | is(b'\\') | below(word, b' ')) & (ONE_IN_EACH_BYTE << 7);
             if special != 0 {
                 at += special.trailing_zeros() as usize / 8;
                 return (bytes.get(at) == Some(&b'"')).then_some(at);
@@ -113,21 +113,21 @@ impl<'a> Scanner<'a> {
     }
 
     #[inline(always)]
-    fn word(&mut self, word: &str) -> Option<()> {
-        self.json.as_bytes().get(self.at..)?.starts_with(word.as_bytes()).then(|| self.at += word.len())
+    fn consume_keyword(&mut self, word: &str) -> Option<()> {
+        self.json.as_bytes().get(self.position..)?.starts_with(word.as_bytes()).then(|| self.position += word.len())
     }
 
     #[inline(always)]
     fn number(&mut self) -> Option<()> {
-        self.skip(|byte| byte == b'-');
-        if !self.skip(|byte| byte == b'0') {
+        self.skip_if(|byte| byte == b'-');
+        if !self.skip_if(|byte| byte == b'0') {
             self.digits()?;
         }
-        if self.skip(|byte| byte == b'.') {
+        if self.skip_if(|byte| byte == b'.') {
             self.digits()?;
         }
-        if self.skip(|byte| matches!(byte, b'e' | b'E')) {
-            self.skip(|byte| matches!(byte, b'+' | b'-'));
+        if self.skip_if(|byte| matches!(byte, b'e' | b'E')) {
+            self.skip_if(|byte| matches!(byte, b'+' | b'-'));
             self.digits()?;
         }
         Some(())
@@ -135,32 +135,32 @@ impl<'a> Scanner<'a> {
 
     #[inline(always)]
     fn digits(&mut self) -> Option<()> {
-        let start = self.at;
-        while let Some(chunk) = self.json.as_bytes().get(self.at..)?.first_chunk() {
-            let values = u64::from_le_bytes(*chunk) ^ (ONES * u64::from(b'0'));
+        let start = self.position;
+        while let Some(chunk) = self.json.as_bytes().get(self.position..)?.first_chunk() {
+            let values = u64::from_le_bytes(*chunk) ^ (ONE_IN_EACH_BYTE * u64::from(b'0'));
             // Adding 118 sets the top bit of any byte whose value is above 9.
-            let non_digits = (values.wrapping_add(ONES * 118) | values) & (ONES << 7);
-            self.at += non_digits.trailing_zeros() as usize / 8;
+            let non_digits = (values.wrapping_add(ONE_IN_EACH_BYTE * 118) | values) & (ONE_IN_EACH_BYTE << 7);
+            self.position += non_digits.trailing_zeros() as usize / 8;
             if non_digits != 0 {
-                return (self.at > start).then_some(());
+                return (self.position > start).then_some(());
             }
         }
-        while self.skip(|byte| byte.is_ascii_digit()) {}
-        (self.at > start).then_some(())
+        while self.skip_if(|byte| byte.is_ascii_digit()) {}
+        (self.position > start).then_some(())
     }
 
     #[inline(always)]
-    fn skip(&mut self, is_wanted: impl Fn(u8) -> bool) -> bool {
-        let found = self.json.as_bytes().get(self.at).is_some_and(|byte| is_wanted(*byte));
-        self.at += usize::from(found);
+    fn skip_if(&mut self, is_wanted: impl Fn(u8) -> bool) -> bool {
+        let found = self.json.as_bytes().get(self.position).is_some_and(|byte| is_wanted(*byte));
+        self.position += usize::from(found);
         found
     }
 
     #[inline(never)]
-    fn by_library<T: serde::Deserialize<'a>>(&mut self) -> Option<T> {
-        let mut values = serde_json::Deserializer::from_str(self.json.get(self.at..)?).into_iter();
+    fn parse_with_serde<T: serde::Deserialize<'a>>(&mut self) -> Option<T> {
+        let mut values = serde_json::Deserializer::from_str(self.json.get(self.position..)?).into_iter();
         let value = values.next()?.ok()?;
-        self.at += values.byte_offset();
+        self.position += values.byte_offset();
         Some(value)
     }
 }
@@ -170,7 +170,7 @@ mod tests {
     use rand::rngs::StdRng;
     use rand::{RngExt, SeedableRng};
 
-    use super::super::object::Object;
+    use super::super::object::JsonObject;
     use super::*;
 
     #[test]
@@ -187,7 +187,8 @@ mod tests {
                 text.splice(at..at + random.random_range(0..2), new);
             }
             let text = String::from_iter(text);
-            let (ours, theirs) = (Scanner::whole(&text, Object::scan), serde_json::from_str::<Object>(&text).ok());
+            let (ours, theirs) =
+                (Scanner::scan_all(&text, JsonObject::scan), serde_json::from_str::<JsonObject>(&text).ok());
             valid += usize::from(ours.is_some());
             assert_eq!(ours.map(|object| object.0), theirs.map(|object| object.0), "{text}");
         }

@@ -9,7 +9,7 @@ use super::message_key::KeyForm;
 use super::producer::Producer;
 use super::removal_order::Removal;
 use crate::environment::Millis;
-use crate::sources::columns::Columns;
+use crate::sources::columns::InferredSchema;
 
 /// The members of a consumer group restart from the checkpoint whenever this state changes. It must therefore hold
 /// nothing that changes with every message.
@@ -17,7 +17,7 @@ use crate::sources::columns::Columns;
 pub struct TableState {
     /// The table's columns. There are none if no row has arrived since the table was last emptied.
     #[serde(flatten)]
-    pub columns: Columns,
+    pub columns: InferredSchema,
     /// The latest generation of each writer. See [`super::Message::generation`].
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub generations: BTreeMap<String, i64>,

@@ -5,24 +5,31 @@ use super::message_key::KEY_COLUMN;
 use super::plain;
 use crate::changelog::{DataType, TableId};
 use crate::error::{Error, Result};
-use crate::sources::columns::Columns;
+use crate::sources::columns::InferredSchema;
 
 /// Fails if the event names a different key than the table has. For a table that has no columns yet, returns the key
 /// that the event names. `key_is_given` means that the user has configured the key, which overrides the messages.
-pub fn check_key(id: &TableId, columns: &Columns, key_is_given: bool, event: &Event) -> Result<Option<Vec<String>>> {
+pub fn check_key(
+    id: &TableId,
+    columns: &InferredSchema,
+    key_is_given: bool,
+    event: &Event,
+) -> Result<Option<Vec<String>>> {
     let (current, is_new) = (&columns.key, columns.columns.is_empty());
     let same = |named: &[Name]| {
         named.len() == current.len() && named.iter().all(|name| current.iter().any(|key| event.is_same_name(key, name)))
     };
     let needs_key = || match &event.action {
-        Action::Plain(row) => row.as_ref().is_some_and(plain::is_flattened),
+        Action::PlainRow(row) => row.as_ref().is_some_and(plain::is_flattened),
         action => !matches!(action, Action::Create),
     };
     match &event.key {
         _ if key_is_given || matches!(event.action, Action::Alter(_) | Action::Warn(_)) => Ok(None),
         Some(named) if is_new => Ok(Some(named.iter().map(ToString::to_string).collect())),
         // In an append table of plain rows, the message key only chooses the partition.
-        Some(named) if same(named) || (event.is_plain && (current.is_empty() || *current == [KEY_COLUMN])) => Ok(None),
+        Some(named) if same(named) || (event.is_plain_row && (current.is_empty() || *current == [KEY_COLUMN])) => {
+            Ok(None)
+        }
         Some(named) => {
             Err(Error::data(format!("the key of {id} is ({}), not ({})", current.join(", "), named.join(", ")))
                 .help("name the key with --primary-key; a new key needs another warehouse"))
@@ -38,7 +45,7 @@ pub fn check_key(id: &TableId, columns: &Columns, key_is_given: bool, event: &Ev
 
 /// Refuses column types that a key cannot have. A key cannot be an array, and only a numeric key may become text. A
 /// date or bytes would be reformatted as text, and later messages might write the same key differently.
-pub fn check_key_types(before: &Columns, grown: &Columns) -> Result<()> {
+pub fn check_key_types(before: &InferredSchema, grown: &InferredSchema) -> Result<()> {
     for name in grown.key.iter().filter(|_| grown.plain_ids.is_none()) {
         match [before, grown].map(|columns| columns.columns.get(name)?.data_type.as_ref()) {
             [_, Some(array @ DataType::Array(_))] => {

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::message_key::KEY_COLUMN;
-use super::row_converter::{Row, Slot};
-use crate::changelog::{Alteration, BatchBuilder, Change, Datum, OldRows, Origin, TableId};
+use super::row_converter::{ColumnValue, Row};
+use crate::changelog::{Alteration, BatchBuilder, Change, ColumnOrigin, Datum, OldRowCompleteness, TableId};
 use crate::connector::masks::FieldMask;
-use crate::connector::{ChangeSender, Start};
+use crate::connector::{ChangeSender, SourceContext};
 use crate::error::{Error, Result};
-use crate::sources::columns::Columns;
+use crate::sources::columns::InferredSchema;
 
 /// A hidden value is searched for in the message key only if it has this many bytes. A shorter one would too often
 /// match by chance.
-const SHORTEST_TELLING_VALUE: usize = 4;
+const MIN_LEAK_CHECK_BYTES: usize = 4;
 
 #[derive(Default)]
 pub struct TableOutput {
@@ -40,83 +40,89 @@ impl TableOutput {
     pub async fn send_columns(
         &mut self,
         id: &TableId,
-        columns: &mut Columns,
-        new: Option<(Columns, Vec<Origin>)>,
+        columns: &mut InferredSchema,
+        new: Option<(InferredSchema, Vec<ColumnOrigin>)>,
         output: &ChangeSender,
     ) -> Result<()> {
         self.send_rows(id, output).await?;
-        let old = Arc::new(columns.schema());
+        let old = Arc::new(columns.table_schema());
         if !self.has_sent_columns() && !old.columns.is_empty() {
-            output.change(id, Change::Schema(old.clone())).await?;
+            output.send_change(id, Change::Schema(old.clone())).await?;
         }
         if let Some((new, origins)) = new {
-            let schema = Arc::new(new.schema());
+            let schema = Arc::new(new.table_schema());
             if schema != old || origins != new.origins(columns) {
-                output.change(id, Change::Alter(Alteration { schema, origins })).await?;
+                output.send_change(id, Change::Alter(Alteration { schema, origins })).await?;
             }
             *columns = new;
         }
-        self.builder = Some(BatchBuilder::new(&columns.schema()));
-        self.hidden_fields = output.masks().fields(id);
+        self.builder = Some(BatchBuilder::new(&columns.table_schema()));
+        self.hidden_fields = output.masks().field_mask(id);
         Ok(())
     }
 
-    pub fn push(&mut self, id: &TableId, columns: &Columns, mut rows: Vec<Row>, start: &Start) -> Result<()> {
+    pub fn push(
+        &mut self,
+        id: &TableId,
+        columns: &InferredSchema,
+        mut rows: Vec<Row>,
+        start: &SourceContext,
+    ) -> Result<()> {
         if let Some(mask) = &self.hidden_fields {
-            rows.iter_mut().try_for_each(|row| conceal(columns, row, mask))?;
+            rows.iter_mut().try_for_each(|row| mask_row(columns, row, mask))?;
         }
         let builder = self.builder.as_mut().ok_or_else(|| Error::internal("rows came before their columns"))?;
-        let old_rows = match (columns.key.is_empty(), start.old_images) {
-            (true, _) => OldRows::Whole,
-            (false, true) => OldRows::Unknown,
-            (false, false) => OldRows::Partial,
+        let old_rows = match (columns.key.is_empty(), start.needs_old_images) {
+            (true, _) => OldRowCompleteness::Whole,
+            (false, true) => OldRowCompleteness::Unknown,
+            (false, false) => OldRowCompleteness::Partial,
         };
         for row in rows {
-            for (index, slot) in row.slots.iter().enumerate() {
+            for (index, slot) in row.values.iter().enumerate() {
                 match slot {
-                    Slot::Value(value) => builder.push(index, value)?,
-                    Slot::Missing => builder.push(index, &Datum::Null)?,
-                    Slot::Unchanged => builder.push_absent(index, row.key_changed)?,
-                    Slot::ZeroDate => {
+                    ColumnValue::Value(value) => builder.push(index, value)?,
+                    ColumnValue::Missing => builder.push(index, &Datum::Null)?,
+                    ColumnValue::Unchanged => builder.push_unchanged(index, row.key_changed)?,
+                    ColumnValue::ZeroDate => {
                         let name = columns.columns.get_index(index).map_or("", |(name, _)| name);
-                        if start.gauges.count_nulled(format!("{id}.{name}")) {
+                        if start.metrics.count_nulled_value(format!("{id}.{name}")) {
                             tracing::warn!("{id}.{name} holds a zero date, which is NULL in the lake");
                         }
                         builder.push(index, &Datum::Null)?
                     }
                 }
             }
-            builder.end_row_as(row.kind, old_rows);
+            builder.end_row_with(row.kind, old_rows);
         }
         Ok(())
     }
 
     pub async fn send_rows(&mut self, id: &TableId, output: &ChangeSender) -> Result<()> {
-        output.rows(id, self.builder.as_mut()).await
+        output.send_rows(id, self.builder.as_mut()).await
     }
 
     /// Sends a truncate or a drop, after the rows so far. The columns have to be sent again before the next row.
     pub async fn send_removal(&mut self, id: &TableId, change: Change, output: &ChangeSender) -> Result<()> {
         self.send_rows(id, output).await?;
-        output.change(id, change).await?;
+        output.send_change(id, change).await?;
         self.builder = None;
         Ok(())
     }
 }
 
 /// Hides the fields within a row's values, and refuses a message key that would store a hidden value.
-fn conceal(columns: &Columns, row: &mut Row, mask: &FieldMask) -> Result<()> {
+fn mask_row(columns: &InferredSchema, row: &mut Row, mask: &FieldMask) -> Result<()> {
     let columns = &columns.columns;
-    let message_key = match columns.get_index_of(KEY_COLUMN).and_then(|index| row.slots.get(index)) {
-        Some(Slot::Value(Datum::Text(key))) if !mask.hides_column(KEY_COLUMN) => key.to_string(),
+    let message_key = match columns.get_index_of(KEY_COLUMN).and_then(|index| row.values.get(index)) {
+        Some(ColumnValue::Value(Datum::Text(key))) if !mask.hides_column(KEY_COLUMN) => key.to_string(),
         _ => String::new(),
     };
     let mut key_leaks = false;
-    let mut note = |hidden: &str| key_leaks |= hidden.len() >= SHORTEST_TELLING_VALUE && message_key.contains(hidden);
-    for (name, slot) in columns.keys().zip(&mut row.slots) {
-        if let Slot::Value(value) = slot {
-            mask.conceal(name, value, &mut note)?;
+    let mut note = |hidden: &str| key_leaks |= hidden.len() >= MIN_LEAK_CHECK_BYTES && message_key.contains(hidden);
+    for (name, slot) in columns.keys().zip(&mut row.values) {
+        if let ColumnValue::Value(value) = slot {
+            mask.mask_value(name, value, &mut note)?;
         }
     }
-    if key_leaks { Err(mask.hidden_value_in_key(KEY_COLUMN)) } else { Ok(()) }
+    if key_leaks { Err(mask.hidden_key_error(KEY_COLUMN)) } else { Ok(()) }
 }

@@ -3,7 +3,7 @@
 
 use std::cmp::Ordering;
 
-use super::context::Context;
+use super::context::MessageContext;
 use super::message::{Message, OtherPartitions};
 use super::removal_order::Removal;
 use super::table::MessageTable;
@@ -13,13 +13,14 @@ use crate::error::{Error, Result};
 impl MessageTable {
     /// Whether a message for this table is to be applied.
     #[inline]
-    pub fn accepts(&mut self, message: &Message, context: &Context) -> bool {
+    pub fn accepts(&mut self, message: &Message, context: &MessageContext) -> bool {
         if !self.is_selected || context.reread.is_some_and(|reread| !reread.tables.contains(&self.id)) {
             return false;
         }
-        let order = self.state.last_removal.as_ref().map_or(Ordering::Greater, |removal| removal.place_of(message));
+        let order =
+            self.state.last_removal.as_ref().map_or(Ordering::Greater, |removal| removal.compare_message(message));
         if order == Ordering::Equal {
-            self.warn(format!(
+            self.warn_once(format!(
                 "a message in {} has the same millisecond as the truncate or drop in another partition, \
                  and is taken to be the later one",
                 message.origin
@@ -33,11 +34,11 @@ impl MessageTable {
     pub(super) async fn enter_generation(
         &mut self,
         (writer, number): (&str, i64),
-        context: &Context<'_>,
+        context: &MessageContext<'_>,
     ) -> Result<bool> {
         let current = self.state.generations.get(writer).copied().unwrap_or_default();
         if number > current {
-            self.clear(Change::Truncate, context).await?;
+            self.truncate_or_drop(Change::Truncate, context).await?;
             self.state.generations.insert(writer.to_owned(), number);
         }
         Ok(number >= current)
@@ -46,12 +47,12 @@ impl MessageTable {
     /// Whether this message and all of the table's rows come from one partition or from files, so that their order is
     /// known.
     pub(super) fn is_in_order_with(&self, message: &Message) -> bool {
-        message.totally_ordered && self.state.topics.iter().all(|topic| topic == message.origin)
+        message.is_totally_ordered && self.state.topics.iter().all(|topic| topic == message.origin)
     }
 
     /// Refuses the rename of a table that has rows. The rows cannot be moved to another lake table, and the producer
     /// does not send them again.
-    pub fn check_rename(&mut self, new: &TableId, message: &Message, context: &Context) -> Result<()> {
+    pub fn check_rename(&mut self, new: &TableId, message: &Message, context: &MessageContext) -> Result<()> {
         if !self.accepts(message, context) || !self.has_columns() {
             return Ok(());
         }
@@ -62,23 +63,23 @@ impl MessageTable {
 
     /// Truncates or drops the table. Returns the removal if it also removed rows from other partitions. Those rows may
     /// be newer than the removal, so their messages have to be read again.
-    pub async fn remove_rows(
+    pub async fn apply_removal(
         &mut self,
         change: Change,
         message: &Message<'_>,
-        context: &Context<'_>,
+        context: &MessageContext<'_>,
     ) -> Result<Option<Removal>> {
         if let Some(generation) = message.generation
             && (!self.enter_generation(generation, context).await? || matches!(change, Change::Truncate))
         {
             return Ok(None);
         }
-        let removal = Removal::of(message).filter(|_| context.start.follows_removals);
+        let removal = Removal::from_message(message).filter(|_| context.start.forwards_truncates);
         let may_lose_rows = self.has_columns() && removal.is_some() && !self.is_in_order_with(message);
         if may_lose_rows {
             self.check_removal(message)?;
         }
-        self.clear(change, context).await?;
+        self.truncate_or_drop(change, context).await?;
         self.state.last_removal = removal.clone();
         Ok(removal.filter(|_| may_lose_rows && message.other_partitions == OtherPartitions::Rereadable))
     }

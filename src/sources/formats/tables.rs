@@ -4,19 +4,19 @@ use indexmap::{Equivalent, IndexMap};
 use serde::{Deserialize, Serialize};
 
 use super::FormatConfig;
-use super::context::Context;
+use super::context::MessageContext;
 use super::event::{Action, Event};
-use super::message::{Message, Place};
+use super::message::{Message, MessagePosition};
 use super::message_key::MessageKey;
 use super::producer::Producer;
-use super::removal_order::{Removal, Reread};
+use super::removal_order::{Removal, RereadRequest};
 use super::state::TableState;
 use super::table::MessageTable;
 use crate::changelog::{Change, TableId};
 use crate::connector::ChangeSender;
 use crate::error::{Error, Result};
 
-pub const UNNAMED_DATABASE: &str = "default";
+pub const DEFAULT_DATABASE: &str = "default";
 
 /// A dropped database. It is remembered because older messages for its tables may still be unread in other partitions,
 /// and must be skipped.
@@ -31,7 +31,7 @@ pub struct MessageTables {
     by_id: IndexMap<TableId, MessageTable>,
     pub dropped_databases: Vec<DroppedDatabase>,
     /// The messages that have to be read again because of the last message.
-    pub reread: Option<Reread>,
+    pub pending_reread: Option<RereadRequest>,
     unsent_bytes: usize,
 }
 
@@ -48,7 +48,7 @@ impl Equivalent<TableId> for TableName<'_> {
 impl MessageTables {
     pub fn new(saved: Vec<(TableId, TableState)>, dropped: Vec<DroppedDatabase>, config: &FormatConfig) -> Self {
         let by_id = saved.into_iter().map(|(id, state)| (id.clone(), MessageTable::new(id, state, config))).collect();
-        Self { by_id, dropped_databases: dropped, reread: None, unsent_bytes: 0 }
+        Self { by_id, dropped_databases: dropped, pending_reread: None, unsent_bytes: 0 }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &MessageTable> {
@@ -69,7 +69,9 @@ impl MessageTables {
 
     /// Whether the table that is named after the message's topic has had plain rows.
     pub fn has_plain_rows(&self, message: &Message) -> bool {
-        self.by_id.get(&TableName(UNNAMED_DATABASE, message.table)).is_some_and(|table| table.state.has_plain_rows)
+        self.by_id
+            .get(&TableName(DEFAULT_DATABASE, message.default_table))
+            .is_some_and(|table| table.state.has_plain_rows)
     }
 
     pub async fn apply<'a>(
@@ -77,16 +79,16 @@ impl MessageTables {
         mut event: Event<'a>,
         key: Option<&MessageKey<'a>>,
         message: &Message<'a>,
-        context: &Context<'_>,
+        context: &MessageContext<'_>,
     ) -> Result<()> {
-        if event.action.removes_or_renames() {
-            return Box::pin(self.apply_to_whole_tables(event, message, context)).await;
+        if event.action.is_removal_or_rename() {
+            return Box::pin(self.apply_removal_or_rename(event, message, context)).await;
         }
-        if let (None, Place::Entry { .. }) = (&event.table, message.place) {
+        if let (None, MessagePosition::Entry { .. }) = (&event.table, message.position) {
             let path = message.origin.rsplit("://").next().and_then(|path| path.rsplit_once('/'));
             event.producer.connector = path.map(|(namespace, _)| namespace.into());
         }
-        let index = self.index_of(name_of(&event, message), &event.producer, context)?;
+        let index = self.find_or_add(table_name_of(&event, message), &event.producer, context)?;
         let table = &mut self.by_id[index];
         if table.accepts(message, context) {
             let before = table.unsent_bytes();
@@ -96,27 +98,28 @@ impl MessageTables {
         Ok(())
     }
 
-    async fn apply_to_whole_tables(
+    async fn apply_removal_or_rename(
         &mut self,
         event: Event<'_>,
         message: &Message<'_>,
-        context: &Context<'_>,
+        context: &MessageContext<'_>,
     ) -> Result<()> {
         // The truncate, drop or rename was applied when the message was first read.
         if context.reread.is_some() {
             return Ok(());
         }
-        let mut index_of = |id: &TableId| self.index_of(TableName(&id.database, &id.table), &event.producer, context);
+        let mut index_of =
+            |id: &TableId| self.find_or_add(TableName(&id.database, &id.table), &event.producer, context);
         let indexes = match &event.action {
             Action::RenameTables(renames) => {
-                renames.iter().for_each(|[old, new]| context.start.masks.note_descent(old, new));
+                renames.iter().for_each(|[old, new]| context.start.masks.record_ancestor(old, new));
                 let indexes = renames.iter().map(|[old, _]| index_of(old)).collect::<Result<Vec<_>>>()?;
                 let mut renamed = indexes.into_iter().zip(renames);
                 return renamed.try_for_each(|(index, [_, new])| self.by_id[index].check_rename(new, message, context));
             }
             Action::DropTables(ids) => ids.iter().map(index_of).collect::<Result<_>>()?,
-            Action::DropDatabase => self.note_dropped_database(&event, message, context),
-            _ => vec![self.index_of(name_of(&event, message), &event.producer, context)?],
+            Action::DropDatabase => self.record_dropped_database(&event, message, context),
+            _ => vec![self.find_or_add(table_name_of(&event, message), &event.producer, context)?],
         };
         for index in indexes {
             let table = &mut self.by_id[index];
@@ -124,17 +127,19 @@ impl MessageTables {
                 continue;
             }
             let change = if matches!(event.action, Action::Truncate) { Change::Truncate } else { Change::Drop };
-            if let Some(removal) = table.remove_rows(change, message, context).await? {
-                self.reread.get_or_insert_with(|| Reread::new(removal)).add(&table.id, &table.state.topics);
+            if let Some(removal) = table.apply_removal(change, message, context).await? {
+                self.pending_reread
+                    .get_or_insert_with(|| RereadRequest::new(removal))
+                    .add(&table.id, &table.state.topics);
             }
         }
         Ok(())
     }
 
     /// Notes that a database is dropped, and returns the indexes of its tables.
-    fn note_dropped_database(&mut self, event: &Event, message: &Message, context: &Context) -> Vec<usize> {
+    fn record_dropped_database(&mut self, event: &Event, message: &Message, context: &MessageContext) -> Vec<usize> {
         let name = event.database.as_deref().unwrap_or_default();
-        if let Some(removal) = Removal::of(message).filter(|_| context.start.follows_removals) {
+        if let Some(removal) = Removal::from_message(message).filter(|_| context.start.forwards_truncates) {
             let mut producer = Producer::default();
             producer.complete_from(&event.producer);
             self.dropped_databases.retain(|dropped| {
@@ -142,21 +147,22 @@ impl MessageTables {
             });
             self.dropped_databases.push(DroppedDatabase { name: name.to_owned(), producer, removal });
         }
-        let is_dropped =
-            |table: &MessageTable| table.named_database() == name && table.state.producer.agrees_with(&event.producer);
+        let is_dropped = |table: &MessageTable| {
+            table.named_database() == name && table.state.producer.is_compatible_with(&event.producer)
+        };
         self.iter().enumerate().filter(|(_, table)| is_dropped(table)).map(|(index, _)| index).collect()
     }
 
     #[inline]
-    fn index_of(&mut self, named: TableName, producer: &Producer, context: &Context) -> Result<usize> {
+    fn find_or_add(&mut self, named: TableName, producer: &Producer, context: &MessageContext) -> Result<usize> {
         match self.by_id.get_full_mut(&named) {
             Some((index, _, table))
-                if table.state.named_database.is_none() && table.state.producer.agrees_with(producer) =>
+                if table.state.named_database.is_none() && table.state.producer.is_compatible_with(producer) =>
             {
                 table.state.producer.complete_from(producer);
                 Ok(index)
             }
-            Some((first, ..)) => self.index_apart_from(first, named, producer, context),
+            Some((first, ..)) => self.find_or_add_alternative(first, named, producer, context),
             None => self.add(TableId::new(named.0, named.1), named.0, producer, context),
         }
     }
@@ -164,17 +170,17 @@ impl MessageTables {
     /// Finds or adds the table in a separate lake database. This is needed because the table at the index `first` has
     /// the same name but belongs to another producer.
     #[cold]
-    fn index_apart_from(
+    fn find_or_add_alternative(
         &mut self,
         first: usize,
         named: TableName,
         producer: &Producer,
-        context: &Context,
+        context: &MessageContext,
     ) -> Result<usize> {
-        for database in producer.databases_apart_from(&self.by_id[first].state.producer, named.0) {
+        for database in producer.alternative_databases(&self.by_id[first].state.producer, named.0) {
             match self.by_id.get_full(&TableName(&database, named.1)) {
                 Some((index, _, table))
-                    if table.named_database() == named.0 && table.state.producer.agrees_with(producer) =>
+                    if table.named_database() == named.0 && table.state.producer.is_compatible_with(producer) =>
                 {
                     return Ok(index);
                 }
@@ -193,12 +199,18 @@ impl MessageTables {
     }
 
     #[cold]
-    fn add(&mut self, id: TableId, named_database: &str, producer: &Producer, context: &Context) -> Result<usize> {
+    fn add(
+        &mut self,
+        id: TableId,
+        named_database: &str,
+        producer: &Producer,
+        context: &MessageContext,
+    ) -> Result<usize> {
         context.start.limits.check_tables(&id, self.by_id.len() + 1)?;
         let drops = self
             .dropped_databases
             .iter()
-            .filter(|dropped| dropped.name == named_database && dropped.producer.agrees_with(producer));
+            .filter(|dropped| dropped.name == named_database && dropped.producer.is_compatible_with(producer));
         let mut state = TableState {
             named_database: (named_database != id.database).then(|| named_database.to_owned()),
             last_removal: drops.map(|dropped| &dropped.removal).max_by_key(|removal| removal.time).cloned(),
@@ -210,9 +222,9 @@ impl MessageTables {
 }
 
 #[inline]
-fn name_of<'a>(event: &'a Event, message: &'a Message) -> TableName<'a> {
+fn table_name_of<'a>(event: &'a Event, message: &'a Message) -> TableName<'a> {
     match (&event.database, &event.table) {
-        (database, Some(table)) => TableName(database.as_deref().unwrap_or(UNNAMED_DATABASE), table),
-        (_, None) => TableName(UNNAMED_DATABASE, message.table),
+        (database, Some(table)) => TableName(database.as_deref().unwrap_or(DEFAULT_DATABASE), table),
+        (_, None) => TableName(DEFAULT_DATABASE, message.default_table),
     }
 }

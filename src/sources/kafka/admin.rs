@@ -8,14 +8,14 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use crate::connector::Findings;
 use crate::error::Result;
-use crate::kafka_client::{Properties, Trouble};
+use crate::kafka_client::{ErrorTracker, Properties};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
-const LEAST_RETENTION: Duration = Duration::from_secs(3 * 86_400);
+const MIN_ADVISED_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 const COMPACTION_LAG: &str = "min.compaction.lag.ms";
 
 fn connect(properties: &Properties) -> Result<(AdminClient<DefaultClientContext>, AdminOptions)> {
-    let client = properties.config().create().map_err(Properties::unusable)?;
+    let client = properties.config().create().map_err(Properties::creation_error)?;
     Ok((client, AdminOptions::new().request_timeout(Some(TIMEOUT))))
 }
 
@@ -39,15 +39,15 @@ pub async fn advise_on_retention(
             )
         };
         let policy = setting("cleanup.policy").unwrap_or("delete");
-        if policy.contains("compact") && duration(COMPACTION_LAG) < Some(LEAST_RETENTION) {
+        if policy.contains("compact") && duration(COMPACTION_LAG) < Some(MIN_ADVISED_RETENTION) {
             let cause = format!("{topic} is compacted, so a pipeline that falls behind can miss deletes");
             findings.warn(cause, raise(COMPACTION_LAG));
         }
         let Some(retention) = duration("retention.ms").filter(|_| policy.contains("delete")) else { continue };
         let text = format!("{topic} keeps its messages for {}", humantime::format_duration(retention));
-        match retention < LEAST_RETENTION {
+        match retention < MIN_ADVISED_RETENTION {
             true => findings.warn(format!("{text}; a longer stop loses some"), raise("retention.ms")),
-            false => findings.fine(text),
+            false => findings.pass(text),
         }
     }
     Ok(())
@@ -57,7 +57,7 @@ pub async fn advise_on_retention(
 pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> {
     let (client, options) = connect(properties)?;
     let described = client.describe_configs(&[ResourceSpecifier::Topic(topic)], &options).await;
-    let resources = described.map_err(|error| Trouble::new(properties).explain(&error))?;
+    let resources = described.map_err(|error| ErrorTracker::new(properties).explain(&error))?;
     let mut policies =
         resources.iter().flatten().filter_map(|resource| resource.get("cleanup.policy")?.value.as_deref());
     Ok(policies.any(|policy| policy.contains("compact")))
@@ -65,10 +65,10 @@ pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> 
 
 /// Deletes a consumer group, and returns whether it existed.
 pub async fn delete_group(properties: &Properties, group: &str) -> Result<bool> {
-    let ((client, options), errors) = (connect(properties)?, Trouble::new(properties));
+    let ((client, options), errors) = (connect(properties)?, ErrorTracker::new(properties));
     match client.delete_groups(&[group], &options).await.map_err(|error| errors.explain(&error))?.pop() {
         Some(Ok(_)) => Ok(true),
         None | Some(Err((_, Code::GroupIdNotFound))) => Ok(false),
-        Some(Err((_, code))) => Err(errors.error(code, &format!("cannot delete the group {group}: {code}"))),
+        Some(Err((_, code))) => Err(errors.to_error(code, &format!("cannot delete the group {group}: {code}"))),
     }
 }

@@ -11,38 +11,38 @@ use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 
 use crate::error::{Error, Result};
-use crate::kafka_client::{Properties, Trouble};
+use crate::kafka_client::{ErrorTracker, Properties};
 use crate::sources::queue::QueueConfig;
 
 /// If more topics than this are named, one metadata request lists all topics. That list can be long, but it takes only
 /// one round trip.
-const MOST_ASKED_SINGLY: usize = 8;
+const MAX_SINGLE_TOPIC_REQUESTS: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A topic and one of its partitions.
 pub type PartitionId = (String, i32);
 
-pub struct Context {
-    pub trouble: Trouble,
+pub struct ConsumerCallbacks {
+    pub errors: ErrorTracker,
     commit_has_failed: AtomicBool,
-    assigned: Mutex<Option<BTreeSet<PartitionId>>>,
+    new_assignment: Mutex<Option<BTreeSet<PartitionId>>>,
 }
 
-impl Context {
+impl ConsumerCallbacks {
     /// Returns the partitions that the group has assigned to this consumer, if there was a rebalance since the last
     /// call.
     pub fn take_assignment(&self) -> Option<BTreeSet<PartitionId>> {
-        self.assigned.lock().unwrap_or_else(PoisonError::into_inner).take()
+        self.new_assignment.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 }
 
-impl ClientContext for Context {
+impl ClientContext for ConsumerCallbacks {
     fn error(&self, error: KafkaError, reason: &str) {
-        self.trouble.note(&error, reason);
+        self.errors.record(&error, reason);
     }
 }
 
-impl ConsumerContext for Context {
+impl ConsumerContext for ConsumerCallbacks {
     /// Only the consumer that holds the group membership subscribes and gets this callback. A different consumer reads
     /// the messages, so this one pauses its partitions.
     fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
@@ -50,7 +50,7 @@ impl ConsumerContext for Context {
         // Whatever this consumer fetches despite the pause is ignored.
         let _ = consumer.pause(&all);
         let ids = all.elements().iter().map(|element| (element.topic().to_owned(), element.partition())).collect();
-        *self.assigned.lock().unwrap_or_else(PoisonError::into_inner) = Some(ids);
+        *self.new_assignment.lock().unwrap_or_else(PoisonError::into_inner) = Some(ids);
     }
 
     fn commit_callback(&self, outcome: KafkaResult<()>, _: &TopicPartitionList) {
@@ -66,20 +66,23 @@ impl ConsumerContext for Context {
 }
 
 pub struct Brokers {
-    pub consumer: BaseConsumer<Context>,
+    pub consumer: BaseConsumer<ConsumerCallbacks>,
     /// Whether the consumer has been assigned partitions. If so, polling it only to collect errors would lose messages.
     pub is_assigned: bool,
 }
 
 impl Brokers {
     pub fn connect(config: ClientConfig, properties: &Properties) -> Result<Self> {
-        let (commit_has_failed, assigned) = Default::default();
-        let context = Context { trouble: Trouble::new(properties), commit_has_failed, assigned };
-        Ok(Self { consumer: config.create_with_context(context).map_err(Properties::unusable)?, is_assigned: false })
+        let (commit_has_failed, new_assignment) = Default::default();
+        let context = ConsumerCallbacks { errors: ErrorTracker::new(properties), commit_has_failed, new_assignment };
+        Ok(Self {
+            consumer: config.create_with_context(context).map_err(Properties::creation_error)?,
+            is_assigned: false,
+        })
     }
 
-    pub fn explain(&self, error: KafkaError) -> Error {
-        self.consumer.context().trouble.explain(&error)
+    pub fn explain_error(&self, error: KafkaError) -> Error {
+        self.consumer.context().errors.explain(&error)
     }
 
     /// Whether an error can be ignored. The client repairs a broken connection by itself, and needs no group to read.
@@ -94,16 +97,16 @@ impl Brokers {
 
     fn metadata(&self, topic: Option<&str>) -> Result<Metadata> {
         let poll_errors = || while !self.is_assigned && self.consumer.poll(Duration::from_millis(10)).is_some() {};
-        self.consumer.context().trouble.metadata(self.consumer.client(), topic, poll_errors)
+        self.consumer.context().errors.fetch_metadata(self.consumer.client(), topic, poll_errors)
     }
 
     /// Returns the configured topics that exist, each with its number of partitions.
     pub fn topics(&self, config: &QueueConfig) -> Result<BTreeMap<String, i32>> {
-        let answers = match config.pattern.is_some() || config.topics.len() > MOST_ASKED_SINGLY {
+        let answers = match config.pattern.is_some() || config.topics.len() > MAX_SINGLE_TOPIC_REQUESTS {
             true => vec![self.metadata(None)?],
             false => config.topics.iter().map(|topic| self.metadata(Some(topic))).collect::<Result<_>>()?,
         };
-        let matches = |name: &str| config.matches(name) || config.topics.iter().any(|topic| topic == name);
+        let matches = |name: &str| config.matches_pattern(name) || config.topics.iter().any(|topic| topic == name);
         let mut topics = BTreeMap::new();
         for topic in answers.iter().flat_map(Metadata::topics).filter(|topic| matches(topic.name())) {
             match topic.error().map(Code::from) {
@@ -114,7 +117,7 @@ impl Brokers {
                         .help("for a regular expression, use topic-pattern"));
                 }
                 Some(code) => {
-                    return Err(self.consumer.context().trouble.error(code, &format!("{}: {code}", topic.name())));
+                    return Err(self.consumer.context().errors.to_error(code, &format!("{}: {code}", topic.name())));
                 }
             }
         }
@@ -122,38 +125,44 @@ impl Brokers {
     }
 
     /// Returns the first offset at or after `time` for each of `partitions`, in the same order. `time` may also be
-    /// `Offset::Beginning` or `Offset::End`.
+    /// `Offset::Beginning` or `Offset::SessionEnd`.
     pub fn offsets_at(&self, partitions: &[PartitionId], time: Offset) -> Result<Vec<Option<i64>>> {
-        let asked = list(partitions.iter().map(|(topic, number)| (topic.as_str(), *number, time)))?;
-        self.numbers(partitions, self.consumer.offsets_for_times(asked, TIMEOUT))
+        let asked = partition_list(partitions.iter().map(|(topic, number)| (topic.as_str(), *number, time)))?;
+        self.extract_offsets(partitions, self.consumer.offsets_for_times(asked, TIMEOUT))
     }
 
     /// Commits offsets to the consumer's group. Only lag monitors read them.
     pub fn commit(&self, offsets: &[(PartitionId, i64)], mode: CommitMode) -> Result<()> {
-        let offsets = list(offsets.iter().map(|((topic, number), next)| (&**topic, *number, Offset::Offset(*next))))?;
+        let offsets =
+            partition_list(offsets.iter().map(|((topic, number), next)| (&**topic, *number, Offset::Offset(*next))))?;
         if offsets.count() > 0 {
             self.consumer.context().commit_callback(self.consumer.commit(&offsets, mode), &offsets);
         }
         Ok(())
     }
 
-    pub fn committed(&self, partitions: &[PartitionId]) -> Result<Vec<Option<i64>>> {
-        let asked = list(partitions.iter().map(|(topic, number)| (topic.as_str(), *number, Offset::Invalid)))?;
-        self.numbers(partitions, self.consumer.committed_offsets(asked, TIMEOUT))
+    pub fn committed_offsets(&self, partitions: &[PartitionId]) -> Result<Vec<Option<i64>>> {
+        let asked =
+            partition_list(partitions.iter().map(|(topic, number)| (topic.as_str(), *number, Offset::Invalid)))?;
+        self.extract_offsets(partitions, self.consumer.committed_offsets(asked, TIMEOUT))
     }
 
-    fn numbers(&self, partitions: &[PartitionId], answer: KafkaResult<TopicPartitionList>) -> Result<Vec<Option<i64>>> {
-        let answer = answer.map_err(|error| self.explain(error))?;
+    fn extract_offsets(
+        &self,
+        partitions: &[PartitionId],
+        answer: KafkaResult<TopicPartitionList>,
+    ) -> Result<Vec<Option<i64>>> {
+        let answer = answer.map_err(|error| self.explain_error(error))?;
         let offset_of = |(topic, partition): &PartitionId| {
             let Some(found) = answer.find_partition(topic, *partition) else { return Ok(None) };
-            found.error().map_err(|error| self.explain(error))?;
+            found.error().map_err(|error| self.explain_error(error))?;
             Ok(if let Offset::Offset(offset) = found.offset() { Some(offset) } else { None })
         };
         partitions.iter().map(offset_of).collect()
     }
 }
 
-pub fn list<'a>(entries: impl Iterator<Item = (&'a str, i32, Offset)>) -> Result<TopicPartitionList> {
+pub fn partition_list<'a>(entries: impl Iterator<Item = (&'a str, i32, Offset)>) -> Result<TopicPartitionList> {
     let mut list = TopicPartitionList::new();
     for (topic, partition, offset) in entries {
         list.add_partition_offset(topic, partition, offset).map_err(Error::internal)?;

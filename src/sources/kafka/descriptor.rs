@@ -6,12 +6,12 @@ use super::KafkaSource;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
 use crate::kafka_client::{PASSWORD_VARIABLE, SERVERS_KEY};
-use crate::settings::{Block, Keys};
+use crate::settings::{Block, KeySet};
 use crate::sources::formats::FORMAT_KEYS;
 use crate::sources::queue::QUEUE_KEYS;
-use crate::sources::url::{ClusterAddress, UrlParts, decode, is_own_key, set_topics};
+use crate::sources::url::{ClusterAddress, UrlParts, decode, is_inlet_key, set_topics};
 
-pub const KEYS: Keys = Keys(include_str!("keys.txt"));
+pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "kafka",
@@ -31,12 +31,12 @@ inventory::submit!(&DESCRIPTOR);
 
 fn set_keys(block: &mut Block, _: &str, rest: &str) -> Result<()> {
     let url = UrlParts::split(rest);
-    let ClusterAddress { hosts, path, parameters } = url.cluster()?;
+    let ClusterAddress { hosts, path, parameters } = url.cluster_address()?;
     url.set_credentials(block);
     block.set(SERVERS_KEY, hosts);
     set_topics(block, path);
     for (name, value) in parameters {
-        block.set(if is_own_key(name) { name.to_owned() } else { format!("properties.{name}") }, decode(value));
+        block.set(if is_inlet_key(name) { name.to_owned() } else { format!("properties.{name}") }, decode(value));
     }
     Ok(())
 }

@@ -6,16 +6,16 @@ use async_trait::async_trait;
 use rdkafka::consumer::Consumer;
 
 use super::brokers::Brokers;
-use super::{KafkaSource, admin, own_group};
+use super::{KafkaSource, admin, default_group_id};
 use crate::changelog::SourceState;
-use crate::connector::{Footprint, Owner};
+use crate::connector::{ResourceOwner, ServerResources};
 use crate::environment::Job;
 use crate::error::Result;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[async_trait]
-impl Footprint for KafkaSource {
+impl ServerResources for KafkaSource {
     fn kind_of_server(&self) -> &'static str {
         "Kafka cluster"
     }
@@ -31,15 +31,15 @@ impl Footprint for KafkaSource {
         .await
     }
 
-    fn named_by_user(&self) -> Option<String> {
+    fn user_named_resource(&self) -> Option<String> {
         self.properties.config().get("group.id").map(|group| format!("the consumer group {group}"))
     }
 
     /// Deletes only the pipeline's own group. A group that the user has named is always kept, because it retains no
     /// messages.
-    async fn tear_down(&self, owner: &Owner, _: Option<&SourceState>, _: bool) -> Result<Vec<String>> {
+    async fn tear_down(&self, owner: &ResourceOwner, _: Option<&SourceState>, _: bool) -> Result<Vec<String>> {
         self.topics().await?;
-        let group = own_group(&owner.identity);
+        let group = default_group_id(&owner.identity);
         let was_there = admin::delete_group(&self.properties, &group).await?;
         Ok(Vec::from_iter(was_there.then(|| format!("deleted the consumer group {group}"))))
     }

@@ -2,7 +2,7 @@
 //!
 //! The consumer that joins the group reads no messages. A slow lake therefore cannot get it evicted, and reading can
 //! restart from a checkpoint without a rebalance. Correctness does not depend on the group's assignment being
-//! exclusive: see [`Member::merge`].
+//! exclusive: see [`MemberTable::merge_progress`].
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -16,44 +16,44 @@ use tokio::sync::{mpsc, watch};
 use super::KafkaSource;
 use super::brokers::{Brokers, PartitionId};
 use super::reader::KafkaQueue;
-use super::starts::Cursor;
+use super::start_offsets::Cursor;
 use crate::changelog::SourceState;
-use crate::connector::{Assignment, Link, Member, Merged};
+use crate::connector::{Assignment, Link, Member, MergedState};
 use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::events::InternalEvent;
 use crate::sources::queue::{self, QueueConfig};
 
-const DEFAULTS: [(&str, &str); 3] = [
+const GROUP_DEFAULTS: [(&str, &str); 3] = [
     ("session.timeout.ms", "10000"),
     ("heartbeat.interval.ms", "1000"),
     // `range` would give the first partition of every topic to one member.
     ("partition.assignment.strategy", "roundrobin"),
 ];
-const REFUSALS: [Code; 5] = [
+const FATAL_JOIN_ERRORS: [Code; 5] = [
     Code::GroupAuthorizationFailed,
     Code::InvalidSessionTimeout,
     Code::InconsistentGroupProtocol,
     Code::InvalidGroupId,
     Code::Fatal,
 ];
-const WAIT: Duration = Duration::from_millis(100);
+const POLL_TIMEOUT: Duration = Duration::from_millis(100);
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
 
 type Offsets = Vec<(PartitionId, i64)>;
 
 /// The partitions that the group has assigned to this process for now.
 #[derive(Clone)]
-pub struct Share {
+pub struct AssignedPartitions {
     partitions: BTreeSet<PartitionId>,
     /// Whether this process is the group's leader. The leader is the process with the first partition of the first
     /// topic.
-    leads: bool,
+    is_leader: bool,
     commits: mpsc::WeakUnboundedSender<Offsets>,
 }
 
-impl Share {
-    pub(super) fn has(&self, topic: &str, number: i32) -> bool {
+impl AssignedPartitions {
+    pub(super) fn contains(&self, topic: &str, number: i32) -> bool {
         self.partitions.contains(&(topic.to_owned(), number))
     }
 
@@ -69,8 +69,8 @@ pub struct KafkaMember {
     source: KafkaSource,
     group: String,
     /// For a run with `--once`, the end offset of each partition when the run began.
-    goals: Offsets,
-    shares: watch::Receiver<Option<Share>>,
+    end_offsets: Offsets,
+    assignments: watch::Receiver<Option<AssignedPartitions>>,
     /// The offsets to commit go through this channel. Closing it makes the member leave the group.
     commits: mpsc::UnboundedSender<Offsets>,
     membership: Job<()>,
@@ -80,40 +80,44 @@ impl KafkaMember {
     pub(super) async fn join(source: KafkaSource, group: String, once: bool) -> Result<Self> {
         let mut client = source.properties.config();
         client.set("group.id", &group).set("auto.offset.reset", "latest");
-        for (key, value) in DEFAULTS {
+        for (key, value) in GROUP_DEFAULTS {
             if client.get(key).is_none() {
                 client.set(key, value);
             }
         }
         let (mut brokers, config) = (Brokers::connect(client, &source.properties)?, source.config.clone());
         brokers.is_assigned = true;
-        let (brokers, config, goals) = Job::spawn(async move {
-            let goals = if once { ends(&brokers, &config)? } else { Vec::new() };
-            Ok((brokers, config, goals))
+        let (brokers, config, end_offsets) = Job::spawn(async move {
+            let end_offsets = if once { fetch_end_offsets(&brokers, &config)? } else { Vec::new() };
+            Ok((brokers, config, end_offsets))
         })
         .await?;
-        let ((share_sender, shares), (commits, to_commit)) = (watch::channel(None), mpsc::unbounded_channel());
-        let empty_share = Share { partitions: BTreeSet::new(), leads: false, commits: commits.downgrade() };
+        let ((share_sender, assignments), (commits, to_commit)) = (watch::channel(None), mpsc::unbounded_channel());
+        let empty_share =
+            AssignedPartitions { partitions: BTreeSet::new(), is_leader: false, commits: commits.downgrade() };
         let membership =
             Job::spawn(async move { stay_in_group(&brokers, &config, empty_share, share_sender, to_commit) });
-        Ok(Self { source, group, goals, shares, commits, membership })
+        Ok(Self { source, group, end_offsets, assignments, commits, membership })
     }
 }
 
 #[async_trait]
 impl Member for KafkaMember {
     async fn assignment(&mut self) -> Result<Assignment> {
-        let share = self.shares.wait_for(Option::is_some).await.ok().and_then(|share| share.clone());
-        let Some(share) = share.filter(|_| self.shares.has_changed().is_ok()) else {
+        let share = self.assignments.wait_for(Option::is_some).await.ok().and_then(|share| share.clone());
+        let Some(share) = share.filter(|_| self.assignments.has_changed().is_ok()) else {
             return (&mut self.membership).await.and(Err(Error::internal("a member left its group unasked")));
         };
         let (source, group) = (self.source.clone(), self.group.clone());
-        Ok(Assignment { leads: share.leads, read: Box::new(move |link| Box::pin(read(source, group, share, link))) })
+        Ok(Assignment {
+            is_leader: share.is_leader,
+            read: Box::new(move |link| Box::pin(read_assigned(source, group, share, link))),
+        })
     }
 
-    async fn reassigned(&mut self) {
+    async fn wait_for_reassignment(&mut self) {
         // If the membership has failed, `assignment` reports the error.
-        let _ = self.shares.changed().await;
+        let _ = self.assignments.changed().await;
     }
 
     fn merge(
@@ -121,33 +125,33 @@ impl Member for KafkaMember {
         base: Option<&SourceState>,
         own: &SourceState,
         newest: Option<&SourceState>,
-    ) -> Result<Option<Merged>> {
-        queue::merge::<Cursor>(base, own, newest)
+    ) -> Result<Option<MergedState>> {
+        queue::merge_progress::<Cursor>(base, own, newest)
     }
 
-    fn has_reached_goals(&self, state: Option<&SourceState>) -> Result<bool> {
-        let cursors = queue::cursors_of::<Cursor>(state)?;
-        Ok(self.goals.iter().all(|((topic, number), end)| {
+    fn has_reached_end_offsets(&self, state: Option<&SourceState>) -> Result<bool> {
+        let cursors = queue::saved_cursors::<Cursor>(state)?;
+        Ok(self.end_offsets.iter().all(|((topic, number), end)| {
             cursors.get(topic).and_then(|of_topic| of_topic.get(number)).is_some_and(|cursor| cursor.next >= *end)
         }))
     }
 
     async fn leave(self: Box<Self>) {
         drop(self.commits);
-        if self.shares.has_changed().is_ok() {
+        if self.assignments.has_changed().is_ok() {
             let _ = tokio::time::timeout(LEAVE_TIMEOUT, self.membership).await;
         }
     }
 }
 
-async fn read(source: KafkaSource, group: String, share: Share, link: Link) -> Result<()> {
+async fn read_assigned(source: KafkaSource, group: String, share: AssignedPartitions, link: Link) -> Result<()> {
     let mut client = source.properties.config();
     client.set("group.id", group);
     let (brokers, config) = (Brokers::connect(client, &source.properties)?, source.config.clone());
-    queue::follow(KafkaQueue::new(brokers, source, link.start.once, Some(share)), &config, link).await
+    queue::run_read_loop(KafkaQueue::new(brokers, source, link.context.once, Some(share)), &config, link).await
 }
 
-fn ends(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets> {
+fn fetch_end_offsets(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets> {
     let topics = brokers.topics(config)?;
     let ids =
         Vec::from_iter(topics.iter().flat_map(|(topic, count)| (0..*count).map(|number| (topic.clone(), number))));
@@ -161,8 +165,8 @@ fn ends(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets> {
 fn stay_in_group(
     brokers: &Brokers,
     config: &QueueConfig,
-    empty_share: Share,
-    shares: watch::Sender<Option<Share>>,
+    empty_share: AssignedPartitions,
+    shares: watch::Sender<Option<AssignedPartitions>>,
     mut commits: mpsc::UnboundedReceiver<Offsets>,
 ) -> Result<()> {
     let (mut topics, mut last_discovery) = (None::<Vec<String>>, None::<Instant>);
@@ -174,23 +178,24 @@ fn stay_in_group(
                 Some(names) if names.is_empty() => assigned = Some(BTreeSet::new()),
                 Some(names) => {
                     let names = Vec::from_iter(names.iter().map(String::as_str));
-                    brokers.consumer.subscribe(&names).map_err(|error| brokers.explain(error))?;
+                    brokers.consumer.subscribe(&names).map_err(|error| brokers.explain_error(error))?;
                 }
                 None => {}
             }
             (topics, last_discovery) = (found.or(topics), Some(Instant::now()));
         }
-        if let Some(Err(error)) = brokers.consumer.poll(WAIT)
-            && error.rdkafka_error_code().is_some_and(|code| REFUSALS.contains(&code))
+        if let Some(Err(error)) = brokers.consumer.poll(POLL_TIMEOUT)
+            && error.rdkafka_error_code().is_some_and(|code| FATAL_JOIN_ERRORS.contains(&code))
         {
             return Err(Error::setup(format!("cannot join the consumer group: {error}"))
                 .help("check the group's ACLs and session.timeout.ms, and that only inlet uses the group"));
         }
         if let Some(partitions) = brokers.consumer.context().take_assignment().or(assigned) {
-            let leads = topics.iter().flatten().next().is_some_and(|first| partitions.contains(&(first.clone(), 0)));
-            if shares.borrow().as_ref().is_none_or(|old| (&old.partitions, old.leads) != (&partitions, leads)) {
+            let is_leader =
+                topics.iter().flatten().next().is_some_and(|first| partitions.contains(&(first.clone(), 0)));
+            if shares.borrow().as_ref().is_none_or(|old| (&old.partitions, old.is_leader) != (&partitions, is_leader)) {
                 InternalEvent::PartitionsAssigned { count: partitions.len() }.emit();
-                shares.send_replace(Some(Share { partitions, leads, ..empty_share.clone() }));
+                shares.send_replace(Some(AssignedPartitions { partitions, is_leader, ..empty_share.clone() }));
             }
         }
         loop {

@@ -12,7 +12,7 @@ mod header;
 mod member;
 mod reader;
 mod reread;
-mod starts;
+mod start_offsets;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,16 +24,16 @@ use self::brokers::Brokers;
 use self::member::KafkaMember;
 use self::reader::KafkaQueue;
 use super::queue::{self, QueueConfig};
-use crate::connector::{ConsumerGroups, Findings, Footprint, Link, Member, Source, SourceDescriptor};
+use crate::connector::{ConsumerGroups, Findings, Link, Member, ServerResources, Source, SourceDescriptor};
 use crate::environment::Job;
 use crate::error::Result;
 use crate::kafka_client::Properties;
 use crate::settings::Block;
 
 /// By default, librdkafka buffers 64 MiB, and pauses for a second whenever that buffer is full.
-const DEFAULTS: &[(&str, &str)] =
+const DEFAULT_PROPERTIES: &[(&str, &str)] =
     &[("queued.max.messages.kbytes", "16384"), ("fetch.queue.backoff.ms", "10"), ("check.crcs", "true")];
-const FIXED: &[(&str, &str)] =
+const FIXED_PROPERTIES: &[(&str, &str)] =
     &[("enable.auto.commit", "false"), ("isolation.level", "read_committed"), ("auto.offset.reset", "error")];
 
 #[derive(Clone)]
@@ -50,7 +50,7 @@ impl KafkaSource {
             _ => Err("`scan.startup.mode` and `scan.lost-position` decide this".into()),
         })?;
         Ok(Self {
-            properties: Properties::parse(block, DEFAULTS, FIXED)?,
+            properties: Properties::parse(block, DEFAULT_PROPERTIES, FIXED_PROPERTIES)?,
             config: Arc::new(QueueConfig::parse(block, descriptor::KEYS)?),
         })
     }
@@ -79,9 +79,9 @@ impl Source for KafkaSource {
         self.topics().await.map(drop)
     }
 
-    async fn examine(&self, findings: &mut Findings) -> Result<()> {
+    async fn run_all_checks(&self, findings: &mut Findings) -> Result<()> {
         let found = self.topics().await?;
-        findings.fine("the brokers answer");
+        findings.pass("the brokers answer");
         self.config.examine_topics(found.len(), |topic| found.contains_key(topic), findings);
         admin::advise_on_retention(&self.properties, found.keys(), findings).await
     }
@@ -89,13 +89,13 @@ impl Source for KafkaSource {
     async fn run(&self, link: Link) -> Result<()> {
         let mut client = self.properties.config();
         if client.get("group.id").is_none() {
-            client.set("group.id", own_group(&link.start.owner.identity));
+            client.set("group.id", default_group_id(&link.context.owner.identity));
         }
         let brokers = Brokers::connect(client, &self.properties)?;
-        queue::follow(KafkaQueue::new(brokers, self.clone(), link.start.once, None), &self.config, link).await
+        queue::run_read_loop(KafkaQueue::new(brokers, self.clone(), link.context.once, None), &self.config, link).await
     }
 
-    fn footprint(&self) -> Option<&dyn Footprint> {
+    fn server_resources(&self) -> Option<&dyn ServerResources> {
         Some(self)
     }
 
@@ -111,6 +111,6 @@ impl ConsumerGroups for KafkaSource {
     }
 }
 
-fn own_group(identity: &str) -> String {
+fn default_group_id(identity: &str) -> String {
     format!("inlet-{identity}")
 }

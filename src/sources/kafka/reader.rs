@@ -10,20 +10,20 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message as _, Offset};
 
-use super::brokers::{Brokers, list};
-use super::member::Share;
+use super::brokers::{Brokers, partition_list};
+use super::member::AssignedPartitions;
 use super::reread::reread;
-use super::starts::{self, Cursor, MessageMarker, Partition};
+use super::start_offsets::{self, Cursor, MessageMarker, PartitionProgress};
 use super::{KafkaSource, admin, header};
 use crate::connector::Link;
 use crate::environment::Millis;
 use crate::error::Result;
 use crate::kafka_client::{GENERATION_HEADER, Properties};
-use crate::sources::formats::{Decoder, Message, OtherPartitions, Place, Reread};
-use crate::sources::queue::{Cursors, Queue, QueueConfig, Startup};
+use crate::sources::formats::{Decoder, Message, MessagePosition, OtherPartitions, RereadRequest};
+use crate::sources::queue::{Cursors, Queue, QueueConfig, StartupMode};
 
-const MESSAGES_IN_A_RUN: usize = 2048;
-const WAIT: Duration = Duration::from_millis(50);
+const MAX_MESSAGES_PER_READ: usize = 2048;
+const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub struct KafkaQueue {
     brokers: Brokers,
@@ -32,58 +32,59 @@ pub struct KafkaQueue {
     once: bool,
     /// This process's partitions, if it is in a group. The other partitions have cursors too, which stay where they
     /// were found.
-    share: Option<Share>,
+    assignment: Option<AssignedPartitions>,
     /// Each topic's partitions, by number.
-    topics: BTreeMap<String, Vec<Partition>>,
+    topics: BTreeMap<String, Vec<PartitionProgress>>,
     /// Whether each topic is compacted. The brokers are asked only at the first message whose key is not a JSON object.
     is_compacted: BTreeMap<String, bool>,
-    reported_missing: BTreeSet<String>,
+    reported_missing_topics: BTreeSet<String>,
 }
 
 /// The properties of a topic that the decoder needs. See the fields of the same names in [`Message`].
 #[derive(Clone, Copy)]
-pub struct Topic {
-    pub totally_ordered: bool,
+pub struct TopicProperties {
+    pub is_totally_ordered: bool,
     pub is_compacted: bool,
     pub other_partitions: OtherPartitions,
 }
 
 impl KafkaQueue {
-    pub fn new(brokers: Brokers, source: KafkaSource, once: bool, share: Option<Share>) -> Self {
+    pub fn new(brokers: Brokers, source: KafkaSource, once: bool, assignment: Option<AssignedPartitions>) -> Self {
         let KafkaSource { properties, config } = source;
-        let (topics, is_compacted, reported_missing) = Default::default();
-        Self { brokers, properties, config, once, share, topics, is_compacted, reported_missing }
+        let (topics, is_compacted, reported_missing_topics) = Default::default();
+        Self { brokers, properties, config, once, assignment, topics, is_compacted, reported_missing_topics }
     }
 
-    fn reads(&self, topic: &str, number: i32) -> bool {
-        self.share.as_ref().is_none_or(|share| share.has(topic, number))
+    fn reads_partition(&self, topic: &str, number: i32) -> bool {
+        self.assignment.as_ref().is_none_or(|share| share.contains(topic, number))
     }
 
     /// Advances the cursors to the consumer's positions. This is needed because the consumer skips transaction markers
     /// and aborted messages without delivering them.
-    fn note_positions(&mut self) -> Result<()> {
+    fn advance_cursors(&mut self) -> Result<()> {
         if !self.brokers.is_assigned {
             return Ok(());
         }
-        for position in self.brokers.consumer.position().map_err(|error| self.brokers.explain(error))?.elements() {
+        for position in self.brokers.consumer.position().map_err(|error| self.brokers.explain_error(error))?.elements()
+        {
             let partition = self
                 .topics
                 .get_mut(position.topic())
                 .and_then(|partitions| partitions.get_mut(position.partition() as usize));
             if let (Some(partition), Offset::Offset(offset)) = (partition, position.offset()) {
-                (partition.fetched, partition.cursor.next) = (offset, partition.cursor.next.max(offset));
+                (partition.fetch_position, partition.cursor.next) = (offset, partition.cursor.next.max(offset));
             }
         }
         Ok(())
     }
 
-    fn partitions(&self) -> impl Iterator<Item = (&str, i32, &Partition)> {
+    fn partitions(&self) -> impl Iterator<Item = (&str, i32, &PartitionProgress)> {
         self.topics.iter().flat_map(|(topic, partitions)| {
             (0..).zip(partitions).map(move |(number, partition)| (topic.as_str(), number, partition))
         })
     }
 
-    async fn read_again(&mut self, wanted: &Reread, decoder: &mut Decoder, link: &Link) -> Result<()> {
+    async fn read_again(&mut self, wanted: &RereadRequest, decoder: &mut Decoder, link: &Link) -> Result<()> {
         let covered = self.partitions().filter(|(topic, number, _)| wanted.covers(topic, *number));
         let with_messages = covered.filter(|(.., partition)| partition.cursor.last_message.is_some());
         let ends = Vec::from_iter(
@@ -94,11 +95,11 @@ impl KafkaQueue {
 
     /// Ignores an error that the client recovers from, and returns any other. After such an error the client may skip
     /// messages. The run therefore restarts from its checkpoint, which also detects a lost position.
-    fn tolerate(&self, error: KafkaError) -> Result<()> {
+    fn ignore_if_transient(&self, error: KafkaError) -> Result<()> {
         match error.rdkafka_error_code() {
             _ if matches!(error, KafkaError::PartitionEOF(_)) || Brokers::is_transient(&error) => Ok(()),
             Some(Code::AllBrokersDown) => self.brokers.topics(&self.config).map(drop),
-            _ => Err(self.brokers.explain(error)),
+            _ => Err(self.brokers.explain_error(error)),
         }
     }
 }
@@ -107,10 +108,10 @@ impl KafkaQueue {
 impl Queue for KafkaQueue {
     type Cursor = Cursor;
 
-    async fn discover(&mut self, saved: &Cursors<Cursor>, startup: &Startup) -> Result<()> {
+    async fn discover(&mut self, saved: &Cursors<Cursor>, startup: &StartupMode) -> Result<()> {
         let found = self.brokers.topics(&self.config)?;
         for topic in self.config.topics.iter().filter(|topic| !found.contains_key(*topic)) {
-            if self.reported_missing.insert(topic.clone()) {
+            if self.reported_missing_topics.insert(topic.clone()) {
                 QueueConfig::handle_missing_topic(topic, self.once && !saved.contains_key(topic))?;
             }
         }
@@ -121,15 +122,14 @@ impl Queue for KafkaQueue {
         if new.is_empty() {
             return Ok(());
         }
-        let partitions = starts::find(&self.brokers, &new, saved, startup, &self.config)?;
-        let assigned = list(
-            new.iter()
-                .zip(&partitions)
-                .filter(|((topic, number), _)| self.reads(topic, *number))
-                .map(|((topic, number), partition)| (topic.as_str(), *number, Offset::Offset(partition.fetched))),
+        let partitions = start_offsets::find(&self.brokers, &new, saved, startup, &self.config)?;
+        let assigned = partition_list(
+            new.iter().zip(&partitions).filter(|((topic, number), _)| self.reads_partition(topic, *number)).map(
+                |((topic, number), partition)| (topic.as_str(), *number, Offset::Offset(partition.fetch_position)),
+            ),
         )?;
         if assigned.count() > 0 {
-            self.brokers.consumer.incremental_assign(&assigned).map_err(|error| self.brokers.explain(error))?;
+            self.brokers.consumer.incremental_assign(&assigned).map_err(|error| self.brokers.explain_error(error))?;
             self.brokers.is_assigned = true;
         }
         for ((topic, _), partition) in new.into_iter().zip(partitions) {
@@ -140,16 +140,16 @@ impl Queue for KafkaQueue {
 
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()> {
         let (mut newest_time, mut replaced, mut reread_request) = (None, None, None);
-        for nth in 0..MESSAGES_IN_A_RUN {
-            let polled = match self.brokers.consumer.poll(if nth == 0 { WAIT } else { Duration::ZERO }) {
+        for nth in 0..MAX_MESSAGES_PER_READ {
+            let polled = match self.brokers.consumer.poll(if nth == 0 { POLL_TIMEOUT } else { Duration::ZERO }) {
                 Some(Ok(polled)) => polled,
-                Some(Err(error)) => return self.tolerate(error),
+                Some(Err(error)) => return self.ignore_if_transient(error),
                 None => break,
             };
             let (topic, number) = (polled.topic(), polled.partition());
             let Some(partitions) = self.topics.get_mut(topic) else { continue };
-            let totally_ordered = partitions.len() == 1;
-            let Some(Partition { cursor, .. }) = partitions.get_mut(number as usize) else { continue };
+            let is_totally_ordered = partitions.len() == 1;
+            let Some(PartitionProgress { cursor, .. }) = partitions.get_mut(number as usize) else { continue };
             let marker = MessageMarker { offset: polled.offset(), time: polled.timestamp().to_millis() };
             if marker.offset >= cursor.next {
                 let has_bare_key = polled.key().is_some_and(|key| !key.starts_with(b"{"));
@@ -159,9 +159,9 @@ impl Queue for KafkaQueue {
                 }
                 let is_compacted = has_bare_key && self.is_compacted.get(topic) == Some(&true);
                 let other_partitions =
-                    if self.share.is_some() { OtherPartitions::Shared } else { OtherPartitions::Rereadable };
-                let topic_info = Topic { totally_ordered, is_compacted, other_partitions };
-                let message = message(&polled, topic, marker, topic_info);
+                    if self.assignment.is_some() { OtherPartitions::Shared } else { OtherPartitions::Rereadable };
+                let topic_info = TopicProperties { is_totally_ordered, is_compacted, other_partitions };
+                let message = to_message(&polled, topic, marker, topic_info);
                 decoder.decode(&message, link).await?;
                 *cursor = Cursor { next: marker.offset + 1, last_message: Some(marker) };
                 newest_time = marker.time;
@@ -176,7 +176,7 @@ impl Queue for KafkaQueue {
                 );
                 self.config.handle_lost_position(topic, number, &cause)?;
                 *cursor = Cursor { next: 0, last_message: None };
-                replaced = Some(list([(topic, number, Offset::Beginning)].into_iter())?);
+                replaced = Some(partition_list([(topic, number, Offset::Beginning)].into_iter())?);
                 break;
             }
         }
@@ -188,32 +188,32 @@ impl Queue for KafkaQueue {
             consumer
                 .incremental_unassign(&partition)
                 .and_then(|()| consumer.incremental_assign(&partition))
-                .map_err(|error| self.brokers.explain(error))?;
+                .map_err(|error| self.brokers.explain_error(error))?;
         }
         match newest_time {
-            Some(time) => link.start.gauges.read_commit_of(Millis(time), link.start.env.now()),
-            None => link.start.gauges.caught_up(),
+            Some(time) => link.context.metrics.set_lag_from_commit(Millis(time), link.context.env.now()),
+            None => link.context.metrics.set_caught_up(),
         }
         Ok(())
     }
 
     fn has_caught_up(&mut self) -> Result<bool> {
-        self.note_positions()?;
-        Ok(self
-            .partitions()
-            .all(|(topic, number, partition)| partition.fetched >= partition.goal || !self.reads(topic, number)))
+        self.advance_cursors()?;
+        Ok(self.partitions().all(|(topic, number, partition)| {
+            partition.fetch_position >= partition.end_offset || !self.reads_partition(topic, number)
+        }))
     }
 
     fn cursors(&mut self) -> Result<Vec<(String, i32, Cursor)>> {
-        self.note_positions()?;
+        self.advance_cursors()?;
         Ok(self.partitions().map(|(topic, number, partition)| (topic.to_owned(), number, partition.cursor)).collect())
     }
 
     async fn acknowledge(&mut self, last: bool) -> Result<()> {
-        let own = self.partitions().filter(|(topic, number, _)| self.reads(topic, *number));
+        let own = self.partitions().filter(|(topic, number, _)| self.reads_partition(topic, *number));
         let offsets =
             Vec::from_iter(own.map(|(topic, number, partition)| ((topic.to_owned(), number), partition.cursor.next)));
-        match &self.share {
+        match &self.assignment {
             Some(share) => share.commit(offsets),
             None => self.brokers.commit(&offsets, if last { CommitMode::Sync } else { CommitMode::Async })?,
         }
@@ -221,25 +221,25 @@ impl Queue for KafkaQueue {
     }
 }
 
-pub fn message<'a>(
+pub fn to_message<'a>(
     polled: &'a BorrowedMessage,
     topic: &'a str,
     marker: MessageMarker,
-    topic_info: Topic,
+    topic_info: TopicProperties,
 ) -> Message<'a> {
-    let Topic { totally_ordered, is_compacted, other_partitions } = topic_info;
+    let TopicProperties { is_totally_ordered, is_compacted, other_partitions } = topic_info;
     let generation = header::value(polled, GENERATION_HEADER).and_then(|value| {
         let (writer, number) = str::from_utf8(value).ok()?.split_once(':')?;
         Some((writer, number.parse().ok()?))
     });
     Message {
         origin: topic,
-        table: topic,
-        place: Place::Offset { partition: polled.partition(), offset: marker.offset },
+        default_table: topic,
+        position: MessagePosition::Offset { partition: polled.partition(), offset: marker.offset },
         time: marker.time.map(Millis),
         key: polled.key(),
         value: polled.payload(),
-        totally_ordered,
+        is_totally_ordered,
         is_compacted,
         other_partitions,
         generation,

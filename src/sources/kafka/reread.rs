@@ -6,28 +6,28 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
 use rdkafka::{Message as _, Offset};
 
-use super::brokers::{Brokers, PartitionId, list};
-use super::own_group;
-use super::reader::{Topic, message};
-use super::starts::MessageMarker;
+use super::brokers::{Brokers, PartitionId, partition_list};
+use super::default_group_id;
+use super::reader::{TopicProperties, to_message};
+use super::start_offsets::MessageMarker;
 use crate::connector::Link;
 use crate::error::Result;
 use crate::kafka_client::Properties;
-use crate::sources::formats::{Decoder, OtherPartitions, Reread};
+use crate::sources::formats::{Decoder, OtherPartitions, RereadRequest};
 
-const WAIT: Duration = Duration::from_millis(50);
+const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// `ends` has, for each partition, the offset of the first message that has not been read yet.
 pub async fn reread(
     properties: &Properties,
     ends: Vec<(PartitionId, i64)>,
-    wanted: &Reread,
+    wanted: &RereadRequest,
     decoder: &mut Decoder,
     link: &Link,
 ) -> Result<()> {
     let mut client = properties.config();
     if client.get("group.id").is_none() {
-        client.set("group.id", own_group(&link.start.owner.identity));
+        client.set("group.id", default_group_id(&link.context.owner.identity));
     }
     client.set("enable.partition.eof", "true");
     let brokers = Brokers::connect(client, properties)?;
@@ -35,24 +35,27 @@ pub async fn reread(
     let starts = brokers.offsets_at(&ids, Offset::Offset(wanted.removal.time.0))?;
     for (((topic, number), end), start) in ends.into_iter().zip(starts) {
         let Some(start) = start.filter(|start| *start < end) else { continue };
-        let partition = list([(topic.as_str(), number, Offset::Offset(start))].into_iter())?;
-        brokers.consumer.assign(&partition).map_err(|error| brokers.explain(error))?;
+        let partition = partition_list([(topic.as_str(), number, Offset::Offset(start))].into_iter())?;
+        brokers.consumer.assign(&partition).map_err(|error| brokers.explain_error(error))?;
         loop {
-            let polled = match brokers.consumer.poll(WAIT) {
+            let polled = match brokers.consumer.poll(POLL_TIMEOUT) {
                 Some(Ok(polled)) if polled.offset() < end => polled,
                 Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => break,
                 Some(Err(error)) if Brokers::is_transient(&error) => continue,
-                Some(Err(error)) => return Err(brokers.explain(error)),
+                Some(Err(error)) => return Err(brokers.explain_error(error)),
                 None => {
                     // The task can be cancelled only while it waits.
                     tokio::task::yield_now().await;
                     continue;
                 }
             };
-            let topic_info =
-                Topic { totally_ordered: false, is_compacted: false, other_partitions: OtherPartitions::ReadOnce };
+            let topic_info = TopicProperties {
+                is_totally_ordered: false,
+                is_compacted: false,
+                other_partitions: OtherPartitions::ReadOnce,
+            };
             let marker = MessageMarker { offset: polled.offset(), time: polled.timestamp().to_millis() };
-            decoder.decode_again(&message(&polled, &topic, marker, topic_info), wanted, link).await?;
+            decoder.decode_again(&to_message(&polled, &topic, marker, topic_info), wanted, link).await?;
         }
     }
     Ok(())

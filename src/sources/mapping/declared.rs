@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::recast::Recast;
-use crate::changelog::{DataType, Size};
+use super::value_conversion::ValueConversion;
+use crate::changelog::{DataType, DeclaredSize};
 
 /// A declared type that the mapping treats specially. For an array, this describes the elements.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Declared {
-    Text(Size),
-    Binary(Size),
+pub enum DeclaredType {
+    Text(DeclaredSize),
+    Binary(DeclaredSize),
     /// A timestamp with its number of fractional second digits. `Time` carries the same number.
     Timestamp(u8),
     Time(u8),
@@ -37,24 +37,24 @@ pub enum Declared {
 
 /// A column's lake type, and the conversion of its decoded values to that type.
 #[derive(Clone, PartialEq)]
-pub struct Choice {
+pub struct TypeChoice {
     pub data_type: DataType,
-    pub size: Option<Size>,
-    pub recast: Option<Recast>,
+    pub size: Option<DeclaredSize>,
+    pub conversion: Option<ValueConversion>,
 }
 
-impl Choice {
-    pub fn kept(data_type: &DataType, size: Option<Size>) -> Self {
+impl TypeChoice {
+    pub fn unconverted(data_type: &DataType, size: Option<DeclaredSize>) -> Self {
         // Paimon has no type of length 0.
-        let size = size.filter(|size| !matches!(size, Size::Fixed(0) | Size::Varying(0)));
-        Self { data_type: data_type.clone(), size, recast: None }
+        let size = size.filter(|size| !matches!(size, DeclaredSize::Fixed(0) | DeclaredSize::Varying(0)));
+        Self { data_type: data_type.clone(), size, conversion: None }
     }
 
-    pub fn recast(data_type: DataType, recast: Recast) -> Self {
-        Self { data_type, size: None, recast: Some(recast) }
+    pub fn converted(data_type: DataType, recast: ValueConversion) -> Self {
+        Self { data_type, size: None, conversion: Some(recast) }
     }
 
-    pub fn sized(self, size: Size) -> Self {
+    pub fn with_size(self, size: DeclaredSize) -> Self {
         Self { size: Some(size), ..self }
     }
 }

@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::declared::{Choice, Declared};
-use super::recast::Recast;
+use super::declared::{DeclaredType, TypeChoice};
+use super::value_conversion::ValueConversion;
 use super::wide_decimal::ScaleChooser;
-use crate::changelog::{DataType, Size};
+use crate::changelog::{DataType, DeclaredSize};
 
 /// One option that changes the default types of `inlet sync`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Rule {
+pub enum MappingRule {
     Flink,
     ToString,
     CharToString,
@@ -31,70 +31,90 @@ pub enum Rule {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Rules(pub BTreeSet<Rule>);
+pub struct MappingRules(pub BTreeSet<MappingRule>);
 
-impl Rules {
-    pub fn has(&self, rule: Rule) -> bool {
+impl MappingRules {
+    pub fn has(&self, rule: MappingRule) -> bool {
         self.0.contains(&rule)
     }
 
     /// Chooses the lake type for a declared type. `None` leaves the column as it is decoded.
-    pub fn choose(&self, declared: Declared, decoded: &DataType) -> Option<Choice> {
+    pub fn choose(&self, declared: DeclaredType, decoded: &DataType) -> Option<TypeChoice> {
         if let DataType::Array(element) = decoded {
             let choice = self.choose(declared, element)?;
-            return Some(Choice { data_type: DataType::Array(Box::new(choice.data_type)), ..choice });
+            return Some(TypeChoice { data_type: DataType::Array(Box::new(choice.data_type)), ..choice });
         }
-        self.by_option(declared, decoded).or_else(|| self.has(Rule::Flink).then(|| as_flink(declared, decoded))?)
+        self.choose_by_option(declared, decoded)
+            .or_else(|| self.has(MappingRule::Flink).then(|| choose_flink_type(declared, decoded))?)
     }
 
-    fn by_option(&self, declared: Declared, decoded: &DataType) -> Option<Choice> {
+    fn choose_by_option(&self, declared: DeclaredType, decoded: &DataType) -> Option<TypeChoice> {
         use DataType::{BigInt, Bytes, Double, Map, String};
         let (data_type, recast) = match declared {
-            Declared::Text(_) if self.has(Rule::CharToString) => return Some(Choice::kept(decoded, None)),
-            Declared::Json if self.has(Rule::SpacedJson) => return Some(Choice::kept(decoded, None)),
-            Declared::LongText if self.has(Rule::LongtextToBytes) => (Bytes, Recast::Utf8),
-            Declared::UnsignedBigInt if self.has(Rule::BigintUnsignedToBigint) => (BigInt, Recast::Signed),
-            Declared::Numeric if self.has(Rule::DecimalToDouble) => (Double, Recast::Double),
-            Declared::Numeric if self.has(Rule::DecimalToString) => (String, Recast::Text),
-            Declared::Numeric if *decoded == String => (ScaleChooser::default().data_type(), Recast::Decimal),
-            Declared::WideDecimal if !self.has(Rule::Flink) => (ScaleChooser::default().data_type(), Recast::Decimal),
-            Declared::Money if self.has(Rule::DecimalToDouble) => (Double, Recast::Money),
-            Declared::Money if self.has(Rule::DecimalToString) => (String, Recast::Money),
-            Declared::Interval if self.has(Rule::IntervalToString) => (String, Recast::Interval),
-            Declared::Bytea if self.has(Rule::BinaryToBase64) => (String, Recast::Text),
-            Declared::Bytea if self.has(Rule::BinaryToHex) => (String, Recast::Hex),
-            Declared::Hstore if self.has(Rule::HstoreToMap) => (Map(Box::new([String, String])), Recast::Hstore),
+            DeclaredType::Text(_) if self.has(MappingRule::CharToString) => {
+                return Some(TypeChoice::unconverted(decoded, None));
+            }
+            DeclaredType::Json if self.has(MappingRule::SpacedJson) => {
+                return Some(TypeChoice::unconverted(decoded, None));
+            }
+            DeclaredType::LongText if self.has(MappingRule::LongtextToBytes) => (Bytes, ValueConversion::Utf8),
+            DeclaredType::UnsignedBigInt if self.has(MappingRule::BigintUnsignedToBigint) => {
+                (BigInt, ValueConversion::SignedInteger)
+            }
+            DeclaredType::Numeric if self.has(MappingRule::DecimalToDouble) => (Double, ValueConversion::Double),
+            DeclaredType::Numeric if self.has(MappingRule::DecimalToString) => (String, ValueConversion::Text),
+            DeclaredType::Numeric if *decoded == String => {
+                (ScaleChooser::default().data_type(), ValueConversion::Decimal)
+            }
+            DeclaredType::WideDecimal if !self.has(MappingRule::Flink) => {
+                (ScaleChooser::default().data_type(), ValueConversion::Decimal)
+            }
+            DeclaredType::Money if self.has(MappingRule::DecimalToDouble) => (Double, ValueConversion::Money),
+            DeclaredType::Money if self.has(MappingRule::DecimalToString) => (String, ValueConversion::Money),
+            DeclaredType::Interval if self.has(MappingRule::IntervalToString) => (String, ValueConversion::Interval),
+            DeclaredType::Bytea if self.has(MappingRule::BinaryToBase64) => (String, ValueConversion::Text),
+            DeclaredType::Bytea if self.has(MappingRule::BinaryToHex) => (String, ValueConversion::Hex),
+            DeclaredType::Hstore if self.has(MappingRule::HstoreToMap) => {
+                (Map(Box::new([String, String])), ValueConversion::Hstore)
+            }
             _ => return None,
         };
-        Some(Choice::recast(data_type, recast))
+        Some(TypeChoice::converted(data_type, recast))
     }
 }
 
-fn as_flink(declared: Declared, decoded: &DataType) -> Option<Choice> {
+fn choose_flink_type(declared: DeclaredType, decoded: &DataType) -> Option<TypeChoice> {
     use DataType::{Array, BigInt, Boolean, Bytes, CoarseTimestamp, Decimal, Double, String, Time, TimestampTz};
     Some(match declared {
-        Declared::Text(size) | Declared::Binary(size) => Choice::kept(decoded, Some(size)),
-        Declared::Timestamp(digits @ ..=3) => {
+        DeclaredType::Text(size) | DeclaredType::Binary(size) => TypeChoice::unconverted(decoded, Some(size)),
+        DeclaredType::Timestamp(digits @ ..=3) => {
             let coarse = CoarseTimestamp { zoned: *decoded == TimestampTz };
-            Choice::recast(coarse, Recast::Coarse).sized(Size::Digits(digits))
+            TypeChoice::converted(coarse, ValueConversion::TruncateToMillis).with_size(DeclaredSize::Digits(digits))
         }
-        Declared::Timestamp(digits) => Choice::kept(decoded, Some(Size::Digits(digits))),
-        Declared::Time(digits) => Choice::recast(Time, Recast::Time).sized(Size::Digits(digits)),
-        Declared::RoundedFloat => Choice::recast(Double, Recast::Double),
-        Declared::Set => Choice::recast(Array(Box::new(String)), Recast::Members),
-        Declared::Json => Choice::recast(String, Recast::CompactJson),
-        Declared::BitField(width) => {
-            Choice::recast(Bytes, Recast::Reversed).sized(Size::Fixed(width.div_ceil(8).into()))
+        DeclaredType::Timestamp(digits) => TypeChoice::unconverted(decoded, Some(DeclaredSize::Digits(digits))),
+        DeclaredType::Time(digits) => {
+            TypeChoice::converted(Time, ValueConversion::Time).with_size(DeclaredSize::Digits(digits))
         }
-        Declared::Spatial => Choice::recast(String, Recast::Spatial),
-        Declared::Oid => Choice::recast(BigInt, Recast::Signed),
-        Declared::Interval => Choice::recast(BigInt, Recast::Interval),
-        Declared::Money => Choice::recast(Decimal { precision: 38, scale: 2 }, Recast::Money),
-        Declared::BitString(1) => Choice::recast(Boolean, Recast::Bits(1)),
-        Declared::BitString(width) => Choice::recast(Bytes, Recast::Bits(width)).sized(Size::Fixed(width)),
-        Declared::Hstore => Choice::recast(String, Recast::Hstore),
-        Declared::Point => Choice::recast(String, Recast::Point),
-        Declared::LongText | Declared::UnsignedBigInt | Declared::WideDecimal | Declared::Numeric | Declared::Bytea => {
+        DeclaredType::RoundedFloat => TypeChoice::converted(Double, ValueConversion::Double),
+        DeclaredType::Set => TypeChoice::converted(Array(Box::new(String)), ValueConversion::SetToArray),
+        DeclaredType::Json => TypeChoice::converted(String, ValueConversion::CompactJson),
+        DeclaredType::BitField(width) => TypeChoice::converted(Bytes, ValueConversion::ReverseBytes)
+            .with_size(DeclaredSize::Fixed(width.div_ceil(8).into())),
+        DeclaredType::Spatial => TypeChoice::converted(String, ValueConversion::Spatial),
+        DeclaredType::Oid => TypeChoice::converted(BigInt, ValueConversion::SignedInteger),
+        DeclaredType::Interval => TypeChoice::converted(BigInt, ValueConversion::Interval),
+        DeclaredType::Money => TypeChoice::converted(Decimal { precision: 38, scale: 2 }, ValueConversion::Money),
+        DeclaredType::BitString(1) => TypeChoice::converted(Boolean, ValueConversion::Bits(1)),
+        DeclaredType::BitString(width) => {
+            TypeChoice::converted(Bytes, ValueConversion::Bits(width)).with_size(DeclaredSize::Fixed(width))
+        }
+        DeclaredType::Hstore => TypeChoice::converted(String, ValueConversion::Hstore),
+        DeclaredType::Point => TypeChoice::converted(String, ValueConversion::Point),
+        DeclaredType::LongText
+        | DeclaredType::UnsignedBigInt
+        | DeclaredType::WideDecimal
+        | DeclaredType::Numeric
+        | DeclaredType::Bytea => {
             return None;
         }
     })

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringBuilder};
 
-use crate::changelog::{Absent, ChangeBatch, TableSchema, write_json_string, write_separated};
-use crate::sources::rows::MisfitAt;
+use crate::changelog::{ChangeBatch, TableSchema, UnchangedValue, write_json_string, write_separated};
+use crate::sources::rows::LocatedMisfit;
 use crate::sources::values::Misfit;
 
 /// Returns the `_unfit` column, which comes after the columns of `schema`. Also returns the batch's absent values,
@@ -17,16 +17,18 @@ use crate::sources::values::Misfit;
 /// the new object depends on the old one. The source does not have the old object, so the function returns `None`.
 pub fn unfit_column(
     batch: &ChangeBatch,
-    mut misfits: Vec<MisfitAt>,
+    mut misfits: Vec<LocatedMisfit>,
     schema: &TableSchema,
     unfit_columns: &[usize],
-) -> Option<(ArrayRef, Vec<Absent>)> {
-    let mut absent = Vec::with_capacity(batch.absent.len());
-    for row_absent in batch.absent.chunk_by(|one, other| one.row == other.row) {
+) -> Option<(ArrayRef, Vec<UnchangedValue>)> {
+    let mut absent = Vec::with_capacity(batch.unchanged_values.len());
+    for row_absent in batch.unchanged_values.chunk_by(|one, other| one.row == other.row) {
         absent.extend_from_slice(row_absent);
         match row_absent.iter().filter(|value| unfit_columns.contains(&value.column)).count() {
             0 => {}
-            all if all == unfit_columns.len() => absent.push(Absent { column: schema.columns.len(), ..row_absent[0] }),
+            all if all == unfit_columns.len() => {
+                absent.push(UnchangedValue { column: schema.columns.len(), ..row_absent[0] })
+            }
             _ => return None,
         }
     }
@@ -40,12 +42,12 @@ pub fn unfit_column(
     let mut objects = members.chunk_by(|one, other| one.0 == other.0).peekable();
     let mut values = StringBuilder::with_capacity(batch.rows(), 0);
     for row in 0..batch.rows() {
-        values.append_option(objects.next_if(|members| members[0].0 == row).map(object));
+        values.append_option(objects.next_if(|members| members[0].0 == row).map(json_object));
     }
     Some((Arc::new(values.finish()), absent))
 }
 
-fn object(members: &[(usize, &String, &String)]) -> String {
+fn json_object(members: &[(usize, &String, &String)]) -> String {
     let mut json = String::new();
     let member = |json: &mut String, (_, name, text): &(usize, &String, &String)| {
         write_json_string(json, name);

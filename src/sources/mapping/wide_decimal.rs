@@ -4,13 +4,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::changelog::{DataType, Datum, Digits, MAX_PRECISION, parse_decimal};
-use crate::sources::values::{BadValue, Decoded, nearest};
+use crate::changelog::{DataType, Datum, DigitCounts, MAX_PRECISION, parse_decimal};
+use crate::sources::values::{BadValue, DecodeResult, nearest_misfit};
 
-const LARGEST: i128 = 10i128.pow(MAX_PRECISION) - 1;
+const MAX_UNSCALED: i128 = 10i128.pow(MAX_PRECISION) - 1;
 /// A value with up to this many digits before the point always fits, even if the scale has to shrink. Rounding the 19th
 /// decimal place distorts a sum far less than capping a large number does.
-const ASSURED_WHOLE_DIGITS: u32 = 20;
+const GUARANTEED_INTEGER_DIGITS: u32 = 20;
 
 /// Remembers the digits that a column's values have needed, and chooses the scale from them.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -36,16 +36,16 @@ impl ScaleChooser {
         self.too_long > self.numbers / 2
     }
 
-    pub fn restart_count(&mut self) {
+    pub fn reset_counts(&mut self) {
         (self.numbers, self.too_long) = (0, 0);
     }
 
     /// Adjusts the scale to these values, as far as 38 digits allow. Each value comes with a flag that says whether its
     /// row was inserted.
-    pub fn learn<'a>(&mut self, values: impl Iterator<Item = (&'a str, bool)>) {
+    pub fn adjust_to_values<'a>(&mut self, values: impl Iterator<Item = (&'a str, bool)>) {
         let mut larger = Vec::new();
         for (text, is_inserted) in values {
-            let Some(digits) = measure(text) else { continue };
+            let Some(digits) = count_digits(text) else { continue };
             self.numbers += u64::from(is_inserted);
             self.too_long += u64::from(is_inserted && digits.whole + digits.places > MAX_PRECISION);
             if digits.whole > self.whole || digits.places > self.scale {
@@ -53,7 +53,7 @@ impl ScaleChooser {
             }
         }
         let wholes = || larger.iter().map(|digits| digits.whole);
-        self.whole = wholes().filter(|whole| *whole <= ASSURED_WHOLE_DIGITS).fold(self.whole, u32::max);
+        self.whole = wholes().filter(|whole| *whole <= GUARANTEED_INTEGER_DIGITS).fold(self.whole, u32::max);
         let fitting = larger.iter().filter(|digits| self.whole.max(digits.whole) + digits.places <= MAX_PRECISION);
         let room = MAX_PRECISION.saturating_sub(self.whole);
         self.scale = fitting.map(|digits| digits.places).fold(self.scale.min(room), u32::max);
@@ -63,31 +63,32 @@ impl ScaleChooser {
 
 /// Counts the digits that a number such as `-012.340` needs before and after the point. Returns `None` for NaN and the
 /// infinities. A `Numeral` cannot be used here, because these numbers can have any length.
-fn measure(text: &str) -> Option<Digits> {
+fn count_digits(text: &str) -> Option<DigitCounts> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let is_number = whole.ends_with(|last: char| last.is_ascii_digit());
-    is_number.then(|| Digits {
+    is_number.then(|| DigitCounts {
         whole: whole.trim_start_matches(['-', '0']).len() as u32,
         places: fraction.trim_end_matches('0').len() as u32,
     })
 }
 
 /// Parses a number's text as a DECIMAL(38, `scale`).
-pub fn decimal(text: &str, scale: u8) -> Decoded<'static> {
-    let parse =
-        |text: &str| parse_decimal(text.as_bytes(), scale).filter(|unscaled| (-LARGEST..=LARGEST).contains(unscaled));
+pub fn parse_wide_decimal(text: &str, scale: u8) -> DecodeResult<'static> {
+    let parse = |text: &str| {
+        parse_decimal(text.as_bytes(), scale).filter(|unscaled| (-MAX_UNSCALED..=MAX_UNSCALED).contains(unscaled))
+    };
     if let Some(exact) = parse(text) {
         return Ok(Datum::Decimal(exact));
     } else if text == "NaN" {
-        return Err(nearest(text, Datum::Null));
+        return Err(nearest_misfit(text, Datum::Null));
     } else if !text.is_ascii() {
         return Err(BadValue::Malformed);
     }
     let sign = if text.starts_with('-') { -1 } else { 1 };
     let kept = text.find('.').map_or(text.len(), |point| text.len().min(point + 1 + usize::from(scale)));
     let rounds_up = text.as_bytes().get(kept).is_some_and(|next| *next >= b'5');
-    let size = parse(&text[..kept]).map_or(LARGEST, |cut| LARGEST.min(cut.abs() + i128::from(rounds_up)));
-    Err(nearest(text, Datum::Decimal(sign * size)))
+    let size = parse(&text[..kept]).map_or(MAX_UNSCALED, |cut| MAX_UNSCALED.min(cut.abs() + i128::from(rounds_up)));
+    Err(nearest_misfit(text, Datum::Decimal(sign * size)))
 }
 
 #[cfg(test)]
@@ -96,7 +97,7 @@ mod tests {
 
     fn learned(batches: &[&[&str]]) -> ScaleChooser {
         let mut digits = ScaleChooser::default();
-        batches.iter().for_each(|batch| digits.learn(batch.iter().map(|text| (*text, true))));
+        batches.iter().for_each(|batch| digits.adjust_to_values(batch.iter().map(|text| (*text, true))));
         digits
     }
 
@@ -124,16 +125,16 @@ mod tests {
 
     #[test]
     fn a_number_that_does_not_fit_gets_the_nearest_that_does() {
-        assert_eq!(decimal("-1.500", 2), Ok(Datum::Decimal(-150)));
+        assert_eq!(parse_wide_decimal("-1.500", 2), Ok(Datum::Decimal(-150)));
         for (text, instead) in [
             ("-0.005", Datum::Decimal(-1)),
             ("0.9949", Datum::Decimal(99)),
-            (&"9".repeat(37), Datum::Decimal(LARGEST)),
-            (&format!("{}.999", "9".repeat(36)), Datum::Decimal(LARGEST)),
-            ("-Infinity", Datum::Decimal(-LARGEST)),
+            (&"9".repeat(37), Datum::Decimal(MAX_UNSCALED)),
+            (&format!("{}.999", "9".repeat(36)), Datum::Decimal(MAX_UNSCALED)),
+            ("-Infinity", Datum::Decimal(-MAX_UNSCALED)),
             ("NaN", Datum::Null),
         ] {
-            assert_eq!(decimal(text, 2), Err(nearest(text, instead)));
+            assert_eq!(parse_wide_decimal(text, 2), Err(nearest_misfit(text, instead)));
         }
     }
 }

@@ -9,11 +9,11 @@ use super::connection::Connection;
 use crate::changelog::{SizeEstimate, TableId};
 use crate::error::{Error, Result};
 
-const SERVERS_OWN: [&str; 3] = ["admin", "config", "local"];
+const SYSTEM_DATABASES: [&str; 3] = ["admin", "config", "local"];
 
 /// Collections with their UUIDs. A collection keeps its UUID when it is renamed, but gets a new one when it is
 /// recreated.
-pub type Listing = BTreeMap<TableId, String>;
+pub type CollectionUuids = BTreeMap<TableId, String>;
 
 pub fn is_selected(connection: &Connection, id: &TableId) -> bool {
     let config = &connection.config;
@@ -21,18 +21,18 @@ pub fn is_selected(connection: &Connection, id: &TableId) -> bool {
         .address
         .database
         .as_ref()
-        .map_or(!SERVERS_OWN.contains(&id.database.as_str()), |database| *database == id.database);
+        .map_or(!SYSTEM_DATABASES.contains(&id.database.as_str()), |database| *database == id.database);
     in_scope && !id.table.starts_with("system.") && config.selection.includes(id)
 }
 
 /// Lists the selected collections.
-pub async fn list(connection: &Connection) -> Result<Listing> {
+pub async fn list(connection: &Connection) -> Result<CollectionUuids> {
     let databases = match &connection.config.address.database {
         Some(database) => vec![database.clone()],
-        None => connection.client.list_database_names().await.map_err(|error| connection.explain(error))?,
+        None => connection.client.list_database_names().await.map_err(|error| connection.convert_error(error))?,
     };
-    let mut listing = Listing::new();
-    for database in databases.iter().filter(|name| !SERVERS_OWN.contains(&name.as_str())) {
+    let mut listing = CollectionUuids::new();
+    for database in databases.iter().filter(|name| !SYSTEM_DATABASES.contains(&name.as_str())) {
         listing.extend(list_in(connection, database, doc! {}).await?);
     }
     Ok(listing)
@@ -42,13 +42,13 @@ pub async fn uuid_of(connection: &Connection, id: &TableId) -> Result<Option<Str
     Ok(list_in(connection, &id.database, doc! {"name": &id.table}).await?.remove(id))
 }
 
-async fn list_in(connection: &Connection, database: &str, filter: Document) -> Result<Listing> {
+async fn list_in(connection: &Connection, database: &str, filter: Document) -> Result<CollectionUuids> {
     let read = async {
         let command = doc! {"listCollections": 1, "filter": filter};
         connection.client.database(database).run_cursor_command(command).await?.try_collect::<Vec<Document>>().await
     };
-    let mut listing = Listing::new();
-    for entry in read.await.map_err(|error| connection.explain(error))? {
+    let mut listing = CollectionUuids::new();
+    for entry in read.await.map_err(|error| connection.convert_error(error))? {
         let id = TableId::new(database, entry.get_str("name").unwrap_or_default());
         match entry.get_str("type").unwrap_or_default() {
             _ if !is_selected(connection, &id) => {}
@@ -82,7 +82,7 @@ pub async fn is_capped(connection: &Connection, id: &TableId) -> bool {
 }
 
 /// Returns the collection's size, or zero if the user may not read its statistics.
-pub async fn size_of(connection: &Connection, id: &TableId) -> SizeEstimate {
+pub async fn estimate_size(connection: &Connection, id: &TableId) -> SizeEstimate {
     let statistics = statistics(connection, id).await.unwrap_or_default();
     let number = |name| {
         let value = statistics.get(name);

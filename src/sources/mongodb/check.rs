@@ -12,24 +12,24 @@ use crate::changelog::TableId;
 use crate::connector::Findings;
 use crate::error::Result;
 
-const LEAST_WINDOW: Duration = Duration::from_secs(86_400);
+const MIN_OPLOG_WINDOW: Duration = Duration::from_secs(86_400);
 
 pub async fn examine(connection: &Connection, findings: &mut Findings) -> Result<()> {
     connection.check_deployment().await?;
-    findings.fine("the deployment has change streams");
-    findings.require("the user may read them", stream::check_access(connection).await);
+    findings.pass("the deployment has change streams");
+    findings.record_check("the user may read them", stream::check_access(connection).await);
     if connection.is_sharded {
         advise_on_commits(connection, findings).await?;
     }
     match oplog_window(connection).await {
-        Some(window) if window < LEAST_WINDOW => findings.warn(
+        Some(window) if window < MIN_OPLOG_WINDOW => findings.warn(
             format!(
                 "the oplog reaches back {}; after a longer stop, every collection may be copied again",
                 humantime::format_duration(window)
             ),
             "run `db.adminCommand({replSetResizeOplog: 1, minRetentionHours: 72})` on each member",
         ),
-        Some(window) => findings.fine(format!("the oplog reaches back {}", humantime::format_duration(window))),
+        Some(window) => findings.pass(format!("the oplog reaches back {}", humantime::format_duration(window))),
         None => findings.warn(
             "the user may not see how far back the oplog reaches",
             "run `rs.printReplicationInfo()` as an administrator; it should cover your longest outage",
@@ -49,14 +49,14 @@ pub async fn examine(connection: &Connection, findings: &mut Findings) -> Result
     if collections.is_empty() {
         findings.warn("no collection is selected", "check the database's name and the patterns");
     } else if findings.0.len() == findings_before && !connection.is_sharded {
-        findings.fine(format!("each collection keeps post-images ({} in all)", collections.len()));
+        findings.pass(format!("each collection keeps post-images ({} in all)", collections.len()));
     }
     Ok(())
 }
 
 async fn advise_on_commits(connection: &Connection, findings: &mut Findings) -> Result<()> {
     match commits::are_visible(connection).await? {
-        true => findings.fine("the user sees when a transaction has committed on all of its shards"),
+        true => findings.pass("the user sees when a transaction has committed on all of its shards"),
         false => findings.warn(
             format!(
                 "the user may not see when a transaction has committed on all of its shards, so each is given {}",
@@ -71,18 +71,18 @@ async fn advise_on_commits(connection: &Connection, findings: &mut Findings) -> 
 async fn oplog_window(connection: &Connection) -> Option<Duration> {
     let answer =
         connection.command("local", doc! {"find": "oplog.rs", "limit": 1, "projection": {"ts": 1}}).await.ok()?;
-    let oldest = ClusterTime::from(first_of(&answer)?.get_timestamp("ts").ok()?);
-    Some(connection.now().await.ok()?.millis().since(oldest.millis()))
+    let oldest = ClusterTime::from(first_document(&answer)?.get_timestamp("ts").ok()?);
+    Some(connection.cluster_time().await.ok()?.millis().since(oldest.millis()))
 }
 
 async fn has_post_images(connection: &Connection, id: &TableId) -> Result<bool> {
     let answer = connection.command(&id.database, doc! {"listCollections": 1, "filter": {"name": &id.table}}).await?;
-    let images = first_of(&answer).and_then(|collection| {
+    let images = first_document(&answer).and_then(|collection| {
         collection.get_document("options").ok()?.get_document("changeStreamPreAndPostImages").ok()
     });
     Ok(images.is_some_and(|images| images.get_bool("enabled").unwrap_or(false)))
 }
 
-fn first_of(answer: &Document) -> Option<&Document> {
+fn first_document(answer: &Document) -> Option<&Document> {
     answer.get_document("cursor").ok()?.get_array("firstBatch").ok()?.first()?.as_document()
 }

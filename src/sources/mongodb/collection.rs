@@ -4,15 +4,15 @@ use bson::{RawBsonRef, RawDocument, RawDocumentBuf, cstr};
 use serde::{Deserialize, Serialize};
 
 use super::time::ClusterTime;
-use crate::changelog::{BatchBuilder, DataType, Datum, Origin, RowKind, TableSchema};
+use crate::changelog::{BatchBuilder, ColumnOrigin, DataType, Datum, RowKind, TableSchema};
 use crate::connector::masks::FieldMask;
 use crate::error::Result;
-use crate::sources::columns::{Cell, Columns, IdKind, find};
+use crate::sources::columns::{Cell, IdKind, InferredSchema, find_with_hint};
 use crate::sources::database::SourceSchema;
-use crate::sources::documents::{self, ID, malformed};
+use crate::sources::documents::{self, ID_FIELD, invalid_bson_error};
 
-const DOCUMENT: &str = "document";
-const ORDINAL: &str = "_id_ordinal";
+const DOCUMENT_COLUMN: &str = "document";
+const ORDINAL_COLUMN: &str = "_id_ordinal";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Collection {
@@ -20,7 +20,7 @@ pub struct Collection {
     /// The collection's copy holds all changes up to this time.
     pub copied_from: ClusterTime,
     pub whole_documents: bool,
-    pub columns: Columns,
+    pub columns: InferredSchema,
     /// `None` until two shards have had a document with the same `_id`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ordinals: Option<Ordinals>,
@@ -36,31 +36,31 @@ pub struct Ordinals {
 
 impl SourceSchema for Collection {
     fn schema(&self) -> TableSchema {
-        self.columns.schema()
+        self.columns.table_schema()
     }
 
-    fn origins(&self, before: &Self) -> Vec<Origin> {
+    fn column_origins(&self, before: &Self) -> Vec<ColumnOrigin> {
         let mut origins = self.columns.origins(&before.columns);
         if let (Some(ordinals), None) = (&self.ordinals, &before.ordinals)
             && let Some(index) = self.columns.columns.get_index_of(&ordinals.column)
         {
-            origins[index] = Origin::Value(Datum::Integer(0));
+            origins[index] = ColumnOrigin::Value(Datum::Integer(0));
         }
         origins
     }
 }
 
-pub fn first_columns(whole_documents: bool) -> Columns {
-    let mut columns = Columns { key: vec![ID.into()], ..Columns::default() };
-    columns.add(ID);
+pub fn initial_columns(whole_documents: bool) -> InferredSchema {
+    let mut columns = InferredSchema { key: vec![ID_FIELD.into()], ..InferredSchema::default() };
+    columns.add(ID_FIELD);
     if whole_documents {
-        columns.add(DOCUMENT);
+        columns.add(DOCUMENT_COLUMN);
     }
     columns
 }
 
 pub fn id_of(document: &RawDocument) -> Result<RawBsonRef<'_>> {
-    document.get(ID).map_err(malformed)?.ok_or_else(|| malformed("it has no _id"))
+    document.get(ID_FIELD).map_err(invalid_bson_error)?.ok_or_else(|| invalid_bson_error("it has no _id"))
 }
 
 /// Returns `{_id: …}` in a normalized form, so that ids which are the same key in the lake have the same bytes.
@@ -85,7 +85,7 @@ impl Collection {
 
     /// Appends a document as a row. Returns false, and appends nothing, if columns have to be added or widened first.
     /// For a delete, only the id is used. `ordinal` is the document's index among the documents with the same id.
-    pub fn append(
+    pub fn try_append(
         &self,
         document: &RawDocument,
         ordinal: usize,
@@ -95,9 +95,9 @@ impl Collection {
     ) -> Result<bool> {
         let (mut row, mut fits, mut next) =
             (Vec::from_iter(self.columns.columns.values().map(|_| Datum::Null)), ordinal < self.rows_per_id(), 0);
-        self.each_cell(document, ordinal, kind, |name, cell| {
-            let held = find(&self.columns.columns, next, name).and_then(|(index, column)| {
-                Some((index, cell.map_or(Ok(Datum::Null), |cell| column.hold(cell)).ok()?))
+        self.for_each_cell(document, ordinal, kind, |name, cell| {
+            let held = find_with_hint(&self.columns.columns, next, name).and_then(|(index, column)| {
+                Some((index, cell.map_or(Ok(Datum::Null), |cell| column.try_convert(cell)).ok()?))
             });
             match held {
                 Some((index, value)) => (row[index], next) = (value, index + 1),
@@ -107,7 +107,7 @@ impl Collection {
         if fits {
             if let Some(mask) = hidden_fields {
                 let mut values = self.columns.columns.keys().zip(&mut row);
-                values.try_for_each(|(name, value)| mask.conceal(name, value, &mut |_| {}))?;
+                values.try_for_each(|(name, value)| mask.mask_value(name, value, &mut |_| {}))?;
             }
             row.iter().enumerate().try_for_each(|(index, value)| builder.push(index, value))?;
             builder.end_row(kind);
@@ -115,26 +115,26 @@ impl Collection {
         Ok(fits)
     }
 
-    /// Adds and widens columns so that [`Self::append`] accepts the document.
-    pub fn grow_for(&mut self, document: &RawDocument, ordinal: usize, kind: RowKind) -> Result<()> {
+    /// Adds and widens columns so that [`Self::try_append`] accepts the document.
+    pub fn widen_for(&mut self, document: &RawDocument, ordinal: usize, kind: RowKind) -> Result<()> {
         if ordinal >= self.rows_per_id() {
-            let column = self.ordinals.take().map_or_else(|| self.extend_key(), |ordinals| ordinals.column);
+            let column = self.ordinals.take().map_or_else(|| self.add_ordinal_to_key(), |ordinals| ordinals.column);
             self.ordinals = Some(Ordinals { column, count: ordinal + 1 });
         }
         self.columns.plain_ids.get_or_insert(documents::id_kind(id_of(document)?));
         let mut cells = Vec::new();
-        self.each_cell(document, ordinal, kind, |name, cell| cells.push((name.to_owned(), cell)))?;
+        self.for_each_cell(document, ordinal, kind, |name, cell| cells.push((name.to_owned(), cell)))?;
         for (name, cell) in cells {
             let column = self.columns.columns.entry(name).or_default();
-            cell.iter().for_each(|cell| column.grow_for(cell));
+            cell.iter().for_each(|cell| column.widen_for_cell(cell));
         }
         Ok(())
     }
 
     /// Adds the ordinal column to the key and returns its name. The name is chosen so that no other column's name
     /// starts with it.
-    fn extend_key(&mut self) -> String {
-        let mut name = ORDINAL.to_owned();
+    fn add_ordinal_to_key(&mut self) -> String {
+        let mut name = ORDINAL_COLUMN.to_owned();
         while self.columns.columns.keys().any(|other| other.starts_with(&name)) {
             name.push('_');
         }
@@ -143,7 +143,7 @@ impl Collection {
     }
 
     #[inline]
-    fn each_cell<'a>(
+    fn for_each_cell<'a>(
         &self,
         document: &'a RawDocument,
         ordinal: usize,
@@ -156,22 +156,22 @@ impl Collection {
             visit(column, Some(Cell::new(Datum::Integer(ordinal as i64), &DataType::BigInt)));
         }
         if self.whole_documents || kind == RowKind::Delete {
-            visit(ID, id(id_of(document)?)?);
+            visit(ID_FIELD, id(id_of(document)?)?);
             if kind != RowKind::Delete {
-                visit(DOCUMENT, documents::cell(RawBsonRef::Document(document))?);
+                visit(DOCUMENT_COLUMN, documents::field_cell(RawBsonRef::Document(document))?);
             }
             return Ok(());
         }
         for field in document {
-            let (name, value) = field.map_err(malformed)?;
+            let (name, value) = field.map_err(invalid_bson_error)?;
             match name.as_str() {
-                ID => visit(ID, id(value)?),
+                ID_FIELD => visit(ID_FIELD, id(value)?),
                 // A field that is named like the ordinal column gets an extra underscore. So does a field that would
                 // collide with a field renamed in this way.
                 name if ordinals.and_then(|column| name.strip_prefix(column)).is_some_and(only_underscores) => {
-                    visit(&format!("{name}_"), documents::cell(value)?)
+                    visit(&format!("{name}_"), documents::field_cell(value)?)
                 }
-                name => visit(&documents::column_name(name), documents::cell(value)?),
+                name => visit(&documents::column_name(name), documents::field_cell(value)?),
             }
         }
         Ok(())

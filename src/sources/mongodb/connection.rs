@@ -15,12 +15,12 @@ use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::descriptor::KEYS;
-use super::projection::no_document;
+use super::projection::omit_document;
 use super::time::ClusterTime;
 use super::{Config, PASSWORD_VARIABLE, stream};
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret, one_of};
-use crate::sources::documents::malformed;
+use crate::sources::documents::invalid_bson_error;
 use crate::sources::tls::is_loopback;
 
 /// The wire version of MongoDB 6.0, the first release whose change streams report new collections.
@@ -28,16 +28,16 @@ const OLDEST_WIRE_VERSION: i32 = 17;
 const UNAUTHORIZED: i32 = 13;
 /// The error codes for a collection that was renamed or dropped, either during a query or before a query that names the
 /// collection's UUID.
-const COLLECTION_CHANGED: [i32; 3] = [26, 175, 361];
+const COLLECTION_CHANGED_CODES: [i32; 3] = [26, 175, 361];
 /// The error codes of a failover, a shutdown, a time limit, an overload, a lost cursor or stale routing.
-const TRANSIENT: &[i32] = &[
+const TRANSIENT_CODES: &[i32] = &[
     6, 7, 24, 43, 50, 63, 89, 91, 133, 134, 150, 189, 202, 234, 237, 262, 365, 402, 407, 433, 449, 450, 453, 462, 9001,
     10107, 11600, 11601, 11602, 13388, 13435, 13436, 46841, 91331, 10045600,
 ];
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The error for a member that answers before it has loaded its replica set's configuration.
-fn not_ready() -> Error {
+fn not_ready_error() -> Error {
     Error::unreachable("the server has not joined its replica set yet")
         .help("wait until it has started; if the set is new, run `rs.initiate()`")
 }
@@ -78,9 +78,9 @@ impl Address {
         format!("{}://{credentials}{}/{database}{query}", self.scheme, self.hosts)
     }
 
-    pub fn explain(&self, error: DriverError) -> Error {
-        let text = format!("cannot read {self}: {}", cause(&error));
-        match (&*error.kind, code(&error)) {
+    pub fn convert_error(&self, error: DriverError) -> Error {
+        let text = format!("cannot read {self}: {}", short_description(&error));
+        match (&*error.kind, server_error_code(&error)) {
             (ErrorKind::InvalidArgument { .. }, _) => Error::usage(text).help("correct the address or its options"),
             (ErrorKind::InvalidTlsConfig { .. }, _) => {
                 Error::setup(text).help("check tlsCAFile and tlsCertificateKeyFile")
@@ -89,8 +89,10 @@ impl Address {
                 .help("check the user and the password; a user of the admin database needs authSource=admin"),
             (_, Some(UNAUTHORIZED)) => Error::setup(text)
                 .help("log in as a user with the role `read` on the database, or `readAnyDatabase` for all"),
-            (_, Some(code)) if COLLECTION_CHANGED.contains(&code) => Error::data(text).help("run again"),
-            (_, Some(code)) if !TRANSIENT.contains(&code) && !error.contains_label("ResumableChangeStreamError") => {
+            (_, Some(code)) if COLLECTION_CHANGED_CODES.contains(&code) => Error::data(text).help("run again"),
+            (_, Some(code))
+                if !TRANSIENT_CODES.contains(&code) && !error.contains_label("ResumableChangeStreamError") =>
+            {
                 Error::setup(text).help("see the server's log")
             }
             _ => Error::unreachable(text).help(
@@ -125,7 +127,7 @@ fn refuse_cleartext_login(options: &ClientOptions) -> Result<()> {
 
 /// Returns a short description of an error. For a failed server selection, the driver's own message is a long dump of
 /// the topology.
-fn cause(error: &DriverError) -> String {
+fn short_description(error: &DriverError) -> String {
     match &*error.kind {
         ErrorKind::ServerSelection { message, .. } => match message.split_once("Error: Kind: ") {
             Some((_, rest)) => rest.split(", labels:").next().unwrap_or(rest).to_owned(),
@@ -136,7 +138,7 @@ fn cause(error: &DriverError) -> String {
     }
 }
 
-pub fn code(error: &DriverError) -> Option<i32> {
+pub fn server_error_code(error: &DriverError) -> Option<i32> {
     if let ErrorKind::Command(refusal) = &*error.kind { Some(refusal.code) } else { None }
 }
 
@@ -156,7 +158,7 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(config: &Arc<Config>) -> Result<Self> {
-        let explain = |error| config.address.explain(error);
+        let explain = |error| config.address.convert_error(error);
         let mut options = ClientOptions::parse(config.address.connection_string()).await.map_err(explain)?;
         refuse_cleartext_login(&options)?;
         options.server_selection_timeout.get_or_insert(TIMEOUT);
@@ -166,12 +168,12 @@ impl Connection {
         Ok(Self { client, config: config.clone(), is_sharded: hello.get_str("msg").ok() == Some("isdbgrid") })
     }
 
-    pub fn explain(&self, error: DriverError) -> Error {
-        self.config.address.explain(error)
+    pub fn convert_error(&self, error: DriverError) -> Error {
+        self.config.address.convert_error(error)
     }
 
     pub async fn command(&self, database: &str, command: Document) -> Result<Document> {
-        self.client.database(database).run_command(command).await.map_err(|error| self.explain(error))
+        self.client.database(database).run_command(command).await.map_err(|error| self.convert_error(error))
     }
 
     pub async fn cursor(&self, database: &str, command: Document) -> Result<RawBatchCursor, DriverError> {
@@ -180,28 +182,29 @@ impl Connection {
 
     /// Returns the cluster time of the newest write. The change stream will reach this time even if nothing more is
     /// written.
-    pub async fn now(&self) -> Result<ClusterTime> {
+    pub async fn cluster_time(&self) -> Result<ClusterTime> {
         if self.is_sharded {
-            return self.ask_all_shards(None).await;
+            return self.time_across_shards(None).await;
         }
         let answer = self.command("admin", doc! {"ping": 1}).await?;
-        answer.get_timestamp("operationTime").map(Into::into).map_err(|_| not_ready())
+        answer.get_timestamp("operationTime").map(Into::into).map_err(|_| not_ready_error())
     }
 
     /// Makes each idle shard write a no-op to its oplog, which it otherwise does only every ten seconds. Returns the
     /// cluster time after that.
     pub async fn advance_oplogs_to(&self, time: ClusterTime) -> Result<ClusterTime> {
-        self.ask_all_shards(Some(time)).await
+        self.time_across_shards(Some(time)).await
     }
 
     /// Returns the cluster time after the router has contacted every shard and the config server. A router does not
     /// otherwise know the time of writes through other routers. For a read-only user, opening a change stream is the
     /// cheapest way to cause that contact.
-    async fn ask_all_shards(&self, after: Option<ClusterTime>) -> Result<ClusterTime> {
-        let first_batch = async { stream::watch(self, Document::new(), no_document(), after).await?.try_next().await };
-        let answer = first_batch.await.map_err(|error| self.explain(error))?.ok_or_else(not_ready)?;
-        let clock = answer.as_raw_document().get_document("$clusterTime").map_err(|_| not_ready())?;
-        clock.get_timestamp("clusterTime").map(Into::into).map_err(|_| not_ready())
+    async fn time_across_shards(&self, after: Option<ClusterTime>) -> Result<ClusterTime> {
+        let first_batch =
+            async { stream::watch(self, Document::new(), omit_document(), after).await?.try_next().await };
+        let answer = first_batch.await.map_err(|error| self.convert_error(error))?.ok_or_else(not_ready_error)?;
+        let clock = answer.as_raw_document().get_document("$clusterTime").map_err(|_| not_ready_error())?;
+        clock.get_timestamp("clusterTime").map(Into::into).map_err(|_| not_ready_error())
     }
 
     pub async fn check_deployment(&self) -> Result<()> {
@@ -212,7 +215,7 @@ impl Connection {
             );
         }
         if hello.contains_key("isreplicaset") && !hello.contains_key("setName") {
-            return Err(not_ready());
+            return Err(not_ready_error());
         }
         if !hello.contains_key("setName") && !self.is_sharded {
             return Err(Error::setup("the server is in no replica set, so it has no change streams")
@@ -223,8 +226,10 @@ impl Connection {
 }
 
 pub fn documents(batch: &RawBatch) -> Result<impl Iterator<Item = Result<&RawDocument>>> {
-    let items = batch.doc_slices().map_err(malformed)?.into_iter();
-    Ok(items.map(|item| item.map_err(malformed)?.as_document().ok_or_else(|| malformed("it is not a document"))))
+    let items = batch.doc_slices().map_err(invalid_bson_error)?.into_iter();
+    Ok(items.map(|item| {
+        item.map_err(invalid_bson_error)?.as_document().ok_or_else(|| invalid_bson_error("it is not a document"))
+    }))
 }
 
 /// Encodes BSON for a checkpoint. Base64 is used because JSON would lose the BSON types.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::{MongoSource, PASSWORD_VARIABLE};
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
-use crate::settings::{Block, Keys};
+use crate::settings::{Block, KeySet};
 use crate::sources::database::COPY_KEYS;
-use crate::sources::url::{ClusterAddress, UrlParts, is_own_key, set_decoded};
+use crate::sources::url::{ClusterAddress, UrlParts, is_inlet_key, set_decoded};
 
-pub const KEYS: Keys = Keys(include_str!("keys.txt"));
+pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "mongodb",
@@ -29,11 +29,11 @@ inventory::submit!(&DESCRIPTOR);
 
 fn set_keys(block: &mut Block, scheme: &str, rest: &str) -> Result<()> {
     let url = UrlParts::split(rest);
-    let ClusterAddress { hosts, path, parameters } = url.cluster()?;
+    let ClusterAddress { hosts, path, parameters } = url.cluster_address()?;
     url.set_credentials(block);
     let scheme = if scheme == KEYS.default_of("scheme") { "" } else { scheme };
     set_decoded(block, &[("scheme", scheme), ("hosts", hosts), ("database", path)]);
-    let (own, for_driver): (Vec<_>, Vec<_>) = parameters.into_iter().partition(|(name, _)| is_own_key(name));
+    let (own, for_driver): (Vec<_>, Vec<_>) = parameters.into_iter().partition(|(name, _)| is_inlet_key(name));
     set_decoded(block, &own);
     if !for_driver.is_empty() {
         let options = Vec::from_iter(for_driver.iter().map(|(name, value)| format!("{name}={value}")));

@@ -10,24 +10,24 @@ use super::time::ClusterTime;
 pub struct EventCount {
     time: ClusterTime,
     applied: usize,
-    to_pass_over: usize,
+    left_to_skip: usize,
 }
 
 impl EventCount {
     pub fn starting_at(resume: &ResumePoint) -> Self {
         let applied = resume.applied_events.unwrap_or(0);
-        Self { time: resume.time, applied, to_pass_over: applied }
+        Self { time: resume.time, applied, left_to_skip: applied }
     }
 
     /// Counts an event. Returns false for one that an earlier run has applied.
-    pub fn is_new(&mut self, time: ClusterTime) -> bool {
+    pub fn count_if_new(&mut self, time: ClusterTime) -> bool {
         if time != self.time {
-            *self = Self { time, applied: 0, to_pass_over: 0 };
+            *self = Self { time, applied: 0, left_to_skip: 0 };
         }
-        let is_new = self.to_pass_over == 0;
+        let is_new = self.left_to_skip == 0;
         match is_new {
             true => self.applied += 1,
-            false => self.to_pass_over -= 1,
+            false => self.left_to_skip -= 1,
         }
         is_new
     }

@@ -9,8 +9,8 @@ use super::stream::Segment;
 use super::time::ClusterTime;
 use crate::changelog::{RowKind, TableId};
 use crate::error::{Error, Result};
-use crate::sources::database::{Log, Tables};
-use crate::sources::documents::malformed;
+use crate::sources::database::{LogReader, Tables};
+use crate::sources::documents::invalid_bson_error;
 
 #[derive(Default)]
 struct Event<'a> {
@@ -27,7 +27,7 @@ impl<'a> Event<'a> {
     fn parse(raw: &'a RawDocument) -> Result<Self> {
         let mut event = Self::default();
         for field in raw {
-            let (name, value) = field.map_err(malformed)?;
+            let (name, value) = field.map_err(invalid_bson_error)?;
             match (name.as_str(), value) {
                 ("operationType", RawBsonRef::String(operation)) => event.operation = operation,
                 ("clusterTime", RawBsonRef::Timestamp(time)) => event.time = time.into(),
@@ -48,7 +48,7 @@ fn table_id(namespace: Option<&RawDocument>) -> Option<TableId> {
 }
 
 /// Appends a document as a row, after adding or widening columns if necessary.
-pub async fn write(
+pub async fn write_document(
     tables: &mut Tables<MongoLog>,
     id: &TableId,
     document: &RawDocument,
@@ -56,59 +56,63 @@ pub async fn write(
     kind: RowKind,
 ) -> Result<()> {
     for _ in 0..2 {
-        let hidden_fields = tables.masks().fields(id);
+        let hidden_fields = tables.masks().field_mask(id);
         let Some(table) = tables.get_mut(id) else { return Ok(()) };
         if table
             .source_schema
-            .append(document, ordinal, kind, hidden_fields.as_deref(), &mut table.rows.builder)
-            .map_err(|error| unreadable(id, error))?
+            .try_append(document, ordinal, kind, hidden_fields.as_deref(), &mut table.rows.builder)
+            .map_err(|error| bad_document_error(id, error))?
         {
             return tables.send_if_due(id).await;
         }
         let mut grown = Collection::clone(&table.source_schema);
-        grown.grow_for(document, ordinal, kind)?;
+        grown.widen_for(document, ordinal, kind)?;
         grown.columns.log_widening(id, &table.source_schema.columns);
-        Box::pin(tables.grow(id, grown)).await?;
+        Box::pin(tables.extend_schema(id, grown)).await?;
     }
     Err(Error::internal(format!("a document does not fit the columns of {id}, which have grown for it")))
 }
 
-fn unreadable(id: &TableId, error: Error) -> Error {
-    error.within(id).or_help(
+fn bad_document_error(id: &TableId, error: Error) -> Error {
+    error.with_context(id).or_help(
         "leave the collection out with --exclude for one run and correct the document; it is then copied afresh",
     )
 }
 
 impl MongoLog {
     /// Applies the events of a segment, and returns the time of the last one.
-    pub(super) async fn apply(&mut self, segment: &Segment, tables: &mut Tables<Self>) -> Result<Option<ClusterTime>> {
+    pub(super) async fn apply_segment(
+        &mut self,
+        segment: &Segment,
+        tables: &mut Tables<Self>,
+    ) -> Result<Option<ClusterTime>> {
         let (mut newest, mut namespace, mut id) = (None, None, None);
         for event in &segment.events {
             let event = Event::parse(event)?;
             newest = Some(event.time);
-            if !self.event_count.is_new(event.time) {
+            if !self.event_count.count_if_new(event.time) {
                 continue;
             }
             if event.namespace != namespace {
                 (namespace, id) = (event.namespace, table_id(event.namespace));
             }
             if let Some((from, to)) = id.as_ref().zip(table_id(event.renamed_to)) {
-                tables.masks().note_descent(from, &to);
+                tables.masks().record_ancestor(from, &to);
             }
             if let Some(id) = id.as_ref().filter(|id| self.needs_event(id, event.time, tables)) {
-                self.change(id, &event, tables).await?;
+                self.apply_event(id, &event, tables).await?;
             }
             if let Some(target) = table_id(event.renamed_to).filter(|id| self.needs_event(id, event.time, tables)) {
                 self.copy_again(tables, &target, "another collection was renamed to it").await?;
             }
         }
-        if let Some(time) = segment.snapshot.or(newest) {
-            for event in &segment.logged_late {
+        if let Some(time) = segment.snapshot_time.or(newest) {
+            for event in &segment.late_events {
                 let event = Event::parse(event)?;
                 if let Some((id, key)) = table_id(event.namespace).zip(event.key)
                     && self.needs_event(&id, time, tables)
                 {
-                    self.lookups.want(&id, key, RowKind::Update)?;
+                    self.lookups.enqueue(&id, key, RowKind::Update)?;
                 }
             }
             self.lookups.run(time, &self.connection, tables).await?;
@@ -117,36 +121,36 @@ impl MongoLog {
     }
 
     /// Whether the collection is followed and its copy does not already include the changes at `time`. Also sets
-    /// `must_list` if the collection is selected but not followed yet.
+    /// `needs_listing` if the collection is selected but not followed yet.
     fn needs_event(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
         let collection = tables.source_schema(id);
-        self.must_list |= collection.is_none() && !self.must_list && catalog::is_selected(&self.connection, id);
+        self.needs_listing |= collection.is_none() && !self.needs_listing && catalog::is_selected(&self.connection, id);
         collection.is_some_and(|collection| time > collection.copied_from)
     }
 
-    async fn change(&mut self, id: &TableId, event: &Event<'_>, tables: &mut Tables<Self>) -> Result<()> {
+    async fn apply_event(&mut self, id: &TableId, event: &Event<'_>, tables: &mut Tables<Self>) -> Result<()> {
         let (kind, document) = match (event.operation, event.document, event.key) {
-            ("insert" | "update" | "replace" | "delete", _, Some(key)) if self.only_names_id(id, event) => {
+            ("insert" | "update" | "replace" | "delete", _, Some(key)) if self.needs_lookup(id, event) => {
                 // An insert in a transaction may not be new to the lake. The document may have moved from another
                 // shard, or may have been in the previous round's snapshot.
                 let is_new = event.operation == "insert" && !event.is_in_transaction;
-                return self.lookups.want(id, key, if is_new { RowKind::Insert } else { RowKind::Update });
+                return self.lookups.enqueue(id, key, if is_new { RowKind::Insert } else { RowKind::Update });
             }
             ("insert", Some(document), _) => (RowKind::Insert, document),
             ("update" | "replace", Some(document), Some(key)) if changes_lake_key(key, document)? => {
-                self.lookups.forget(id, key)?;
-                write(tables, id, key, 0, RowKind::Delete).await?;
+                self.lookups.cancel(id, key)?;
+                write_document(tables, id, key, 0, RowKind::Delete).await?;
                 (RowKind::Insert, document)
             }
             ("update" | "replace", Some(document), _) => (RowKind::Update, document),
-            ("update", None, Some(key)) => return self.lookups.want(id, key, RowKind::Update),
+            ("update", None, Some(key)) => return self.lookups.enqueue(id, key, RowKind::Update),
             ("delete", _, Some(key)) => (RowKind::Delete, key),
             ("drop" | "rename", ..) => {
-                self.lookups.forget_all(id);
+                self.lookups.cancel_all(id);
                 return tables.drop_table(id).await;
             }
             ("shardCollection", ..) => {
-                self.sharded.insert(id.clone());
+                self.sharded_collections.insert(id.clone());
                 return Ok(());
             }
             ("reshardCollection", ..) => return self.copy_again(tables, id, "it was resharded or moved").await,
@@ -163,14 +167,14 @@ impl MongoLog {
             ) => return Ok(()),
             (other, ..) => return self.copy_again(tables, id, &format!("its event `{other}` is not understood")).await,
         };
-        self.lookups.forget(id, document)?;
-        write(tables, id, document, 0, kind).await
+        self.lookups.cancel(id, document)?;
+        write_document(tables, id, document, 0, kind).await
     }
 
     /// Whether the event only identifies a changed document, which must then be looked up. On a sharded cluster, that
     /// applies to transactions and to sharded collections.
-    fn only_names_id(&self, id: &TableId, event: &Event) -> bool {
-        self.connection.is_sharded && (event.is_in_transaction || self.sharded.contains(id))
+    fn needs_lookup(&self, id: &TableId, event: &Event) -> bool {
+        self.connection.is_sharded && (event.is_in_transaction || self.sharded_collections.contains(id))
     }
 }
 

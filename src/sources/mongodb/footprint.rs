@@ -8,11 +8,11 @@ use super::collection::Collection;
 use super::connection::Connection;
 use super::{MongoSource, catalog};
 use crate::changelog::SourceState;
-use crate::connector::Footprint;
+use crate::connector::ServerResources;
 use crate::error::Result;
 
 #[derive(Deserialize)]
-struct Saved {
+struct SavedState {
     tables: Vec<SavedCollection>,
 }
 
@@ -23,7 +23,7 @@ struct SavedCollection {
 }
 
 #[async_trait]
-impl Footprint for MongoSource {
+impl ServerResources for MongoSource {
     fn kind_of_server(&self) -> &'static str {
         "MongoDB deployment"
     }
@@ -38,8 +38,8 @@ impl Footprint for MongoSource {
     /// Recognizes the deployment if it still has one of the checkpoint's collections. A collection keeps its UUID
     /// through a failover and a restore of the data files. If no UUID matches, the collections may also all have been
     /// dropped, which only the change stream can show.
-    async fn recognizes(&self, state: &SourceState) -> Result<bool> {
-        let saved: Saved = state.details.read()?;
+    async fn recognizes_checkpoint(&self, state: &SourceState) -> Result<bool> {
+        let saved: SavedState = state.details.read()?;
         let listing = catalog::list(&Connection::open(&self.0).await?).await?;
         Ok(saved.tables.iter().any(|table| listing.values().any(|uuid| *uuid == table.collection.uuid)))
     }

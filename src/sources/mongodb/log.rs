@@ -7,81 +7,90 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use super::catalog::{self, Listing};
-use super::collection::{Collection, first_columns};
+use super::catalog::{self, CollectionUuids};
+use super::collection::{Collection, initial_columns};
 use super::connection::Connection;
 use super::event_count::EventCount;
 use super::lookups::Lookups;
-use super::stream::{Fault, ResumePoint, Segment, Stream, lacks_event_at};
+use super::stream::{ResumePoint, Segment, Stream, StreamError, lacks_event_at};
 use super::time::ClusterTime;
 use super::{copy, projection};
 use crate::changelog::{Position, TableId};
 use crate::connector::masks::Masks;
-use crate::connector::{ChangeSender, Start};
+use crate::connector::{ChangeSender, SourceContext};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::sources::database::{CopyJob, Log, RESTORED, Tables, saved_log_state};
-use crate::sources::documents::ID;
+use crate::sources::database::{CopyJob, LogReader, SERVER_RESTORED_REASON, Tables, saved_log_state};
+use crate::sources::documents::ID_FIELD;
 use crate::sources::mapping::TypeMapping;
 
 pub struct MongoLog {
     pub(super) connection: Connection,
     pub(super) lookups: Lookups,
     /// Whether there may be selected collections that are not followed.
-    pub(super) must_list: bool,
+    pub(super) needs_listing: bool,
     /// The collections in which several documents may have the same `_id`.
-    pub(super) sharded: BTreeSet<TableId>,
+    pub(super) sharded_collections: BTreeSet<TableId>,
     pub(super) event_count: EventCount,
     masks: Masks,
     stream: Stream,
-    received: Option<Result<Segment, String>>,
-    resume: ResumePoint,
+    pending_segment: Option<Result<Segment, String>>,
+    resume_point: ResumePoint,
     reached: ClusterTime,
     in_transaction: bool,
     /// The cluster time and the collections at the start of this run. Cleared once the stream has reached that time.
-    at_start: Option<(ClusterTime, Listing)>,
+    startup_listing: Option<(ClusterTime, CollectionUuids)>,
     follows_removals: bool,
     env: Environment,
 }
 
-fn another_deployment() -> Error {
+fn wrong_deployment_error() -> Error {
     Error::setup("this pipeline was started on another MongoDB deployment: this one has none of its collections")
         .help("check the source's address; to mirror this one, use another warehouse")
 }
 
 impl MongoLog {
-    pub async fn open(connection: Connection, start: &Start, output: ChangeSender) -> Result<(Self, Tables<Self>)> {
+    pub async fn open(
+        connection: Connection,
+        start: &SourceContext,
+        output: ChangeSender,
+    ) -> Result<(Self, Tables<Self>)> {
         let listing = catalog::list(&connection).await?;
-        let now = connection.now().await?;
-        let resume = start.resume.as_ref().map(saved_log_state).transpose()?.unwrap_or(ResumePoint::at(now));
+        let now = connection.cluster_time().await?;
+        let resume_point =
+            start.resume_state.as_ref().map(saved_log_state).transpose()?.unwrap_or(ResumePoint::at(now));
         let mut tables = Tables::open(output, start, TypeMapping::default()).await?;
         for id in tables.ids().iter().filter(|id| !catalog::is_selected(&connection, id)) {
-            tables.release(id).await?;
+            tables.release_table(id).await?;
         }
         let mut log = Self {
             lookups: Lookups::default(),
-            must_list: true,
-            sharded: BTreeSet::new(),
-            event_count: EventCount::starting_at(&resume),
+            needs_listing: true,
+            sharded_collections: BTreeSet::new(),
+            event_count: EventCount::starting_at(&resume_point),
             masks: start.masks.clone(),
-            stream: Stream::open(&connection, resume.clone(), projection::of_events(&tables.ids(), &start.masks)),
-            received: None,
-            reached: resume.time.previous(),
-            resume,
+            stream: Stream::open(
+                &connection,
+                resume_point.clone(),
+                projection::for_change_events(&tables.ids(), &start.masks),
+            ),
+            pending_segment: None,
+            reached: resume_point.time.previous(),
+            resume_point,
             in_transaction: false,
-            at_start: Some((now, listing)),
-            follows_removals: start.follows_removals,
+            startup_listing: Some((now, listing)),
+            follows_removals: start.forwards_truncates,
             env: start.env.clone(),
             connection,
         };
-        if log.is_restored(now).await? {
-            log.start_over(&mut tables, RESTORED).await?;
-        } else if log.knows_no_collection(&tables) {
+        if log.was_server_restored(now).await? {
+            log.reset_and_copy_all(&mut tables, SERVER_RESTORED_REASON).await?;
+        } else if log.all_collections_replaced(&tables) {
             // No checkpoint may be taken until the stream has shown whether the collections were all dropped.
-            log.lookups.exact_from = now;
+            log.lookups.consistent_from = now;
         }
         for id in tables.ids() {
-            log.note_sharding(&tables, &id).await;
+            log.refresh_sharding(&tables, &id).await;
             if tables
                 .source_schema(&id)
                 .is_some_and(|collection| collection.whole_documents != log.connection.config.whole_documents)
@@ -103,23 +112,23 @@ impl MongoLog {
 
     /// Reopens the stream if its projection has to change, for example because a new collection is followed.
     fn update_projection(&mut self, tables: &Tables<Self>) {
-        let full_document = projection::of_events(&tables.ids(), &self.masks);
+        let full_document = projection::for_change_events(&tables.ids(), &self.masks);
         if full_document != self.stream.full_document {
-            self.stream = Stream::open(&self.connection, self.resume.clone(), full_document);
+            self.stream = Stream::open(&self.connection, self.resume_point.clone(), full_document);
         }
     }
 
-    async fn note_sharding(&mut self, tables: &Tables<Self>, id: &TableId) {
+    async fn refresh_sharding(&mut self, tables: &Tables<Self>, id: &TableId) {
         let has_repeated_ids = tables.source_schema(id).is_some_and(|collection| collection.ordinals.is_some());
         match has_repeated_ids || catalog::may_be_sharded(&self.connection, id).await {
-            true => self.sharded.insert(id.clone()),
-            false => self.sharded.remove(id),
+            true => self.sharded_collections.insert(id.clone()),
+            false => self.sharded_collections.remove(id),
         };
     }
 
-    async fn is_restored(&self, now: ClusterTime) -> Result<bool> {
-        match self.resume.last_event {
-            _ if self.resume.time.previous() > now => Ok(true),
+    async fn was_server_restored(&self, now: ClusterTime) -> Result<bool> {
+        match self.resume_point.last_event_time {
+            _ if self.resume_point.time.previous() > now => Ok(true),
             Some(last_event) => lacks_event_at(&self.connection, last_event).await,
             None => Ok(false),
         }
@@ -127,7 +136,7 @@ impl MongoLog {
 
     /// Returns the followed collections that were missing, or had a different UUID, when this run began.
     fn replaced_collections(&self, tables: &Tables<Self>) -> Vec<TableId> {
-        let Some((began, listing)) = &self.at_start else { return Vec::new() };
+        let Some((began, listing)) = &self.startup_listing else { return Vec::new() };
         let is_replaced = |id: &TableId| {
             tables
                 .source_schema(id)
@@ -136,21 +145,21 @@ impl MongoLog {
         tables.ids().into_iter().filter(is_replaced).collect()
     }
 
-    fn knows_no_collection(&self, tables: &Tables<Self>) -> bool {
+    fn all_collections_replaced(&self, tables: &Tables<Self>) -> bool {
         let replaced_collections = self.replaced_collections(tables).len();
         replaced_collections > 0 && replaced_collections == tables.ids().len()
     }
 
-    async fn start_over(&mut self, tables: &mut Tables<Self>, reason: &str) -> Result<()> {
-        if self.knows_no_collection(tables) {
-            return Err(another_deployment());
+    async fn reset_and_copy_all(&mut self, tables: &mut Tables<Self>, reason: &str) -> Result<()> {
+        if self.all_collections_replaced(tables) {
+            return Err(wrong_deployment_error());
         }
         tables.note_lost_position().await?;
-        let now = self.connection.now().await?;
-        (self.resume, self.reached, self.in_transaction, self.must_list) =
+        let now = self.connection.cluster_time().await?;
+        (self.resume_point, self.reached, self.in_transaction, self.needs_listing) =
             (ResumePoint::at(now), now.previous(), false, true);
-        self.event_count = EventCount::starting_at(&self.resume);
-        self.stream = Stream::open(&self.connection, self.resume.clone(), self.stream.full_document.clone());
+        self.event_count = EventCount::starting_at(&self.resume_point);
+        self.stream = Stream::open(&self.connection, self.resume_point.clone(), self.stream.full_document.clone());
         for id in tables.ids() {
             self.copy_again(tables, &id, reason).await?;
         }
@@ -159,56 +168,56 @@ impl MongoLog {
 }
 
 #[async_trait]
-impl Log for MongoLog {
-    type Mark = ClusterTime;
+impl LogReader for MongoLog {
+    type LogPosition = ClusterTime;
     type SourceSchema = Collection;
     /// Snapshots are only needed for tables without a key, and every collection has a key.
     type Snapshot = ();
 
     async fn receive(&mut self) -> Result<()> {
-        self.received = Some(match self.stream.segments.recv().await {
+        self.pending_segment = Some(match self.stream.segments.recv().await {
             Some(Ok(segment)) => Ok(segment),
-            Some(Err(Fault::PositionLost(reason))) => Err(reason),
-            Some(Err(Fault::Other(error))) => return Err(error),
+            Some(Err(StreamError::PositionLost(reason))) => Err(reason),
+            Some(Err(StreamError::Other(error))) => return Err(error),
             None => return Err(Error::internal("the change stream has ended")),
         });
         Ok(())
     }
 
     async fn decode(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        let segment = match self.received.take() {
+        let segment = match self.pending_segment.take() {
             Some(Ok(segment)) => segment,
-            Some(Err(reason)) => return self.start_over(tables, &reason).await,
+            Some(Err(reason)) => return self.reset_and_copy_all(tables, &reason).await,
             None => return Ok(()),
         };
-        let newest = self.apply(&segment, tables).await?;
+        let newest = self.apply_segment(&segment, tables).await?;
         match newest {
-            Some(newest) => tables.gauges.read_commit_of(newest.millis(), self.env.now()),
-            None => tables.gauges.caught_up(),
+            Some(newest) => tables.gauges.set_lag_from_commit(newest.millis(), self.env.now()),
+            None => tables.gauges.set_caught_up(),
         }
-        let last_event = newest.or(self.resume.last_event);
-        (self.resume, self.in_transaction) = (segment.end, segment.ends_in_transaction);
-        self.resume.last_event = last_event;
-        self.reached = self.reached.max(segment.reached);
+        let last_event = newest.or(self.resume_point.last_event_time);
+        (self.resume_point, self.in_transaction) = (segment.end, segment.ends_in_transaction);
+        self.resume_point.last_event_time = last_event;
+        self.reached = self.reached.max(segment.complete_up_to);
         Ok(())
     }
 
     fn in_transaction(&self) -> bool {
-        self.in_transaction || self.reached < self.lookups.exact_from
+        self.in_transaction || self.reached < self.lookups.consistent_from
     }
 
-    fn reached(&self) -> &ClusterTime {
+    fn decoded_position(&self) -> &ClusterTime {
         &self.reached
     }
 
-    async fn end(&mut self) -> Result<ClusterTime> {
-        self.connection.now().await
+    async fn end_position(&mut self) -> Result<ClusterTime> {
+        self.connection.cluster_time().await
     }
 
-    async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        if self.at_start.as_ref().is_some_and(|(began, _)| self.reached >= *began) {
-            if self.knows_no_collection(tables) {
-                return Err(another_deployment());
+    async fn reconcile_tables(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        if self.startup_listing.as_ref().is_some_and(|(began, _)| self.reached >= *began) {
+            if self.all_collections_replaced(tables) {
+                return Err(wrong_deployment_error());
             }
             let replaced_collections = self.replaced_collections(tables);
             if !replaced_collections.is_empty() {
@@ -217,12 +226,12 @@ impl Log for MongoLog {
             for id in replaced_collections {
                 self.copy_again(tables, &id, "it is another collection now, and the oplog does not say how").await?;
             }
-            self.at_start = None;
+            self.startup_listing = None;
         }
-        for id in std::mem::take(&mut self.lookups.vanished) {
-            self.review_table(&id, tables).await?;
+        for id in std::mem::take(&mut self.lookups.missing_collections) {
+            self.reconcile_table(&id, tables).await?;
         }
-        if std::mem::take(&mut self.must_list) {
+        if std::mem::take(&mut self.needs_listing) {
             for id in catalog::list(&self.connection).await?.into_keys() {
                 if tables.source_schema(&id).is_none() {
                     self.copy_again(tables, &id, "it is new").await?;
@@ -233,7 +242,7 @@ impl Log for MongoLog {
         Ok(())
     }
 
-    async fn review_table(&mut self, id: &TableId, tables: &mut Tables<Self>) -> Result<()> {
+    async fn reconcile_table(&mut self, id: &TableId, tables: &mut Tables<Self>) -> Result<()> {
         match catalog::uuid_of(&self.connection, id).await?.as_ref()
             == tables.source_schema(id).map(|collection| &collection.uuid)
         {
@@ -245,7 +254,7 @@ impl Log for MongoLog {
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
         // Read the time before the UUID, so that the stream reports everything that happens to the collection
         // afterwards.
-        let copied_from = self.connection.now().await?;
+        let copied_from = self.connection.cluster_time().await?;
         let Some(uuid) = catalog::uuid_of(&self.connection, id).await? else {
             return if tables.source_schema(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
         };
@@ -253,13 +262,15 @@ impl Log for MongoLog {
         let kept = tables
             .source_schema(id)
             .filter(|old| old.whole_documents == whole_documents && (old.uuid == uuid || !self.follows_removals));
-        let columns = kept.map_or_else(|| first_columns(whole_documents), |old| old.columns.clone());
+        let columns = kept.map_or_else(|| initial_columns(whole_documents), |old| old.columns.clone());
         let ordinals = kept.and_then(|old| old.ordinals.clone());
-        let size = catalog::size_of(&self.connection, id).await;
-        tables.copy(id, Collection { uuid, copied_from, whole_documents, columns, ordinals }, size, reason).await?;
+        let size = catalog::estimate_size(&self.connection, id).await;
+        tables
+            .start_copy(id, Collection { uuid, copied_from, whole_documents, columns, ordinals }, size, reason)
+            .await?;
         self.log_excluded_fields(id);
-        self.lookups.forget_all(id);
-        self.note_sharding(tables, id).await;
+        self.lookups.cancel_all(id);
+        self.refresh_sharding(tables, id).await;
         Ok(())
     }
 
@@ -272,13 +283,13 @@ impl Log for MongoLog {
     }
 
     fn position(&self) -> Position {
-        Position(self.resume.time.to_string())
+        Position(self.resume_point.time.to_string())
     }
 
     fn log_state(&self) -> serde_json::Value {
-        match self.masks.hides(None, ID) {
-            true => serde_json::json!(self.resume.without_token(&self.event_count)),
-            false => serde_json::json!(self.resume),
+        match self.masks.hides(None, ID_FIELD) {
+            true => serde_json::json!(self.resume_point.without_token(&self.event_count)),
+            false => serde_json::json!(self.resume_point),
         }
     }
 

@@ -14,51 +14,51 @@ use mongodb::raw_batch_cursor::RawBatchCursor;
 use super::catalog;
 use super::collection::{id_of, lake_key};
 use super::connection::Connection;
-use super::events::write;
+use super::events::write_document;
 use super::log::MongoLog;
 use super::projection::Projection;
-use super::sharded::groups::Groups;
+use super::sharded::groups::IdGroups;
 use super::time::ClusterTime;
 use crate::changelog::{RowKind, TableId};
 use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
 use crate::sources::database::Tables;
-use crate::sources::documents::{ID, malformed};
+use crate::sources::documents::{ID_FIELD, invalid_bson_error};
 use crate::units::MIB;
 
-const BYTES_OF_IDS_IN_A_QUERY: usize = MIB;
+const MAX_ID_BYTES_PER_QUERY: usize = MIB;
 
 /// The bytes of a [`lake_key`], and the kind of change that its document is written as.
-type Wanted = (Vec<u8>, RowKind);
+type PendingLookup = (Vec<u8>, RowKind);
 
 #[derive(Default)]
 pub struct Lookups {
-    wanted: BTreeMap<TableId, HashMap<Vec<u8>, RowKind>>,
+    pending: BTreeMap<TableId, HashMap<Vec<u8>, RowKind>>,
     /// Set when a lookup has read documents that are newer than the stream's position. The lake is consistent again
     /// once the stream has reached this time.
-    pub exact_from: ClusterTime,
+    pub consistent_from: ClusterTime,
     /// The collections that were gone or replaced when their documents were looked up.
-    pub vanished: BTreeSet<TableId>,
-    warned: BTreeSet<TableId>,
+    pub missing_collections: BTreeSet<TableId>,
+    warned_collections: BTreeSet<TableId>,
 }
 
 impl Lookups {
     /// Queues a document for lookup. `kind` is `Insert` only if the lake cannot have the id yet.
-    pub fn want(&mut self, id: &TableId, key: &RawDocument, kind: RowKind) -> Result<()> {
-        self.wanted.entry(id.clone()).or_default().entry(lake_key(key)?.into_bytes()).or_insert(kind);
+    pub fn enqueue(&mut self, id: &TableId, key: &RawDocument, kind: RowKind) -> Result<()> {
+        self.pending.entry(id.clone()).or_default().entry(lake_key(key)?.into_bytes()).or_insert(kind);
         Ok(())
     }
 
     /// Cancels the lookup of a document, because a later event has supplied or deleted the document.
-    pub fn forget(&mut self, id: &TableId, document: &RawDocument) -> Result<()> {
-        if let Some(keys) = self.wanted.get_mut(id) {
+    pub fn cancel(&mut self, id: &TableId, document: &RawDocument) -> Result<()> {
+        if let Some(keys) = self.pending.get_mut(id) {
             keys.remove(lake_key(document)?.as_bytes());
         }
         Ok(())
     }
 
-    pub fn forget_all(&mut self, id: &TableId) {
-        self.wanted.remove(id);
+    pub fn cancel_all(&mut self, id: &TableId) {
+        self.pending.remove(id);
     }
 
     /// Looks up the queued documents as they were at `time`, and writes them. `time` must not be before the last event
@@ -69,12 +69,12 @@ impl Lookups {
         connection: &Connection,
         tables: &mut Tables<MongoLog>,
     ) -> Result<()> {
-        for (id, keys) in std::mem::take(&mut self.wanted) {
+        for (id, keys) in std::mem::take(&mut self.pending) {
             let (count, mut wanted, mut bytes) = (keys.len(), Vec::new(), 0);
             for (nth, (key, kind)) in keys.into_iter().enumerate() {
                 bytes += key.len();
                 wanted.push((key, kind));
-                if bytes > BYTES_OF_IDS_IN_A_QUERY || nth + 1 == count {
+                if bytes > MAX_ID_BYTES_PER_QUERY || nth + 1 == count {
                     self.fetch(&id, &wanted, time, connection, tables).await?;
                     (wanted, bytes) = (Vec::new(), 0);
                 }
@@ -86,12 +86,12 @@ impl Lookups {
     async fn fetch(
         &mut self,
         id: &TableId,
-        wanted: &[Wanted],
+        wanted: &[PendingLookup],
         time: ClusterTime,
         connection: &Connection,
         tables: &mut Tables<MongoLog>,
     ) -> Result<()> {
-        match read(id, wanted, doc! {"level": "snapshot", "atClusterTime": time}, connection, tables).await {
+        match query_and_write(id, wanted, doc! {"level": "snapshot", "atClusterTime": time}, connection, tables).await {
             Err(error) if matches!(error.kind(), Kind::Setup | Kind::Data) => {}
             outcome => return outcome,
         }
@@ -100,52 +100,59 @@ impl Lookups {
         // because a document that moves between shards could otherwise be returned twice.
         let is_capped = catalog::is_capped(connection, id).await;
         let level = if connection.is_sharded && !is_capped { "snapshot" } else { "majority" };
-        match read(id, wanted, doc! {"level": level, "afterClusterTime": time}, connection, tables).await {
-            Err(error) if has_vanished(id, &error, connection, tables).await? => drop(self.vanished.insert(id.clone())),
+        match query_and_write(id, wanted, doc! {"level": level, "afterClusterTime": time}, connection, tables).await {
+            Err(error) if is_collection_missing(id, &error, connection, tables).await? => {
+                drop(self.missing_collections.insert(id.clone()))
+            }
             Err(error) => return Err(error),
-            // Older servers cannot read a capped collection in a snapshot at all, so advancing `exact_from` would delay
+            // Older servers cannot read a capped collection in a snapshot at all, so advancing `consistent_from` would delay
             // checkpoints forever. It is not needed, because no transaction can write to a capped collection.
             Ok(()) if is_capped => return Ok(()),
-            Ok(()) if self.warned.insert(id.clone()) => {
+            Ok(()) if self.warned_collections.insert(id.clone()) => {
                 InternalEvent::DocumentVersionsExpired { table: id.to_string() }.emit()
             }
             Ok(()) => {}
         }
-        self.exact_from = connection.now().await?;
+        self.consistent_from = connection.cluster_time().await?;
         Ok(())
     }
 }
 
 /// Whether a query has failed because the followed collection is gone.
-async fn has_vanished(id: &TableId, error: &Error, connection: &Connection, tables: &Tables<MongoLog>) -> Result<bool> {
+async fn is_collection_missing(
+    id: &TableId,
+    error: &Error,
+    connection: &Connection,
+    tables: &Tables<MongoLog>,
+) -> Result<bool> {
     let followed = tables.source_schema(id).map(|collection| &collection.uuid);
     Ok(error.kind() == Kind::Data && catalog::uuid_of(connection, id).await?.as_ref() != followed)
 }
 
 fn key_document(key: &[u8]) -> Result<&RawDocument> {
-    RawDocument::from_bytes(key).map_err(malformed)
+    RawDocument::from_bytes(key).map_err(invalid_bson_error)
 }
 
-async fn read(
+async fn query_and_write(
     id: &TableId,
-    wanted: &[Wanted],
+    wanted: &[PendingLookup],
     read_concern: Document,
     connection: &Connection,
     tables: &mut Tables<MongoLog>,
 ) -> Result<()> {
     let Some(collection) = tables.source_schema(id) else { return Ok(()) };
-    let ids = wanted.iter().map(|(key, _)| Bson::try_from(id_of(key_document(key)?)?).map_err(malformed));
+    let ids = wanted.iter().map(|(key, _)| Bson::try_from(id_of(key_document(key)?)?).map_err(invalid_bson_error));
     // Without the UUID, a collection that is gone would look like one whose documents were deleted.
     let mut query = doc! {
         "find": &id.table, "collectionUUID": bson::Uuid::parse_str(&collection.uuid).map_err(Error::internal)?,
-        "filter": {ID: {"$in": ids.collect::<Result<Vec<_>>>()?}}, "sort": {ID: 1},
+        "filter": {ID_FIELD: {"$in": ids.collect::<Result<Vec<_>>>()?}}, "sort": {ID_FIELD: 1},
         "batchSize": i32::MAX, "readConcern": read_concern,
     };
-    let projection = Projection::of(id, tables.masks());
+    let projection = Projection::for_collection(id, tables.masks());
     projection.apply_to(&mut query);
-    let batches = connection.cursor(&id.database, query).await.map_err(|error| connection.explain(error))?;
+    let batches = connection.cursor(&id.database, query).await.map_err(|error| connection.convert_error(error))?;
     match connection.is_sharded {
-        true => replace_rows_of_ids(id, wanted, Groups::new(batches, projection), connection, tables).await,
+        true => replace_rows_of_ids(id, wanted, IdGroups::new(batches, projection), connection, tables).await,
         false => write_updates(id, batches, &projection, connection, tables).await,
     }
 }
@@ -159,9 +166,9 @@ async fn write_updates(
     connection: &Connection,
     tables: &mut Tables<MongoLog>,
 ) -> Result<()> {
-    while let Some(batch) = batches.try_next().await.map_err(|error| connection.explain(error))? {
+    while let Some(batch) = batches.try_next().await.map_err(|error| connection.convert_error(error))? {
         for document in projection.documents(&batch)? {
-            write(tables, id, document?, 0, RowKind::Update).await?;
+            write_document(tables, id, document?, 0, RowKind::Update).await?;
         }
     }
     Ok(())
@@ -170,8 +177,8 @@ async fn write_updates(
 /// Replaces the rows of each wanted id with exactly the documents that the query has found for it.
 async fn replace_rows_of_ids(
     id: &TableId,
-    wanted: &[Wanted],
-    mut groups: Groups,
+    wanted: &[PendingLookup],
+    mut groups: IdGroups,
     connection: &Connection,
     tables: &mut Tables<MongoLog>,
 ) -> Result<()> {
@@ -180,7 +187,7 @@ async fn replace_rows_of_ids(
         // An id that is new to one shard is not new to the lake if another shard has it too.
         let kind = missing.remove(group.key.as_bytes()).filter(|_| group.documents.len() == 1);
         for (ordinal, document) in group.documents.iter().enumerate() {
-            write(tables, id, document, ordinal, kind.unwrap_or(RowKind::Update)).await?;
+            write_document(tables, id, document, ordinal, kind.unwrap_or(RowKind::Update)).await?;
         }
         delete_rows_from(group.documents.len(), id, &group.key, tables).await?;
     }
@@ -193,7 +200,7 @@ async fn replace_rows_of_ids(
 /// Deletes the rows that an id may have from the ordinal `first` on.
 async fn delete_rows_from(first: usize, id: &TableId, key: &RawDocument, tables: &mut Tables<MongoLog>) -> Result<()> {
     for ordinal in first..tables.source_schema(id).map_or(0, |collection| collection.rows_per_id()) {
-        write(tables, id, key, ordinal, RowKind::Delete).await?;
+        write_document(tables, id, key, ordinal, RowKind::Delete).await?;
     }
     Ok(())
 }

@@ -27,10 +27,11 @@ use futures::FutureExt;
 use self::connection::{Address, Connection};
 use self::log::MongoLog;
 use self::stream::ResumePoint;
-use super::database::{self, CopyLimits, Listed, saved_log_state};
+use super::database::{self, CopyLimits, ListedTable, saved_log_state};
 use crate::changelog::SourceState;
 use crate::connector::{
-    Defaults, Findings, Footprint, Inspection, Inspector, Link, LogEnd, Selection, Source, SourceDescriptor,
+    ConnectorDefaults, Findings, Inspection, Inspector, Link, LogEndCheck, Selection, ServerResources, Source,
+    SourceDescriptor,
 };
 use crate::error::Result;
 use crate::settings::{Block, one_of};
@@ -48,7 +49,7 @@ pub struct Config {
 pub struct MongoSource(Arc<Config>);
 
 impl MongoSource {
-    pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
+    pub fn parse(block: &mut Block, defaults: ConnectorDefaults) -> Result<Self> {
         block.optional("scan.startup.mode", one_of(&["initial"]))?;
         Ok(Self(Arc::new(Config {
             address: Address::parse(block)?,
@@ -80,18 +81,18 @@ impl Source for MongoSource {
         stream::check_access(&connection).await
     }
 
-    async fn examine(&self, findings: &mut Findings) -> Result<()> {
+    async fn run_all_checks(&self, findings: &mut Findings) -> Result<()> {
         check::examine(&Connection::open(&self.0).await?, findings).await
     }
 
-    fn footprint(&self) -> Option<&dyn Footprint> {
+    fn server_resources(&self) -> Option<&dyn ServerResources> {
         Some(self)
     }
 
     async fn run(&self, link: Link) -> Result<()> {
-        let Link { start, output, requests, .. } = link;
-        let (log, tables) = MongoLog::open(Connection::open(&self.0).await?, &start, output).await?;
-        database::follow(log, tables, requests, &start, self.0.copy).await
+        let Link { context, output, requests, .. } = link;
+        let (log, tables) = MongoLog::open(Connection::open(&self.0).await?, &context, output).await?;
+        database::follow(log, tables, requests, &context, self.0.copy).await
     }
 
     fn inspector(&self) -> Option<&dyn Inspector> {
@@ -101,23 +102,23 @@ impl Source for MongoSource {
 
 #[async_trait]
 impl Inspector for MongoSource {
-    async fn selects_a_table(&self) -> Result<bool> {
+    async fn has_selected_table(&self) -> Result<bool> {
         Ok(!catalog::list(&Connection::open(&self.0).await?).await?.is_empty())
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
         let (connection, mut listed) = (Connection::open(&self.0).await?, BTreeMap::new());
         for id in catalog::list(&connection).await?.into_keys() {
-            let estimated_rows = catalog::size_of(&connection, &id).await.rows;
-            listed.insert(id, Listed { columns: None, estimated_rows });
+            let estimated_rows = catalog::estimate_size(&connection, &id).await.rows;
+            listed.insert(id, ListedTable { columns: None, estimated_rows });
         }
         database::inspect(state, listed, self.0.copy, move |collection, job| {
             copy::copy(connection.clone(), collection, job).boxed()
         })
     }
 
-    async fn log_end(&self, _: &SourceState) -> Result<LogEnd> {
-        let end = Connection::open(&self.0).await?.now().await?;
+    async fn log_end(&self, _: &SourceState) -> Result<LogEndCheck> {
+        let end = Connection::open(&self.0).await?.cluster_time().await?;
         Ok(Box::new(move |state| Ok(saved_log_state::<ResumePoint>(state)?.has_reached(end))))
     }
 }

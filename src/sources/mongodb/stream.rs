@@ -12,24 +12,24 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::connection::{Connection, code, documents, from_base64, to_base64};
+use super::connection::{Connection, documents, from_base64, server_error_code, to_base64};
 use super::event_count::EventCount;
-use super::projection::no_document;
+use super::projection::omit_document;
 use super::sharded::rounds;
 use super::time::ClusterTime;
 use crate::error::{Error, Result};
-use crate::sources::documents::malformed;
+use crate::sources::documents::invalid_bson_error;
 use crate::units::MIB;
 
-const EVENTS_IN_A_BATCH: u32 = 8192;
+const EVENTS_PER_BATCH: u32 = 8192;
 /// How long the server waits for more events. It can therefore take this long to learn that a transaction has ended.
-const WAIT: Duration = Duration::from_millis(100);
+const MAX_AWAIT_TIME: Duration = Duration::from_millis(100);
 /// If a response takes longer than this, the connection is considered dead.
-const TIMEOUT: Duration = Duration::from_secs(300);
-pub const MOST_HELD_BYTES: usize = 8 * MIB;
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
+pub const MAX_BUFFERED_BYTES: usize = 8 * MIB;
 /// The error codes for when the oplog no longer has the position, or never had it, or the next event is too large to be
 /// sent.
-const CANNOT_GO_ON: [i32; 4] = [136, 280, 286, 10334];
+const POSITION_LOST_CODES: [i32; 4] = [136, 280, 286, 10334];
 
 /// The position at which a change stream resumes.
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,12 +43,12 @@ pub struct ResumePoint {
     /// The time of the last event, which is used to detect a restored server. The token is not enough for that: on an
     /// idle stream it holds only a time, which a restored server would accept.
     #[serde(rename = "landmark")]
-    pub last_event: Option<ClusterTime>,
+    pub last_event_time: Option<ClusterTime>,
 }
 
 impl ResumePoint {
     pub fn at(time: ClusterTime) -> Self {
-        Self { time, token: None, applied_events: None, last_event: None }
+        Self { time, token: None, applied_events: None, last_event_time: None }
     }
 
     /// Whether all events up to and including `time` are before this point. If the point is only a time, with no token
@@ -63,7 +63,7 @@ impl ResumePoint {
         Self { token: None, applied_events, ..*self }
     }
 
-    pub fn stage(&self) -> Result<Document> {
+    pub fn start_options(&self) -> Result<Document> {
         Ok(match &self.token {
             Some(token) => doc! {"startAfter": from_base64(token)?},
             None => doc! {"startAtOperationTime": self.time},
@@ -71,8 +71,9 @@ impl ResumePoint {
     }
 
     pub fn after(token: &RawDocument) -> Result<Self> {
-        let time = ClusterTime::of_token(token).ok_or_else(|| Error::internal("a resume token has an unknown form"))?;
-        Ok(Self { time, token: Some(to_base64(token)), applied_events: None, last_event: None })
+        let time = ClusterTime::from_resume_token(token)
+            .ok_or_else(|| Error::internal("a resume token has an unknown form"))?;
+        Ok(Self { time, token: Some(to_base64(token)), applied_events: None, last_event_time: None })
     }
 }
 
@@ -80,44 +81,44 @@ impl ResumePoint {
 pub struct Segment {
     pub events: Vec<RawDocumentBuf>,
     /// On a sharded cluster: the namespaces and keys of later events whose transactions the snapshot may hold.
-    pub logged_late: Vec<RawDocumentBuf>,
+    pub late_events: Vec<RawDocumentBuf>,
     /// The time at which documents are looked up, if it is not that of the last event.
-    pub snapshot: Option<ClusterTime>,
+    pub snapshot_time: Option<ClusterTime>,
     pub end: ResumePoint,
     /// All events up to this time are in the segment, or came before it.
-    pub reached: ClusterTime,
+    pub complete_up_to: ClusterTime,
     /// Whether the segment ends inside a transaction. That happens only if the transaction is too large to buffer.
     pub ends_in_transaction: bool,
 }
 
-pub enum Fault {
+pub enum StreamError {
     /// The stream cannot resume from its position. The string is the server's reason.
     PositionLost(String),
     Other(Error),
 }
 
-impl Fault {
-    pub fn of(connection: &Connection, error: DriverError) -> Self {
-        match code(&error) {
-            Some(code) if CANNOT_GO_ON.contains(&code) => {
+impl StreamError {
+    pub fn from_driver(connection: &Connection, error: DriverError) -> Self {
+        match server_error_code(&error) {
+            Some(code) if POSITION_LOST_CODES.contains(&code) => {
                 // Cut off the rest of the server's message. It quotes the resume token, which can contain a hidden
                 // `_id`.
-                let reason = connection.explain(error).to_string();
+                let reason = connection.convert_error(error).to_string();
                 Self::PositionLost(reason.split('{').next().unwrap_or_default().trim_end().to_owned())
             }
-            _ => Self::Other(connection.explain(error)),
+            _ => Self::Other(connection.convert_error(error)),
         }
     }
 }
 
-impl From<Error> for Fault {
+impl From<Error> for StreamError {
     fn from(error: Error) -> Self {
         Self::Other(error)
     }
 }
 
 pub struct Stream {
-    pub segments: mpsc::Receiver<Result<Segment, Fault>>,
+    pub segments: mpsc::Receiver<Result<Segment, StreamError>>,
     /// The projection expression for the `fullDocument` field of events.
     pub full_document: Bson,
     _reader: AbortOnDropHandle<()>,
@@ -130,7 +131,7 @@ impl Stream {
         let reader = tokio::spawn(async move {
             let outcome = match connection.is_sharded {
                 true => rounds::read(&connection, from, &projection, &sender).await,
-                false => read(&connection, from, &projection, &sender).await,
+                false => read_replica_set(&connection, from, &projection, &sender).await,
             };
             if let Err(fault) = outcome {
                 // Sending fails only if the source has already stopped.
@@ -142,20 +143,23 @@ impl Stream {
 }
 
 pub async fn check_access(connection: &Connection) -> Result<()> {
-    watch(connection, Document::new(), no_document(), None).await.map(drop).map_err(|error| connection.explain(error))
+    watch(connection, Document::new(), omit_document(), None)
+        .await
+        .map(drop)
+        .map_err(|error| connection.convert_error(error))
 }
 
 /// Whether the oplog covers this time, and has no event at it.
 pub async fn lacks_event_at(connection: &Connection, time: ClusterTime) -> Result<bool> {
-    let explain = |error| Fault::of(connection, error);
+    let explain = |error| StreamError::from_driver(connection, error);
     let search = async {
         let mut batches =
-            watch(connection, ResumePoint::at(time).stage()?, no_document(), None).await.map_err(explain)?;
+            watch(connection, ResumePoint::at(time).start_options()?, omit_document(), None).await.map_err(explain)?;
         while let Some(batch) = batches.try_next().await.map_err(explain)? {
             if let Some(first) = documents(&batch)?.next() {
                 return Ok(ResumePoint::after(token_of(first?)?)?.time != time);
             }
-            if end_token(&batch)?.and_then(ClusterTime::of_token).is_some_and(|end| end > time) {
+            if end_token(&batch)?.and_then(ClusterTime::from_resume_token).is_some_and(|end| end > time) {
                 break;
             }
         }
@@ -163,8 +167,8 @@ pub async fn lacks_event_at(connection: &Connection, time: ClusterTime) -> Resul
     };
     match search.await {
         Ok(lacks) => Ok(lacks),
-        Err(Fault::PositionLost(_)) => Ok(false),
-        Err(Fault::Other(error)) => Err(error),
+        Err(StreamError::PositionLost(_)) => Ok(false),
+        Err(StreamError::Other(error)) => Err(error),
     }
 }
 
@@ -195,31 +199,34 @@ pub async fn watch(
     database
         .run_cursor_command(command)
         .cursor_type(CursorType::TailableAwait)
-        .max_time(WAIT)
-        .batch_size(EVENTS_IN_A_BATCH)
+        .max_time(MAX_AWAIT_TIME)
+        .batch_size(EVENTS_PER_BATCH)
         .batch()
         .await
 }
 
-pub async fn next_batch(connection: &Connection, batches: &mut RawBatchCursor) -> Result<Option<RawBatch>, Fault> {
+pub async fn next_batch(
+    connection: &Connection,
+    batches: &mut RawBatchCursor,
+) -> Result<Option<RawBatch>, StreamError> {
     let silent = |_| Error::unreachable("the change stream has gone silent").help("check the network");
-    let answer = tokio::time::timeout(TIMEOUT, batches.try_next()).await.map_err(silent)?;
-    answer.map_err(|error| Fault::of(connection, error))
+    let answer = tokio::time::timeout(RESPONSE_TIMEOUT, batches.try_next()).await.map_err(silent)?;
+    answer.map_err(|error| StreamError::from_driver(connection, error))
 }
 
 /// Reads the stream of a replica set, in which the events of a transaction come together and have one time.
-async fn read(
+async fn read_replica_set(
     connection: &Connection,
     mut from: ResumePoint,
     full_document: &Bson,
-    sender: &mpsc::Sender<Result<Segment, Fault>>,
-) -> Result<(), Fault> {
-    let explain = |error| Fault::of(connection, error);
+    sender: &mpsc::Sender<Result<Segment, StreamError>>,
+) -> Result<(), StreamError> {
+    let explain = |error| StreamError::from_driver(connection, error);
     let mut held = Vec::new();
     // Dropping the database ends the stream. A new stream then resumes after that event.
     loop {
         let (mut batches, mut is_first) =
-            (watch(connection, from.stage()?, full_document.clone(), None).await.map_err(explain)?, true);
+            (watch(connection, from.start_options()?, full_document.clone(), None).await.map_err(explain)?, true);
         while let Some(batch) = next_batch(connection, &mut batches).await? {
             let Some(segment) = take_segment(&batch, std::mem::take(&mut is_first), &mut held)? else { continue };
             from = segment.end.clone();
@@ -232,7 +239,7 @@ async fn read(
 }
 
 fn token_of(event: &RawDocument) -> Result<&RawDocument> {
-    event.get_document("_id").map_err(malformed)
+    event.get_document("_id").map_err(invalid_bson_error)
 }
 
 pub fn is_in_transaction(event: &RawDocument) -> bool {
@@ -240,7 +247,7 @@ pub fn is_in_transaction(event: &RawDocument) -> bool {
 }
 
 pub fn end_token(batch: &RawBatch) -> Result<Option<&RawDocument>> {
-    let cursor = batch.as_raw_document().get_document("cursor").map_err(malformed)?;
+    let cursor = batch.as_raw_document().get_document("cursor").map_err(invalid_bson_error)?;
     Ok(cursor.get_document("postBatchResumeToken").ok())
 }
 
@@ -264,12 +271,12 @@ fn take_segment(batch: &RawBatch, is_first: bool, held: &mut Vec<RawDocumentBuf>
     };
     let complete_count = events.len() - events.iter().rev().take_while(may_be_unfinished).count();
     let ends_in_transaction =
-        events[complete_count..].iter().map(|event| event.as_bytes().len()).sum::<usize>() > MOST_HELD_BYTES;
+        events[complete_count..].iter().map(|event| event.as_bytes().len()).sum::<usize>() > MAX_BUFFERED_BYTES;
     if complete_count < events.len() && !ends_in_transaction {
         *held = events.split_off(complete_count);
         let Some(last) = events.last() else { return Ok(None) };
         end = ResumePoint::after(token_of(last)?)?;
     }
-    let reached = if drained { end.time } else { end.time.previous() };
-    Ok(Some(Segment { events, logged_late: Vec::new(), snapshot: None, end, reached, ends_in_transaction }))
+    let complete_up_to = if drained { end.time } else { end.time.previous() };
+    Ok(Some(Segment { events, late_events: Vec::new(), snapshot_time: None, end, complete_up_to, ends_in_transaction }))
 }

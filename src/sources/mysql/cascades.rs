@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Config;
 use super::decoder::ValueChange;
-use super::foreign_keys::{Edge, Hit};
+use super::foreign_keys::{ForeignKeyEdge, TriggeredAction};
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
 use super::row_events::{Operation, RowsEvent};
@@ -15,13 +15,13 @@ use super::table::MySqlTable;
 use super::table_maps::TableMaps;
 use super::tracker::TableTracker;
 use super::unlogged::UnloggedChanges;
-use crate::changelog::{Cascade, Cause, Reference, TableId};
+use crate::changelog::{Cascade, CascadingForeignKey, ParentChange, TableId};
 use crate::error::Result;
 use crate::sources::mysql_dialect::sql::ForeignKey;
 use crate::sources::mysql_dialect::{Capacity, ColumnType};
 
 /// Follows the foreign keys' actions for a row event of `parent`, whose own rows have already been applied.
-pub async fn follow(
+pub async fn propagate(
     tracker: &mut TableTracker,
     tables: &mut MySqlTables,
     position: &ReadPosition,
@@ -29,49 +29,51 @@ pub async fn follow(
     parent: &TableId,
     event: RowsEvent<'_>,
 ) -> Result<()> {
-    if event.operation == Operation::Insert || !event.hides_cascades {
+    if event.operation == Operation::Insert || !event.may_hide_cascades {
         return Ok(());
     }
-    let direct = Vec::from_iter(tracker.foreign_keys.graph(tables).hits(parent, event.operation == Operation::Delete));
+    let direct = Vec::from_iter(
+        tracker.foreign_keys.graph(tables).triggered_actions(parent, event.operation == Operation::Delete),
+    );
     if direct.is_empty() {
         return Ok(());
     }
     let decoder = match position.schema_of(tables, parent) {
-        Some(table) => maps.decoder(&mut tracker.session, event.map_number, &table).await?,
+        Some(table) => maps.decoder(&mut tracker.session, event.table_map_id, &table).await?,
         None => None,
     };
     let (mut plan, mut changes) = (CascadePlan::default(), Vec::new());
     for hit in direct {
-        match decoder.as_ref().and_then(|decoder| decoder.changes_of(&hit.edge.1.parent_columns, event)) {
+        match decoder.as_ref().and_then(|decoder| decoder.value_changes(&hit.edge.1.parent_columns, event)) {
             Some(found) if found.is_empty() => continue,
-            Some(found) => changes.extend(found.into_iter().map(|change| (plan.hits.len(), change))),
+            Some(found) => changes.extend(found.into_iter().map(|change| (plan.actions.len(), change))),
             None => {
                 plan.underivable
                     .insert(hit.edge.0.clone(), format!("the log does not say which rows of {parent} changed"));
             }
         }
-        plan.hits.push(hit);
+        plan.actions.push(hit);
     }
-    plan.direct_hits = plan.hits.len();
-    tracker.foreign_keys.graph(tables).spread(&mut plan.hits);
-    let mut references = plan.references(&mut tracker.session, &tracker.unlogged, tables, position).await?;
-    let waiting = plan.give_up_descendants(tables, &tracker.session.config);
+    plan.direct_action_count = plan.actions.len();
+    tracker.foreign_keys.graph(tables).add_transitive_actions(&mut plan.actions);
+    let mut references = plan.derivable_references(&mut tracker.session, &tracker.unlogged, tables, position).await?;
+    let waiting = plan.mark_underivable_children(tables, &tracker.session.config);
     references.retain(|((child, _), _)| !plan.underivable.contains_key(child));
 
     // The server completes all actions for one parent row before it moves on to the next row.
     changes.sort_by_key(|(_, change)| change.row);
     let cause = |(hit, change): (usize, ValueChange)| {
-        let reference = references.iter().position(|(edge, _)| *edge == plan.hits[hit].edge)?;
-        Some(Cause { reference, old: change.old, new: change.new })
+        let foreign_key_index = references.iter().position(|(edge, _)| *edge == plan.actions[hit].edge)?;
+        Some(ParentChange { foreign_key_index, old: change.old, new: change.new })
     };
-    let causes = Vec::from_iter(changes.into_iter().filter_map(cause));
-    let references = Vec::from_iter(references.into_iter().map(|(_, reference)| reference));
-    if !causes.is_empty() {
-        for reference in &references {
-            tables.copies.note_cascade(&reference.child);
-            tables.send_rows(&reference.child).await?;
+    let parent_changes = Vec::from_iter(changes.into_iter().filter_map(cause));
+    let references = Vec::from_iter(references.into_iter().map(|(_, foreign_key_index)| foreign_key_index));
+    if !parent_changes.is_empty() {
+        for foreign_key_index in &references {
+            tables.copies.note_cascade(&foreign_key_index.child);
+            tables.send_rows(&foreign_key_index.child).await?;
         }
-        tables.send_cascade(parent, Cascade { references: references.into(), causes }).await?;
+        tables.send_cascade(parent, Cascade { foreign_keys: references.into(), parent_changes }).await?;
     }
     for (child, cause) in plan.underivable {
         if tracker.unlogged.schema_for_rows(tables, position, &child).is_some() {
@@ -88,9 +90,9 @@ pub async fn follow(
 /// The foreign key actions that one row event triggers, and which of them the lake can derive.
 #[derive(Default)]
 struct CascadePlan {
-    hits: Vec<Hit>,
+    actions: Vec<TriggeredAction>,
     /// The number of leading `hits` that the event itself triggers. The actions of earlier hits trigger the rest.
-    direct_hits: usize,
+    direct_action_count: usize,
     /// The tables for which an action cannot be derived, each with the cause.
     underivable: BTreeMap<TableId, String>,
 }
@@ -98,25 +100,25 @@ struct CascadePlan {
 impl CascadePlan {
     /// Returns the foreign keys whose actions the lake must derive, for the child tables to which the current
     /// transaction applies. A child table whose action cannot be derived is added to `underivable`.
-    async fn references(
+    async fn derivable_references(
         &mut self,
         session: &mut Session,
         unlogged: &UnloggedChanges,
         tables: &MySqlTables,
         position: &ReadPosition,
-    ) -> Result<Vec<(Edge, Reference)>> {
-        let mut references: Vec<(Edge, Reference)> = Vec::new();
-        for hit in &self.hits {
+    ) -> Result<Vec<(ForeignKeyEdge, CascadingForeignKey)>> {
+        let mut references: Vec<(ForeignKeyEdge, CascadingForeignKey)> = Vec::new();
+        for hit in &self.actions {
             let (id, key) = &hit.edge;
             let Some(child) = unlogged.schema_for_rows(tables, position, id) else { continue };
-            let obstacle = self.obstacle(tables, hit, &child);
+            let obstacle = self.underivable_reason(tables, hit, &child);
             let reference = match (obstacle, position.schema_of(tables, &key.parent)) {
                 (None, Some(parent)) => {
-                    reference(session, &hit.edge, &child, &parent, tables.copies.awaits_rows(id)).await?
+                    to_lake_reference(session, &hit.edge, &child, &parent, tables.copies.awaits_rows(id)).await?
                 }
                 _ => None,
             };
-            match reference.filter(|reference| tables.can_match(reference)) {
+            match reference.filter(|reference| tables.can_match_foreign_key(reference)) {
                 Some(_) if references.iter().any(|(edge, _)| *edge == hit.edge) => {}
                 Some(reference) => references.push((hit.edge.clone(), reference)),
                 None => {
@@ -129,16 +131,22 @@ impl CascadePlan {
     }
 
     /// Returns the reason why the action of `hit` cannot be derived for its `child` table, or `None` if it can be.
-    fn obstacle(&self, tables: &MySqlTables, hit: &Hit, child: &MySqlTable) -> Option<&'static str> {
+    fn underivable_reason(
+        &self,
+        tables: &MySqlTables,
+        hit: &TriggeredAction,
+        child: &MySqlTable,
+    ) -> Option<&'static str> {
         let id = &hit.edge.0;
-        if tables.copies.is_copying(id) && (!hit.deleted || child.key.is_empty() || tables.copies.has_partial_rows(id))
+        if tables.copies.is_copying(id)
+            && (!hit.is_parent_deleted || child.key.is_empty() || tables.copies.has_partial_rows(id))
         {
             Some("it happened while the table was being copied")
-        } else if child.lacks_old_rows && self.hits.iter().any(|next| next.edge.1.parent == *id) {
+        } else if child.was_never_copied && self.actions.iter().any(|next| next.edge.1.parent == *id) {
             Some("it may cascade further through rows that were never copied to the lake")
         } else if !hit.deletes_children() && child.has_generated_columns() {
             Some("generated columns may depend on it")
-        } else if self.hits.iter().any(|other| hit.competes_with(other)) {
+        } else if self.actions.iter().any(|other| hit.conflicts_with(other)) {
             Some("two foreign keys act on the same column")
         } else {
             None
@@ -148,18 +156,18 @@ impl CascadePlan {
     /// Marks a table as underivable if the cascade reaches it through a table that is not up to date in the lake, since
     /// that intermediate table may lack the rows that the cascade passes through. Returns the marked tables whose new
     /// copy should wait for the copy of the intermediate table.
-    fn give_up_descendants(&mut self, tables: &MySqlTables, config: &Config) -> BTreeSet<TableId> {
+    fn mark_underivable_children(&mut self, tables: &MySqlTables, config: &Config) -> BTreeSet<TableId> {
         let is_deleted_by_cascade =
-            |parent: &TableId| self.hits.iter().any(|hit| hit.edge.0 == *parent && hit.deletes_children());
+            |parent: &TableId| self.actions.iter().any(|hit| hit.edge.0 == *parent && hit.deletes_children());
         let mut waiting = BTreeSet::new();
         loop {
             let count_before = self.underivable.len();
-            for (index, Hit { edge: (child, key), .. }) in self.hits.iter().enumerate() {
+            for (index, TriggeredAction { edge: (child, key), .. }) in self.actions.iter().enumerate() {
                 let through = &key.parent;
                 let is_current = !self.underivable.contains_key(through)
                     && !tables.copies.is_copying(through)
                     && tables.source_schema(through).is_some();
-                if !is_current && (index >= self.direct_hits || is_deleted_by_cascade(through)) {
+                if !is_current && (index >= self.direct_action_count || is_deleted_by_cascade(through)) {
                     self.underivable.entry(child.clone()).or_insert_with(|| {
                         format!("it cascaded through {through}, which is not up to date in the lake")
                     });
@@ -175,13 +183,13 @@ impl CascadePlan {
 
 /// Converts a foreign key into the form that the lake uses. Returns `None` if the lake cannot compare the child's
 /// columns with the parent's.
-async fn reference(
+async fn to_lake_reference(
     session: &mut Session,
-    (id, key): &Edge,
+    (id, key): &ForeignKeyEdge,
     child: &MySqlTable,
     parent: &MySqlTable,
     awaits_copied_rows: bool,
-) -> Result<Option<Reference>> {
+) -> Result<Option<CascadingForeignKey>> {
     let Some((columns, parent_columns)) =
         child.positions_of(&key.columns).zip(parent.positions_of(&key.parent_columns))
     else {
@@ -190,7 +198,9 @@ async fn reference(
     let mut collations = Vec::new();
     for (ours, theirs) in columns.iter().zip(&parent_columns).map(|(&a, &b)| (&child.columns[a], &parent.columns[b])) {
         let padded = |capacity| matches!(capacity, Some(Capacity::Padded(_)));
-        if (&ours.kind, &ours.lake, padded(ours.capacity)) != (&theirs.kind, &theirs.lake, padded(theirs.capacity)) {
+        if (&ours.kind, &ours.lake_type, padded(ours.capacity))
+            != (&theirs.kind, &theirs.lake_type, padded(theirs.capacity))
+        {
             return Ok(None);
         }
         let ColumnType::Text(encoding) = &ours.kind else {
@@ -202,5 +212,14 @@ async fn reference(
     }
     let ForeignKey { on_delete, on_update, .. } = *key;
     let (child, parent) = (id.clone(), key.parent.clone());
-    Ok(Some(Reference { child, columns, parent, parent_columns, collations, on_delete, on_update, awaits_copied_rows }))
+    Ok(Some(CascadingForeignKey {
+        child,
+        columns,
+        parent,
+        parent_columns,
+        collations,
+        on_delete,
+        on_update,
+        awaits_copied_rows,
+    }))
 }

@@ -3,23 +3,23 @@
 use std::collections::BTreeMap;
 
 use super::charset::Charsets;
-use super::connection::{Connection, qualified};
+use super::connection::{Connection, quote_table};
 use super::engine::Engine;
-use super::position::Executed;
+use super::position::ExecutedSet;
 use super::table::{MySqlTable, PRIMARY, TableColumn};
 use super::{Config, column_grants, labels};
 use crate::changelog::{SizeEstimate, TableId};
-use crate::connector::masks::Family;
+use crate::connector::masks::TableFamily;
 use crate::error::{self, Error, Result};
-use crate::sources::database::Server;
-use crate::sources::mysql_dialect::sql::{Literal, SqlMode, TableDefinition, tokens};
+use crate::sources::database::ServerConfig;
+use crate::sources::mysql_dialect::sql::{Literal, SqlMode, TableDefinition, tokenize};
 use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
 /// One table as `information_schema` and `SHOW CREATE TABLE` describe it.
 #[derive(Default)]
 pub struct CatalogTable {
     pub size: SizeEstimate,
-    versioned: bool,
+    is_system_versioned: bool,
     pub engine: Engine,
     collation: Option<String>,
     columns: Vec<CatalogColumn>,
@@ -29,34 +29,34 @@ pub struct CatalogTable {
     /// Whether the user has grants on single columns, and none on the table.
     has_column_grants: bool,
     /// Whether the user's column grants omit at least one column.
-    pub lacks_columns: bool,
+    pub has_ungranted_columns: bool,
     /// Whether the user may not see the table's foreign keys.
-    pub has_unseen_keys: bool,
+    pub has_unreadable_foreign_keys: bool,
 }
 
 struct CatalogColumn {
     name: String,
     /// The column's position among all of the table's columns, from 0.
-    place: usize,
+    ordinal: usize,
     column_type: String,
     kind: Option<ColumnType>,
     charset: Option<String>,
     nullable: bool,
     generated: bool,
     /// Whether a partial row image can omit the column even though its value has changed.
-    changes_unseen: bool,
+    may_change_unlogged: bool,
 }
 
 #[derive(Default)]
 struct Index {
     /// The names of the index's columns. `None` stands for an expression.
     columns: Vec<Option<String>>,
-    hashed: bool,
+    is_hash: bool,
 }
 
 /// Turns off MySQL's cache of table sizes, whose answers can be up to a day old.
-pub async fn want_fresh_sizes(connection: &mut Connection) -> Result<()> {
-    if connection.mariadb { Ok(()) } else { connection.execute("SET information_schema_stats_expiry = 0").await }
+pub async fn disable_stats_cache(connection: &mut Connection) -> Result<()> {
+    if connection.is_mariadb { Ok(()) } else { connection.execute("SET information_schema_stats_expiry = 0").await }
 }
 
 /// Reads all selected tables. If `only` is given, reads just that table.
@@ -77,13 +77,19 @@ pub async fn read(
     type TableRow = (String, String, Option<u64>, Option<u64>, bool, String, Option<String>);
     let columns = "TABLE_ROWS, DATA_LENGTH, TABLE_TYPE <> 'BASE TABLE', COALESCE(ENGINE, ''), TABLE_COLLATION";
     let sql = select(columns, "TABLES", "AND CAST(TABLE_TYPE AS CHAR) IN ('BASE TABLE', 'SYSTEM VERSIONED')");
-    for (database, name, rows, bytes, versioned, engine, collation) in
-        connection.all::<TableRow>(&sql, names.clone()).await?
+    for (database, name, rows, bytes, is_system_versioned, engine, collation) in
+        connection.query_all::<TableRow>(&sql, names.clone()).await?
     {
         let size = SizeEstimate { rows: rows.unwrap_or(0), bytes: bytes.unwrap_or(0) };
         tables.insert(
             TableId::new(database, name),
-            CatalogTable { size, versioned, engine: Engine::named(&engine), collation, ..CatalogTable::default() },
+            CatalogTable {
+                size,
+                is_system_versioned,
+                engine: Engine::from_name(&engine),
+                collation,
+                ..CatalogTable::default()
+            },
         );
     }
     tables.retain(|id, _| config.selects(id));
@@ -92,40 +98,40 @@ pub async fn read(
     let columns = "COLUMN_NAME, COLUMN_TYPE, CHARACTER_SET_NAME, COLLATION_NAME, IS_NULLABLE = 'YES', \
                    COALESCE(GENERATION_EXPRESSION, '') <> '', EXTRA LIKE '%VIRTUAL%', ORDINAL_POSITION - 1";
     let sql = select(columns, "COLUMNS", "ORDER BY ORDINAL_POSITION");
-    for (database, table, name, column_type, charset, collation, nullable, generated, is_virtual, place) in
-        connection.all::<ColumnRow>(&sql, names.clone()).await?
+    for (database, table, name, column_type, charset, collation, nullable, generated, is_virtual, ordinal) in
+        connection.query_all::<ColumnRow>(&sql, names.clone()).await?
     {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
             let encoding = charset.clone().zip(collation).map(|(charset, collation)| Encoding { charset, collation });
             // MariaDB adds this comment to temporal types that it stores in the format from before 10.1, which inlet
             // does not support.
-            let kind = ColumnType::parse(&tokens(&column_type, SqlMode::default()), encoding)
+            let kind = ColumnType::parse(&tokenize(&column_type, SqlMode::default()), encoding)
                 .filter(|_| !column_type.ends_with("5.3 */"));
-            let changes_unseen = is_virtual && connection.mariadb;
+            let may_change_unlogged = is_virtual && connection.is_mariadb;
             table.columns.push(CatalogColumn {
                 name,
-                place,
+                ordinal,
                 column_type,
                 kind,
                 charset,
                 nullable,
                 generated,
-                changes_unseen,
+                may_change_unlogged,
             });
         }
     }
     // A copy cannot scan an invisible index.
-    let visible = if connection.mariadb { "" } else { "AND IS_VISIBLE = 'YES'" };
+    let visible = if connection.is_mariadb { "" } else { "AND IS_VISIBLE = 'YES'" };
     let sql = select(
         "INDEX_NAME, COLUMN_NAME, INDEX_TYPE = 'HASH'",
         "STATISTICS",
         &format!("AND NON_UNIQUE = 0 {visible} ORDER BY SEQ_IN_INDEX"),
     );
-    for (database, table, index, column, hashed) in
-        connection.all::<(String, String, String, Option<String>, bool)>(&sql, names).await?
+    for (database, table, index, column, is_hash) in
+        connection.query_all::<(String, String, String, Option<String>, bool)>(&sql, names).await?
     {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
-            table.unique_indexes.entry(index).or_insert(Index { columns: Vec::new(), hashed }).columns.push(column);
+            table.unique_indexes.entry(index).or_insert(Index { columns: Vec::new(), is_hash }).columns.push(column);
         }
     }
     let mut complete = BTreeMap::new();
@@ -141,20 +147,21 @@ pub async fn read(
 /// Confirms that tables which are missing from the catalog really do not exist. The catalog also omits tables that the
 /// user may not see. Fails unless, for each table, the server reports that it does not exist or lets the user read a
 /// view that now has its name.
-pub async fn confirm_gone(server: &Server, ids: &[TableId]) -> Result<()> {
+pub async fn confirm_dropped(server: &ServerConfig, ids: &[TableId]) -> Result<()> {
     if ids.is_empty() {
         return Ok(());
     }
     // A session keeps the privileges that it once had on its current database, even after they are revoked. So this
     // check opens a new session with no current database.
-    let mut connection = Connection::open(&Server { database: None, ..server.clone() }).await?;
+    let mut connection = Connection::open(&ServerConfig { database: None, ..server.clone() }).await?;
     for id in ids {
-        match connection.all::<mysql_async::Row>(&format!("SELECT 1 FROM {} LIMIT 0", qualified(id)), ()).await {
-            Err(_) if connection.found_no_table() => {}
+        match connection.query_all::<mysql_async::Row>(&format!("SELECT 1 FROM {} LIMIT 0", quote_table(id)), ()).await
+        {
+            Err(_) if connection.last_error_is_missing_table() => {}
             Err(error) if error.kind() == error::Kind::Setup => {
-                let grant = format!("GRANT SELECT ON {} TO {}", qualified(id), connection.account().await?);
+                let grant = format!("GRANT SELECT ON {} TO {}", quote_table(id), connection.account().await?);
                 return Err(error
-                    .within(format!("cannot copy {id} again, nor tell whether it still exists"))
+                    .with_context(format!("cannot copy {id} again, nor tell whether it still exists"))
                     .help(format!("run `{grant}`, or leave it out with --exclude '{id}'")));
             }
             Err(error) if error.kind() == error::Kind::Unreachable => return Err(error),
@@ -170,8 +177,8 @@ pub async fn definition(connection: &mut Connection, id: &TableId) -> Result<Opt
 }
 
 async fn show_create(connection: &mut Connection, id: &TableId) -> Result<Option<Vec<u8>>> {
-    match connection.one::<mysql_async::Row>(&format!("SHOW CREATE TABLE {}", qualified(id)), ()).await {
-        Err(_) if connection.found_no_table() => Ok(None),
+    match connection.query_one::<mysql_async::Row>(&format!("SHOW CREATE TABLE {}", quote_table(id)), ()).await {
+        Err(_) if connection.last_error_is_missing_table() => Ok(None),
         result => Ok(Some(result?.get_opt(1).and_then(Result::ok).unwrap_or_default())),
     }
 }
@@ -185,9 +192,9 @@ fn parse_definition(sql: &[u8], id: &TableId) -> Result<TableDefinition> {
 
 impl CatalogTable {
     /// Returns the table with its members if it is a `MERGE` table, and `None` otherwise.
-    pub fn family(&self, id: &TableId) -> Option<Family> {
+    pub fn merge_family(&self, id: &TableId) -> Option<TableFamily> {
         let members = self.definition.members.iter().cloned().collect();
-        (self.engine == Engine::Merge).then(|| Family { parent: id.clone(), members, columns: None })
+        (self.engine == Engine::Merge).then(|| TableFamily { parent: id.clone(), members, columns: None })
     }
 
     /// Returns false if there is no such table.
@@ -202,11 +209,11 @@ impl CatalogTable {
             Err(error) => return Err(error),
         };
         if is_refused || self.definition.column_count > self.columns.len() {
-            self.lacks_columns = !column_grants::may_read_all_columns(connection, id).await?;
-            self.has_column_grants = is_refused || self.lacks_columns;
+            self.has_ungranted_columns = !column_grants::may_read_all_columns(connection, id).await?;
+            self.has_column_grants = is_refused || self.has_ungranted_columns;
         }
-        if is_refused && connection.mariadb {
-            self.has_unseen_keys = self.engine == Engine::InnoDb;
+        if is_refused && connection.is_mariadb {
+            self.has_unreadable_foreign_keys = self.engine == Engine::InnoDb;
         } else if is_refused {
             self.definition.foreign_keys = column_grants::foreign_keys(connection, id).await?;
         }
@@ -214,9 +221,9 @@ impl CatalogTable {
     }
 
     /// Returns the positions of the columns that the user may not see, up to the last visible column.
-    fn unseen_places(&self) -> Vec<usize> {
-        let last = self.columns.last().map_or(0, |column| column.place);
-        (0..last).filter(|place| self.columns.iter().all(|column| column.place != *place)).collect()
+    fn ungranted_positions(&self) -> Vec<usize> {
+        let last = self.columns.last().map_or(0, |column| column.ordinal);
+        (0..last).filter(|place| self.columns.iter().all(|column| column.ordinal != *place)).collect()
     }
 
     pub fn column_names(&self) -> Vec<String> {
@@ -229,7 +236,7 @@ impl CatalogTable {
             let column = self.columns.iter().find(|column| Some(&column.name) == name.as_ref())?;
             (!column.nullable).then(|| column.name.clone())
         };
-        let usable = self.unique_indexes.iter().filter(|(name, index)| !index.hashed || *name == PRIMARY);
+        let usable = self.unique_indexes.iter().filter(|(name, index)| !index.is_hash || *name == PRIMARY);
         let keys = usable.filter_map(|(name, index)| {
             Some((name.clone(), index.columns.iter().map(not_null_column).collect::<Option<Vec<_>>>()?))
         });
@@ -238,16 +245,22 @@ impl CatalogTable {
 
     /// Returns the schema to follow the table with, or an error if inlet cannot mirror the table. `copied` is the set
     /// of transactions that the schema reflects.
-    pub fn to_table(&self, id: &TableId, config: &Config, charsets: &Charsets, copied: Executed) -> Result<MySqlTable> {
+    pub fn to_table(
+        &self,
+        id: &TableId,
+        config: &Config,
+        charsets: &Charsets,
+        copied: ExecutedSet,
+    ) -> Result<MySqlTable> {
         let refuse = |cause: &str, remedy: &str| {
             Error::setup(format!("cannot mirror {id}: {cause}"))
                 .help(format!("{remedy}, or leave it out with --exclude '{id}'"))
         };
-        if self.versioned {
+        if self.is_system_versioned {
             return Err(refuse("system-versioned tables are not implemented", "drop its versioning"));
         }
-        if self.lacks_columns && !config.server.selection.columns.may_exclude_in(id) {
-            let remedy = format!("grant SELECT on {}, or name the other columns in --exclude-columns", qualified(id));
+        if self.has_ungranted_columns && !config.server.selection.columns.may_exclude_in(id) {
+            let remedy = format!("grant SELECT on {}, or name the other columns in --exclude-columns", quote_table(id));
             return Err(refuse("the user may read only some of its columns", &remedy));
         }
         let column = |column: &CatalogColumn| {
@@ -265,31 +278,31 @@ impl CatalogTable {
             };
             Ok(TableColumn {
                 name: column.name.clone(),
-                lake: config.lake_type(id, &column.name, &kind),
-                uncertain_labels: labels::uncertain(&kind, column.charset.as_deref()),
+                lake_type: config.lake_type(id, &column.name, &kind),
+                uncertain_labels: labels::uncertain_indexes(&kind, column.charset.as_deref()),
                 kind,
-                capacity: Capacity::of(&tokens(&column.column_type, SqlMode::default())),
+                capacity: Capacity::from_tokens(&tokenize(&column.column_type, SqlMode::default())),
                 nullable: column.nullable,
                 default,
                 auto_increment: definition.is_some_and(|defined| defined.auto_increment),
                 generated: column.generated,
-                changes_unseen: column.changes_unseen,
+                may_change_unlogged: column.may_change_unlogged,
             })
         };
         let (key_index, key) = self.key().filter(|_| self.engine.enforces_keys()).unzip();
         let innodb = self.engine == Engine::InnoDb;
         Ok(MySqlTable {
             columns: self.columns.iter().map(column).collect::<Result<_>>()?,
-            hidden_columns: self.unique_indexes.values().filter(|index| index.hashed && innodb).count(),
-            unseen_places: self.has_column_grants.then(|| self.unseen_places()),
-            has_unseen_keys: self.has_unseen_keys,
+            hash_column_count: self.unique_indexes.values().filter(|index| index.is_hash && innodb).count(),
+            ungranted_positions: self.has_column_grants.then(|| self.ungranted_positions()),
+            has_unreadable_foreign_keys: self.has_unreadable_foreign_keys,
             key: key.unwrap_or_default(),
             key_index,
             foreign_keys: self.definition.foreign_keys.clone(),
             encoding: charsets.encoding(None, self.collation.as_deref()),
             innodb,
             copied,
-            lacks_old_rows: false,
+            was_never_copied: false,
         })
     }
 }

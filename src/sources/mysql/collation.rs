@@ -3,15 +3,15 @@
 
 use std::sync::Arc;
 
-use super::charset::BYTES;
-use super::connection::{Connection, identifier};
+use super::charset::BYTE_VALUES_CTE;
+use super::connection::{Connection, quote_identifier};
 use crate::changelog::Collation;
 use crate::error::Result;
 use crate::sources::mysql_dialect::Encoding;
 
 /// The collations in which the weight of a text is just the weights of its characters, one by one. In other collations,
 /// the rules of a language can join characters, or accents and case are compared in further passes.
-const SIMPLE: &[&str] = &[
+const SIMPLE_COLLATIONS: &[&str] = &[
     "general_ci",
     "general_cs",
     "swedish_ci",
@@ -22,34 +22,39 @@ const SIMPLE: &[&str] = &[
     "japanese_ci",
 ];
 /// The number of Unicode planes whose weights are read. Later planes hold only ideographs and private-use characters.
-const WEIGHED_PLANES: u32 = 2;
+const PLANES_WITH_WEIGHTS: u32 = 2;
 
 /// Returns `None` if only the server can tell whether two texts are equal under the collation.
 pub async fn read(
     connection: &mut Connection,
     Encoding { charset, collation }: &Encoding,
 ) -> Result<Option<Arc<Collation>>> {
-    let collated =
-        |text: &str| format!("CONVERT({text} USING {}) COLLATE {}", identifier(charset), identifier(collation));
-    let ignores_trailing_spaces = connection.one(&format!("SELECT {} = 'a '", collated("'a'")), ()).await?;
+    let collated = |text: &str| {
+        format!("CONVERT({text} USING {}) COLLATE {}", quote_identifier(charset), quote_identifier(collation))
+    };
+    let ignores_trailing_spaces = connection.query_one(&format!("SELECT {} = 'a '", collated("'a'")), ()).await?;
     if collation.ends_with("_bin") {
-        return Ok(Some(Arc::new(Collation { weights: Vec::new(), beyond: None, ignores_trailing_spaces })));
+        return Ok(Some(Arc::new(Collation { weights: Vec::new(), fallback_weight: None, ignores_trailing_spaces })));
     }
-    if !collation.split_once('_').is_some_and(|(_, rules)| SIMPLE.contains(&rules)) {
+    if !collation.split_once('_').is_some_and(|(_, rules)| SIMPLE_COLLATIONS.contains(&rules)) {
         return Ok(None);
     }
     let weight = |code: &str| {
         format!("WEIGHT_STRING({})", collated(&format!("CONVERT(UNHEX(LPAD(HEX({code}), 8, '0')) USING utf32)")))
     };
     let sql = format!(
-        "{BYTES} SELECT code, {} FROM (SELECT a.n << 16 | b.n << 8 | c.n AS code FROM byte a, byte b, byte c WHERE a.n < {WEIGHED_PLANES}) c",
+        "{BYTE_VALUES_CTE} SELECT code, {} FROM (SELECT a.n << 16 | b.n << 8 | c.n AS code FROM byte a, byte b, byte c WHERE a.n < {PLANES_WITH_WEIGHTS}) c",
         weight("code")
     );
-    let mut weights = vec![Box::default(); (WEIGHED_PLANES << 16) as usize];
-    for (code, weight) in connection.all::<(usize, Option<Vec<u8>>)>(&sql, ()).await? {
+    let mut weights = vec![Box::default(); (PLANES_WITH_WEIGHTS << 16) as usize];
+    for (code, weight) in connection.query_all::<(usize, Option<Vec<u8>>)>(&sql, ()).await? {
         weights.get_mut(code).into_iter().for_each(|slot| *slot = weight.as_deref().unwrap_or_default().into());
     }
     let (one, other): (Vec<u8>, Vec<u8>) =
-        connection.one(&format!("SELECT {}, {}", weight("131072"), weight("131073")), ()).await?;
-    Ok(Some(Arc::new(Collation { weights, beyond: (one == other).then(|| one.into()), ignores_trailing_spaces })))
+        connection.query_one(&format!("SELECT {}, {}", weight("131072"), weight("131073")), ()).await?;
+    Ok(Some(Arc::new(Collation {
+        weights,
+        fallback_weight: (one == other).then(|| one.into()),
+        ignores_trailing_spaces,
+    })))
 }

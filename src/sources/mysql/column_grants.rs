@@ -4,18 +4,18 @@
 use mysql_async::Row;
 
 use super::Config;
-use super::connection::{Connection, identifier, qualified};
+use super::connection::{Connection, quote_identifier, quote_table};
 use super::table::MySqlTable;
-use crate::changelog::{Action, TableId};
+use crate::changelog::{ReferentialAction, TableId};
 use crate::error::{Kind, Result};
-use crate::sources::mysql_dialect::sql::{Clause, ForeignKey};
+use crate::sources::mysql_dialect::sql::{AlterClause, ForeignKey};
 
 /// A placeholder for the columns of a foreign key when the user cannot see all of them. No table has a column with this
 /// name, so the key's action is never derived, and the child table is copied again instead.
-const UNSEEN_COLUMN: &str = "";
+const UNGRANTED_COLUMN: &str = "";
 
 pub async fn may_read_all_columns(connection: &mut Connection, id: &TableId) -> Result<bool> {
-    match connection.all::<Row>(&format!("SELECT * FROM {} LIMIT 0", qualified(id)), ()).await {
+    match connection.query_all::<Row>(&format!("SELECT * FROM {} LIMIT 0", quote_table(id)), ()).await {
         Err(error) if error.kind() == Kind::Unreachable => Err(error),
         outcome => Ok(!outcome.is_err_and(|error| error.kind() == Kind::Setup)),
     }
@@ -28,13 +28,13 @@ pub async fn foreign_keys(connection: &mut Connection, id: &TableId) -> Result<V
                FROM information_schema.REFERENTIAL_CONSTRAINTS WHERE CONSTRAINT_SCHEMA = ? AND TABLE_NAME = ? ORDER BY 1";
     type KeyRow = (String, String, String, String, String, Option<String>);
     let action = |rule: &str| match rule {
-        "CASCADE" => Some(Action::Cascade),
-        "SET NULL" => Some(Action::SetNull),
+        "CASCADE" => Some(ReferentialAction::Cascade),
+        "SET NULL" => Some(ReferentialAction::SetNull),
         _ => None,
     };
     let mut keys = Vec::new();
     for (name, database, table, on_delete, on_update, index) in
-        connection.all::<KeyRow>(sql, (&id.database, &id.table)).await?
+        connection.query_all::<KeyRow>(sql, (&id.database, &id.table)).await?
     {
         let (on_delete, on_update) = (action(&on_delete), action(&on_update));
         if on_delete.or(on_update).is_none() {
@@ -42,12 +42,12 @@ pub async fn foreign_keys(connection: &mut Connection, id: &TableId) -> Result<V
         }
         let sql = "SELECT COLUMN_NAME, REFERENCED_COLUMN_NAME FROM information_schema.KEY_COLUMN_USAGE WHERE TABLE_SCHEMA = ? \
                    AND TABLE_NAME = ? AND CONSTRAINT_NAME = ? AND REFERENCED_COLUMN_NAME IS NOT NULL ORDER BY ORDINAL_POSITION";
-        let mut pairs: Vec<(String, String)> = connection.all(sql, (&id.database, &id.table, &name)).await?;
+        let mut pairs: Vec<(String, String)> = connection.query_all(sql, (&id.database, &id.table, &name)).await?;
         // The only way to know whether the user sees all columns of the key is to count the columns of the parent's
         // index.
         let sql = "SELECT count(*) FROM information_schema.STATISTICS WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? AND INDEX_NAME = ?";
-        if pairs.is_empty() || connection.one::<usize>(sql, (&database, &table, index)).await? != pairs.len() {
-            pairs = vec![(UNSEEN_COLUMN.into(), UNSEEN_COLUMN.into())];
+        if pairs.is_empty() || connection.query_one::<usize>(sql, (&database, &table, index)).await? != pairs.len() {
+            pairs = vec![(UNGRANTED_COLUMN.into(), UNGRANTED_COLUMN.into())];
         }
         let (columns, parent_columns) = pairs.into_iter().unzip();
         let parent = TableId::new(database, table);
@@ -57,17 +57,17 @@ pub async fn foreign_keys(connection: &mut Connection, id: &TableId) -> Result<V
 }
 
 /// Warns of the columns that an ALTER TABLE has added to `table`, since grants on single columns do not cover them.
-pub fn warn_of_ungranted_columns(config: &Config, id: &TableId, table: &MySqlTable, clauses: &[Clause]) {
-    for clause in clauses.iter().filter(|_| table.unseen_places.is_some()) {
-        if let Clause::Add(column, _) = clause
+pub fn warn_of_ungranted_columns(config: &Config, id: &TableId, table: &MySqlTable, clauses: &[AlterClause]) {
+    for clause in clauses.iter().filter(|_| table.ungranted_positions.is_some()) {
+        if let AlterClause::Add(column, _) = clause
             && table.position_of(&column.name).is_none()
             && !config.server.selection.columns.excludes(id, &column.name)
         {
             tracing::warn!(
                 "the new column {} of {id} is not mirrored until the user has `GRANT SELECT ({}) ON {}`",
                 column.name,
-                identifier(&column.name),
-                qualified(id)
+                quote_identifier(&column.name),
+                quote_table(id)
             );
         }
     }

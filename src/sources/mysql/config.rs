@@ -3,58 +3,59 @@
 use super::descriptor::KEYS;
 use super::startup_mode::{self, LogStart};
 use crate::changelog::{DataType, TableId};
-use crate::connector::Defaults;
+use crate::connector::ConnectorDefaults;
 use crate::error::Result;
 use crate::settings::{Block, one_of};
-use crate::sources::database::{Dialect, Server};
-use crate::sources::mapping::Rule;
+use crate::sources::database::{ServerConfig, ServerDialect};
+use crate::sources::mapping::MappingRule;
 use crate::sources::mysql_dialect::ColumnType;
 use crate::sources::tls::TlsMode;
 use crate::units::{parse_count, parse_flag};
 
 pub const PASSWORD_VARIABLE: &str = "MYSQL_PWD";
 const SYSTEM_DATABASES: [&str; 4] = ["mysql", "information_schema", "performance_schema", "sys"];
-const DIALECT: Dialect = Dialect {
+const DIALECT: ServerDialect = ServerDialect {
     port: 3306,
     password_variable: PASSWORD_VARIABLE,
-    metadata: &["op_ts"],
+    allowed_metadata: &["op_ts"],
     synonyms: &[("jdbc.properties.sslMode", "ssl.mode"), ("debezium.database.ssl.mode", "ssl.mode")],
 };
 
 pub struct Config {
-    pub server: Server,
+    pub server: ServerConfig,
     pub server_id: Option<u32>,
     pub log_start: Option<LogStart>,
-    pub bounded: bool,
+    pub is_bounded: bool,
     tinyint1_is_boolean: bool,
 }
 
 impl Config {
-    pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
+    pub fn parse(block: &mut Block, defaults: ConnectorDefaults) -> Result<Self> {
         // Flink needs a range of ids, one for each reader. inlet has one reader.
         let server_id =
             block.optional("server-id", |range| parse_count(range.split('-').next().unwrap_or(range), 1))?;
         let as_boolean = block.optional("treat-tinyint1-as-boolean.enabled", parse_flag)?;
         let as_bit = block.optional("jdbc.properties.tinyInt1isBit", parse_flag)?;
-        let by_default = KEYS.default_flag("treat-tinyint1-as-boolean.enabled", defaults.mirror)?;
+        let by_default = KEYS.default_flag("treat-tinyint1-as-boolean.enabled", defaults.is_mirror_mode)?;
         let (mode, log_start) = startup_mode::parse(block)?;
-        let tls_mode = older_tls_mode(block)?;
-        let mut server = Server::parse(block, defaults, &DIALECT, tls_mode)?;
-        server.mapping.take(
+        let tls_mode = legacy_tls_mode(block)?;
+        let mut server = ServerConfig::parse(block, defaults, &DIALECT, tls_mode)?;
+        server.mapping.read_rule(
             KEYS,
             block,
             "use.legacy.json.format",
-            &[("true", None), ("false", Some(Rule::SpacedJson))],
+            &[("true", None), ("false", Some(MappingRule::SpacedJson))],
         )?;
         block.optional("debezium.decimal.handling.mode", one_of(&["precise"]))?;
         block.optional("debezium.bigint.unsigned.handling.mode", one_of(&["precise"]))?;
         block.optional("debezium.binary.handling.mode", one_of(&["bytes"]))?;
-        let keeps_numbers = server.mapping.has(Rule::Tinyint1NotBool) || server.mapping.has(Rule::ToString);
+        let keeps_numbers =
+            server.mapping.has(MappingRule::Tinyint1NotBool) || server.mapping.has(MappingRule::ToString);
         Ok(Self {
             server,
             server_id,
-            log_start: log_start.filter(|_| !defaults.batch),
-            bounded: defaults.batch || mode == "snapshot",
+            log_start: log_start.filter(|_| !defaults.is_batch_mode),
+            is_bounded: defaults.is_batch_mode || mode == "snapshot",
             tinyint1_is_boolean: as_boolean.or(as_bit).unwrap_or(by_default) && !keeps_numbers,
         })
     }
@@ -73,7 +74,7 @@ impl Config {
 }
 
 /// Derives the TLS mode from the three legacy flags that `sslMode` has replaced, in the same way as Connector/J.
-fn older_tls_mode(block: &mut Block) -> Result<TlsMode> {
+fn legacy_tls_mode(block: &mut Block) -> Result<TlsMode> {
     let used = KEYS.read(block, "jdbc.properties.useSSL", parse_flag)?;
     let required = KEYS.read(block, "jdbc.properties.requireSSL", parse_flag)?;
     let verified = KEYS.read(block, "jdbc.properties.verifyServerCertificate", parse_flag)?;

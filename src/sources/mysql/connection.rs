@@ -7,24 +7,24 @@ use mysql_async::{ClientIdentity, Conn, DriverError, OptsBuilder, Params, SslOpt
 
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
-use crate::sources::database::{Ping, Server};
-use crate::sources::tls::{Authorities, TlsMode};
+use crate::sources::database::{Ping, ServerConfig};
+use crate::sources::tls::{CaSource, TlsMode};
 
 /// These session settings make a query return values in the same form as the binlog. The long timeouts keep the
 /// connection open while a reader waits for a slow lake.
-const SESSION: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, sql_quote_show_create = 1, \
+const SESSION_SETTINGS: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, sql_quote_show_create = 1, \
                        sql_select_limit = 18446744073709551615, sql_auto_is_null = 0, net_write_timeout = 86400, wait_timeout = 2147483";
-const LARGEST_PACKET: usize = 1 << 30;
+const MAX_PACKET_BYTES: usize = 1 << 30;
 
 pub struct Connection {
     pub conn: Conn,
-    pub mariadb: bool,
+    pub is_mariadb: bool,
     /// The error code of the last query for rows, if the server refused it.
     error_code: Option<u16>,
 }
 
 impl Connection {
-    pub async fn open(server: &Server) -> Result<Self> {
+    pub async fn open(server: &ServerConfig) -> Result<Self> {
         let plain = OptsBuilder::default()
             .ip_or_hostname(&server.hostname)
             .tcp_port(server.port)
@@ -33,10 +33,10 @@ impl Connection {
             .db_name(server.database.as_ref())
             .prefer_socket(false)
             .stmt_cache_size(8)
-            .max_allowed_packet(Some(LARGEST_PACKET))
+            .max_allowed_packet(Some(MAX_PACKET_BYTES))
             .tcp_keepalive(Some(Duration::from_secs(30)));
         let connecting = async {
-            let conn = match Conn::new(plain.clone().ssl_opts(tls(server)?)).await {
+            let conn = match Conn::new(plain.clone().ssl_opts(tls_options(server)?)).await {
                 Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
                     if server.tls.mode == TlsMode::Prefer =>
                 {
@@ -45,32 +45,33 @@ impl Connection {
                 outcome => outcome,
             };
             conn.map_err(|error| match error {
-                mysql_async::Error::Server(_) => failure(error),
+                mysql_async::Error::Server(_) => convert_error(error),
                 mysql_async::Error::Driver(DriverError::CleartextPluginDisabled) => Error::setup(
                     "MySQL asks for the password in the clear (mysql_clear_password), which inlet never sends",
                 )
                 .help("log in as a user that is identified by a password of the server's own, not by PAM or LDAP"),
                 other => match cause_chain(&other) {
                     cause if cause.contains("certificate") || cause.contains("SSL") => {
-                        server.unreachable(cause).help("check ssl-mode and ssl-ca")
+                        server.unreachable_error(cause).help("check ssl-mode and ssl-ca")
                     }
-                    cause => server.unreachable(cause),
+                    cause => server.unreachable_error(cause),
                 },
             })
         };
-        let mut connection = Self { conn: server.within_timeout(connecting).await?, mariadb: false, error_code: None };
-        connection.mariadb = connection.one("SELECT @@version LIKE '%MariaDB%'", ()).await?;
-        let limit = if connection.mariadb { "max_statement_time" } else { "max_execution_time" };
-        connection.execute(&format!("{SESSION}, {limit} = 0")).await?;
+        let mut connection =
+            Self { conn: server.with_connect_timeout(connecting).await?, is_mariadb: false, error_code: None };
+        connection.is_mariadb = connection.query_one("SELECT @@version LIKE '%MariaDB%'", ()).await?;
+        let limit = if connection.is_mariadb { "max_statement_time" } else { "max_execution_time" };
+        connection.execute(&format!("{SESSION_SETTINGS}, {limit} = 0")).await?;
         connection.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
         Ok(connection)
     }
 
     pub async fn execute(&mut self, sql: &str) -> Result<()> {
-        self.conn.query_drop(sql).await.map_err(failure)
+        self.conn.query_drop(sql).await.map_err(convert_error)
     }
 
-    pub async fn all<T: FromRow + Send + 'static>(
+    pub async fn query_all<T: FromRow + Send + 'static>(
         &mut self,
         sql: &str,
         parameters: impl Into<Params> + Send,
@@ -81,15 +82,15 @@ impl Connection {
         };
         self.error_code = if let Err(mysql_async::Error::Server(reply)) = &rows { Some(reply.code) } else { None };
         let unexpected = |_| Error::internal(format!("the server gave an unexpected answer to `{sql}`"));
-        rows.map_err(failure)?.into_iter().map(|row| T::from_row_opt(row).map_err(unexpected)).collect()
+        rows.map_err(convert_error)?.into_iter().map(|row| T::from_row_opt(row).map_err(unexpected)).collect()
     }
 
-    pub async fn one<T: FromRow + Send + 'static>(
+    pub async fn query_one<T: FromRow + Send + 'static>(
         &mut self,
         sql: &str,
         parameters: impl Into<Params> + Send,
     ) -> Result<T> {
-        self.all(sql, parameters)
+        self.query_all(sql, parameters)
             .await?
             .pop()
             .ok_or_else(|| Error::internal(format!("the server gave no answer to `{sql}`")))
@@ -97,46 +98,49 @@ impl Connection {
 
     /// Reads a numeric status variable that has different `names` in different versions. Returns zero if the server has
     /// none of them.
-    pub async fn status(&mut self, names: &[&'static str]) -> Result<u64> {
+    pub async fn status_variable(&mut self, names: &[&'static str]) -> Result<u64> {
         let sql = format!("SHOW GLOBAL STATUS WHERE Variable_name IN ('{}')", names.join("', '"));
-        Ok(self.all::<(String, u64)>(&sql, ()).await?.into_iter().map(|(_, value)| value).max().unwrap_or(0))
+        Ok(self.query_all::<(String, u64)>(&sql, ()).await?.into_iter().map(|(_, value)| value).max().unwrap_or(0))
     }
 
     /// Returns the current account as `'user'@'host'`, the form that GRANT takes.
     pub async fn account(&mut self) -> Result<String> {
-        let account: String = self.one("SELECT CURRENT_USER()", ()).await?;
+        let account: String = self.query_one("SELECT CURRENT_USER()", ()).await?;
         let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
         Ok([user, host].map(|part| format!("'{}'", part.replace('\\', "\\\\").replace('\'', "''"))).join("@"))
     }
 
     /// Whether the last query for rows failed because its table or database does not exist.
-    pub fn found_no_table(&self) -> bool {
+    pub fn last_error_is_missing_table(&self) -> bool {
         matches!(self.error_code, Some(1049 | 1146))
     }
 
     /// Disconnects cleanly, so that the server does not log a warning about an aborted connection.
     pub async fn close(self) -> Result<()> {
-        self.conn.disconnect().await.map_err(failure)
+        self.conn.disconnect().await.map_err(convert_error)
     }
 }
 
 impl Ping for Connection {
     async fn ping(&mut self) -> Result<()> {
-        self.conn.ping().await.map_err(failure)
+        self.conn.ping().await.map_err(convert_error)
     }
 }
 
-fn tls(server: &Server) -> Result<Option<SslOpts>> {
+fn tls_options(server: &ServerConfig) -> Result<Option<SslOpts>> {
     let tls = &server.tls;
     if tls.mode == TlsMode::Disable {
         return Ok(None);
     }
     // Validate the TLS files here, because the driver's own errors would not say which file is at fault.
     tls.client_config()?;
-    let identity = tls.identity.clone().map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
+    let identity =
+        tls.client_identity.clone().map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
     let authorities = match &tls.ca {
-        Some(Authorities::File(path)) => vec![path.clone().into()],
-        Some(Authorities::System) => tls.authorities()?.iter().map(|certificate| certificate.to_vec().into()).collect(),
+        Some(CaSource::File(path)) => vec![path.clone().into()],
+        Some(CaSource::System) => {
+            tls.load_ca_certificates()?.iter().map(|certificate| certificate.to_vec().into()).collect()
+        }
         None => Vec::new(),
     };
     let options = SslOpts::default()
@@ -148,12 +152,12 @@ fn tls(server: &Server) -> Result<Option<SslOpts>> {
     Ok(Some(options))
 }
 
-pub fn lost(cause: impl std::fmt::Display) -> Error {
+pub fn connection_lost(cause: impl std::fmt::Display) -> Error {
     Error::unreachable(format!("the connection to MySQL is lost: {cause}")).help("check the server and the network")
 }
 
-pub fn failure(error: mysql_async::Error) -> Error {
-    let mysql_async::Error::Server(reply) = error else { return lost(cause_chain(&error)) };
+pub fn convert_error(error: mysql_async::Error) -> Error {
+    let mysql_async::Error::Server(reply) = error else { return connection_lost(cause_chain(&error)) };
     let message = format!("MySQL says: {}", reply.message);
     match reply.code {
         1045 | 1698 => {
@@ -165,7 +169,7 @@ pub fn failure(error: mysql_async::Error) -> Error {
         1049 => Error::setup(message).help("correct the name of the database"),
         1168 => Error::data(message).help("correct the MERGE table's UNION, or leave the table out with --exclude"),
         // MariaDB has its own code for a reader that was replaced by another reader with the same server id.
-        4052 => lost(message),
+        4052 => connection_lost(message),
         1227 => Error::setup(message).help(REPLICATION_GRANT),
         // Either the binlog was purged, or another reader has replaced this one. Both count as a lost connection, and
         // the next start finds out which it was.
@@ -173,10 +177,10 @@ pub fn failure(error: mysql_async::Error) -> Error {
             .iter()
             .any(|words| message.contains(words)) =>
         {
-            lost(message)
+            connection_lost(message)
         }
         // A proxy that has lost the server, or a broken connection.
-        1152 | 1158..=1161 | 1184 | 2003 | 2006 | 2013 | 9001 => lost(message),
+        1152 | 1158..=1161 | 1184 | 2003 | 2006 | 2013 | 9001 => connection_lost(message),
         code if TRANSIENT_ERRORS.contains(&code) => Error::unreachable(message).help("check the server's log"),
         _ => Error::data(message).help("check the server's log"),
     }
@@ -188,10 +192,10 @@ const TRANSIENT_ERRORS: [u16; 17] =
     [1040, 1041, 1047, 1053, 1080, 1135, 1203, 1205, 1213, 1226, 1317, 1461, 1615, 1927, 3032, 3169, 4031];
 const REPLICATION_GRANT: &str = "run `GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO user`";
 
-pub fn identifier(name: &str) -> String {
+pub fn quote_identifier(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 
-pub fn qualified(table: &TableId) -> String {
-    format!("{}.{}", identifier(&table.database), identifier(&table.table))
+pub fn quote_table(table: &TableId) -> String {
+    format!("{}.{}", quote_identifier(&table.database), quote_identifier(&table.table))
 }

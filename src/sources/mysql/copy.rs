@@ -7,7 +7,7 @@ use std::sync::Arc;
 use mysql_async::Value;
 use mysql_async::prelude::Queryable;
 
-use super::connection::{Connection, failure, identifier, qualified};
+use super::connection::{Connection, convert_error, quote_identifier, quote_table};
 use super::decoder::RowDecoder;
 use super::lock_watch::YieldingReader;
 use super::log::MySqlLog;
@@ -16,12 +16,12 @@ use super::table::{MySqlTable, TableColumn};
 use super::values::{self, CalendarTime};
 use super::{Config, snapshot};
 use crate::changelog::{DataType, Datum, RowKind, TableId, hex, parse_decimal};
-use crate::connector::Bound;
+use crate::connector::KeyBound;
 use crate::error::{Error, Result};
-use crate::sources::database::{CopyJob, Followed};
+use crate::sources::database::{CopyJob, FollowedTable};
 use crate::sources::mysql_dialect::{ColumnType, Encoding};
-use crate::sources::rows::Rows;
-use crate::sources::values::{BadValue, Decoded, utf8};
+use crate::sources::rows::RowBuffer;
+use crate::sources::values::{BadValue, DecodeResult, utf8};
 
 /// Once the copy of a table without a key has restarted this many times, the next attempt locks the table if the user
 /// has the privilege.
@@ -37,8 +37,10 @@ pub async fn copy(config: Arc<Config>, table: Arc<MySqlTable>, mut job: CopyJob<
             }
             None => {
                 take_snapshot(&mut reader.connection, &config, &table, &mut job).await?;
-                let sql = select(&job.table, &table, &job.excluded);
-                reader.read(async |connection| read(connection, sql, &table, &mut job).await.map(|()| None)).await?
+                let sql = select_sql(&job.table, &table, &job.excluded_columns);
+                reader
+                    .read(async |connection| read_rows(connection, sql, &table, &mut job).await.map(|()| None))
+                    .await?
             }
         };
         let Some(upper) = chunk else {
@@ -57,7 +59,7 @@ async fn take_snapshot(
     table: &MySqlTable,
     job: &mut CopyJob<MySqlLog>,
 ) -> Result<()> {
-    let (id, may_lock) = (job.table.clone(), job.restarts >= RESTARTS_BEFORE_LOCK && !connection.mariadb);
+    let (id, may_lock) = (job.table.clone(), job.restarts >= RESTARTS_BEFORE_LOCK && !connection.is_mariadb);
     let take = async {
         match table.innodb {
             true if may_lock
@@ -66,7 +68,7 @@ async fn take_snapshot(
                 Ok(taken)
             }
             true => snapshot::take(connection).await,
-            false => snapshot::without_snapshot(connection).await,
+            false => snapshot::begin_without_snapshot(connection).await,
         }
     };
     job.take_snapshot(take).await
@@ -78,29 +80,37 @@ async fn read_chunk(
     table: &MySqlTable,
     index: &str,
     job: &mut CopyJob<MySqlLog>,
-) -> Result<Option<Bound>> {
-    let by_index = format!("FORCE INDEX ({})", identifier(index));
-    let (order, bound_parts) = (list(table.key_columns().map(name)), list(table.key_columns().map(bound_part)));
-    let above = job.after.as_ref().map_or(Ok("TRUE".into()), |bound| compare(table, bound, ">", ">"))?;
-    let (relation, skipped) = (qualified(&job.table), job.chunk_rows - 1);
+) -> Result<Option<KeyBound>> {
+    let by_index = format!("FORCE INDEX ({})", quote_identifier(index));
+    let (order, bound_parts) = (
+        comma_separated(table.key_columns().map(column_sql)),
+        comma_separated(table.key_columns().map(bound_expression)),
+    );
+    let above = job.resume_after.as_ref().map_or(Ok("TRUE".into()), |bound| bound_condition(table, bound, ">", ">"))?;
+    let (relation, skipped) = (quote_table(&job.table), job.chunk_rows - 1);
     let last_key =
         format!("SELECT {bound_parts} FROM {relation} t {by_index} WHERE {above} ORDER BY {order} LIMIT {skipped}, 1");
-    let upper = connection.all::<mysql_async::Row>(&last_key, ()).await?.pop();
-    let upper: Option<Bound> = upper.map(|row| (0..row.len()).filter_map(|part| row.get_opt(part)?.ok()).collect());
-    let below = upper.as_ref().map_or(Ok("TRUE".into()), |bound| compare(table, bound, "<", "<="))?;
+    let upper = connection.query_all::<mysql_async::Row>(&last_key, ()).await?.pop();
+    let upper: Option<KeyBound> = upper.map(|row| (0..row.len()).filter_map(|part| row.get_opt(part)?.ok()).collect());
+    let below = upper.as_ref().map_or(Ok("TRUE".into()), |bound| bound_condition(table, bound, "<", "<="))?;
     let sql = format!(
         "{} {by_index} WHERE ({above}) AND ({below}) ORDER BY {order}",
-        select(&job.table, table, &job.excluded)
+        select_sql(&job.table, table, &job.excluded_columns)
     );
-    read(connection, sql, table, job).await.map(|()| upper)
+    read_rows(connection, sql, table, job).await.map(|()| upper)
 }
 
 /// Runs the query and appends its rows to the job. It uses a prepared statement, because the binary protocol returns
 /// floats exactly.
-async fn read(connection: &mut Connection, sql: String, table: &MySqlTable, job: &mut CopyJob<MySqlLog>) -> Result<()> {
-    let mut result = connection.conn.exec_iter(sql, ()).await.map_err(failure)?;
-    while let Some(row) = result.next().await.map_err(failure)? {
-        append(table, &row, &mut job.rows)?;
+async fn read_rows(
+    connection: &mut Connection,
+    sql: String,
+    table: &MySqlTable,
+    job: &mut CopyJob<MySqlLog>,
+) -> Result<()> {
+    let mut result = connection.conn.exec_iter(sql, ()).await.map_err(convert_error)?;
+    while let Some(row) = result.next().await.map_err(convert_error)? {
+        append_row(table, &row, &mut job.rows)?;
         if job.rows.builder.is_full() {
             job.send_rows().await?;
         }
@@ -109,23 +119,23 @@ async fn read(connection: &mut Connection, sql: String, table: &MySqlTable, job:
 }
 
 /// Reads the row that matches a [`key_condition`] from the source, and appends it if it exists.
-pub async fn read_again(
+pub async fn reread_row(
     connection: &mut Connection,
     id: &TableId,
     key: &str,
-    table: &mut Followed<MySqlTable>,
+    table: &mut FollowedTable<MySqlTable>,
 ) -> Result<()> {
-    let sql = format!("{} WHERE {key}", select(id, &table.source_schema, &table.excluded));
-    let found = connection.conn.exec_first(sql, ()).await.map_err(failure)?;
-    found.map_or(Ok(()), |row| append(&table.source_schema, &row, &mut table.rows))
+    let sql = format!("{} WHERE {key}", select_sql(id, &table.source_schema, &table.excluded_columns));
+    let found = connection.conn.exec_first(sql, ()).await.map_err(convert_error)?;
+    found.map_or(Ok(()), |row| append_row(&table.source_schema, &row, &mut table.rows))
 }
 
 /// Returns an SQL condition that selects the row with this image's key, or `None` if the image lacks the key.
 pub fn key_condition(decoder: &RowDecoder, image: &[Cell]) -> Option<String> {
     let part = |&index: &usize| {
         let (column, Cell::Value(bytes)) = (&decoder.table.columns[index], *image.get(index)?) else { return None };
-        let as_text = TableColumn { lake: DataType::String, ..column.clone() };
-        let part = match (&column.kind, values::decode_rarely(&as_text, None, bytes)) {
+        let as_text = TableColumn { lake_type: DataType::String, ..column.clone() };
+        let part = match (&column.kind, values::decode_not_inlined(&as_text, None, bytes)) {
             (ColumnType::Text(_) | ColumnType::Geometry, _) => hex(bytes),
             (ColumnType::Bit { .. }, _) => (values::big_endian(bytes) as u64).to_string(),
             (ColumnType::Enum(_) | ColumnType::Set(_) | ColumnType::Integer { unsigned: true, .. }, _) => {
@@ -137,14 +147,14 @@ pub fn key_condition(decoder: &RowDecoder, image: &[Cell]) -> Option<String> {
             (_, Ok(Datum::Text(text))) => text.into_owned(),
             _ => return None,
         };
-        Some(format!("{} = {}", name(column), literal(column, &part).ok()?))
+        Some(format!("{} = {}", column_sql(column), bound_literal(column, &part).ok()?))
     };
     let parts: Vec<String> = decoder.key.iter().map(part).collect::<Option<_>>()?;
     (!parts.is_empty()).then(|| parts.join(" AND "))
 }
 
 #[inline(always)]
-fn append(table: &MySqlTable, row: &mysql_async::Row, rows: &mut Rows) -> Result<()> {
+fn append_row(table: &MySqlTable, row: &mysql_async::Row, rows: &mut RowBuffer) -> Result<()> {
     for (index, column) in table.columns.iter().enumerate() {
         rows.put(index, row.as_ref(index).map_or(Err(BadValue::Malformed), |value| decode(column, value)))?;
     }
@@ -152,34 +162,35 @@ fn append(table: &MySqlTable, row: &mysql_async::Row, rows: &mut Rows) -> Result
     Ok(())
 }
 
-fn list(items: impl Iterator<Item = String>) -> String {
+fn comma_separated(items: impl Iterator<Item = String>) -> String {
     Vec::from_iter(items).join(", ")
 }
 
 /// Builds the SELECT for a table. It selects NULL in place of each `excluded` column, so those are never read.
-fn select(id: &TableId, table: &MySqlTable, excluded: &BTreeSet<String>) -> String {
-    let value = |column: &TableColumn| if excluded.contains(&column.name) { "NULL".into() } else { selected(column) };
-    format!("SELECT {} FROM {} t", list(table.columns.iter().map(value)), qualified(id))
+fn select_sql(id: &TableId, table: &MySqlTable, excluded: &BTreeSet<String>) -> String {
+    let value =
+        |column: &TableColumn| if excluded.contains(&column.name) { "NULL".into() } else { select_expression(column) };
+    format!("SELECT {} FROM {} t", comma_separated(table.columns.iter().map(value)), quote_table(id))
 }
 
-fn name(column: &TableColumn) -> String {
-    format!("t.{}", identifier(&column.name))
+fn column_sql(column: &TableColumn) -> String {
+    format!("t.{}", quote_identifier(&column.name))
 }
 
-fn selected(column: &TableColumn) -> String {
+fn select_expression(column: &TableColumn) -> String {
     match column.kind {
         // Read as numbers, ENUM and SET values get the same labels as they do from the log.
         ColumnType::Enum(_) | ColumnType::Set(_) if column.uncertain_labels.is_empty() => {
-            format!("CAST({} AS UNSIGNED)", name(column))
+            format!("CAST({} AS UNSIGNED)", column_sql(column))
         }
-        ColumnType::Time { .. } => format!("CAST({} AS CHAR)", name(column)),
-        _ => name(column),
+        ColumnType::Time { .. } => format!("CAST({} AS CHAR)", column_sql(column)),
+        _ => column_sql(column),
     }
 }
 
-/// An expression for a key column's value, as text that `literal` can turn back into that value.
-fn bound_part(column: &TableColumn) -> String {
-    let name = name(column);
+/// An expression for a key column's value, as text that `bound_literal` can turn back into that value.
+fn bound_expression(column: &TableColumn) -> String {
+    let name = column_sql(column);
     match column.kind {
         ColumnType::Text(_) | ColumnType::Bytes { .. } | ColumnType::Geometry => format!("HEX({name})"),
         ColumnType::Enum(_) | ColumnType::Set(_) | ColumnType::Bit { .. } | ColumnType::Year => {
@@ -190,13 +201,13 @@ fn bound_part(column: &TableColumn) -> String {
     }
 }
 
-fn literal(column: &TableColumn, part: &str) -> Result<String> {
+fn bound_literal(column: &TableColumn, part: &str) -> Result<String> {
     if !part.bytes().all(|byte| byte.is_ascii_hexdigit() || b" +-.:".contains(&byte)) {
         return Err(Error::internal(format!("`{part}` is not a chunk bound")));
     }
     Ok(match &column.kind {
         ColumnType::Text(Encoding { charset, collation }) => {
-            format!("CONVERT(X'{part}' USING {}) COLLATE {}", identifier(charset), identifier(collation))
+            format!("CONVERT(X'{part}' USING {}) COLLATE {}", quote_identifier(charset), quote_identifier(collation))
         }
         ColumnType::Bytes { .. } | ColumnType::Geometry => format!("X'{part}'"),
         ColumnType::Uuid | ColumnType::Inet4 | ColumnType::Inet6 => format!("'{part}'"),
@@ -211,8 +222,9 @@ fn literal(column: &TableColumn, part: &str) -> Result<String> {
 /// Builds a condition that compares the key with a bound. It compares column by column, because MySQL does not use an
 /// index range scan for a row comparison. `last_operator` applies to the key's last column, and `strict_operator` to
 /// the others.
-fn compare(table: &MySqlTable, bound: &Bound, strict_operator: &str, last_operator: &str) -> Result<String> {
-    let parts = table.key_columns().zip(bound).map(|(column, part)| Ok((name(column), literal(column, part)?)));
+fn bound_condition(table: &MySqlTable, bound: &KeyBound, strict_operator: &str, last_operator: &str) -> Result<String> {
+    let parts =
+        table.key_columns().zip(bound).map(|(column, part)| Ok((column_sql(column), bound_literal(column, part)?)));
     let mut parts = parts.collect::<Result<Vec<_>>>()?;
     let (name, value) =
         parts.pop().filter(|_| bound.len() == table.key.len()).ok_or_else(|| Error::internal("a bad chunk bound"))?;
@@ -222,11 +234,11 @@ fn compare(table: &MySqlTable, bound: &Bound, strict_operator: &str, last_operat
     Ok(parts.iter().rev().fold(format!("{name} {last_operator} {value}"), wrap))
 }
 
-fn decode<'a>(column: &'a TableColumn, value: &'a Value) -> Decoded<'a> {
-    match (value, &column.kind, &column.lake) {
+fn decode<'a>(column: &'a TableColumn, value: &'a Value) -> DecodeResult<'a> {
+    match (value, &column.kind, &column.lake_type) {
         (Value::NULL, ..) => Ok(Datum::Null),
-        (Value::Int(number), ..) => values::number(column, (*number).into()),
-        (Value::UInt(number), ..) => values::number(column, (*number).into()),
+        (Value::Int(number), ..) => values::decode_integer(column, (*number).into()),
+        (Value::UInt(number), ..) => values::decode_integer(column, (*number).into()),
         (Value::Float(number), ..) => Ok(Datum::float(*number)),
         (Value::Double(number), ..) => Ok(Datum::float(*number)),
         (&Value::Date(year, month, day, hour, minute, second, micros), ..) => {
@@ -237,7 +249,7 @@ fn decode<'a>(column: &'a TableColumn, value: &'a Value) -> Decoded<'a> {
             parse_decimal(text, *scale).map(Datum::Decimal).ok_or(BadValue::Malformed)
         }
         (Value::Bytes(text), ColumnType::Decimal { .. }, _) => Ok(Datum::text(values::without_zero_fill(utf8(text)?))),
-        (Value::Bytes(bytes), ColumnType::Geometry, _) => values::decode_rarely(column, None, bytes),
+        (Value::Bytes(bytes), ColumnType::Geometry, _) => values::decode_not_inlined(column, None, bytes),
         (Value::Bytes(bytes), _, DataType::Boolean) => Ok(Datum::Boolean(bytes != &[0])),
         (Value::Bytes(bytes), _, DataType::Bytes) => Ok(Datum::bytes(bytes)),
         (Value::Bytes(text), _, DataType::String) => Ok(Datum::text(utf8(text)?)),

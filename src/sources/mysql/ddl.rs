@@ -3,15 +3,15 @@
 
 use std::collections::BTreeSet;
 
+use super::alter_replay::AlterReplay;
 use super::column_grants::warn_of_ungranted_columns;
 use super::log::MySqlTables;
 use super::names::same_name;
 use super::read_position::ReadPosition;
-use super::replay::AlterReplay;
 use super::tracker::TableTracker;
 use crate::changelog::TableId;
 use crate::error::Result;
-use crate::sources::mysql_dialect::sql::{Clause, SqlMode};
+use crate::sources::mysql_dialect::sql::{AlterClause, SqlMode};
 
 /// Applies one DDL statement. Its methods take table names as they are written in the statement.
 pub struct DdlApplier<'a> {
@@ -22,18 +22,18 @@ pub struct DdlApplier<'a> {
 
 impl DdlApplier<'_> {
     pub async fn create(mut self, name: TableId, like: Option<TableId>) -> Result<()> {
-        let id = self.stored(name);
+        let id = self.stored_name(name);
         if let Some(template) = like {
-            self.tables.masks().note_descent(&self.stored(template), &id);
+            self.tables.masks().record_ancestor(&self.stored_name(template), &id);
         }
-        if self.tables.source_schema(&id).is_none() { self.take_from_catalog(id, false).await } else { Ok(()) }
+        if self.tables.source_schema(&id).is_none() { self.copy_with_catalog_schema(id, false).await } else { Ok(()) }
     }
 
     pub async fn drop_tables(self, names: Vec<TableId>) -> Result<()> {
         for name in names {
-            let id = self.stored(name);
+            let id = self.stored_name(name);
             if self.is_followed(&id) {
-                self.tracker.forget_expected(&id);
+                self.tracker.clear_expected_schema(&id);
                 self.tables.drop_table(&id).await?;
             }
         }
@@ -46,8 +46,8 @@ impl DdlApplier<'_> {
         self.drop_tables(ids).await
     }
 
-    pub async fn alter(mut self, name: TableId, clauses: &[Clause], mode: SqlMode) -> Result<()> {
-        let id = self.stored(name);
+    pub async fn alter(mut self, name: TableId, clauses: &[AlterClause], mode: SqlMode) -> Result<()> {
+        let id = self.stored_name(name);
         self.derive_or_copy(id.clone(), clauses, mode).await?;
         if let Some(table) = self.tables.source_schema(&id) {
             warn_of_ungranted_columns(&self.tracker.session.config, &id, table, clauses);
@@ -58,12 +58,12 @@ impl DdlApplier<'_> {
     /// Applies a statement that may have changed the named tables in any way. If `renames` is true, `names` holds pairs
     /// of an old name and a new name.
     pub async fn redefine(mut self, names: Vec<TableId>, renames: bool) -> Result<()> {
-        let ids = Vec::from_iter(names.into_iter().map(|name| self.stored(name)));
+        let ids = Vec::from_iter(names.into_iter().map(|name| self.stored_name(name)));
         for [from, to] in ids.as_chunks().0.iter().filter(|_| renames) {
-            self.tables.masks().note_descent(from, to);
+            self.tables.masks().record_ancestor(from, to);
         }
         for id in BTreeSet::from_iter(ids) {
-            self.take_from_catalog(id, renames).await?;
+            self.copy_with_catalog_schema(id, renames).await?;
         }
         Ok(())
     }
@@ -71,7 +71,7 @@ impl DdlApplier<'_> {
     /// Applies a GRANT. It may have made more columns visible in the tables for which the user has only column grants.
     pub async fn grant(self) -> Result<()> {
         for id in self.tables.ids() {
-            if self.position.schema_of(self.tables, &id).is_some_and(|table| table.unseen_places.is_some()) {
+            if self.position.schema_of(self.tables, &id).is_some_and(|table| table.ungranted_positions.is_some()) {
                 self.tracker.copy_again_if_changed(self.tables, self.position, &id).await?;
             }
         }
@@ -79,32 +79,32 @@ impl DdlApplier<'_> {
     }
 
     /// Applies a statement that is not understood. `names` are all the names in it, in lower case.
-    pub async fn unknown(self, names: &[String]) -> Result<()> {
+    pub async fn unknown_statement(self, names: &[String]) -> Result<()> {
         let named = self.tables.ids().into_iter().filter(|id| names.contains(&id.table.to_lowercase())).collect();
         let reason = "a statement that inlet cannot interpret mentions it";
         self.tracker.copy_with_descendants(self.tables, self.position, named, reason).await?;
         self.tracker.select_tables(self.tables, self.position, None).await
     }
 
-    fn stored(&self, written: TableId) -> TableId {
-        self.tracker.name_case.stored(self.tables, written)
+    fn stored_name(&self, written: TableId) -> TableId {
+        self.tracker.name_case.stored_name(self.tables, written)
     }
 
     fn is_followed(&self, id: &TableId) -> bool {
         self.position.schema_of(self.tables, id).is_some()
     }
 
-    async fn derive_or_copy(&mut self, id: TableId, clauses: &[Clause], mode: SqlMode) -> Result<()> {
+    async fn derive_or_copy(&mut self, id: TableId, clauses: &[AlterClause], mode: SqlMode) -> Result<()> {
         let key_index = self.tables.source_schema(&id).and_then(|table| table.key_index.as_deref()).unwrap_or_default();
-        if clauses.iter().all(|clause| matches!(clause, Clause::DropIndex(name) if !same_name(name, key_index))) {
+        if clauses.iter().all(|clause| matches!(clause, AlterClause::DropIndex(name) if !same_name(name, key_index))) {
             return Ok(());
         }
-        let children = self.tracker.foreign_keys.children(self.tables, &id);
+        let children = self.tracker.foreign_keys.referencing_keys(self.tables, &id);
         let is_referred_to =
             |name: &str| children.iter().flat_map(|(_, key)| &key.parent_columns).any(|column| same_name(column, name));
         let renames = clauses.iter().any(|clause| match clause {
-            Clause::Rename(old, _) => is_referred_to(old),
-            Clause::Change(old, new, _) => !same_name(old, &new.name) && is_referred_to(old),
+            AlterClause::Rename(old, _) => is_referred_to(old),
+            AlterClause::Change(old, new, _) => !same_name(old, &new.name) && is_referred_to(old),
             _ => false,
         });
         let session = &self.tracker.session;
@@ -112,49 +112,49 @@ impl DdlApplier<'_> {
             id: &id,
             config: &session.config,
             charsets: &session.charsets,
-            mariadb: session.connection.mariadb,
-            strict: mode.is_strict() && self.tables.source_schema(&id).is_some_and(|table| table.innodb),
+            is_mariadb: session.connection.is_mariadb,
+            is_strict: mode.is_strict() && self.tables.source_schema(&id).is_some_and(|table| table.innodb),
         };
         // The schema of a table that is being copied may have been read after this statement.
         let before = self.position.schema_of(self.tables, &id).filter(|_| !self.tables.copies.is_copying(&id));
-        let before = before.filter(|_| !self.tracker.unlogged.is_only_copied(&id));
+        let before = before.filter(|_| !self.tracker.unlogged.is_copy_only(&id));
         // The statement does not show how it moves the columns that the user cannot see.
-        let before = before.filter(|table| table.unseen_places.is_none());
+        let before = before.filter(|table| table.ungranted_positions.is_none());
         // If the statement adds a foreign key, the parent's schema may also have been read after this statement. The
         // foreign keys that the parent had at this position are then unknown.
         let is_ahead = |parent: &TableId| session.config.selects(parent) && !self.is_followed(parent);
         let adds_parent_that_is_ahead =
-            |clause: &Clause| matches!(clause, Clause::AddForeignKey(key) if is_ahead(&key.parent));
+            |clause: &AlterClause| matches!(clause, AlterClause::AddForeignKey(key) if is_ahead(&key.parent));
         let before = before.filter(|_| !clauses.iter().any(adds_parent_that_is_ahead));
         let derived = before.and_then(|before| replay.apply(&before, clauses));
         let Some((after, origins)) = derived.filter(|(after, origins)| self.tables.can_alter(&id, after, origins))
         else {
-            return self.take_from_catalog(id, renames).await;
+            return self.copy_with_catalog_schema(id, renames).await;
         };
         self.tables.alter(&id, after, origins).await?;
-        self.tracker.expect_catalog(self.position, &id).await?;
-        self.update_children(&id, renames).await
+        self.tracker.record_expected_schema(self.position, &id).await?;
+        self.copy_children_if_renamed(&id, renames).await
     }
 
     /// Copies a table with its current definition from the catalog, unless its existing copy started after this
     /// statement.
-    async fn take_from_catalog(&mut self, id: TableId, renames: bool) -> Result<()> {
+    async fn copy_with_catalog_schema(&mut self, id: TableId, renames: bool) -> Result<()> {
         if self.tracker.session.config.selects(&id)
             && (self.tables.source_schema(&id).is_none() || self.is_followed(&id))
         {
             self.tracker.copy_again(self.tables, self.position, &id, "its definition has changed").await?;
         }
-        self.tracker.unlogged.mark_merges(self.tables, self.position, &id);
-        self.update_children(&id, renames).await
+        self.tracker.unlogged.mark_merge_tables_stale(self.tables, self.position, &id);
+        self.copy_children_if_renamed(&id, renames).await
     }
 
     /// Copies the child tables again if `parent` or its columns were renamed. The server updates their foreign keys to
     /// the new names, but the binlog does not record that.
-    async fn update_children(&mut self, parent: &TableId, renames: bool) -> Result<()> {
-        let children = self.tracker.foreign_keys.children(self.tables, parent);
+    async fn copy_children_if_renamed(&mut self, parent: &TableId, renames: bool) -> Result<()> {
+        let children = self.tracker.foreign_keys.referencing_keys(self.tables, parent);
         let children = children.into_iter().map(|(child, _)| child).filter(|_| renames).collect();
         let reason = "a table that it references, or a column of that table, was renamed";
         self.tracker.copy_each_again(self.tables, self.position, children, reason).await?;
-        self.tracker.learn_unfollowed_keys(self.tables).await
+        self.tracker.load_unfollowed_keys(self.tables).await
     }
 }

@@ -26,13 +26,13 @@ pub fn value(column: &TableColumn) -> Option<Datum<'static>> {
 
 fn evaluate(column: &TableColumn, literal: &Literal) -> Option<Datum<'static>> {
     use Literal::{Bytes, Null, Number, Text};
-    let fits = |length: usize| column.capacity.is_some_and(|capacity| length as u64 <= capacity.length());
+    let fits = |length: usize| column.capacity.is_some_and(|capacity| length as u64 <= capacity.guaranteed_length());
     Some(match (&column.kind, literal) {
         (_, Null) if column.nullable => Datum::Null,
         (ColumnType::Integer { .. }, Number(text) | Text(text)) => {
-            values::number(column, text.parse().ok()?).ok()?.into_owned()
+            values::decode_integer(column, text.parse().ok()?).ok()?.into_owned()
         }
-        (ColumnType::Decimal { scale, .. }, Number(text) | Text(text)) if column.lake != DataType::String => {
+        (ColumnType::Decimal { scale, .. }, Number(text) | Text(text)) if column.lake_type != DataType::String => {
             Datum::Decimal(parse_decimal(text.as_bytes(), *scale)?)
         }
         (ColumnType::Float | ColumnType::Double, Number(text) | Text(text)) if column.capacity.is_none() => {
@@ -41,7 +41,7 @@ fn evaluate(column: &TableColumn, literal: &Literal) -> Option<Datum<'static>> {
         }
         (ColumnType::Bit { width }, Number(text)) => bits(text.parse().ok()?, *width),
         (ColumnType::Bit { width }, Bytes(bytes)) if bytes.len() <= 8 => bits(values::big_endian(bytes) as u64, *width),
-        (ColumnType::Text(encoding), Text(text)) if encoding.holds(text) && fits(text.chars().count()) => {
+        (ColumnType::Text(encoding), Text(text)) if encoding.can_store(text) && fits(text.chars().count()) => {
             let padded = matches!(column.capacity, Some(Capacity::Padded(_)));
             Datum::text(if padded { text.trim_end_matches(' ') } else { text }.to_owned())
         }
@@ -49,7 +49,7 @@ fn evaluate(column: &TableColumn, literal: &Literal) -> Option<Datum<'static>> {
             return evaluate(column, &Bytes(text.clone().into_bytes()));
         }
         (ColumnType::Bytes { .. }, Bytes(bytes)) if fits(bytes.len()) => {
-            values::decode_rarely(column, None, bytes).ok()?.into_owned()
+            values::decode_not_inlined(column, None, bytes).ok()?.into_owned()
         }
         (ColumnType::Enum(labels), Text(text)) if labels.contains(text) => Datum::text(text.clone()),
         (ColumnType::Set(labels), Text(text)) if text.is_empty() || labels.contains(text) => Datum::text(text.clone()),

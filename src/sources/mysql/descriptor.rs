@@ -6,12 +6,12 @@ use super::MySqlSource;
 use super::config::PASSWORD_VARIABLE;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
-use crate::settings::{Block, Keys};
+use crate::settings::{Block, KeySet};
 use crate::sources::database::{COPY_KEYS, SERVER_KEYS};
 use crate::sources::tls::TLS_KEYS;
 use crate::sources::url::UrlParts;
 
-pub const KEYS: Keys = Keys(include_str!("keys.txt"));
+pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "mysql",

@@ -4,14 +4,16 @@ use mysql_async::binlog::events::{Event, EventData, ExecuteLoadQueryEvent, Query
 
 use super::cascades;
 use super::ddl::DdlApplier;
-use super::event_fields::{gtid_of, is_damaged, next_file, read_statement, statement_text, unreadable, used_databases};
+use super::event_fields::{
+    fails_checksum, gtid_of, position_after_rotate, read_statement, statement_text, unreadable_event, used_databases,
+};
 use super::log::{MySqlLog, MySqlTables};
 use super::mariadb::{self, GtidEvent};
 use super::position::AnyGtid;
-use super::replication::{SequenceFault, UNLOGGED_CHANGES};
-use super::row_events::{RowsEvent, TABLE_MAP, malformed, table_number};
+use super::replication::{GtidSequenceError, UNLOGGED_CHANGES};
+use super::row_events::{RowsEvent, TABLE_MAP, malformed_row_event, table_map_id};
 use super::tracker::TableTracker;
-use super::xa::HeldEvents;
+use super::xa::BufferedXaEvents;
 use crate::changelog::TableId;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
@@ -19,7 +21,7 @@ use crate::sources::database::truncate;
 use crate::sources::mysql_dialect::sql::{SqlMode, Statement};
 
 /// The flag of an event that a reader may skip if it does not know the event's type.
-const IGNORABLE: u16 = 0x80;
+const IGNORABLE_FLAG: u16 = 0x80;
 
 // The type codes of events.
 const QUERY: u8 = 2;
@@ -36,7 +38,7 @@ const COMPRESSED_QUERY: u8 = 165;
 impl MySqlLog {
     pub(super) async fn dispatch(&mut self, event: &Event, tables: &mut MySqlTables) -> Result<()> {
         let code = event.header().event_type_raw();
-        if is_damaged(event) {
+        if fails_checksum(event) {
             return Err(Error::data(format!("an event of type {code} fails its checksum")).help(
                 "if a new run finds the same, the server's file is damaged: purge it, and the tables are copied again",
             ));
@@ -44,20 +46,20 @@ impl MySqlLog {
         self.position.event_time = Millis(i64::from(event.header().timestamp()) * 1000);
         match code {
             // The other codes are inserts, updates and deletes, in their several versions.
-            TABLE_MAP | 23..=25 | 30..=32 | 39 | 166..=171 => self.row_event(tables, code, event.data()).await?,
+            TABLE_MAP | 23..=25 | 30..=32 | 39 | 166..=171 => self.handle_row_event(tables, code, event.data()).await?,
             QUERY | COMPRESSED_QUERY => {
-                let query: QueryEvent = event.read_event().map_err(|error| unreadable(event, error))?;
-                self.query_event(tables, &query, &statement_text(event, &query)?).await?;
+                let query: QueryEvent = event.read_event().map_err(|error| unreadable_event(event, error))?;
+                self.handle_query_event(tables, &query, &statement_text(event, &query)?).await?;
             }
-            ROTATE => self.position.enter_file(next_file(event)?),
-            FORMAT_DESCRIPTION => self.position.file_opened = Some(event.header().timestamp().into()),
+            ROTATE => self.position.enter_file(position_after_rotate(event)?),
+            FORMAT_DESCRIPTION => self.position.file_opened_at = Some(event.header().timestamp().into()),
             MARIADB_GTID => self.begin_mariadb_transaction(tables, event).await?,
             COMMIT => self.end_transaction(tables),
-            HEARTBEAT => tables.gauges.caught_up(),
+            HEARTBEAT => tables.gauges.set_caught_up(),
             EXECUTE_LOAD_QUERY => {
-                let load: ExecuteLoadQueryEvent = event.read_event().map_err(|error| unreadable(event, error))?;
+                let load: ExecuteLoadQueryEvent = event.read_event().map_err(|error| unreadable_event(event, error))?;
                 let query = QueryEvent::new(load.status_vars_raw(), load.schema_raw());
-                self.query_event(tables, &query, load.query_raw()).await?;
+                self.handle_query_event(tables, &query, load.query_raw()).await?;
             }
             INCIDENT => {
                 let reason = "the server reports that changes are missing from its log";
@@ -76,7 +78,7 @@ impl MySqlLog {
             // These events need no handling: framing events, context for statements, and the wrapper of a compressed
             // transaction, whose contents the driver yields next.
             3 | 5 | 9 | 11 | 13 | 14 | 17 | 28 | 29 | 35 | 36 | 37 | 40 | 160 | 161 | 163 | 164 => {}
-            _ => match event.read_data().map_err(|error| unreadable(event, error))? {
+            _ => match event.read_data().map_err(|error| unreadable_event(event, error))? {
                 Some(EventData::GtidEvent(event)) => {
                     let gtid = AnyGtid::MySql(gtid_of(&event));
                     self.position.begin_transaction(Some(gtid), event.immediate_commit_timestamp())?;
@@ -84,8 +86,8 @@ impl MySqlLog {
                 Some(EventData::AnonymousGtidEvent(event)) => {
                     self.position.begin_transaction(None, event.0.immediate_commit_timestamp())?;
                 }
-                _ if event.header().flags_raw() & IGNORABLE != 0 => {}
-                _ => return Err(unreadable(event, "the type is unknown")),
+                _ if event.header().flags_raw() & IGNORABLE_FLAG != 0 => {}
+                _ => return Err(unreadable_event(event, "the type is unknown")),
             },
         }
         Ok(())
@@ -93,11 +95,11 @@ impl MySqlLog {
 
     async fn begin_mariadb_transaction(&mut self, tables: &mut MySqlTables, event: &Event) -> Result<()> {
         let header = event.header();
-        let start =
-            GtidEvent::parse(event.data(), header.server_id()).ok_or_else(|| unreadable(event, "it is too short"))?;
+        let start = GtidEvent::parse(event.data(), header.server_id())
+            .ok_or_else(|| unreadable_event(event, "it is too short"))?;
         let commit_micros = u64::from(header.timestamp()) * 1_000_000;
         let transaction = self.position.begin_transaction(Some(AnyGtid::MariaDb(start.gtid)), commit_micros)?;
-        transaction.begun = !start.standalone;
+        transaction.has_begin = !start.is_standalone;
         transaction.changes_nothing = start.changes_nothing;
         if start.prepares_xa {
             self.xa.start();
@@ -106,13 +108,13 @@ impl MySqlLog {
         match self.replication.check_sequence(&position.executed, start.gtid) {
             None => {}
             // A copy relies on GTID sequence numbers to decide which transactions it already contains.
-            Some(SequenceFault::OutOfOrder) => {
+            Some(GtidSequenceError::OutOfOrder) => {
                 for id in Vec::from_iter(tables.ids().into_iter().filter(|id| tables.copies.is_copying(id))) {
                     let reason = "the GTIDs are out of order, which gtid_strict_mode prevents";
                     self.tracker.copy_again(tables, position, &id, reason).await?;
                 }
             }
-            Some(SequenceFault::Gap) => {
+            Some(GtidSequenceError::Gap) => {
                 self.tracker.copy_all_again(tables, position, UNLOGGED_CHANGES).await?;
                 // Tables may have been created in the gap too.
                 self.tracker.select_tables(tables, position, None).await?;
@@ -125,48 +127,56 @@ impl MySqlLog {
         let Some(transaction) = self.position.end_transaction() else { return };
         self.rows.maps.end_transaction();
         self.xa.end_transaction();
-        if let Some(committed) = transaction.committed {
-            tables.gauges.read_commit_of(committed, self.env.now());
+        if let Some(committed) = transaction.commit_time {
+            tables.gauges.set_lag_from_commit(committed, self.env.now());
         }
     }
 
     /// Handles a table map event or any kind of row event.
-    async fn row_event(&mut self, tables: &mut MySqlTables, code: u8, body: &[u8]) -> Result<()> {
+    async fn handle_row_event(&mut self, tables: &mut MySqlTables, code: u8, body: &[u8]) -> Result<()> {
         if code == TABLE_MAP {
-            return self.rows.maps.add(table_number(body).ok_or_else(malformed)?, body);
+            return self.rows.maps.add(table_map_id(body).ok_or_else(malformed_row_event)?, body);
         }
-        let mut event = RowsEvent::parse(code, body).ok_or_else(malformed)?;
-        if event.images.is_empty() || self.xa.hold(tables, &self.rows.maps, code, body)? {
+        let mut event = RowsEvent::parse(code, body).ok_or_else(malformed_row_event)?;
+        if event.images.is_empty() || self.xa.buffer_if_xa(tables, &self.rows.maps, code, body)? {
             return Ok(());
         }
         let inflated;
-        if event.compressed {
-            inflated = mariadb::inflate(event.images).ok_or_else(malformed)?;
+        if event.is_compressed {
+            inflated = mariadb::inflate(event.images).ok_or_else(malformed_row_event)?;
             event.images = &inflated;
         }
-        let map = self.rows.maps.of_event(body)?.map.clone();
-        let touched = &mut self.position.transaction.get_or_insert_default().touched;
+        let map = self.rows.maps.for_event(body)?.map.clone();
+        let touched = &mut self.position.transaction.get_or_insert_default().changed_tables;
         if !touched.contains(&map.table) {
             touched.insert(map.table.clone());
         }
         let (tracker, position) = (&mut self.tracker, &self.position);
-        tracker.unlogged.mark_after_rows(tables, position, &mut tracker.foreign_keys, &self.rows.maps, &map, event);
+        tracker.unlogged.mark_stale_after_rows(
+            tables,
+            position,
+            &mut tracker.foreign_keys,
+            &self.rows.maps,
+            &map,
+            event,
+        );
         if event.ends_statement {
             self.rows.maps.end_statement();
         }
         self.rows.apply(tracker, tables, position, &map.table, event).await?;
-        cascades::follow(tracker, tables, position, &mut self.rows.maps, &map.table, event).await
+        cascades::propagate(tracker, tables, position, &mut self.rows.maps, &map.table, event).await
     }
 
-    async fn query_event(&mut self, tables: &mut MySqlTables, event: &QueryEvent<'_>, sql: &[u8]) -> Result<()> {
+    async fn handle_query_event(&mut self, tables: &mut MySqlTables, event: &QueryEvent<'_>, sql: &[u8]) -> Result<()> {
         let session = &mut self.tracker.session;
         let (statement, mode) = read_statement(&mut session.connection, &mut session.charsets, event, sql).await?;
         let transaction = self.position.transaction.get_or_insert_default();
-        transaction.begun |= matches!(statement, Statement::Begin | Statement::XaStart);
-        let ends = !transaction.begun || matches!(statement, Statement::Commit | Statement::Rollback { wholly: true });
+        transaction.has_begin |= matches!(statement, Statement::Begin | Statement::XaStart);
+        let ends =
+            !transaction.has_begin || matches!(statement, Statement::Commit | Statement::Rollback { is_full: true });
         if !transaction.changes_nothing {
             self.statement_writes.recheck_earlier_writes(&mut self.tracker, tables, &self.position, &statement).await?;
-            self.statement(tables, event, statement, mode).await?;
+            self.apply_statement(tables, event, statement, mode).await?;
         }
         if ends {
             self.end_transaction(tables);
@@ -174,7 +184,7 @@ impl MySqlLog {
         Ok(())
     }
 
-    async fn statement(
+    async fn apply_statement(
         &mut self,
         tables: &mut MySqlTables,
         event: &QueryEvent<'_>,
@@ -182,11 +192,11 @@ impl MySqlLog {
         mode: SqlMode,
     ) -> Result<()> {
         match statement {
-            Statement::Begin | Statement::Commit | Statement::DropProgram | Statement::Unrelated => {}
+            Statement::Begin | Statement::Commit | Statement::DropStoredProgram | Statement::Unrelated => {}
             Statement::Rollback { .. } => self.roll_back(tables).await?,
             Statement::XaStart => self.xa.start(),
             Statement::XaEnd(xid) => self.xa.set_xid(xid),
-            Statement::XaVerdict { xid, committed } => match self.xa.take_prepared(&xid) {
+            Statement::XaCommitOrRollback { xid, committed } => match self.xa.take_prepared(&xid) {
                 Some(held) if committed => self.commit_xa(tables, held).await?,
                 None if committed => {
                     let reason = "an XA transaction from before the pipeline committed";
@@ -197,7 +207,7 @@ impl MySqlLog {
             Statement::Write(writes) => {
                 let (databases, held) = (used_databases(event.status_vars_raw()), self.xa.current());
                 self.statement_writes
-                    .follow(&mut self.tracker, tables, &self.position, &writes, databases, held)
+                    .copy_written_tables(&mut self.tracker, tables, &self.position, &writes, databases, held)
                     .await?;
             }
             Statement::Truncate(name) => self.truncate(tables, name).await?,
@@ -207,7 +217,7 @@ impl MySqlLog {
             Statement::Drop(names) => self.ddl(tables).drop_tables(names).await?,
             Statement::DropDatabase(name) => self.ddl(tables).drop_database(&name).await?,
             Statement::Grant => self.ddl(tables).grant().await?,
-            Statement::Unknown(names) => self.ddl(tables).unknown(&names).await?,
+            Statement::Unknown(names) => self.ddl(tables).unknown_statement(&names).await?,
         }
         Ok(())
     }
@@ -218,8 +228,8 @@ impl MySqlLog {
 
     async fn truncate(&mut self, tables: &mut MySqlTables, name: TableId) -> Result<()> {
         let TableTracker { session, name_case, unlogged, .. } = &mut self.tracker;
-        let id = name_case.stored(tables, name);
-        unlogged.mark_after_statement(&mut session.connection, tables, &self.position, &id).await?;
+        let id = name_case.stored_name(tables, name);
+        unlogged.mark_stale_after_statement(&mut session.connection, tables, &self.position, &id).await?;
         if self.position.schema_of(tables, &id).is_some() { truncate(self, tables, &id).await } else { Ok(()) }
     }
 
@@ -227,20 +237,22 @@ impl MySqlLog {
     /// transaction has changed is copied again.
     async fn roll_back(&mut self, tables: &mut MySqlTables) -> Result<()> {
         if let Some(held) = self.xa.current() {
-            held.give_up();
+            held.discard_events();
             return Ok(());
         }
-        let touched = self.position.transaction.get_or_insert_default().touched.clone();
+        let touched = self.position.transaction.get_or_insert_default().changed_tables.clone();
         let reason = "a transaction rolled back changes that it had already logged";
         self.tracker.copy_with_descendants(tables, &self.position, touched, reason).await
     }
 
-    async fn commit_xa(&mut self, tables: &mut MySqlTables, mut held: HeldEvents) -> Result<()> {
+    async fn commit_xa(&mut self, tables: &mut MySqlTables, mut held: BufferedXaEvents) -> Result<()> {
         let reason = "an XA transaction changed it, and inlet could not buffer those changes until the commit";
-        self.tracker.copy_with_descendants(tables, &self.position, std::mem::take(&mut held.lost), reason).await?;
+        self.tracker
+            .copy_with_descendants(tables, &self.position, std::mem::take(&mut held.tables_to_recopy), reason)
+            .await?;
         for event in held.into_events() {
             let (code, body) = event?;
-            self.row_event(tables, code, &body).await?;
+            self.handle_row_event(tables, code, &body).await?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ pub enum Engine {
 }
 
 impl Engine {
-    pub fn named(name: &str) -> Self {
+    pub fn from_name(name: &str) -> Self {
         match name.to_lowercase().as_str() {
             "innodb" => Self::InnoDb,
             "memory" => Self::Memory,

@@ -16,7 +16,7 @@ use crate::sources::mysql_dialect::sql::{SqlMode, Statement, classify};
 
 /// Whether an event fails its checksum. Neither the server nor the driver verifies checksums, so inlet does so for the
 /// events that hold rows and statements.
-pub fn is_damaged(event: &Event) -> bool {
+pub fn fails_checksum(event: &Event) -> bool {
     const HEADER_AND_CHECKSUM: usize = 19 + 4;
     matches!(event.header().event_type_raw(), 2 | 19 | 23..=25 | 30..=32 | 39 | 40 | 165..=171)
         // Events inside a compressed transaction have no checksum.
@@ -24,7 +24,7 @@ pub fn is_damaged(event: &Event) -> bool {
         && event.checksum() != Some(event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32).to_le_bytes())
 }
 
-pub fn unreadable(event: &Event, cause: impl std::fmt::Display) -> Error {
+pub fn unreadable_event(event: &Event, cause: impl std::fmt::Display) -> Error {
     Error::data(format!(
         "the log has an event of type {} that cannot be read: {cause}",
         event.header().event_type_raw()
@@ -39,7 +39,9 @@ pub fn gtid_of(event: &events::GtidEvent) -> Gtid {
 
 pub fn statement_text<'a>(event: &Event, query: &'a QueryEvent) -> Result<Cow<'a, [u8]>> {
     match event.header().event_type_raw() {
-        165 => mariadb::inflate(query.query_raw()).map(Cow::Owned).ok_or_else(|| unreadable(event, "it is damaged")),
+        165 => {
+            mariadb::inflate(query.query_raw()).map(Cow::Owned).ok_or_else(|| unreadable_event(event, "it is damaged"))
+        }
         _ => Ok(query.query_raw().into()),
     }
 }
@@ -56,7 +58,7 @@ pub async fn read_statement(
         match event.status_vars().get_status_var(key).as_ref().map(|variable| variable.get_value()) {
             Some(Ok(StatusVarVal::SqlMode(bits))) => mode = SqlMode(bits.0),
             Some(Ok(StatusVarVal::Charset { charset_client, .. })) if !sql.is_ascii() => {
-                charset = charsets.name_of(charset_client)
+                charset = charsets.charset_of_collation(charset_client)
             }
             _ => {}
         }
@@ -102,9 +104,9 @@ pub fn used_databases(mut variables: &[u8]) -> Option<Vec<String>> {
 }
 
 /// Returns the position at which the binlog continues after a rotate event.
-pub fn next_file(event: &Event) -> Result<FilePosition> {
+pub fn position_after_rotate(event: &Event) -> Result<FilePosition> {
     let parts = without_checksum(event).split_at_checked(8);
-    let (offset, name) = parts.ok_or_else(|| unreadable(event, "it is too short"))?;
+    let (offset, name) = parts.ok_or_else(|| unreadable_event(event, "it is too short"))?;
     Ok(FilePosition::new(String::from_utf8_lossy(name).into_owned(), little_endian(offset)))
 }
 

@@ -4,22 +4,22 @@ use async_trait::async_trait;
 use serde::Deserialize;
 
 use super::connection::Connection;
-use super::position::Executed;
+use super::position::ExecutedSet;
 use super::{MySqlSource, server_log};
 use crate::changelog::SourceState;
-use crate::connector::Footprint;
+use crate::connector::ServerResources;
 use crate::error::Result;
 use crate::sources::database::saved_log_state;
 
 /// The part of a checkpoint that identifies the server and the position in its binlog.
 #[derive(Deserialize)]
-struct Saved {
+struct SavedPosition {
     server: String,
-    executed: Executed,
+    executed: ExecutedSet,
 }
 
 #[async_trait]
-impl Footprint for MySqlSource {
+impl ServerResources for MySqlSource {
     fn kind_of_server(&self) -> &'static str {
         "MySQL server"
     }
@@ -28,16 +28,18 @@ impl Footprint for MySqlSource {
         let mut connection = Connection::open(&self.0.server).await?;
         let name = server_log::server_name(&mut connection).await?;
         // Unrelated MariaDB servers often have the same name.
-        let installation: String = connection.one("SELECT CONCAT_WS(':', @@hostname, @@port, @@datadir)", ()).await?;
+        let installation: String =
+            connection.query_one("SELECT CONCAT_WS(':', @@hostname, @@port, @@datadir)", ()).await?;
         connection.close().await.map(|()| format!("{name} {installation}"))
     }
 
-    async fn recognizes(&self, state: &SourceState) -> Result<bool> {
-        let (saved, mut connection) = (saved_log_state::<Saved>(state)?, Connection::open(&self.0.server).await?);
+    async fn recognizes_checkpoint(&self, state: &SourceState) -> Result<bool> {
+        let (saved, mut connection) =
+            (saved_log_state::<SavedPosition>(state)?, Connection::open(&self.0.server).await?);
         let has_same_name = saved.server == server_log::server_name(&mut connection).await?;
-        server_log::reaches_back_to(&mut connection, &saved.executed, has_same_name).await?;
+        server_log::can_resume_from(&mut connection, &saved.executed, has_same_name).await?;
         let position = saved.executed.to_string();
-        let is_recognized = match (connection.mariadb, has_same_name) {
+        let is_recognized = match (connection.is_mariadb, has_same_name) {
             (false, true) => true,
             // An empty GTID set is a subset of every server's set, so it identifies no server.
             (_, false) if position.is_empty() => false,
@@ -54,7 +56,7 @@ impl Footprint for MySqlSource {
 /// nothing, because every server counts from 1.
 async fn has_replicated(connection: &mut Connection, position: &str) -> Result<bool> {
     let sql = "SELECT CONCAT(@@global.gtid_binlog_state, ',', @@global.gtid_slave_pos)";
-    let known: String = connection.one(sql, ()).await?;
+    let known: String = connection.query_one(sql, ()).await?;
     let origin = |gtid: &str| gtid.trim().rsplit_once('-').map(|(domain_and_server, _)| domain_and_server.to_owned());
     Ok(position.split(',').all(|gtid| known.split(',').any(|own| origin(own) == origin(gtid))))
 }

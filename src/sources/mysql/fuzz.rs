@@ -3,12 +3,12 @@
 use std::sync::LazyLock;
 
 use super::log::MySqlLog;
+use super::log_state::LogState;
 use super::row_events::{Cell, ColumnStorage, RowsEvent, TableMap};
-use super::saved::LogState;
 use super::table::TableColumn;
 use super::{json, json_diff, values};
 use crate::changelog::SourceState;
-use crate::fuzz::{Target, owned, tagged};
+use crate::fuzz::{Target, owned_samples, tagged_samples};
 use crate::sources::mysql_dialect::ColumnType;
 use crate::sources::mysql_dialect::sql::{SqlMode, Statement, TableDefinition, classify};
 
@@ -28,7 +28,8 @@ pub const BINLOG_ROWS: Target = Target {
         let differences = b"\x01\x03$.b\x07\x0f\xf6\x04\x04\x02\x81\x32\x02\x0b$.a[last-1]";
         let scalars: [&[u8]; 3] =
             [b"\x0b\0\0\0\0\0\0\xf8\x3f", b"\x0f\x0c\x08\0\0\0\0\0\x42\xb2\x19", b"\x0f\x0b\x08\0\0\0\x01\0\0\0\0"];
-        [vec![pair(UPDATE_ROWS, map, &update), pair(b'd', document, differences)], tagged(b'j', &scalars)].concat()
+        [vec![pair(UPDATE_ROWS, map, &update), pair(b'd', document, differences)], tagged_samples(b'j', &scalars)]
+            .concat()
     },
     parse: |input| {
         let pair = || input.get(2..)?.split_at_checked(input[1].into());
@@ -48,13 +49,13 @@ fn decode(code: u8, map: &[u8], event: &[u8]) -> Option<()> {
         for new in [false, true] {
             let mut cells = Vec::new();
             rows.next_image(new, &columns, &mut cells)?;
-            cells.iter().zip(&columns).for_each(|(cell, stored)| decode_as_all_that_fits(cell, stored));
+            cells.iter().zip(&columns).for_each(|(cell, stored)| decode_as_matching_types(cell, stored));
         }
     }
     Some(())
 }
 
-fn decode_as_all_that_fits(cell: &Cell, stored: &ColumnStorage) {
+fn decode_as_matching_types(cell: &Cell, stored: &ColumnStorage) {
     const TYPES: &str = "tinyint(1);smallint;mediumint unsigned;int;bigint unsigned;float;double;decimal(4,2);decimal(38,9);\
         decimal(65,30);bit(1);bit(9);binary(4);blob;enum('a','b');set('a','b');json;year;date;datetime;datetime(2);\
         datetime(6);timestamp;timestamp(3);time;time(1);time(4);time(6);geometry;uuid;inet4;inet6";
@@ -63,7 +64,7 @@ fn decode_as_all_that_fits(cell: &Cell, stored: &ColumnStorage) {
             let lake = kind.lake_type(as_text, true);
             serde_json::from_value(serde_json::json!({"name": "c", "kind": kind, "lake": lake, "nullable": true})).ok()
         };
-        let kinds = TYPES.split(';').filter_map(ColumnType::of_spelling);
+        let kinds = TYPES.split(';').filter_map(ColumnType::parse_str);
         let columns =
             Vec::from_iter(kinds.flat_map(|kind| [false, true].map(|as_text| column(&kind, as_text))).flatten());
         assert_eq!(columns.len(), 2 * TYPES.split(';').count());
@@ -73,13 +74,13 @@ fn decode_as_all_that_fits(cell: &Cell, stored: &ColumnStorage) {
         COLUMNS
             .iter()
             .filter(|column| stored.can_store(&column.kind))
-            .for_each(|column| drop(values::decode_rarely(column, None, bytes)));
+            .for_each(|column| drop(values::decode_not_inlined(column, None, bytes)));
     }
 }
 
 pub const DDL: Target = Target {
     samples: || {
-        owned(&[
+        owned_samples(&[
             "ALTER TABLE `a``b` ADD x DECIMAL(9,2) DEFAULT -1.5 COMMENT 'a, \\'b' AFTER id, DROP y, RENAME COLUMN a TO b",
             "/*!40000 ALTER TABLE d.t MODIFY e ENUM('a','b') CHARACTER SET latin1 NOT NULL DEFAULT _utf8'a' FIRST */",
             "ALTER TABLE t ADD CONSTRAINT f FOREIGN KEY (a) REFERENCES p (id) ON DELETE CASCADE, CHANGE a b BIT(3) DEFAULT b'1'",

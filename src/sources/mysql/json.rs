@@ -7,10 +7,10 @@ use super::values::{CalendarTime, decimal_text, little_endian, time_text};
 use crate::sources::mysql_dialect::double_text;
 
 /// The server allows no deeper nesting than this.
-pub const DEEPEST: usize = 101;
+pub const MAX_DEPTH: usize = 101;
 /// The maximum number of characters of text that one byte of a document produces. Only a damaged document, in which
 /// several members point at the same bytes, exceeds it.
-const MOST_GROWTH: usize = 16;
+const MAX_CHARS_PER_BYTE: usize = 16;
 
 /// A JSON value. `bytes` starts at the value and may run on to the end of its document.
 #[derive(Clone, Copy)]
@@ -24,11 +24,11 @@ pub type Member<'a> = (Option<&'a [u8]>, Value<'a>);
 
 pub fn to_text(document: &[u8]) -> Option<String> {
     let mut text = String::with_capacity(document.len());
-    Value::of(document).write(&mut text, 0).map(|()| text)
+    Value::root(document).write(&mut text, 0).map(|()| text)
 }
 
 impl<'a> Value<'a> {
-    pub fn of(document: &'a [u8]) -> Self {
+    pub fn root(document: &'a [u8]) -> Self {
         // When a NOT NULL column is added, existing rows get an empty document, which reads as JSON null.
         document.split_first().map_or(Self { kind: 4, bytes: &[0] }, |(&kind, bytes)| Self { kind, bytes })
     }
@@ -41,8 +41,8 @@ impl<'a> Value<'a> {
         let value = self.bytes;
         let number = |width| value.get(..width).map(little_endian);
         let scalar = match self.kind {
-            0..=3 if depth < DEEPEST => {
-                let max_length = text.len() + MOST_GROWTH * value.len();
+            0..=3 if depth < MAX_DEPTH => {
+                let max_length = text.len() + MAX_CHARS_PER_BYTE * value.len();
                 return write_members(text, self.is_object(), self.members()?, |text, value| {
                     value.write(text, depth + 1).filter(|()| text.len() <= max_length)
                 });
@@ -55,8 +55,8 @@ impl<'a> Value<'a> {
             9 => (number(8)? as i64).to_string(),
             10 => number(8)?.to_string(),
             11 => double_text(f64::from_bits(number(8)?))?,
-            12 => quoted(counted(value)?)?,
-            15 => opaque(*value.first()?, counted(value.get(1..)?)?)?,
+            12 => quoted(read_length_prefixed(value)?)?,
+            15 => opaque_value_text(*value.first()?, read_length_prefixed(value.get(1..)?)?)?,
             _ => return None,
         };
         text.push_str(&scalar);
@@ -104,7 +104,7 @@ pub fn write_members<'a, T>(
 }
 
 /// Reads a byte string that is prefixed with its length as a varint (seven bits in each byte).
-fn counted(bytes: &[u8]) -> Option<&[u8]> {
+fn read_length_prefixed(bytes: &[u8]) -> Option<&[u8]> {
     let (length, rest) = bytes.split_at(1 + bytes.iter().take(5).position(|byte| *byte < 0x80)?);
     rest.get(..length.iter().rev().fold(0, |length, byte| length << 7 | usize::from(byte & 0x7f)))
 }
@@ -114,7 +114,7 @@ fn quoted(bytes: &[u8]) -> Option<String> {
 }
 
 /// Formats a value of an SQL type that is embedded in a document. `code` is the type's code.
-fn opaque(code: u8, bytes: &[u8]) -> Option<String> {
+fn opaque_value_text(code: u8, bytes: &[u8]) -> Option<String> {
     let packed = || bytes.get(..8).map(|packed| little_endian(packed) as i64);
     Some(match (code, bytes) {
         (246, [precision, scale, digits @ ..]) => decimal_text(digits, *precision, *scale)?,

@@ -9,19 +9,19 @@ const REMOVE: u8 = 2;
 
 /// A node of a document. Only the nodes on a changed path are parsed, and the others stay in binary form.
 enum Node<'a> {
-    Stored(Value<'a>),
-    Open { is_object: bool, members: Vec<(Vec<u8>, Node<'a>)> },
+    Binary(Value<'a>),
+    Parsed { is_object: bool, members: Vec<(Vec<u8>, Node<'a>)> },
 }
 
 /// Returns the text of `document` with the diffs applied, or `None` if they do not apply to it.
 pub fn apply(document: &[u8], mut differences: &[u8]) -> Option<String> {
-    let mut root = Node::Stored(Value::of(document));
+    let mut root = Node::Binary(Value::root(document));
     while let Some(&operation) = differences.split_off_first() {
         let mut length_prefixed =
             || packed_integer(&mut differences).and_then(|length| differences.split_off(..length));
         let path = str::from_utf8(length_prefixed()?).ok()?.strip_prefix('$')?;
-        let value = if operation == REMOVE { None } else { Some(Node::Stored(Value::of(length_prefixed()?))) };
-        root.change(path, operation, value, 0)?;
+        let value = if operation == REMOVE { None } else { Some(Node::Binary(Value::root(length_prefixed()?))) };
+        root.apply_diff(path, operation, value, 0)?;
     }
     let mut text = String::with_capacity(document.len());
     root.write(&mut text)?;
@@ -29,21 +29,21 @@ pub fn apply(document: &[u8], mut differences: &[u8]) -> Option<String> {
 }
 
 impl<'a> Node<'a> {
-    fn change(&mut self, mut path: &str, operation: u8, value: Option<Node<'a>>, depth: usize) -> Option<()> {
+    fn apply_diff(&mut self, mut path: &str, operation: u8, value: Option<Node<'a>>, depth: usize) -> Option<()> {
         if path.is_empty() {
             *self = value.filter(|_| operation == REPLACE)?;
             return Some(());
         }
-        if let Self::Stored(stored) = *self {
+        if let Self::Binary(stored) = *self {
             let member = |member: Option<Member<'a>>| {
-                member.map(|(key, value)| (key.unwrap_or_default().to_vec(), Node::Stored(value)))
+                member.map(|(key, value)| (key.unwrap_or_default().to_vec(), Node::Binary(value)))
             };
-            *self = Self::Open {
+            *self = Self::Parsed {
                 is_object: stored.is_object(),
                 members: stored.members()?.map(member).collect::<Option<_>>()?,
             };
         }
-        let Self::Open { is_object, members } = self else { return None };
+        let Self::Parsed { is_object, members } = self else { return None };
         // The server orders keys by their length first.
         let (key, found) = match *is_object {
             true => take_key(&mut path).map(|key| {
@@ -59,7 +59,9 @@ impl<'a> Node<'a> {
             (REMOVE, Ok(index)) if path.is_empty() => drop(members.remove(index)),
             (INSERT, Err(index)) if path.is_empty() => members.insert(index, (key, value?)),
             (INSERT, Ok(index)) if path.is_empty() && !*is_object => members.insert(index, (key, value?)),
-            (_, Ok(index)) if depth < json::DEEPEST => members[index].1.change(path, operation, value, depth + 1)?,
+            (_, Ok(index)) if depth < json::MAX_DEPTH => {
+                members[index].1.apply_diff(path, operation, value, depth + 1)?
+            }
             _ => return None,
         }
         Some(())
@@ -67,8 +69,8 @@ impl<'a> Node<'a> {
 
     fn write(&self, text: &mut String) -> Option<()> {
         match self {
-            Self::Stored(value) => value.write(text, 0),
-            Self::Open { is_object, members } => {
+            Self::Binary(value) => value.write(text, 0),
+            Self::Parsed { is_object, members } => {
                 let members = members.iter().map(|(key, node)| Some((is_object.then_some(&key[..]), node)));
                 json::write_members(text, *is_object, members, |text, node| node.write(text))
             }
@@ -104,7 +106,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn differences_insert_and_remove() {
+    fn diffs_insert_and_remove() {
         // {"a": [1, "x"]}
         let document = b"\0\x01\0\x18\0\x0b\0\x01\0\x02\x0c\0a\x02\0\x0c\0\x05\x01\0\x0c\x0a\0\x01x";
         let differences = b"\x01\x03$.b\x07\x0f\xf6\x04\x04\x02\x81\x32\x02\x0b$.a[last-1]";

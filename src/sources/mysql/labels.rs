@@ -4,8 +4,8 @@
 
 use std::collections::BTreeSet;
 
-use super::connection::{identifier, qualified};
-use super::decoder::{Images, RowDecoder};
+use super::connection::{quote_identifier, quote_table};
+use super::decoder::{RowDecoder, RowImages};
 use super::lock_watch::YieldingReader;
 use super::read_position::ReadPosition;
 use super::row_events::{Cell, RowsEvent};
@@ -19,13 +19,13 @@ use crate::sources::mysql_dialect::ColumnType;
 const WIDE_CHARSETS: [&str; 5] = ["utf8mb4", "utf16", "utf16le", "utf32", "gb18030"];
 
 /// The indexes of the labels that the catalog may have misspelled.
-pub fn uncertain(kind: &ColumnType, charset: Option<&str>) -> Vec<usize> {
+pub fn uncertain_indexes(kind: &ColumnType, charset: Option<&str>) -> Vec<usize> {
     let wide = charset.is_some_and(|charset| WIDE_CHARSETS.contains(&charset));
     (0..).zip(kind.labels()).filter(|(_, label)| wide && label.contains('?')).map(|(index, _)| index).collect()
 }
 
 /// Whether the two types look the same in the catalog, which replaces four-byte characters in labels with `?`.
-pub fn look_alike(a: &ColumnType, b: &ColumnType) -> bool {
+pub fn same_in_catalog(a: &ColumnType, b: &ColumnType) -> bool {
     let as_in_catalog = |label: &String| label.replace(|c: char| c.len_utf8() == 4, "?");
     match (a, b) {
         (ColumnType::Enum(a), ColumnType::Enum(b)) | (ColumnType::Set(a), ColumnType::Set(b)) => {
@@ -55,15 +55,15 @@ pub async fn resolve(
     decoder: &RowDecoder,
     mut event: RowsEvent<'_>,
 ) -> Result<Option<MySqlTable>> {
-    let (mut table, mut images) = ((*decoder.table).clone(), Images::default());
-    while decoder.next(&mut event, &mut images)? {
+    let (mut table, mut images) = ((*decoder.table).clone(), RowImages::default());
+    while decoder.next_row(&mut event, &mut images)? {
         for (index, cell) in images.old.iter().enumerate().chain(images.new.iter().enumerate()) {
             let (Some(column), Cell::Value(bytes)) = (table.columns.get_mut(index), cell) else { continue };
             if column.uncertain_labels.is_empty() || excluded.contains(&column.name) {
                 continue;
             }
             for label in Vec::from_iter(column.uncertain_labels_of(little_endian(bytes))) {
-                if !look_up(session, position, id, column, label).await? {
+                if !look_up_label(session, position, id, column, label).await? {
                     return Ok(None);
                 }
             }
@@ -73,21 +73,21 @@ pub async fn resolve(
 }
 
 /// Reads the spelling of one label from a row that has it. Returns false if there is no such row.
-async fn look_up(
+async fn look_up_label(
     session: &mut Session,
     position: &ReadPosition,
     id: &TableId,
     column: &mut TableColumn,
     label: usize,
 ) -> Result<bool> {
-    let (name, is_set) = (identifier(&column.name), matches!(column.kind, ColumnType::Set(_)));
+    let (name, is_set) = (quote_identifier(&column.name), matches!(column.kind, ColumnType::Set(_)));
     let bit = 1u64 << (label % 64);
     let has_label = if is_set { format!("{name} & {bit}") } else { format!("{name} + 0 = {}", label + 1) };
-    let sql = format!("SELECT {name}, CAST({name} AS UNSIGNED) FROM {} WHERE {has_label} LIMIT 1", qualified(id));
+    let sql = format!("SELECT {name}, CAST({name} AS UNSIGNED) FROM {} WHERE {has_label} LIMIT 1", quote_table(id));
     session.wait_until_visible(position).await?;
     let mut reader = YieldingReader::open(&session.config.server, id).await?;
     reader.begin().await?;
-    let rows = reader.read(async |connection| connection.all::<(String, u64)>(&sql, ()).await).await;
+    let rows = reader.read(async |connection| connection.query_all::<(String, u64)>(&sql, ()).await).await;
     reader.close().await?;
     let (text, number) = match rows.map(|rows| rows?.pop()) {
         Ok(Some(found)) => found,

@@ -12,44 +12,44 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::connection::{Connection, failure, qualified};
+use super::connection::{Connection, convert_error, quote_table};
 use crate::changelog::TableId;
 use crate::environment::Job;
 use crate::error::Result;
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 
-const PROBE_EVERY: Duration = Duration::from_millis(100);
+const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 /// MySQL's lock wait timeout cannot be less than a second, so the probe has this execution time limit instead.
-const PROBE_MILLISECONDS: u32 = 120;
+const PROBE_TIMEOUT_MILLIS: u32 = 120;
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
 const TIME_LIMIT_EXCEEDED: u16 = 3024;
 
 /// A connection that reads one table, and aborts the read when another statement needs an exclusive lock on it.
 pub struct YieldingReader {
     pub connection: Connection,
-    probe: String,
-    reads: u64,
+    probe_sql: String,
+    read_count: u64,
     /// The sequence number of the read that currently holds the table's metadata lock.
-    holder: watch::Sender<Option<u64>>,
-    is_wanted: CancellationToken,
+    current_read: watch::Sender<Option<u64>>,
+    abort_read: CancellationToken,
     /// The watcher has a thread of its own, so that decoding rows does not delay it.
     watcher: Job<()>,
 }
 
 impl YieldingReader {
-    pub async fn open(server: &Server, table: &TableId) -> Result<Self> {
-        let (connection, is_wanted) = (Connection::open(server).await?, CancellationToken::new());
-        let (holder, held) = watch::channel(None);
-        let watcher = Watcher {
+    pub async fn open(server: &ServerConfig, table: &TableId) -> Result<Self> {
+        let (connection, abort_read) = (Connection::open(server).await?, CancellationToken::new());
+        let (holder, current_read) = watch::channel(None);
+        let watcher = LockWatcher {
             server: server.clone(),
             table: table.clone(),
-            reader: connection.conn.id(),
-            held,
-            is_wanted: is_wanted.clone(),
+            reader_connection_id: connection.conn.id(),
+            current_read,
+            abort_read: abort_read.clone(),
         };
-        let (probe, watcher) =
-            (format!("SELECT 1 FROM {} LIMIT 0", qualified(table)), Job::spawn_reader(watcher.run()));
-        Ok(Self { connection, probe, reads: 0, holder, is_wanted, watcher })
+        let (probe_sql, watcher) =
+            (format!("SELECT 1 FROM {} LIMIT 0", quote_table(table)), Job::spawn_reader(watcher.run()));
+        Ok(Self { connection, probe_sql, read_count: 0, current_read: holder, abort_read, watcher })
     }
 
     /// Starts the transaction for a [`Self::read`] that needs no particular snapshot.
@@ -61,37 +61,37 @@ impl YieldingReader {
     /// lock. After that, the reader can only be closed.
     pub async fn read<T>(&mut self, work: impl AsyncFnOnce(&mut Connection) -> Result<T>) -> Result<Option<T>> {
         // Acquire the table's lock before probing starts. A reader that is still waiting for the lock blocks nobody.
-        self.connection.execute(&self.probe).await?;
-        self.reads += 1;
-        self.holder.send_replace(Some(self.reads));
+        self.connection.execute(&self.probe_sql).await?;
+        self.read_count += 1;
+        self.current_read.send_replace(Some(self.read_count));
         let connection = &mut self.connection;
         let reading = async {
             let result = work(connection).await?;
             connection.execute("COMMIT").await.map(|()| result)
         };
-        let outcome = self.is_wanted.run_until_cancelled(reading).await;
+        let outcome = self.abort_read.run_until_cancelled(reading).await;
         // From here on, the watcher cannot decide to end the connection.
-        self.holder.send_replace(None);
-        outcome.filter(|_| !self.is_wanted.is_cancelled()).transpose()
+        self.current_read.send_replace(None);
+        outcome.filter(|_| !self.abort_read.is_cancelled()).transpose()
     }
 
     pub async fn close(self) -> Result<()> {
-        drop(self.holder);
+        drop(self.current_read);
         self.watcher.await?;
-        if self.is_wanted.is_cancelled() { Ok(()) } else { self.connection.close().await }
+        if self.abort_read.is_cancelled() { Ok(()) } else { self.connection.close().await }
     }
 }
 
-struct Watcher {
-    server: Server,
+struct LockWatcher {
+    server: ServerConfig,
     table: TableId,
     /// The id of the reader's connection.
-    reader: u32,
-    held: watch::Receiver<Option<u64>>,
-    is_wanted: CancellationToken,
+    reader_connection_id: u32,
+    current_read: watch::Receiver<Option<u64>>,
+    abort_read: CancellationToken,
 }
 
-impl Watcher {
+impl LockWatcher {
     /// Probes until the reader is closed. If probing fails, for example because the user may not open another
     /// connection, this logs a warning and the read continues.
     async fn run(mut self) -> Result<()> {
@@ -107,9 +107,12 @@ impl Watcher {
         let mut connection = Connection::open(&self.server).await?;
         loop {
             // Two probes in a row must block, because a busy server can make a single probe slow.
-            if self.has_to_wait(&mut connection).await? && self.has_to_wait(&mut connection).await? && self.stop(read) {
+            if self.is_probe_blocked(&mut connection).await?
+                && self.is_probe_blocked(&mut connection).await?
+                && self.cancel_read(read)
+            {
                 // KILL QUERY would not reach a query that waits for its client to take more rows.
-                connection.execute(&format!("KILL CONNECTION {}", self.reader)).await?;
+                connection.execute(&format!("KILL CONNECTION {}", self.reader_connection_id)).await?;
                 break;
             }
             let Some(next) = self.next_probe().await else { break };
@@ -121,36 +124,36 @@ impl Watcher {
     /// Waits until a probe is due during a read, and returns the number of that read. `None` once the reader is closed.
     async fn next_probe(&mut self) -> Option<u64> {
         loop {
-            let closed = async { while self.held.changed().await.is_ok() {} };
+            let closed = async { while self.current_read.changed().await.is_ok() {} };
             tokio::select! {
                 () = closed => return None,
-                () = sleep(PROBE_EVERY) => {}
+                () = sleep(PROBE_INTERVAL) => {}
             }
-            if let Some(read) = *self.held.borrow() {
+            if let Some(read) = *self.current_read.borrow() {
                 return Some(read);
             }
         }
     }
 
     /// Cancels the given read unless it has already ended, and returns whether the reader is cancelled. The borrow of
-    /// `held` prevents the read from ending in the meantime.
-    fn stop(&self, read: u64) -> bool {
-        let holder = self.held.borrow();
+    /// `current_read` prevents the read from ending in the meantime.
+    fn cancel_read(&self, read: u64) -> bool {
+        let holder = self.current_read.borrow();
         if *holder == Some(read) {
-            self.is_wanted.cancel();
+            self.abort_read.cancel();
         }
-        self.is_wanted.is_cancelled()
+        self.abort_read.is_cancelled()
     }
 
-    async fn has_to_wait(&self, connection: &mut Connection) -> Result<bool> {
-        let select = match connection.mariadb {
+    async fn is_probe_blocked(&self, connection: &mut Connection) -> Result<bool> {
+        let select = match connection.is_mariadb {
             true => "SET STATEMENT lock_wait_timeout = 0 FOR SELECT".to_owned(),
-            false => format!("SELECT /*+ MAX_EXECUTION_TIME({PROBE_MILLISECONDS}) */"),
+            false => format!("SELECT /*+ MAX_EXECUTION_TIME({PROBE_TIMEOUT_MILLIS}) */"),
         };
-        match connection.conn.query_drop(format!("{select} 1 FROM {} LIMIT 0", qualified(&self.table))).await {
+        match connection.conn.query_drop(format!("{select} 1 FROM {} LIMIT 0", quote_table(&self.table))).await {
             Ok(()) => Ok(false),
             Err(mysql_async::Error::Server(reply)) => Ok(matches!(reply.code, LOCK_WAIT_TIMEOUT | TIME_LIMIT_EXCEEDED)),
-            Err(error) => Err(failure(error)),
+            Err(error) => Err(convert_error(error)),
         }
     }
 }

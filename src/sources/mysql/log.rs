@@ -1,4 +1,4 @@
-//! The binlog reader. It combines the other modules, and implements the `Log` trait for the loop that all database
+//! The binlog reader. It combines the other modules, and implements the `LogReader` trait for the loop that all database
 //! sources share.
 
 use std::sync::Arc;
@@ -11,12 +11,12 @@ use super::charset::Charsets;
 use super::connection::Connection;
 use super::event_stream::EventStream;
 use super::log_scan::LogScanner;
+use super::log_state::{LogState, SourceServer};
 use super::names::NameCase;
 use super::position::FilePosition;
 use super::read_position::ReadPosition;
 use super::replication::{ReplicationCheck, UNLOGGED_CHANGES};
 use super::row_applier::RowApplier;
-use super::saved::{LogSource, LogState};
 use super::session::Session;
 use super::snapshot::Snapshot;
 use super::statement_writes::StatementWrites;
@@ -25,10 +25,10 @@ use super::tracker::TableTracker;
 use super::xa::XaTransactions;
 use super::{Config, catalog, copy, server_log};
 use crate::changelog::{Position, TableId};
-use crate::connector::{ChangeSender, Start};
+use crate::connector::{ChangeSender, SourceContext};
 use crate::environment::Environment;
 use crate::error::Result;
-use crate::sources::database::{CopyJob, Log, Tables, saved_log_state};
+use crate::sources::database::{CopyJob, LogReader, Tables, saved_log_state};
 
 pub type MySqlTables = Tables<MySqlLog>;
 
@@ -43,29 +43,33 @@ pub struct MySqlLog {
     pub(super) replication: ReplicationCheck,
     pub(super) env: Environment,
     /// Whether the run stops once it reaches the position at which the binlog ended when the run started.
-    once: bool,
+    stops_when_caught_up: bool,
 }
 
 impl MySqlLog {
     /// Opens the binlog where the last checkpoint left it, and starts the copies that the tables need.
-    pub async fn open(config: &Arc<Config>, start: &Start, output: ChangeSender) -> Result<(Self, Tables<Self>)> {
+    pub async fn open(
+        config: &Arc<Config>,
+        start: &SourceContext,
+        output: ChangeSender,
+    ) -> Result<(Self, Tables<Self>)> {
         let mut connection = Connection::open(&config.server).await?;
-        catalog::want_fresh_sizes(&mut connection).await?;
+        catalog::disable_stats_cache(&mut connection).await?;
         let name = server_log::server_name(&mut connection).await?;
-        let has_gtids = connection.mariadb || connection.one("SELECT @@gtid_mode = 'ON'", ()).await?;
+        let has_gtids = connection.is_mariadb || connection.query_one("SELECT @@gtid_mode = 'ON'", ()).await?;
         let name_case = NameCase::read(&mut connection).await?;
         let reader_id = server_log::reader_id(&mut connection, config.server_id, &start.env).await?;
         let mut charsets = Charsets::read(&mut connection).await?;
 
-        let saved = start.resume.as_ref().map(saved_log_state::<LogState>).transpose()?;
-        let source = LogSource { config, connection: &mut connection, name, has_gtids, reader_id };
+        let saved = start.resume_state.as_ref().map(saved_log_state::<LogState>).transpose()?;
+        let source = SourceServer { config, connection: &mut connection, name, has_gtids, reader_id };
         let (mut state, gap) = source.resume(saved).await?;
-        output.masks().note_families(state.unlogged.families());
+        output.masks().record_families(state.unlogged.merge_families());
         let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
-        if gap.as_deref().is_some_and(|gap| gap != UNLOGGED_CHANGES) && !config.bounded {
+        if gap.as_deref().is_some_and(|gap| gap != UNLOGGED_CHANGES) && !config.is_bounded {
             tables.note_lost_position().await?;
         }
-        if let Some(from) = config.log_start.as_ref().filter(|_| start.resume.is_none()) {
+        if let Some(from) = config.log_start.as_ref().filter(|_| start.resume_state.is_none()) {
             let scanner =
                 LogScanner { config, connection: &mut connection, charsets: &mut charsets, server_id: reader_id };
             state.executed = scanner.start(from, has_gtids, &mut tables).await?;
@@ -80,9 +84,9 @@ impl MySqlLog {
             rows: RowApplier::default(),
             statement_writes: StatementWrites::new(state.catalog_lead),
             xa: XaTransactions::new(state.prepared),
-            replication: ReplicationCheck { server: state.server, replicated: state.replicated },
+            replication: ReplicationCheck { server: state.server, trace_at_last_copy: state.replicated },
             env: start.env.clone(),
-            once: start.once,
+            stops_when_caught_up: start.once,
         };
         log.tracker.select_tables(&mut tables, &log.position, gap.as_deref()).await?;
         Ok((log, tables))
@@ -90,8 +94,8 @@ impl MySqlLog {
 }
 
 #[async_trait]
-impl Log for MySqlLog {
-    type Mark = FilePosition;
+impl LogReader for MySqlLog {
+    type LogPosition = FilePosition;
     type SourceSchema = MySqlTable;
     type Snapshot = Snapshot;
 
@@ -111,21 +115,21 @@ impl Log for MySqlLog {
         !self.position.is_resumable()
     }
 
-    fn reached(&self) -> &FilePosition {
+    fn decoded_position(&self) -> &FilePosition {
         &self.position.reached
     }
 
-    async fn end(&mut self) -> Result<FilePosition> {
+    async fn end_position(&mut self) -> Result<FilePosition> {
         self.tracker.session.log_end().await
     }
 
-    async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+    async fn reconcile_tables(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         self.replication.require_no_unlogged_changes(&mut self.tracker.session.connection).await?;
         self.position.advance_marker();
-        self.tracker.check_expected(tables, &self.position).await?;
+        self.tracker.check_expected_schemas(tables, &self.position).await?;
         self.tracker.copy_postponed_tables(tables, &self.position).await?;
-        self.tracker.copy_stale_tables(tables, &self.position, self.once).await?;
-        self.tracker.start_held_copies(tables, &self.position).await
+        self.tracker.copy_stale_tables(tables, &self.position, self.stops_when_caught_up).await?;
+        self.tracker.start_deferred_copies(tables, &self.position).await
     }
 
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
@@ -137,7 +141,7 @@ impl Log for MySqlLog {
         Ok(())
     }
 
-    async fn review_table(&mut self, id: &TableId, tables: &mut Tables<Self>) -> Result<()> {
+    async fn reconcile_table(&mut self, id: &TableId, tables: &mut Tables<Self>) -> Result<()> {
         self.tracker.copy_again_if_changed(tables, &self.position, id).await
     }
 
@@ -154,11 +158,11 @@ impl Log for MySqlLog {
             server: self.replication.server.clone(),
             executed: self.position.executed.clone(),
             unfollowed_keys: self.tracker.foreign_keys.unfollowed_keys().clone(),
-            prepared: self.xa.saved(),
+            prepared: self.xa.for_checkpoint(),
             marker: self.position.marker.clone(),
-            replicated: self.replication.replicated.clone(),
+            replicated: self.replication.trace_at_last_copy.clone(),
             unlogged: self.tracker.unlogged.clone(),
-            catalog_lead: self.statement_writes.catalog_lead().cloned(),
+            catalog_lead: self.statement_writes.newer_catalog().cloned(),
         })
     }
 
@@ -169,7 +173,7 @@ impl Log for MySqlLog {
 
 #[cfg(test)]
 mod tests {
-    use super::super::position::Executed;
+    use super::super::position::ExecutedSet;
     use super::*;
     use crate::sources::database::restore_stored;
 
@@ -182,7 +186,7 @@ mod tests {
                 Vec::from_iter(ids.iter().map(|id| (&*id.table, tables.copies.is_copying(id)))),
                 [("bag", false), ("big", true), ("kinds", false), ("top", false)]
             );
-            assert_eq!(matches!(state.executed, Executed::Domains(_)), by_gtid);
+            assert_eq!(matches!(state.executed, ExecutedSet::Domains(_)), by_gtid);
             assert_eq!((state.prepared.len(), state.unfollowed_keys.len()), (1, 1));
         }
     }

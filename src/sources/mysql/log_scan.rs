@@ -6,11 +6,11 @@ use futures::StreamExt;
 use mysql_async::binlog::events::{Event, EventData, QueryEvent};
 
 use super::charset::Charsets;
-use super::connection::{Connection, failure};
-use super::event_fields::{gtid_of, next_file, read_statement, statement_text, unreadable};
+use super::connection::{Connection, convert_error};
+use super::event_fields::{gtid_of, position_after_rotate, read_statement, statement_text, unreadable_event};
 use super::log::MySqlLog;
 use super::names::same_name;
-use super::position::{Executed, FilePosition, GtidSet};
+use super::position::{ExecutedSet, FilePosition, GtidSet};
 use super::startup_mode::{FIRST_OFFSET, LogStart};
 use super::table::MySqlTable;
 use super::{Config, catalog, server_log};
@@ -32,12 +32,12 @@ pub struct LogScanner<'a> {
 #[derive(Default)]
 struct ScannedLog {
     /// Where the first transaction begins, if there is one.
-    first: Option<FilePosition>,
+    first_transaction: Option<FilePosition>,
     gtids: GtidSet,
     lacks_gtids: bool,
-    definitions: Vec<Statement>,
+    ddl_statements: Vec<Statement>,
     /// Whether the server has purged the binlog file that contained the start position.
-    is_cut_short: bool,
+    is_start_purged: bool,
 }
 
 impl ScannedLog {
@@ -46,7 +46,7 @@ impl ScannedLog {
     fn may_redefine(&self, id: &TableId) -> bool {
         let is_this_table =
             |name: &TableId| same_name(&name.database, &id.database) && same_name(&name.table, &id.table);
-        self.definitions.iter().any(|statement| match statement {
+        self.ddl_statements.iter().any(|statement| match statement {
             Statement::Alter(name, clauses) => is_this_table(name) && !clauses.is_empty(),
             Statement::Drop(tables) | Statement::Redefine { tables, .. } => tables.iter().any(is_this_table),
             Statement::DropDatabase(name) => same_name(name, &id.database),
@@ -58,13 +58,13 @@ impl ScannedLog {
 
 impl LogScanner<'_> {
     /// Starts to follow the tables that need no copy, and returns the transactions before the start position.
-    pub async fn start(mut self, from: &LogStart, by_gtid: bool, tables: &mut Tables<MySqlLog>) -> Result<Executed> {
+    pub async fn start(mut self, from: &LogStart, by_gtid: bool, tables: &mut Tables<MySqlLog>) -> Result<ExecutedSet> {
         let end = server_log::log_end(self.connection).await?;
         let found = catalog::read(self.connection, self.config, None).await?;
         let (before, scanned) = self.scan(from, end, by_gtid).await?;
         for (id, found) in found {
             match scanned.may_redefine(&id) {
-                _ if scanned.is_cut_short => {
+                _ if scanned.is_start_purged => {
                     tracing::warn!(
                         "{id} is copied, because the server has purged its log at `scan.startup.timestamp-millis`"
                     )
@@ -72,7 +72,7 @@ impl LogScanner<'_> {
                 true => tracing::warn!("{id} is copied, because its definition has changed since the start in the log"),
                 false => {
                     let table = found.to_table(&id, self.config, self.charsets, before.clone())?;
-                    tables.follow_uncopied(&id, MySqlTable { lacks_old_rows: true, ..table }).await?
+                    tables.follow_without_copy(&id, MySqlTable { was_never_copied: true, ..table }).await?
                 }
             }
         }
@@ -81,57 +81,61 @@ impl LogScanner<'_> {
 
     /// Returns the transactions before the start position, and what the scan found after that position. `end` is where
     /// the binlog ended before the catalog was read.
-    async fn scan(&mut self, from: &LogStart, end: FilePosition, by_gtid: bool) -> Result<(Executed, ScannedLog)> {
-        let (mut origin, mut not_before, mut is_cut_short) = (Executed::Before(end.clone()), 0, false);
+    async fn scan(&mut self, from: &LogStart, end: FilePosition, by_gtid: bool) -> Result<(ExecutedSet, ScannedLog)> {
+        let (mut origin, mut not_before, mut is_start_purged) = (ExecutedSet::Before(end.clone()), 0, false);
         match from {
             LogStart::Latest => {}
             LogStart::Earliest => {
-                origin = Executed::Before(self.file_starts().await?.into_iter().min().unwrap_or_default())
+                origin = ExecutedSet::Before(self.file_starts().await?.into_iter().min().unwrap_or_default())
             }
             LogStart::Time(time) => {
                 not_before = time.0 / 1000;
                 match self.file_at(*time).await? {
-                    Some(file) => origin = Executed::Before(file),
-                    None => is_cut_short = true,
+                    Some(file) => origin = ExecutedSet::Before(file),
+                    None => is_start_purged = true,
                 }
             }
-            LogStart::After(given) => origin = self.check(given, by_gtid).await?,
+            LogStart::After(given) => origin = self.validate_start(given, by_gtid).await?,
         }
-        let executed = server_log::executed(self.connection, by_gtid).await?;
-        let scanned = self.read(&origin, not_before, &end).await.map_err(|error| match error.kind() {
-            Kind::Data => refusal(&origin, &error.to_string()),
+        let executed = server_log::executed_set(self.connection, by_gtid).await?;
+        let scanned = self.read_events(&origin, not_before, &end).await.map_err(|error| match error.kind() {
+            Kind::Data => cannot_start_error(&origin, &error.to_string()),
             _ => error,
         })?;
-        let scanned = ScannedLog { is_cut_short, ..scanned };
-        let Executed::Before(given) = &origin else { return Ok((origin, scanned)) };
-        let first = scanned.first.clone().unwrap_or(end.max(given.clone()));
+        let scanned = ScannedLog { is_start_purged, ..scanned };
+        let ExecutedSet::Before(given) = &origin else { return Ok((origin, scanned)) };
+        let first = scanned.first_transaction.clone().unwrap_or(end.max(given.clone()));
         let before = match executed {
-            Executed::Domains(_) => {
+            ExecutedSet::Domains(_) => {
                 let sql = "SELECT BINLOG_GTID_POS(?, ?)";
-                let found: Option<String> = self.connection.one(sql, (&first.file, first.offset)).await?;
-                Executed::Domains(found.ok_or_else(|| refusal(&origin, "no event begins there"))?.parse()?)
+                let found: Option<String> = self.connection.query_one(sql, (&first.file, first.offset)).await?;
+                ExecutedSet::Domains(
+                    found.ok_or_else(|| cannot_start_error(&origin, "no event begins there"))?.parse()?,
+                )
             }
-            Executed::Gtids(all) if !scanned.lacks_gtids => {
+            ExecutedSet::Gtids(all) if !scanned.lacks_gtids => {
                 let sets = (all.to_string(), scanned.gtids.to_string());
-                Executed::Gtids(self.connection.one::<String>("SELECT GTID_SUBTRACT(?, ?)", sets).await?.parse()?)
+                ExecutedSet::Gtids(
+                    self.connection.query_one::<String>("SELECT GTID_SUBTRACT(?, ?)", sets).await?.parse()?,
+                )
             }
-            _ => Executed::Before(first),
+            _ => ExecutedSet::Before(first),
         };
         Ok((before, scanned))
     }
 
-    async fn check(&mut self, given: &Executed, by_gtid: bool) -> Result<Executed> {
+    async fn validate_start(&mut self, given: &ExecutedSet, by_gtid: bool) -> Result<ExecutedSet> {
         let is_available = match given {
-            Executed::Before(position) => server_log::has_place(self.connection, position).await?,
-            _ if !by_gtid || self.connection.mariadb != matches!(given, Executed::Domains(_)) => {
-                return Err(refusal(given, "the server does not assign such GTIDs"));
+            ExecutedSet::Before(position) => server_log::has_position(self.connection, position).await?,
+            _ if !by_gtid || self.connection.is_mariadb != matches!(given, ExecutedSet::Domains(_)) => {
+                return Err(cannot_start_error(given, "the server does not assign such GTIDs"));
             }
-            _ => server_log::reaches_back_to(self.connection, given, true).await?,
+            _ => server_log::can_resume_from(self.connection, given, true).await?,
         };
         if is_available {
             Ok(given.clone())
         } else {
-            Err(refusal(given, "the server has purged that part of its log, or never had it"))
+            Err(cannot_start_error(given, "the server has purged that part of its log, or never had it"))
         }
     }
 
@@ -142,7 +146,7 @@ impl LogScanner<'_> {
 
     /// The start of the last file that was opened before this time. `None` if the server has purged that file.
     async fn file_at(&mut self, time: Millis) -> Result<Option<FilePosition>> {
-        if time.0 / 1000 > self.connection.one("SELECT UNIX_TIMESTAMP()", ()).await? {
+        if time.0 / 1000 > self.connection.query_one("SELECT UNIX_TIMESTAMP()", ()).await? {
             return Err(Error::setup("`scan.startup.timestamp-millis` is in the future, by the server's clock")
                 .help("correct it, or use `scan.startup.mode: latest-offset`"));
         }
@@ -164,25 +168,32 @@ impl LogScanner<'_> {
 
     /// Reads the log from `origin` on. The transactions before the time `not_before`, in seconds, are skipped, unless
     /// they are past `end`.
-    async fn read(&mut self, origin: &Executed, not_before: i64, end: &FilePosition) -> Result<ScannedLog> {
+    async fn read_events(&mut self, origin: &ExecutedSet, not_before: i64, end: &FilePosition) -> Result<ScannedLog> {
         let mut events = server_log::stream(&self.config.server, self.server_id, origin, false).await?;
         let (mut scanned, mut place) = (ScannedLog::default(), FilePosition::default());
-        while let Some(event) = events.next().await.transpose().map_err(failure)? {
+        while let Some(event) = events.next().await.transpose().map_err(convert_error)? {
             let header = event.header();
             match header.event_type_raw() {
-                4 => place = next_file(&event)?,
+                4 => place = position_after_rotate(&event)?,
                 33 | 34 | 42 | 162 => {
                     place.offset = header.log_pos().saturating_sub(header.event_size()).into();
-                    if scanned.first.is_some() || i64::from(header.timestamp()) >= not_before || place >= *end {
-                        scanned.first.get_or_insert_with(|| place.clone());
+                    if scanned.first_transaction.is_some()
+                        || i64::from(header.timestamp()) >= not_before
+                        || place >= *end
+                    {
+                        scanned.first_transaction.get_or_insert_with(|| place.clone());
                         match event.read_data() {
                             Ok(Some(EventData::GtidEvent(event))) => scanned.gtids.add(gtid_of(&event)),
                             _ => scanned.lacks_gtids = true,
                         }
                     }
                 }
-                2 | 165 if scanned.first.is_some() => scanned.definitions.extend(self.definition(&event).await?),
-                2 | 16 | 19 | 23..=25 | 30..=32 | 38..=40 | 165..=171 if scanned.first.is_none() && not_before == 0 => {
+                2 | 165 if scanned.first_transaction.is_some() => {
+                    scanned.ddl_statements.extend(self.parse_ddl(&event).await?)
+                }
+                2 | 16 | 19 | 23..=25 | 30..=32 | 38..=40 | 165..=171
+                    if scanned.first_transaction.is_none() && not_before == 0 =>
+                {
                     return Err(Error::data("that is inside a transaction"));
                 }
                 _ => {}
@@ -191,9 +202,9 @@ impl LogScanner<'_> {
         Ok(scanned)
     }
 
-    async fn definition(&mut self, event: &Event) -> Result<Option<Statement>> {
+    async fn parse_ddl(&mut self, event: &Event) -> Result<Option<Statement>> {
         use Statement::{Alter, Drop, DropDatabase, Redefine, Unknown};
-        let query: QueryEvent = event.read_event().map_err(|error| unreadable(event, error))?;
+        let query: QueryEvent = event.read_event().map_err(|error| unreadable_event(event, error))?;
         let sql = statement_text(event, &query)?;
         let (statement, _) = read_statement(self.connection, self.charsets, &query, &sql).await?;
         Ok(matches!(statement, Alter(..) | Drop(_) | DropDatabase(_) | Redefine { .. } | Unknown(_))
@@ -201,7 +212,7 @@ impl LogScanner<'_> {
     }
 }
 
-fn refusal(place: &Executed, cause: &str) -> Error {
+fn cannot_start_error(place: &ExecutedSet, cause: &str) -> Error {
     Error::setup(format!("cannot start at {place}: {cause}"))
         .help("correct the `scan.startup.*` keys, or remove them to copy the tables")
 }

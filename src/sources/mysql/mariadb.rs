@@ -28,9 +28,9 @@ impl DomainGtid {
 /// The last transaction of each replication domain.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Domains(BTreeMap<u32, DomainGtid>);
+pub struct DomainPositions(BTreeMap<u32, DomainGtid>);
 
-impl Domains {
+impl DomainPositions {
     pub fn last_number(&self, domain: u32) -> Option<u64> {
         self.0.get(&domain).map(|last| last.number)
     }
@@ -39,7 +39,7 @@ impl Domains {
         self.last_number(gtid.domain).is_some_and(|last| gtid.number <= last)
     }
 
-    pub fn contains_all(&self, other: &Domains) -> bool {
+    pub fn contains_all(&self, other: &DomainPositions) -> bool {
         other.0.values().all(|gtid| self.contains(gtid))
     }
 
@@ -48,7 +48,7 @@ impl Domains {
     }
 }
 
-impl FromStr for Domains {
+impl FromStr for DomainPositions {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -63,7 +63,7 @@ impl FromStr for Domains {
     }
 }
 
-impl Display for Domains {
+impl Display for DomainPositions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(
             &Vec::from_iter(self.0.values().map(|gtid| format!("{}-{}-{}", gtid.domain, gtid.server, gtid.number)))
@@ -72,13 +72,13 @@ impl Display for Domains {
     }
 }
 
-impl From<Domains> for String {
-    fn from(domains: Domains) -> String {
+impl From<DomainPositions> for String {
+    fn from(domains: DomainPositions) -> String {
         domains.to_string()
     }
 }
 
-impl TryFrom<String> for Domains {
+impl TryFrom<String> for DomainPositions {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
@@ -90,7 +90,7 @@ impl TryFrom<String> for Domains {
 pub struct GtidEvent {
     pub gtid: DomainGtid,
     /// Whether the transaction is one statement, with no commit after it.
-    pub standalone: bool,
+    pub is_standalone: bool,
     pub prepares_xa: bool,
     /// Whether the transaction is the start or the rollback of an ALTER that is logged in two phases.
     pub changes_nothing: bool,
@@ -100,11 +100,11 @@ impl GtidEvent {
     pub fn parse(mut event: &[u8], server: u32) -> Option<Self> {
         let (number, domain) = (event.try_get_u64_le().ok()?, event.try_get_u32_le().ok()?);
         let flags = event.try_get_u8().ok()?;
-        let (standalone, has_commit_id, prepares_xa, ends_xa) =
+        let (is_standalone, has_commit_id, prepares_xa, ends_xa) =
             (flags & 1 != 0, flags & 2 != 0, flags & 64 != 0, flags & 128 != 0);
         let more_flags = event.get(if has_commit_id { 8 } else { 0 }).filter(|_| !prepares_xa && !ends_xa);
         let changes_nothing = more_flags.is_some_and(|flags| flags & (2 | 8) != 0);
-        Some(Self { gtid: DomainGtid { domain, server, number }, standalone, prepares_xa, changes_nothing })
+        Some(Self { gtid: DomainGtid { domain, server, number }, is_standalone, prepares_xa, changes_nothing })
     }
 }
 

@@ -8,28 +8,34 @@ use super::connection::Connection;
 use super::position::FilePosition;
 use super::server_log;
 use crate::error::Result;
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 
 /// The position up to which the binlog has been read, with the creation time of that position's file.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LastCommitMarker {
     #[serde(rename = "place")]
-    pub place: FilePosition,
+    pub position: FilePosition,
     /// When the server opened that file, in seconds.
     #[serde(rename = "opened")]
-    pub opened: i64,
+    pub file_opened_at: i64,
 }
 
 impl LastCommitMarker {
     /// Whether the server's binlog no longer contains the marked position in the file that was read. Returns false if
     /// the file has merely been purged.
-    pub async fn is_gone(&self, connection: &mut Connection, server: &Server, server_id: u32) -> Result<bool> {
+    pub async fn is_missing_from_log(
+        &self,
+        connection: &mut Connection,
+        server: &ServerConfig,
+        server_id: u32,
+    ) -> Result<bool> {
         let ends = server_log::file_ends(connection).await?;
-        Ok(match ends.iter().find(|end| end.file == self.place.file) {
+        Ok(match ends.iter().find(|end| end.file == self.position.file) {
             Some(end) => {
-                *end < self.place || server_log::file_open_time(server, server_id, &end.file).await? != self.opened
+                *end < self.position
+                    || server_log::file_open_time(server, server_id, &end.file).await? != self.file_opened_at
             }
-            None => ends.iter().all(|end| *end < self.place),
+            None => ends.iter().all(|end| *end < self.position),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! The source for MySQL and MariaDB. It copies tables in chunks and follows the row-based binlog. It tracks its
 //! position in the binlog by GTID, or by file and offset.
 
+mod alter_replay;
 mod cascades;
 mod catalog;
 mod charset;
@@ -28,6 +29,7 @@ mod labels;
 mod lock_watch;
 mod log;
 mod log_scan;
+mod log_state;
 mod mariadb;
 mod marker;
 mod names;
@@ -35,11 +37,9 @@ mod position;
 mod programs;
 mod read_position;
 mod recopy;
-mod replay;
 mod replication;
 mod row_applier;
 mod row_events;
-mod saved;
 mod server_log;
 mod session;
 mod snapshot;
@@ -63,13 +63,13 @@ use self::charset::Charsets;
 use self::config::Config;
 use self::connection::Connection;
 use self::log::MySqlLog;
-use self::position::{Executed, FilePosition};
-use self::saved::LogState;
-use super::database::{self, Listed, SourceSchema, saved_log_state};
+use self::log_state::LogState;
+use self::position::{ExecutedSet, FilePosition};
+use super::database::{self, ListedTable, SourceSchema, saved_log_state};
 use crate::changelog::{SourceState, TableId};
 use crate::connector::{
-    Defaults, Findings, Footprint, Inspection, Inspector, Link, LogEnd, Source, SourceCatalog, SourceDescriptor,
-    SourceProperties, Surveyed,
+    ConnectorDefaults, DiscoveredTable, Findings, Inspection, Inspector, Link, LogEndCheck, ServerResources, Source,
+    SourceCatalog, SourceDescriptor, SourceProperties,
 };
 use crate::error::Result;
 use crate::settings::Block;
@@ -77,7 +77,7 @@ use crate::settings::Block;
 pub struct MySqlSource(Arc<Config>);
 
 impl MySqlSource {
-    pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
+    pub fn parse(block: &mut Block, defaults: ConnectorDefaults) -> Result<Self> {
         Ok(Self(Arc::new(Config::parse(block, defaults)?)))
     }
 }
@@ -98,25 +98,25 @@ impl Source for MySqlSource {
 
     async fn check(&self) -> Result<()> {
         let mut findings = Findings::default();
-        let outcome = self.examine(&mut findings).await;
-        findings.first_problem().and(outcome)
+        let outcome = self.run_all_checks(&mut findings).await;
+        findings.fail_on_first_problem().and(outcome)
     }
 
-    async fn examine(&self, findings: &mut Findings) -> Result<()> {
+    async fn run_all_checks(&self, findings: &mut Findings) -> Result<()> {
         let mut connection = Connection::open(&self.0.server).await?;
         check::examine(&mut connection, &self.0, findings).await?;
         connection.close().await
     }
 
-    fn footprint(&self) -> Option<&dyn Footprint> {
+    fn server_resources(&self) -> Option<&dyn ServerResources> {
         Some(self)
     }
 
     async fn run(&self, link: Link) -> Result<()> {
-        let Link { start, output, requests, .. } = link;
+        let Link { context, output, requests, .. } = link;
         let work = async {
-            let (log, tables) = MySqlLog::open(&self.0, &start, output).await?;
-            database::follow(log, tables, requests, &start, self.0.server.copy).await
+            let (log, tables) = MySqlLog::open(&self.0, &context, output).await?;
+            database::follow(log, tables, requests, &context, self.0.server.copy_limits).await
         };
         let mut line = Connection::open(&self.0.server).await?;
         database::with_watchdog(&mut line, work).await?;
@@ -127,8 +127,8 @@ impl Source for MySqlSource {
 
     fn properties(&self) -> SourceProperties {
         SourceProperties {
-            is_bounded: self.0.bounded,
-            metadata_columns: self.0.server.metadata.clone(),
+            is_bounded: self.0.is_bounded,
+            metadata_columns: self.0.server.metadata_columns.clone(),
             reports_schema_changes: self.0.server.reports_schema_changes,
             ..SourceProperties::default()
         }
@@ -145,23 +145,23 @@ impl Source for MySqlSource {
 
 #[async_trait]
 impl SourceCatalog for MySqlSource {
-    async fn survey(&self) -> Result<Vec<Surveyed>> {
+    async fn list_tables(&self) -> Result<Vec<DiscoveredTable>> {
         let mut connection = Connection::open(&self.0.server).await?;
-        catalog::want_fresh_sizes(&mut connection).await?;
+        catalog::disable_stats_cache(&mut connection).await?;
         let (charsets, old_rows_remedy) =
-            (Charsets::read(&mut connection).await?, server_log::old_rows_remedy(&mut connection).await?);
+            (Charsets::read(&mut connection).await?, server_log::full_row_image_statement(&mut connection).await?);
         let mut tables = Vec::new();
         for (id, found) in catalog::read(&mut connection, &self.0, None).await? {
-            let table = found.to_table(&id, &self.0, &charsets, Executed::Before(FilePosition::default()))?;
-            let schema = table.plan(&id, &self.0.server.mapping).schema;
-            tables.push(Surveyed {
-                family: found.family(&id),
+            let table = found.to_table(&id, &self.0, &charsets, ExecutedSet::Before(FilePosition::default()))?;
+            let schema = table.plan(&id, &self.0.server.mapping).lake_schema;
+            tables.push(DiscoveredTable {
+                family: found.merge_family(&id),
                 id,
                 schema,
                 size: found.size,
                 old_rows_remedy: old_rows_remedy.clone(),
                 identity: None,
-                has_unseen_columns: table.unseen_places.is_some(),
+                has_unseen_columns: table.ungranted_positions.is_some(),
             });
         }
         connection.close().await.map(|()| tables)
@@ -170,8 +170,8 @@ impl SourceCatalog for MySqlSource {
 
 #[async_trait]
 impl Inspector for MySqlSource {
-    async fn selects_a_table(&self) -> Result<bool> {
-        Ok(!self.survey().await?.is_empty())
+    async fn has_selected_table(&self) -> Result<bool> {
+        Ok(!self.list_tables().await?.is_empty())
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
@@ -179,27 +179,27 @@ impl Inspector for MySqlSource {
         // Only the server that the pipeline reads is accepted. A replica may lag behind the lake, and the comparison
         // would then report false differences.
         if saved_log_state::<LogState>(state)?.server != server_log::server_name(&mut connection).await? {
-            return Err(server_log::another_server().help("name the server that the pipeline reads"));
+            return Err(server_log::wrong_server_error().help("name the server that the pipeline reads"));
         }
-        catalog::want_fresh_sizes(&mut connection).await?;
+        catalog::disable_stats_cache(&mut connection).await?;
         let listed = |(id, table): (TableId, CatalogTable)| {
-            (id, Listed { columns: Some(table.column_names()), estimated_rows: table.size.rows })
+            (id, ListedTable { columns: Some(table.column_names()), estimated_rows: table.size.rows })
         };
         let catalog = catalog::read(&mut connection, &config, None).await?.into_iter().map(listed).collect();
         connection.close().await?;
-        let limits = config.server.copy;
+        let limits = config.server.copy_limits;
         database::inspect(state, catalog, limits, move |table, job| copy::copy(config.clone(), table, job).boxed())
     }
 
-    async fn log_end(&self, state: &SourceState) -> Result<LogEnd> {
-        let by_gtid = !matches!(saved_log_state::<LogState>(state)?.executed, Executed::Before(_));
+    async fn log_end(&self, state: &SourceState) -> Result<LogEndCheck> {
+        let by_gtid = !matches!(saved_log_state::<LogState>(state)?.executed, ExecutedSet::Before(_));
         let mut connection = Connection::open(&self.0.server).await?;
-        if by_gtid && !connection.mariadb {
+        if by_gtid && !connection.is_mariadb {
             // MySQL makes a transaction visible a moment before it adds it to the executed GTID set. This wait lets
             // commits in progress finish before that set is read.
             snapshot::visible_end(&mut connection).await?;
         }
-        let end = server_log::executed(&mut connection, by_gtid).await?;
+        let end = server_log::executed_set(&mut connection, by_gtid).await?;
         connection.close().await?;
         Ok(Box::new(move |state| Ok(saved_log_state::<LogState>(state)?.executed.includes_all(&end))))
     }

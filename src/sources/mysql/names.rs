@@ -13,11 +13,11 @@ pub struct NameCase {
 
 impl NameCase {
     pub async fn read(connection: &mut Connection) -> Result<Self> {
-        Ok(Self { is_ignored: connection.one("SELECT @@lower_case_table_names > 0", ()).await? })
+        Ok(Self { is_ignored: connection.query_one("SELECT @@lower_case_table_names > 0", ()).await? })
     }
 
     /// Turns a table's name as a statement has written it into the name that the server stores.
-    pub fn stored(self, tables: &MySqlTables, written: TableId) -> TableId {
+    pub fn stored_name(self, tables: &MySqlTables, written: TableId) -> TableId {
         match self.is_ignored {
             true => tables
                 .ids()

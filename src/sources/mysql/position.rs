@@ -8,13 +8,14 @@ use mysql_async::Sid;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::mariadb::{DomainGtid, Domains};
+use super::mariadb::{DomainGtid, DomainPositions};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FilePosition {
     /// The number that the file's name ends in, which can outgrow its zero padding.
-    number: u64,
+    #[serde(rename = "number")]
+    file_number: u64,
     pub offset: u64,
     pub file: String,
 }
@@ -22,15 +23,15 @@ pub struct FilePosition {
 impl FilePosition {
     /// Whether this position is at or past `offset` in the file that `place` is in.
     pub fn reaches(&self, place: &FilePosition, offset: u64) -> bool {
-        (self.number, self.offset) >= (place.number, offset)
+        (self.file_number, self.offset) >= (place.file_number, offset)
     }
 
     pub fn is_in_first_file(&self) -> bool {
-        self.number <= 1
+        self.file_number <= 1
     }
 
     pub fn new(file: String, offset: u64) -> Self {
-        Self { number: file.rsplit('.').next().and_then(|number| number.parse().ok()).unwrap_or(0), offset, file }
+        Self { file_number: file.rsplit('.').next().and_then(|number| number.parse().ok()).unwrap_or(0), offset, file }
     }
 }
 
@@ -134,9 +135,9 @@ impl TryFrom<String> for GtidSet {
 /// file position.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Executed {
+pub enum ExecutedSet {
     Gtids(GtidSet),
-    Domains(Domains),
+    Domains(DomainPositions),
     Before(FilePosition),
 }
 
@@ -146,7 +147,7 @@ pub enum AnyGtid {
     MariaDb(DomainGtid),
 }
 
-impl Executed {
+impl ExecutedSet {
     /// Whether this set includes the transaction that has this GTID and begins at `start`.
     pub fn includes(&self, gtid: Option<&AnyGtid>, start: &FilePosition) -> bool {
         match (self, gtid) {
@@ -175,7 +176,7 @@ impl Executed {
     }
 }
 
-impl Display for Executed {
+impl Display for ExecutedSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Gtids(set) => set.fmt(f),

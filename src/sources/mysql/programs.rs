@@ -5,22 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mysql_async::Row;
 
-use super::connection::{Connection, qualified};
+use super::connection::{Connection, quote_table};
 use super::names::lowercased;
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
-use crate::sources::mysql_dialect::sql::{RoutineKind, SqlMode, Verb, Writes};
+use crate::sources::mysql_dialect::sql::{RoutineKind, SqlMode, WriteKind, Writes};
 
 /// What a statement can change, apart from the actions of foreign keys.
 #[derive(Default)]
 pub struct WriteEffects {
-    pub written: BTreeSet<(TableId, Verb)>,
+    pub written: BTreeSet<(TableId, WriteKind)>,
     /// If the statement may also change tables that are not in `written`, the reason for that.
-    pub unknown: Option<String>,
+    pub incomplete_reason: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Program {
+enum StoredProgram {
     Trigger(TableId),
     View(TableId),
     Routine(RoutineKind, TableId),
@@ -28,9 +28,9 @@ enum Program {
 
 /// A cache of the catalog's triggers, views and routines. It is valid until the binlog has a statement that may change
 /// one of them.
-pub struct Programs {
+pub struct StoredPrograms {
     /// The names of the triggers, by [`lowercased`] table name and event.
-    triggers: BTreeMap<(TableId, Verb), Vec<TableId>>,
+    triggers: BTreeMap<(TableId, WriteKind), Vec<TableId>>,
     /// The names of the views, by their [`lowercased`] names.
     views: BTreeMap<TableId, TableId>,
     /// The databases and tables whose triggers the user sees. An empty name stands for all.
@@ -38,34 +38,37 @@ pub struct Programs {
     /// The [`lowercased`] names of all routines, if the user sees them all.
     routines: Option<BTreeSet<TableId>>,
     /// What each program that has been read writes and calls. `None` for a program that the user may not read.
-    bodies: BTreeMap<Program, Option<Writes>>,
+    bodies: BTreeMap<StoredProgram, Option<Writes>>,
     /// Whether the catalog has been queried since this flag was last cleared.
     pub has_read_catalog: bool,
 }
 
-impl Programs {
+impl StoredPrograms {
     pub async fn read(connection: &mut Connection) -> Result<Self> {
         let mut triggers = BTreeMap::<_, Vec<_>>::new();
         let sql = "SELECT TRIGGER_SCHEMA, TRIGGER_NAME, EVENT_OBJECT_TABLE, EVENT_MANIPULATION FROM information_schema.TRIGGERS";
-        for (database, name, table, events) in connection.all::<(String, String, String, String)>(sql, ()).await? {
-            for (event, verb) in [("INSERT", Verb::Insert), ("UPDATE", Verb::Update), ("DELETE", Verb::Delete)] {
+        for (database, name, table, events) in connection.query_all::<(String, String, String, String)>(sql, ()).await?
+        {
+            for (event, verb) in
+                [("INSERT", WriteKind::Insert), ("UPDATE", WriteKind::Update), ("DELETE", WriteKind::Delete)]
+            {
                 if events.contains(event) {
                     let table = lowercased(&TableId::new(&database, &table));
                     triggers.entry((table, verb)).or_default().push(TableId::new(&database, &name));
                 }
             }
         }
-        let views = names(connection, "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.VIEWS").await?;
-        let routines = match grants(connection, "SELECT").await?.contains(&TableId::new("", "")) {
-            true => {
-                Some(names(connection, "SELECT ROUTINE_SCHEMA, ROUTINE_NAME FROM information_schema.ROUTINES").await?)
-            }
+        let views = query_names(connection, "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.VIEWS").await?;
+        let routines = match granted_scopes(connection, "SELECT").await?.contains(&TableId::new("", "")) {
+            true => Some(
+                query_names(connection, "SELECT ROUTINE_SCHEMA, ROUTINE_NAME FROM information_schema.ROUTINES").await?,
+            ),
             false => None,
         };
         Ok(Self {
             triggers,
             views: views.into_iter().map(|view| (lowercased(&view), view)).collect(),
-            trigger_grants: grants(connection, "TRIGGER").await?,
+            trigger_grants: granted_scopes(connection, "TRIGGER").await?,
             routines: routines.map(|routines| routines.iter().map(lowercased).collect()),
             bodies: BTreeMap::new(),
             has_read_catalog: true,
@@ -80,24 +83,24 @@ impl Programs {
             for (target, verb) in writes.targets {
                 let name = lowercased(&target);
                 match self.views.get(&name) {
-                    Some(view) => programs.push((Program::View(view.clone()), Some(verb))),
+                    Some(view) => programs.push((StoredProgram::View(view.clone()), Some(verb))),
                     None if self.sees_triggers_of(&name) => {
                         let triggers = self.triggers.get(&(name, verb)).into_iter().flatten();
-                        programs.extend(triggers.map(|trigger| (Program::Trigger(trigger.clone()), None)));
+                        programs.extend(triggers.map(|trigger| (StoredProgram::Trigger(trigger.clone()), None)));
                     }
-                    None => effects.unknown = Some(format!("the user may not see the triggers of {target}")),
+                    None => effects.incomplete_reason = Some(format!("the user may not see the triggers of {target}")),
                 }
                 effects.written.insert((target, verb));
             }
             // A view that is only read can call a function.
             let views = writes.sources.iter().filter_map(|source| self.views.get(&lowercased(source)));
-            programs.extend(views.map(|view| (Program::View(view.clone()), None)));
+            programs.extend(views.map(|view| (StoredProgram::View(view.clone()), None)));
             for (kind, name) in writes.calls {
                 // A function that the catalog lacks is built in, and is skipped. A procedure that the catalog lacks is
                 // part of a package.
                 let is_absent = self.routines.as_ref().is_some_and(|all| !all.contains(&lowercased(&name)));
                 if kind == RoutineKind::Procedure || !is_absent {
-                    programs.push((Program::Routine(kind, name), None));
+                    programs.push((StoredProgram::Routine(kind, name), None));
                 }
             }
             for (program, verb) in programs {
@@ -105,7 +108,8 @@ impl Programs {
                     continue;
                 }
                 let Some(mut body) = self.body(connection, &program).await? else {
-                    effects.unknown = Some(format!("the user may not see what {} does", program.parts().1));
+                    effects.incomplete_reason =
+                        Some(format!("the user may not see what {} does", program.kind_and_name().1));
                     continue;
                 };
                 body.targets.extend(
@@ -125,19 +129,19 @@ impl Programs {
 
     /// Reads what a program writes and calls. The text in `information_schema` has lost its escapes, so this uses `SHOW
     /// CREATE`.
-    async fn body(&mut self, connection: &mut Connection, program: &Program) -> Result<Option<Writes>> {
+    async fn body(&mut self, connection: &mut Connection, program: &StoredProgram) -> Result<Option<Writes>> {
         if let Some(body) = self.bodies.get(program) {
             return Ok(body.clone());
         }
-        let (kind, name) = program.parts();
-        let row = match connection.one::<Row>(&format!("SHOW CREATE {kind} {}", qualified(name)), ()).await {
+        let (kind, name) = program.kind_and_name();
+        let row = match connection.query_one::<Row>(&format!("SHOW CREATE {kind} {}", quote_table(name)), ()).await {
             Err(error) if error.kind() == Kind::Unreachable => return Err(error),
             row => row.ok(),
         };
         let text = |column: usize| row.as_ref()?.get_opt::<String, _>(column)?.ok();
         let definition = match program {
-            Program::View(_) => text(1).zip(Some(SqlMode::default())),
-            _ => text(2).zip(text(1).and_then(|names| SqlMode::named(&names))),
+            StoredProgram::View(_) => text(1).zip(Some(SqlMode::default())),
+            _ => text(2).zip(text(1).and_then(|names| SqlMode::from_names(&names))),
         };
         let body = definition.map(|(sql, mode)| Writes::parse(&sql, &name.database, mode));
         self.bodies.insert(program.clone(), body.clone());
@@ -146,8 +150,8 @@ impl Programs {
     }
 }
 
-impl Program {
-    fn parts(&self) -> (&'static str, &TableId) {
+impl StoredProgram {
+    fn kind_and_name(&self) -> (&'static str, &TableId) {
         match self {
             Self::Trigger(name) => ("TRIGGER", name),
             Self::View(name) => ("VIEW", name),
@@ -157,23 +161,24 @@ impl Program {
     }
 }
 
-async fn names(connection: &mut Connection, sql: &str) -> Result<Vec<TableId>> {
-    let rows = connection.all::<(String, String)>(sql, ()).await?;
+async fn query_names(connection: &mut Connection, sql: &str) -> Result<Vec<TableId>> {
+    let rows = connection.query_all::<(String, String)>(sql, ()).await?;
     Ok(rows.into_iter().map(|(database, name)| TableId::new(database, name)).collect())
 }
 
 /// Returns the databases and tables on which the account itself has a privilege, by [`lowercased`] name. An empty name
 /// stands for all. The result omits privileges that come through a role or a wildcard pattern. It also omits a global
 /// grant if `partial_revokes` allows exceptions to it.
-async fn grants(connection: &mut Connection, privilege: &str) -> Result<BTreeSet<TableId>> {
+async fn granted_scopes(connection: &mut Connection, privilege: &str) -> Result<BTreeSet<TableId>> {
     let (account, mut granted) = (connection.account().await?, BTreeSet::new());
-    let has_exceptions = connection.all::<(String, String)>("SHOW GLOBAL VARIABLES LIKE 'partial_revokes'", ()).await?;
+    let has_exceptions =
+        connection.query_all::<(String, String)>("SHOW GLOBAL VARIABLES LIKE 'partial_revokes'", ()).await?;
     let has_exceptions = has_exceptions.iter().any(|(_, value)| value == "ON");
     for (columns, view) in [("'', ''", "USER"), ("TABLE_SCHEMA, ''", "SCHEMA"), ("TABLE_SCHEMA, TABLE_NAME", "TABLE")] {
         let sql = format!(
             "SELECT {columns} FROM information_schema.{view}_PRIVILEGES WHERE GRANTEE = ? AND PRIVILEGE_TYPE = ?"
         );
-        for (database, table) in connection.all::<(String, String)>(&sql, (&account, privilege)).await? {
+        for (database, table) in connection.query_all::<(String, String)>(&sql, (&account, privilege)).await? {
             if !(database.is_empty() && has_exceptions) {
                 granted.insert(lowercased(&TableId::new(database.replace("\\_", "_"), table)));
             }

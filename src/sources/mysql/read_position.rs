@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::connection::lost;
+use super::connection::connection_lost;
 use super::log::MySqlTables;
 use super::marker::LastCommitMarker;
-use super::position::{AnyGtid, Executed, FilePosition};
+use super::position::{AnyGtid, ExecutedSet, FilePosition};
 use super::table::MySqlTable;
 use crate::changelog::TableId;
 use crate::environment::Millis;
@@ -21,17 +21,17 @@ const PAST_4_GIB: u64 = 1 << 32;
 pub struct Transaction {
     pub gtid: Option<AnyGtid>,
     /// Whether the transaction has had a BEGIN. If not, it is a single statement.
-    pub begun: bool,
+    pub has_begin: bool,
     /// Whether the transaction is the start or the rollback of an ALTER that MariaDB logs in two phases.
     pub changes_nothing: bool,
     /// The tables that the transaction's row events have changed so far.
-    pub touched: BTreeSet<TableId>,
-    pub committed: Option<Millis>,
+    pub changed_tables: BTreeSet<TableId>,
+    pub commit_time: Option<Millis>,
 }
 
 pub struct ReadPosition {
     /// The transactions that have been read to their end.
-    pub executed: Executed,
+    pub executed: ExecutedSet,
     /// The end of the last whole transaction.
     pub reached: FilePosition,
     pub transaction: Option<Transaction>,
@@ -39,16 +39,16 @@ pub struct ReadPosition {
     pub event_time: Millis,
     pub marker: Option<LastCommitMarker>,
     /// When the server opened the current file, in seconds.
-    pub file_opened: Option<i64>,
+    pub file_opened_at: Option<i64>,
     /// The end of the current event in its file.
     offset: u64,
 }
 
 impl ReadPosition {
-    pub fn new(executed: Executed, marker: Option<LastCommitMarker>) -> Self {
-        let reached = if let Executed::Before(place) = &executed { place.clone() } else { FilePosition::default() };
+    pub fn new(executed: ExecutedSet, marker: Option<LastCommitMarker>) -> Self {
+        let reached = if let ExecutedSet::Before(place) = &executed { place.clone() } else { FilePosition::default() };
         let offset = reached.offset;
-        Self { executed, reached, transaction: None, event_time: Millis(0), marker, file_opened: None, offset }
+        Self { executed, reached, transaction: None, event_time: Millis(0), marker, file_opened_at: None, offset }
     }
 
     /// `stated_end` is the end of the event according to its header.
@@ -59,7 +59,7 @@ impl ReadPosition {
     pub fn end_event(&mut self) {
         if self.transaction.is_none() {
             self.reached.offset = self.offset;
-            if let Executed::Before(place) = &mut self.executed {
+            if let ExecutedSet::Before(place) = &mut self.executed {
                 place.clone_from(&self.reached);
             }
         }
@@ -68,7 +68,7 @@ impl ReadPosition {
     pub fn enter_file(&mut self, start: FilePosition) {
         self.offset = start.offset;
         self.reached = start;
-        self.file_opened = None;
+        self.file_opened_at = None;
     }
 
     pub fn begin_transaction(&mut self, gtid: Option<AnyGtid>, commit_micros: u64) -> Result<&mut Transaction> {
@@ -78,11 +78,11 @@ impl ReadPosition {
             )
             .help("sync into a new warehouse, and report this"));
         }
-        if gtid.is_none() && matches!(self.executed, Executed::Gtids(_)) {
-            return Err(lost("the server has stopped assigning GTIDs"));
+        if gtid.is_none() && matches!(self.executed, ExecutedSet::Gtids(_)) {
+            return Err(connection_lost("the server has stopped assigning GTIDs"));
         }
-        let committed = (commit_micros > 0).then_some(Millis((commit_micros / 1000) as i64));
-        Ok(self.transaction.insert(Transaction { gtid, committed, ..Transaction::default() }))
+        let commit_time = (commit_micros > 0).then_some(Millis((commit_micros / 1000) as i64));
+        Ok(self.transaction.insert(Transaction { gtid, commit_time, ..Transaction::default() }))
     }
 
     /// Counts the current transaction as executed, and returns it.
@@ -102,14 +102,14 @@ impl ReadPosition {
     /// Moves the marker to the current position. The marker never moves back, although a stream that resumes by GTID
     /// may begin before the position at which the previous stream ended.
     pub fn advance_marker(&mut self) {
-        if let Some(opened) = self.file_opened
-            && self.marker.as_ref().is_none_or(|marker| marker.place < self.reached)
+        if let Some(file_opened_at) = self.file_opened_at
+            && self.marker.as_ref().is_none_or(|marker| marker.position < self.reached)
         {
-            self.marker = Some(LastCommitMarker { place: self.reached.clone(), opened });
+            self.marker = Some(LastCommitMarker { position: self.reached.clone(), file_opened_at });
         }
     }
 
-    pub fn executed_with_current(&self) -> Executed {
+    pub fn executed_with_current(&self) -> ExecutedSet {
         let mut executed = self.executed.clone();
         if let Some(gtid) = self.current_gtid() {
             executed.add(gtid.clone());
@@ -122,7 +122,7 @@ impl ReadPosition {
     }
 
     /// Whether the current transaction is one of `executed`.
-    pub fn is_part_of(&self, executed: &Executed) -> bool {
+    pub fn is_part_of(&self, executed: &ExecutedSet) -> bool {
         executed.includes(self.current_gtid(), &self.reached)
     }
 

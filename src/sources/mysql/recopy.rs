@@ -22,13 +22,14 @@ impl TableTracker {
     ) -> Result<()> {
         let mut pending = vec![(id.clone(), reason)];
         while let Some((id, reason)) = pending.pop() {
-            self.forget_expected(&id);
-            let (before, current) = (tables.source_schema(&id).cloned(), self.session.look_up(position, &id).await?);
+            self.clear_expected_schema(&id);
+            let (before, current) =
+                (tables.source_schema(&id).cloned(), self.session.read_table_definition(position, &id).await?);
             // The unread part of the binlog may still contain a cascade through a foreign key that has since been
             // dropped.
             let is_gone = |key| current.as_ref().is_none_or(|(current, _)| !current.foreign_keys.contains(key));
             if before.iter().flat_map(|before| &before.foreign_keys).any(is_gone) {
-                let children = self.foreign_keys.children(tables, &id).into_iter().map(|(child, _)| child);
+                let children = self.foreign_keys.referencing_keys(tables, &id).into_iter().map(|(child, _)| child);
                 let behind = children.filter(|child| *child != id && position.schema_of(tables, child).is_some());
                 let reason = "a table that it refers to has lost a foreign key";
                 pending.extend(BTreeSet::from_iter(behind).into_iter().map(|child| (child, reason)));
@@ -36,7 +37,7 @@ impl TableTracker {
             match current {
                 Some((table, found)) => self.start_copy(tables, &id, (table, &found), reason).await?,
                 None if before.is_some() => {
-                    catalog::confirm_gone(&self.session.config.server, slice::from_ref(&id)).await?;
+                    catalog::confirm_dropped(&self.session.config.server, slice::from_ref(&id)).await?;
                     tables.drop_table(&id).await?;
                 }
                 None => {}
@@ -52,10 +53,10 @@ impl TableTracker {
         (table, found): (MySqlTable, &CatalogTable),
         reason: &str,
     ) -> Result<()> {
-        tables.masks().note_families(found.family(id));
-        tables.copy(id, table, found.size, reason).await?;
-        self.unlogged.note_copy(id, found);
-        tables.warn_of_cascades(id).await
+        tables.masks().record_families(found.merge_family(id));
+        tables.start_copy(id, table, found.size, reason).await?;
+        self.unlogged.record_copy_start(id, found);
+        tables.send_cascade_notice(id).await
     }
 
     pub async fn copy_again_if_changed(
@@ -64,7 +65,7 @@ impl TableTracker {
         position: &ReadPosition,
         id: &TableId,
     ) -> Result<()> {
-        let current = self.session.look_up(position, id).await?;
+        let current = self.session.read_table_definition(position, id).await?;
         let is_unchanged = current
             .zip(tables.source_schema(id))
             .is_some_and(|((current, _), known)| current.same_columns(known) && current.key_index == known.key_index);
@@ -106,8 +107,8 @@ impl TableTracker {
         mut ids: BTreeSet<TableId>,
         reason: &str,
     ) -> Result<()> {
-        ids.iter().for_each(|id| self.unlogged.mark_merges(tables, position, id));
-        ids.retain(|id| !tables.copies.is_waiting(id));
+        ids.iter().for_each(|id| self.unlogged.mark_merge_tables_stale(tables, position, id));
+        ids.retain(|id| !tables.copies.is_deferred(id));
         self.copy_each_again(tables, position, ids, reason).await
     }
 
@@ -132,17 +133,17 @@ impl TableTracker {
         position: &ReadPosition,
         once: bool,
     ) -> Result<()> {
-        for id in self.unlogged.due(tables, once) {
+        for id in self.unlogged.tables_due_for_copy(tables, once) {
             self.copy_again(tables, position, &id, "it may have changes that the binlog does not record").await?;
         }
-        let stale = self.unlogged.stale().iter().filter(|id| !tables.copies.is_copying(id));
+        let stale = self.unlogged.stale_tables().iter().filter(|id| !tables.copies.is_copying(id));
         tables.gauges.set_stale_tables(stale.map(TableId::to_string).collect());
         Ok(())
     }
 
     /// Starts the copies that were held back, once no cascade can reach their tables through a table that is still
     /// being copied.
-    pub async fn start_held_copies(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
+    pub async fn start_deferred_copies(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         let held = tables.copies.tables_needing_copy();
         let may_propagate_cascade = |id: &TableId| {
             tables.copies.is_copying(id)

@@ -6,8 +6,8 @@ use mysql_async::Row;
 use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
-use super::mariadb::{DomainGtid, Domains};
-use super::position::Executed;
+use super::mariadb::{DomainGtid, DomainPositions};
+use super::position::ExecutedSet;
 use crate::error::{Error, Kind, Result};
 
 /// A reason to copy every table again.
@@ -18,7 +18,7 @@ pub const UNLOGGED_CHANGES: &str = "the server has replicated changes from anoth
 #[serde(rename_all = "lowercase")]
 pub enum ReplicationTrace {
     /// On MariaDB, the last transactions that it has replicated.
-    Applied(Domains),
+    Applied(DomainPositions),
     /// On MySQL, the number of times that replication has been started since the server started. A pipeline with GTIDs
     /// does not depend on this, because the server reports transactions that it has not logged as purged.
     Starts(u64),
@@ -26,60 +26,64 @@ pub enum ReplicationTrace {
 
 impl ReplicationTrace {
     pub async fn read(connection: &mut Connection) -> Result<Self> {
-        Ok(match connection.mariadb {
-            true => Self::Applied(connection.one::<String>("SELECT @@global.gtid_slave_pos", ()).await?.parse()?),
-            false => Self::Starts(connection.status(&["Com_replica_start", "Com_slave_start"]).await?),
+        Ok(match connection.is_mariadb {
+            true => Self::Applied(connection.query_one::<String>("SELECT @@global.gtid_slave_pos", ()).await?.parse()?),
+            false => Self::Starts(connection.status_variable(&["Com_replica_start", "Com_slave_start"]).await?),
         })
     }
 
     /// Whether the server has replicated anything since it had the trace `earlier`.
-    pub fn has_moved_since(&self, earlier: &ReplicationTrace) -> bool {
+    pub fn has_advanced_since(&self, earlier: &ReplicationTrace) -> bool {
         self != earlier && *self != Self::Starts(0)
     }
 
     /// Whether the server may have replicated transactions that the `lake` does not have. This is used when the
     /// checkpoint has no trace to compare with.
-    pub fn may_be_past(&self, lake: &Executed) -> bool {
+    pub fn may_be_ahead_of(&self, lake: &ExecutedSet) -> bool {
         match (self, lake) {
-            (Self::Applied(applied), Executed::Domains(lake)) => !lake.contains_all(applied),
-            (Self::Starts(starts), Executed::Before(_)) => *starts > 0,
+            (Self::Applied(applied), ExecutedSet::Domains(lake)) => !lake.contains_all(applied),
+            (Self::Starts(starts), ExecutedSet::Before(_)) => *starts > 0,
             _ => false,
         }
     }
 }
 
 /// Returns the term for a replica in this server's statements and variables: "replica" or "slave".
-pub fn word(connection: &Connection) -> &'static str {
-    if !connection.mariadb && connection.conn.server_version() >= (8, 0, 26) { "replica" } else { "slave" }
+pub fn replica_keyword(connection: &Connection) -> &'static str {
+    if !connection.is_mariadb && connection.conn.server_version() >= (8, 0, 26) { "replica" } else { "slave" }
 }
 
 /// The statement that lists the server's replicas, each with its id first.
 pub fn show_replicas(connection: &Connection) -> &'static str {
-    if word(connection) == "replica" { "SHOW REPLICAS" } else { "SHOW SLAVE HOSTS" }
+    if replica_keyword(connection) == "replica" { "SHOW REPLICAS" } else { "SHOW SLAVE HOSTS" }
 }
 
 /// Whether `log_replica_updates` is on. A server cannot change this while it runs.
-pub async fn logs_what_it_replicates(connection: &mut Connection) -> Result<bool> {
-    connection.one(&format!("SELECT @@log_{}_updates", word(connection)), ()).await
+pub async fn logs_replica_updates(connection: &mut Connection) -> Result<bool> {
+    connection.query_one(&format!("SELECT @@log_{}_updates", replica_keyword(connection)), ()).await
 }
 
 pub async fn is_running(connection: &mut Connection) -> Result<bool> {
-    if connection.mariadb {
-        let has_other_nodes = connection.status(&["wsrep_cluster_size"]).await? > 1;
-        return Ok(has_other_nodes || connection.status(&["Slaves_running"]).await? > 0);
+    if connection.is_mariadb {
+        let has_other_nodes = connection.status_variable(&["wsrep_cluster_size"]).await? > 1;
+        return Ok(has_other_nodes || connection.status_variable(&["Slaves_running"]).await? > 0);
     }
     let applies = |channel: &Row| {
         let state = |name: &str| channel.get_opt::<String, _>(name)?.ok();
         state("Replica_SQL_Running").or_else(|| state("Slave_SQL_Running")).is_none_or(|state| state != "No")
     };
-    Ok(connection.all::<Row>(&format!("SHOW {} STATUS", word(connection)), ()).await?.iter().any(applies))
+    Ok(connection
+        .query_all::<Row>(&format!("SHOW {} STATUS", replica_keyword(connection)), ())
+        .await?
+        .iter()
+        .any(applies))
 }
 
 /// The error for a replica that does not log what it receives. Its `kind` is `Setup` for a pipeline that starts. For
 /// one that is running it is `Unreachable`, so that the pipeline waits.
-pub fn refusal(connection: &Connection, kind: Kind) -> Error {
+pub fn unlogged_replica_error(connection: &Connection, kind: Kind) -> Error {
     Error::new(kind, "the server is a replica that does not log the changes it receives")
-        .help(format!("restart it with log_{}_updates = ON, or sync from its source", word(connection)))
+        .help(format!("restart it with log_{}_updates = ON, or sync from its source", replica_keyword(connection)))
 }
 
 /// Watches, while the log is read, for transactions that the server has applied and not logged.
@@ -87,11 +91,11 @@ pub struct ReplicationCheck {
     /// The name of the server whose log is read.
     pub server: String,
     /// What the server had replicated when its tables were last copied, if it does not log what it replicates.
-    pub replicated: Option<ReplicationTrace>,
+    pub trace_at_last_copy: Option<ReplicationTrace>,
 }
 
 /// What is wrong with the number of a MariaDB transaction.
-pub enum SequenceFault {
+pub enum GtidSequenceError {
     /// The number is not above that of the transaction before it.
     OutOfOrder,
     /// Transactions before this one are missing from the binlog.
@@ -102,26 +106,26 @@ impl ReplicationCheck {
     /// Fails if the server has replicated changes without logging them, so that no checkpoint is taken past the gap.
     /// The pipeline then restarts, and handles the gap at startup.
     pub async fn require_no_unlogged_changes(&self, connection: &mut Connection) -> Result<()> {
-        let Some(earlier) = &self.replicated else { return Ok(()) };
-        match is_running(connection).await? || ReplicationTrace::read(connection).await?.has_moved_since(earlier) {
-            true => Err(refusal(connection, Kind::Unreachable)),
+        let Some(earlier) = &self.trace_at_last_copy else { return Ok(()) };
+        match is_running(connection).await? || ReplicationTrace::read(connection).await?.has_advanced_since(earlier) {
+            true => Err(unlogged_replica_error(connection, Kind::Unreachable)),
             false => Ok(()),
         }
     }
 
     /// Checks the sequence number of the transaction that has just begun, whose GTID is `gtid`. MariaDB numbers the
     /// transactions of a domain consecutively.
-    pub fn check_sequence(&self, executed: &Executed, gtid: DomainGtid) -> Option<SequenceFault> {
-        let Executed::Domains(executed) = executed else { return None };
+    pub fn check_sequence(&self, executed: &ExecutedSet, gtid: DomainGtid) -> Option<GtidSequenceError> {
+        let ExecutedSet::Domains(executed) = executed else { return None };
         let last = executed.last_number(gtid.domain).filter(|last| last.checked_add(1) != Some(gtid.number))?;
         if gtid.number <= last {
-            return Some(SequenceFault::OutOfOrder);
+            return Some(GtidSequenceError::OutOfOrder);
         }
         // Replication filters also leave gaps in the numbers, but only between transactions that originated on other
         // servers.
         let is_own = self.server == gtid.server_name();
-        let is_copied = matches!(&self.replicated, Some(ReplicationTrace::Applied(applied))
+        let is_copied = matches!(&self.trace_at_last_copy, Some(ReplicationTrace::Applied(applied))
             if applied.last_number(gtid.domain) == Some(gtid.number - 1));
-        (is_own && !is_copied).then_some(SequenceFault::Gap)
+        (is_own && !is_copied).then_some(GtidSequenceError::Gap)
     }
 }

@@ -2,20 +2,20 @@
 
 use std::collections::HashMap;
 
-use super::decoder::{Images, RowDecoder};
+use super::decoder::{RowDecoder, RowImages};
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
 use super::row_events::{Cell, RowsEvent};
 use super::table_maps::TableMaps;
 use super::tracker::TableTracker;
 use super::{copy, labels};
-use crate::changelog::{Origin, RowKind, TableId};
+use crate::changelog::{ColumnOrigin, RowKind, TableId};
 use crate::error::{Error, Kind as ErrorKind, Result};
 use crate::sources::database::SourceSchema;
 
 /// How many consecutive times a table may be copied again because its rows do not match its schema, while the catalog
 /// still shows the same columns. After that, the pipeline fails.
-const MISMATCHES_ALLOWED: u32 = 3;
+const MAX_SCHEMA_MISMATCHES: u32 = 3;
 
 #[derive(Default)]
 pub struct RowApplier {
@@ -36,27 +36,27 @@ impl RowApplier {
     ) -> Result<()> {
         if let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id)
             && table.columns.iter().any(|column| !column.uncertain_labels.is_empty())
-            && let Some(decoder) = self.maps.decoder(&mut tracker.session, event.map_number, &table).await?
+            && let Some(decoder) = self.maps.decoder(&mut tracker.session, event.table_map_id, &table).await?
         {
             resolve_labels(tracker, tables, position, id, &decoder, event).await?;
         }
         let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id) else { return Ok(()) };
         if let Some(snapshot) = tables.copies.snapshot(id)
-            && snapshot.sees_none.as_ref().is_none_or(|end| position.is_before(end))
+            && snapshot.high_watermark.as_ref().is_none_or(|end| position.is_before(end))
         {
             let reason = "it has no key, and was written just as its copy began; a key, or the privilege LOCK TABLES, prevents this";
             return tracker.copy_again(tables, position, id, reason).await;
         }
-        let Some(decoder) = self.maps.decoder(&mut tracker.session, event.map_number, &table).await? else {
+        let Some(decoder) = self.maps.decoder(&mut tracker.session, event.table_map_id, &table).await? else {
             return self.copy_after_mismatch(tracker, tables, position, id).await;
         };
         if let Some(followed) = tables.get_mut(id) {
             let wants_time = tracker.session.config.server.wants_commit_times();
             followed.rows.builder.commit_millis = wants_time.then_some(position.event_time.0);
         }
-        let outcome = match event.whole_rows {
-            true => whole_rows(tables, id, &decoder, event),
-            false => partial_rows(tracker, tables, position, id, &decoder, event).await,
+        let outcome = match event.has_full_images {
+            true => append_full_rows(tables, id, &decoder, event),
+            false => append_partial_rows(tracker, tables, position, id, &decoder, event).await,
         };
         match outcome {
             // The schema of a copy can be ahead of the log in ways that a table map does not show, such as ENUM labels.
@@ -82,7 +82,7 @@ impl RowApplier {
         let unexplained = before.zip(tables.source_schema(id)).is_some_and(|(before, now)| before.same_columns(now));
         let count = self.mismatches.entry(id.clone()).or_default();
         *count = if unexplained { *count + 1 } else { 0 };
-        if *count > MISMATCHES_ALLOWED {
+        if *count > MAX_SCHEMA_MISMATCHES {
             return Err(Error::data(format!("the log's rows of {id} do not match its columns in the catalog"))
                 .help("grant SELECT on all of its columns, or leave it out with --exclude"));
         }
@@ -99,7 +99,7 @@ async fn resolve_labels(
     decoder: &RowDecoder,
     event: RowsEvent<'_>,
 ) -> Result<()> {
-    let excluded = tables.get(id).map(|followed| followed.excluded.clone()).unwrap_or_default();
+    let excluded = tables.get(id).map(|followed| followed.excluded_columns.clone()).unwrap_or_default();
     match labels::resolve(&mut tracker.session, position, id, &excluded, decoder, event).await? {
         None => {
             let reason = "the binlog has an ENUM or SET label that inlet cannot read, because no row has it any more";
@@ -107,15 +107,15 @@ async fn resolve_labels(
         }
         Some(table) if table == *decoder.table => Ok(()),
         Some(table) => {
-            let origins = Origin::by_name(&table.schema(), |_| true);
+            let origins = ColumnOrigin::by_name(&table.schema(), |_| true);
             tables.alter(id, table, origins).await
         }
     }
 }
 
-fn whole_rows(tables: &mut MySqlTables, id: &TableId, decoder: &RowDecoder, mut event: RowsEvent) -> Result<()> {
-    let (Some(followed), mut images) = (tables.get_mut(id), Images::default()) else { return Ok(()) };
-    while decoder.next(&mut event, &mut images)? {
+fn append_full_rows(tables: &mut MySqlTables, id: &TableId, decoder: &RowDecoder, mut event: RowsEvent) -> Result<()> {
+    let (Some(followed), mut images) = (tables.get_mut(id), RowImages::default()) else { return Ok(()) };
+    while decoder.next_row(&mut event, &mut images)? {
         decoder.append(&mut followed.rows, &images)?;
     }
     Ok(())
@@ -123,7 +123,7 @@ fn whole_rows(tables: &mut MySqlTables, id: &TableId, decoder: &RowDecoder, mut 
 
 /// Appends rows whose images omit columns. Values that an update omits are normally taken from the lake. During a copy,
 /// the lake may not have them yet, so the current row is read from the source.
-async fn partial_rows(
+async fn append_partial_rows(
     tracker: &mut TableTracker,
     tables: &mut MySqlTables,
     position: &ReadPosition,
@@ -131,9 +131,9 @@ async fn partial_rows(
     decoder: &RowDecoder,
     mut event: RowsEvent<'_>,
 ) -> Result<()> {
-    let mut images = Images::default();
-    while decoder.next(&mut event, &mut images)? {
-        let Images { old, new } = &images;
+    let mut images = RowImages::default();
+    while decoder.next_row(&mut event, &mut images)? {
+        let RowImages { old, new } = &images;
         let columns = 0..decoder.table.columns.len();
         let identified = |index: usize| old.get(index) != Some(&Cell::Absent);
         let identified = if decoder.key.is_empty() {
@@ -142,8 +142,10 @@ async fn partial_rows(
             decoder.key.iter().copied().all(identified)
         };
         let is_unknown = |index: usize| match new.get(index) {
-            Some(Cell::Absent) if !old.is_empty() => decoder.table.columns[index].changes_unseen,
-            Some(cell @ (Cell::Absent | Cell::Differences(_))) => decoder.value(index, *cell, old.get(index)).is_err(),
+            Some(Cell::Absent) if !old.is_empty() => decoder.table.columns[index].may_change_unlogged,
+            Some(cell @ (Cell::Absent | Cell::JsonDiff(_))) => {
+                decoder.decode_cell(index, *cell, old.get(index)).is_err()
+            }
             _ => false,
         };
         let has_unknown_value = columns.clone().any(is_unknown);
@@ -156,7 +158,7 @@ async fn partial_rows(
         let may_read_again = identified && (has_unknown_value || needs_lake) && tables.copies.is_copying(id);
         let key = if may_read_again { copy::key_condition(decoder, new) } else { None };
         // If the lake cannot supply a missing value either, the row is read again like a row whose key has changed.
-        let key = key.filter(|_| tables.copies.must_read_again(id, has_unknown_value || decoder.changes_key(&images)));
+        let key = key.filter(|_| tables.copies.must_reread_row(id, has_unknown_value || decoder.changes_key(&images)));
         if key.is_some() {
             tracker.session.wait_until_visible(position).await?;
         } else if has_unknown_value || !identified {
@@ -169,9 +171,9 @@ async fn partial_rows(
             continue;
         };
         for image in [old, new].into_iter().filter(|image| !image.is_empty()) {
-            decoder.append_old(&mut followed.rows, image, RowKind::Delete)?;
+            decoder.append_old_image(&mut followed.rows, image, RowKind::Delete)?;
         }
-        copy::read_again(&mut tracker.session.connection, id, &key, followed).await?;
+        copy::reread_row(&mut tracker.session.connection, id, &key, followed).await?;
     }
     Ok(())
 }

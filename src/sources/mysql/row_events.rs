@@ -18,15 +18,15 @@ pub enum Operation {
     Delete,
 }
 
-pub fn malformed() -> Error {
+pub fn malformed_row_event() -> Error {
     Error::data("the log has a row event that cannot be read").help("sync into a new warehouse, and report this")
 }
 
 /// How one column's values are stored, as a table map says.
 #[derive(Clone, Copy, PartialEq)]
 pub struct ColumnStorage {
-    code: u8,
-    detail: [u8; 2],
+    type_code: u8,
+    metadata: [u8; 2],
     width: Width,
 }
 
@@ -34,7 +34,7 @@ pub struct ColumnStorage {
 enum Width {
     Fixed(usize),
     /// The value is prefixed with its length. The prefix takes this many bytes.
-    Counted(usize),
+    LengthPrefixed(usize),
 }
 
 pub struct TableMap {
@@ -44,7 +44,7 @@ pub struct TableMap {
 }
 
 /// The number by which row events refer to a table map. Both kinds of event start with it.
-pub fn table_number(event: &[u8]) -> Option<u64> {
+pub fn table_map_id(event: &[u8]) -> Option<u64> {
     event.get(..6).map(little_endian)
 }
 
@@ -74,54 +74,54 @@ impl TableMap {
 }
 
 impl ColumnStorage {
-    fn parse(mut code: u8, details: &mut &[u8]) -> Option<Self> {
-        let mut detail = [0; 2];
-        let length = match code {
+    fn parse(mut type_code: u8, details: &mut &[u8]) -> Option<Self> {
+        let mut metadata = [0; 2];
+        let length = match type_code {
             15 | 16 | 141 | 246 | 254 => 2,
             4 | 5 | 17..=19 | 140 | 242 | JSON | 252 | 255 => 1,
             _ => 0,
         };
-        detail[..length].copy_from_slice(details.split_off(..length)?);
-        let [first, second] = detail.map(usize::from);
-        let width = match code {
+        metadata[..length].copy_from_slice(details.split_off(..length)?);
+        let [first, second] = metadata.map(usize::from);
+        let width = match type_code {
             1 | 13 => Width::Fixed(1),
             2 => Width::Fixed(2),
             9 | 10 => Width::Fixed(3),
             3 | 4 => Width::Fixed(4),
             5 | 8 => Width::Fixed(8),
-            15 | 141 => Width::Counted(if second > 0 { 2 } else { 1 }),
+            15 | 141 => Width::LengthPrefixed(if second > 0 { 2 } else { 1 }),
             16 => Width::Fixed(second + usize::from(first > 0)),
             17 => Width::Fixed(4 + first.div_ceil(2)),
             18 => Width::Fixed(5 + first.div_ceil(2)),
             19 => Width::Fixed(3 + first.div_ceil(2)),
-            246 => Width::Fixed(decimal_size(detail[0], detail[1])),
-            140 | 242 | JSON | 252 | 255 => Width::Counted(first),
+            246 => Width::Fixed(decimal_size(metadata[0], metadata[1])),
+            140 | 242 | JSON | 252 | 255 => Width::LengthPrefixed(first),
             // ENUM and SET have CHAR's type code, with their real code in the first metadata byte. A long CHAR uses two
             // bits of that byte for its length.
             254 if matches!(first, 247 | 248) => {
-                code = detail[0];
+                type_code = metadata[0];
                 Width::Fixed(second)
             }
-            254 => Width::Counted(if first & 0x30 == 0x30 { 1 } else { 2 }),
+            254 => Width::LengthPrefixed(if first & 0x30 == 0x30 { 1 } else { 2 }),
             _ => return None,
         };
-        Some(Self { code, detail, width })
+        Some(Self { type_code, metadata, width })
     }
 
     /// Whether this is one of MariaDB's COMPRESSED columns.
     pub fn is_compressed(&self) -> bool {
-        matches!(self.code, 140 | 141)
+        matches!(self.type_code, 140 | 141)
     }
 
     /// Whether a column of that kind is stored like this.
     pub fn can_store(&self, kind: &ColumnType) -> bool {
-        match (kind, self.code) {
+        match (kind, self.type_code) {
             (ColumnType::Integer { bytes, .. }, 1 | 2 | 3 | 8 | 9) => self.width == Width::Fixed((*bytes).into()),
-            (ColumnType::Decimal { precision, scale }, 246) => self.detail == [*precision, *scale],
-            (ColumnType::Bit { width }, 16) => self.detail == [width % 8, width / 8],
+            (ColumnType::Decimal { precision, scale }, 246) => self.metadata == [*precision, *scale],
+            (ColumnType::Bit { width }, 16) => self.metadata == [width % 8, width / 8],
             (ColumnType::Timestamp { digits }, 17)
             | (ColumnType::DateTime { digits }, 18)
-            | (ColumnType::Time { digits }, 19) => self.detail[0] == *digits,
+            | (ColumnType::Time { digits }, 19) => self.metadata[0] == *digits,
             (ColumnType::Text(_) | ColumnType::Bytes { .. }, code) => matches!(code, 15 | 140 | 141 | 252 | 254),
             (ColumnType::Geometry, 255) | (ColumnType::Uuid | ColumnType::Inet4 | ColumnType::Inet6, 254) => true,
             (ColumnType::Float, 4) | (ColumnType::Double, 5) | (ColumnType::Date, 10) | (ColumnType::Year, 13) => true,
@@ -139,25 +139,25 @@ pub enum Cell<'a> {
     Null,
     Value(&'a [u8]),
     /// The diff of a partially updated JSON value.
-    Differences(&'a [u8]),
+    JsonDiff(&'a [u8]),
 }
 
 #[derive(Clone, Copy)]
 pub struct RowsEvent<'a> {
     /// The number of the table map that describes the rows.
-    pub map_number: u64,
+    pub table_map_id: u64,
     pub operation: Operation,
     /// Whether foreign keys may have changed other rows without row events of their own.
-    pub hides_cascades: bool,
+    pub may_hide_cascades: bool,
     /// Whether this is the last row event of its statement.
     pub ends_statement: bool,
     /// Whether every image has every column's value.
-    pub whole_rows: bool,
+    pub has_full_images: bool,
     /// Whether MariaDB has compressed the images.
-    pub compressed: bool,
-    has_differences: bool,
+    pub is_compressed: bool,
+    has_json_diffs: bool,
     /// Two bitmaps of the columns that are present: one for the old images and one for the new images.
-    present: [&'a [u8]; 2],
+    column_bitmaps: [&'a [u8]; 2],
     /// One image for each inserted or deleted row, and two for each updated one.
     pub images: &'a [u8],
 }
@@ -177,19 +177,21 @@ impl<'a> RowsEvent<'a> {
         }
         let count = packed_integer(&mut input)?;
         let first = input.split_off(..count.div_ceil(8))?;
-        let present = [first, if operation == Operation::Update { input.split_off(..first.len())? } else { first }];
-        let has_differences = code == 39;
+        let column_bitmaps =
+            [first, if operation == Operation::Update { input.split_off(..first.len())? } else { first }];
+        let has_json_diffs = code == 39;
         Some(Self {
-            map_number: table_number(event)?,
+            table_map_id: table_map_id(event)?,
             operation,
             // The log hides no cascade if foreign key checks were off, or if the server logs the actions of the keys
             // itself, as MySQL does from 9.6 on.
-            hides_cascades: flags & (2 | 16) == 0,
+            may_hide_cascades: flags & (2 | 16) == 0,
             ends_statement: flags & 1 != 0,
-            whole_rows: !has_differences && present.iter().all(|bits| (0..count).all(|column| bit(bits, column))),
-            compressed: code >= 166,
-            has_differences,
-            present,
+            has_full_images: !has_json_diffs
+                && column_bitmaps.iter().all(|bits| (0..count).all(|column| is_bit_set(bits, column))),
+            is_compressed: code >= 166,
+            has_json_diffs,
+            column_bitmaps,
             images: input,
         })
     }
@@ -198,31 +200,35 @@ impl<'a> RowsEvent<'a> {
     #[inline(always)]
     pub fn next_image(&mut self, new: bool, columns: &[ColumnStorage], cells: &mut Vec<Cell<'a>>) -> Option<()> {
         let mut as_differences = &[][..];
-        if new && self.has_differences && packed_integer(&mut self.images)? & 1 == 1 {
-            as_differences =
-                self.images.split_off(..columns.iter().filter(|column| column.code == JSON).count().div_ceil(8))?;
+        if new && self.has_json_diffs && packed_integer(&mut self.images)? & 1 == 1 {
+            as_differences = self
+                .images
+                .split_off(..columns.iter().filter(|column| column.type_code == JSON).count().div_ceil(8))?;
         }
-        let is_present = |column| self.whole_rows || bit(self.present[usize::from(new)], column);
-        let count =
-            if self.whole_rows { columns.len() } else { (0..columns.len()).filter(|index| is_present(*index)).count() };
+        let is_present = |column| self.has_full_images || is_bit_set(self.column_bitmaps[usize::from(new)], column);
+        let count = if self.has_full_images {
+            columns.len()
+        } else {
+            (0..columns.len()).filter(|index| is_present(*index)).count()
+        };
         let mut input = self.images;
         let nulls = input.split_off(..count.div_ceil(8))?;
         let (mut values, mut documents) = (0, 0);
         cells.clear();
         for (index, column) in columns.iter().enumerate() {
-            documents += usize::from(column.code == JSON);
+            documents += usize::from(column.type_code == JSON);
             if !is_present(index) {
                 cells.push(Cell::Absent);
                 continue;
             }
             values += 1;
             cells.push(match column.width {
-                _ if bit(nulls, values - 1) => Cell::Null,
+                _ if is_bit_set(nulls, values - 1) => Cell::Null,
                 Width::Fixed(length) => Cell::Value(input.split_off(..length)?),
-                Width::Counted(bytes) => {
+                Width::LengthPrefixed(bytes) => {
                     let length = little_endian(input.split_off(..bytes)?) as usize;
-                    let differs = column.code == JSON && bit(as_differences, documents - 1);
-                    input.split_off(..length).map(if differs { Cell::Differences } else { Cell::Value })?
+                    let differs = column.type_code == JSON && is_bit_set(as_differences, documents - 1);
+                    input.split_off(..length).map(if differs { Cell::JsonDiff } else { Cell::Value })?
                 }
             });
         }
@@ -232,6 +238,6 @@ impl<'a> RowsEvent<'a> {
     }
 }
 
-fn bit(bitmap: &[u8], index: usize) -> bool {
+fn is_bit_set(bitmap: &[u8], index: usize) -> bool {
     bitmap.get(index / 8).is_some_and(|bits| bits >> (index % 8) & 1 == 1)
 }

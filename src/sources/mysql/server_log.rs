@@ -3,26 +3,26 @@
 use futures::StreamExt;
 use mysql_async::{BinlogStream, BinlogStreamRequest, Row};
 
-use super::connection::{Connection, failure};
-use super::mariadb::Domains;
-use super::position::{Executed, FilePosition};
+use super::connection::{Connection, convert_error};
+use super::mariadb::DomainPositions;
+use super::position::{ExecutedSet, FilePosition};
 use super::replication;
 use super::startup_mode::FIRST_OFFSET;
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 
 const HEARTBEAT_NANOSECONDS: u64 = 250_000_000;
 
 /// Returns a name that distinguishes this server from its replicas.
 pub async fn server_name(connection: &mut Connection) -> Result<String> {
-    let name = if connection.mariadb { "CONCAT('mariadb-', @@server_id)" } else { "@@server_uuid" };
-    connection.one(&format!("SELECT {name}"), ()).await
+    let name = if connection.is_mariadb { "CONCAT('mariadb-', @@server_id)" } else { "@@server_uuid" };
+    connection.query_one(&format!("SELECT {name}"), ()).await
 }
 
-async fn status(connection: &mut Connection) -> Result<Row> {
-    let renamed = !connection.mariadb && connection.conn.server_version() >= (8, 2, 0);
-    connection.one(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }, ()).await
+async fn binlog_status(connection: &mut Connection) -> Result<Row> {
+    let renamed = !connection.is_mariadb && connection.conn.server_version() >= (8, 2, 0);
+    connection.query_one(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }, ()).await
 }
 
 fn file_and_size(row: &Row) -> Option<FilePosition> {
@@ -30,14 +30,14 @@ fn file_and_size(row: &Row) -> Option<FilePosition> {
 }
 
 pub async fn log_end(connection: &mut Connection) -> Result<FilePosition> {
-    file_and_size(&status(connection).await?)
+    file_and_size(&binlog_status(connection).await?)
         .ok_or_else(|| Error::internal("the server did not say where its log ends"))
 }
 
 /// Fails if the server has `binlog-do-db` or `binlog-ignore-db`. For a TRUNCATE or an ALTER, these filters test the
 /// session's current database and not the table's database, so any filter can hide a change of any table.
-pub async fn require_whole_log(connection: &mut Connection) -> Result<()> {
-    let row = status(connection).await?;
+pub async fn require_unfiltered_log(connection: &mut Connection) -> Result<()> {
+    let row = binlog_status(connection).await?;
     for (column, option) in [(2, "binlog-do-db"), (3, "binlog-ignore-db")] {
         let databases = row.get_opt::<String, _>(column).and_then(Result::ok).unwrap_or_default();
         if !databases.is_empty() {
@@ -54,9 +54,9 @@ pub async fn require_whole_log(connection: &mut Connection) -> Result<()> {
 /// with the same id, so the `configured` id is used only if it is known to be free.
 pub async fn reader_id(connection: &mut Connection, configured: Option<u32>, env: &Environment) -> Result<u32> {
     if let Some(id) = configured {
-        let own_id: u32 = connection.one("SELECT @@server_id", ()).await?;
+        let own_id: u32 = connection.query_one("SELECT @@server_id", ()).await?;
         let has_same_id = |replica: &Row| replica.get_opt(0).and_then(Result::ok) == Some(id);
-        let reason = match connection.all::<Row>(replication::show_replicas(connection), ()).await {
+        let reason = match connection.query_all::<Row>(replication::show_replicas(connection), ()).await {
             Ok(replicas) if id != own_id && !replicas.iter().any(has_same_id) => return Ok(id),
             Ok(_) => "the server or one of its replicas already uses that id",
             Err(error) if error.kind() == Kind::Unreachable => return Err(error),
@@ -69,67 +69,71 @@ pub async fn reader_id(connection: &mut Connection, configured: Option<u32>, env
 }
 
 /// Returns the statement that makes the binlog record full row images, or `None` if it already does.
-pub async fn old_rows_remedy(connection: &mut Connection) -> Result<Option<String>> {
-    let image: String = connection.one("SELECT @@global.binlog_row_image", ()).await?;
-    let scope = if connection.mariadb { "GLOBAL" } else { "PERSIST" };
+pub async fn full_row_image_statement(connection: &mut Connection) -> Result<Option<String>> {
+    let image: String = connection.query_one("SELECT @@global.binlog_row_image", ()).await?;
+    let scope = if connection.is_mariadb { "GLOBAL" } else { "PERSIST" };
     Ok((!image.starts_with("FULL")).then(|| format!("SET {scope} binlog_row_image = 'FULL'")))
 }
 
 /// The ends of the files that the server still has, oldest first.
 pub async fn file_ends(connection: &mut Connection) -> Result<Vec<FilePosition>> {
-    Ok(connection.all::<Row>("SHOW BINARY LOGS", ()).await?.iter().filter_map(file_and_size).collect())
+    Ok(connection.query_all::<Row>("SHOW BINARY LOGS", ()).await?.iter().filter_map(file_and_size).collect())
 }
 
-pub async fn has_place(connection: &mut Connection, place: &FilePosition) -> Result<bool> {
+pub async fn has_position(connection: &mut Connection, place: &FilePosition) -> Result<bool> {
     Ok(file_ends(connection).await?.iter().any(|end| end.file == place.file && end.offset >= place.offset))
 }
 
 /// All transactions that the server has logged so far.
-pub async fn executed(connection: &mut Connection, by_gtid: bool) -> Result<Executed> {
+pub async fn executed_set(connection: &mut Connection, by_gtid: bool) -> Result<ExecutedSet> {
     Ok(match by_gtid {
-        true if connection.mariadb => {
-            Executed::Domains(connection.one::<String>("SELECT @@global.gtid_binlog_pos", ()).await?.parse()?)
+        true if connection.is_mariadb => {
+            ExecutedSet::Domains(connection.query_one::<String>("SELECT @@global.gtid_binlog_pos", ()).await?.parse()?)
         }
-        true => Executed::Gtids(connection.one::<String>("SELECT @@global.gtid_executed", ()).await?.parse()?),
-        false => Executed::Before(log_end(connection).await?),
+        true => ExecutedSet::Gtids(connection.query_one::<String>("SELECT @@global.gtid_executed", ()).await?.parse()?),
+        false => ExecutedSet::Before(log_end(connection).await?),
     })
 }
 
 /// Whether the server's binlog still has everything after `position`. Fails if this is a different server that lacks
 /// the transactions before `position`.
-pub async fn reaches_back_to(connection: &mut Connection, position: &Executed, same_server: bool) -> Result<bool> {
+pub async fn can_resume_from(connection: &mut Connection, position: &ExecutedSet, same_server: bool) -> Result<bool> {
     match position {
-        _ if connection.mariadb != matches!(position, Executed::Domains(_)) => Err(another_server()),
-        Executed::Domains(domains) => {
+        _ if connection.is_mariadb != matches!(position, ExecutedSet::Domains(_)) => Err(wrong_server_error()),
+        ExecutedSet::Domains(domains) => {
             let oldest = file_ends(connection).await?.into_iter().next().unwrap_or_default().file;
             let sql = "SELECT @@global.gtid_binlog_pos, COALESCE(BINLOG_GTID_POS(?, 4), @@global.gtid_binlog_pos)";
-            let (logged, purged): (String, String) = connection.one(sql, (oldest,)).await?;
+            let (logged, purged): (String, String) = connection.query_one(sql, (oldest,)).await?;
             let (has_earlier, has_later) =
-                (logged.parse::<Domains>()?.contains_all(domains), domains.contains_all(&purged.parse()?));
-            if has_earlier || same_server { Ok(has_earlier && has_later) } else { Err(another_server()) }
+                (logged.parse::<DomainPositions>()?.contains_all(domains), domains.contains_all(&purged.parse()?));
+            if has_earlier || same_server { Ok(has_earlier && has_later) } else { Err(wrong_server_error()) }
         }
-        Executed::Gtids(set) => {
+        ExecutedSet::Gtids(set) => {
             let sql = "SELECT GTID_SUBSET(?, @@global.gtid_executed), GTID_SUBSET(@@global.gtid_purged, ?), @@gtid_mode = 'ON'";
             let (has_earlier, has_later, has_gtids): (bool, bool, bool) =
-                connection.one(sql, (set.to_string(), set.to_string())).await?;
-            if has_earlier || same_server { Ok(has_earlier && has_later && has_gtids) } else { Err(another_server()) }
+                connection.query_one(sql, (set.to_string(), set.to_string())).await?;
+            if has_earlier || same_server {
+                Ok(has_earlier && has_later && has_gtids)
+            } else {
+                Err(wrong_server_error())
+            }
         }
-        Executed::Before(_) if !same_server => Err(another_server()),
-        Executed::Before(position) => has_place(connection, position).await,
+        ExecutedSet::Before(_) if !same_server => Err(wrong_server_error()),
+        ExecutedSet::Before(position) => has_position(connection, position).await,
     }
 }
 
-pub fn another_server() -> Error {
+pub fn wrong_server_error() -> Error {
     Error::setup("this pipeline was started on another MySQL server, and this one cannot carry on from its position")
         .help("check the source's address, or wait until this replica has caught up; to mirror it afresh, use another warehouse")
 }
 
 /// Returns the time at which the server opened a binlog file, in seconds. The artificial event that precedes the file's
 /// first event has no timestamp, and is skipped.
-pub async fn file_open_time(server: &Server, server_id: u32, file: &str) -> Result<i64> {
-    let start = Executed::Before(FilePosition::new(file.into(), FIRST_OFFSET));
+pub async fn file_open_time(server: &ServerConfig, server_id: u32, file: &str) -> Result<i64> {
+    let start = ExecutedSet::Before(FilePosition::new(file.into(), FIRST_OFFSET));
     let mut events = stream(server, server_id, &start, false).await?;
-    while let Some(event) = events.next().await.transpose().map_err(failure)? {
+    while let Some(event) = events.next().await.transpose().map_err(convert_error)? {
         if event.header().timestamp() > 0 {
             return Ok(event.header().timestamp().into());
         }
@@ -139,12 +143,17 @@ pub async fn file_open_time(server: &Server, server_id: u32, file: &str) -> Resu
 
 /// Streams the events after `position` on a new connection. If `waits` is false, the stream ends at the end of the
 /// binlog instead of waiting for more events.
-pub async fn stream(server: &Server, server_id: u32, position: &Executed, waits: bool) -> Result<BinlogStream> {
+pub async fn stream(
+    server: &ServerConfig,
+    server_id: u32,
+    position: &ExecutedSet,
+    waits: bool,
+) -> Result<BinlogStream> {
     let (mut connection, period) = (Connection::open(server).await?, HEARTBEAT_NANOSECONDS);
     connection
         .execute(&format!("SET @master_heartbeat_period = {period}, @source_heartbeat_period = {period}"))
         .await?;
-    if connection.mariadb {
+    if connection.is_mariadb {
         connection.execute("SET @mariadb_slave_capability = 4").await?;
     } else {
         // Without a UUID, MySQL would assume that this reader replaces any other reader with the same server id.
@@ -154,12 +163,12 @@ pub async fn stream(server: &Server, server_id: u32, position: &Executed, waits:
     let request = BinlogStreamRequest::new(server_id);
     let request = if waits { request } else { request.with_non_blocking() };
     let request = match position {
-        Executed::Gtids(set) => request.with_gtid().with_gtid_set(set.sids()?),
-        Executed::Domains(domains) => {
+        ExecutedSet::Gtids(set) => request.with_gtid().with_gtid_set(set.sids()?),
+        ExecutedSet::Domains(domains) => {
             connection.execute(&format!("SET @slave_connect_state = '{domains}'")).await?;
             request
         }
-        Executed::Before(position) => request.with_filename(position.file.as_bytes()).with_pos(position.offset),
+        ExecutedSet::Before(position) => request.with_filename(position.file.as_bytes()).with_pos(position.offset),
     };
-    connection.conn.get_binlog_stream(request).await.map_err(failure)
+    connection.conn.get_binlog_stream(request).await.map_err(convert_error)
 }

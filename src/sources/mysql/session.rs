@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::catalog::{self, CatalogTable};
 use super::charset::{Charset, Charsets};
-use super::connection::{Connection, qualified};
-use super::position::{Executed, FilePosition};
+use super::connection::{Connection, quote_table};
+use super::position::{ExecutedSet, FilePosition};
 use super::read_position::ReadPosition;
 use super::table::MySqlTable;
 use super::{Config, collation, server_log, snapshot};
@@ -22,12 +22,12 @@ pub struct Session {
     /// comparisons.
     collations: HashMap<String, Option<Arc<Collation>>>,
     /// The transactions that queries are known to see.
-    visible: Option<Executed>,
+    known_visible: Option<ExecutedSet>,
 }
 
 impl Session {
     pub fn new(config: Arc<Config>, connection: Connection, charsets: Charsets) -> Self {
-        Self { config, connection, charsets, collations: HashMap::new(), visible: None }
+        Self { config, connection, charsets, collations: HashMap::new(), known_visible: None }
     }
 
     pub async fn log_end(&mut self) -> Result<FilePosition> {
@@ -49,15 +49,15 @@ impl Session {
 
     /// Reads a table's definition from the catalog. The definition is at least as recent as the position at which a
     /// copy would start now.
-    pub async fn look_up(
+    pub async fn read_table_definition(
         &mut self,
         position: &ReadPosition,
         id: &TableId,
     ) -> Result<Option<(MySqlTable, CatalogTable)>> {
-        let copied = self.start_of_copy(position).await?;
+        let copied = self.visible_transactions(position).await?;
         // DDL is logged before the catalog shows its effect, but it holds the table's metadata lock until then. This
         // query waits for that lock.
-        if let Err(error) = self.connection.execute(&format!("SELECT 1 FROM {} LIMIT 0", qualified(id))).await
+        if let Err(error) = self.connection.execute(&format!("SELECT 1 FROM {} LIMIT 0", quote_table(id))).await
             && error.kind() == Kind::Unreachable
         {
             return Err(error);
@@ -70,29 +70,29 @@ impl Session {
 
     /// Waits until queries see the current transaction.
     pub async fn wait_until_visible(&mut self, position: &ReadPosition) -> Result<()> {
-        if !self.visible.as_ref().is_some_and(|visible| position.is_part_of(visible)) {
-            self.start_of_copy(position).await?;
+        if !self.known_visible.as_ref().is_some_and(|visible| position.is_part_of(visible)) {
+            self.visible_transactions(position).await?;
         }
         Ok(())
     }
 
     /// Returns the transactions that a copy includes if it starts now. All of them are visible to queries. They include
     /// everything that has been read from the binlog, up to and including the current transaction.
-    pub async fn start_of_copy(&mut self, position: &ReadPosition) -> Result<Executed> {
+    pub async fn visible_transactions(&mut self, position: &ReadPosition) -> Result<ExecutedSet> {
         let connection = &mut self.connection;
         let visible = match position.executed_with_current() {
-            Executed::Before(_) => Executed::Before(snapshot::visible_end(connection).await?),
-            Executed::Domains(_) => {
-                let logged = server_log::executed(connection, true).await?;
+            ExecutedSet::Before(_) => ExecutedSet::Before(snapshot::visible_end(connection).await?),
+            ExecutedSet::Domains(_) => {
+                let logged = server_log::executed_set(connection, true).await?;
                 snapshot::visible_end(connection).await.and(Ok(logged))?
             }
-            Executed::Gtids(read) => {
-                while connection.one("SELECT WAIT_FOR_EXECUTED_GTID_SET(?, 10)", (read.to_string(),)).await? {
+            ExecutedSet::Gtids(read) => {
+                while connection.query_one("SELECT WAIT_FOR_EXECUTED_GTID_SET(?, 10)", (read.to_string(),)).await? {
                     tracing::info!("waiting for a logged transaction to become visible");
                 }
-                server_log::executed(connection, true).await?
+                server_log::executed_set(connection, true).await?
             }
         };
-        Ok(self.visible.insert(visible).clone())
+        Ok(self.known_visible.insert(visible).clone())
     }
 }

@@ -5,31 +5,31 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::connection::{Connection, qualified};
+use super::connection::{Connection, quote_table};
 use super::position::FilePosition;
 use super::server_log::log_end;
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::events::InternalEvent;
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 
 /// On a server that always has a commit under way, one that was logged this long ago is taken to be visible.
 const ASSUMED_VISIBLE_AFTER: Duration = Duration::from_secs(3);
 /// How long to look for a moment at which no commit at all is under way.
-const QUIET_MOMENT_TIMEOUT: Duration = Duration::from_secs(1);
+const COMMIT_GAP_TIMEOUT: Duration = Duration::from_secs(1);
 /// Writers queue behind a request for a table's lock, so the request is withdrawn after this long.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// The position of a snapshot in the binlog. The snapshot sees every transaction before `sees_all`, and none after
-/// `sees_none`. It may or may not see those in between. `sees_none` is `None` if no upper limit is known.
+/// The position of a snapshot in the binlog. The snapshot sees every transaction before `low_watermark`, and none after
+/// `high_watermark`. It may or may not see those in between. `high_watermark` is `None` if no upper limit is known.
 pub struct Snapshot {
-    pub sees_all: FilePosition,
-    pub sees_none: Option<FilePosition>,
+    pub low_watermark: FilePosition,
+    pub high_watermark: Option<FilePosition>,
 }
 
 impl Snapshot {
     fn at(position: FilePosition) -> Self {
-        Self { sees_none: Some(position.clone()), sees_all: position }
+        Self { high_watermark: Some(position.clone()), low_watermark: position }
     }
 }
 
@@ -37,14 +37,14 @@ impl Snapshot {
 pub async fn visible_end(connection: &mut Connection) -> Result<FilePosition> {
     let end = log_end(connection).await?;
     while !is_visible(connection, &end).await? {
-        let (before, began) = (SemiSync::read(connection).await?, Instant::now());
+        let (before, began) = (SemiSyncCounters::read(connection).await?, Instant::now());
         while began.elapsed() < ASSUMED_VISIBLE_AFTER {
             sleep(Duration::from_millis(1)).await;
             if is_visible(connection, &end).await? {
                 return Ok(end);
             }
         }
-        let after = SemiSync::read(connection).await?;
+        let after = SemiSyncCounters::read(connection).await?;
         if before.waiting + after.waiting == 0 || after.acknowledged > before.acknowledged {
             break;
         }
@@ -55,30 +55,37 @@ pub async fn visible_end(connection: &mut Connection) -> Result<FilePosition> {
 
 /// The server's counters for semi-synchronous replication. That mode keeps a logged commit invisible until a replica
 /// has acknowledged it, which can take longer than [`ASSUMED_VISIBLE_AFTER`].
-struct SemiSync {
+struct SemiSyncCounters {
     waiting: u64,
     acknowledged: u64,
 }
 
-impl SemiSync {
+impl SemiSyncCounters {
     async fn read(connection: &mut Connection) -> Result<Self> {
         let waiting = ["Rpl_semi_sync_source_wait_sessions", "Rpl_semi_sync_master_wait_sessions"];
         let acknowledged = ["Rpl_semi_sync_source_yes_tx", "Rpl_semi_sync_master_yes_tx"];
-        Ok(Self { waiting: connection.status(&waiting).await?, acknowledged: connection.status(&acknowledged).await? })
+        Ok(Self {
+            waiting: connection.status_variable(&waiting).await?,
+            acknowledged: connection.status_variable(&acknowledged).await?,
+        })
     }
 }
 
 async fn is_visible(connection: &mut Connection, end: &FilePosition) -> Result<bool> {
-    if connection.mariadb { Ok(snapshot_position(connection).await? >= *end) } else { is_quiet(connection).await }
+    if connection.is_mariadb {
+        Ok(snapshot_position(connection).await? >= *end)
+    } else {
+        has_no_commit_in_progress(connection).await
+    }
 }
 
 /// Whether no commit is in progress on MySQL. From the time a transaction is logged until it is visible, it owns its
 /// GTID or counts as an ongoing anonymous transaction.
-async fn is_quiet(connection: &mut Connection) -> Result<bool> {
-    match connection.one("SELECT @@global.gtid_owned = '', @@gtid_mode = 'ON'", ()).await? {
+async fn has_no_commit_in_progress(connection: &mut Connection) -> Result<bool> {
+    match connection.query_one("SELECT @@global.gtid_owned = '', @@gtid_mode = 'ON'", ()).await? {
         (true, false) => {
             let sql = "SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'";
-            Ok(connection.all::<(String, u64)>(sql, ()).await?.first().is_some_and(|(_, count)| *count == 0))
+            Ok(connection.query_all::<(String, u64)>(sql, ()).await?.first().is_some_and(|(_, count)| *count == 0))
         }
         (none_owned, _) => Ok(none_owned),
     }
@@ -87,7 +94,7 @@ async fn is_quiet(connection: &mut Connection) -> Result<bool> {
 /// Returns the binlog position of the session's snapshot on MariaDB, or of the last commit if the session has no
 /// snapshot.
 async fn snapshot_position(connection: &mut Connection) -> Result<FilePosition> {
-    let status: Vec<(String, String)> = connection.all("SHOW STATUS LIKE 'Binlog_snapshot_%'", ()).await?;
+    let status: Vec<(String, String)> = connection.query_all("SHOW STATUS LIKE 'Binlog_snapshot_%'", ()).await?;
     let value = |suffix| status.iter().find(|(name, _)| name.ends_with(suffix)).map(|(_, value)| value.clone());
     Ok(FilePosition::new(
         value("file").unwrap_or_default(),
@@ -97,30 +104,30 @@ async fn snapshot_position(connection: &mut Connection) -> Result<FilePosition> 
 
 /// Starts the transaction for a table whose engine has no snapshots. The copy may or may not see what is logged during
 /// it.
-pub async fn without_snapshot(connection: &mut Connection) -> Result<Snapshot> {
-    let sees_all = visible_end(connection).await?;
-    begin(connection).await.map(|()| Snapshot { sees_all, sees_none: None })
+pub async fn begin_without_snapshot(connection: &mut Connection) -> Result<Snapshot> {
+    let low_watermark = visible_end(connection).await?;
+    begin(connection).await.map(|()| Snapshot { low_watermark, high_watermark: None })
 }
 
 /// Starts a transaction with a consistent snapshot. MySQL does not report the snapshot's binlog position, so this
 /// retries until nothing is logged while the snapshot is being taken. If that never happens, the snapshot may or may
 /// not see the transactions that were logged during the last attempt.
 pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
-    let (mut sees_all, began) = (visible_end(connection).await?, Instant::now());
-    if connection.mariadb {
+    let (mut low_watermark, began) = (visible_end(connection).await?, Instant::now());
+    if connection.is_mariadb {
         begin(connection).await?;
-        return Ok(Snapshot::at(snapshot_position(connection).await?.max(sees_all)));
+        return Ok(Snapshot::at(snapshot_position(connection).await?.max(low_watermark)));
     }
     loop {
         let before = log_end(connection).await?;
-        let quiet = is_quiet(connection).await?;
+        let quiet = has_no_commit_in_progress(connection).await?;
         begin(connection).await?;
         let after = log_end(connection).await?;
         if quiet {
-            sees_all = before;
+            low_watermark = before;
         }
-        if sees_all == after || began.elapsed() > QUIET_MOMENT_TIMEOUT * if quiet { 1 } else { 2 } {
-            return Ok(Snapshot { sees_all, sees_none: Some(after) });
+        if low_watermark == after || began.elapsed() > COMMIT_GAP_TIMEOUT * if quiet { 1 } else { 2 } {
+            return Ok(Snapshot { low_watermark, high_watermark: Some(after) });
         }
     }
 }
@@ -129,13 +136,13 @@ pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
 /// the table, or if the lock is not granted in time.
 pub async fn take_under_lock(
     connection: &mut Connection,
-    server: &Server,
+    server: &ServerConfig,
     table: &TableId,
 ) -> Result<Option<Snapshot>> {
     let mut locker = Connection::open(server).await?;
     // Should this process stall while it has the lock, the server ends the session.
     locker.execute("SET lock_wait_timeout = 1, wait_timeout = 1").await?;
-    let (id, lock) = (locker.conn.id(), format!("LOCK TABLES {} READ", qualified(table)));
+    let (id, lock) = (locker.conn.id(), format!("LOCK TABLES {} READ", quote_table(table)));
     let snapshot = match timeout(LOCK_TIMEOUT, locker.execute(&lock)).await {
         Ok(Ok(())) => Some(begin(connection).await.and(log_end(connection).await).map(Snapshot::at)?),
         Ok(Err(_)) => None,

@@ -1,7 +1,7 @@
 //! `scan.startup.mode`: where a pipeline without a checkpoint starts in the log, if it does not copy its tables.
 
 use super::descriptor::KEYS;
-use super::position::{Executed, FilePosition};
+use super::position::{ExecutedSet, FilePosition};
 use crate::environment::Millis;
 use crate::error::{Error, Result};
 use crate::settings::{Block, one_of};
@@ -16,7 +16,7 @@ pub enum LogStart {
     Latest,
     Earliest,
     Time(Millis),
-    After(Executed),
+    After(ExecutedSet),
 }
 
 /// Returns the mode's name and the start in the log. As in Flink CDC, the keys of other modes may be present.
@@ -26,7 +26,7 @@ pub fn parse(block: &mut Block) -> Result<(&'static str, Option<LogStart>)> {
     let offset = specific_offset(block)?;
     let lacks = |keys: &str| {
         let error = Error::usage(format!("`scan.startup.mode: {mode}` does not say where to start"));
-        block.locate(error.help(format!("add {keys}")))
+        block.locate_error(error.help(format!("add {keys}")))
     };
     let start = match mode {
         "latest-offset" => LogStart::Latest,
@@ -40,7 +40,7 @@ pub fn parse(block: &mut Block) -> Result<(&'static str, Option<LogStart>)> {
     Ok((mode, Some(start)))
 }
 
-fn specific_offset(block: &mut Block) -> Result<Option<Executed>> {
+fn specific_offset(block: &mut Block) -> Result<Option<ExecutedSet>> {
     for key in ["scan.startup.specific-offset.skip-events", "scan.startup.specific-offset.skip-rows"] {
         block.optional(key, |count| match count {
             "0" => Ok(()),
@@ -48,7 +48,7 @@ fn specific_offset(block: &mut Block) -> Result<Option<Executed>> {
         })?;
     }
     let gtids = block.optional("scan.startup.specific-offset.gtid-set", |text| {
-        let parsed = text.parse().map(Executed::Gtids).or_else(|_| text.parse().map(Executed::Domains));
+        let parsed = text.parse().map(ExecutedSet::Gtids).or_else(|_| text.parse().map(ExecutedSet::Domains));
         parsed.map(|set| (!text.is_empty()).then_some(set)).map_err(|_| format!("`{text}` is not a GTID set"))
     })?;
     let file = block.text("scan.startup.specific-offset.file");
@@ -56,5 +56,5 @@ fn specific_offset(block: &mut Block) -> Result<Option<Executed>> {
         text.parse::<u32>().map_err(|_| format!("`{text}` is not an offset"))
     })?;
     let place = file.zip(offset).map(|(file, offset)| FilePosition::new(file, FIRST_OFFSET.max(offset.into())));
-    Ok(gtids.flatten().or(place.map(Executed::Before)))
+    Ok(gtids.flatten().or(place.map(ExecutedSet::Before)))
 }

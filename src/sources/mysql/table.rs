@@ -2,12 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::labels::look_alike;
+use super::labels::same_in_catalog;
 use super::names::same_name;
-use super::position::Executed;
-use crate::changelog::{Column, DataType, Size, TableSchema};
+use super::position::ExecutedSet;
+use crate::changelog::{Column, DataType, DeclaredSize, TableSchema};
 use crate::sources::database::SourceSchema;
-use crate::sources::mapping::Declared;
+use crate::sources::mapping::DeclaredType;
 use crate::sources::mysql_dialect::sql::{ForeignKey, Literal};
 use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
@@ -18,14 +18,14 @@ pub struct MySqlTable {
     pub columns: Vec<TableColumn>,
     /// The number of extra columns in the binlog's rows that hold the hashes of MariaDB's long unique keys.
     #[serde(rename = "hidden_columns")]
-    pub hidden_columns: usize,
+    pub hash_column_count: usize,
     /// The positions, in the binlog's rows, of the columns that the catalog does not show to the user. Any number of
     /// such columns may also follow the last visible column. `None` unless the user has only column grants.
     #[serde(rename = "unseen_places", default, skip_serializing_if = "Option::is_none")]
-    pub unseen_places: Option<Vec<usize>>,
+    pub ungranted_positions: Option<Vec<usize>>,
     /// Whether the user may not see the table's foreign keys.
     #[serde(rename = "has_unseen_keys", default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_unseen_keys: bool,
+    pub has_unreadable_foreign_keys: bool,
     /// The names of the key's columns, in key order.
     pub key: Vec<String>,
     /// The primary key, or the unique index that stands in for it.
@@ -37,10 +37,10 @@ pub struct MySqlTable {
     /// Whether the table's engine is InnoDB, the only one with snapshots and foreign keys.
     pub innodb: bool,
     /// The transactions that this schema and the table's copy reflect.
-    pub copied: Executed,
+    pub copied: ExecutedSet,
     /// Whether the table was never copied, so that the lake lacks its rows from before the pipeline.
     #[serde(rename = "lacks_old_rows", default, skip_serializing_if = "std::ops::Not::not")]
-    pub lacks_old_rows: bool,
+    pub was_never_copied: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ pub struct TableColumn {
     pub kind: ColumnType,
     /// The type that the column's values are decoded to.
     #[serde(rename = "lake")]
-    pub lake: DataType,
+    pub lake_type: DataType,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
     /// The indexes of the ENUM or SET labels that the catalog may have misspelled. See `labels.rs`.
@@ -65,7 +65,7 @@ pub struct TableColumn {
     /// Whether a partial row image can omit the column even though its value has changed. MariaDB does that for virtual
     /// columns.
     #[serde(rename = "changes_unseen", default, skip_serializing_if = "std::ops::Not::not")]
-    pub changes_unseen: bool,
+    pub may_change_unlogged: bool,
 }
 
 impl MySqlTable {
@@ -79,8 +79,9 @@ impl MySqlTable {
 
     /// Whether the rows of both schemas are decoded alike.
     pub fn same_columns(&self, other: &MySqlTable) -> bool {
-        let same_kinds = self.columns.iter().zip(&other.columns).all(|(a, b)| look_alike(&a.kind, &b.kind));
-        let same_places = (self.hidden_columns, &self.unseen_places) == (other.hidden_columns, &other.unseen_places);
+        let same_kinds = self.columns.iter().zip(&other.columns).all(|(a, b)| same_in_catalog(&a.kind, &b.kind));
+        let same_places = (self.hash_column_count, &self.ungranted_positions)
+            == (other.hash_column_count, &other.ungranted_positions);
         same_kinds && same_places && self.schema() == other.schema()
     }
 
@@ -95,36 +96,37 @@ impl MySqlTable {
 
 impl SourceSchema for MySqlTable {
     fn schema(&self) -> TableSchema {
-        let columns = self.columns.iter().map(|column| Column::new(column.name.clone(), column.lake.clone()));
+        let columns = self.columns.iter().map(|column| Column::new(column.name.clone(), column.lake_type.clone()));
         TableSchema { columns: columns.collect(), key: self.positions_of(&self.key).unwrap_or_default() }
     }
 
-    fn takes_cascades(&self) -> bool {
-        self.has_unseen_keys || self.foreign_keys.iter().any(|key| key.on_delete.is_some() || key.on_update.is_some())
+    fn is_cascade_target(&self) -> bool {
+        self.has_unreadable_foreign_keys
+            || self.foreign_keys.iter().any(|key| key.on_delete.is_some() || key.on_update.is_some())
     }
 
-    fn declared(&self, column: usize) -> Option<Declared> {
+    fn declared_type(&self, column: usize) -> Option<DeclaredType> {
         let column = &self.columns[column];
         let size = match column.capacity {
-            Some(Capacity::Padded(length)) => length.try_into().ok().map(Size::Fixed),
-            Some(Capacity::Characters(length)) => length.try_into().ok().map(Size::Varying),
+            Some(Capacity::Padded(length)) => length.try_into().ok().map(DeclaredSize::Fixed),
+            Some(Capacity::Characters(length)) => length.try_into().ok().map(DeclaredSize::Varying),
             _ => None,
         };
         Some(match column.kind {
-            ColumnType::Integer { bytes: 8, unsigned: true, .. } => Declared::UnsignedBigInt,
-            ColumnType::Decimal { .. } if column.lake == DataType::String => Declared::WideDecimal,
-            ColumnType::Float if column.capacity == Some(Capacity::Rounded) => Declared::RoundedFloat,
-            ColumnType::Bit { width: width @ 2.. } => Declared::BitField(width),
-            ColumnType::Text(_) if column.capacity == Some(Capacity::Bytes(u32::MAX.into())) => Declared::LongText,
-            ColumnType::Text(_) => Declared::Text(size?),
-            ColumnType::Bytes { .. } => Declared::Binary(size?),
-            ColumnType::Set(_) => Declared::Set,
-            ColumnType::Json => Declared::Json,
-            ColumnType::DateTime { digits } | ColumnType::Timestamp { digits } if column.lake.is_timestamp() => {
-                Declared::Timestamp(digits)
+            ColumnType::Integer { bytes: 8, unsigned: true, .. } => DeclaredType::UnsignedBigInt,
+            ColumnType::Decimal { .. } if column.lake_type == DataType::String => DeclaredType::WideDecimal,
+            ColumnType::Float if column.capacity == Some(Capacity::Rounded) => DeclaredType::RoundedFloat,
+            ColumnType::Bit { width: width @ 2.. } => DeclaredType::BitField(width),
+            ColumnType::Text(_) if column.capacity == Some(Capacity::Bytes(u32::MAX.into())) => DeclaredType::LongText,
+            ColumnType::Text(_) => DeclaredType::Text(size?),
+            ColumnType::Bytes { .. } => DeclaredType::Binary(size?),
+            ColumnType::Set(_) => DeclaredType::Set,
+            ColumnType::Json => DeclaredType::Json,
+            ColumnType::DateTime { digits } | ColumnType::Timestamp { digits } if column.lake_type.is_timestamp() => {
+                DeclaredType::Timestamp(digits)
             }
-            ColumnType::Time { digits } => Declared::Time(digits),
-            ColumnType::Geometry => Declared::Spatial,
+            ColumnType::Time { digits } => DeclaredType::Time(digits),
+            ColumnType::Geometry => DeclaredType::Spatial,
             _ => return None,
         })
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog;
-use super::foreign_keys::{Edge, ForeignKeys};
+use super::foreign_keys::{ForeignKeyEdge, ForeignKeys};
 use super::log::MySqlTables;
 use super::names::NameCase;
 use super::position::FilePosition;
@@ -17,9 +17,9 @@ use crate::events::InternalEvent;
 
 /// A table's schema as read from the catalog. The schema derived from the binlog must match it once the binlog has been
 /// read up to `at`, unless another statement changes the table before then.
-struct Expected {
+struct ExpectedSchema {
     table: MySqlTable,
-    at: FilePosition,
+    check_at: FilePosition,
 }
 
 /// Reads table definitions from the server's catalog. The tracker does so at the start of a run, and whenever the
@@ -30,20 +30,27 @@ pub struct TableTracker {
     pub name_case: NameCase,
     pub foreign_keys: ForeignKeys,
     pub unlogged: UnloggedChanges,
-    expected: BTreeMap<TableId, Expected>,
+    expected_schemas: BTreeMap<TableId, ExpectedSchema>,
     /// Tables that are new in the catalog, each with the binlog position that must be reached before its copy starts.
-    postponed: BTreeMap<TableId, FilePosition>,
+    postponed_copies: BTreeMap<TableId, FilePosition>,
 }
 
 impl TableTracker {
     pub fn new(
         session: Session,
         name_case: NameCase,
-        unfollowed_keys: BTreeSet<Edge>,
+        unfollowed_keys: BTreeSet<ForeignKeyEdge>,
         unlogged: UnloggedChanges,
     ) -> Self {
         let foreign_keys = ForeignKeys::new(name_case, unfollowed_keys);
-        Self { session, name_case, foreign_keys, unlogged, expected: BTreeMap::new(), postponed: BTreeMap::new() }
+        Self {
+            session,
+            name_case,
+            foreign_keys,
+            unlogged,
+            expected_schemas: BTreeMap::new(),
+            postponed_copies: BTreeMap::new(),
+        }
     }
 
     /// Starts a copy of each selected table that is not followed yet, and releases the tables that are no longer
@@ -55,18 +62,18 @@ impl TableTracker {
         gap: Option<&str>,
     ) -> Result<()> {
         let config = self.session.config.clone();
-        let copied = self.session.start_of_copy(position).await?;
+        let copied = self.session.visible_transactions(position).await?;
         let found = catalog::read(&mut self.session.connection, &config, None).await?;
         for id in tables.ids().iter().filter(|id| !config.selects(id)) {
-            tables.release(id).await?;
+            tables.release_table(id).await?;
         }
         let missing = Vec::from_iter(tables.ids().into_iter().filter(|id| gap.is_some() && !found.contains_key(id)));
-        catalog::confirm_gone(&config.server, &missing).await?;
+        catalog::confirm_dropped(&config.server, &missing).await?;
         for id in &missing {
             // A table that vanished during a gap may have been renamed to any of the new tables, and its columns may
             // have been renamed too. A new table that has the old columns proves nothing, since it may be a backup.
             for new in found.keys().filter(|new| tables.source_schema(new).is_none()) {
-                tables.masks().note_descent(id, new);
+                tables.masks().record_ancestor(id, new);
             }
             tables.drop_table(id).await?;
         }
@@ -77,22 +84,22 @@ impl TableTracker {
         // been read far enough to show such a rename.
         let must_wait = gap.is_none() && tables.masks().is_active() && !tables.ids().is_empty();
         let end = self.session.log_end().await?;
-        tables.masks().note_families(found.iter().filter_map(|(id, found)| found.family(id)));
+        tables.masks().record_families(found.iter().filter_map(|(id, found)| found.merge_family(id)));
         // Tables with hidden columns go first. Another table may be a copy of one of them, and its mask then depends on
         // the current names of those columns.
         let mut in_order = Vec::from_iter(&found);
-        in_order.sort_by_key(|(id, _)| !tables.masks().has_masked(id, None));
+        in_order.sort_by_key(|(id, _)| !tables.masks().has_known_mask(id, None));
         for (id, found) in in_order {
             let remapped = |known: &MySqlTable| {
-                known.columns.iter().any(|column| column.lake != config.lake_type(id, &column.name, &column.kind))
+                known.columns.iter().any(|column| column.lake_type != config.lake_type(id, &column.name, &column.kind))
             };
             let reason = match tables.source_schema(id) {
-                Some(_) if !self.unlogged.resume(id, found.engine) => {
+                Some(_) if !self.unlogged.try_resume_table(id, found.engine) => {
                     gap.or(Some("the binlog does not record its row changes"))
                 }
                 Some(known) => gap.or(remapped(known).then_some("its types are mapped differently now")),
                 None if must_wait => {
-                    self.postponed.insert(id.clone(), end.clone());
+                    self.postponed_copies.insert(id.clone(), end.clone());
                     None
                 }
                 None => Some("it is new"),
@@ -102,43 +109,44 @@ impl TableTracker {
                 self.start_copy(tables, id, (table, found), reason).await?;
             }
         }
-        self.foreign_keys.forget_followed(tables);
-        self.learn_unfollowed_keys(tables).await
+        self.foreign_keys.remove_followed_keys(tables);
+        self.load_unfollowed_keys(tables).await
     }
 
-    pub async fn learn_unfollowed_keys(&mut self, tables: &MySqlTables) -> Result<()> {
-        self.foreign_keys.learn_unfollowed(&mut self.session.connection, tables).await
+    pub async fn load_unfollowed_keys(&mut self, tables: &MySqlTables) -> Result<()> {
+        self.foreign_keys.load_unfollowed_keys(&mut self.session.connection, tables).await
     }
 
     pub async fn copy_postponed_tables(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
-        for (id, _) in Vec::from_iter(self.postponed.extract_if(.., |_, place| *place <= position.reached)) {
+        for (id, _) in Vec::from_iter(self.postponed_copies.extract_if(.., |_, place| *place <= position.reached)) {
             if tables.source_schema(&id).is_none() {
                 self.copy_again(tables, position, &id, "it is new").await?;
-                self.learn_unfollowed_keys(tables).await?;
+                self.load_unfollowed_keys(tables).await?;
             }
         }
         Ok(())
     }
 
     /// Records the catalog's schema of a table whose schema has just been derived from a statement.
-    /// [`Self::check_expected`] compares the two later.
-    pub async fn expect_catalog(&mut self, position: &ReadPosition, id: &TableId) -> Result<()> {
-        self.forget_expected(id);
-        if let Some((table, _)) = self.session.look_up(position, id).await? {
-            let at = self.session.log_end().await?;
-            self.expected.insert(id.clone(), Expected { table, at });
+    /// [`Self::check_expected_schemas`] compares the two later.
+    pub async fn record_expected_schema(&mut self, position: &ReadPosition, id: &TableId) -> Result<()> {
+        self.clear_expected_schema(id);
+        if let Some((table, _)) = self.session.read_table_definition(position, id).await? {
+            let check_at = self.session.log_end().await?;
+            self.expected_schemas.insert(id.clone(), ExpectedSchema { table, check_at });
         }
         Ok(())
     }
 
-    pub fn forget_expected(&mut self, id: &TableId) {
-        self.expected.remove(id);
+    pub fn clear_expected_schema(&mut self, id: &TableId) {
+        self.expected_schemas.remove(id);
     }
 
     /// Compares derived schemas with those recorded from the catalog, and copies a table again if they differ. A table
     /// is checked only once the binlog has been read up to the position at which its catalog entry was read.
-    pub async fn check_expected(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
-        let due = Vec::from_iter(self.expected.extract_if(.., |_, expected| expected.at <= position.reached));
+    pub async fn check_expected_schemas(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
+        let due =
+            Vec::from_iter(self.expected_schemas.extract_if(.., |_, expected| expected.check_at <= position.reached));
         for (id, expected) in due {
             let reason = match tables.source_schema(&id) {
                 Some(derived) if derived.key != expected.table.key => "another unique index can be its key",

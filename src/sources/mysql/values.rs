@@ -8,7 +8,7 @@ use super::table::TableColumn;
 use super::{json, mariadb};
 use crate::changelog::{DataType, Datum, parse_decimal};
 use crate::sources::mysql_dialect::{ColumnType, spatial_text};
-use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, Misfit, days_since_epoch, nearest};
+use crate::sources::values::{BadValue, DecodeResult, MICROS_PER_DAY, Misfit, days_since_epoch, nearest_misfit};
 
 /// The number of bytes that a group of decimal digits takes, indexed by the number of digits.
 const DIGIT_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
@@ -28,25 +28,25 @@ pub fn big_endian(bytes: &[u8]) -> i64 {
 
 /// Decodes a cell of the log. The table map has been matched with `column`, so `bytes` has the right length.
 #[inline(always)]
-pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> Decoded<'a> {
+pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> DecodeResult<'a> {
     Ok(match column.kind {
         ColumnType::Integer { unsigned: false, bytes: width, .. } => {
             let unused = 64 - 8 * u32::from(width);
-            number(column, ((little_endian(bytes) << unused) as i64 >> unused).into())?
+            decode_integer(column, ((little_endian(bytes) << unused) as i64 >> unused).into())?
         }
         ColumnType::Integer { .. } | ColumnType::Enum(_) | ColumnType::Set(_) => {
-            number(column, little_endian(bytes).into())?
+            decode_integer(column, little_endian(bytes).into())?
         }
         ColumnType::Year => {
             Datum::Integer(Some(big_endian(bytes)).filter(|year| *year > 0).map_or(0, |year| 1900 + year))
         }
         ColumnType::Float => Datum::float(f32::from_bits(little_endian(bytes) as u32)),
         ColumnType::Double => Datum::float(f64::from_bits(little_endian(bytes))),
-        ColumnType::Decimal { precision, scale } if column.lake == DataType::String => {
+        ColumnType::Decimal { precision, scale } if column.lake_type == DataType::String => {
             Datum::text(decimal_text(bytes, precision, scale).ok_or(BadValue::Malformed)?)
         }
         ColumnType::Decimal { precision, scale } => {
-            Datum::Decimal(unscaled(bytes, precision, scale).ok_or(BadValue::Malformed)?)
+            Datum::Decimal(unscaled_decimal(bytes, precision, scale).ok_or(BadValue::Malformed)?)
         }
         ColumnType::Bit { width: 1 } => Datum::Boolean(bytes != [0]),
         ColumnType::Bytes { padded_to } if bytes.len() < padded_to.into() => {
@@ -58,29 +58,29 @@ pub fn decode<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a
         }
         ColumnType::Json => Datum::text(json::to_text(bytes).ok_or(BadValue::Malformed)?),
         ColumnType::Geometry => Datum::text(spatial_text(bytes).ok_or(BadValue::Malformed)?),
-        ColumnType::Uuid => Datum::text(uuid::Uuid::from_bytes(padded(bytes)?).to_string()),
-        ColumnType::Inet4 => Datum::text(std::net::Ipv4Addr::from(padded::<4>(bytes)?).to_string()),
-        ColumnType::Inet6 => Datum::text(mariadb::inet6_text(padded(bytes)?)),
+        ColumnType::Uuid => Datum::text(uuid::Uuid::from_bytes(pad_with_zeros(bytes)?).to_string()),
+        ColumnType::Inet4 => Datum::text(std::net::Ipv4Addr::from(pad_with_zeros::<4>(bytes)?).to_string()),
+        ColumnType::Inet6 => Datum::text(mariadb::inet6_text(pad_with_zeros(bytes)?)),
         ColumnType::Date => {
             let packed = little_endian(bytes) as i64;
             CalendarTime { date: [packed >> 9, packed >> 5 & 15, packed & 31], ..CalendarTime::default() }
                 .decode(column)?
         }
-        ColumnType::DateTime { .. } => CalendarTime::unpack(packed(bytes, 5)?).decode(column)?,
-        ColumnType::Timestamp { .. } => timestamp(column, bytes)?,
-        ColumnType::Time { digits } => Datum::text(time_text(packed(bytes, 3)?, digits)),
+        ColumnType::DateTime { .. } => CalendarTime::unpack(to_packed_time(bytes, 5)?).decode(column)?,
+        ColumnType::Timestamp { .. } => decode_timestamp(column, bytes)?,
+        ColumnType::Time { digits } => Datum::text(time_text(to_packed_time(bytes, 3)?, digits)),
     })
 }
 
 /// Like [`decode`], but never inlined. Callers outside the hot loop over values use this, so that the hot loop has the
 /// only inlined copy.
 #[inline(never)]
-pub fn decode_rarely<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> Decoded<'a> {
+pub fn decode_not_inlined<'a>(column: &'a TableColumn, charset: Option<&Charset>, bytes: &'a [u8]) -> DecodeResult<'a> {
     decode(column, charset, bytes)
 }
 
 /// Restores the trailing zero bytes that the binlog omits.
-fn padded<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
+fn pad_with_zeros<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
     let mut whole = [0; N];
     whole.get_mut(..bytes.len()).ok_or(BadValue::Malformed)?.copy_from_slice(bytes);
     Ok(whole)
@@ -88,16 +88,16 @@ fn padded<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
 
 /// Decodes an integer, or the index or the mask that stands for the labels of an ENUM or a SET.
 #[inline(always)]
-pub fn number(column: &TableColumn, value: i128) -> Decoded<'_> {
-    Ok(match (&column.kind, &column.lake) {
+pub fn decode_integer(column: &TableColumn, value: i128) -> DecodeResult<'_> {
+    Ok(match (&column.kind, &column.lake_type) {
         (ColumnType::Enum(_) | ColumnType::Set(_), _) if column.uncertain_labels_of(value as u64).next().is_some() => {
             return Err(BadValue::Malformed);
         }
         (ColumnType::Enum(_) | ColumnType::Set(_), _) => {
-            Datum::Text(column.kind.labelled(value as u64).ok_or(BadValue::Malformed)?)
+            Datum::Text(column.kind.label_text(value as u64).ok_or(BadValue::Malformed)?)
         }
         (_, DataType::Boolean) if !matches!(value, 0 | 1) => {
-            return Err(Misfit::Wider(Datum::Integer(value as i64)).into());
+            return Err(Misfit::NeedsWiderType(Datum::Integer(value as i64)).into());
         }
         (_, DataType::Boolean) => Datum::Boolean(value == 1),
         (_, DataType::Decimal { .. }) => Datum::Decimal(value),
@@ -129,7 +129,7 @@ fn decimal_groups(mut bytes: &[u8], precision: u8, scale: u8, mut group: impl Fn
     Some(negative)
 }
 
-fn unscaled(bytes: &[u8], precision: u8, scale: u8) -> Option<i128> {
+fn unscaled_decimal(bytes: &[u8], precision: u8, scale: u8) -> Option<i128> {
     let mut value = 0i128;
     let add = |group, digits: u8| value = value * i128::from(10u32.pow(digits.into())) + i128::from(group);
     Some(if decimal_groups(bytes, precision, scale, add)? { -value } else { value })
@@ -161,7 +161,7 @@ fn fraction_unit(bytes: usize) -> Result<i64, BadValue> {
 
 /// Converts a stored TIME or DATETIME to the server's packed in-memory form. That is a signed integer with the
 /// microseconds in its low 24 bits and the other fields above them.
-fn packed(bytes: &[u8], field_bytes: usize) -> Result<i64, BadValue> {
+fn to_packed_time(bytes: &[u8], field_bytes: usize) -> Result<i64, BadValue> {
     let fraction_bytes = bytes.len().wrapping_sub(field_bytes);
     let (unit, bits) = (fraction_unit(fraction_bytes)?, 8 * fraction_bytes);
     let signed = big_endian(bytes).wrapping_sub(1 << (8 * bytes.len() - 1));
@@ -183,12 +183,12 @@ fn clock_text([hour, minute, second]: [i64; 3], micros: i64, digits: u8) -> Stri
     text
 }
 
-fn timestamp(column: &TableColumn, bytes: &[u8]) -> Decoded<'static> {
+fn decode_timestamp(column: &TableColumn, bytes: &[u8]) -> DecodeResult<'static> {
     let (seconds, fraction) = bytes.split_at_checked(4).ok_or(BadValue::Malformed)?;
     let (seconds, micros) = (big_endian(seconds), big_endian(fraction) * fraction_unit(fraction.len())?);
     match DateTime::from_timestamp(seconds, 0) {
         _ if seconds == 0 && micros == 0 => CalendarTime::default().decode(column),
-        Some(utc) if column.lake == DataType::String => {
+        Some(utc) if column.lake_type == DataType::String => {
             let date = [utc.year().into(), utc.month().into(), utc.day().into()];
             CalendarTime { date, time: [utc.hour(), utc.minute(), utc.second()].map(i64::from), micros }.decode(column)
         }
@@ -219,16 +219,16 @@ impl CalendarTime {
     }
 
     #[inline(always)]
-    pub fn decode(&self, column: &TableColumn) -> Decoded<'static> {
+    pub fn decode(&self, column: &TableColumn) -> DecodeResult<'static> {
         let digits = match column.kind {
             ColumnType::DateTime { digits } | ColumnType::Timestamp { digits } => Some(digits),
             _ => None,
         };
-        if column.lake == DataType::String {
+        if column.lake_type == DataType::String {
             return Ok(Datum::text(self.text(digits)));
         }
         let ([year, month, day], [hour, minute, second]) = (self.date, self.time);
-        let days = days_since_epoch(year, month, day).ok_or_else(|| self.misfit(digits))?;
+        let days = days_since_epoch(year, month, day).ok_or_else(|| self.invalid_date(digits))?;
         let time = ((hour * 60 + minute) * 60 + second) * 1_000_000 + self.micros;
         Ok(Datum::Integer(if digits.is_some() { days * MICROS_PER_DAY + time } else { days }))
     }
@@ -236,10 +236,10 @@ impl CalendarTime {
     /// Decides how to store a date that does not exist. The all-zero date is MySQL's way to say "no date", so it means
     /// NULL.
     #[cold]
-    fn misfit(&self, digits: Option<u8>) -> BadValue {
+    fn invalid_date(&self, digits: Option<u8>) -> BadValue {
         match (self.date, self.time, self.micros) {
-            ([0, 0, 0], [0, 0, 0], 0) => Misfit::Means(Datum::Null).into(),
-            _ => nearest(self.text(digits), Datum::Null),
+            ([0, 0, 0], [0, 0, 0], 0) => Misfit::Replaced(Datum::Null).into(),
+            _ => nearest_misfit(self.text(digits), Datum::Null),
         }
     }
 }

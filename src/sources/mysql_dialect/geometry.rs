@@ -5,9 +5,9 @@ use bytes::Buf;
 
 use super::double_text;
 
-const NAMES: [&str; 7] =
+const WKT_TYPE_NAMES: [&str; 7] =
     ["POINT", "LINESTRING", "POLYGON", "MULTIPOINT", "MULTILINESTRING", "MULTIPOLYGON", "GEOMETRYCOLLECTION"];
-const DEEPEST: usize = 100;
+const MAX_DEPTH: usize = 100;
 
 /// Formats a stored spatial value, which consists of the SRID followed by little-endian well-known binary (WKB).
 pub fn spatial_text(mut stored: &[u8]) -> Option<String> {
@@ -19,28 +19,32 @@ pub fn spatial_text(mut stored: &[u8]) -> Option<String> {
         0 => String::new(),
         srid => format!("SRID={srid};"),
     };
-    geometry(&mut stored, &mut text, true, 0)?;
+    write_geometry(&mut stored, &mut text, true, 0)?;
     stored.is_empty().then_some(text)
 }
 
-fn geometry(input: &mut &[u8], text: &mut String, named: bool, depth: usize) -> Option<()> {
-    input.try_get_u8().ok().filter(|order| *order == 1 && depth < DEEPEST)?;
+fn write_geometry(input: &mut &[u8], text: &mut String, named: bool, depth: usize) -> Option<()> {
+    input.try_get_u8().ok().filter(|order| *order == 1 && depth < MAX_DEPTH)?;
     let kind = input.try_get_u32_le().ok()? as usize;
-    let name = NAMES.get(kind.checked_sub(1)?)?;
+    let name = WKT_TYPE_NAMES.get(kind.checked_sub(1)?)?;
     text.push_str(if named { name } else { "" });
     match kind {
-        1 => items(1, input, text, point),
-        2 => list(input, text, point),
-        3 => list(input, text, |input, text| list(input, text, point)),
-        _ => list(input, text, |input, text| geometry(input, text, kind == 7, depth + 1)),
+        1 => write_items(1, input, text, write_point),
+        2 => write_counted_list(input, text, write_point),
+        3 => write_counted_list(input, text, |input, text| write_counted_list(input, text, write_point)),
+        _ => write_counted_list(input, text, |input, text| write_geometry(input, text, kind == 7, depth + 1)),
     }
 }
 
-fn list(input: &mut &[u8], text: &mut String, item: impl Fn(&mut &[u8], &mut String) -> Option<()>) -> Option<()> {
-    items(input.try_get_u32_le().ok()?, input, text, item)
+fn write_counted_list(
+    input: &mut &[u8],
+    text: &mut String,
+    item: impl Fn(&mut &[u8], &mut String) -> Option<()>,
+) -> Option<()> {
+    write_items(input.try_get_u32_le().ok()?, input, text, item)
 }
 
-fn items(
+fn write_items(
     count: u32,
     input: &mut &[u8],
     text: &mut String,
@@ -54,7 +58,7 @@ fn items(
     Some(())
 }
 
-fn point(input: &mut &[u8], text: &mut String) -> Option<()> {
+fn write_point(input: &mut &[u8], text: &mut String) -> Option<()> {
     for separator in ["", " "] {
         let number = input.try_get_f64_le().ok()?;
         let spelled = double_text(number).unwrap_or_else(|| number.to_string());

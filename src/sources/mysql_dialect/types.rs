@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::sql::{SqlMode, Token, tokens};
+use super::sql::{SqlMode, Token, tokenize};
 use crate::changelog::DataType;
 
 /// A column's MySQL type, with every parameter that is needed to decode its values.
@@ -80,13 +80,13 @@ fn arguments(tokens: &[Token]) -> impl Iterator<Item = &Token> {
 }
 
 fn is_unsigned(tokens: &[Token]) -> bool {
-    tokens.iter().any(|token| token.is("unsigned") || token.is("zerofill"))
+    tokens.iter().any(|token| token.is_keyword("unsigned") || token.is_keyword("zerofill"))
 }
 
 impl Encoding {
     /// Whether this character set is certain to store the text unchanged. Some legacy character sets lack even parts of
     /// ASCII.
-    pub fn holds(&self, text: &str) -> bool {
+    pub fn can_store(&self, text: &str) -> bool {
         match self.charset.as_str() {
             "utf8mb4" => true,
             "utf8mb3" | "utf8" => text.chars().all(|c| c.len_utf8() < 4),
@@ -97,7 +97,7 @@ impl Encoding {
 }
 
 impl Capacity {
-    pub fn of(tokens: &[Token]) -> Option<Self> {
+    pub fn from_tokens(tokens: &[Token]) -> Option<Self> {
         let length = arguments(tokens).next().and_then(|token| token.word()?.parse().ok());
         Some(match tokens.first()?.word()?.to_ascii_lowercase().as_str() {
             "char" | "binary" => Self::Padded(length.unwrap_or(1)),
@@ -115,7 +115,7 @@ impl Capacity {
     }
 
     /// How many characters are sure to fit.
-    pub fn length(self) -> u64 {
+    pub fn guaranteed_length(self) -> u64 {
         match self {
             Self::Padded(length) | Self::Characters(length) => length,
             Self::Bytes(bytes) => bytes / 4,
@@ -124,10 +124,12 @@ impl Capacity {
     }
 
     /// Whether every value within the `old` capacity stays as it is in this one. A padded type drops trailing spaces.
-    pub fn holds(self, old: Self) -> bool {
+    pub fn keeps_values_of(self, old: Self) -> bool {
         match (old, self) {
             (Self::Bytes(old), Self::Bytes(new)) | (Self::Padded(old), Self::Padded(new)) => new >= old,
-            (Self::Padded(old) | Self::Characters(old), Self::Characters(_) | Self::Bytes(_)) => self.length() >= old,
+            (Self::Padded(old) | Self::Characters(old), Self::Characters(_) | Self::Bytes(_)) => {
+                self.guaranteed_length() >= old
+            }
             _ => false,
         }
     }
@@ -178,12 +180,12 @@ impl ColumnType {
 
     /// Parses a type from a string. Also returns `None` for a character type, because the type alone does not give its
     /// encoding.
-    pub fn of_spelling(text: &str) -> Option<Self> {
-        Self::parse(&tokens(text, SqlMode(0)), None)
+    pub fn parse_str(text: &str) -> Option<Self> {
+        Self::parse(&tokenize(text, SqlMode(0)), None)
     }
 
     /// Returns the text of the ENUM or SET value that is stored as this number.
-    pub fn labelled(&self, number: u64) -> Option<Cow<'_, str>> {
+    pub fn label_text(&self, number: u64) -> Option<Cow<'_, str>> {
         match self {
             // Outside strict mode, an invalid label is stored as 0 and reads as the empty text.
             Self::Enum(_) if number == 0 => Some("".into()),

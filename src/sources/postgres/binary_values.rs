@@ -4,31 +4,31 @@ use chrono::{DateTime, Datelike};
 
 use super::pgoutput::EPOCH_MICROS;
 use crate::changelog::{DataType, Datum};
-use crate::sources::values::{BadValue, Decoded, MICROS_PER_DAY, infinity, nearest, utf8};
+use crate::sources::values::{BadValue, DecodeResult, MICROS_PER_DAY, infinity_misfit, nearest_misfit, utf8};
 
 #[inline]
-pub fn decode<'a>(lake: &DataType, bytes: &'a [u8]) -> Decoded<'a> {
+pub fn decode<'a>(lake: &DataType, bytes: &'a [u8]) -> DecodeResult<'a> {
     Ok(match lake {
-        DataType::Boolean => Datum::Boolean(fixed(bytes)? != [0]),
-        DataType::SmallInt => Datum::Integer(i16::from_be_bytes(fixed(bytes)?).into()),
-        DataType::Int => Datum::Integer(i32::from_be_bytes(fixed(bytes)?).into()),
-        DataType::BigInt => Datum::Integer(i64::from_be_bytes(fixed(bytes)?)),
-        DataType::Float => {
-            Datum::float(Some(f32::from_be_bytes(fixed(bytes)?)).filter(|value| !value.is_nan()).unwrap_or(f32::NAN))
-        }
-        DataType::Double => {
-            Datum::float(Some(f64::from_be_bytes(fixed(bytes)?)).filter(|value| !value.is_nan()).unwrap_or(f64::NAN))
-        }
-        DataType::Decimal { scale, .. } => numeric(bytes, *scale)?,
+        DataType::Boolean => Datum::Boolean(fixed_bytes(bytes)? != [0]),
+        DataType::SmallInt => Datum::Integer(i16::from_be_bytes(fixed_bytes(bytes)?).into()),
+        DataType::Int => Datum::Integer(i32::from_be_bytes(fixed_bytes(bytes)?).into()),
+        DataType::BigInt => Datum::Integer(i64::from_be_bytes(fixed_bytes(bytes)?)),
+        DataType::Float => Datum::float(
+            Some(f32::from_be_bytes(fixed_bytes(bytes)?)).filter(|value| !value.is_nan()).unwrap_or(f32::NAN),
+        ),
+        DataType::Double => Datum::float(
+            Some(f64::from_be_bytes(fixed_bytes(bytes)?)).filter(|value| !value.is_nan()).unwrap_or(f64::NAN),
+        ),
+        DataType::Decimal { scale, .. } => decode_numeric(bytes, *scale)?,
         DataType::String => Datum::text(utf8(bytes)?),
         DataType::Bytes => Datum::bytes(bytes),
-        DataType::Date => match i32::from_be_bytes(fixed(bytes)?) {
-            end @ (i32::MIN | i32::MAX) => return Err(infinity(end < 0, lake)),
+        DataType::Date => match i32::from_be_bytes(fixed_bytes(bytes)?) {
+            end @ (i32::MIN | i32::MAX) => return Err(infinity_misfit(end < 0, lake)),
             days => Datum::Integer(i64::from(days) + EPOCH_MICROS / MICROS_PER_DAY),
         },
-        DataType::Timestamp | DataType::TimestampTz => match i64::from_be_bytes(fixed(bytes)?) {
-            end @ (i64::MIN | i64::MAX) => return Err(infinity(end < 0, lake)),
-            micros => Datum::Integer(micros.checked_add(EPOCH_MICROS).ok_or_else(|| far_future(micros, lake))?),
+        DataType::Timestamp | DataType::TimestampTz => match i64::from_be_bytes(fixed_bytes(bytes)?) {
+            end @ (i64::MIN | i64::MAX) => return Err(infinity_misfit(end < 0, lake)),
+            micros => Datum::Integer(micros.checked_add(EPOCH_MICROS).ok_or_else(|| far_future_misfit(micros, lake))?),
         },
         _ => return Err(BadValue::Malformed),
     })
@@ -37,7 +37,7 @@ pub fn decode<'a>(lake: &DataType, bytes: &'a [u8]) -> Decoded<'a> {
 /// Handles a timestamp in the last thirty years of Postgres's range. Postgres counts from the year 2000, so these
 /// timestamps overflow a 64-bit count of microseconds since 1970.
 #[cold]
-fn far_future(micros: i64, lake: &DataType) -> BadValue {
+fn far_future_misfit(micros: i64, lake: &DataType) -> BadValue {
     // The calendar repeats every 400 years, so an earlier date that `chrono` knows has the same day and time.
     const MICROS_PER_400_YEARS: i64 = 146_097 * MICROS_PER_DAY;
     let Some(earlier) = DateTime::from_timestamp_micros(micros % MICROS_PER_400_YEARS + EPOCH_MICROS) else {
@@ -46,22 +46,25 @@ fn far_future(micros: i64, lake: &DataType) -> BadValue {
     let year = i64::from(earlier.year()) + micros / MICROS_PER_400_YEARS * 400;
     let rest = earlier.format("%m-%d %H:%M:%S%.6f").to_string();
     let zone = if *lake == DataType::TimestampTz { "+00" } else { "" };
-    nearest(format!("{year}-{}{zone}", rest.trim_end_matches('0').trim_end_matches('.')), Datum::Integer(i64::MAX))
+    nearest_misfit(
+        format!("{year}-{}{zone}", rest.trim_end_matches('0').trim_end_matches('.')),
+        Datum::Integer(i64::MAX),
+    )
 }
 
-fn fixed<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
+fn fixed_bytes<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
     bytes.try_into().map_err(|_| BadValue::Malformed)
 }
 
-/// Decodes a `numeric`: a header with the first digit's weight and the sign, followed by digits in base 10,000.
-fn numeric(bytes: &[u8], scale: u8) -> Decoded<'static> {
+/// Decodes a `decode_numeric`: a header with the first digit's weight and the sign, followed by digits in base 10,000.
+fn decode_numeric(bytes: &[u8], scale: u8) -> DecodeResult<'static> {
     let ([_count, weight, sign, _scale, digits @ ..], []) = bytes.as_chunks::<2>() else {
         return Err(BadValue::Malformed);
     };
     let sign = match u16::from_be_bytes(*sign) {
         0 => 1,
         0x4000 => -1,
-        _ => return Err(nearest("NaN", Datum::Null)),
+        _ => return Err(nearest_misfit("NaN", Datum::Null)),
     };
     let mut exponent = 4 * i32::from(i16::from_be_bytes(*weight)) + i32::from(scale);
     let mut unscaled = Some(0i128);

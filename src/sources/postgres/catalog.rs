@@ -5,35 +5,35 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 
 use super::array_text;
-use super::connection::{Connection, identifier};
+use super::connection::{Connection, quote_identifier};
 use super::lsn::Lsn;
-use super::publication::{Contents, Publication};
+use super::publication::{Publication, PublicationState};
 use super::snapshot::Snapshot;
-use super::table::{Generation, PostgresTable, Storage, TableColumn};
-use super::types::{Mapping, Types};
+use super::table::{GenerationExpression, PostgresTable, RelationStorage, TableColumn};
+use super::types::{ColumnDecoding, TypeCatalog};
 use crate::changelog::{DataType, SizeEstimate, TableId};
 use crate::error::{Error, Kind, Result};
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 
-const TABLES: &str = include_str!("catalog.sql");
-const ATTEMPTS: u32 = 4;
+const TABLES_SQL: &str = include_str!("catalog.sql");
+const MAX_READ_ATTEMPTS: u32 = 4;
 
 /// The tables and the publication, as of one moment.
 pub struct Catalog {
     pub tables: BTreeMap<TableId, CatalogTable>,
-    pub publication: Contents,
-    pub read_at: Snapshot,
+    pub publication: PublicationState,
+    pub snapshot: Snapshot,
 }
 
 /// Why the log does not have all changes of a table.
-pub struct Limitation {
+pub struct LogLimitation {
     /// The cause, worded to follow the table's name.
     pub cause: &'static str,
     /// The statements that would lift the limitation, or would at least have the table copied less often.
     pub remedy: Option<String>,
 }
 
-impl Limitation {
+impl LogLimitation {
     pub fn describe(&self, id: &TableId) -> String {
         format!("{id} {}, so it is polled, and each change that the log misses costs a new copy", self.cause)
     }
@@ -44,14 +44,14 @@ pub struct CatalogTable {
     pub oid: u32,
     pub partitioned: bool,
     /// The table's partitions, or the table itself and all that inherit from it.
-    pub members: Vec<Member>,
+    pub members: Vec<MemberTable>,
     pub size: SizeEstimate,
     /// Whether the user may read at least one of the table's columns.
     pub readable: bool,
     /// The transaction that last altered, truncated or rewrote the table.
     pub revision: u32,
     /// The unique indexes, the best one for a key first.
-    keys: Vec<Key>,
+    keys: Vec<UniqueKey>,
     columns: Vec<CatalogColumn>,
     /// The number of columns, the dropped ones included.
     columns_ever: i16,
@@ -61,9 +61,9 @@ pub struct CatalogTable {
 
 /// A table that holds rows of a catalog table: that table itself, a partition or a child.
 #[derive(Deserialize)]
-pub struct Member {
+pub struct MemberTable {
     #[serde(flatten)]
-    pub storage: Storage,
+    pub storage: RelationStorage,
     name: String,
     pub logged: bool,
     foreign: bool,
@@ -78,7 +78,7 @@ pub struct Member {
 }
 
 #[derive(Deserialize)]
-struct Key {
+struct UniqueKey {
     oid: u32,
     is_primary: bool,
     columns: Vec<i16>,
@@ -95,28 +95,28 @@ struct CatalogColumn {
     readable: bool,
     required: bool,
     cast: String,
-    generation: Option<Generation>,
+    generation: Option<GenerationExpression>,
     /// The value of this column in rows that were written before it was added (`attmissingval`). There is one entry for
     /// each distinct value among the partitions. An entry is the text of a one-item array, or `None` for NULL.
     old_rows_show: Vec<Option<String>>,
     #[serde(skip)]
-    mapped: Option<(Mapping, Vec<String>)>,
+    mapped: Option<(ColumnDecoding, Vec<String>)>,
     #[serde(skip)]
     excluded: bool,
     #[serde(skip)]
     unlisted: bool,
 }
 
-pub async fn read(connection: &Connection, server: &Server, publication: &Publication) -> Result<Catalog> {
-    let mut attempts = 1..ATTEMPTS;
-    let (rows, types, publication, read_at) = loop {
+pub async fn read(connection: &Connection, server: &ServerConfig, publication: &Publication) -> Result<Catalog> {
+    let mut attempts = 1..MAX_READ_ATTEMPTS;
+    let (rows, types, publication, snapshot) = loop {
         connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
         let reading = async {
             Ok((
-                connection.all(TABLES, &[]).await?,
-                Types::read(connection).await?,
+                connection.query_all(TABLES_SQL, &[]).await?,
+                TypeCatalog::read(connection).await?,
                 publication.read(connection).await?,
-                Snapshot::of(connection).await?,
+                Snapshot::current(connection).await?,
             ))
         };
         let read: Result<_> = reading.await;
@@ -132,16 +132,17 @@ pub async fn read(connection: &Connection, server: &Server, publication: &Public
     for row in rows {
         let id = TableId::new(row.get::<_, &str>(0), row.get::<_, &str>(1));
         let mut table: CatalogTable = serde_json::from_str(row.get(2)).map_err(Error::internal)?;
-        let key = table.key().map(|key| key.columns.clone()).unwrap_or_default();
+        let key = table.best_key().map(|key| key.columns.clone()).unwrap_or_default();
         for column in &mut table.columns {
             let mapping = types.map(column.type_oid, column.modifier, column.dimensions);
             let array_in_key = key.contains(&column.number) && matches!(mapping.lake, DataType::Array(_));
             let as_text = array_in_key || server.mapping.wants_text(&id, &column.name);
-            column.mapped = Some((if as_text { Mapping::text() } else { mapping }, types.facts(column.type_oid)));
+            column.mapped =
+                Some((if as_text { ColumnDecoding::text() } else { mapping }, types.type_facts(column.type_oid)));
         }
         tables.insert(id, table);
     }
-    Ok(Catalog { tables, publication, read_at })
+    Ok(Catalog { tables, publication, snapshot })
 }
 
 impl CatalogTable {
@@ -151,7 +152,7 @@ impl CatalogTable {
 
     /// The numbers and names of the columns outside the key. Only these columns can be excluded.
     pub fn excludable_columns(&self) -> impl Iterator<Item = (i16, &str)> {
-        let key = self.key().map_or(&[][..], |key| &key.columns);
+        let key = self.best_key().map_or(&[][..], |key| &key.columns);
         self.columns
             .iter()
             .filter(|column| !key.contains(&column.number))
@@ -164,7 +165,7 @@ impl CatalogTable {
 
     /// Records which columns a publication lists. Returns whether the log then has the columns that the pipeline
     /// expects: every column that is not excluded, and no generated column.
-    pub fn take_column_list(&mut self, listed: &[i16]) -> bool {
+    pub fn apply_column_list(&mut self, listed: &[i16]) -> bool {
         self.columns.iter_mut().for_each(|column| column.unlisted = !listed.contains(&column.number));
         let is_as_expected = |column: &CatalogColumn| {
             if column.generation.is_some() { column.unlisted } else { column.excluded || !column.unlisted }
@@ -176,7 +177,7 @@ impl CatalogTable {
     pub fn needed_column_list(&self) -> Option<String> {
         let needed =
             self.columns.iter().filter(|column| column.generation.is_none() && !(column.excluded && column.unlisted));
-        let list = Vec::from_iter(needed.map(|column| identifier(&column.name))).join(", ");
+        let list = Vec::from_iter(needed.map(|column| quote_identifier(&column.name))).join(", ");
         self.columns.iter().any(|column| column.excluded && column.unlisted).then_some(list)
     }
 
@@ -206,7 +207,7 @@ impl CatalogTable {
         self.members.iter().all(|member| member.logged || member.storage.oid != self.oid)
     }
 
-    fn columns_of<'a>(&'a self, key: &'a Key) -> impl Iterator<Item = &'a CatalogColumn> {
+    fn key_columns<'a>(&'a self, key: &'a UniqueKey) -> impl Iterator<Item = &'a CatalogColumn> {
         self.columns.iter().filter(|column| key.columns.contains(&column.number))
     }
 
@@ -216,27 +217,27 @@ impl CatalogTable {
     }
 
     /// Whether the log has this key for every deleted or updated row. The log never has generated columns.
-    fn is_logged(&self, key: &Key) -> bool {
-        let plain = self.columns_of(key).filter(|column| column.generation.is_none());
+    fn is_key_logged(&self, key: &UniqueKey) -> bool {
+        let plain = self.key_columns(key).filter(|column| column.generation.is_none());
         let names = BTreeSet::from_iter(plain.map(|column| column.name.clone()));
-        let whole = names.len() == self.columns_of(key).count();
+        let whole = names.len() == self.key_columns(key).count();
         self.members.iter().all(|member| member.logs_whole_rows || (whole && member.identity == names))
     }
 
     /// The best key of the table. A table with children has none, because a key is unique only within one table.
-    fn key(&self) -> Option<&Key> {
-        let is_usable = |key: &&Key| !self.has_children() && self.columns_of(key).all(|column| column.required);
+    fn best_key(&self) -> Option<&UniqueKey> {
+        let is_usable = |key: &&UniqueKey| !self.has_children() && self.key_columns(key).all(|column| column.required);
         let mut usable = self.keys.iter().filter(is_usable);
-        usable.clone().find(|key| self.is_logged(key)).or(usable.next())
+        usable.clone().find(|key| self.is_key_logged(key)).or(usable.next())
     }
 
     /// Whether new partitions get a replica identity. They inherit their table's primary key, but no other identity.
-    pub fn gives_partitions_an_identity(&self) -> bool {
-        self.keys.iter().any(|key| key.is_primary && self.columns_of(key).all(|column| column.generation.is_none()))
+    pub fn partitions_inherit_identity(&self) -> bool {
+        self.keys.iter().any(|key| key.is_primary && self.key_columns(key).all(|column| column.generation.is_none()))
     }
 
     /// The reason why the log lacks some of the table's changes, regardless of the publication, if there is one.
-    pub fn limitation(&self) -> Option<Limitation> {
+    pub fn log_limitation(&self) -> Option<LogLimitation> {
         let unlogged = || self.members.iter().filter(|member| !member.logged);
         let is_replaceable = |column: &CatalogColumn| {
             !column.excluded && column.generation.as_ref().is_some_and(|generation| generation.replaceable)
@@ -247,11 +248,11 @@ impl CatalogTable {
                 && column.generation.as_ref().is_some_and(|generation| generation.inputs.iter().any(is_excluded))
         };
         let is_computable = |column: &CatalogColumn| !is_replaceable(column) && !has_excluded_input(column);
-        let has_plain_key = self.key().is_some_and(|key| self.columns_of(key).all(is_computable));
+        let has_plain_key = self.best_key().is_some_and(|key| self.key_columns(key).all(is_computable));
         let (cause, remedy) = if self.members.iter().any(|member| member.foreign) {
             ("has rows in a foreign table", None)
         } else if unlogged().next().is_some() {
-            ("is unlogged, in whole or in part", alter_each(unlogged(), "SET LOGGED"))
+            ("is unlogged, in whole or in part", alter_table_statements(unlogged(), "SET LOGGED"))
         } else if self.has_children() {
             ("has tables that inherit from it", self.old_rows_remedy())
         } else if let Some(remedy) = self.identity_remedy() {
@@ -263,36 +264,36 @@ impl CatalogTable {
         } else {
             return None;
         };
-        Some(Limitation { cause, remedy })
+        Some(LogLimitation { cause, remedy })
     }
 
     /// The limitation that applies if the user does not own one of the partitions. inlet's own publications list the
     /// partitions one by one, unless the table gives them a replica identity.
-    pub fn unowned_partition(&self) -> Option<Limitation> {
-        let is_needed = self.partitioned && !self.gives_partitions_an_identity();
-        let remedy = alter_each(
+    pub fn unowned_partition_limitation(&self) -> Option<LogLimitation> {
+        let is_needed = self.partitioned && !self.partitions_inherit_identity();
+        let remedy = alter_table_statements(
             self.members.iter().filter(|member| is_needed && !member.owned),
             "OWNER TO <its table's owner>",
         )?;
-        Some(Limitation { cause: "has a partition that this user may not publish", remedy: Some(remedy) })
+        Some(LogLimitation { cause: "has a partition that this user may not publish", remedy: Some(remedy) })
     }
 
     /// If the log does not identify the row of an update or a delete, returns the statements that would fix that.
     fn identity_remedy(&self) -> Option<String> {
-        match self.key() {
-            Some(key) if self.is_logged(key) => None,
+        match self.best_key() {
+            Some(key) if self.is_key_logged(key) => None,
             _ if self.may_log_whole_rows() => self.old_rows_remedy(),
-            Some(_) => alter_each(self.members.iter(), "REPLICA IDENTITY DEFAULT"),
-            None => alter_each(self.members.iter(), "REPLICA IDENTITY DEFAULT, ADD PRIMARY KEY (…)"),
+            Some(_) => alter_table_statements(self.members.iter(), "REPLICA IDENTITY DEFAULT"),
+            None => alter_table_statements(self.members.iter(), "REPLICA IDENTITY DEFAULT, ADD PRIMARY KEY (…)"),
         }
     }
 
     /// A number that changes when the catalog or the statistics show a change of `table` that the log does not deliver.
-    pub fn activity(&self, table: &PostgresTable) -> u64 {
-        let of_member = |member: &Member| {
+    pub fn activity_counter(&self, table: &PostgresTable) -> u64 {
+        let of_member = |member: &MemberTable| {
             let is_followed = member.logged && !table.ignores_log;
             let inserted = if is_followed { 0 } else { member.inserted };
-            let changed = if is_followed && table.follows_whole_rows() { 0 } else { member.changed };
+            let changed = if is_followed && table.applies_updates_from_log() { 0 } else { member.changed };
             u64::from(member.storage.file) + inserted + changed
         };
         self.members.iter().map(of_member).fold(0, u64::wrapping_add)
@@ -302,12 +303,12 @@ impl CatalogTable {
     pub fn old_rows_remedy(&self) -> Option<String> {
         let first = if self.may_log_whole_rows() { "" } else { "DROP COLUMN <each generated column>, " };
         let lacking = self.members.iter().filter(|member| !member.logs_whole_rows);
-        alter_each(lacking, &format!("{first}REPLICA IDENTITY FULL"))
+        alter_table_statements(lacking, &format!("{first}REPLICA IDENTITY FULL"))
     }
 
     /// The text of the column's value in rows that were written before the column was added. The inner `None` is NULL.
     /// The outer `None` means that the partitions have different values.
-    pub fn old_rows_show(&self, number: i16) -> Option<Option<String>> {
+    pub fn value_in_old_rows(&self, number: i16) -> Option<Option<String>> {
         match &self.columns.iter().find(|column| column.number == number)?.old_rows_show[..] {
             [] | [None] => Some(None),
             [Some(array)] => array_text::only_item(array),
@@ -316,10 +317,10 @@ impl CatalogTable {
     }
 
     /// The table's source schema. The fields that depend on its publication and its copy keep their defaults.
-    pub fn table(&self) -> PostgresTable {
+    pub fn source_schema(&self) -> PostgresTable {
         let generates = self.has_generated_columns();
         let columns = self.columns.iter().map(|column| {
-            let (mapping, type_facts) = column.mapped.clone().unwrap_or((Mapping::text(), Vec::new()));
+            let (mapping, type_facts) = column.mapped.clone().unwrap_or((ColumnDecoding::text(), Vec::new()));
             let CatalogColumn { number, type_oid, modifier, excluded, unlisted, .. } = *column;
             let (name, revision) = (column.name.clone(), column.revision.clone());
             let (generation, cast) = (column.generation.clone(), generates.then(|| column.cast.clone()));
@@ -340,7 +341,7 @@ impl CatalogTable {
         let position = |number: &i16| self.columns.iter().position(|column| column.number == *number);
         let mut seen = BTreeSet::new();
         let key = self
-            .key()
+            .best_key()
             .iter()
             .flat_map(|key| &key.columns)
             .filter(|number| seen.insert(**number))
@@ -354,8 +355,8 @@ impl CatalogTable {
             columns: columns.collect(),
             columns_ever: self.columns_ever,
             key,
-            key_oid: self.key().map(|key| key.oid),
-            polled: false,
+            key_oid: self.best_key().map(|key| key.oid),
+            is_polled: false,
             ignores_log: false,
             logs_whole_rows: self.old_rows_remedy().is_none(),
             listing: None,
@@ -367,7 +368,7 @@ impl CatalogTable {
 }
 
 /// Returns one `ALTER TABLE` statement for each table, or `None` if there are no tables.
-fn alter_each<'a>(tables: impl Iterator<Item = &'a Member>, change: &str) -> Option<String> {
+fn alter_table_statements<'a>(tables: impl Iterator<Item = &'a MemberTable>, change: &str) -> Option<String> {
     let statements = Vec::from_iter(tables.map(|table| format!("ALTER TABLE {} {change}", table.name)));
     (!statements.is_empty()).then(|| statements.join("; "))
 }

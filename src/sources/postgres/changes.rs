@@ -17,8 +17,8 @@ use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::sources::database::Tables;
 
-/// Once `unconfirmed` has more transactions than this, inlet waits until they are visible and then clears the list.
-const MOST_UNCONFIRMED: usize = 4096;
+/// Once `awaiting_visibility` has more transactions than this, inlet waits until they are visible and then clears the list.
+const MAX_AWAITING_VISIBILITY: usize = 4096;
 
 #[derive(Default)]
 pub struct ChangeApplier {
@@ -26,29 +26,29 @@ pub struct ChangeApplier {
     descriptions: BTreeMap<u32, TableDescription>,
     /// The oid in the last `Relation` message, if no change has followed that message.
     last_described: Option<u32>,
-    generated: PendingChanges,
+    awaiting_generated: PendingChanges,
     /// The transactions that the next snapshot of a copy or of a check has to see.
-    unconfirmed: Vec<u32>,
+    awaiting_visibility: Vec<u32>,
 }
 
 impl ChangeApplier {
-    pub fn describe(&mut self, relation: Relation) {
+    pub fn apply_relation(&mut self, relation: Relation) {
         self.last_described = Some(relation.oid);
         self.descriptions.insert(relation.oid, TableDescription::new(relation));
     }
 
     /// Writes the changes that wait for their generated values. This must come before any change of a table's schema.
     pub async fn flush(&mut self, reconciler: &mut Reconciler, tables: &mut Tables<PostgresLog>) -> Result<()> {
-        self.generated.flush(reconciler, tables).await
+        self.awaiting_generated.flush(reconciler, tables).await
     }
 
     /// Waits until a new snapshot sees the transactions that were skipped for a copy, or applied to a polled table.
     pub async fn wait_until_all_is_visible(&mut self, connection: &Connection) -> Result<()> {
-        wait_until_visible(connection, &std::mem::take(&mut self.unconfirmed)).await
+        wait_until_visible(connection, &std::mem::take(&mut self.awaiting_visibility)).await
     }
 
     /// Applies a change of the table with this oid. The log has been decoded up to `decoded`.
-    pub async fn row(
+    pub async fn apply_row_change(
         &mut self,
         reconciler: &mut Reconciler,
         tables: &mut Tables<PostgresLog>,
@@ -83,32 +83,32 @@ impl ChangeApplier {
     }
 
     /// Returns the followed table with this oid, unless the table's copy already contains the transaction.
-    pub async fn target(
+    pub async fn target_table(
         &mut self,
         reconciler: &Reconciler,
         tables: &Tables<PostgresLog>,
         transaction: Transaction,
         oid: u32,
     ) -> Result<Option<(Arc<TableId>, Arc<PostgresTable>)>> {
-        let Some(id) = reconciler.names.get(&oid).cloned() else { return Ok(None) };
+        let Some(id) = reconciler.ids_by_oid.get(&oid).cloned() else { return Ok(None) };
         let Some(table) = tables.source_schema(&id).filter(|table| !table.ignores_log) else { return Ok(None) };
         let awaits_start = tables.copies.awaits_start(&id);
-        if awaits_start || table.polled {
-            if self.unconfirmed.last() != Some(&transaction.xid) {
-                self.unconfirmed.push(transaction.xid);
+        if awaits_start || table.is_polled {
+            if self.awaiting_visibility.last() != Some(&transaction.xid) {
+                self.awaiting_visibility.push(transaction.xid);
             }
-            if self.unconfirmed.len() > MOST_UNCONFIRMED {
+            if self.awaiting_visibility.len() > MAX_AWAITING_VISIBILITY {
                 self.wait_until_all_is_visible(&reconciler.session.connection).await?;
             }
         }
         let is_copied = match tables.copies.snapshot(&id) {
             Some(snapshot) => snapshot.sees(transaction),
-            None => transaction.commit < table.copied_from,
+            None => transaction.commit_lsn < table.copied_from,
         };
         Ok((!is_copied && !awaits_start).then(|| (id, table.clone())))
     }
 
-    /// Like [`Self::target`], but also matches the described columns with the table's. If they do not match, the
+    /// Like [`Self::target_table`], but also matches the described columns with the table's. If they do not match, the
     /// catalog is read again, or the table is copied again.
     async fn matched_target(
         &mut self,
@@ -123,17 +123,17 @@ impl ChangeApplier {
         // oid.
         let partition = self.last_described.take().filter(|described| *described != oid);
         if let Some(partition) = partition
-            && let Some((id, _)) = self.target(reconciler, tables, transaction, partition).await?
+            && let Some((id, _)) = self.target_table(reconciler, tables, transaction, partition).await?
         {
             self.flush(reconciler, tables).await?;
             reconciler.copy_again(tables, &id, "it was a partition of another table for a while").await?;
         }
-        while let Some((id, table)) = self.target(reconciler, tables, transaction, oid).await? {
+        while let Some((id, table)) = self.target_table(reconciler, tables, transaction, oid).await? {
             let description = self
                 .descriptions
                 .get_mut(&oid)
                 .ok_or_else(|| Error::internal("a row came before its table's description"))?;
-            let is_reviewed = || reconciler.session.read_at.sees(transaction);
+            let is_reviewed = || reconciler.session.catalog_snapshot.sees(transaction);
             let reason = if !description.is_matched() && !is_reviewed() {
                 None
             } else if partition.is_some_and(|oid| table.storage.iter().all(|storage| storage.oid != oid)) {
@@ -141,7 +141,9 @@ impl ChangeApplier {
             } else if let Some(columns) = description.match_table(&table, transaction) {
                 let both =
                     partition.and_then(|partition| self.descriptions.get(&oid).zip(self.descriptions.get(&partition)));
-                if both.is_some_and(|(whole, partition)| !table.polled && !whole.is_identified_in(partition, &table)) {
+                if both.is_some_and(|(whole, partition)| {
+                    !table.is_polled && !whole.is_identity_logged_by(partition, &table)
+                }) {
                     Some("a partition had another replica identity for a while")
                 } else if change.new.as_ref().is_none_or(|new| columns.has_current_labels(new, transaction)) {
                     return Ok(Some((id, columns)));
@@ -172,7 +174,7 @@ impl ChangeApplier {
         change: &RowChange<'_>,
     ) -> Result<()> {
         for ancestor in reconciler.ancestors.get(&child).cloned().unwrap_or_default() {
-            let Some((id, table)) = self.target(reconciler, tables, change.transaction, ancestor).await? else {
+            let Some((id, table)) = self.target_table(reconciler, tables, change.transaction, ancestor).await? else {
                 continue;
             };
             match self.descriptions.get_mut(&child).and_then(|description| description.match_ancestor(&table)) {
@@ -193,7 +195,8 @@ impl ChangeApplier {
         columns: &ColumnMatch,
         change: RowChange<'_>,
     ) -> Result<()> {
-        let (old, mut new) = (change.old.map(|row| columns.arrange(row)), change.new.map(|row| columns.arrange(row)));
+        let (old, mut new) =
+            (change.old.map(|row| columns.to_table_order(row)), change.new.map(|row| columns.to_table_order(row)));
         if let (Some(old), Some(new)) = (&old, &mut new) {
             // If the change has an old row, that row supplies the unchanged values: those of the key, or those of all
             // columns.
@@ -205,14 +208,14 @@ impl ChangeApplier {
         }
         let (table, change) =
             (&columns.table, RowChange { old, new, old_is_whole: columns.has_whole_old_rows, ..change });
-        if table.polled && !reconciler.poller.admit_row(table, &change) {
+        if table.is_polled && !reconciler.poller.admit_row(table, &change) {
             return Ok(());
         }
         let has_generated_columns = table.columns.first().is_some_and(|column| column.cast.is_some());
         if !has_generated_columns {
             return row_change::write(reconciler, tables, &id, table, change).await;
         }
-        self.generated.push(id, &change);
-        if self.generated.is_full() { self.flush(reconciler, tables).await } else { Ok(()) }
+        self.awaiting_generated.push(id, &change);
+        if self.awaiting_generated.is_full() { self.flush(reconciler, tables).await } else { Ok(()) }
     }
 }

@@ -1,9 +1,9 @@
 //! Checks the requirements on the server and its tables, and gives advice beyond them.
 
-use super::config::Startup;
-use super::connection::{Connection, identifier, qualified};
+use super::config::StartupMode;
+use super::connection::{Connection, qualified_name, quote_identifier};
 use super::publication::Publication;
-use super::selection::Selected;
+use super::selection::SelectedTable;
 use super::{PostgresSource, guard, replication, start, stream};
 use crate::changelog::TableId;
 use crate::connector::Findings;
@@ -13,12 +13,12 @@ use crate::sources::database::{SourceSchema, advise_on_types};
 const OLDEST_VERSION: i32 = 14;
 /// For each major version, the first minor release without a known bug in logical decoding. Earlier releases can miss
 /// that a table was added to a publication while a transaction wrote to it.
-const FIRST_SOUND_RELEASES: [i32; 4] = [140_018, 150_013, 160_009, 170_005];
+const FIRST_FIXED_RELEASES: [i32; 4] = [140_018, 150_013, 160_009, 170_005];
 
 impl PostgresSource {
-    pub(super) async fn find_obstacles(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
+    pub(super) async fn check_requirements(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
         let settings = "SELECT current_setting('server_version_num')::int / 10000, current_setting('wal_level'), pg_is_in_recovery()";
-        let settings = connection.one(settings, &[]).await?;
+        let settings = connection.query_one(settings, &[]).await?;
         let (version, wal_level): (i32, String) = (settings.get(0), settings.get(1));
         if version < OLDEST_VERSION {
             return Err(Error::setup(format!("Postgres {version} is not supported"))
@@ -26,16 +26,16 @@ impl PostgresSource {
         } else if settings.get(2) {
             return Err(Error::setup("the server is a standby, which is not supported").help("sync from the primary"));
         }
-        findings.fine(format!("the server is a primary of Postgres {version}"));
+        findings.pass(format!("the server is a primary of Postgres {version}"));
         match wal_level.as_str() {
-            "logical" => findings.fine("wal_level is logical"),
+            "logical" => findings.pass("wal_level is logical"),
             _ => findings.problem(
                 Error::setup(format!("the server's wal_level is {wal_level}, so it has no logical log to follow"))
                     .help("run `ALTER SYSTEM SET wal_level = logical` and restart the server"),
             ),
         }
         // Hosted servers have their own ways of granting replication, so the only reliable check is to try it.
-        findings.require("the user may read the log", replication::check_access(&self.config.server).await);
+        findings.record_check("the user may read the log", replication::check_access(&self.config.server).await);
         if let Some(name) = self.config.publication.as_ref().filter(|_| !self.config.publication_is_optional) {
             let publication = Publication { name: name.clone(), ours: false };
             return publication.require_existing(&publication.read(connection).await?);
@@ -44,7 +44,7 @@ impl PostgresSource {
     }
 
     async fn check_readable(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
-        for (id, selected) in &self.first_selection(connection).await?.selected {
+        for (id, selected) in &self.first_run_selection(connection).await?.selected {
             if let Err(refusal) = selected.require_access(id, &self.config.server) {
                 findings.problem(refusal);
             }
@@ -54,30 +54,30 @@ impl PostgresSource {
 
     pub(super) async fn advise(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
         let given = start::given_publication(&self.config, None, connection).await?;
-        let (is_given, selection) = (given.is_some(), self.first_selection(connection).await?);
+        let (is_given, selection) = (given.is_some(), self.first_run_selection(connection).await?);
         if let Some(name) = given {
             let publication = Publication { name, ours: false };
             publication.require_all_changes(&selection.publication)?;
-            findings.fine(format!("the publication {} has every kind of change", publication.name));
+            findings.pass(format!("the publication {} has every kind of change", publication.name));
         }
         if is_given && !self.config.publication_is_optional {
             self.check_readable(connection, findings).await?;
         }
-        advise_on_hazards(connection, findings).await?;
+        advise_on_release_and_standby(connection, findings).await?;
         self.advise_on_server(connection, is_given, findings).await?;
         let (tables, mut plans, before) = (selection.selected, Vec::new(), findings.0.len());
-        selection.refusals.into_iter().for_each(|refusal| findings.problem(refusal));
+        selection.refusal_errors.into_iter().for_each(|refusal| findings.problem(refusal));
         for id in &selection.without_columns {
             findings.warn(format!("{id} is left out until it has a column"), "add one, or drop the table");
         }
         for (id, selected) in &tables {
             self.advise_on_access(connection, (id, selected), is_given, findings).await?;
-            if selected.found.readable
+            if selected.catalog_table.readable
                 && let Err(refusal) = selected.require_readable(id, &self.config.server)
             {
                 findings.problem(refusal);
             }
-            let table = &selected.table;
+            let table = &selected.source_schema;
             if let Some(limitation) = &selected.limitation {
                 let help = match &limitation.remedy {
                     Some(remedy) => format!("run `{remedy}`"),
@@ -88,7 +88,7 @@ impl PostgresSource {
                 let key = "ADD COLUMN row_id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY";
                 findings.warn(
                     format!("{id} has no key, so it is copied in one snapshot, and each delete is a search"),
-                    format!("run `ALTER TABLE {} {key}`", qualified(id)),
+                    format!("run `ALTER TABLE {} {key}`", qualified_name(id)),
                 );
             }
             plans.push((id.clone(), table.plan(id, &self.config.server.mapping)));
@@ -96,7 +96,7 @@ impl PostgresSource {
         if tables.is_empty() {
             findings.warn("no table is selected", "check the database's name, the patterns and the publication");
         } else if findings.0.len() == before {
-            findings.fine(format!("each table has a key that its log carries ({} in all)", tables.len()));
+            findings.pass(format!("each table has a key that its log carries ({} in all)", tables.len()));
         }
         advise_on_types(findings, &plans);
         if !is_given {
@@ -110,27 +110,27 @@ impl PostgresSource {
                           has_database_privilege(current_database(), 'CREATE'), current_database()::text,
                           count(*) FILTER (WHERE database = current_database() AND (slot_name = $1 OR slot_name ~ '^inlet_'))
                    FROM pg_replication_slots";
-        let row = connection.one(sql, &[&self.config.slot]).await?;
+        let row = connection.query_one(sql, &[&self.config.slot]).await?;
         let (most, used, kept, maybe_own): (i64, i64, &str, i64) = (row.get(0), row.get(1), row.get(2), row.get(5));
         let (full, raise) = (
             format!("all {most} replication slots are in use"),
             format!("run `ALTER SYSTEM SET max_replication_slots = {}` and restart the server", most + 5),
         );
         match most - used {
-            free @ 1.. => findings.fine(format!("{free} of {most} replication slots are free")),
+            free @ 1.. => findings.pass(format!("{free} of {most} replication slots are free")),
             _ if maybe_own > 0 => findings.warn(format!("{full}, so no new pipeline can start"), raise),
             _ => findings.problem(Error::setup(full).help(raise)),
         }
         match kept {
-            "-1" if self.config.startup != Startup::Snapshot => findings.warn(
+            "-1" if self.config.startup != StartupMode::Snapshot => findings.warn(
                 "a slot may hold any amount of log, so a pipeline that stays down fills the server's disk",
                 "choose a size that the disk can spare, as in `ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf()`",
             ),
             "-1" => {}
-            _ => findings.fine(format!("a slot holds at most {kept} of log; past that, the tables are copied again")),
+            _ => findings.pass(format!("a slot holds at most {kept} of log; past that, the tables are copied again")),
         }
         if !is_given && !row.get::<_, bool>(3) {
-            let (database, user) = (identifier(row.get(4)), identifier(&self.config.server.username));
+            let (database, user) = (quote_identifier(row.get(4)), quote_identifier(&self.config.server.username));
             findings.problem(
                 Error::setup("the user may not create a publication")
                     .help(format!("run `GRANT CREATE ON DATABASE {database} TO {user}`")),
@@ -142,18 +142,20 @@ impl PostgresSource {
     async fn advise_on_access(
         &self,
         connection: &Connection,
-        (id, selected): (&TableId, &Selected),
+        (id, selected): (&TableId, &SelectedTable),
         is_given: bool,
         findings: &mut Findings,
     ) -> Result<()> {
         let sql = "SELECT pg_has_role(relowner, 'USAGE'), row_security_active(oid) FROM pg_class WHERE oid = $1";
-        let (rows, user) =
-            (connection.all(sql, &[&selected.table.oid]).await?, identifier(&self.config.server.username));
+        let (rows, user) = (
+            connection.query_all(sql, &[&selected.source_schema.oid]).await?,
+            quote_identifier(&self.config.server.username),
+        );
         let Some(row) = rows.first() else { return Ok(()) };
-        if !is_given && selected.found.is_publishable() && !row.get::<_, bool>(0) {
+        if !is_given && selected.catalog_table.is_publishable() && !row.get::<_, bool>(0) {
             findings.problem(Error::setup(format!("the user does not own {id}, and so cannot publish it")).help(format!(
                 "run `ALTER TABLE {} OWNER TO {user}`; or have its owner create a publication, and add ?publication=NAME to the URL",
-                qualified(id)
+                qualified_name(id)
             )));
         }
         if row.get(1) {
@@ -166,10 +168,10 @@ impl PostgresSource {
     }
 }
 
-async fn advise_on_hazards(connection: &Connection, findings: &mut Findings) -> Result<()> {
-    let release: i32 = connection.one("SELECT current_setting('server_version_num')::int", &[]).await?.get(0);
+async fn advise_on_release_and_standby(connection: &Connection, findings: &mut Findings) -> Result<()> {
+    let release: i32 = connection.query_one("SELECT current_setting('server_version_num')::int", &[]).await?.get(0);
     if let Some(fixed) =
-        FIRST_SOUND_RELEASES.iter().find(|fixed| *fixed / 10_000 == release / 10_000 && release < **fixed)
+        FIRST_FIXED_RELEASES.iter().find(|fixed| *fixed / 10_000 == release / 10_000 && release < **fixed)
     {
         findings.warn(
             "this release of Postgres can leave out the changes of a table that is published while it is being written",
@@ -177,7 +179,7 @@ async fn advise_on_hazards(connection: &Connection, findings: &mut Findings) -> 
         );
     }
     if stream::could_be_synchronous(connection).await? {
-        findings.fine("synchronous_standby_names matches inlet, which reads so that it never counts as a standby");
+        findings.pass("synchronous_standby_names matches inlet, which reads so that it never counts as a standby");
     }
     Ok(())
 }

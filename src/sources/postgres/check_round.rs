@@ -8,31 +8,31 @@ use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::checksum::{self, Checksum, Scan};
+use super::blocking::{BlockedSession, BlockingCanceller};
+use super::checksum::{self, Checksum, ChecksumScan};
 use super::connection::Connection;
 use super::lsn::Lsn;
 use super::session::Session;
 use super::snapshot::{Snapshot, Transaction};
 use super::table::PostgresTable;
-use super::watch::{Waiter, Watch};
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
 
 /// Releases a table's lock, and keeps the snapshot.
-const UNLOCK: &str = "ROLLBACK TO unlocked";
+const RELEASE_LOCK_SQL: &str = "ROLLBACK TO unlocked";
 
 /// A table's oid, with the outcome of its check.
-type CheckResult = Result<(u32, Check)>;
+type CheckResult = Result<(u32, CheckOutcome)>;
 
-pub enum Check {
-    Scanned(Scan),
+pub enum CheckOutcome {
+    Scanned(ChecksumScan),
     /// The table has been altered or dropped, or the user may not read it. The table's next copy will find the cause.
     Failed,
     /// The check was cancelled because a migration was waiting for it.
     Interrupted,
 }
 
-pub struct Round {
+pub struct CheckRound {
     snapshot: Snapshot,
     /// All transactions that the snapshot sees are in the log before this position.
     end: Lsn,
@@ -44,7 +44,7 @@ pub struct Round {
     _task: AbortOnDropHandle<()>,
 }
 
-impl Round {
+impl CheckRound {
     /// Starts the checks on `connection`. `expected` has the tables' checksums at the current position in the log.
     pub async fn start(
         session: &Session,
@@ -56,12 +56,12 @@ impl Round {
         connection
             .execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL max_parallel_workers_per_gather = 0")
             .await?;
-        let snapshot = Snapshot::of(&connection).await?;
+        let snapshot = Snapshot::current(&connection).await?;
         let end = session.connection.log_end().await?;
         let (sender, results) = mpsc::unbounded_channel();
-        let watch = session.watcher.watch();
+        let watch = session.monitor.canceller();
         let task = tokio::spawn(async move {
-            if let Err(error) = check(&connection, &watch, &tables, &sender).await {
+            if let Err(error) = check_tables(&connection, &watch, &tables, &sender).await {
                 // The send fails only if the run has ended.
                 let _ = sender.send(Err(error));
             }
@@ -72,7 +72,7 @@ impl Round {
 
     /// Returns the checksum that the table's check should find, so that the caller can adjust it for a logged
     /// transaction. Returns `None` if the table is not being checked, or if the snapshot does not see the transaction.
-    pub fn expected_after(&mut self, oid: u32, transaction: Transaction) -> Option<&mut Checksum> {
+    pub fn expected_checksum_mut(&mut self, oid: u32, transaction: Transaction) -> Option<&mut Checksum> {
         if self.snapshot.sees(transaction) { self.expected.get_mut(&oid) } else { None }
     }
 
@@ -111,7 +111,7 @@ impl Round {
     }
 
     /// Takes the checks that have ended, each with its table's oid and the checksum that it should have found.
-    pub fn take_results(&mut self) -> Result<Vec<(u32, Check, Checksum)>> {
+    pub fn take_results(&mut self) -> Result<Vec<(u32, CheckOutcome, Checksum)>> {
         let mut results = Vec::new();
         for result in self.received.drain(..) {
             let (oid, check) = result?;
@@ -121,9 +121,9 @@ impl Round {
     }
 }
 
-async fn check(
+async fn check_tables(
     connection: &Connection,
-    watch: &Watch,
+    watch: &BlockingCanceller,
     mut tables: &[(Arc<TableId>, Arc<PostgresTable>)],
     results: &mpsc::UnboundedSender<CheckResult>,
 ) -> Result<()> {
@@ -134,23 +134,23 @@ async fn check(
         let scan_all = async {
             while let [(id, table), rest @ ..] = tables {
                 let check = match checksum::scan(connection, id, table).await {
-                    Ok(scan) => Check::Scanned(scan),
+                    Ok(scan) => CheckOutcome::Scanned(scan),
                     Err(error) if error.kind() == Kind::Unreachable => return Err(error),
-                    Err(_) => Check::Failed,
+                    Err(_) => CheckOutcome::Failed,
                 };
                 report(table, check);
                 tables = rest;
-                connection.execute(UNLOCK).await?;
+                connection.execute(RELEASE_LOCK_SQL).await?;
             }
             Ok(())
         };
         let interrupted = match watch.run(connection, scan_all).await? {
             Ok(()) => break,
-            Err(Waiter::ForLock) => tables.split_off(..1),
-            Err(Waiter::ForTransaction) => Some(std::mem::take(&mut tables)),
+            Err(BlockedSession::WaitsForLock) => tables.split_off(..1),
+            Err(BlockedSession::WaitsForTransaction) => Some(std::mem::take(&mut tables)),
         };
-        connection.execute(UNLOCK).await?;
-        interrupted.into_iter().flatten().for_each(|(_, table)| report(table, Check::Interrupted));
+        connection.execute(RELEASE_LOCK_SQL).await?;
+        interrupted.into_iter().flatten().for_each(|(_, table)| report(table, CheckOutcome::Interrupted));
     }
     connection.execute("ROLLBACK").await
 }

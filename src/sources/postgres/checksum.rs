@@ -22,10 +22,10 @@ pub struct Checksum(pub u64);
 
 /// The result of reading a whole table, in a copy or in a check.
 #[derive(Clone, Copy)]
-pub struct Scan {
+pub struct ChecksumScan {
     pub checksum: Checksum,
-    pub took: Duration,
-    pub ended: Instant,
+    pub duration: Duration,
+    pub ended_at: Instant,
 }
 
 impl Checksum {
@@ -65,23 +65,23 @@ impl Sub for Checksum {
 }
 
 /// SQL for [`Checksum::of_row`], as a `bigint`.
-pub fn row_hash(table: &PostgresTable) -> String {
-    let columns = Vec::from_iter(table.columns.iter().map(TableColumn::sql)).join(", ");
+pub fn row_hash_sql(table: &PostgresTable) -> String {
+    let columns = Vec::from_iter(table.columns.iter().map(TableColumn::select_expression)).join(", ");
     format!("('x' || encode(substr(sha256(convert_to(ROW({columns})::text, 'UTF8')), 1, 8), 'hex'))::bit(64)::int8")
 }
 
 /// Makes the server compute the table's checksum, in the transaction that is open on the connection.
-pub async fn scan(connection: &Connection, id: &TableId, table: &PostgresTable) -> Result<Scan> {
-    let relation = table.relation(id);
+pub async fn scan(connection: &Connection, id: &TableId, table: &PostgresTable) -> Result<ChecksumScan> {
+    let relation = table.relation_sql(id);
     // The lock is taken in a statement of its own, so that a wait for it does not count as the cost of the scan.
     connection.execute(&table.locking_query(id)).await?;
     let sql = format!(
         "SELECT coalesce(sum({}), 0)::text, extract(epoch FROM clock_timestamp() - statement_timestamp())::float8
          FROM {relation}",
-        row_hash(table)
+        row_hash_sql(table)
     );
-    let row = connection.one(&sql, &[]).await?;
+    let row = connection.query_one(&sql, &[]).await?;
     let sum: i128 = row.get::<_, &str>(0).parse().map_err(Error::internal)?;
-    let took = Duration::try_from_secs_f64(row.get(1)).unwrap_or_default();
-    Ok(Scan { checksum: Checksum(sum as u64), took, ended: Instant::now() })
+    let duration = Duration::try_from_secs_f64(row.get(1)).unwrap_or_default();
+    Ok(ChecksumScan { checksum: Checksum(sum as u64), duration, ended_at: Instant::now() })
 }

@@ -14,7 +14,7 @@ use super::lsn::Lsn;
 use super::socket::{CLEARTEXT_REFUSED, Socket, cleartext_refusal, is_unix_socket};
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
-use crate::sources::database::{Ping, Server};
+use crate::sources::database::{Ping, ServerConfig};
 use crate::sources::tls::TlsMode;
 
 /// These settings give values the same text form on every server. With `row_security` off, a copy fails if a row-level
@@ -46,7 +46,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn open(server: &Server) -> Result<Self> {
+    pub async fn open(server: &ServerConfig) -> Result<Self> {
         let mut config = Config::new();
         config.user(&server.username).application_name("inlet");
         config.dbname(server.database.as_deref().unwrap_or_default());
@@ -68,14 +68,16 @@ impl Connection {
                 server_error("28P01", "the server asks for a password", "")
             }
             (None, cause) if cause.contains(CLEARTEXT_REFUSED) => cleartext_refusal(server),
-            (None, cause) if cause.contains("TLS") => server.unreachable(cause).help("check sslmode and sslrootcert"),
-            (None, cause) => server.unreachable(cause),
+            (None, cause) if cause.contains("TLS") => {
+                server.unreachable_error(cause).help("check sslmode and sslrootcert")
+            }
+            (None, cause) => server.unreachable_error(cause),
         };
         let connecting = async {
-            let socket = Socket::connect(server).await.map_err(|error| server.unreachable(error))?;
+            let socket = Socket::connect(server).await.map_err(|error| server.unreachable_error(error))?;
             config.connect_raw(socket, tls).await.map_err(refused)
         };
-        let (client, driver) = server.within_timeout(connecting).await?;
+        let (client, driver) = server.with_connect_timeout(connecting).await?;
         // The driver's result can be ignored: if the driver fails, so does the next call on the client.
         tokio::spawn(driver);
         let connection = Self { client, user: server.username.clone() };
@@ -85,20 +87,20 @@ impl Connection {
     }
 
     pub async fn execute(&self, sql: &str) -> Result<()> {
-        self.client.batch_execute(sql).await.map_err(|error| self.failure(error))
+        self.client.batch_execute(sql).await.map_err(|error| self.convert_error(error))
     }
 
-    pub async fn all(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
-        self.client.query(sql, parameters).await.map_err(|error| self.failure(error))
+    pub async fn query_all(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
+        self.client.query(sql, parameters).await.map_err(|error| self.convert_error(error))
     }
 
-    pub async fn one(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Row> {
-        self.client.query_one(sql, parameters).await.map_err(|error| self.failure(error))
+    pub async fn query_one(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Row> {
+        self.client.query_one(sql, parameters).await.map_err(|error| self.convert_error(error))
     }
 
     /// The first row, with each value in its type's text form.
-    pub async fn first_as_text(&self, sql: &str) -> Result<Option<Vec<Option<String>>>> {
-        let replies = self.client.simple_query(sql).await.map_err(|error| self.failure(error))?;
+    pub async fn first_row_as_text(&self, sql: &str) -> Result<Option<Vec<Option<String>>>> {
+        let replies = self.client.simple_query(sql).await.map_err(|error| self.convert_error(error))?;
         Ok(replies.iter().find_map(|reply| match reply {
             SimpleQueryMessage::Row(row) => {
                 Some((0..row.len()).map(|index| row.get(index).map(String::from)).collect())
@@ -108,8 +110,8 @@ impl Connection {
     }
 
     /// Returns the current insert position of the WAL. Every transaction that has committed so far lies before it.
-    pub async fn log_position(&self) -> Result<Lsn> {
-        self.one("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.get::<_, &str>(0).parse()
+    pub async fn wal_insert_position(&self) -> Result<Lsn> {
+        self.query_one("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.get::<_, &str>(0).parse()
     }
 
     /// Returns a WAL position after every visible transaction. A replication stream reaches this position even if
@@ -120,13 +122,13 @@ impl Connection {
         let sql =
             "SELECT CASE WHEN pg_current_wal_flush_lsn() >= pg_current_wal_insert_lsn() THEN pg_current_wal_flush_lsn()
                                ELSE pg_logical_emit_message(true, 'inlet', '') END::text";
-        self.one(sql, &[]).await?.get::<_, &str>(0).parse()
+        self.query_one(sql, &[]).await?.get::<_, &str>(0).parse()
     }
 
     /// Waits until `sql` returns no row.
     pub async fn wait_while(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)], what: &str) -> Result<()> {
         for attempt in 0u64.. {
-            if self.all(sql, parameters).await?.is_empty() {
+            if self.query_all(sql, parameters).await?.is_empty() {
                 break;
             }
             if attempt % 200 == 50 {
@@ -137,10 +139,10 @@ impl Connection {
         Ok(())
     }
 
-    pub fn failure(&self, error: tokio_postgres::Error) -> Error {
+    pub fn convert_error(&self, error: tokio_postgres::Error) -> Error {
         match error.as_db_error() {
             Some(reply) => server_error(reply.code().code(), reply.message(), &self.user),
-            None => lost(cause_chain(&error)),
+            None => connection_lost(cause_chain(&error)),
         }
     }
 }
@@ -151,13 +153,13 @@ impl Ping for Connection {
     }
 }
 
-pub fn lost(cause: impl std::fmt::Display) -> Error {
+pub fn connection_lost(cause: impl std::fmt::Display) -> Error {
     Error::unreachable(format!("the connection to Postgres is lost: {cause}")).help("check the server and the network")
 }
 
 /// Converts a server error into an inlet error. The SQLSTATE `code` decides its kind and its remedy.
 pub fn server_error(code: &str, message: &str, user: &str) -> Error {
-    let (user, message) = (identifier(user), format!("Postgres says: {message}"));
+    let (user, message) = (quote_identifier(user), format!("Postgres says: {message}"));
     match code {
         "28P01" => Error::setup(message).help("correct the user or the password, which may also come from PGPASSWORD"),
         "28000" => {
@@ -179,20 +181,20 @@ pub fn server_error(code: &str, message: &str, user: &str) -> Error {
     }
 }
 
-pub fn identifier(name: &str) -> String {
+pub fn quote_identifier(name: &str) -> String {
     escape_identifier(name)
 }
 
-pub fn qualified(table: &TableId) -> String {
-    format!("{}.{}", identifier(&table.database), identifier(&table.table))
+pub fn qualified_name(table: &TableId) -> String {
+    format!("{}.{}", quote_identifier(&table.database), quote_identifier(&table.table))
 }
 
 /// Returns SQL that gives `value` in the text form that the replication stream uses. `format()` always calls the type's
 /// output function, whereas a cast to text may not.
-pub fn output_text(value: &str) -> String {
+pub fn output_text_sql(value: &str) -> String {
     format!("CASE WHEN num_nulls({value}) = 0 THEN format('%s', {value}) END")
 }
 
-pub fn literal(text: &str) -> String {
+pub fn quote_literal(text: &str) -> String {
     escape_literal(text)
 }

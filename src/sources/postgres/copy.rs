@@ -6,27 +6,27 @@
 
 use std::sync::Arc;
 
-use super::connection::{Connection, literal};
+use super::blocking::BlockingMonitor;
+use super::connection::{Connection, quote_literal};
 use super::copy_reader::{CopyReader, select_list};
 use super::log::PostgresLog;
 use super::polled_table::CopyResult;
 use super::snapshot_copy;
 use super::table::PostgresTable;
-use super::watch::Watcher;
-use crate::connector::Bound;
+use crate::connector::KeyBound;
 use crate::error::Result;
 use crate::sources::database::CopyJob;
 
 /// Copies a table. If `result` is given, the copy also computes the table's checksum and returns it there. Such a copy
 /// reads the table in one Postgres snapshot, as does the copy of a table without a key.
 pub async fn copy(
-    watcher: Watcher,
+    watcher: BlockingMonitor,
     mut table: Arc<PostgresTable>,
     mut job: CopyJob<PostgresLog>,
     result: Option<CopyResult>,
 ) -> Result<()> {
     for column in Arc::make_mut(&mut table).columns.iter_mut() {
-        column.excluded |= job.excluded.contains(&column.name);
+        column.excluded |= job.excluded_columns.contains(&column.name);
     }
     let connection = Connection::open(watcher.server()).await?;
     wait_for_writers(&connection, &table, &job).await?;
@@ -34,20 +34,20 @@ pub async fn copy(
         return snapshot_copy::copy(&connection, &watcher, &table, job, result).await;
     }
     let (key, columns) = (table.key_list(), select_list(&table));
-    let names = table.names_condition(&job.table, job.masks.is_active());
-    let rows = format!("FROM {} WHERE {names}", table.relation(&job.table));
-    let (watch, casts) = (watcher.watch(), key_casts(&connection, &table).await?);
-    let compare = |operator: &str, bound: &Option<Bound>| match bound {
+    let names = table.same_names_condition(&job.table, job.masks.is_active());
+    let rows = format!("FROM {} WHERE {names}", table.relation_sql(&job.table));
+    let (watch, casts) = (watcher.canceller(), key_casts(&connection, &table).await?);
+    let compare = |operator: &str, bound: &Option<KeyBound>| match bound {
         Some(parts) => {
-            let values = Vec::from_iter(parts.iter().zip(&casts).map(|(part, cast)| literal(part) + cast));
+            let values = Vec::from_iter(parts.iter().zip(&casts).map(|(part, cast)| quote_literal(part) + cast));
             format!("({key}) {operator} ({})", values.join(", "))
         }
         None => "true".to_owned(),
     };
     loop {
-        let mut above = compare(">", &job.after);
+        let mut above = compare(">", &job.resume_after);
         let last_key = format!("SELECT {key} {rows} AND {above} ORDER BY {key} OFFSET {} LIMIT 1", job.chunk_rows - 1);
-        let upper = watch.retry(&connection, || connection.first_as_text(&last_key)).await?;
+        let upper = watch.retry(&connection, || connection.first_row_as_text(&last_key)).await?;
         let upper = upper.map(|parts| parts.into_iter().flatten().collect());
         let (below, mut reader) = (compare("<=", &upper), CopyReader::new(&connection, &table));
         loop {
@@ -70,7 +70,7 @@ async fn key_casts(connection: &Connection, table: &PostgresTable) -> Result<Vec
     let types = Vec::from_iter(table.key.iter().map(|column| table.columns[*column].type_oid));
     let sql = "SELECT CASE typcategory WHEN 'C' THEN '::' || format_type(oid, NULL) ELSE '' END
                FROM unnest($1::oid[]) WITH ORDINALITY key (oid, place) LEFT JOIN pg_type USING (oid) ORDER BY place";
-    Ok(connection.all(sql, &[&types]).await?.iter().map(|row| row.get(0)).collect())
+    Ok(connection.query_all(sql, &[&types]).await?.iter().map(|row| row.get(0)).collect())
 }
 
 /// Waits until the transactions that are now writing to the table have ended.
@@ -83,7 +83,7 @@ async fn wait_for_writers(connection: &Connection, table: &PostgresTable, job: &
                    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
                    AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock', 'SIReadLock')";
     let oids: Vec<u32> = table.storage.iter().map(|storage| storage.oid).chain([table.oid]).collect();
-    let running: Vec<String> = connection.all(writers, &[&oids]).await?.iter().map(|row| row.get(0)).collect();
+    let running: Vec<String> = connection.query_all(writers, &[&oids]).await?.iter().map(|row| row.get(0)).collect();
     let still_running = format!("{writers} AND virtualtransaction = ANY ($2)");
     connection
         .wait_while(&still_running, &[&oids, &running], &format!("transactions that write to {}", job.table))

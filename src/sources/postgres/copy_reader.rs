@@ -5,25 +5,26 @@ use futures::TryStreamExt;
 use tokio_postgres::types::{self, IsNull, ToSql, Type, to_sql_checked};
 
 use super::checksum::Checksum;
-use super::connection::{Connection, output_text};
+use super::connection::{Connection, output_text_sql};
 use super::log::PostgresLog;
 use super::table::PostgresTable;
 use super::{binary_values, text_values};
 use crate::changelog::{Datum, RowKind};
-use crate::connector::Bound;
+use crate::connector::KeyBound;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::CopyJob;
-use crate::sources::rows::Rows;
+use crate::sources::rows::RowBuffer;
 
 const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const TRAILER: &[u8] = b"\xff\xff";
 
 /// The table's columns, each in the form that the reader decodes.
 pub fn select_list(table: &PostgresTable) -> String {
-    let columns = table.columns.iter().map(|column| match (column.sql(), column.mapping.copied_as_text) {
-        (name, true) => output_text(&name),
-        (name, false) => name,
-    });
+    let columns =
+        table.columns.iter().map(|column| match (column.select_expression(), column.mapping.copied_as_text) {
+            (name, true) => output_text_sql(&name),
+            (name, false) => name,
+        });
     // Aliases keep ORDER BY on the key itself, even where the key is selected as text.
     Vec::from_iter(columns.enumerate().map(|(index, column)| format!("{column} AS \" {index}\""))).join(", ")
 }
@@ -32,7 +33,7 @@ pub struct CopyReader<'a> {
     connection: &'a Connection,
     table: &'a PostgresTable,
     /// How many rows have been read, over all queries.
-    pub rows: u64,
+    pub rows_read: u64,
     /// The sum of the rows' hashes, if the queries select each row's hash after the table's columns.
     pub checksum: Checksum,
     last_row: Option<Bytes>,
@@ -40,13 +41,13 @@ pub struct CopyReader<'a> {
 
 impl<'a> CopyReader<'a> {
     pub fn new(connection: &'a Connection, table: &'a PostgresTable) -> Self {
-        Self { connection, table, rows: 0, checksum: Checksum::default(), last_row: None }
+        Self { connection, table, rows_read: 0, checksum: Checksum::default(), last_row: None }
     }
 
     /// Adds the query's rows to the job. If this is cancelled, the job has exactly the rows that `rows` counts.
     pub async fn read(&mut self, query: &str, job: &mut CopyJob<PostgresLog>) -> Result<()> {
         let (connection, may_hide) = (self.connection, job.masks.is_active());
-        let failure = |error| failure_without_values(connection, error, may_hide);
+        let failure = |error| redacted_error(connection, error, may_hide);
         let messages = connection.client.copy_out(&format!("COPY ({query}) TO STDOUT (FORMAT binary)")).await;
         let mut messages = std::pin::pin!(messages.map_err(failure)?);
         // The server sends each row as one message, and the trailer as another.
@@ -58,7 +59,7 @@ impl<'a> CopyReader<'a> {
                 continue;
             }
             self.checksum = self.checksum + read_row(self.table, &message, &mut job.rows)?;
-            self.rows += 1;
+            self.rows_read += 1;
             self.last_row = Some(message);
             if job.rows.builder.is_full() {
                 job.send_rows().await?;
@@ -68,18 +69,19 @@ impl<'a> CopyReader<'a> {
     }
 
     /// The key of the last row that was read, in the server's text form.
-    pub async fn last_key(&self) -> Result<Option<Bound>> {
+    pub async fn last_key(&self) -> Result<Option<KeyBound>> {
         let Some(row) = &self.last_row else { return Ok(None) };
-        let mut row = row.get(size_of::<i16>()..).ok_or_else(malformed)?;
+        let mut row = row.get(size_of::<i16>()..).ok_or_else(malformed_row_error)?;
         let values = self.table.columns.iter().map(|_| next_value(&mut row)).collect::<Result<Vec<_>>>()?;
         let mut key = Vec::new();
         for &index in &self.table.key {
-            let (column, value) = (&self.table.columns[index], values[index].ok_or_else(malformed)?);
+            let (column, value) = (&self.table.columns[index], values[index].ok_or_else(malformed_row_error)?);
             let type_oid = if column.mapping.copied_as_text { Type::TEXT.oid() } else { column.type_oid };
             let kind = Type::new(String::new(), type_oid, types::Kind::Simple, String::new());
-            let rows = self.connection.client.query_typed("SELECT format('%s', $1)", &[(&Binary(value), kind)]).await;
-            let rows = rows.map_err(|error| failure_without_values(self.connection, error, true))?;
-            key.push(rows.first().ok_or_else(malformed)?.get(0));
+            let rows =
+                self.connection.client.query_typed("SELECT format('%s', $1)", &[(&BinaryValue(value), kind)]).await;
+            let rows = rows.map_err(|error| redacted_error(self.connection, error, true))?;
+            key.push(rows.first().ok_or_else(malformed_row_error)?.get(0));
         }
         Ok(Some(key))
     }
@@ -87,10 +89,10 @@ impl<'a> CopyReader<'a> {
 
 /// Converts a server error. The message of a data error can quote a value, so with `may_hide` only the error's code is
 /// passed on.
-fn failure_without_values(connection: &Connection, error: tokio_postgres::Error, may_hide: bool) -> Error {
+fn redacted_error(connection: &Connection, error: tokio_postgres::Error, may_hide: bool) -> Error {
     // Errors of class 42 are about names and privileges, so their messages are safe to show.
     let code = error.code().map(|state| state.code().to_owned()).filter(|code| may_hide && !code.starts_with("42"));
-    match (connection.failure(error), code) {
+    match (connection.convert_error(error), code) {
         (error, Some(code)) if error.kind() == Kind::Data => {
             Error::data(format!("Postgres reports the error {code}, whose message may quote a hidden value"))
                 .help("check the server's log")
@@ -101,9 +103,9 @@ fn failure_without_values(connection: &Connection, error: tokio_postgres::Error,
 
 /// A value of any type, as the server has sent it.
 #[derive(Debug)]
-struct Binary<'a>(&'a [u8]);
+struct BinaryValue<'a>(&'a [u8]);
 
-impl ToSql for Binary<'_> {
+impl ToSql for BinaryValue<'_> {
     fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
         out.extend_from_slice(self.0);
         Ok(IsNull::No)
@@ -116,25 +118,25 @@ impl ToSql for Binary<'_> {
     to_sql_checked!();
 }
 
-fn malformed() -> Error {
+fn malformed_row_error() -> Error {
     Error::internal("the server sent a COPY row of an unexpected form")
 }
 
 /// Takes the next value of a row. Returns `None` for NULL.
 #[inline(always)]
 fn next_value<'a>(row: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
-    match usize::try_from(row.try_get_i32().map_err(|_| malformed())?) {
-        Ok(length) => row.split_off(..length).map(Some).ok_or_else(malformed),
+    match usize::try_from(row.try_get_i32().map_err(|_| malformed_row_error())?) {
+        Ok(length) => row.split_off(..length).map(Some).ok_or_else(malformed_row_error),
         Err(_) => Ok(None),
     }
 }
 
 /// Appends a row. Returns the row's hash if the query selected one, and zero otherwise.
-fn read_row(table: &PostgresTable, mut row: &[u8], rows: &mut Rows) -> Result<Checksum> {
+fn read_row(table: &PostgresTable, mut row: &[u8], rows: &mut RowBuffer) -> Result<Checksum> {
     let has_hash = match row.try_get_i16() {
         Ok(count) if count as usize == table.columns.len() => false,
         Ok(count) if count as usize == table.columns.len() + 1 => true,
-        _ => return Err(malformed()),
+        _ => return Err(malformed_row_error()),
     };
     for (index, column) in table.columns.iter().enumerate() {
         let decode = if column.mapping.copied_as_text { text_values::decode } else { binary_values::decode };
@@ -147,7 +149,9 @@ fn read_row(table: &PostgresTable, mut row: &[u8], rows: &mut Rows) -> Result<Ch
     rows.builder.end_row(RowKind::Insert);
     match (has_hash, row) {
         (false, []) => Ok(Checksum::default()),
-        (true, [0, 0, 0, 8, hash @ ..]) => Ok(Checksum(u64::from_be_bytes(hash.try_into().map_err(|_| malformed())?))),
-        _ => Err(malformed()),
+        (true, [0, 0, 0, 8, hash @ ..]) => {
+            Ok(Checksum(u64::from_be_bytes(hash.try_into().map_err(|_| malformed_row_error())?)))
+        }
+        _ => Err(malformed_row_error()),
     }
 }

@@ -6,12 +6,12 @@ use super::PostgresSource;
 use super::config::PASSWORD_VARIABLE;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
-use crate::settings::{Block, Keys};
+use crate::settings::{Block, KeySet};
 use crate::sources::database::{COPY_KEYS, SERVER_KEYS};
 use crate::sources::tls::TLS_KEYS;
 use crate::sources::url::{UrlParts, require_part};
 
-pub const KEYS: Keys = Keys(include_str!("keys.txt"));
+pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 /// The environment variables from which `psql` takes the TLS settings that a URL leaves out. Ignoring them could make
 /// the connection less secure than the user expects.
 const TLS_VARIABLES: [(&str, &str); 2] = [("PGSSLMODE", "ssl.mode"), ("PGSSLROOTCERT", "ssl.ca")];

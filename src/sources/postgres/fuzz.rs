@@ -6,7 +6,7 @@ use super::log::PostgresLog;
 use super::start::LogState;
 use super::{binary_values, pgoutput, text_values};
 use crate::changelog::{DataType, SourceState};
-use crate::fuzz::{Target, tagged};
+use crate::fuzz::{Target, tagged_samples};
 
 static TYPES: LazyLock<Vec<DataType>> = LazyLock::new(|| {
     let types =
@@ -27,7 +27,7 @@ pub const PGOUTPUT: Target = Target {
             ["t", "-12", "1.5e3", "-0.25", "2024-02-29", "0044-03-15 12:00:00.5+00 BC", r"\x00ff", r#"{1,NULL,"2"}"#];
         let numeric = b"\0\x02\0\0\x40\0\0\x02\0\x0c\x0d\xac";
         let framed = messages.map(|body| [&[b'w'; 25], body].concat());
-        [framed.to_vec(), tagged(b't', &texts.map(str::as_bytes)), tagged(b'b', &[numeric])].concat()
+        [framed.to_vec(), tagged_samples(b't', &texts.map(str::as_bytes)), tagged_samples(b'b', &[numeric])].concat()
     },
     parse: |input| match input.split_first()? {
         (b't', text) => TYPES.iter().flat_map(|lake| text_values::decode(lake, text)).map(drop).max(),

@@ -10,59 +10,59 @@ use std::sync::Arc;
 
 use tokio_postgres::types::ToSql;
 
-use super::connection::{identifier, output_text};
+use super::connection::{output_text_sql, quote_identifier};
 use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
 use super::reconcile::Reconciler;
 use super::row_change::{self, RowChange};
 use super::session::Session;
 use super::snapshot::{Transaction, wait_until_visible};
-use super::table::{Generation, PostgresTable, TableColumn};
+use super::table::{GenerationExpression, PostgresTable, TableColumn};
 use crate::changelog::TableId;
 use crate::error::{Kind, Result};
 use crate::sources::database::Tables;
 use crate::units::MIB;
 
-const MOST_BYTES: usize = 2 * MIB;
+const MAX_PENDING_BYTES: usize = 2 * MIB;
 
 /// A [`Cell`] that owns its text, so that it can outlive its message.
 #[derive(PartialEq)]
-enum Kept {
+enum OwnedCell {
     Unchanged,
     Value(Option<String>),
 }
 
-struct Waiting {
+struct PendingChange {
     transaction: Transaction,
     is_update: bool,
-    old: Option<Vec<Kept>>,
+    old: Option<Vec<OwnedCell>>,
     old_is_whole: bool,
-    new: Option<Vec<Kept>>,
+    new: Option<Vec<OwnedCell>>,
 }
 
 /// Changes that wait for their generated values. Their tables' schemas must not change meanwhile.
 #[derive(Default)]
 pub struct PendingChanges {
-    changes: BTreeMap<Arc<TableId>, Vec<Waiting>>,
+    changes: BTreeMap<Arc<TableId>, Vec<PendingChange>>,
     bytes: usize,
 }
 
 impl PendingChanges {
     pub fn push(&mut self, id: Arc<TableId>, change: &RowChange) {
-        let (old, new) = (self.keep(&change.old), self.keep(&change.new));
+        let (old, new) = (self.to_owned_row(&change.old), self.to_owned_row(&change.new));
         let RowChange { transaction, is_update, old_is_whole, .. } = *change;
-        self.changes.entry(id).or_default().push(Waiting { transaction, is_update, old, old_is_whole, new });
+        self.changes.entry(id).or_default().push(PendingChange { transaction, is_update, old, old_is_whole, new });
     }
 
     pub fn is_full(&self) -> bool {
-        self.bytes > MOST_BYTES
+        self.bytes > MAX_PENDING_BYTES
     }
 
     /// Fills in the generated values of the waiting changes, and writes the changes.
     pub async fn flush(&mut self, reconciler: &mut Reconciler, tables: &mut Tables<PostgresLog>) -> Result<()> {
         for (id, mut changes) in std::mem::take(self).changes {
             let Some(table) = tables.source_schema(&id).cloned() else { continue };
-            match complete(&reconciler.session, &id, &table, &mut changes, tables.old_images).await {
+            match fill_generated_values(&reconciler.session, &id, &table, &mut changes, tables.needs_old_images).await {
                 Err(error) if error.kind() == Kind::Data => {
                     // The server's message can quote an input value, which a mask may hide.
                     let cause = if tables.masks().is_active() { String::new() } else { format!(" ({error})") };
@@ -75,33 +75,33 @@ impl PendingChanges {
                 // If the schema has been replaced, the table is being copied from a later position, so the change is
                 // skipped.
                 if tables.source_schema(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
-                    row_change::write(reconciler, tables, &id, &table, waiting.change()).await?;
+                    row_change::write(reconciler, tables, &id, &table, waiting.as_row_change()).await?;
                 }
             }
         }
         Ok(())
     }
 
-    fn keep(&mut self, row: &Option<Tuple>) -> Option<Vec<Kept>> {
+    fn to_owned_row(&mut self, row: &Option<Tuple>) -> Option<Vec<OwnedCell>> {
         let keep = |cell: &Cell| {
-            self.bytes += size_of::<Kept>() + if let Cell::Text(text) = cell { text.len() } else { 0 };
+            self.bytes += size_of::<OwnedCell>() + if let Cell::Text(text) = cell { text.len() } else { 0 };
             match cell {
-                Cell::Unchanged => Kept::Unchanged,
-                Cell::Null => Kept::Value(None),
-                Cell::Text(text) => Kept::Value(Some(String::from_utf8_lossy(text).into_owned())),
+                Cell::Unchanged => OwnedCell::Unchanged,
+                Cell::Null => OwnedCell::Value(None),
+                Cell::Text(text) => OwnedCell::Value(Some(String::from_utf8_lossy(text).into_owned())),
             }
         };
         Some(row.as_ref()?.iter().map(keep).collect())
     }
 }
 
-impl Waiting {
-    fn change(&self) -> RowChange<'_> {
-        fn cells(row: &Option<Vec<Kept>>) -> Option<Tuple<'_>> {
+impl PendingChange {
+    fn as_row_change(&self) -> RowChange<'_> {
+        fn cells(row: &Option<Vec<OwnedCell>>) -> Option<Tuple<'_>> {
             Some(
                 row.as_ref()?
                     .iter()
-                    .map(|kept| if let Kept::Value(text) = kept { text.into() } else { Cell::Unchanged })
+                    .map(|kept| if let OwnedCell::Value(text) = kept { text.into() } else { Cell::Unchanged })
                     .collect(),
             )
         }
@@ -115,73 +115,78 @@ impl Waiting {
     }
 }
 
-fn generated(table: &PostgresTable) -> impl Iterator<Item = (usize, &TableColumn, &Generation)> {
+fn generated_columns(table: &PostgresTable) -> impl Iterator<Item = (usize, &TableColumn, &GenerationExpression)> {
     table.columns.iter().enumerate().filter_map(|(index, column)| Some((index, column, column.needed_generation()?)))
 }
 
-fn inputs<'a>(table: &'a PostgresTable, generation: &'a Generation) -> impl Iterator<Item = (usize, &'a TableColumn)> {
+fn input_columns<'a>(
+    table: &'a PostgresTable,
+    generation: &'a GenerationExpression,
+) -> impl Iterator<Item = (usize, &'a TableColumn)> {
     table.columns.iter().enumerate().filter(|(_, column)| generation.inputs.contains(&column.number))
 }
 
 /// Whether the column's stored values have to be read from the table. That is needed if the expression cannot be
 /// computed, or may differ from the one that computed the stored values. A partition can have its own expression.
-fn reads_stored(table: &PostgresTable, generation: &Generation) -> bool {
+fn needs_stored_value(table: &PostgresTable, generation: &GenerationExpression) -> bool {
     let may_differ = generation.replaceable || table.partitioned || table.excludes_input_of(generation);
-    may_differ && !table.polled && !table.key.is_empty()
+    may_differ && !table.is_polled && !table.key.is_empty()
 }
 
 /// Fills in the generated values of the waiting changes.
-async fn complete(
+async fn fill_generated_values(
     session: &Session,
     id: &TableId,
     table: &PostgresTable,
-    changes: &mut [Waiting],
+    changes: &mut [PendingChange],
     old_images: bool,
 ) -> Result<()> {
-    if generated(table).any(|(_, _, generation)| reads_stored(table, generation)) {
+    if generated_columns(table).any(|(_, _, generation)| needs_stored_value(table, generation)) {
         let transactions = changes.iter().map(|waiting| waiting.transaction);
         let mut invisible_xids = Vec::from_iter(
-            transactions.filter(|transaction| !session.read_at.sees(*transaction)).map(|transaction| transaction.xid),
+            transactions
+                .filter(|transaction| !session.catalog_snapshot.sees(*transaction))
+                .map(|transaction| transaction.xid),
         );
         invisible_xids.dedup();
         wait_until_visible(&session.connection, &invisible_xids).await?;
     }
     let mut untouched = Vec::new();
     // Key columns are computed first, because the stored values of the other columns are looked up by the key.
-    let mut columns = Vec::from_iter(generated(table));
+    let mut columns = Vec::from_iter(generated_columns(table));
     columns.sort_by_key(|(index, ..)| !table.key.contains(index));
     for (index, column, generation) in columns {
-        let reads_stored = reads_stored(table, generation) && !table.key.contains(&index);
+        let reads_stored = needs_stored_value(table, generation) && !table.key.contains(&index);
         let mut rows = Vec::new();
         let identifies = table.key.is_empty() || table.key.contains(&index);
         let is_computable = !table.excludes_input_of(generation);
         for (nth, waiting) in changes.iter_mut().enumerate() {
             match waiting.old.as_mut().filter(|_| identifies || (old_images && waiting.old_is_whole)) {
                 Some(old) if is_computable => rows.push(old),
-                Some(old) => old[index] = Kept::Unchanged,
+                Some(old) => old[index] = OwnedCell::Unchanged,
                 None => {}
             }
             let Some(new) = &mut waiting.new else { continue };
-            match inputs(table, generation).filter(|(input, _)| new[*input] == Kept::Unchanged).count() {
+            match input_columns(table, generation).filter(|(input, _)| new[*input] == OwnedCell::Unchanged).count() {
                 0 => rows.push(new),
                 count => untouched.push((nth, index, count == generation.inputs.len() && !reads_stored)),
             }
         }
         let stored_in = reads_stored.then_some(id);
-        compute(session, table, (index, column, generation), stored_in, rows).await?;
+        compute_column(session, table, (index, column, generation), stored_in, rows).await?;
     }
     // The log lacks large values that an update has not touched. If the update touched none of a column's inputs, the
     // lake already has the result. Otherwise the result is read from the source. The source may have a later result,
     // which a later change in the log delivers again.
     for (nth, index, keeps_lake_value) in untouched {
-        let change = changes[nth].change();
+        let change = changes[nth].as_row_change();
         let value = match change.new.as_ref().filter(|_| !keeps_lake_value || change.changes_key(table)) {
             Some(new) => {
                 let column = std::iter::once(&table.columns[index]);
                 let found = session.read_by_key(change.transaction, id, table, new, column).await?;
-                Kept::Value(found.and_then(|mut values| values.pop()?))
+                OwnedCell::Value(found.and_then(|mut values| values.pop()?))
             }
-            None => Kept::Unchanged,
+            None => OwnedCell::Unchanged,
         };
         if let Some(new) = &mut changes[nth].new {
             new[index] = value;
@@ -195,12 +200,12 @@ async fn complete(
 /// If `stored_in` names a table, a row instead gets the value that the table stores under the row's key, provided that
 /// the stored inputs equal the row's. If an input is excluded, the row always gets the stored value, or NULL if the row
 /// no longer exists.
-async fn compute(
-    Session { connection, watch, has_masks, .. }: &Session,
+async fn compute_column(
+    Session { connection, canceller, has_masks, .. }: &Session,
     table: &PostgresTable,
-    (index, column, generation): (usize, &TableColumn, &Generation),
+    (index, column, generation): (usize, &TableColumn, &GenerationExpression),
     stored_in: Option<&TableId>,
-    rows: Vec<&mut Vec<Kept>>,
+    rows: Vec<&mut Vec<OwnedCell>>,
 ) -> Result<()> {
     if rows.is_empty() {
         return Ok(());
@@ -217,12 +222,14 @@ async fn compute(
             continue;
         }
         arrays.push(
-            rows.iter().map(|row| if let Kept::Value(text) = &row[place] { text.as_deref() } else { None }).collect(),
+            rows.iter()
+                .map(|row| if let OwnedCell::Value(text) = &row[place] { text.as_deref() } else { None })
+                .collect(),
         );
-        let name = identifier(&column.name);
+        let name = quote_identifier(&column.name);
         named.push(format!("{} AS {name}", cast(&format!("v{}", arrays.len()), column)));
         // Not every type has an equality operator, so inputs are compared as text.
-        let text_in = |alias: &str| format!("({}) COLLATE \"C\"", output_text(&format!("{alias}.{name}")));
+        let text_in = |alias: &str| format!("({}) COLLATE \"C\"", output_text_sql(&format!("{alias}.{name}")));
         conditions.push(match is_key {
             true => format!("t.{name} = r.{name}"),
             false => format!("{} IS NOT DISTINCT FROM {}", text_in("t"), text_in("r")),
@@ -230,13 +237,14 @@ async fn compute(
     }
     let mut value = if is_computable { cast(&generation.expression, column) } else { "NULL::text".to_owned() };
     if let Some(id) = stored_in {
-        conditions.push(table.names_condition(id, *has_masks));
+        conditions.push(table.same_names_condition(id, *has_masks));
         // Wrapping the value in an array distinguishes a stored NULL from a missing row.
-        let (stored, relation) = (output_text(&format!("t.{}", identifier(&column.name))), table.relation(id));
+        let (stored, relation) =
+            (output_text_sql(&format!("t.{}", quote_identifier(&column.name))), table.relation_sql(id));
         value = format!(
             "(coalesce((SELECT ARRAY[{stored} COLLATE \"C\"] FROM {relation} t WHERE {}), ARRAY[{} COLLATE \"C\"]))[1]",
             conditions.join(" AND "),
-            output_text(&value)
+            output_text_sql(&value)
         );
     }
     let list = |item: fn(usize) -> String| Vec::from_iter((1..=arrays.len()).map(item)).join(", ");
@@ -244,20 +252,20 @@ async fn compute(
     let sql = format!(
         "SELECT {} FROM (SELECT \" n\", {value} AS v FROM (SELECT {} FROM unnest({parameters}) WITH ORDINALITY u ({names}, \" n\")) r OFFSET 0) g
          ORDER BY \" n\"",
-        output_text("v"),
+        output_text_sql("v"),
         named.join(", ")
     );
     let parameters = Vec::from_iter(arrays.iter().map(|array| array as &(dyn ToSql + Sync)));
     let query = || async {
         // The expression is the table owner's code but runs as inlet's user, so the transaction is read-only.
         connection.execute("BEGIN READ ONLY").await?;
-        let values = connection.all(&sql, &parameters).await;
+        let values = connection.query_all(&sql, &parameters).await;
         connection.execute("ROLLBACK").await?;
         values
     };
-    let values = watch.retry(connection, query).await?;
+    let values = canceller.retry(connection, query).await?;
     for (row, value) in rows.into_iter().zip(values) {
-        row[index] = Kept::Value(value.get(0));
+        row[index] = OwnedCell::Value(value.get(0));
     }
     Ok(())
 }

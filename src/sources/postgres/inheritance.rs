@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use super::table::PostgresTable;
 use crate::changelog::TableId;
-use crate::connector::masks::Family;
+use crate::connector::masks::TableFamily;
 
 /// One family for each of these tables that others inherit from.
-pub fn families<'a>(tables: impl Iterator<Item = (&'a TableId, &'a PostgresTable)> + Clone) -> Vec<Family> {
+pub fn families<'a>(tables: impl Iterator<Item = (&'a TableId, &'a PostgresTable)> + Clone) -> Vec<TableFamily> {
     let names = BTreeMap::from_iter(tables.clone().map(|(id, table)| (table.oid, id)));
-    let family = |(id, table): (&TableId, &PostgresTable)| Family {
+    let family = |(id, table): (&TableId, &PostgresTable)| TableFamily {
         parent: id.clone(),
         members: table.storage.iter().filter_map(|member| names.get(&member.oid).copied().cloned()).collect(),
         columns: Some(table.columns.iter().map(|column| column.name.clone()).collect()),

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use super::changes::ChangeApplier;
 use super::config::Config;
-use super::connection::lost;
+use super::connection::connection_lost;
 use super::copy;
 use super::inheritance::families;
 use super::lsn::Lsn;
@@ -22,47 +22,48 @@ use super::row_change::RowChange;
 use super::slot::Slot;
 use super::snapshot::{Snapshot, Transaction};
 use super::start::{self, LogState};
-use super::stream::Stream;
+use super::stream::ReplicationStream;
 use super::table::PostgresTable;
 use crate::changelog::{Change, Position, TableId};
-use crate::connector::{ChangeSender, Start};
+use crate::connector::{ChangeSender, SourceContext};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::sources::database::{CopyJob, Log, Tables, saved_schemas, truncate};
+use crate::sources::database::{CopyJob, LogReader, Tables, saved_schemas, truncate};
 
 /// The most messages to decode in one call, so that copied rows are still handled during a huge transaction.
-const MESSAGES_AT_ONCE: usize = 1024;
+const MAX_MESSAGES_PER_DECODE: usize = 1024;
 /// How often to look for published tables that have lost their replica identity. The application cannot update such a
 /// table, so this check cannot wait for a checkpoint.
-const LOOK_FOR_LOST_IDENTITIES_EVERY: Duration = Duration::from_millis(800);
+const IDENTITY_CHECK_INTERVAL: Duration = Duration::from_millis(800);
 
 pub struct PostgresLog {
     reconciler: Reconciler,
     changes: ChangeApplier,
-    stream: Stream,
+    stream: ReplicationStream,
     transaction: Option<Transaction>,
     position: Lsn,
     state: LogState,
     env: Environment,
-    looked_for_lost_identities: Instant,
+    last_identity_check: Instant,
 }
 
 impl PostgresLog {
     pub async fn open(
         config: &Config,
-        start: &Start,
+        start: &SourceContext,
         began: &OnceLock<Lsn>,
         output: ChangeSender,
         acknowledged: watch::Receiver<Option<Position>>,
     ) -> Result<(Self, Tables<Self>)> {
-        if let Some(state) = start.resume.as_ref().filter(|_| output.masks().is_active()) {
+        if let Some(state) = start.resume_state.as_ref().filter(|_| output.masks().is_active()) {
             let saved = saved_schemas::<PostgresTable>(state)?;
-            output.masks().note_families(families(saved.iter().map(|(id, table)| (id, &**table))));
+            output.masks().record_families(families(saved.iter().map(|(id, table)| (id, &**table))));
         }
         let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
         let (reconciler, state, position) = start::prepare(config, start, began, &mut tables).await?;
         let stream =
-            Stream::start(&config.server, &state.slot, &state.publication.names(), position, acknowledged).await?;
+            ReplicationStream::start(&config.server, &state.slot, &state.publication.names(), position, acknowledged)
+                .await?;
         let mut log = Self {
             reconciler,
             changes: ChangeApplier::default(),
@@ -71,7 +72,7 @@ impl PostgresLog {
             position,
             state,
             env: start.env.clone(),
-            looked_for_lost_identities: Instant::now(),
+            last_identity_check: Instant::now(),
         };
         log.start_checks(&tables).await?;
         Ok((log, tables))
@@ -96,10 +97,10 @@ impl PostgresLog {
     async fn truncate(&mut self, tables: &mut Tables<Self>, oids: &[u32]) -> Result<()> {
         let transaction = self.transaction()?;
         for oid in self.changes.begin_truncate(&mut self.reconciler, tables, transaction, oids).await? {
-            let Some((id, table)) = self.changes.target(&self.reconciler, tables, transaction, oid).await? else {
+            let Some((id, table)) = self.changes.target_table(&self.reconciler, tables, transaction, oid).await? else {
                 continue;
             };
-            if !table.polled {
+            if !table.is_polled {
                 truncate(self, tables, &id).await?;
             } else if self.reconciler.poller.admit_truncate(&table, transaction, oids, tables.copies.is_copying(&id)) {
                 tables.send(&id, Change::Truncate).await?;
@@ -109,10 +110,10 @@ impl PostgresLog {
     }
 
     async fn decode_messages(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        for _ in 0..MESSAGES_AT_ONCE {
-            let body = match self.stream.inbox.take()? {
+        for _ in 0..MAX_MESSAGES_PER_DECODE {
+            let body = match self.stream.reader.take()? {
                 Some((b'd', body)) => body,
-                Some((b'c' | b'C', _)) => return Err(lost("the server has ended the stream")),
+                Some((b'c' | b'C', _)) => return Err(connection_lost("the server has ended the stream")),
                 // Version 18 only warns of a missing publication, where earlier versions fail. The warning is
                 // recognized by the name of the server routine, which is the same in every language.
                 Some((b'N', notice)) if memchr::memmem::find(&notice, b"\0RLoadPublications\0").is_some() => {
@@ -130,20 +131,20 @@ impl PostgresLog {
                 Message::Row { relation, is_update, old, new } => {
                     let transaction = self.transaction()?;
                     let change = RowChange { transaction, is_update, old, old_is_whole: false, new };
-                    self.changes.row(&mut self.reconciler, tables, self.position, relation, change).await?
+                    self.changes.apply_row_change(&mut self.reconciler, tables, self.position, relation, change).await?
                 }
                 Message::Truncate(relations) => self.truncate(tables, &relations).await?,
-                Message::Relation(relation) => self.changes.describe(relation),
+                Message::Relation(relation) => self.changes.apply_relation(relation),
                 Message::Begin(transaction) => self.transaction = Some(transaction),
                 Message::Commit { end, time } => {
                     (self.transaction, self.position) = (None, self.position.max(end));
                     self.state.marker = Some(LastCommitMarker { end, time });
-                    tables.gauges.read_commit_of(time, self.env.now());
+                    tables.gauges.set_lag_from_commit(time, self.env.now());
                     break;
                 }
                 Message::Keepalive(sent) if self.transaction.is_none() => {
                     if sent == self.position {
-                        tables.gauges.caught_up();
+                        tables.gauges.set_caught_up();
                     }
                     self.position = self.position.max(sent);
                     break;
@@ -160,15 +161,15 @@ impl PostgresLog {
 }
 
 #[async_trait]
-impl Log for PostgresLog {
-    type Mark = Lsn;
+impl LogReader for PostgresLog {
+    type LogPosition = Lsn;
     type SourceSchema = PostgresTable;
     type Snapshot = Snapshot;
 
     async fn receive(&mut self) -> Result<()> {
         tokio::select! {
             biased;
-            filled = self.stream.inbox.fill() => filled,
+            filled = self.stream.reader.fill() => filled,
             () = self.reconciler.poller.receive() => Ok(()),
         }
     }
@@ -182,15 +183,15 @@ impl Log for PostgresLog {
         }
         self.stream.confirm(&self.reconciler.session.connection, self.position, self.transaction.is_some()).await?;
         // This code also runs while the stream is idle, because the server answers a status report every second.
-        if self.looked_for_lost_identities.elapsed() >= LOOK_FOR_LOST_IDENTITIES_EVERY {
+        if self.last_identity_check.elapsed() >= IDENTITY_CHECK_INTERVAL {
             if self.state.publication.blocks_writes(&self.reconciler.session.connection).await? {
                 self.reconcile_catalog(tables).await?;
             }
-            self.looked_for_lost_identities = Instant::now();
+            self.last_identity_check = Instant::now();
         }
         if self.transaction.is_none() && self.reconciler.poller.has_results(self.position) {
             self.changes.flush(&mut self.reconciler, tables).await?;
-            if self.reconciler.poller.compare()? {
+            if self.reconciler.poller.compare_checksums()? {
                 self.reconcile_catalog(tables).await?;
             }
         }
@@ -201,26 +202,26 @@ impl Log for PostgresLog {
         self.transaction.is_some()
     }
 
-    fn is_checking(&self) -> bool {
+    fn is_checking_polled_tables(&self) -> bool {
         self.reconciler.poller.is_checking()
     }
 
-    fn reached(&self) -> &Lsn {
+    fn decoded_position(&self) -> &Lsn {
         &self.position
     }
 
-    async fn end(&mut self) -> Result<Lsn> {
+    async fn end_position(&mut self) -> Result<Lsn> {
         self.reconciler.session.connection.log_end().await
     }
 
-    async fn review(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+    async fn reconcile_tables(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         let slot = Slot { connection: &self.reconciler.session.connection, name: &self.state.slot };
-        tables.gauges.set_held_log_bytes(slot.held_bytes().await?);
-        if !self.reconciler.names.values().any(|id| tables.copies.is_copying(id)) {
+        tables.gauges.set_held_log_bytes(slot.retained_bytes().await?);
+        if !self.reconciler.ids_by_oid.values().any(|id| tables.copies.is_copying(id)) {
             self.reconciler.poller.note_end_of_copies();
         }
         self.reconcile_catalog(tables).await?;
-        if !self.reconciler.poller.is_once() && self.reconciler.may_poll(tables) {
+        if !self.reconciler.poller.is_once_run() && self.reconciler.may_poll(tables) {
             self.start_checks(tables).await?;
         }
         Ok(())
@@ -239,13 +240,13 @@ impl Log for PostgresLog {
         self.changes.wait_until_all_is_visible(&self.reconciler.session.connection).await
     }
 
-    async fn review_table(&mut self, _: &TableId, tables: &mut Tables<Self>) -> Result<()> {
+    async fn reconcile_table(&mut self, _: &TableId, tables: &mut Tables<Self>) -> Result<()> {
         self.reconcile_catalog(tables).await
     }
 
     fn copy(&self, table: Arc<PostgresTable>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
-        let result = table.polled.then(|| self.reconciler.poller.copy_result(table.oid));
-        copy::copy(self.reconciler.session.watcher.clone(), table, job, result).boxed()
+        let result = table.is_polled.then(|| self.reconciler.poller.copy_result(table.oid));
+        copy::copy(self.reconciler.session.monitor.clone(), table, job, result).boxed()
     }
 
     fn position(&self) -> Position {

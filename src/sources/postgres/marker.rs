@@ -19,18 +19,18 @@ pub struct LastCommitMarker {
 
 /// Whether the server's log up to `position` differs from the log that the lake has read. The slot must reach back to
 /// that position.
-pub async fn is_restored(
+pub async fn is_server_restored(
     slot: &Slot<'_>,
     publications: &[String],
     position: Lsn,
     marker: Option<LastCommitMarker>,
 ) -> Result<bool> {
-    if position > slot.connection.log_position().await? {
+    if position > slot.connection.wal_insert_position().await? {
         return Ok(true);
     }
     // A restored slot is never ahead of the restored log, so any lost commits lie between the slot's position and
     // `position`.
-    let confirmed = slot.confirmed().await?;
+    let confirmed = slot.confirmed_position().await?;
     let Some(marker) = marker.filter(|_| confirmed < position) else { return Ok(false) };
     Ok(last_commit(slot, publications, position).await? != (marker.end > confirmed).then_some(marker))
 }
@@ -39,7 +39,7 @@ async fn last_commit(slot: &Slot<'_>, publications: &[String], until: Lsn) -> Re
     let sql = "SELECT data FROM pg_logical_slot_peek_binary_changes(
                    $1, $2::text::pg_lsn, NULL, 'proto_version', '1', 'publication_names', $3)
                WHERE get_byte(data, 0) = ascii('C') AND lsn <= $2::text::pg_lsn ORDER BY lsn DESC LIMIT 1";
-    let rows = slot.connection.all(sql, &[&slot.name, &until.to_string(), &name_list(publications)]).await?;
+    let rows = slot.connection.query_all(sql, &[&slot.name, &until.to_string(), &name_list(publications)]).await?;
     Ok(match rows.first().and_then(|row| pgoutput::parse_output(row.get(0))) {
         Some(Message::Commit { end, time }) => Some(LastCommitMarker { end, time }),
         _ => None,

@@ -2,6 +2,7 @@
 
 mod array_text;
 mod binary_values;
+mod blocking;
 mod catalog;
 mod changes;
 mod check;
@@ -13,15 +14,13 @@ mod copy;
 mod copy_reader;
 mod description;
 mod descriptor;
-mod difference;
-mod footprint;
+mod enum_labels;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod generated;
 mod guard;
 mod holdings;
 mod inheritance;
-mod labels;
 mod log;
 mod lsn;
 mod marker;
@@ -35,7 +34,9 @@ mod publication;
 mod reconcile;
 mod replication;
 mod row_change;
+mod schema_diff;
 mod selection;
+mod server_resources;
 mod session;
 mod slot;
 mod snapshot;
@@ -46,7 +47,6 @@ mod stream;
 mod table;
 mod text_values;
 mod types;
-mod watch;
 
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
@@ -55,18 +55,18 @@ use async_trait::async_trait;
 use descriptor::DESCRIPTOR;
 use futures::FutureExt;
 
-use self::config::{Config, Startup};
+use self::config::{Config, StartupMode};
 use self::connection::Connection;
 use self::log::PostgresLog;
 use self::lsn::Lsn;
 use self::publication::Publication;
-use self::selection::{Selected, Selection};
+use self::selection::{SelectedTable, TableSelection};
 use self::start::LogState;
-use super::database::{self, Listed, SourceSchema, saved_log_state};
+use super::database::{self, ListedTable, SourceSchema, saved_log_state};
 use crate::changelog::{SourceState, TableId};
 use crate::connector::{
-    Defaults, Findings, Footprint, Inspection, Inspector, Link, LogEnd, Naming, Source, SourceCatalog,
-    SourceDescriptor, SourceProperties, Surveyed,
+    ConnectorDefaults, DiscoveredTable, Findings, Inspection, Inspector, Link, LogEndCheck, ServerResources, Source,
+    SourceCatalog, SourceDescriptor, SourceProperties, TableNaming,
 };
 use crate::error::Result;
 use crate::settings::Block;
@@ -74,16 +74,16 @@ use crate::settings::Block;
 pub struct PostgresSource {
     config: Config,
     /// The end of the log when this process first read it.
-    began: OnceLock<Lsn>,
+    first_log_end: OnceLock<Lsn>,
 }
 
 impl PostgresSource {
-    pub fn parse(block: &mut Block, defaults: Defaults) -> Result<Self> {
-        Config::parse(block, defaults).map(|config| Self { config, began: OnceLock::new() })
+    pub fn parse(block: &mut Block, defaults: ConnectorDefaults) -> Result<Self> {
+        Config::parse(block, defaults).map(|config| Self { config, first_log_end: OnceLock::new() })
     }
 
     /// The tables that a first run would select.
-    async fn first_selection(&self, connection: &Connection) -> Result<Selection> {
+    async fn first_run_selection(&self, connection: &Connection) -> Result<TableSelection> {
         // Inlet's own publications do not exist yet, so their name does not matter.
         let own = Publication { name: String::new(), ours: true };
         let given = start::given_publication(&self.config, None, connection)
@@ -111,34 +111,35 @@ impl Source for PostgresSource {
 
     async fn check(&self) -> Result<()> {
         let mut findings = Findings::default();
-        let outcome = self.find_obstacles(&Connection::open(&self.config.server).await?, &mut findings).await;
-        findings.first_problem().and(outcome)
+        let outcome = self.check_requirements(&Connection::open(&self.config.server).await?, &mut findings).await;
+        findings.fail_on_first_problem().and(outcome)
     }
 
-    async fn examine(&self, findings: &mut Findings) -> Result<()> {
+    async fn run_all_checks(&self, findings: &mut Findings) -> Result<()> {
         let connection = Connection::open(&self.config.server).await?;
-        self.find_obstacles(&connection, findings).await?;
+        self.check_requirements(&connection, findings).await?;
         self.advise(&connection, findings).await
     }
 
     async fn run(&self, link: Link) -> Result<()> {
-        let Link { start, output, requests, acknowledged } = link;
+        let Link { context, output, requests, acknowledged } = link;
         let work = async {
-            let (log, tables) = PostgresLog::open(&self.config, &start, &self.began, output, acknowledged).await?;
-            database::follow(log, tables, requests, &start, self.config.server.copy).await
+            let (log, tables) =
+                PostgresLog::open(&self.config, &context, &self.first_log_end, output, acknowledged).await?;
+            database::follow(log, tables, requests, &context, self.config.server.copy_limits).await
         };
         database::with_watchdog(&mut Connection::open(&self.config.server).await?, work).await
     }
 
-    fn footprint(&self) -> Option<&dyn Footprint> {
+    fn server_resources(&self) -> Option<&dyn ServerResources> {
         Some(self)
     }
 
     fn properties(&self) -> SourceProperties {
         SourceProperties {
-            is_bounded: self.config.startup == Startup::Snapshot,
-            metadata_columns: self.config.server.metadata.clone(),
-            naming: Naming {
+            is_bounded: self.config.startup == StartupMode::Snapshot,
+            metadata_columns: self.config.server.metadata_columns.clone(),
+            naming: TableNaming {
                 database: self.config.server.database.clone(),
                 includes_database: self.config.ids_include_database,
             },
@@ -158,20 +159,20 @@ impl Source for PostgresSource {
 
 #[async_trait]
 impl SourceCatalog for PostgresSource {
-    async fn survey(&self) -> Result<Vec<Surveyed>> {
+    async fn list_tables(&self) -> Result<Vec<DiscoveredTable>> {
         let connection = Connection::open(&self.config.server).await?;
-        let Selection { mut selected, filtered, .. } = self.first_selection(&connection).await?;
+        let TableSelection { mut selected, filtered, .. } = self.first_run_selection(&connection).await?;
         selected.extend(filtered);
-        let families = inheritance::families(selected.iter().map(|(id, selected)| (id, &selected.table)));
-        let survey = |(id, Selected { found, table, .. }): (TableId, Selected)| {
-            let schema = table.plan(&id, &self.config.server.mapping).schema;
-            Surveyed {
+        let families = inheritance::families(selected.iter().map(|(id, selected)| (id, &selected.source_schema)));
+        let survey = |(id, SelectedTable { catalog_table, source_schema, .. }): (TableId, SelectedTable)| {
+            let schema = source_schema.plan(&id, &self.config.server.mapping).lake_schema;
+            DiscoveredTable {
                 family: families.iter().find(|family| family.parent == id).cloned(),
                 id,
                 schema,
-                size: found.size,
-                old_rows_remedy: found.old_rows_remedy(),
-                identity: table.identity(),
+                size: catalog_table.size,
+                old_rows_remedy: catalog_table.old_rows_remedy(),
+                identity: source_schema.identity(),
                 has_unseen_columns: false,
             }
         };
@@ -181,25 +182,30 @@ impl SourceCatalog for PostgresSource {
 
 #[async_trait]
 impl Inspector for PostgresSource {
-    async fn selects_a_table(&self) -> Result<bool> {
-        let selection = self.first_selection(&Connection::open(&self.config.server).await?).await?;
+    async fn has_selected_table(&self) -> Result<bool> {
+        let selection = self.first_run_selection(&Connection::open(&self.config.server).await?).await?;
         // A table that is refused or has no columns counts too, because the run reports a more specific problem for it.
-        Ok(!selection.selected.is_empty() || !selection.refusals.is_empty() || !selection.without_columns.is_empty())
+        Ok(!selection.selected.is_empty()
+            || !selection.refusal_errors.is_empty()
+            || !selection.without_columns.is_empty())
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
         let (server, connection) = (self.config.server.clone(), Connection::open(&self.config.server).await?);
         let saved: LogState = saved_log_state(state)?;
-        start::system(&self.config, Some(&saved), &connection).await?;
-        let followed = start::followed(state)?;
+        start::checked_system_id(&self.config, Some(&saved), &connection).await?;
+        let followed = start::saved_tables(state)?;
         let names = followed.keys().cloned().collect();
-        let excluded = |id: &_, found: &_| selection::excluded_by_globs(&server, id, found);
+        let excluded = |id: &_, catalog_table: &_| selection::excluded_by_globs(&server, id, catalog_table);
         let selected = selection::read(&connection, &server, &saved.publication, &names, &excluded).await?.selected;
-        let listed = |(id, Selected { found, .. }): (&TableId, &Selected)| {
-            (id.clone(), Listed { columns: Some(found.column_names()), estimated_rows: found.size.rows })
+        let listed = |(id, SelectedTable { catalog_table, .. }): (&TableId, &SelectedTable)| {
+            (
+                id.clone(),
+                ListedTable { columns: Some(catalog_table.column_names()), estimated_rows: catalog_table.size.rows },
+            )
         };
-        let (catalog, limits) = (selected.iter().map(listed).collect(), server.copy);
-        let watcher = watch::Watcher::new(server);
+        let (catalog, limits) = (selected.iter().map(listed).collect(), server.copy_limits);
+        let watcher = blocking::BlockingMonitor::new(server);
         let read = move |table, job| copy::copy(watcher.clone(), table, job, None).boxed();
         let mut inspection = database::inspect(state, catalog, limits, read)?;
         // A table is read without its child tables until the pipeline knows of them.
@@ -207,15 +213,15 @@ impl Inspector for PostgresSource {
             if followed
                 .get(id)
                 .zip(selected.get(id))
-                .is_some_and(|(known, now)| now.table.has_children && !known.has_children)
+                .is_some_and(|(known, now)| now.source_schema.has_children && !known.has_children)
             {
-                inspected.drift = Some(format!("{id} has a child table that the pipeline does not know"));
+                inspected.schema_drift = Some(format!("{id} has a child table that the pipeline does not know"));
             }
         }
         Ok(inspection)
     }
 
-    async fn log_end(&self, _: &SourceState) -> Result<LogEnd> {
+    async fn log_end(&self, _: &SourceState) -> Result<LogEndCheck> {
         let end = Connection::open(&self.config.server).await?.log_end().await?;
         Ok(Box::new(move |state| Ok(state.position.0.parse::<Lsn>()? >= end)))
     }

@@ -3,29 +3,29 @@
 //! A pipeline with its own publications records its warehouse in a comment on them. A pipeline with a given publication
 //! may create nothing but a slot, so the slot's name ends in digests of the warehouse's location and host.
 
-use crate::connector::Owner;
+use crate::connector::ResourceOwner;
 
 const PREFIX: &str = "inlet_";
 const IDENTITY_DIGITS: usize = 12;
 const DIGEST_DIGITS: usize = 8;
 
 /// The name of a pipeline's first publication, and of the slot that goes with it.
-pub fn own_name(identity: &str) -> String {
+pub fn pipeline_object_name(identity: &str) -> String {
     format!("{PREFIX}{identity}")
 }
 
 /// The name of the slot that goes with a given publication.
-pub fn placed_name(owner: &Owner) -> String {
-    format!("{}_{}", own_name(&owner.identity), owner.home.place.digests().concat())
+pub fn slot_name_with_location(owner: &ResourceOwner) -> String {
+    format!("{}_{}", pipeline_object_name(&owner.identity), owner.location.place.digests().concat())
 }
 
-/// The parts of a name that [`own_name`] or [`placed_name`] has made.
-pub struct OwnName<'a> {
+/// The parts of a name that [`pipeline_object_name`] or [`slot_name_with_location`] has made.
+pub struct PipelineObjectName<'a> {
     pub identity: &'a str,
     pub digests: Option<[&'a str; 2]>,
 }
 
-impl<'a> OwnName<'a> {
+impl<'a> PipelineObjectName<'a> {
     pub fn parse(name: &'a str) -> Option<Self> {
         let is_hex = |text: &str, digits| text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit());
         let name = name.strip_prefix(PREFIX)?;
@@ -40,12 +40,12 @@ impl<'a> OwnName<'a> {
 
     /// Whether the name belongs to this pipeline. The host is not compared, because a container gets a new host name at
     /// each start.
-    pub fn is_of(&self, owner: &Owner) -> bool {
-        let [location, _] = owner.home.place.digests();
+    pub fn belongs_to(&self, owner: &ResourceOwner) -> bool {
+        let [location, _] = owner.location.place.digests();
         self.identity == owner.identity && self.digests.is_none_or(|[own, _]| own == location)
     }
 }
 
-pub fn is_own_name(name: &str, owner: &Owner) -> bool {
-    OwnName::parse(name).is_some_and(|name| name.is_of(owner))
+pub fn is_name_of_pipeline(name: &str, owner: &ResourceOwner) -> bool {
+    PipelineObjectName::parse(name).is_some_and(|name| name.belongs_to(owner))
 }

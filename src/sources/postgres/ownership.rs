@@ -3,23 +3,23 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::config::{Config, Startup};
+use super::config::{Config, StartupMode};
 use super::lsn::Lsn;
-use super::names::is_own_name;
+use super::names::is_name_of_pipeline;
 use super::slot::{Slot, SlotState};
 use super::start::LogState;
 use crate::changelog::SourceState;
-use crate::connector::Owner;
+use crate::connector::ResourceOwner;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::saved_log_state;
 
-/// The file beside the checkpoints that holds an [`Intent`].
-const INTENT: &str = "new-slot";
+/// The file beside the checkpoints that holds an [`SlotCreationIntent`].
+const INTENT_FILE: &str = "new-slot";
 
 /// Records that the pipeline is about to create a slot under a name that the user chose. If the process dies before a
 /// checkpoint names the slot, this record shows the next process that the slot is the pipeline's own.
 #[derive(PartialEq, Serialize, Deserialize)]
-struct Intent {
+struct SlotCreationIntent {
     identity: String,
     slot: String,
     /// The position of the newest checkpoint. The intent is ignored once there is a later checkpoint.
@@ -36,51 +36,56 @@ pub enum SlotOrigin {
     /// Another program has created the slot, or has read it past the pipeline's checkpoint.
     Foreign,
     /// The slot is a physical one, or belongs to another database.
-    Elsewhere,
+    OutsideDatabase,
 }
 
 /// What a pipeline may do with slots, as of its newest checkpoint.
-pub struct Ownership<'a> {
-    pub owner: &'a Owner,
+pub struct SlotOwnership<'a> {
+    pub owner: &'a ResourceOwner,
     /// The checkpoint's state, unless the slot and the publications that it names are those of another warehouse.
     pub saved: Option<LogState>,
     pub position: Option<Lsn>,
-    adopts: bool,
+    may_adopt: bool,
     take_over: bool,
 }
 
-impl<'a> Ownership<'a> {
-    pub fn new(config: &Config, owner: &'a Owner, state: Option<&SourceState>, take_over: bool) -> Result<Self> {
+impl<'a> SlotOwnership<'a> {
+    pub fn new(
+        config: &Config,
+        owner: &'a ResourceOwner,
+        state: Option<&SourceState>,
+        take_over: bool,
+    ) -> Result<Self> {
         let is_own = |saved: &LogState| match &saved.identity {
             Some(identity) => *identity == owner.identity,
             None => !owner.had_another_identity,
         };
         let saved = state.map(saved_log_state).transpose()?.filter(is_own);
         let position = state.map(|state| state.position.0.parse()).transpose()?;
-        Ok(Self { owner, saved, position, adopts: config.startup == Startup::Committed, take_over })
+        Ok(Self { owner, saved, position, may_adopt: config.startup == StartupMode::CommittedOffset, take_over })
     }
 
     pub async fn origin(&self, slot: &Slot<'_>) -> Result<SlotOrigin> {
         let Some(state) = slot.state().await? else { return Ok(SlotOrigin::Absent) };
         if !state.is_in_this_database {
-            return Ok(SlotOrigin::Elsewhere);
-        } else if is_own_name(slot.name, self.owner) || self.intends_to_create(slot.name).await? {
+            return Ok(SlotOrigin::OutsideDatabase);
+        } else if is_name_of_pipeline(slot.name, self.owner) || self.intends_to_create(slot.name).await? {
             return Ok(SlotOrigin::Own);
         }
-        Ok(match self.saved.as_ref().filter(|saved| saved.slot == slot.name && self.is_as_left(&state)) {
+        Ok(match self.saved.as_ref().filter(|saved| saved.slot == slot.name && self.matches_checkpoint(&state)) {
             // An adopted slot that has lost its log is of no use to any program, so the pipeline may treat it as its
             // own.
-            Some(saved) if saved.slot_is_adopted.unwrap_or(self.adopts) && !state.is_lost => SlotOrigin::Adopted,
+            Some(saved) if saved.slot_is_adopted.unwrap_or(self.may_adopt) && !state.is_lost => SlotOrigin::Adopted,
             Some(_) => SlotOrigin::Own,
-            None if self.adopts && self.position.is_none() => SlotOrigin::Adopted,
+            None if self.may_adopt && self.position.is_none() => SlotOrigin::Adopted,
             None => SlotOrigin::Foreign,
         })
     }
 
     /// Whether the slot can be the one that the checkpoint refers to. A slot that was created again under the same name
     /// starts after the checkpoint.
-    fn is_as_left(&self, state: &SlotState) -> bool {
-        state.uses_pgoutput && state.confirmed.zip(self.position).is_some_and(|(slot, lake)| slot <= lake)
+    fn matches_checkpoint(&self, state: &SlotState) -> bool {
+        state.uses_pgoutput && state.confirmed_position.zip(self.position).is_some_and(|(slot, lake)| slot <= lake)
     }
 
     /// Fails unless a run may use the slot or replace it.
@@ -96,7 +101,7 @@ impl<'a> Ownership<'a> {
         match origin {
             SlotOrigin::Absent | SlotOrigin::Own => true,
             SlotOrigin::Adopted | SlotOrigin::Foreign => self.take_over,
-            SlotOrigin::Elsewhere => false,
+            SlotOrigin::OutsideDatabase => false,
         }
     }
 
@@ -104,7 +109,7 @@ impl<'a> Ownership<'a> {
         let name = slot.name;
         let cause = match origin {
             _ if self.may_drop(origin) => return Ok(()),
-            SlotOrigin::Elsewhere => {
+            SlotOrigin::OutsideDatabase => {
                 return Err(Error::setup(format!(
                     "the replication slot {name} belongs to a standby or another database"
                 ))
@@ -124,25 +129,25 @@ impl<'a> Ownership<'a> {
 
     /// Creates a slot that is absent, and returns where it starts.
     pub async fn create(&self, slot: &Slot<'_>, fails_over: bool) -> Result<Lsn> {
-        if is_own_name(slot.name, self.owner) {
+        if is_name_of_pipeline(slot.name, self.owner) {
             return slot.create(fails_over).await;
         }
-        self.owner.folder.write(INTENT, serde_json::json!(self.intent(slot.name)).to_string()).await?;
+        self.owner.folder.write(INTENT_FILE, serde_json::json!(self.intent(slot.name)).to_string()).await?;
         let created = slot.create(fails_over).await;
         // If the connection was lost, the server may still have created the slot, so the intent is kept.
         if created.as_ref().is_err_and(|error| error.kind() != Kind::Unreachable) {
-            self.forget_intent().await?;
+            self.delete_intent().await?;
         }
         created
     }
 
-    pub async fn forget_intent(&self) -> Result<()> {
-        self.owner.folder.delete(INTENT).await
+    pub async fn delete_intent(&self) -> Result<()> {
+        self.owner.folder.delete(INTENT_FILE).await
     }
 
     /// The name of the slot that the pipeline has started to create since its last checkpoint, if any.
     pub async fn intended_slot(&self) -> Result<Option<String>> {
-        let intent: Option<Intent> = self.owner.folder.read_json(INTENT).await?;
+        let intent: Option<SlotCreationIntent> = self.owner.folder.read_json(INTENT_FILE).await?;
         Ok(intent.filter(|intent| *intent == self.intent(&intent.slot)).map(|intent| intent.slot))
     }
 
@@ -150,7 +155,7 @@ impl<'a> Ownership<'a> {
         Ok(self.intended_slot().await?.is_some_and(|intended| intended == slot))
     }
 
-    fn intent(&self, slot: &str) -> Intent {
-        Intent { identity: self.owner.identity.clone(), slot: slot.to_owned(), after: self.position }
+    fn intent(&self, slot: &str) -> SlotCreationIntent {
+        SlotCreationIntent { identity: self.owner.identity.clone(), slot: slot.to_owned(), after: self.position }
     }
 }

@@ -37,7 +37,7 @@ pub struct Relation {
 
 pub struct RelationColumn {
     pub name: String,
-    pub in_identity: bool,
+    pub in_replica_identity: bool,
     pub type_oid: u32,
     pub modifier: i32,
 }
@@ -61,7 +61,7 @@ pub type Tuple<'a> = Vec<Cell<'a>>;
 /// Parses the body of a CopyData message. `None` if it is not valid.
 pub fn parse(mut input: &[u8]) -> Option<Message<'_>> {
     match input.try_get_u8().ok()? {
-        b'k' => lsn(&mut input).map(Message::Keepalive),
+        b'k' => parse_lsn(&mut input).map(Message::Keepalive),
         b'w' => parse_output(input.get(24..)?),
         _ => None,
     }
@@ -72,18 +72,22 @@ pub fn parse_output(mut input: &[u8]) -> Option<Message<'_>> {
     let input = &mut input;
     let time = |input: &mut &[u8]| Some(Millis(input.try_get_i64().ok()?.saturating_add(EPOCH_MICROS) / 1000));
     Some(match input.try_get_u8().ok()? {
-        b'B' => Message::Begin(Transaction { commit: lsn(input)?, time: time(input)?, xid: input.try_get_u32().ok()? }),
+        b'B' => Message::Begin(Transaction {
+            commit_lsn: parse_lsn(input)?,
+            commit_time: time(input)?,
+            xid: input.try_get_u32().ok()?,
+        }),
         b'C' => {
             input.split_off(..9)?;
-            Message::Commit { end: lsn(input)?, time: time(input)? }
+            Message::Commit { end: parse_lsn(input)?, time: time(input)? }
         }
-        b'R' => Message::Relation(relation(input)?),
+        b'R' => Message::Relation(parse_relation(input)?),
         operation @ (b'I' | b'U' | b'D') => {
             let (relation, mut old, mut new) = (input.try_get_u32().ok()?, None, None);
             while let Ok(part) = input.try_get_u8() {
                 match part {
-                    b'K' | b'O' => old = Some(tuple(input)?),
-                    b'N' => new = Some(tuple(input)?),
+                    b'K' | b'O' => old = Some(parse_tuple(input)?),
+                    b'N' => new = Some(parse_tuple(input)?),
                     _ => return None,
                 }
             }
@@ -99,17 +103,17 @@ pub fn parse_output(mut input: &[u8]) -> Option<Message<'_>> {
     })
 }
 
-fn lsn(input: &mut &[u8]) -> Option<Lsn> {
+fn parse_lsn(input: &mut &[u8]) -> Option<Lsn> {
     input.try_get_u64().ok().map(Lsn)
 }
 
-fn relation(input: &mut &[u8]) -> Option<Relation> {
+fn parse_relation(input: &mut &[u8]) -> Option<Relation> {
     let oid = input.try_get_u32().ok()?;
-    let (_schema, _name, _identity) = (string(input)?, string(input)?, input.try_get_u8().ok()?);
+    let (_schema, _name, _identity) = (parse_string(input)?, parse_string(input)?, input.try_get_u8().ok()?);
     let columns = (0..input.try_get_u16().ok()?).map(|_| {
         Some(RelationColumn {
-            in_identity: input.try_get_u8().ok()? & 1 == 1,
-            name: string(input)?,
+            in_replica_identity: input.try_get_u8().ok()? & 1 == 1,
+            name: parse_string(input)?,
             type_oid: input.try_get_u32().ok()?,
             modifier: input.try_get_i32().ok()?,
         })
@@ -117,12 +121,12 @@ fn relation(input: &mut &[u8]) -> Option<Relation> {
     Some(Relation { oid, columns: columns.collect::<Option<_>>()? })
 }
 
-fn string(input: &mut &[u8]) -> Option<String> {
+fn parse_string(input: &mut &[u8]) -> Option<String> {
     let (_, text) = input.split_off(..=memchr::memchr(0, input)?)?.split_last()?;
     String::from_utf8(text.to_vec()).ok()
 }
 
-fn tuple<'a>(input: &mut &'a [u8]) -> Option<Tuple<'a>> {
+fn parse_tuple<'a>(input: &mut &'a [u8]) -> Option<Tuple<'a>> {
     let count = input.try_get_u16().ok()?.into();
     let mut cells = Vec::with_capacity(count);
     for _ in 0..count {

@@ -16,7 +16,7 @@ impl Poller {
     /// deletes are not applied to a table that is already stale, because the lake may lack the affected row.
     pub fn admit_row(&mut self, table: &PostgresTable, change: &RowChange) -> bool {
         let is_insert = !change.is_update && change.old.is_none();
-        let has_old_row = table.follows_whole_rows() && change.old.is_some() && change.old_is_whole;
+        let has_old_row = table.applies_updates_from_log() && change.old.is_some() && change.old_is_whole;
         let can_apply = is_insert || (has_old_row && !self.is_stale(table.oid));
         if !can_apply {
             self.mark_stale(table.oid);

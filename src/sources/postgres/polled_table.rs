@@ -5,34 +5,34 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::check_round::Check;
-use super::checksum::{Checksum, Scan};
+use super::check_round::CheckOutcome;
+use super::checksum::{Checksum, ChecksumScan};
 
 /// After a check, a busy table is not checked again for this many times as long as the check took. The same factor
 /// applies to the pause after copying the tables that routes merge into one.
-const BUSY_PAUSE: u32 = 4;
+const BUSY_PAUSE_FACTOR: u32 = 4;
 /// After migrations have interrupted this many checks in a row, the table is copied instead, because a copy can resume
 /// after an interruption.
-const MOST_INTERRUPTIONS: u32 = 3;
+const MAX_INTERRUPTIONS: u32 = 3;
 
 /// The shared cell in which a copy job stores its checksum and its duration.
-pub type CopyResult = Arc<OnceLock<Scan>>;
+pub type CopyResult = Arc<OnceLock<ChecksumScan>>;
 
 #[derive(Default)]
 pub struct PolledTable {
-    pub copy: CopyResult,
+    pub copy_result: CopyResult,
     pub was_copied_in_this_run: bool,
     /// Whether the source is known to have changed in a way that the lake lacks.
     pub is_stale: bool,
     /// A number that changes when the server's statistics show a change that the log lacks.
-    pub activity: u64,
-    /// The value of `activity` when the last check began.
-    checked_activity: u64,
+    pub activity_counter: u64,
+    /// The value of `activity_counter` when the last check began.
+    activity_at_last_check: u64,
     /// The end of the table's pause, if it was copied together with others.
-    rests_until: Option<Instant>,
+    paused_until: Option<Instant>,
     /// The change of the checksum that the logged rows have caused since the copy.
-    logged: Checksum,
-    last_check: Option<Scan>,
+    logged_delta: Checksum,
+    last_check: Option<ChecksumScan>,
     /// How many checks have been interrupted since a check last completed.
     interruptions: u32,
 }
@@ -40,8 +40,8 @@ pub struct PolledTable {
 impl PolledTable {
     /// Restores a table from the checksum that a checkpoint has stored.
     pub fn restored(checksum: Checksum) -> Self {
-        let copy = Scan { checksum, took: Duration::ZERO, ended: Instant::now() };
-        Self { copy: Arc::new(copy.into()), ..Self::default() }
+        let copy = ChecksumScan { checksum, duration: Duration::ZERO, ended_at: Instant::now() };
+        Self { copy_result: Arc::new(copy.into()), ..Self::default() }
     }
 
     pub fn stale() -> Self {
@@ -54,52 +54,55 @@ impl PolledTable {
 
     /// The checksum of the rows in the lake. `None` during a copy, and for a stale table.
     pub fn checksum(&self) -> Option<Checksum> {
-        self.copy.get().filter(|_| !self.is_stale).map(|copy| copy.checksum + self.logged)
+        self.copy_result.get().filter(|_| !self.is_stale).map(|copy| copy.checksum + self.logged_delta)
     }
 
-    pub fn add(&mut self, difference: Checksum) {
-        self.logged = self.logged + difference;
+    pub fn add_to_checksum(&mut self, difference: Checksum) {
+        self.logged_delta = self.logged_delta + difference;
     }
 
     pub fn truncate(&mut self) {
-        self.logged = Checksum::default() - self.copy.get().map(|copy| copy.checksum).unwrap_or_default();
+        self.logged_delta = Checksum::default() - self.copy_result.get().map(|copy| copy.checksum).unwrap_or_default();
     }
 
     /// Starts the pause that follows a group of copies. `took` is how long the copies took together.
-    pub fn rest_after(&mut self, took: Duration) {
-        self.rests_until = Some(Instant::now() + took * BUSY_PAUSE);
+    pub fn start_pause(&mut self, took: Duration) {
+        self.paused_until = Some(Instant::now() + took * BUSY_PAUSE_FACTOR);
     }
 
-    pub fn has_rested(&self) -> bool {
-        self.copy.get().is_some() && self.rests_until.is_none_or(|end| end <= Instant::now())
+    pub fn is_pause_over(&self) -> bool {
+        self.copy_result.get().is_some() && self.paused_until.is_none_or(|end| end <= Instant::now())
     }
 
-    /// Whether the pause since the last check or copy is over. `quiet_pause` replaces [`BUSY_PAUSE`] if the statistics
+    /// Whether the pause since the last check or copy is over. `quiet_pause` replaces [`BUSY_PAUSE_FACTOR`] if the statistics
     /// show no change since the last check.
     pub fn is_due_for_check(&self, quiet_pause: u32) -> bool {
-        let is_quiet = self.last_check.is_some() && self.activity == self.checked_activity;
-        let pause = if is_quiet { quiet_pause } else { BUSY_PAUSE };
-        self.last_check.as_ref().or(self.copy.get()).is_some_and(|last| last.ended.elapsed() >= last.took * pause)
+        let is_quiet = self.last_check.is_some() && self.activity_counter == self.activity_at_last_check;
+        let pause = if is_quiet { quiet_pause } else { BUSY_PAUSE_FACTOR };
+        self.last_check
+            .as_ref()
+            .or(self.copy_result.get())
+            .is_some_and(|last| last.ended_at.elapsed() >= last.duration * pause)
     }
 
-    pub fn last_check_took(&self) -> Option<Duration> {
-        self.last_check.map(|check| check.took)
+    pub fn last_check_duration(&self) -> Option<Duration> {
+        self.last_check.map(|check| check.duration)
     }
 
     pub fn begin_check(&mut self) {
-        self.checked_activity = self.activity;
+        self.activity_at_last_check = self.activity_counter;
     }
 
     /// Marks the table as stale, unless the check has found the `expected` checksum or can be retried.
-    pub fn end_check(&mut self, check: Check, expected: Checksum, is_last_round: bool) {
+    pub fn end_check(&mut self, check: CheckOutcome, expected: Checksum, is_last_round: bool) {
         (self.last_check, self.interruptions) = match check {
-            Check::Scanned(scan) => (Some(scan), 0),
-            Check::Failed | Check::Interrupted => (None, self.interruptions + 1),
+            CheckOutcome::Scanned(scan) => (Some(scan), 0),
+            CheckOutcome::Failed | CheckOutcome::Interrupted => (None, self.interruptions + 1),
         };
         self.is_stale |= match check {
-            Check::Scanned(scan) => scan.checksum != expected,
-            Check::Failed => true,
-            Check::Interrupted => is_last_round || self.interruptions >= MOST_INTERRUPTIONS,
+            CheckOutcome::Scanned(scan) => scan.checksum != expected,
+            CheckOutcome::Failed => true,
+            CheckOutcome::Interrupted => is_last_round || self.interruptions >= MAX_INTERRUPTIONS,
         };
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::check_round::Round;
+use super::check_round::CheckRound;
 use super::checksum::Checksum;
 use super::connection::Connection;
 use super::lsn::Lsn;
@@ -24,38 +24,45 @@ use crate::changelog::TableId;
 use crate::error::Result;
 
 /// If the statistics show no change, a table is not checked again for this many times as long as its last check took.
-const QUIET_PAUSE: u32 = 100;
+const QUIET_PAUSE_FACTOR: u32 = 100;
 /// With many polled tables, the pause factor is this number times the table count, so that the checks of all quiet
 /// tables together take a tenth of the time.
-const QUIET_PAUSE_FOR_EACH_TABLE: u32 = 10;
+const QUIET_PAUSE_FACTOR_PER_TABLE: u32 = 10;
 
 pub struct Poller {
     /// The polled tables, by oid.
     tables: BTreeMap<u32, PolledTable>,
     /// Set for a run that ends by itself (`--once`), to the end of the log when the run began. Such a run checks every
     /// table at its start. It copies no table twice, even if it has to restart from a checkpoint.
-    once: Option<Lsn>,
+    once_start_position: Option<Lsn>,
     /// When the pipeline requested copies of some tables, as long as these copies have not all finished.
     recopying_since: Option<Instant>,
     /// The oids of the tables whose copies have started since the last moment at which no copy was running.
     copied_together: BTreeSet<u32>,
-    round: Option<Round>,
+    round: Option<CheckRound>,
     connection: Option<Arc<Connection>>,
 }
 
 impl Poller {
-    pub fn new(saved: &BTreeMap<u32, Checksum>, once: Option<Lsn>) -> Self {
+    pub fn new(saved: &BTreeMap<u32, Checksum>, once_start_position: Option<Lsn>) -> Self {
         let tables = saved.iter().map(|(&oid, &checksum)| (oid, PolledTable::restored(checksum))).collect();
-        Self { tables, once, recopying_since: None, copied_together: BTreeSet::new(), round: None, connection: None }
+        Self {
+            tables,
+            once_start_position,
+            recopying_since: None,
+            copied_together: BTreeSet::new(),
+            round: None,
+            connection: None,
+        }
     }
 
-    pub fn is_once(&self) -> bool {
-        self.once.is_some()
+    pub fn is_once_run(&self) -> bool {
+        self.once_start_position.is_some()
     }
 
     /// Whether the run ends by itself and has already copied the table, possibly before a restart from a checkpoint.
-    pub fn is_done_with(&self, table: &PostgresTable) -> bool {
-        self.once.is_some_and(|began| table.copied_from > began)
+    pub fn is_copied_in_once_run(&self, table: &PostgresTable) -> bool {
+        self.once_start_position.is_some_and(|began| table.copied_from > began)
     }
 
     /// Records that the pipeline has requested copies. If routes merge several tables into one, a copy of one table
@@ -71,7 +78,7 @@ impl Poller {
         let copied = std::mem::take(&mut self.copied_together);
         let Some(since) = self.recopying_since.take() else { return };
         for (_, table) in self.tables.iter_mut().filter(|(oid, _)| copied.contains(oid)) {
-            table.rest_after(since.elapsed());
+            table.start_pause(since.elapsed());
         }
     }
 
@@ -82,10 +89,10 @@ impl Poller {
 
     /// Sets which tables are polled, given each table's oid and activity counter. A table that has no checksum yet
     /// starts as stale.
-    pub fn keep(&mut self, activities: &BTreeMap<u32, u64>) {
+    pub fn set_polled_tables(&mut self, activities: &BTreeMap<u32, u64>) {
         self.tables.retain(|oid, _| activities.contains_key(oid));
         for (&oid, &activity) in activities {
-            self.tables.entry(oid).or_insert_with(PolledTable::stale).activity = activity;
+            self.tables.entry(oid).or_insert_with(PolledTable::stale).activity_counter = activity;
         }
     }
 
@@ -98,15 +105,15 @@ impl Poller {
     }
 
     pub fn copy_result(&self, oid: u32) -> CopyResult {
-        self.tables.get(&oid).map(|table| table.copy.clone()).unwrap_or_default()
+        self.tables.get(&oid).map(|table| table.copy_result.clone()).unwrap_or_default()
     }
 
     /// Adds the difference that a logged change makes to the table's checksum.
     pub fn note_change(&mut self, oid: u32, transaction: Transaction, difference: Checksum) {
         if let Some(table) = self.tables.get_mut(&oid) {
-            table.add(difference);
+            table.add_to_checksum(difference);
         }
-        if let Some(expected) = self.round.as_mut().and_then(|round| round.expected_after(oid, transaction)) {
+        if let Some(expected) = self.round.as_mut().and_then(|round| round.expected_checksum_mut(oid, transaction)) {
             *expected = *expected + difference;
         }
     }
@@ -116,7 +123,7 @@ impl Poller {
         if let Some(table) = self.tables.get_mut(&oid) {
             table.truncate();
         }
-        if let Some(expected) = self.round.as_mut().and_then(|round| round.expected_after(oid, transaction)) {
+        if let Some(expected) = self.round.as_mut().and_then(|round| round.expected_checksum_mut(oid, transaction)) {
             *expected = Checksum::default();
         }
     }
@@ -134,17 +141,18 @@ impl Poller {
     /// Whether the table is stale and may be copied now. The caller still has to observe the back-off pause that
     /// applies to all repeated copies.
     pub fn is_due_for_copy(&self, oid: u32) -> bool {
-        let is_due = |table: &PolledTable| !table.was_copied_in_this_run || (!self.is_once() && table.has_rested());
-        let may_copy = self.is_once() || self.recopying_since.is_none();
+        let is_due =
+            |table: &PolledTable| !table.was_copied_in_this_run || (!self.is_once_run() && table.is_pause_over());
+        let may_copy = self.is_once_run() || self.recopying_since.is_none();
         may_copy && self.tables.get(&oid).is_some_and(|table| table.is_stale && is_due(table))
     }
 
     /// The oids of the tables to check in a new round, the cheapest first. The list is empty while a round is running.
     pub fn due_for_check(&self) -> Vec<u32> {
-        let quiet_pause = QUIET_PAUSE.max(QUIET_PAUSE_FOR_EACH_TABLE.saturating_mul(self.tables.len() as u32));
+        let quiet_pause = QUIET_PAUSE_FACTOR.max(QUIET_PAUSE_FACTOR_PER_TABLE.saturating_mul(self.tables.len() as u32));
         let is_due = |table: &PolledTable| table.checksum().is_some() && table.is_due_for_check(quiet_pause);
         let mut due = Vec::from_iter(self.tables.iter().filter(|(_, table)| self.round.is_none() && is_due(table)));
-        due.sort_by_key(|(_, table)| table.last_check_took());
+        due.sort_by_key(|(_, table)| table.last_check_duration());
         due.into_iter().map(|(&oid, _)| oid).collect()
     }
 
@@ -162,7 +170,7 @@ impl Poller {
                 expected.extend(polled.checksum().map(|checksum| (table.oid, checksum)));
             }
         }
-        self.round = Some(Round::start(session, connection, due, expected).await?);
+        self.round = Some(CheckRound::start(session, connection, due, expected).await?);
         Ok(())
     }
 
@@ -178,19 +186,19 @@ impl Poller {
         }
     }
 
-    /// Whether there is something to `compare` when the log has been read up to `position`.
+    /// Whether there is something to `compare_checksums` when the log has been read up to `position`.
     pub fn has_results(&mut self, position: Lsn) -> bool {
         self.round.as_mut().is_some_and(|round| round.has_results(position))
     }
 
     /// Marks the tables as stale whose checksum is not the expected one. Returns whether one of them is due for a copy.
-    pub fn compare(&mut self) -> Result<bool> {
+    pub fn compare_checksums(&mut self) -> Result<bool> {
         let Some(mut round) = self.round.take() else { return Ok(false) };
         let mut wants_copy = false;
         for (oid, check, expected) in round.take_results()? {
             if let Some(table) = self.tables.get_mut(&oid) {
                 // A run that ends by itself has no further round.
-                table.end_check(check, expected, self.once.is_some());
+                table.end_check(check, expected, self.once_start_position.is_some());
                 wants_copy |= self.is_due_for_copy(oid);
             }
         }

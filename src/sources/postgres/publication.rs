@@ -8,25 +8,25 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::ToSql;
 
-use super::connection::{Connection, identifier};
-use super::watch::Watch;
+use super::blocking::BlockingCanceller;
+use super::connection::{Connection, quote_identifier};
 use crate::changelog::TableId;
 use crate::error::{Error, Kind, Result};
 
 /// The publication that Debezium, and so Flink CDC, creates unless told otherwise.
-pub const DEBEZIUMS: &str = "dbz_publication";
+pub const DEBEZIUM_PUBLICATION: &str = "dbz_publication";
 /// How many times a change of the publication is tried. A table can be renamed between the query for its name and the
 /// statement that uses the name.
-const ATTEMPTS: u32 = 5;
+const MAX_ALTER_ATTEMPTS: u32 = 5;
 
 // Settings that are newer than Postgres 14 are looked up with `to_jsonb` and `to_regclass`, so that the query also runs
 // on version 14.
-const SETTINGS: &str = "
+const SETTINGS_SQL: &str = "
     SELECT pubname::text, oid || '/' || xmin, puballtables, pubviaroot, pubinsert AND pubtruncate,
            pubupdate AND pubdelete, pubupdate OR pubdelete, to_jsonb(p) ->> 'pubgencols' IS NOT DISTINCT FROM 's',
            to_regclass('pg_catalog.pg_publication_namespace') IS NOT NULL
     FROM pg_publication p WHERE pubname = ANY ($1) ORDER BY pubname";
-const ENTRIES: &str = "
+const ENTRIES_SQL: &str = "
     SELECT r.prrelid, p.pubname::text, r.oid, to_jsonb(r) ->> 'prqual' IS NOT NULL,
            n.nspname::text, c.relname::text, CASE WHEN c.relispartition THEN pg_partition_root(c.oid)::oid END,
            CASE WHEN to_jsonb(r) ->> 'prattrs' IS NOT NULL THEN ARRAY(
@@ -36,7 +36,7 @@ const ENTRIES: &str = "
     WHERE p.pubname = ANY ($1)";
 /// The tables that are published with their schema. A table's row in `pg_depend` is written anew when it moves to
 /// another schema.
-const SCHEMA_ENTRIES: &str = "
+const SCHEMA_ENTRIES_SQL: &str = "
     SELECT d.objid, s.oid || '/' || d.xmin
     FROM pg_publication_namespace s JOIN pg_publication p ON p.oid = s.pnpubid
     JOIN pg_depend d ON d.refclassid = 'pg_namespace'::regclass AND d.refobjid = s.pnnspid AND d.classid = 'pg_class'::regclass
@@ -54,14 +54,14 @@ pub struct Publication {
 
 /// Which of a pipeline's two publications a table is in. A given publication counts as `AllChanges`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Published {
+pub enum PublicationKind {
     Inserts,
     AllChanges,
 }
 
 /// A publication as the catalog has it.
 #[derive(Default)]
-pub struct Contents {
+pub struct PublicationState {
     /// Changes whenever the publication is altered as a whole or created again, even to the same settings.
     pub version: String,
     pub exists: bool,
@@ -72,57 +72,59 @@ pub struct Contents {
     /// Whether both of inlet's own publications have the settings that it gave them.
     pub is_as_created: bool,
     /// The tables that are listed, by oid and publication.
-    pub entries: BTreeMap<(u32, Published), Entry>,
+    pub entries: BTreeMap<(u32, PublicationKind), PublicationEntry>,
     /// For each table in a published schema, by oid: a version string that changes if the table leaves the publication,
     /// even temporarily.
     pub schema_entries: BTreeMap<u32, String>,
 }
 
-pub struct Entry {
+pub struct PublicationEntry {
     pub oid: u32,
     pub table: TableId,
     pub has_row_filter: bool,
     /// The numbers of the published columns, if the entry has a column list.
     pub columns: Option<Vec<i16>>,
     /// The oid of the partitioned table, if this is a partition.
-    pub root: Option<u32>,
+    pub partition_root: Option<u32>,
 }
 
-impl Entry {
+impl PublicationEntry {
     pub fn is_filtered(&self) -> bool {
         self.has_row_filter || self.columns.is_some()
     }
 }
 
 impl Publication {
-    fn name_for(&self, published: Published) -> String {
+    fn name_for(&self, published: PublicationKind) -> String {
         match published {
-            Published::Inserts if self.ours => format!("{}_inserts", self.name),
+            PublicationKind::Inserts if self.ours => format!("{}_inserts", self.name),
             _ => self.name.clone(),
         }
     }
 
     pub fn names(&self) -> Vec<String> {
-        let second = self.ours.then(|| self.name_for(Published::Inserts));
+        let second = self.ours.then(|| self.name_for(PublicationKind::Inserts));
         std::iter::once(self.name.clone()).chain(second).collect()
     }
 
     /// The names of the publications that do not exist.
-    pub async fn missing(&self, connection: &Connection) -> Result<Vec<String>> {
+    pub async fn missing_names(&self, connection: &Connection) -> Result<Vec<String>> {
         let sql = "SELECT unnest($1::text[]) EXCEPT SELECT pubname::text FROM pg_publication";
-        Ok(connection.all(sql, &[&self.names()]).await?.iter().map(|row| row.get(0)).collect())
+        Ok(connection.query_all(sql, &[&self.names()]).await?.iter().map(|row| row.get(0)).collect())
     }
 
     /// Reads the publication from the catalog's tables only, so that the result is consistent with the snapshot of the
     /// connection's transaction. The view `pg_publication_tables` is avoided, because it ignores that snapshot.
-    pub async fn read(&self, connection: &Connection) -> Result<Contents> {
+    pub async fn read(&self, connection: &Connection) -> Result<PublicationState> {
         let names = self.names();
-        let settings = connection.all(SETTINGS, &[&names]).await?;
+        let settings = connection.query_all(SETTINGS_SQL, &[&names]).await?;
         let named = |published| settings.iter().find(|row| row.get::<_, &str>(0) == self.name_for(published));
         let version = Vec::from_iter(settings.iter().map(|row| row.get::<_, &str>(1))).join(" ");
-        let Some(first) = named(Published::AllChanges) else { return Ok(Contents { version, ..Contents::default() }) };
+        let Some(first) = named(PublicationKind::AllChanges) else {
+            return Ok(PublicationState { version, ..PublicationState::default() });
+        };
         let has_inserts = |row: &tokio_postgres::Row| row.get(3) && row.get(4) && !row.get::<_, bool>(7);
-        let mut contents = Contents {
+        let mut contents = PublicationState {
             version,
             exists: true,
             has_all_tables: first.get(2),
@@ -131,18 +133,25 @@ impl Publication {
             sends_generated_columns: first.get(7),
             is_as_created: has_inserts(first)
                 && first.get(5)
-                && named(Published::Inserts).is_some_and(|second| has_inserts(second) && !second.get::<_, bool>(6)),
-            ..Contents::default()
+                && named(PublicationKind::Inserts)
+                    .is_some_and(|second| has_inserts(second) && !second.get::<_, bool>(6)),
+            ..PublicationState::default()
         };
-        for row in connection.all(ENTRIES, &[&names]).await? {
-            let published = if row.get::<_, &str>(1) == self.name { Published::AllChanges } else { Published::Inserts };
+        for row in connection.query_all(ENTRIES_SQL, &[&names]).await? {
+            let published =
+                if row.get::<_, &str>(1) == self.name { PublicationKind::AllChanges } else { PublicationKind::Inserts };
             let table = TableId::new(row.get::<_, &str>(4), row.get::<_, &str>(5));
-            let entry =
-                Entry { oid: row.get(2), table, has_row_filter: row.get(3), root: row.get(6), columns: row.get(7) };
+            let entry = PublicationEntry {
+                oid: row.get(2),
+                table,
+                has_row_filter: row.get(3),
+                partition_root: row.get(6),
+                columns: row.get(7),
+            };
             contents.entries.insert((row.get(0), published), entry);
         }
         if !self.ours && first.get(8) {
-            let rows = connection.all(SCHEMA_ENTRIES, &[&self.name]).await?;
+            let rows = connection.query_all(SCHEMA_ENTRIES_SQL, &[&self.name]).await?;
             contents.schema_entries = rows.iter().map(|row| (row.get(0), row.get(1))).collect();
         }
         Ok(contents)
@@ -151,11 +160,11 @@ impl Publication {
     /// Whether inlet's own publication has a table that has lost its replica identity, and so cannot be updated.
     pub async fn blocks_writes(&self, connection: &Connection) -> Result<bool> {
         let listed = "SELECT r.prrelid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid WHERE p.pubname = $1";
-        Ok(self.ours && !connection.all(&without_identity(listed), &[&self.name]).await?.is_empty())
+        Ok(self.ours && !connection.query_all(&missing_identity_query(listed), &[&self.name]).await?.is_empty())
     }
 
-    pub fn require_existing(&self, contents: &Contents) -> Result<()> {
-        let name = identifier(&self.name);
+    pub fn require_existing(&self, contents: &PublicationState) -> Result<()> {
+        let name = quote_identifier(&self.name);
         match contents.exists {
             true => Ok(()),
             false => Err(Error::setup(format!("the publication {name} does not exist"))
@@ -164,45 +173,61 @@ impl Publication {
     }
 
     /// Fails unless a given publication exists and has every kind of change, as a new pipeline needs.
-    pub fn require_all_changes(&self, contents: &Contents) -> Result<()> {
+    pub fn require_all_changes(&self, contents: &PublicationState) -> Result<()> {
         self.require_existing(contents)?;
         match contents.has_all_changes {
             true => Ok(()),
-            false => {
-                Err(Error::setup(format!("the publication {} leaves out some kinds of change", identifier(&self.name)))
-                    .help(format!("run `{}`", self.statement_for_all_changes())))
-            }
+            false => Err(Error::setup(format!(
+                "the publication {} leaves out some kinds of change",
+                quote_identifier(&self.name)
+            ))
+            .help(format!("run `{}`", self.statement_for_all_changes()))),
         }
     }
 
     pub fn statement_for_all_changes(&self) -> String {
-        format!("ALTER PUBLICATION {} SET (publish = 'insert, update, delete, truncate')", identifier(&self.name))
+        format!("ALTER PUBLICATION {} SET (publish = 'insert, update, delete, truncate')", quote_identifier(&self.name))
     }
 
     pub async fn create(&self, connection: &Connection) -> Result<()> {
         let create = |published, changes| {
-            let name = identifier(&self.name_for(published));
+            let name = quote_identifier(&self.name_for(published));
             format!("CREATE PUBLICATION {name} WITH (publish = '{changes}', publish_via_partition_root = true);")
         };
-        let sql = create(Published::AllChanges, "insert, update, delete, truncate")
-            + &create(Published::Inserts, "insert, truncate");
+        let sql = create(PublicationKind::AllChanges, "insert, update, delete, truncate")
+            + &create(PublicationKind::Inserts, "insert, truncate");
         let remedy = "run `GRANT CREATE ON DATABASE … TO …` for this user";
-        connection.execute(&sql).await.map_err(|error| denied(error, remedy).within("cannot create a publication"))
+        connection
+            .execute(&sql)
+            .await
+            .map_err(|error| add_permission_help(error, remedy).with_context("cannot create a publication"))
     }
 
-    pub async fn destroy(&self, connection: &Connection) -> Result<()> {
-        let names = Vec::from_iter(self.names().iter().map(|name| identifier(name))).join(", ");
+    pub async fn drop_if_exists(&self, connection: &Connection) -> Result<()> {
+        let names = Vec::from_iter(self.names().iter().map(|name| quote_identifier(name))).join(", ");
         connection.execute(&format!("DROP PUBLICATION IF EXISTS {names}")).await
     }
 
-    /// Adds a table. With [`Published::AllChanges`], this does nothing if the table has lost its replica identity in
+    /// Adds a table. With [`PublicationKind::AllChanges`], this does nothing if the table has lost its replica identity in
     /// the meantime.
-    pub async fn add(&self, connection: &Connection, watch: &Watch, table: u32, published: Published) -> Result<()> {
+    pub async fn add_table(
+        &self,
+        connection: &Connection,
+        watch: &BlockingCanceller,
+        table: u32,
+        published: PublicationKind,
+    ) -> Result<()> {
         let remedy = "make this user the table's owner or a member of the owning role (`GRANT owner TO user`)";
-        self.alter(connection, watch, table, published, true).await.map_err(|error| denied(error, remedy))
+        self.alter(connection, watch, table, published, true).await.map_err(|error| add_permission_help(error, remedy))
     }
 
-    pub async fn remove(&self, connection: &Connection, watch: &Watch, table: u32, published: Published) -> Result<()> {
+    pub async fn remove_table(
+        &self,
+        connection: &Connection,
+        watch: &BlockingCanceller,
+        table: u32,
+        published: PublicationKind,
+    ) -> Result<()> {
         self.alter(connection, watch, table, published, false).await
     }
 
@@ -211,12 +236,12 @@ impl Publication {
     async fn alter(
         &self,
         connection: &Connection,
-        watch: &Watch,
+        watch: &BlockingCanceller,
         table: u32,
-        published: Published,
+        published: PublicationKind,
         add: bool,
     ) -> Result<()> {
-        let mut attempts = 1..ATTEMPTS;
+        let mut attempts = 1..MAX_ALTER_ATTEMPTS;
         while let Err(error) = watch.retry(connection, || self.alter_once(connection, table, published, add)).await {
             connection.execute("ROLLBACK").await?;
             if error.kind() != Kind::Data || attempts.next().is_none() {
@@ -228,8 +253,14 @@ impl Publication {
 
     /// Altering a publication locks it, and the guard needs that lock within a migration. So the table is locked first,
     /// and the publication only for one round trip.
-    async fn alter_once(&self, connection: &Connection, table: u32, published: Published, add: bool) -> Result<()> {
-        let (publication, needs_identity) = (self.name_for(published), add && published == Published::AllChanges);
+    async fn alter_once(
+        &self,
+        connection: &Connection,
+        table: u32,
+        published: PublicationKind,
+        add: bool,
+    ) -> Result<()> {
+        let (publication, needs_identity) = (self.name_for(published), add && published == PublicationKind::AllChanges);
         // This query returns a row only while the change still has to be made. The row has the table's name, and
         // whether this user may lock the table.
         let pending = format!(
@@ -238,10 +269,10 @@ impl Publication {
              WHERE oid = $1 AND relpersistence = 'p' AND NOT ($4 AND EXISTS ({})) AND $3 <> EXISTS (
                  SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                  WHERE p.pubname = $2 AND r.prrelid = t.oid)",
-            without_identity("SELECT $1::oid")
+            missing_identity_query("SELECT $1::oid")
         );
         let parameters: [&(dyn ToSql + Sync); 4] = [&table, &publication, &add, &needs_identity];
-        let Some(row) = connection.all(&pending, &parameters).await?.pop() else { return Ok(()) };
+        let Some(row) = connection.query_all(&pending, &parameters).await?.pop() else { return Ok(()) };
         let name: &str = row.get(0);
         let mut begin = "BEGIN ISOLATION LEVEL READ COMMITTED;".to_owned();
         if row.get(1) {
@@ -252,10 +283,10 @@ impl Publication {
             }
         }
         connection.execute(&begin).await?;
-        match connection.all(&pending, &parameters).await?.pop() {
+        match connection.query_all(&pending, &parameters).await?.pop() {
             None => connection.execute("ROLLBACK").await,
             Some(locked) if locked.get::<_, &str>(0) == name => {
-                let (publication, verb) = (identifier(&publication), if add { "ADD" } else { "DROP" });
+                let (publication, verb) = (quote_identifier(&publication), if add { "ADD" } else { "DROP" });
                 connection.execute(&format!("ALTER PUBLICATION {publication} {verb} TABLE ONLY {name}; COMMIT")).await
             }
             Some(_) => Err(Error::data(format!("another table has taken the name {name}")).help("run inlet again")),
@@ -265,7 +296,7 @@ impl Publication {
 
 /// Returns a query that yields a row if a table, or one of its partitions, has no replica identity. `tables` is a query
 /// for the oids of the tables to look at.
-fn without_identity(tables: &str) -> String {
+fn missing_identity_query(tables: &str) -> String {
     format!(
         "WITH RECURSIVE tree (oid) AS (
              {tables}
@@ -276,7 +307,7 @@ fn without_identity(tables: &str) -> String {
     )
 }
 
-fn denied(error: Error, remedy: &str) -> Error {
+fn add_permission_help(error: Error, remedy: &str) -> Error {
     match error.kind() {
         Kind::Setup => error.help(format!(
             "{remedy}; or have an administrator create a publication, and add ?publication=NAME to the URL"

@@ -6,18 +6,18 @@ use std::sync::Arc;
 use tokio::sync::OnceCell;
 
 use super::catalog::CatalogTable;
-use super::difference::derive;
 use super::guard;
 use super::inheritance::families;
 use super::log::PostgresLog;
 use super::lsn::Lsn;
 use super::polling::Poller;
 use super::publication::Publication;
-use super::selection::{self, Selected, Selection};
+use super::schema_diff::diff_schemas;
+use super::selection::{self, SelectedTable, TableSelection};
 use super::session::Session;
 use super::slot::Slot;
 use super::table::{PostgresTable, TableColumn};
-use crate::changelog::{Change, Datum, Origin, TableId};
+use crate::changelog::{Change, ColumnOrigin, Datum, TableId};
 use crate::error::{Error, Result};
 use crate::sources::database::{SourceSchema, Tables};
 
@@ -25,12 +25,12 @@ use crate::sources::database::{SourceSchema, Tables};
 pub struct Reconciler {
     pub session: Session,
     /// Set once the run has installed the guard, or has found that installing it is unnecessary or not allowed.
-    guard: OnceCell<()>,
+    guard_installed: OnceCell<()>,
     publication: Publication,
     /// The version of the publication that the slot has been read under.
     publication_version: String,
     /// The followed tables, by oid.
-    pub names: BTreeMap<u32, Arc<TableId>>,
+    pub ids_by_oid: BTreeMap<u32, Arc<TableId>>,
     /// For the oid of each table that inherits from followed tables, the oids of those followed tables.
     pub ancestors: BTreeMap<u32, Vec<u32>>,
     /// The last transaction that the log has shown to truncate each table, by oid.
@@ -38,50 +38,51 @@ pub struct Reconciler {
     pub poller: Poller,
 
     /// The warnings about individual tables from the last reconciliation. The next reconciliation does not repeat them.
-    notices: BTreeSet<String>,
+    logged_warnings: BTreeSet<String>,
 }
 
 impl Reconciler {
     pub fn new(session: Session, publication: Publication, publication_version: String, poller: Poller) -> Self {
         Self {
             session,
-            guard: OnceCell::new(),
+            guard_installed: OnceCell::new(),
             publication,
             publication_version,
-            names: BTreeMap::new(),
+            ids_by_oid: BTreeMap::new(),
             ancestors: BTreeMap::new(),
             truncated_by: BTreeMap::new(),
             poller,
 
-            notices: BTreeSet::new(),
+            logged_warnings: BTreeSet::new(),
         }
     }
 
     /// Publishes the selected tables. Fails if one of them cannot be published or read.
     pub async fn publish_selected(&self, tables: &Tables<PostgresLog>) -> Result<()> {
-        let selected = self.select(tables).await?.selected;
+        let selected = self.select_and_publish(tables).await?.selected;
         selected.iter().try_for_each(|(id, selected)| selected.require_readable(id, &self.session.server))
     }
 
     /// Follows the selected tables without copying them, from now on or from a slot's position. The next reconciliation
     /// copies any table that this method skips.
-    pub async fn follow_uncopied(
+    pub async fn follow_without_copy(
         &self,
         tables: &mut Tables<PostgresLog>,
         from: Option<(&Slot<'_>, Lsn)>,
     ) -> Result<()> {
-        let selected = self.select(tables).await?.selected;
+        let selected = self.select_and_publish(tables).await?.selected;
         let (copied_from, redefined) = match from {
             Some((slot, position)) => (position, slot.redefined_tables(&self.publication.name).await?),
-            None => (self.session.connection.log_position().await?, Vec::new()),
+            None => (self.session.connection.wal_insert_position().await?, Vec::new()),
         };
         // The log alone cannot keep a polled table up to date, so such a table needs a copy.
-        for (id, Selected { table, .. }) in
-            selected.into_iter().filter(|(_, selected)| !selected.table.polled && !selected.awaits_entry)
+        for (id, SelectedTable { source_schema, .. }) in selected
+            .into_iter()
+            .filter(|(_, selected)| !selected.source_schema.is_polled && !selected.awaits_publication_entry)
         {
-            match redefined.contains(&table.oid) {
+            match redefined.contains(&source_schema.oid) {
                 true => tracing::warn!("{id} is copied, because it may have been altered since the slot's position"),
-                false => tables.follow_uncopied(&id, PostgresTable { copied_from, ..table }).await?,
+                false => tables.follow_without_copy(&id, PostgresTable { copied_from, ..source_schema }).await?,
             }
         }
         Ok(())
@@ -100,10 +101,12 @@ impl Reconciler {
         loop {
             self.reconcile_once(tables, decoded, gap.take()).await?;
             let was_predicted = |id: &TableId| {
-                tables.get(id).is_none_or(|followed| followed.excluded == followed.source_schema.excluded_names())
+                tables
+                    .get(id)
+                    .is_none_or(|followed| followed.excluded_columns == followed.source_schema.excluded_names())
                     || tables.copies.tables_needing_copy().contains(id)
             };
-            if self.names.values().all(|id| was_predicted(id)) {
+            if self.ids_by_oid.values().all(|id| was_predicted(id)) {
                 return Ok(());
             }
         }
@@ -115,42 +118,44 @@ impl Reconciler {
         decoded: Lsn,
         gap: Option<&str>,
     ) -> Result<()> {
-        let selection = self.select(tables).await?;
-        self.report(tables, &selection, gap.is_some());
-        let Selection { selected, excluded, read_at, .. } = selection;
+        let selection = self.select_and_publish(tables).await?;
+        self.warn_about_tables(tables, &selection, gap.is_some());
+        let TableSelection { selected, excluded, snapshot, .. } = selection;
         for id in tables.ids().iter().filter(|id| !selected.contains_key(id)) {
-            if excluded.contains(id) { tables.release(id).await? } else { tables.drop_table(id).await? }
+            if excluded.contains(id) { tables.release_table(id).await? } else { tables.drop_table(id).await? }
         }
-        self.index(&selected);
-        self.session.read_at = read_at;
+        self.rebuild_oid_maps(&selected);
+        self.session.catalog_snapshot = snapshot;
         self.session.has_masks = tables.masks().is_active();
-        tables.masks().note_families(families(selected.iter().map(|(id, selected)| (id, &selected.table))));
+        tables.masks().record_families(families(selected.iter().map(|(id, selected)| (id, &selected.source_schema))));
         let may_poll = self.may_poll(tables);
         // Tables with masked columns are handled first. A backup copy of such a table inherits its masks, so the new
         // names of the masked columns must be known by then.
         let mut selected = Vec::from_iter(selected);
-        selected
-            .sort_by_cached_key(|(id, selected)| !tables.masks().has_masked(id, selected.table.identity().as_ref()));
+        selected.sort_by_cached_key(|(id, selected)| {
+            !tables.masks().has_known_mask(id, selected.source_schema.identity().as_ref())
+        });
         for (id, selected) in selected {
-            if selected.awaits_entry {
+            if selected.awaits_publication_entry {
                 // The table has changed while it was being published. The next reconciliation publishes and copies it.
                 tables.mark_needs_copy(&id);
                 continue;
             }
             let reason = match (tables.source_schema(&id).cloned(), gap) {
-                (Some(known), None) => self.follow(tables, &id, &known, &selected, decoded).await?,
+                (Some(known), None) => self.apply_schema_changes(tables, &id, &known, &selected, decoded).await?,
                 _ => gap.or(Some("it is new")),
             };
             let is_due = may_poll
-                && self.poller.is_due_for_copy(selected.table.oid)
+                && self.poller.is_due_for_copy(selected.source_schema.oid)
                 && !tables.copies.is_copying(&id)
-                && (self.poller.is_once() || tables.backoff.pause_end(&id).is_none())
-                && tables.source_schema(&id).is_some_and(|table| !self.poller.is_done_with(table));
+                && (self.poller.is_once_run() || tables.backoff.pause_end(&id).is_none())
+                && tables.source_schema(&id).is_some_and(|table| !self.poller.is_copied_in_once_run(table));
             if let Some(reason) = reason.or(is_due.then_some("it has changed in a way that the log does not show")) {
-                self.copy(tables, &id, selected, reason).await?;
+                self.start_copy(tables, &id, selected, reason).await?;
             }
         }
-        let stale = self.names.iter().filter(|(oid, id)| self.poller.is_stale(**oid) && !tables.copies.is_copying(id));
+        let stale =
+            self.ids_by_oid.iter().filter(|(oid, id)| self.poller.is_stale(**oid) && !tables.copies.is_copying(id));
         tables.gauges.set_stale_tables(stale.map(|(_, id)| id.to_string()).collect());
         Ok(())
     }
@@ -159,41 +164,47 @@ impl Reconciler {
     /// checkpoint started more checks and copies, a few small and busy tables would keep triggering each other,
     /// regardless of the checkpoint interval.
     pub fn may_poll(&self, tables: &Tables<PostgresLog>) -> bool {
-        let is_polled = |id: &TableId| tables.source_schema(id).is_some_and(|table| table.polled);
+        let is_polled = |id: &TableId| tables.source_schema(id).is_some_and(|table| table.is_polled);
         let is_ending = |id: &TableId| tables.copies.is_copying(id) && !tables.copies.awaits_rows(id) && is_polled(id);
-        self.poller.is_once() || !self.names.values().any(|id| is_ending(id))
+        self.poller.is_once_run() || !self.ids_by_oid.values().any(|id| is_ending(id))
     }
 
     pub fn tables_due_for_check(&self, tables: &Tables<PostgresLog>) -> Vec<(Arc<TableId>, Arc<PostgresTable>)> {
         let followed = |oid: u32| {
-            let id = self.names.get(&oid).filter(|id| !tables.copies.is_copying(id))?;
-            let table = tables.source_schema(id).filter(|table| !self.poller.is_done_with(table))?;
+            let id = self.ids_by_oid.get(&oid).filter(|id| !tables.copies.is_copying(id))?;
+            let table = tables.source_schema(id).filter(|table| !self.poller.is_copied_in_once_run(table))?;
             Some((id.clone(), table.clone()))
         };
         self.poller.due_for_check().into_iter().filter_map(followed).collect()
     }
 
-    fn index(&mut self, selected: &BTreeMap<TableId, Selected>) {
-        self.names = selected.iter().map(|(id, selected)| (selected.table.oid, Arc::new(id.clone()))).collect();
-        self.truncated_by.retain(|oid, _| self.names.contains_key(oid));
+    fn rebuild_oid_maps(&mut self, selected: &BTreeMap<TableId, SelectedTable>) {
+        self.ids_by_oid =
+            selected.iter().map(|(id, selected)| (selected.source_schema.oid, Arc::new(id.clone()))).collect();
+        self.truncated_by.retain(|oid, _| self.ids_by_oid.contains_key(oid));
         self.ancestors.clear();
-        for table in selected.values().map(|selected| &selected.table).filter(|table| table.has_children) {
+        for table in selected.values().map(|selected| &selected.source_schema).filter(|table| table.has_children) {
             for child in table.storage.iter().filter(|member| member.oid != table.oid) {
                 self.ancestors.entry(child.oid).or_default().push(table.oid);
             }
         }
-        let polled = selected.values().filter(|selected| selected.table.polled);
-        self.poller
-            .keep(&polled.map(|selected| (selected.table.oid, selected.found.activity(&selected.table))).collect());
+        let polled = selected.values().filter(|selected| selected.source_schema.is_polled);
+        self.poller.set_polled_tables(
+            &polled
+                .map(|selected| {
+                    (selected.source_schema.oid, selected.catalog_table.activity_counter(&selected.source_schema))
+                })
+                .collect(),
+        );
     }
 
     /// Tells the user which tables are left out or polled, and why.
-    fn report(&mut self, tables: &Tables<PostgresLog>, selection: &Selection, is_fresh_start: bool) {
-        let Selection { selected, excluded, unpublished, without_columns, .. } = selection;
+    fn warn_about_tables(&mut self, tables: &Tables<PostgresLog>, selection: &TableSelection, is_fresh_start: bool) {
+        let TableSelection { selected, excluded, unpublished, without_columns, .. } = selection;
         let limitations = selected.iter().filter_map(|(id, selected)| Some((id, selected.limitation.as_ref()?)));
         let remedies =
             limitations.clone().filter_map(|(id, limitation)| Some((id.to_string(), limitation.remedy.clone()?)));
-        tables.gauges.set_inserts_only(remedies.collect());
+        tables.gauges.set_polled_tables(remedies.collect());
 
         let mut notices = BTreeSet::from_iter(limitations.map(|(id, limitation)| match &limitation.remedy {
             Some(remedy) => format!("{}; to avoid that, run `{remedy}`", limitation.describe(id)),
@@ -212,8 +223,8 @@ impl Reconciler {
         let asked_for = unpublished.iter().filter(|_| self.session.server.selection.has_patterns());
         notices
             .extend(asked_for.map(|id| format!("{id} is left out, because the publication {name} does not have it")));
-        notices.difference(&self.notices).for_each(|notice| tracing::warn!("{notice}"));
-        self.notices = notices;
+        notices.difference(&self.logged_warnings).for_each(|notice| tracing::warn!("{notice}"));
+        self.logged_warnings = notices;
 
         let others = excluded.len() + unpublished.len();
         if is_fresh_start && selected.is_empty() && others > 0 {
@@ -222,24 +233,29 @@ impl Reconciler {
     }
 
     /// Applies the changes of a table's definition, or returns the reason why the table has to be copied again.
-    async fn follow(
+    async fn apply_schema_changes(
         &self,
         tables: &mut Tables<PostgresLog>,
         id: &TableId,
         known: &PostgresTable,
-        now: &Selected,
+        now: &SelectedTable,
         decoded: Lsn,
     ) -> Result<Option<&'static str>> {
         if tables.copies.tables_needing_copy().contains(id) {
             return Ok(Some(tables.copies.reason_for_copy(id)));
         }
-        let (mut table, origins) = match derive(known, &now.table, &now.found, self.session.read_at.taken) {
+        let (mut table, origins) = match diff_schemas(
+            known,
+            &now.source_schema,
+            &now.catalog_table,
+            self.session.catalog_snapshot.taken_at_lsn,
+        ) {
             Ok(derived) => derived,
             Err(reason) => return Ok(Some(reason)),
         };
         // A checkpoint would store the default of a hidden column unmasked, so the table is copied instead.
         let is_hidden = |column: &TableColumn| tables.masks().hides(Some(id), &column.name);
-        let has_default = |origin: &Origin| matches!(origin, Origin::Value(value) if *value != Datum::Null);
+        let has_default = |origin: &ColumnOrigin| matches!(origin, ColumnOrigin::Value(value) if *value != Datum::Null);
         if table.columns.iter().zip(&origins).any(|(column, origin)| has_default(origin) && is_hidden(column)) {
             return Ok(Some("a hidden column was added with a default"));
         }
@@ -260,9 +276,9 @@ impl Reconciler {
         // A new partition or child table has added no rows if it has no pages and was never truncated.
         for added in table.storage.iter().filter(|member| known.storage.iter().all(|known| known.oid != member.oid)) {
             let is_empty = || async {
-                self.session.connection.one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await
+                self.session.connection.query_one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await
             };
-            let empty = self.session.watch.retry(&self.session.connection, is_empty).await?;
+            let empty = self.session.canceller.retry(&self.session.connection, is_empty).await?;
             if added.file != added.oid || !empty.get::<_, bool>(0) {
                 return Ok(Some("a partition or a child table was added, and may have brought rows"));
             }
@@ -285,16 +301,17 @@ impl Reconciler {
 
     /// Starts a table's copy over, whatever the catalog says of it.
     pub async fn copy_again(&mut self, tables: &mut Tables<PostgresLog>, id: &TableId, reason: &str) -> Result<()> {
-        let same_table =
-            |selected: &Selected| tables.source_schema(id).is_some_and(|known| known.oid == selected.table.oid);
+        let same_table = |selected: &SelectedTable| {
+            tables.source_schema(id).is_some_and(|known| known.oid == selected.source_schema.oid)
+        };
         match self
-            .select(tables)
+            .select_and_publish(tables)
             .await?
             .selected
             .remove(id)
-            .filter(|selected| same_table(selected) && !selected.awaits_entry)
+            .filter(|selected| same_table(selected) && !selected.awaits_publication_entry)
         {
-            Some(selected) => self.copy(tables, id, selected, reason).await,
+            Some(selected) => self.start_copy(tables, id, selected, reason).await,
             // The table has been dropped, renamed or altered, which the next reconciliation will see.
             None => {
                 tables.mark_needs_copy(id);
@@ -303,44 +320,52 @@ impl Reconciler {
         }
     }
 
-    async fn copy(
+    async fn start_copy(
         &mut self,
         tables: &mut Tables<PostgresLog>,
         id: &TableId,
-        selected: Selected,
+        selected: SelectedTable,
         reason: &str,
     ) -> Result<()> {
         selected.require_readable(id, &self.session.server)?;
         // If the old table was dropped and another has taken its name, the drop is still sent. The pipeline decides
         // what happens to the rows of a dropped table.
-        if let Some(known) = tables.source_schema(id).map(|known| known.oid).filter(|oid| *oid != selected.table.oid)
-            && self.session.connection.all("SELECT FROM pg_class WHERE oid = $1", &[&known]).await?.is_empty()
+        if let Some(known) =
+            tables.source_schema(id).map(|known| known.oid).filter(|oid| *oid != selected.source_schema.oid)
+            && self.session.connection.query_all("SELECT FROM pg_class WHERE oid = $1", &[&known]).await?.is_empty()
         {
             tables.send(id, Change::Drop).await?;
         }
-        if selected.table.polled {
-            self.poller.note_copy(selected.table.oid);
+        if selected.source_schema.is_polled {
+            self.poller.note_copy(selected.source_schema.oid);
         }
         // The position is taken after the catalog was read, so that no later transaction has an older schema.
-        let copied_from = self.session.connection.log_position().await?;
-        tables.copy(id, PostgresTable { copied_from, ..selected.table }, selected.found.size, reason).await
+        let copied_from = self.session.connection.wal_insert_position().await?;
+        tables
+            .start_copy(
+                id,
+                PostgresTable { copied_from, ..selected.source_schema },
+                selected.catalog_table.size,
+                reason,
+            )
+            .await
     }
 
     /// Reads the catalog, selects the tables, and updates inlet's own publications to match the selection.
-    async fn select(&self, tables: &Tables<PostgresLog>) -> Result<Selection> {
-        let (Session { connection, watch, server, .. }, publication) = (&self.session, &self.publication);
+    async fn select_and_publish(&self, tables: &Tables<PostgresLog>) -> Result<TableSelection> {
+        let (Session { connection, canceller, server, .. }, publication) = (&self.session, &self.publication);
         let followed = BTreeSet::from_iter(tables.ids());
         let excluded = |id: &TableId, found: &CatalogTable| excluded_columns(tables, id, found);
         let read = || selection::read(connection, server, publication, &followed, &excluded);
-        let mut selection = watch.retry(connection, read).await?;
+        let mut selection = canceller.retry(connection, read).await?;
         self.require_same_publication(&selection.publication.version)?;
         if publication.ours {
-            self.guard.get_or_try_init(|| guard::install(connection)).await?;
-            if selection.publish(connection, watch, server, publication).await? {
-                selection = watch.retry(connection, read).await?;
+            self.guard_installed.get_or_try_init(|| guard::install(connection)).await?;
+            if selection.publish(connection, canceller, server, publication).await? {
+                selection = canceller.retry(connection, read).await?;
             }
         }
-        match selection.refusals.pop() {
+        match selection.refusal_errors.pop() {
             Some(refusal) => Err(refusal),
             None => Ok(selection),
         }
@@ -373,9 +398,9 @@ fn excluded_columns(tables: &Tables<PostgresLog>, id: &TableId, found: &CatalogT
         (tables.get(id).filter(|known| known.source_schema.oid == found.oid), std::cell::OnceCell::new());
     let is_excluded = |&(number, name): &(i16, &str)| match known {
         Some(known) if known.source_schema.column(number).is_some_and(|column| column.name == name) => {
-            known.excluded.contains(name)
+            known.excluded_columns.contains(name)
         }
-        _ => predicted.get_or_init(|| tables.excluded_of(id, &found.table())).contains(name),
+        _ => predicted.get_or_init(|| tables.predict_excluded_columns(id, &found.source_schema())).contains(name),
     };
     found.excludable_columns().filter(is_excluded).map(|(_, name)| name.to_owned()).collect()
 }

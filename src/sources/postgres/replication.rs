@@ -13,36 +13,36 @@ use tokio::net::TcpStream;
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::connection::{NO_TRANSACTION_TIMEOUT, SESSION_SETTINGS, identifier, lost, server_error};
+use super::connection::{NO_TRANSACTION_TIMEOUT, SESSION_SETTINGS, connection_lost, quote_identifier, server_error};
 use super::lsn::Lsn;
 use super::socket::{allows_cleartext_password, cleartext_refusal};
 use crate::error::{Error, Result};
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 use crate::sources::tls::TlsMode;
 
 const READ_AHEAD: usize = 256 * 1024;
 /// The server cannot allocate more than a gibibyte for one message.
-const LARGEST_MESSAGE: usize = (1 << 30) + 1024;
+const MAX_MESSAGE_BYTES: usize = (1 << 30) + 1024;
 /// Each status report to the server asks for a reply, so this much silence means that the connection is dead.
-const LONGEST_SILENCE: Duration = Duration::from_secs(120);
-const GATHER_PACKETS: Duration = Duration::from_millis(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const PACKET_BATCHING_PAUSE: Duration = Duration::from_millis(10);
 
 pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
 
 /// Buffers the messages that arrive from the server.
-pub struct Inbox {
+pub struct MessageReader {
     socket: ReadHalf<Box<dyn Socket>>,
     buffer: BytesMut,
-    heard: tokio::time::Instant,
-    /// Whether any bytes have arrived since the last `GATHER_PACKETS` pause.
-    flowing: bool,
+    last_received_at: tokio::time::Instant,
+    /// Whether any bytes have arrived since the last `PACKET_BATCHING_PAUSE` pause.
+    has_received_since_pause: bool,
     user: String,
 }
 
-pub type Outbox = WriteHalf<Box<dyn Socket>>;
+pub type MessageWriter = WriteHalf<Box<dyn Socket>>;
 
-impl Inbox {
+impl MessageReader {
     fn missing_bytes(&self) -> usize {
         let length = self.buffer.get(1..5).map_or(4, |mut length| length.get_u32() as usize);
         (1 + length.max(4)).saturating_sub(self.buffer.len())
@@ -51,8 +51,8 @@ impl Inbox {
     /// Waits until the buffer holds a whole message. Cancelling the wait loses nothing.
     pub async fn fill(&mut self) -> Result<()> {
         while let missing @ 1.. = self.missing_bytes() {
-            if missing > LARGEST_MESSAGE {
-                return Err(lost("the server does not answer as Postgres would"));
+            if missing > MAX_MESSAGE_BYTES {
+                return Err(connection_lost("the server does not answer as Postgres would"));
             } else if self.buffer.capacity() - self.buffer.len() < missing.max(READ_AHEAD / 4) {
                 self.buffer.reserve(missing.max(READ_AHEAD));
             }
@@ -63,17 +63,17 @@ impl Inbox {
                     // The server sends each row as a packet, and waking up for each packet costs far more than decoding
                     // it. So the thread sleeps to let packets accumulate. An async sleep would not help, because a
                     // thread that waits on the socket is still woken.
-                    if std::mem::take(&mut self.flowing) {
-                        std::thread::sleep(GATHER_PACKETS);
+                    if std::mem::take(&mut self.has_received_since_pause) {
+                        std::thread::sleep(PACKET_BATCHING_PAUSE);
                     }
-                    let timed_read = tokio::time::timeout_at(self.heard + LONGEST_SILENCE, read);
-                    timed_read.await.map_err(|_| lost("the server has gone silent"))?
+                    let timed_read = tokio::time::timeout_at(self.last_received_at + READ_TIMEOUT, read);
+                    timed_read.await.map_err(|_| connection_lost("the server has gone silent"))?
                 }
             };
-            if read.map_err(lost)? == 0 {
-                return Err(lost("the server has closed it"));
+            if read.map_err(connection_lost)? == 0 {
+                return Err(connection_lost("the server has closed it"));
             }
-            (self.heard, self.flowing) = (tokio::time::Instant::now(), true);
+            (self.last_received_at, self.has_received_since_pause) = (tokio::time::Instant::now(), true);
         }
         Ok(())
     }
@@ -105,23 +105,23 @@ impl Inbox {
     }
 }
 
-struct Login {
-    inbox: Inbox,
-    socket: Outbox,
+struct ReplicationConnection {
+    reader: MessageReader,
+    socket: MessageWriter,
 }
 
-impl Login {
-    async fn open(server: &Server) -> Result<Self> {
-        let (socket, is_encrypted) = dial(server).await?;
+impl ReplicationConnection {
+    async fn open(server: &ServerConfig) -> Result<Self> {
+        let (socket, is_encrypted) = connect_socket(server).await?;
         let (reading, socket) = tokio::io::split(socket);
-        let inbox = Inbox {
+        let reader = MessageReader {
             socket: reading,
             buffer: BytesMut::new(),
-            heard: tokio::time::Instant::now(),
-            flowing: false,
+            last_received_at: tokio::time::Instant::now(),
+            has_received_since_pause: false,
             user: server.username.clone(),
         };
-        let mut login = Self { inbox, socket };
+        let mut login = Self { reader, socket };
         let parameters = [
             ("user", server.username.as_str()),
             ("database", server.database.as_deref().unwrap_or_default()),
@@ -131,26 +131,29 @@ impl Login {
         ];
         login.send(|out| frontend::startup_message(parameters.into_iter().chain(SESSION_SETTINGS), out)).await?;
         login.log_in(server, is_encrypted).await?;
-        while login.inbox.next().await?.0 != b'Z' {}
+        while login.reader.next().await?.0 != b'Z' {}
         login.send(|out| frontend::query(NO_TRANSACTION_TIMEOUT, out)).await?;
-        while login.inbox.next().await?.0 != b'Z' {}
+        while login.reader.next().await?.0 != b'Z' {}
         Ok(login)
     }
 
-    async fn log_in(&mut self, server: &Server, is_encrypted: bool) -> Result<()> {
+    async fn log_in(&mut self, server: &ServerConfig, is_encrypted: bool) -> Result<()> {
         let password = server.password.as_ref().map_or(&[][..], |password| password.0.as_bytes());
         let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
         let scram_error =
             |cause| Error::setup(format!("cannot log in to Postgres: {cause}")).help("check the password");
         loop {
-            let (_, mut body) = self.inbox.next().await?;
-            match body.try_get_u32().map_err(lost)? {
+            let (_, mut body) = self.reader.next().await?;
+            match body.try_get_u32().map_err(connection_lost)? {
                 0 => return Ok(()),
                 3 if !is_encrypted && !allows_cleartext_password(server) => return Err(cleartext_refusal(server)),
                 3 => self.send(|out| frontend::password_message(password, out)).await?,
                 5 => {
-                    let hash =
-                        md5_hash(server.username.as_bytes(), password, body.try_get_u32().map_err(lost)?.to_be_bytes());
+                    let hash = md5_hash(
+                        server.username.as_bytes(),
+                        password,
+                        body.try_get_u32().map_err(connection_lost)?.to_be_bytes(),
+                    );
                     self.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
                 }
                 10 => self.send(|out| frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)).await?,
@@ -170,14 +173,14 @@ impl Login {
     async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
         let mut message = BytesMut::new();
         write(&mut message).map_err(Error::usage)?;
-        self.socket.write_all(&message).await.map_err(lost)?;
-        self.socket.flush().await.map_err(lost)
+        self.socket.write_all(&message).await.map_err(connection_lost)?;
+        self.socket.flush().await.map_err(connection_lost)
     }
 }
 
 /// Connects to the server, and also returns whether the connection is encrypted.
-async fn dial(server: &Server) -> Result<(Box<dyn Socket>, bool)> {
-    let unreachable = |error| server.unreachable(error);
+async fn connect_socket(server: &ServerConfig) -> Result<(Box<dyn Socket>, bool)> {
+    let unreachable = |error| server.unreachable_error(error);
     #[cfg(unix)]
     if server.hostname.starts_with('/') {
         let path = format!("{}/.s.PGSQL.{}", server.hostname, server.port);
@@ -199,41 +202,47 @@ async fn dial(server: &Server) -> Result<(Box<dyn Socket>, bool)> {
             Ok((Box::new(tls.connect(tcp).await.map_err(unreachable)?), true))
         }
         _ if server.tls.mode == TlsMode::Prefer => Ok((Box::new(tcp), false)),
-        _ => Err(server.unreachable("the server offers no TLS")),
+        _ => Err(server.unreachable_error("the server offers no TLS")),
     }
 }
 
-pub async fn check_access(server: &Server) -> Result<()> {
-    let mut login = server.within_timeout(Login::open(server)).await.map_err(|error| match error.kind() {
-        crate::error::Kind::Setup => {
-            let user = identifier(&server.username);
-            error.help(format!("run `ALTER ROLE {user} REPLICATION` (on RDS, `GRANT rds_replication TO {user}`)"))
-        }
-        _ => error,
-    })?;
-    login.socket.write_all(TERMINATE).await.map_err(lost)
+pub async fn check_access(server: &ServerConfig) -> Result<()> {
+    let mut login =
+        server.with_connect_timeout(ReplicationConnection::open(server)).await.map_err(|error| match error.kind() {
+            crate::error::Kind::Setup => {
+                let user = quote_identifier(&server.username);
+                error.help(format!("run `ALTER ROLE {user} REPLICATION` (on RDS, `GRANT rds_replication TO {user}`)"))
+            }
+            _ => error,
+        })?;
+    login.socket.write_all(TERMINATE).await.map_err(connection_lost)
 }
 
 pub const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 /// Quotes an identifier for a replication command. These commands have their own grammar, in which a backslash is never
 /// special.
-fn quoted(name: &str) -> String {
+fn quote_replication_name(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 /// A list of names in the form in which the plugin takes its publications.
 pub fn name_list(names: &[String]) -> String {
-    Vec::from_iter(names.iter().map(|name| quoted(name))).join(",")
+    Vec::from_iter(names.iter().map(|name| quote_replication_name(name))).join(",")
 }
 
 /// Starts replication. The server sends the transactions that commit at or after `from`.
-pub async fn start(server: &Server, slot: &str, publications: &[String], from: Lsn) -> Result<(Inbox, Outbox)> {
-    let mut login = server.within_timeout(Login::open(server)).await?;
-    let (slot, names) = (quoted(slot), name_list(publications).replace('\'', "''"));
+pub async fn start(
+    server: &ServerConfig,
+    slot: &str,
+    publications: &[String],
+    from: Lsn,
+) -> Result<(MessageReader, MessageWriter)> {
+    let mut login = server.with_connect_timeout(ReplicationConnection::open(server)).await?;
+    let (slot, names) = (quote_replication_name(slot), name_list(publications).replace('\'', "''"));
     let command =
         format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");
     login.send(|out| frontend::query(&command, out)).await?;
-    while login.inbox.next().await?.0 != b'W' {}
-    Ok((login.inbox, login.socket))
+    while login.reader.next().await?.0 != b'W' {}
+    Ok((login.reader, login.socket))
 }

@@ -6,10 +6,10 @@ use super::reconcile::Reconciler;
 use super::snapshot::Transaction;
 use super::table::PostgresTable;
 use super::text_values;
-use crate::changelog::{Datum, OldRows, RowKind, TableId};
+use crate::changelog::{Datum, OldRowCompleteness, RowKind, TableId};
 use crate::error::{Kind, Result};
 use crate::sources::database::Tables;
-use crate::sources::rows::Rows;
+use crate::sources::rows::RowBuffer;
 
 /// A change of one row, with a cell for each of the table's columns.
 #[derive(Clone)]
@@ -37,13 +37,13 @@ pub async fn write(
     table: &PostgresTable,
     change: RowChange<'_>,
 ) -> Result<()> {
-    if table.polled {
+    if table.is_polled {
         reconciler.poller.add_to_checksum(table, &change);
     }
     let key_changed = change.changes_key(table);
     let mut reread = None;
     if let Some(new) = change.new.as_ref().filter(|new| new.contains(&Cell::Unchanged))
-        && tables.copies.must_read_again(id, key_changed)
+        && tables.copies.must_reread_row(id, key_changed)
     {
         reread = match reconciler.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
             Err(error) if error.kind() == Kind::Data => {
@@ -54,21 +54,22 @@ pub async fn write(
     }
     let Some(followed) = tables.get_mut(id) else { return Ok(()) };
     let rows = &mut followed.rows;
-    rows.builder.commit_millis = reconciler.session.server.wants_commit_times().then_some(change.transaction.time.0);
-    let old_row = if change.old_is_whole { OldRows::Whole } else { OldRows::Partial };
+    rows.builder.commit_millis =
+        reconciler.session.server.wants_commit_times().then_some(change.transaction.commit_time.0);
+    let old_row = if change.old_is_whole { OldRowCompleteness::Whole } else { OldRowCompleteness::Partial };
     if let Some(old) = change.old.as_ref().filter(|_| key_changed || change.new.is_none()) {
         append_old(rows, table, old, RowKind::Delete, old_row)?;
     }
     match (&change.new, reread) {
         (Some(new), None) => {
             let kind = if change.is_update && !key_changed { RowKind::Update } else { RowKind::Insert };
-            if let Some(old) = change.old.as_ref().filter(|_| kind == RowKind::Update && rows.old_images) {
+            if let Some(old) = change.old.as_ref().filter(|_| kind == RowKind::Update && rows.needs_old_images) {
                 append_old(rows, table, old, RowKind::Before, old_row)?;
             }
             append(rows, table, new, kind, key_changed)?;
         }
         (Some(new), Some(reread)) => {
-            append_old(rows, table, new, RowKind::Delete, OldRows::Partial)?;
+            append_old(rows, table, new, RowKind::Delete, OldRowCompleteness::Partial)?;
             if let Some(reread) = reread {
                 append(rows, table, &Vec::from_iter(reread.iter().map(Cell::from)), RowKind::Insert, false)?;
             }
@@ -78,7 +79,7 @@ pub async fn write(
     tables.send_if_due(id).await
 }
 
-fn append(rows: &mut Rows, table: &PostgresTable, cells: &[Cell], kind: RowKind, key_changed: bool) -> Result<()> {
+fn append(rows: &mut RowBuffer, table: &PostgresTable, cells: &[Cell], kind: RowKind, key_changed: bool) -> Result<()> {
     for (index, column) in table.columns.iter().enumerate() {
         match cells.get(index) {
             Some(Cell::Text(text)) => rows.put(index, text_values::decode(&column.mapping.lake, text))?,
@@ -92,24 +93,24 @@ fn append(rows: &mut Rows, table: &PostgresTable, cells: &[Cell], kind: RowKind,
 
 /// Appends an old row. `logged` says whether the cells are the whole row.
 fn append_old(
-    rows: &mut Rows,
+    rows: &mut RowBuffer,
     table: &PostgresTable,
     cells: &[Cell],
     kind: RowKind,
-    mut logged: OldRows,
+    mut logged: OldRowCompleteness,
 ) -> Result<()> {
     for (index, column) in table.columns.iter().enumerate() {
         let identifies = table.key.is_empty() || table.key.contains(&index);
-        match cells.get(index).filter(|_| identifies || rows.old_images) {
+        match cells.get(index).filter(|_| identifies || rows.needs_old_images) {
             Some(Cell::Text(text)) => rows.put(index, text_values::decode(&column.mapping.lake, text))?,
             Some(Cell::Null) => rows.put(index, Ok(Datum::Null))?,
             Some(Cell::Unchanged) if identifies || kind == RowKind::Before => rows.put_absent(index, false)?,
             _ => {
-                logged = OldRows::Partial;
+                logged = OldRowCompleteness::Partial;
                 rows.put(index, Ok(Datum::Null))?
             }
         }
     }
-    rows.builder.end_row_as(kind, logged);
+    rows.builder.end_row_with(kind, logged);
     Ok(())
 }

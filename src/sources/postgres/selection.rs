@@ -3,29 +3,29 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::catalog::{self, Catalog, CatalogTable, Limitation};
-use super::connection::{Connection, identifier, qualified};
-use super::publication::{Contents, Entry, Publication, Published};
+use super::blocking::BlockingCanceller;
+use super::catalog::{self, Catalog, CatalogTable, LogLimitation};
+use super::connection::{Connection, qualified_name, quote_identifier};
+use super::publication::{Publication, PublicationEntry, PublicationKind, PublicationState};
 use super::snapshot::Snapshot;
 use super::table::{PostgresTable, TableColumn};
-use super::watch::Watch;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 
 /// A table that the pipeline follows, as the catalog has it now.
-pub struct Selected {
-    pub found: CatalogTable,
-    pub table: PostgresTable,
+pub struct SelectedTable {
+    pub catalog_table: CatalogTable,
+    pub source_schema: PostgresTable,
     /// Why the table is polled, if it is.
-    pub limitation: Option<Limitation>,
+    pub limitation: Option<LogLimitation>,
     /// Whether inlet's own publications still lack an entry for the table, so that the log would miss its changes.
-    pub awaits_entry: bool,
+    pub awaits_publication_entry: bool,
 }
 
 /// The tables of the database at one moment, grouped by what the pipeline does with them.
-pub struct Selection {
-    pub selected: BTreeMap<TableId, Selected>,
+pub struct TableSelection {
+    pub selected: BTreeMap<TableId, SelectedTable>,
     /// Tables that the patterns leave out.
     pub excluded: BTreeSet<TableId>,
     /// Tables that the patterns select and a given publication lacks.
@@ -34,20 +34,20 @@ pub struct Selection {
     pub without_columns: BTreeSet<TableId>,
     /// An error for each table that a given publication has only in part. It is unclear what the lake should hold of
     /// such a table.
-    pub refusals: Vec<Error>,
+    pub refusal_errors: Vec<Error>,
     /// The refused tables that the publication filters. They are kept so that the user's rules for their columns are
     /// not reported as matching nothing.
-    pub filtered: BTreeMap<TableId, Selected>,
-    pub publication: Contents,
-    pub read_at: Snapshot,
+    pub filtered: BTreeMap<TableId, SelectedTable>,
+    pub publication: PublicationState,
+    pub snapshot: Snapshot,
 }
 
 /// Names the columns of a table that the server must not be asked for.
-pub type Excluded<'a> = &'a (dyn Fn(&TableId, &CatalogTable) -> BTreeSet<String> + Sync);
+pub type ExcludedColumnsFn<'a> = &'a (dyn Fn(&TableId, &CatalogTable) -> BTreeSet<String> + Sync);
 
 /// The columns that the user's globs exclude by their present names. Only a checkpoint knows of excluded columns that
 /// have been renamed since.
-pub fn excluded_by_globs(server: &Server, id: &TableId, found: &CatalogTable) -> BTreeSet<String> {
+pub fn excluded_by_globs(server: &ServerConfig, id: &TableId, found: &CatalogTable) -> BTreeSet<String> {
     let names = found.excludable_columns().map(|(_, name)| name);
     names.filter(|name| server.selection.columns.excludes(id, name)).map(String::from).collect()
 }
@@ -56,21 +56,21 @@ pub fn excluded_by_globs(server: &Server, id: &TableId, found: &CatalogTable) ->
 /// filters it or leaves it out.
 pub async fn read(
     connection: &Connection,
-    server: &Server,
+    server: &ServerConfig,
     publication: &Publication,
     followed: &BTreeSet<TableId>,
-    excluded: Excluded<'_>,
-) -> Result<Selection> {
-    let Catalog { tables, publication: contents, read_at } = catalog::read(connection, server, publication).await?;
-    let mut selection = Selection {
+    excluded: ExcludedColumnsFn<'_>,
+) -> Result<TableSelection> {
+    let Catalog { tables, publication: contents, snapshot } = catalog::read(connection, server, publication).await?;
+    let mut selection = TableSelection {
         selected: BTreeMap::new(),
         excluded: BTreeSet::new(),
         unpublished: BTreeSet::new(),
         without_columns: BTreeSet::new(),
-        refusals: Vec::new(),
+        refusal_errors: Vec::new(),
         filtered: BTreeMap::new(),
         publication: contents,
-        read_at,
+        snapshot,
     };
     for (id, mut found) in tables {
         if !server.selection.includes(&id) {
@@ -81,10 +81,10 @@ pub async fn read(
         if !found.has_columns() {
             selection.without_columns.insert(id);
         } else if publication.ours {
-            selection.selected.insert(id, in_own_publication(found, &selection.publication));
+            selection.selected.insert(id, select_in_own_publication(found, &selection.publication));
         } else {
             let is_followed = followed.contains(&id);
-            selection.add_from_given(publication, id, found, is_followed);
+            selection.add_from_given_publication(publication, id, found, is_followed);
         }
     }
     if !publication.ours {
@@ -93,90 +93,91 @@ pub async fn read(
     Ok(selection)
 }
 
-impl Selected {
-    fn new(found: CatalogTable, limitation: Option<Limitation>) -> Self {
-        let mut table = PostgresTable { polled: limitation.is_some(), ..found.table() };
+impl SelectedTable {
+    fn new(catalog_table: CatalogTable, limitation: Option<LogLimitation>) -> Self {
+        let mut source_schema = PostgresTable { is_polled: limitation.is_some(), ..catalog_table.source_schema() };
         // The checksum of a polled table needs the generated values of the logged rows. They cannot be computed if an
         // input is excluded.
-        let mut generations = table.columns.iter().filter_map(TableColumn::needed_generation);
-        table.ignores_log = table.polled && generations.any(|generation| table.excludes_input_of(generation));
-        Self { found, table, limitation, awaits_entry: false }
+        let mut generations = source_schema.columns.iter().filter_map(TableColumn::needed_generation);
+        source_schema.ignores_log =
+            source_schema.is_polled && generations.any(|generation| source_schema.excludes_input_of(generation));
+        Self { catalog_table, source_schema, limitation, awaits_publication_entry: false }
     }
 
     /// Fails if the user may read nothing of the table.
-    pub fn require_access(&self, id: &TableId, server: &Server) -> Result<()> {
-        if self.found.readable {
+    pub fn require_access(&self, id: &TableId, server: &ServerConfig) -> Result<()> {
+        if self.catalog_table.readable {
             return Ok(());
         }
-        let (schema, user) = (identifier(&id.database), identifier(&server.username));
+        let (schema, user) = (quote_identifier(&id.database), quote_identifier(&server.username));
         Err(Error::setup(format!("permission denied: {user} may not read {id}")).help(format!(
             "run `GRANT USAGE ON SCHEMA {schema} TO {user}; {}`, or leave the table out with --exclude",
-            self.grant(id, server)
+            self.grant_statement(id, server)
         )))
     }
 
     /// Fails unless the user may read every column that is not excluded.
-    pub fn require_readable(&self, id: &TableId, server: &Server) -> Result<()> {
+    pub fn require_readable(&self, id: &TableId, server: &ServerConfig) -> Result<()> {
         self.require_access(id, server)?;
-        let unreadable = self.found.unreadable_columns();
+        let unreadable = self.catalog_table.unreadable_columns();
         if unreadable.is_empty() {
             return Ok(());
         }
-        let user = identifier(&server.username);
+        let user = quote_identifier(&server.username);
         let names = Vec::from_iter(unreadable.iter().map(|name| format!("{id}.{name}")));
         Err(Error::setup(format!("permission denied: {user} may not read {}", names.join(", "))).help(format!(
             "run `{}`, or add `--exclude-columns '{}'`",
-            self.grant(id, server),
+            self.grant_statement(id, server),
             names.join(",")
         )))
     }
 
     /// The `GRANT` statement that lets the user read the table's columns, except for the excluded ones.
-    fn grant(&self, id: &TableId, server: &Server) -> String {
-        let unreadable = self.found.unreadable_columns();
-        let columns = match unreadable.is_empty() || unreadable.len() == self.table.columns.len() {
+    fn grant_statement(&self, id: &TableId, server: &ServerConfig) -> String {
+        let unreadable = self.catalog_table.unreadable_columns();
+        let columns = match unreadable.is_empty() || unreadable.len() == self.source_schema.columns.len() {
             true => String::new(),
-            false => format!(" ({})", Vec::from_iter(unreadable.into_iter().map(identifier)).join(", ")),
+            false => format!(" ({})", Vec::from_iter(unreadable.into_iter().map(quote_identifier)).join(", ")),
         };
-        format!("GRANT SELECT{columns} ON {} TO {}", qualified(id), identifier(&server.username))
+        format!("GRANT SELECT{columns} ON {} TO {}", qualified_name(id), quote_identifier(&server.username))
     }
 
     /// The entries that inlet's own publications should have for this table, each as an oid and a publication. Updates
     /// and deletes are published only for relations that have a replica identity. They are not published for a
     /// partitioned table whose next partition would have none.
-    pub fn wanted_entries(&self) -> Vec<(u32, Published)> {
-        let Self { found, table, .. } = self;
-        if !table.partitioned {
-            let is_whole = !table.polled || table.follows_whole_rows();
-            let published = if is_whole { Published::AllChanges } else { Published::Inserts };
-            let members = found
+    pub fn wanted_entries(&self) -> Vec<(u32, PublicationKind)> {
+        let Self { catalog_table, source_schema, .. } = self;
+        if !source_schema.partitioned {
+            let is_whole = !source_schema.is_polled || source_schema.applies_updates_from_log();
+            let published = if is_whole { PublicationKind::AllChanges } else { PublicationKind::Inserts };
+            let members = catalog_table
                 .members
                 .iter()
-                .filter(|member| member.logged && (member.owned || member.storage.oid == table.oid));
+                .filter(|member| member.logged && (member.owned || member.storage.oid == source_schema.oid));
             members.map(|member| (member.storage.oid, published)).collect()
-        } else if table.polled {
-            vec![(table.oid, Published::Inserts)]
-        } else if found.gives_partitions_an_identity() {
-            vec![(table.oid, Published::AllChanges)]
+        } else if source_schema.is_polled {
+            vec![(source_schema.oid, PublicationKind::Inserts)]
+        } else if catalog_table.partitions_inherit_identity() {
+            vec![(source_schema.oid, PublicationKind::AllChanges)]
         } else {
             // The entry for the partitioned table makes the server send the partitions' changes under that table's
             // name.
-            let partitions = table.storage.iter().map(|partition| (partition.oid, Published::AllChanges));
-            std::iter::once((table.oid, Published::Inserts)).chain(partitions).collect()
+            let partitions = source_schema.storage.iter().map(|partition| (partition.oid, PublicationKind::AllChanges));
+            std::iter::once((source_schema.oid, PublicationKind::Inserts)).chain(partitions).collect()
         }
     }
 }
 
-fn in_own_publication(found: CatalogTable, contents: &Contents) -> Selected {
-    let limitation = found.limitation().or_else(|| found.unowned_partition());
-    let mut selected = Selected::new(found, limitation);
-    if !selected.table.polled {
-        let listing = |key: &(u32, Published)| {
+fn select_in_own_publication(found: CatalogTable, contents: &PublicationState) -> SelectedTable {
+    let limitation = found.log_limitation().or_else(|| found.unowned_partition_limitation());
+    let mut selected = SelectedTable::new(found, limitation);
+    if !selected.source_schema.is_polled {
+        let listing = |key: &(u32, PublicationKind)| {
             contents.entries.get(key).filter(|entry| !entry.is_filtered()).map(|entry| entry.oid)
         };
         let listings = BTreeMap::from_iter(selected.wanted_entries().iter().map(|key| (key.0, listing(key))));
-        let table = &mut selected.table;
-        selected.awaits_entry = listings.values().any(Option::is_none);
+        let table = &mut selected.source_schema;
+        selected.awaits_publication_entry = listings.values().any(Option::is_none);
         table.listing = listings.get(&table.oid).copied().flatten();
         for partition in table.storage.iter_mut().filter(|_| table.partitioned) {
             partition.listing = listings.get(&partition.oid).copied().flatten();
@@ -185,15 +186,21 @@ fn in_own_publication(found: CatalogTable, contents: &Contents) -> Selected {
     selected
 }
 
-impl Selection {
-    fn add_from_given(&mut self, publication: &Publication, id: TableId, mut found: CatalogTable, is_followed: bool) {
-        let (contents, name, table) = (&self.publication, identifier(&publication.name), qualified(&id));
-        let entry = contents.entries.get(&(found.oid, Published::AllChanges));
+impl TableSelection {
+    fn add_from_given_publication(
+        &mut self,
+        publication: &Publication,
+        id: TableId,
+        mut found: CatalogTable,
+        is_followed: bool,
+    ) {
+        let (contents, name, table) = (&self.publication, quote_identifier(&publication.name), qualified_name(&id));
+        let entry = contents.entries.get(&(found.oid, PublicationKind::AllChanges));
         let schema_entry = contents.schema_entries.get(&found.oid);
         let is_published =
             entry.is_some() || (found.is_publishable() && (contents.has_all_tables || schema_entry.is_some()));
         let listed = entry.and_then(|entry| entry.columns.as_deref());
-        let has_needed_columns = listed.is_none_or(|listed| found.take_column_list(listed));
+        let has_needed_columns = listed.is_none_or(|listed| found.apply_column_list(listed));
         let is_filtered = !has_needed_columns || entry.is_some_and(|entry| entry.has_row_filter);
         let alter = |change: &str| format!("ALTER PUBLICATION {name} {change}");
         let unfilter = || {
@@ -205,11 +212,11 @@ impl Selection {
             return;
         } else if !is_followed && is_filtered {
             let refusal = Error::setup(format!("the publication {name} filters the rows or columns of {id}"));
-            self.refusals.push(refusal.help(format!(
+            self.refusal_errors.push(refusal.help(format!(
                 "run `{}`, which publishes the whole table but for what --exclude-columns names, or leave it out with --exclude",
                 unfilter()
             )));
-            self.filtered.insert(id, Selected::new(found, None));
+            self.filtered.insert(id, SelectedTable::new(found, None));
             return;
         }
         let narrowing = if !found.is_publishable() {
@@ -228,21 +235,24 @@ impl Selection {
             None
         };
         let ignores_log = narrowing.is_some();
-        let limitation = narrowing.map(|(cause, remedy)| Limitation { cause, remedy: Some(remedy) });
-        let limitation = limitation.or_else(|| found.limitation());
-        let mut selected = Selected::new(found, limitation);
-        selected.table.ignores_log |= ignores_log;
-        selected.table.listing = entry.map(|entry| entry.oid);
-        selected.table.schema_listing = schema_entry.filter(|_| entry.is_none()).cloned();
+        let limitation = narrowing.map(|(cause, remedy)| LogLimitation { cause, remedy: Some(remedy) });
+        let limitation = limitation.or_else(|| found.log_limitation());
+        let mut selected = SelectedTable::new(found, limitation);
+        selected.source_schema.ignores_log |= ignores_log;
+        selected.source_schema.listing = entry.map(|entry| entry.oid);
+        selected.source_schema.schema_listing = schema_entry.filter(|_| entry.is_none()).cloned();
         self.selected.insert(id, selected);
     }
 
-    fn refuse_lone_partitions(&mut self, server: &Server, publication: &Publication) {
-        let name = identifier(&publication.name);
+    fn refuse_lone_partitions(&mut self, server: &ServerConfig, publication: &Publication) {
+        let name = quote_identifier(&publication.name);
         for entry in self.publication.entries.values().filter(|entry| server.selection.includes(&entry.table)) {
-            if entry.root.is_some_and(|root| self.selected.values().all(|selected| selected.table.oid != root)) {
+            if entry
+                .partition_root
+                .is_some_and(|root| self.selected.values().all(|selected| selected.source_schema.oid != root))
+            {
                 let cause = format!("the publication {name} sends the partition {} as a table of its own", entry.table);
-                self.refusals.push(Error::setup(cause).help(format!(
+                self.refusal_errors.push(Error::setup(cause).help(format!(
                     "publish its parent, and run `ALTER PUBLICATION {name} SET (publish_via_partition_root = true)`"
                 )));
             }
@@ -254,8 +264,8 @@ impl Selection {
     pub async fn publish(
         &self,
         connection: &Connection,
-        watch: &Watch,
-        server: &Server,
+        watch: &BlockingCanceller,
+        server: &ServerConfig,
         publication: &Publication,
     ) -> Result<bool> {
         // A child table can be wanted both for itself and for its parent. It goes into the publication that has more
@@ -272,15 +282,15 @@ impl Selection {
         // its replica identity while its updates are published.
         for (&(oid, published), entry) in &self.publication.entries {
             if entry.is_filtered() || wanted.get(&oid).is_none_or(|wanted| wanted.0 != published) {
-                publication.remove(connection, watch, oid, published).await?;
+                publication.remove_table(connection, watch, oid, published).await?;
                 has_changed = true;
             }
         }
         for (oid, (published, id, selected)) in wanted {
-            if self.publication.entries.get(&(oid, published)).is_none_or(Entry::is_filtered) {
+            if self.publication.entries.get(&(oid, published)).is_none_or(PublicationEntry::is_filtered) {
                 selected.require_readable(id, server)?;
-                let added = publication.add(connection, watch, oid, published).await;
-                added.map_err(|error| error.within(format!("cannot publish {id}")))?;
+                let added = publication.add_table(connection, watch, oid, published).await;
+                added.map_err(|error| error.with_context(format!("cannot publish {id}")))?;
                 has_changed = true;
             }
         }

@@ -2,31 +2,38 @@
 
 use std::sync::Arc;
 
-use super::connection::{Connection, literal};
+use super::blocking::{BlockingCanceller, BlockingMonitor};
+use super::connection::{Connection, quote_literal};
 use super::pgoutput::Cell;
 use super::snapshot::{Snapshot, Transaction, wait_until_visible};
 use super::table::{PostgresTable, TableColumn};
-use super::watch::{Watch, Watcher};
 use crate::changelog::TableId;
 use crate::error::Result;
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 
 pub struct Session {
-    pub server: Arc<Server>,
+    pub server: Arc<ServerConfig>,
     pub connection: Connection,
     /// Cancels a statement on `connection` if it blocks another session. Statements that lock a table run under it.
-    pub watch: Watch,
-    pub watcher: Watcher,
+    pub canceller: BlockingCanceller,
+    pub monitor: BlockingMonitor,
     /// Whether the pipeline may hide any column.
     pub has_masks: bool,
     /// The snapshot in which the last reconciliation read the catalog. Every later query sees at least as much.
-    pub read_at: Snapshot,
+    pub catalog_snapshot: Snapshot,
 }
 
 impl Session {
-    pub fn new(server: Arc<Server>, connection: Connection) -> Self {
-        let watcher = Watcher::new(server.clone());
-        Self { server, connection, watch: watcher.watch(), watcher, has_masks: false, read_at: Snapshot::default() }
+    pub fn new(server: Arc<ServerConfig>, connection: Connection) -> Self {
+        let monitor = BlockingMonitor::new(server.clone());
+        Self {
+            server,
+            connection,
+            canceller: monitor.canceller(),
+            monitor,
+            has_masks: false,
+            catalog_snapshot: Snapshot::default(),
+        }
     }
 
     /// Reads the `columns` of the source row that now has the same key as `row`. The query sees `transaction`, and
@@ -39,18 +46,18 @@ impl Session {
         row: &[Cell<'_>],
         columns: impl Iterator<Item = &TableColumn>,
     ) -> Result<Option<Vec<Option<String>>>> {
-        let columns = Vec::from_iter(columns.map(TableColumn::sql)).join(", ");
+        let columns = Vec::from_iter(columns.map(TableColumn::select_expression)).join(", ");
         let key = table.key.iter().map(|&index| match row.get(index) {
-            Some(Cell::Text(text)) => literal(&String::from_utf8_lossy(text)),
+            Some(Cell::Text(text)) => quote_literal(&String::from_utf8_lossy(text)),
             _ => "NULL".to_owned(),
         });
-        let (relation, key) = (table.relation(id), Vec::from_iter(key).join(", "));
+        let (relation, key) = (table.relation_sql(id), Vec::from_iter(key).join(", "));
         let connection = &self.connection;
-        if !self.read_at.sees(transaction) {
+        if !self.catalog_snapshot.sees(transaction) {
             wait_until_visible(connection, &[transaction.xid]).await?;
         }
-        let names = table.names_condition(id, self.has_masks);
+        let names = table.same_names_condition(id, self.has_masks);
         let sql = format!("SELECT {columns} FROM {relation} WHERE {names} AND ({}) = ({key})", table.key_list());
-        self.watch.retry(connection, || connection.first_as_text(&sql)).await
+        self.canceller.retry(connection, || connection.first_row_as_text(&sql)).await
     }
 }

@@ -6,7 +6,7 @@ use super::connection::Connection;
 use super::lsn::Lsn;
 use crate::error::{Error, Result};
 
-const ATTEMPTS_TO_FREE: u32 = 100;
+const MAX_WAIT_ATTEMPTS: u32 = 100;
 
 pub struct Slot<'a> {
     pub connection: &'a Connection,
@@ -21,49 +21,49 @@ pub struct SlotState {
     /// Whether the server has discarded log that the slot needs.
     pub is_lost: bool,
     /// Whether standbys keep a copy of the slot, as they can from Postgres 17 on.
-    pub fails_over: bool,
+    pub is_failover: bool,
     /// The position that the slot's last reader has confirmed. `None` while the slot is being created.
-    pub confirmed: Option<Lsn>,
+    pub confirmed_position: Option<Lsn>,
     /// How many bytes of log the server retains for the slot.
-    pub held_bytes: Option<u64>,
+    pub retained_bytes: Option<u64>,
 }
 
-const STATES: &str = "
+const SLOT_STATES_SQL: &str = "
     SELECT slot_name::text, database IS NOT DISTINCT FROM current_database(), plugin IS NOT DISTINCT FROM 'pgoutput',
            active, wal_status IS NOT DISTINCT FROM 'lost', to_jsonb(s) ->> 'failover' IS NOT DISTINCT FROM 'true',
            confirmed_flush_lsn::text, pg_wal_lsn_diff(pg_current_wal_lsn(), restart_lsn)::int8
     FROM pg_replication_slots s WHERE slot_name = $1 OR ($1 IS NULL AND database = current_database())";
 
 /// The slot of this name, or all slots of the connection's database.
-async fn states(connection: &Connection, name: Option<&str>) -> Result<Vec<(String, SlotState)>> {
+async fn read_states(connection: &Connection, name: Option<&str>) -> Result<Vec<(String, SlotState)>> {
     let state = |row: &tokio_postgres::Row| {
         let state = SlotState {
             is_in_this_database: row.get(1),
             uses_pgoutput: row.get(2),
             is_active: row.get(3),
             is_lost: row.get(4),
-            fails_over: row.get(5),
-            confirmed: row.get::<_, Option<&str>>(6).map(str::parse).transpose()?,
-            held_bytes: row.get::<_, Option<i64>>(7).map(|bytes| bytes.max(0).unsigned_abs()),
+            is_failover: row.get(5),
+            confirmed_position: row.get::<_, Option<&str>>(6).map(str::parse).transpose()?,
+            retained_bytes: row.get::<_, Option<i64>>(7).map(|bytes| bytes.max(0).unsigned_abs()),
         };
         Ok((row.get(0), state))
     };
-    connection.all(STATES, &[&name]).await?.iter().map(state).collect()
+    connection.query_all(SLOT_STATES_SQL, &[&name]).await?.iter().map(state).collect()
 }
 
-pub async fn in_this_database(connection: &Connection) -> Result<Vec<(String, SlotState)>> {
-    states(connection, None).await
+pub async fn list_in_database(connection: &Connection) -> Result<Vec<(String, SlotState)>> {
+    read_states(connection, None).await
 }
 
 impl Slot<'_> {
     /// Returns `None` if the server has no such slot.
     pub async fn state(&self) -> Result<Option<SlotState>> {
-        Ok(states(self.connection, Some(self.name)).await?.pop().map(|(_, state)| state))
+        Ok(read_states(self.connection, Some(self.name)).await?.pop().map(|(_, state)| state))
     }
 
     /// Terminates the inlet session that holds the pipeline's slot. That session belongs to a process that has died, or
     /// that this process has fenced. The session of another program is never terminated.
-    pub async fn free(&self) -> Result<()> {
+    pub async fn terminate_own_reader(&self) -> Result<()> {
         self.wait_for_reader(true).await
     }
 
@@ -76,8 +76,8 @@ impl Slot<'_> {
         let sql = "SELECT CASE WHEN $2 AND a.application_name = 'inlet' AND a.usename = current_user
                                 AND a.datname = current_database() THEN pg_terminate_backend(a.pid) END
                    FROM pg_replication_slots s JOIN pg_stat_activity a ON a.pid = s.active_pid WHERE s.slot_name = $1";
-        for _ in 0..ATTEMPTS_TO_FREE {
-            if self.connection.all(sql, &[&self.name, &ends_session]).await?.is_empty() {
+        for _ in 0..MAX_WAIT_ATTEMPTS {
+            if self.connection.query_all(sql, &[&self.name, &ends_session]).await?.is_empty() {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -87,18 +87,18 @@ impl Slot<'_> {
     }
 
     /// Whether the slot can still send every transaction from `position` on.
-    pub async fn reaches_back_to(&self, position: Lsn) -> Result<bool> {
+    pub async fn can_stream_from(&self, position: Lsn) -> Result<bool> {
         let sql = "SELECT FROM pg_replication_slots WHERE slot_name = $1 AND database = current_database()
                    AND wal_status <> 'lost' AND confirmed_flush_lsn <= $2::text::pg_lsn";
-        Ok(!self.connection.all(sql, &[&self.name, &position.to_string()]).await?.is_empty())
+        Ok(!self.connection.query_all(sql, &[&self.name, &position.to_string()]).await?.is_empty())
     }
 
     /// Returns the position that the slot's last reader has confirmed. Fails if inlet cannot read the slot from there.
-    pub async fn confirmed(&self) -> Result<Lsn> {
+    pub async fn confirmed_position(&self) -> Result<Lsn> {
         let cause = match self.state().await?.filter(|slot| slot.is_in_this_database) {
             Some(slot) if !slot.uses_pgoutput => "its plugin is not pgoutput",
             Some(slot) if slot.is_lost => "the server has discarded its log",
-            Some(SlotState { confirmed: Some(position), .. }) => return Ok(position),
+            Some(SlotState { confirmed_position: Some(position), .. }) => return Ok(position),
             _ => "this database has no such slot",
         };
         Err(Error::setup(format!("cannot carry on from the replication slot {}: {cause}", self.name))
@@ -115,19 +115,19 @@ impl Slot<'_> {
                         UNION ALL SELECT t.oid, p.xmin FROM pg_class t, pg_publication p WHERE p.pubname = $2
                         UNION ALL SELECT inhparent, xmin FROM pg_inherits) c
                    WHERE s.slot_name = $1 AND age(c.written) <= age(s.catalog_xmin) AND age(c.written) >= 0";
-        Ok(self.connection.all(sql, &[&self.name, &publication]).await?.iter().map(|row| row.get(0)).collect())
+        Ok(self.connection.query_all(sql, &[&self.name, &publication]).await?.iter().map(|row| row.get(0)).collect())
     }
 
     /// How many bytes of log the server retains for the slot.
-    pub async fn held_bytes(&self) -> Result<Option<u64>> {
-        Ok(self.state().await?.and_then(|slot| slot.held_bytes))
+    pub async fn retained_bytes(&self) -> Result<Option<u64>> {
+        Ok(self.state().await?.and_then(|slot| slot.retained_bytes))
     }
 
     /// Lets the server discard its log before `position`. No session may be reading the slot.
     pub async fn advance(&self, position: Lsn) -> Result<()> {
         let sql = "SELECT pg_replication_slot_advance(slot_name, $2::text::pg_lsn) IS NULL FROM pg_replication_slots
                    WHERE slot_name = $1 AND wal_status <> 'lost' AND confirmed_flush_lsn <= $2::text::pg_lsn";
-        if self.connection.all(sql, &[&self.name, &position.to_string()]).await?.is_empty() {
+        if self.connection.query_all(sql, &[&self.name, &position.to_string()]).await?.is_empty() {
             return Err(Error::unreachable(format!(
                 "the replication slot {} was lost, or something else has advanced it",
                 self.name
@@ -142,8 +142,8 @@ impl Slot<'_> {
         let copy = "SELECT pg_copy_logical_replication_slot(slot_name, $2) IS NULL FROM pg_replication_slots
                     WHERE slot_name = $1 AND wal_status <> 'lost'
                     AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $2)";
-        let copied = self.connection.all(copy, &[&self.name, &name]).await;
-        copied.map_err(|error| error.within(format!("cannot rename the replication slot {}", self.name)))?;
+        let copied = self.connection.query_all(copy, &[&self.name, &name]).await;
+        copied.map_err(|error| error.with_context(format!("cannot rename the replication slot {}", self.name)))?;
         self.remove().await.map(drop)
     }
 
@@ -151,7 +151,7 @@ impl Slot<'_> {
     pub async fn remove(&self) -> Result<bool> {
         let sql = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
                     WHERE slot_name = $1 AND database = current_database()";
-        self.connection.all(sql, &[&self.name]).await.map(|slots| !slots.is_empty())
+        self.connection.query_all(sql, &[&self.name]).await.map(|slots| !slots.is_empty())
     }
 
     /// Creates the slot, and returns where it starts.
@@ -162,7 +162,7 @@ impl Slot<'_> {
         );
         let failover = if fails_over { ", failover => true" } else { "" };
         let create = format!("SELECT lsn::text FROM pg_create_logical_replication_slot($1, 'pgoutput'{failover})");
-        let created = self.connection.one(&create, &[&self.name]).await;
-        created.map_err(|error| error.within("cannot create a replication slot"))?.get::<_, &str>(0).parse()
+        let created = self.connection.query_one(&create, &[&self.name]).await;
+        created.map_err(|error| error.with_context("cannot create a replication slot"))?.get::<_, &str>(0).parse()
     }
 }

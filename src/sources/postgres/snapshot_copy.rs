@@ -9,27 +9,27 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
-use super::checksum::{Scan, row_hash};
-use super::connection::{Connection, identifier, qualified};
+use super::blocking::{BlockedSession, BlockingMonitor};
+use super::checksum::{ChecksumScan, row_hash_sql};
+use super::connection::{Connection, qualified_name, quote_identifier};
 use super::copy_reader::{CopyReader, select_list};
 use super::log::PostgresLog;
 use super::polled_table::CopyResult;
 use super::snapshot::Snapshot;
 use super::table::PostgresTable;
-use super::watch::{Waiter, Watcher};
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::sources::database::CopyJob;
 
 /// The settings make each scan start at the table's first page. Rolling back to the savepoint releases the table's lock.
-const BEGIN: &str = "
+const BEGIN_SQL: &str = "
     BEGIN ISOLATION LEVEL REPEATABLE READ;
     SET LOCAL synchronize_seqscans = off; SET LOCAL max_parallel_workers_per_gather = 0;
     SET LOCAL enable_seqscan = on; SET LOCAL enable_indexonlyscan = off;
     SAVEPOINT unlocked;";
 /// Returns a row for the named table and for each of its partitions and children. A row has the oid, whether the
 /// relation is foreign, and strings that describe its file and columns.
-const LAYOUT: &str = "
+const LAYOUT_SQL: &str = "
     WITH RECURSIVE tree (oid, attached) AS (
         SELECT to_regclass($1)::oid, ''
         UNION
@@ -42,48 +42,49 @@ const LAYOUT: &str = "
 /// Copies a table. With a `result`, it also computes the table's checksum.
 pub async fn copy(
     connection: &Connection,
-    watcher: &Watcher,
+    watcher: &BlockingMonitor,
     table: &PostgresTable,
     mut job: CopyJob<PostgresLog>,
     result: Option<CopyResult>,
 ) -> Result<()> {
-    let (id, watch) = (job.table.clone(), watcher.watch());
-    let relation = table.relation(&id);
+    let (id, watch) = (job.table.clone(), watcher.canceller());
+    let relation = table.relation_sql(&id);
     // After a rewrite, the table looks empty to an older snapshot, so the lock is taken before the snapshot. The lock
     // blocks no writes. A user with only column grants can take the lock only with a query, and so has to check for a
     // rewrite afterwards.
     let may_lock = "SELECT has_table_privilege($1::oid, 'SELECT') IS TRUE";
-    let mut is_locked: bool = connection.one(may_lock, &[&table.oid]).await?.get(0);
+    let mut is_locked: bool = connection.query_one(may_lock, &[&table.oid]).await?.get(0);
     let begin = match is_locked {
-        true => format!("{BEGIN} LOCK {relation} IN ACCESS SHARE MODE"),
-        false => format!("BEGIN; {}; COMMIT; {BEGIN}", table.locking_query(&id)),
+        true => format!("{BEGIN_SQL} LOCK {relation} IN ACCESS SHARE MODE"),
+        false => format!("BEGIN; {}; COMMIT; {BEGIN_SQL}", table.locking_query(&id)),
     };
     let layout = loop {
         let start = async {
             connection.execute(&begin).await?;
-            job.take_snapshot(Snapshot::of(connection)).await
+            job.take_snapshot(Snapshot::current(connection)).await
         };
         match watch.run(connection, start).await? {
-            Ok(()) => break Layout::read(connection, &id, table).await?,
+            Ok(()) => break ScanLayout::read(connection, &id, table).await?,
             Err(_) => connection.execute("ROLLBACK").await?,
         }
     };
 
     let needed = table.columns.iter().filter(|column| !column.excluded);
-    let names = Vec::from_iter(needed.map(|column| identifier(&column.name))).join(", ");
-    let columns = select_list(table) + &result.as_ref().map(|_| format!(", {}", row_hash(table))).unwrap_or_default();
-    let condition = table.names_condition(&id, job.masks.is_active());
+    let names = Vec::from_iter(needed.map(|column| quote_identifier(&column.name))).join(", ");
+    let columns =
+        select_list(table) + &result.as_ref().map(|_| format!(", {}", row_hash_sql(table))).unwrap_or_default();
+    let condition = table.same_names_condition(&id, job.masks.is_active());
     let (began, mut reader) = (Instant::now(), CopyReader::new(connection, table));
     let abandon_reason = loop {
         let read_rest = async {
             if !is_locked {
                 connection.execute(&table.locking_query(&id)).await?;
-                let now = Layout::read(watcher.connection().await?, &id, table).await?;
+                let now = ScanLayout::read(watcher.connection().await?, &id, table).await?;
                 if !layout.has_same_rows_as(&now, connection).await? {
                     return Ok(Some("a migration changed it during its copy"));
                 }
             }
-            let rest = match reader.rows {
+            let rest = match reader.rows_read {
                 0 => relation.clone(),
                 _ if layout.has_foreign_table => {
                     return Ok(Some("its copy was cancelled so that a migration could run"));
@@ -94,10 +95,10 @@ pub async fn copy(
         };
         match watch.run(connection, read_rest).await? {
             Ok(abandon_reason) => break abandon_reason,
-            Err(Waiter::ForTransaction) => {
+            Err(BlockedSession::WaitsForTransaction) => {
                 break Some("its copy was cancelled because a migration was waiting for the copy's snapshot");
             }
-            Err(Waiter::ForLock) => connection.execute("ROLLBACK TO unlocked").await?,
+            Err(BlockedSession::WaitsForLock) => connection.execute("ROLLBACK TO unlocked").await?,
         }
         is_locked = false;
     };
@@ -107,23 +108,27 @@ pub async fn copy(
         return job.abandon(reason).await;
     }
     if let Some(result) = result {
-        result.get_or_init(|| Scan { checksum: reader.checksum, took: began.elapsed(), ended: Instant::now() });
+        result.get_or_init(|| ChecksumScan {
+            checksum: reader.checksum,
+            duration: began.elapsed(),
+            ended_at: Instant::now(),
+        });
     }
     job.end_chunk(None).await.map(drop)
 }
 
 /// Everything besides the snapshot that determines which rows a scan returns, and in which order.
-struct Layout {
+struct ScanLayout {
     /// The files and columns of the table and of each partition or child, by oid.
     facts: BTreeMap<u32, BTreeSet<String>>,
     /// A foreign table need not return its rows in the same order again.
     has_foreign_table: bool,
 }
 
-impl Layout {
+impl ScanLayout {
     async fn read(connection: &Connection, id: &TableId, table: &PostgresTable) -> Result<Self> {
         let names = Vec::from_iter(table.columns.iter().map(|column| column.name.as_str()));
-        let rows = connection.all(LAYOUT, &[&qualified(id), &names]).await?;
+        let rows = connection.query_all(LAYOUT_SQL, &[&qualified_name(id), &names]).await?;
         let facts = rows.iter().map(|row| (row.get(0), BTreeSet::from_iter(row.get::<_, Vec<String>>(2)))).collect();
         Ok(Self { facts, has_foreign_table: rows.iter().any(|row| row.get(1)) })
     }
@@ -132,7 +137,7 @@ impl Layout {
     /// created after the snapshot does not matter, because the snapshot sees none of its rows.
     async fn has_same_rows_as(&self, now: &Self, in_snapshot: &Connection) -> Result<bool> {
         let added = Vec::from_iter(now.facts.keys().filter(|oid| !self.facts.contains_key(oid)));
-        let older = in_snapshot.all("SELECT FROM pg_class WHERE oid = ANY ($1)", &[&added]).await?;
+        let older = in_snapshot.query_all("SELECT FROM pg_class WHERE oid = ANY ($1)", &[&added]).await?;
         let is_kept = |(oid, facts)| now.facts.get(oid) == Some(facts);
         Ok(!self.facts.is_empty() && older.is_empty() && self.facts.iter().all(is_kept))
     }

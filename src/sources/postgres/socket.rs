@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::error::Error;
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 use crate::sources::tls::{TlsMode, is_loopback};
 
 /// The answer that declines TLS, followed by the message `AuthenticationCleartextPassword`.
@@ -22,11 +22,11 @@ const CLEARTEXT_REQUEST: &[u8] = b"NR\0\0\0\x08\0\0\0\x03";
 pub const CLEARTEXT_REFUSED: &str = "the server asks for the password in the clear, and offers no TLS";
 
 /// Whether inlet may send the password in cleartext on a connection without TLS.
-pub fn allows_cleartext_password(server: &Server) -> bool {
+pub fn allows_cleartext_password(server: &ServerConfig) -> bool {
     server.tls.mode == TlsMode::Disable || is_unix_socket(server) || is_loopback(&server.hostname)
 }
 
-pub fn cleartext_refusal(server: &Server) -> Error {
+pub fn cleartext_refusal(server: &ServerConfig) -> Error {
     Error::setup(format!("cannot log in to {}:{}: {CLEARTEXT_REFUSED}", server.hostname, server.port)).help(
         "turn on TLS in the server, or use scram-sha-256 in pg_hba.conf; \
          to send the password unencrypted, set sslmode=disable (`ssl.mode` in a pipeline file)",
@@ -34,7 +34,7 @@ pub fn cleartext_refusal(server: &Server) -> Error {
 }
 
 /// As for `psql`, a host that is a path names the folder of the server's socket.
-pub fn is_unix_socket(server: &Server) -> bool {
+pub fn is_unix_socket(server: &ServerConfig) -> bool {
     cfg!(unix) && server.hostname.starts_with('/')
 }
 
@@ -45,16 +45,19 @@ pub struct Socket {
     transport: Box<dyn Transport>,
     /// The part of [`CLEARTEXT_REQUEST`] that has not arrived yet. `None` if cleartext is allowed, or once the server
     /// has sent something else.
-    forbidden: Option<&'static [u8]>,
+    cleartext_request_rest: Option<&'static [u8]>,
 }
 
 impl Socket {
-    pub async fn connect(server: &Server) -> io::Result<Self> {
-        let forbidden = (!allows_cleartext_password(server)).then_some(CLEARTEXT_REQUEST);
+    pub async fn connect(server: &ServerConfig) -> io::Result<Self> {
+        let cleartext_request_rest = (!allows_cleartext_password(server)).then_some(CLEARTEXT_REQUEST);
         #[cfg(unix)]
         if is_unix_socket(server) {
             let path = format!("{}/.s.PGSQL.{}", server.hostname, server.port);
-            return Ok(Self { transport: Box::new(tokio::net::UnixStream::connect(path).await?), forbidden });
+            return Ok(Self {
+                transport: Box::new(tokio::net::UnixStream::connect(path).await?),
+                cleartext_request_rest,
+            });
         }
         let tcp = TcpStream::connect((server.hostname.as_str(), server.port)).await?;
         tcp.set_nodelay(true)?;
@@ -62,7 +65,7 @@ impl Socket {
         SockRef::from(&tcp).set_tcp_keepalive(&keepalive)?;
         #[cfg(target_os = "linux")]
         SockRef::from(&tcp).set_tcp_user_timeout(Some(Duration::from_secs(120)))?;
-        Ok(Self { transport: Box::new(tcp), forbidden })
+        Ok(Self { transport: Box::new(tcp), cleartext_request_rest })
     }
 }
 
@@ -70,13 +73,13 @@ impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let start = buffer.filled().len();
         ready!(Pin::new(&mut self.transport).poll_read(context, buffer))?;
-        if let Some(forbidden) = self.forbidden {
+        if let Some(forbidden) = self.cleartext_request_rest {
             let received = &buffer.filled()[start..];
             if received.starts_with(forbidden) {
                 buffer.set_filled(start);
                 return Poll::Ready(Err(io::Error::other(CLEARTEXT_REFUSED)));
             }
-            self.forbidden = forbidden.strip_prefix(received);
+            self.cleartext_request_rest = forbidden.strip_prefix(received);
         }
         Poll::Ready(Ok(()))
     }

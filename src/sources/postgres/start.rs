@@ -6,14 +6,14 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 
 use super::checksum::Checksum;
-use super::config::{Config, Startup};
+use super::config::{Config, StartupMode};
 use super::connection::Connection;
 use super::holdings;
 use super::log::PostgresLog;
 use super::lsn::Lsn;
-use super::marker::{LastCommitMarker, is_restored};
-use super::names::{OwnName, is_own_name, own_name, placed_name};
-use super::ownership::{Ownership, SlotOrigin};
+use super::marker::{LastCommitMarker, is_server_restored};
+use super::names::{PipelineObjectName, is_name_of_pipeline, pipeline_object_name, slot_name_with_location};
+use super::ownership::{SlotOrigin, SlotOwnership};
 use super::polling::Poller;
 use super::publication::{self, Publication};
 use super::reconcile::Reconciler;
@@ -21,9 +21,9 @@ use super::session::Session;
 use super::slot::{self, Slot};
 use super::table::PostgresTable;
 use crate::changelog::{SourceState, TableId};
-use crate::connector::Start;
+use crate::connector::SourceContext;
 use crate::error::{Error, Result};
-use crate::sources::database::{RESTORED, Tables, saved_log_state};
+use crate::sources::database::{SERVER_RESTORED_REASON, Tables, saved_log_state};
 
 /// The state of the log reader that a checkpoint stores.
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,7 +51,7 @@ pub struct LogState {
 }
 
 /// The tables that a checkpoint follows.
-pub fn followed(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTable>> {
+pub fn saved_tables(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTable>> {
     #[derive(Deserialize)]
     struct Saved {
         tables: Vec<SavedTable>,
@@ -70,31 +70,31 @@ pub fn followed(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTable>>
 /// the stream is to start.
 pub async fn prepare(
     config: &Config,
-    start: &Start,
+    start: &SourceContext,
     began: &OnceLock<Lsn>,
     tables: &mut Tables<PostgresLog>,
 ) -> Result<(Reconciler, LogState, Lsn)> {
     let connection = Connection::open(&config.server).await?;
-    let saved: Option<LogState> = start.resume.as_ref().map(saved_log_state).transpose()?;
-    let ownership = Ownership::new(config, &start.owner, start.resume.as_ref(), start.take_over)?;
+    let saved: Option<LogState> = start.resume_state.as_ref().map(saved_log_state).transpose()?;
+    let ownership = SlotOwnership::new(config, &start.owner, start.resume_state.as_ref(), start.take_over)?;
     let mut state = initial_state(config, &ownership, saved.as_ref(), &connection).await?;
     let slot = Slot { connection: &connection, name: &state.slot };
-    let is_saved_slot = follow_move(&ownership, &slot).await?;
+    let is_saved_slot = rename_slot_if_moved(&ownership, &slot).await?;
     let origin = ownership.require_usable(&slot).await?;
     if is_saved_slot || ownership.may_drop(origin) {
-        slot.free().await?;
+        slot.terminate_own_reader().await?;
     } else {
         slot.wait_until_free().await?;
     }
     // An administrator may have created the slot as a failover slot. A replacement keeps that property.
-    let fails_over = slot.state().await?.is_some_and(|state| state.fails_over);
+    let fails_over = slot.state().await?.is_some_and(|state| state.is_failover);
     let version = prepare_publication(&state.publication, (&slot, origin), saved.is_none()).await?;
     holdings::record_warehouse(&connection, &start.owner, &state.slot).await?;
     let is_altered =
         saved.as_ref().and_then(|saved| saved.publication_version.as_ref()).is_some_and(|saved| *saved != version);
     state.publication_version = Some(version.clone());
 
-    let now = connection.log_position().await?;
+    let now = connection.wal_insert_position().await?;
     let once = start.once.then(|| *began.get_or_init(|| now));
     let poller = Poller::new(&state.checksums, once);
     let mut reconciler =
@@ -106,8 +106,8 @@ pub async fn prepare(
         && ownership.saved.as_ref().is_some_and(|saved| saved.publication == state.publication);
     state.slot_is_adopted = Some(origin == SlotOrigin::Adopted);
     let (slot_is_intact, restored) = match resume {
-        Some(position) if is_same && !is_altered && slot.reaches_back_to(position).await? => {
-            (true, is_restored(&slot, &state.publication.names(), position, state.marker).await?)
+        Some(position) if is_same && !is_altered && slot.can_stream_from(position).await? => {
+            (true, is_server_restored(&slot, &state.publication.names(), position, state.marker).await?)
         }
         _ => (false, false),
     };
@@ -116,16 +116,16 @@ pub async fn prepare(
     }
     let (position, gap) = match resume {
         Some(position) if slot_is_intact && !restored => (position, None),
-        None if config.startup == Startup::Committed => {
-            let position = slot.confirmed().await?;
-            reconciler.follow_uncopied(tables, Some((&slot, position))).await?;
+        None if config.startup == StartupMode::CommittedOffset => {
+            let position = slot.confirmed_position().await?;
+            reconciler.follow_without_copy(tables, Some((&slot, position))).await?;
             (position, None)
         }
         _ => {
             // Every check that can refuse the run comes before a slot is dropped or created.
             ownership.require_droppable(&slot, origin)?;
             reconciler.publish_selected(tables).await?;
-            if resume.is_some() && config.startup != Startup::Snapshot {
+            if resume.is_some() && config.startup != StartupMode::Snapshot {
                 tables.note_lost_position().await?;
             }
             let create = || async {
@@ -134,13 +134,15 @@ pub async fn prepare(
             };
             // Creating a slot waits for running transactions, while a concurrent index build would wait for the
             // statement's snapshot. So the statement is cancelled and retried if it blocks another session.
-            let position = reconciler.session.watch.retry(&reconciler.session.connection, create).await?;
+            let position = reconciler.session.canceller.retry(&reconciler.session.connection, create).await?;
             state.slot_is_adopted = Some(false);
             let gap = match config.startup {
-                Startup::Latest if resume.is_none() => reconciler.follow_uncopied(tables, None).await.map(|()| None)?,
-                Startup::Snapshot => Some("a pipeline in snapshot or batch mode copies the tables on every run"),
+                StartupMode::LatestOffset if resume.is_none() => {
+                    reconciler.follow_without_copy(tables, None).await.map(|()| None)?
+                }
+                StartupMode::Snapshot => Some("a pipeline in snapshot or batch mode copies the tables on every run"),
                 _ if resume.is_some() && ownership.saved.is_none() => Some("the slot belongs to another warehouse"),
-                _ if restored => Some(RESTORED),
+                _ if restored => Some(SERVER_RESTORED_REASON),
                 _ if is_altered => Some("the publication was altered or replaced, so the log may have a gap"),
                 _ => Some("the replication slot or its publication was lost, so the log has a gap"),
             };
@@ -166,7 +168,7 @@ async fn prepare_publication(
             if origin == SlotOrigin::Own {
                 slot.remove().await?;
             }
-            publication.destroy(slot.connection).await?;
+            publication.drop_if_exists(slot.connection).await?;
             publication.create(slot.connection).await?;
             return Ok(publication.read(slot.connection).await?.version);
         }
@@ -178,8 +180,9 @@ async fn prepare_publication(
 
 /// Returns a string that identifies the cluster and the database. Fails if it differs from the one in the `saved`
 /// state.
-pub async fn system(config: &Config, saved: Option<&LogState>, connection: &Connection) -> Result<String> {
-    let system: String = connection.one("SELECT system_identifier::text FROM pg_control_system()", &[]).await?.get(0);
+pub async fn checked_system_id(config: &Config, saved: Option<&LogState>, connection: &Connection) -> Result<String> {
+    let system: String =
+        connection.query_one("SELECT system_identifier::text FROM pg_control_system()", &[]).await?.get(0);
     let system = format!("{system}/{}", config.server.database.as_deref().unwrap_or_default());
     if saved.is_some_and(|saved| saved.system != system) {
         return Err(Error::setup("this pipeline was started on another Postgres server or database")
@@ -190,53 +193,58 @@ pub async fn system(config: &Config, saved: Option<&LogState>, connection: &Conn
 
 async fn initial_state(
     config: &Config,
-    ownership: &Ownership<'_>,
+    ownership: &SlotOwnership<'_>,
     saved: Option<&LogState>,
     connection: &Connection,
 ) -> Result<LogState> {
-    let (system, identity) = (system(config, saved, connection).await?, &ownership.owner.identity);
+    let (system, identity) = (checked_system_id(config, saved, connection).await?, &ownership.owner.identity);
     let checksums = saved.map(|saved| saved.checksums.clone()).unwrap_or_default();
     let (marker, saved) = (saved.and_then(|saved| saved.marker), saved.map(|saved| &saved.publication));
     let given = given_publication(config, saved, connection).await?;
     let name = given
         .or(saved.filter(|saved| !saved.ours).map(|saved| saved.name.clone()))
-        .unwrap_or_else(|| own_name(identity));
-    let publication = Publication { ours: name == own_name(identity), name };
-    let slot = match named_slot(config, ownership) {
+        .unwrap_or_else(|| pipeline_object_name(identity));
+    let publication = Publication { ours: name == pipeline_object_name(identity), name };
+    let slot = match user_chosen_slot(config, ownership) {
         Some(name) => name,
-        None => own_slot(ownership, &publication, connection).await?,
+        None => own_slot_name(ownership, &publication, connection).await?,
     };
     let (identity, slot_is_adopted) = (Some(identity.clone()), None);
     Ok(LogState { system, identity, slot, slot_is_adopted, publication, publication_version: None, marker, checksums })
 }
 
 /// The slot's name, if a user has chosen it, for this run or an earlier one. A bounded run never uses such a slot.
-pub fn named_slot(config: &Config, ownership: &Ownership<'_>) -> Option<String> {
-    let is_named = |slot: &String| OwnName::parse(slot).is_none_or(|name| name.identity != ownership.owner.identity);
+pub fn user_chosen_slot(config: &Config, ownership: &SlotOwnership<'_>) -> Option<String> {
+    let is_named =
+        |slot: &String| PipelineObjectName::parse(slot).is_none_or(|name| name.identity != ownership.owner.identity);
     let earlier = ownership.saved.as_ref().map(|state| state.slot.clone()).filter(is_named);
-    config.slot.clone().or(earlier).filter(|_| config.startup != Startup::Snapshot)
+    config.slot.clone().or(earlier).filter(|_| config.startup != StartupMode::Snapshot)
 }
 
-async fn own_slot(ownership: &Ownership<'_>, publication: &Publication, connection: &Connection) -> Result<String> {
+async fn own_slot_name(
+    ownership: &SlotOwnership<'_>,
+    publication: &Publication,
+    connection: &Connection,
+) -> Result<String> {
     let owner = ownership.owner;
-    let existing = slot::in_this_database(connection).await?.into_iter().map(|(name, _)| name);
+    let existing = slot::list_in_database(connection).await?.into_iter().map(|(name, _)| name);
     let mut known = existing.chain(ownership.saved.as_ref().map(|state| state.slot.clone()));
-    let new = || if publication.ours { own_name(&owner.identity) } else { placed_name(owner) };
-    Ok(known.find(|name| is_own_name(name, owner)).unwrap_or_else(new))
+    let new = || if publication.ours { pipeline_object_name(&owner.identity) } else { slot_name_with_location(owner) };
+    Ok(known.find(|name| is_name_of_pipeline(name, owner)).unwrap_or_else(new))
 }
 
 /// Renames the checkpoint's slot if the warehouse has moved and the slot's name still refers to the old location.
 /// Returns whether `slot` is the checkpoint's slot.
-async fn follow_move(ownership: &Ownership<'_>, slot: &Slot<'_>) -> Result<bool> {
+async fn rename_slot_if_moved(ownership: &SlotOwnership<'_>, slot: &Slot<'_>) -> Result<bool> {
     let Some(state) = &ownership.saved else { return Ok(false) };
     let (earlier, owner) = (Slot { connection: slot.connection, name: &state.slot }, ownership.owner);
     if earlier.name == slot.name {
         return Ok(true);
     }
-    let has_moved =
-        OwnName::parse(earlier.name).is_some_and(|name| name.identity == owner.identity && !name.is_of(owner));
-    if has_moved && is_own_name(slot.name, owner) {
-        earlier.free().await?;
+    let has_moved = PipelineObjectName::parse(earlier.name)
+        .is_some_and(|name| name.identity == owner.identity && !name.belongs_to(owner));
+    if has_moved && is_name_of_pipeline(slot.name, owner) {
+        earlier.terminate_own_reader().await?;
         earlier.rename(slot.name).await?;
         return Ok(true);
     }
@@ -257,10 +265,12 @@ pub async fn given_publication(
     Ok(match &config.publication {
         Some(name) if config.publication_is_optional => {
             let given = Publication { name: name.clone(), ours: false };
-            let is_used = saved.is_none_or(|saved| !saved.ours) && given.missing(connection).await?.is_empty();
+            let is_used = saved.is_none_or(|saved| !saved.ours) && given.missing_names(connection).await?.is_empty();
             is_used.then(|| name.clone())
         }
-        None if config.startup == Startup::Committed && saved.is_none() => Some(publication::DEBEZIUMS.into()),
+        None if config.startup == StartupMode::CommittedOffset && saved.is_none() => {
+            Some(publication::DEBEZIUM_PUBLICATION.into())
+        }
         given => given.clone(),
     })
 }

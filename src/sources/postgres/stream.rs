@@ -19,61 +19,61 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::connection::{Connection, lost};
+use super::connection::{Connection, connection_lost};
 use super::lsn::Lsn;
-use super::replication::{self, Inbox, Outbox, TERMINATE};
+use super::replication::{self, MessageReader, MessageWriter, TERMINATE};
 use super::slot::Slot;
 use crate::changelog::Position;
 use crate::error::{Error, Result};
-use crate::sources::database::Server;
+use crate::sources::database::ServerConfig;
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 /// A server that is sending a long transaction may not read the request to end the stream before it is done.
-const HANG_UP_TIMEOUT: Duration = Duration::from_secs(1);
+const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Advancing the slot and opening the stream both have the server read its log again, back to the start of its oldest
 /// running transaction. The pause between two such times is this many times as long as the last one took.
-const PAUSE_FACTOR: u32 = 20;
-const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
+const ADVANCE_PAUSE_FACTOR: u32 = 20;
+const MIN_ADVANCE_PAUSE: Duration = Duration::from_secs(5);
 
 /// Whether `synchronous_standby_names` may match inlet. A name such as `inlet-standby` counts too, which does no harm.
 pub async fn could_be_synchronous(connection: &Connection) -> Result<bool> {
     let sql = r"SELECT current_setting('synchronous_standby_names') ~* '\*|\minlet\M'";
-    Ok(connection.one(sql, &[]).await?.get(0))
+    Ok(connection.query_one(sql, &[]).await?.get(0))
 }
 
-pub struct Stream {
-    pub inbox: Inbox,
-    reporter: Reporter,
-    server: Arc<Server>,
+pub struct ReplicationStream {
+    pub reader: MessageReader,
+    reporter: StatusReporter,
+    server: Arc<ServerConfig>,
     slot: String,
     publications: Vec<String>,
     acknowledged: watch::Receiver<Option<Position>>,
     /// Where the stream first started. A checkpoint before this position predates the slot, so it is not confirmed.
-    first: Lsn,
+    start_position: Lsn,
     /// The last checkpoint that has been confirmed to the server.
     confirmed: Option<Lsn>,
     /// While `synchronous_standby_names` matches inlet: when the slot may next be advanced.
     next_advance: Option<Instant>,
 }
 
-impl Stream {
+impl ReplicationStream {
     /// Streams the transactions that commit at or after `from`.
     pub async fn start(
-        server: &Arc<Server>,
+        server: &Arc<ServerConfig>,
         slot: &str,
         publications: &[String],
         from: Lsn,
         acknowledged: watch::Receiver<Option<Position>>,
     ) -> Result<Self> {
-        let (inbox, outbox) = replication::start(server, slot, publications, from).await?;
+        let (reader, outbox) = replication::start(server, slot, publications, from).await?;
         Ok(Self {
-            inbox,
-            reporter: Reporter::start(outbox),
+            reader,
+            reporter: StatusReporter::start(outbox),
             server: server.clone(),
             slot: slot.to_owned(),
             publications: publications.to_vec(),
             acknowledged,
-            first: from,
+            start_position: from,
             confirmed: None,
             next_advance: None,
         })
@@ -100,8 +100,8 @@ impl Stream {
             let began = Instant::now();
             self.advance(connection, checkpoint).await?;
             let (inbox, outbox) = replication::start(&self.server, &self.slot, &self.publications, decoded).await?;
-            (self.inbox, self.reporter) = (inbox, Reporter::start(outbox));
-            self.next_advance = Some(Instant::now() + (began.elapsed() * PAUSE_FACTOR).max(SHORTEST_PAUSE));
+            (self.reader, self.reporter) = (inbox, StatusReporter::start(outbox));
+            self.next_advance = Some(Instant::now() + (began.elapsed() * ADVANCE_PAUSE_FACTOR).max(MIN_ADVANCE_PAUSE));
         }
         self.confirmed = Some(checkpoint);
         Ok(())
@@ -117,36 +117,36 @@ impl Stream {
             Some(checkpoint) => self.reporter.confirm(checkpoint),
             None => {}
         }
-        self.hang_up().await
+        self.disconnect().await
     }
 
     fn unconfirmed_checkpoint(&mut self) -> Option<Lsn> {
         let checkpoint: Lsn = self.acknowledged.borrow_and_update().as_ref()?.0.parse().ok()?;
-        (checkpoint >= self.first && self.confirmed != Some(checkpoint)).then_some(checkpoint)
+        (checkpoint >= self.start_position && self.confirmed != Some(checkpoint)).then_some(checkpoint)
     }
 
     /// Advances the slot by a query. That ends the stream, since the server lets only one session use a slot.
     async fn advance(&mut self, connection: &Connection, checkpoint: Lsn) -> Result<()> {
         let slot = Slot { connection, name: &self.slot.clone() };
-        match timeout(HANG_UP_TIMEOUT, self.hang_up()).await {
+        match timeout(DISCONNECT_TIMEOUT, self.disconnect()).await {
             Ok(outcome) => outcome.and(slot.wait_until_free().await)?,
-            Err(_) => slot.free().await?,
+            Err(_) => slot.terminate_own_reader().await?,
         }
         slot.advance(checkpoint).await
     }
 
     /// Ends the stream, and waits until the server has read the last report. Closing a socket that has unread input
     /// could discard that report.
-    async fn hang_up(&mut self) -> Result<()> {
+    async fn disconnect(&mut self) -> Result<()> {
         self.reporter.checkpoints.take();
-        self.inbox.discard_all().await;
-        (&mut self.reporter.task).await.map_err(Error::internal)?.map_err(lost)
+        self.reader.discard_all().await;
+        (&mut self.reporter.task).await.map_err(Error::internal)?.map_err(connection_lost)
     }
 }
 
 /// Sends status reports from a separate task, so that the server hears from inlet even while a slow lake stalls the
 /// stream.
-struct Reporter {
+struct StatusReporter {
     /// How far the log has been received. A server that is shutting down waits until its reader reports that it has
     /// received all of the log.
     received: Arc<AtomicU64>,
@@ -155,10 +155,10 @@ struct Reporter {
     task: AbortOnDropHandle<std::io::Result<()>>,
 }
 
-impl Reporter {
-    fn start(outbox: Outbox) -> Self {
+impl StatusReporter {
+    fn start(outbox: MessageWriter) -> Self {
         let (received, (checkpoints, to_confirm)) = (Arc::<AtomicU64>::default(), mpsc::unbounded_channel());
-        let task = AbortOnDropHandle::new(tokio::spawn(report(outbox, received.clone(), to_confirm)));
+        let task = AbortOnDropHandle::new(tokio::spawn(send_status_reports(outbox, received.clone(), to_confirm)));
         Self { received, checkpoints: Some(checkpoints), task }
     }
 
@@ -170,8 +170,8 @@ impl Reporter {
     }
 }
 
-async fn report(
-    mut outbox: Outbox,
+async fn send_status_reports(
+    mut outbox: MessageWriter,
     received: Arc<AtomicU64>,
     mut checkpoints: mpsc::UnboundedReceiver<Lsn>,
 ) -> std::io::Result<()> {

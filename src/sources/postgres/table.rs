@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::connection::{identifier, literal, qualified};
+use super::connection::{qualified_name, quote_identifier, quote_literal};
 use super::lsn::Lsn;
-use super::types::Mapping;
-use crate::changelog::{Column, Datum, Origin, TableId, TableSchema};
-use crate::connector::masks::Identity;
+use super::types::ColumnDecoding;
+use crate::changelog::{Column, ColumnOrigin, Datum, TableId, TableSchema};
+use crate::connector::masks::CatalogIds;
 use crate::sources::database::SourceSchema;
-use crate::sources::mapping::Declared;
+use crate::sources::mapping::DeclaredType;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct PostgresTable {
@@ -20,7 +20,7 @@ pub struct PostgresTable {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_children: bool,
     /// The storage of each partition, or of the table itself and of each table that inherits from it.
-    pub storage: Vec<Storage>,
+    pub storage: Vec<RelationStorage>,
     pub columns: Vec<TableColumn>,
     /// The number of columns, the dropped ones included.
     pub columns_ever: i16,
@@ -29,7 +29,7 @@ pub struct PostgresTable {
     pub key_oid: Option<u32>,
     /// Whether the log may lack some of the table's changes, so that its checksum has to be compared with the server's.
     #[serde(rename = "inserts_only")]
-    pub polled: bool,
+    pub is_polled: bool,
     /// Whether the table's logged changes are ignored. That is so if a given publication omits or filters the table, or
     /// if the table is polled and has a column that is generated from an excluded one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -50,7 +50,7 @@ pub struct PostgresTable {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Storage {
+pub struct RelationStorage {
     pub oid: u32,
     /// The file node, which rewriting or truncating changes.
     pub file: u32,
@@ -70,12 +70,12 @@ pub struct TableColumn {
     /// A version string that changes whenever the column is altered.
     pub revision: String,
     #[serde(flatten)]
-    pub mapping: Mapping,
-    /// What the text of the column's values depends on, such as the labels of an enum. See `Types::facts`.
+    pub mapping: ColumnDecoding,
+    /// What the text of the column's values depends on, such as the labels of an enum. See `TypeCatalog::type_facts`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub type_facts: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub generation: Option<Generation>,
+    pub generation: Option<GenerationExpression>,
     /// The column's type and collation in SQL, if the table has generated columns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cast: Option<String>,
@@ -89,19 +89,19 @@ pub struct TableColumn {
 
 impl TableColumn {
     /// What a query selects for the column.
-    pub fn sql(&self) -> String {
-        if self.excluded { "NULL::text".to_owned() } else { identifier(&self.name) }
+    pub fn select_expression(&self) -> String {
+        if self.excluded { "NULL::text".to_owned() } else { quote_identifier(&self.name) }
     }
 
     /// The column's expression, if the column is generated and not excluded.
-    pub fn needed_generation(&self) -> Option<&Generation> {
+    pub fn needed_generation(&self) -> Option<&GenerationExpression> {
         self.generation.as_ref().filter(|_| !self.excluded)
     }
 }
 
 /// The expression of a generated column.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Generation {
+pub struct GenerationExpression {
     pub expression: String,
     /// The numbers of the columns that the expression reads.
     pub inputs: Vec<i16>,
@@ -133,22 +133,23 @@ pub struct RecentChanges {
 impl PostgresTable {
     /// The table's name for a FROM clause. A table without known children is read with `ONLY`, because a child that the
     /// pipeline does not know of yet could repeat a key.
-    pub fn relation(&self, id: &TableId) -> String {
-        format!("{}{}", if self.partitioned || self.has_children { "" } else { "ONLY " }, qualified(id))
+    pub fn relation_sql(&self, id: &TableId) -> String {
+        format!("{}{}", if self.partitioned || self.has_children { "" } else { "ONLY " }, qualified_name(id))
     }
 
     /// Returns a query that takes the locks needed to read the table. Unlike `LOCK`, it needs only a grant on some
     /// column.
     pub fn locking_query(&self, id: &TableId) -> String {
-        format!("SELECT FROM {} LIMIT 0", self.relation(id))
+        format!("SELECT FROM {} LIMIT 0", self.relation_sql(id))
     }
 
     /// Returns a WHERE condition for any query that reads the table's values. Queries refer to columns by name, and a
     /// migration can give a hidden column the name of another column. So if the pipeline `has_masks`, the condition
     /// fails the query unless each name still refers to the same table or column.
-    pub fn names_condition(&self, id: &TableId, has_masks: bool) -> String {
+    pub fn same_names_condition(&self, id: &TableId, has_masks: bool) -> String {
         let needed = self.columns.iter().filter(|column| !column.excluded);
-        let columns = Vec::from_iter(needed.map(|column| format!("({}, {})", column.number, literal(&column.name))));
+        let columns =
+            Vec::from_iter(needed.map(|column| format!("({}, {})", column.number, quote_literal(&column.name))));
         if !has_masks || columns.is_empty() {
             return "true".to_owned();
         }
@@ -159,14 +160,14 @@ impl PostgresTable {
                               (pg_identify_object_as_address('pg_class'::regclass, {oid}, number)).object_names[3])
                      THEN 'true' ELSE 'a migration has changed the names' END::bool
               FROM (VALUES {columns}) known (number, name))",
-            table = literal(&qualified(id)),
+            table = quote_literal(&qualified_name(id)),
             oid = format_args!("{}::oid", self.oid),
             columns = columns.join(", ")
         )
     }
 
     /// For a polled table: whether its updates and deletes are still applied from the log.
-    pub fn follows_whole_rows(&self) -> bool {
+    pub fn applies_updates_from_log(&self) -> bool {
         let mut generations = self.columns.iter().filter_map(TableColumn::needed_generation);
         self.has_children && self.logs_whole_rows && !generations.any(|generation| generation.replaceable)
     }
@@ -177,12 +178,12 @@ impl PostgresTable {
 
     /// Whether an expression reads an excluded column. inlet then cannot compute the value, and has to read the stored
     /// one.
-    pub fn excludes_input_of(&self, generation: &Generation) -> bool {
+    pub fn excludes_input_of(&self, generation: &GenerationExpression) -> bool {
         generation.inputs.iter().any(|&number| self.column(number).is_some_and(|input| input.excluded))
     }
 
     pub fn key_list(&self) -> String {
-        Vec::from_iter(self.key.iter().map(|&index| identifier(&self.columns[index].name))).join(", ")
+        Vec::from_iter(self.key.iter().map(|&index| quote_identifier(&self.columns[index].name))).join(", ")
     }
 
     pub fn column(&self, number: i16) -> Option<&TableColumn> {
@@ -196,23 +197,23 @@ impl SourceSchema for PostgresTable {
         TableSchema { columns: columns.collect(), key: self.key.clone() }
     }
 
-    fn declared(&self, column: usize) -> Option<Declared> {
+    fn declared_type(&self, column: usize) -> Option<DeclaredType> {
         self.columns[column].mapping.declared
     }
 
     fn is_polled(&self) -> bool {
-        self.polled
+        self.is_polled
     }
 
-    fn identity(&self) -> Option<Identity> {
-        Some(Identity { table: self.oid, columns: self.columns.iter().map(|column| column.number).collect() })
+    fn identity(&self) -> Option<CatalogIds> {
+        Some(CatalogIds { table: self.oid, columns: self.columns.iter().map(|column| column.number).collect() })
     }
 
-    fn origins(&self, before: &Self) -> Vec<Origin> {
+    fn column_origins(&self, before: &Self) -> Vec<ColumnOrigin> {
         let origin = |column: &TableColumn| match before.column(column.number) {
-            _ if before.oid != self.oid => Origin::Column(column.name.clone()),
-            Some(old) => Origin::Column(old.name.clone()),
-            None => Origin::Value(Datum::Null),
+            _ if before.oid != self.oid => ColumnOrigin::Column(column.name.clone()),
+            Some(old) => ColumnOrigin::Column(old.name.clone()),
+            None => ColumnOrigin::Value(Datum::Null),
         };
         self.columns.iter().map(origin).collect()
     }

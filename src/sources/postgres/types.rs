@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Type;
 
 use super::connection::Connection;
-use crate::changelog::{DataType, Size};
+use crate::changelog::{DataType, DeclaredSize};
 use crate::error::Result;
-use crate::sources::mapping::Declared;
+use crate::sources::mapping::DeclaredType;
 
-const TYPES: &str = "
+const TYPES_SQL: &str = "
     SELECT t.oid, t.typbasetype, t.typtypmod, t.typndims,
            CASE WHEN t.typoutput = 'array_out'::regproc AND t.typdelim = ',' THEN t.typelem ELSE 0::oid END,
            ARRAY(SELECT e.oid || ' ' || e.xmin || ' ' || e.enumlabel FROM pg_enum e WHERE e.enumtypid = t.oid ORDER BY e.oid),
@@ -24,15 +24,15 @@ const TYPES: &str = "
 
 /// A column's decoded type, and the form in which the copy reads its values.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Mapping {
+pub struct ColumnDecoding {
     pub lake: DataType,
     /// Whether the copy asks for the text form, because inlet does not decode the type's binary form.
     pub copied_as_text: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub declared: Option<Declared>,
+    pub declared: Option<DeclaredType>,
 }
 
-struct Derived {
+struct DerivedType {
     base: u32,
     modifier: i32,
     dimensions: i32,
@@ -43,12 +43,12 @@ struct Derived {
 }
 
 /// The types that are built from other types or from enum labels, by oid.
-pub struct Types(HashMap<u32, Derived>);
+pub struct TypeCatalog(HashMap<u32, DerivedType>);
 
-impl Types {
+impl TypeCatalog {
     pub async fn read(connection: &Connection) -> Result<Self> {
-        let rows = connection.all(TYPES, &[]).await?;
-        let derived = |row: &tokio_postgres::Row| Derived {
+        let rows = connection.query_all(TYPES_SQL, &[]).await?;
+        let derived = |row: &tokio_postgres::Row| DerivedType {
             base: row.get(1),
             modifier: row.get(2),
             dimensions: row.get(3),
@@ -60,18 +60,22 @@ impl Types {
         Ok(Self(rows.iter().map(|row| (row.get(0), derived(row))).collect()))
     }
 
-    pub fn map(&self, oid: u32, modifier: i32, dimensions: i32) -> Mapping {
+    pub fn map(&self, oid: u32, modifier: i32, dimensions: i32) -> ColumnDecoding {
         match self.0.get(&oid) {
             Some(domain) if domain.base != 0 => self.map(domain.base, domain.modifier, domain.dimensions),
             Some(array) if array.element != 0 && dimensions <= 1 => match self.map(array.element, modifier, 0) {
-                Mapping { lake: DataType::Array(_), .. } => Mapping::text(),
-                element => Mapping { lake: DataType::Array(Box::new(element.lake)), copied_as_text: true, ..element },
+                ColumnDecoding { lake: DataType::Array(_), .. } => ColumnDecoding::text(),
+                element => {
+                    ColumnDecoding { lake: DataType::Array(Box::new(element.lake)), copied_as_text: true, ..element }
+                }
             },
-            Some(extension) if extension.is_hstore => Mapping { declared: Some(Declared::Hstore), ..Mapping::text() },
+            Some(extension) if extension.is_hstore => {
+                ColumnDecoding { declared: Some(DeclaredType::Hstore), ..ColumnDecoding::text() }
+            }
             _ => {
-                let lake = built_in(oid, modifier);
-                let (copied_as_text, declared) = (lake.is_none(), declared(oid, modifier));
-                Mapping { lake: lake.unwrap_or(DataType::String), copied_as_text, declared }
+                let lake = built_in_type(oid, modifier);
+                let (copied_as_text, declared) = (lake.is_none(), declared_type(oid, modifier));
+                ColumnDecoding { lake: lake.unwrap_or(DataType::String), copied_as_text, declared }
             }
         }
     }
@@ -79,16 +83,18 @@ impl Types {
     /// Returns strings that describe what the text of the type's values depends on: enum labels, and the parts of
     /// composite types and ranges. If one of these facts changes, stored values read differently although no row was
     /// written.
-    pub fn facts(&self, oid: u32) -> Vec<String> {
+    pub fn type_facts(&self, oid: u32) -> Vec<String> {
         let Some(derived) = self.0.get(&oid) else { return Vec::new() };
         let mut facts = derived.labels.clone();
         facts.extend((!derived.parts.is_empty()).then(|| format!("{oid} of {:?}", derived.parts)));
-        facts.extend([derived.base, derived.element].iter().chain(&derived.parts).flat_map(|part| self.facts(*part)));
+        facts.extend(
+            [derived.base, derived.element].iter().chain(&derived.parts).flat_map(|part| self.type_facts(*part)),
+        );
         facts
     }
 }
 
-impl Mapping {
+impl ColumnDecoding {
     pub fn text() -> Self {
         Self { lake: DataType::String, copied_as_text: true, declared: None }
     }
@@ -96,31 +102,31 @@ impl Mapping {
 
 /// Whether a value has the same text in both types, and a column can change from one type to the other without a
 /// rewrite.
-pub fn same_text(a: u32, b: u32) -> bool {
+pub fn have_same_text_form(a: u32, b: u32) -> bool {
     a == b || [a, b].iter().all(|oid| [Type::TEXT.oid(), Type::VARCHAR.oid()].contains(oid))
 }
 
 /// Returns the declared type, if the type mapping treats it specially. `modifier` is -1 if the type has none. For a
 /// text type, it is the length plus four.
-fn declared(oid: u32, modifier: i32) -> Option<Declared> {
+fn declared_type(oid: u32, modifier: i32) -> Option<DeclaredType> {
     let (length, digits) = (u32::try_from(modifier - 4).ok(), u8::try_from(modifier).unwrap_or(6));
     Some(match Type::from_oid(oid)? {
-        Type::BPCHAR => Declared::Text(Size::Fixed(length?)),
-        Type::VARCHAR => Declared::Text(Size::Varying(length?)),
-        Type::TIMESTAMP | Type::TIMESTAMPTZ => Declared::Timestamp(digits),
-        Type::TIME => Declared::Time(digits),
-        Type::BIT | Type::VARBIT => Declared::BitString(modifier.try_into().ok()?),
-        Type::NUMERIC => Declared::Numeric,
-        Type::BYTEA => Declared::Bytea,
-        Type::OID => Declared::Oid,
-        Type::INTERVAL => Declared::Interval,
-        Type::MONEY => Declared::Money,
-        Type::POINT => Declared::Point,
+        Type::BPCHAR => DeclaredType::Text(DeclaredSize::Fixed(length?)),
+        Type::VARCHAR => DeclaredType::Text(DeclaredSize::Varying(length?)),
+        Type::TIMESTAMP | Type::TIMESTAMPTZ => DeclaredType::Timestamp(digits),
+        Type::TIME => DeclaredType::Time(digits),
+        Type::BIT | Type::VARBIT => DeclaredType::BitString(modifier.try_into().ok()?),
+        Type::NUMERIC => DeclaredType::Numeric,
+        Type::BYTEA => DeclaredType::Bytea,
+        Type::OID => DeclaredType::Oid,
+        Type::INTERVAL => DeclaredType::Interval,
+        Type::MONEY => DeclaredType::Money,
+        Type::POINT => DeclaredType::Point,
         _ => return None,
     })
 }
 
-fn built_in(oid: u32, modifier: i32) -> Option<DataType> {
+fn built_in_type(oid: u32, modifier: i32) -> Option<DataType> {
     Some(match Type::from_oid(oid)? {
         Type::BOOL => DataType::Boolean,
         Type::INT2 => DataType::SmallInt,

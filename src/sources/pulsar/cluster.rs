@@ -10,18 +10,18 @@ use tokio::sync::mpsc;
 use url::Url;
 
 use super::PASSWORD_VARIABLE;
-use super::connection::{Connection, Delivery, command, refusal};
+use super::connection::{Connection, Delivery, broker_error, command};
 use super::descriptor::KEYS;
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret};
 use crate::sources::queue::QueueConfig;
 use crate::sources::tls::{Tls, TlsMode, is_loopback};
 
-const PERSISTENT: &str = "persistent://";
-const PARTITION: &str = "-partition-";
-const MOST_REDIRECTS: usize = 20;
+const PERSISTENT_PREFIX: &str = "persistent://";
+const PARTITION_INFIX: &str = "-partition-";
+const MAX_REDIRECTS: usize = 20;
 
-pub struct Service {
+pub struct ServiceConfig {
     pub url: Url,
     pub tls: Tls,
     /// The namespace in which the topic pattern is matched. It is also the default for topic names without a namespace.
@@ -30,7 +30,7 @@ pub struct Service {
     token_file: Option<PathBuf>,
 }
 
-impl Service {
+impl ServiceConfig {
     pub fn parse(block: &mut Block) -> Result<Self> {
         let url = block.required("service-url", |text| {
             let plain = |url: &Url| url.has_host() && url.username().is_empty() && url.password().is_none();
@@ -40,13 +40,15 @@ impl Service {
             url.ok_or_else(|| "it is not like pulsar://host:6650 or pulsar+ssl://host:6651".to_owned())
         })?;
         if url.scheme() == "pulsar" {
-            ["ssl.ca", "ssl.cert"].iter().try_for_each(|key| block.refuse(key, "it needs a pulsar+ssl:// address"))?;
+            ["ssl.ca", "ssl.cert"]
+                .iter()
+                .try_for_each(|key| block.reject_key(key, "it needs a pulsar+ssl:// address"))?;
             if !block
                 .settings
                 .iter()
                 .any(|setting| setting.key == "ssl.mode" && setting.value.eq_ignore_ascii_case("disable"))
             {
-                block.refuse("ssl.mode", "it needs a pulsar+ssl:// address, unless it is `disable`")?;
+                block.reject_key("ssl.mode", "it needs a pulsar+ssl:// address, unless it is `disable`")?;
             }
         }
         Ok(Self {
@@ -85,7 +87,7 @@ impl Service {
             })
         };
         let token = self.token_file.as_ref().map(read).transpose()?.or(self.token.clone().map(|token| token.0));
-        let method = if token.is_some() { Some("token") } else { self.tls.identity.as_ref().map(|_| "tls") };
+        let method = if token.is_some() { Some("token") } else { self.tls.client_identity.as_ref().map(|_| "tls") };
         Ok(AuthData {
             auth_method_name: method.map(String::from),
             auth_data: Some(token.unwrap_or_default().trim().into()),
@@ -94,7 +96,7 @@ impl Service {
 
     /// Returns a topic's name in the form `tenant/namespace/topic`.
     pub fn full_name(&self, topic: &str) -> Result<String> {
-        let name = topic.strip_prefix(PERSISTENT).unwrap_or(topic);
+        let name = topic.strip_prefix(PERSISTENT_PREFIX).unwrap_or(topic);
         match name.split('/').count() {
             1 => Ok(format!("{}/{name}", self.namespace)),
             3 if !name.contains("://") => Ok(name.to_owned()),
@@ -105,8 +107,12 @@ impl Service {
 }
 
 /// Returns the URL of a partition. The partition number -1 stands for a topic that is not partitioned.
-pub fn address(topic: &str, partition: i32) -> String {
-    if partition < 0 { format!("{PERSISTENT}{topic}") } else { format!("{PERSISTENT}{topic}{PARTITION}{partition}") }
+pub fn partition_url(topic: &str, partition: i32) -> String {
+    if partition < 0 {
+        format!("{PERSISTENT_PREFIX}{topic}")
+    } else {
+        format!("{PERSISTENT_PREFIX}{topic}{PARTITION_INFIX}{partition}")
+    }
 }
 
 pub fn local_name(topic: &str) -> &str {
@@ -114,14 +120,14 @@ pub fn local_name(topic: &str) -> &str {
 }
 
 pub struct Cluster {
-    service: Arc<Service>,
+    service: Arc<ServiceConfig>,
     /// The open connections. Each is keyed by its address and, for a proxy, by the broker behind the proxy.
     connections: BTreeMap<(Url, Option<Url>), Arc<Connection>>,
     deliveries: mpsc::UnboundedSender<Delivery>,
 }
 
 impl Cluster {
-    pub fn new(service: Arc<Service>) -> (Self, mpsc::UnboundedReceiver<Delivery>) {
+    pub fn new(service: Arc<ServiceConfig>) -> (Self, mpsc::UnboundedReceiver<Delivery>) {
         let (deliveries, delivered) = mpsc::unbounded_channel();
         (Self { service, connections: BTreeMap::new(), deliveries }, delivered)
     }
@@ -146,12 +152,15 @@ impl Cluster {
         let mut topics = BTreeMap::<_, BTreeSet<_>>::new();
         for namespace in BTreeSet::from_iter(namespaces) {
             let list = |request_id| command!(GetTopicsOfNamespace, get_topics_of_namespace: CommandGetTopicsOfNamespace { request_id, namespace, ..Default::default() });
-            let answer = self.connection(self.service.url.clone(), None).await?.ask(list).await?;
+            let answer = self.connection(self.service.url.clone(), None).await?.request(list).await?;
             for listed in answer.get_topics_of_namespace_response.into_iter().flat_map(|response| response.topics) {
-                let name = listed.trim_start_matches(PERSISTENT);
-                let parts = name.rsplit_once(PARTITION).and_then(|(topic, number)| Some((topic, number.parse().ok()?)));
+                let name = listed.trim_start_matches(PERSISTENT_PREFIX);
+                let parts =
+                    name.rsplit_once(PARTITION_INFIX).and_then(|(topic, number)| Some((topic, number.parse().ok()?)));
                 let (topic, partition) = parts.unwrap_or((name, -1));
-                if config.matches(local_name(topic)) || named.iter().any(|wanted| wanted == topic || wanted == name) {
+                if config.matches_pattern(local_name(topic))
+                    || named.iter().any(|wanted| wanted == topic || wanted == name)
+                {
                     topics.entry(topic.to_owned()).or_default().insert(partition);
                 }
             }
@@ -162,19 +171,19 @@ impl Cluster {
     /// Returns the advertised address of the broker that a lookup of this topic names.
     pub async fn advertised_broker(&mut self, address: &str) -> Result<Option<String>> {
         let look_up = |request_id| command!(Lookup, lookup_topic: CommandLookupTopic { topic: address.into(), request_id, ..Default::default() });
-        let answer = self.connection(self.service.url.clone(), None).await?.ask(look_up).await?;
+        let answer = self.connection(self.service.url.clone(), None).await?.request(look_up).await?;
         Ok(answer
             .lookup_topic_response
             .and_then(|response| response.broker_service_url.or(response.broker_service_url_tls)))
     }
 
-    pub async fn broker_of(&mut self, address: &str) -> Result<Arc<Connection>> {
+    pub async fn connect_to_owner(&mut self, address: &str) -> Result<Arc<Connection>> {
         let (mut connection, mut authoritative) = (self.connection(self.service.url.clone(), None).await?, None);
-        for _ in 0..MOST_REDIRECTS {
+        for _ in 0..MAX_REDIRECTS {
             let look_up = |request_id| command!(Lookup, lookup_topic: CommandLookupTopic { topic: address.into(), request_id, authoritative, ..Default::default() });
-            let answer = connection.ask(look_up).await?.lookup_topic_response.unwrap_or_default();
+            let answer = connection.request(look_up).await?.lookup_topic_response.unwrap_or_default();
             if answer.response() == LookupType::Failed {
-                return Err(refusal(answer.error, answer.message()));
+                return Err(broker_error(answer.error, answer.message()));
             }
             let advertised = if self.service.url.scheme() == "pulsar" {
                 answer.broker_service_url()
@@ -200,6 +209,6 @@ impl Cluster {
             }
             authoritative = answer.authoritative;
         }
-        Err(refusal(None, &format!("no broker takes {address}")))
+        Err(broker_error(None, &format!("no broker takes {address}")))
     }
 }

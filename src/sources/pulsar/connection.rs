@@ -19,7 +19,7 @@ use tokio_util::codec::Framed;
 use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
-use super::cluster::Service;
+use super::cluster::ServiceConfig;
 use crate::error::{Error, Result};
 
 /// The first protocol version whose `GetLastMessageId` response includes the subscription's acknowledged position.
@@ -28,7 +28,7 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A message, or the error that ended a connection. Flow permits limit how many messages can be queued.
 pub type Delivery = Result<(CommandMessage, Payload)>;
-type Reply = (u64, oneshot::Sender<Result<BaseCommand>>);
+type PendingReply = (u64, oneshot::Sender<Result<BaseCommand>>);
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -36,8 +36,8 @@ type Frames = Framed<Box<dyn Stream>, Codec>;
 
 pub struct Connection {
     url: Url,
-    outgoing: mpsc::UnboundedSender<(BaseCommand, Option<Reply>)>,
-    requests: std::sync::atomic::AtomicU64,
+    outgoing: mpsc::UnboundedSender<(BaseCommand, Option<PendingReply>)>,
+    next_request_id: std::sync::atomic::AtomicU64,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -53,12 +53,12 @@ macro_rules! command {
 }
 pub(super) use command;
 
-fn broken(url: &Url, cause: impl std::fmt::Display) -> Error {
+fn connection_error(url: &Url, cause: impl std::fmt::Display) -> Error {
     Error::unreachable(format!("cannot use Pulsar at {url}: {cause}"))
         .help("check the address, and that the brokers' advertised addresses can be reached from here")
 }
 
-pub fn refusal(code: Option<i32>, message: &str) -> Error {
+pub fn broker_error(code: Option<i32>, message: &str) -> Error {
     let text = format!("Pulsar refuses: {message}");
     match code.and_then(|code| ServerError::try_from(code).ok()) {
         Some(ServerError::AuthenticationError | ServerError::AuthorizationError) => {
@@ -77,53 +77,60 @@ pub fn refusal(code: Option<i32>, message: &str) -> Error {
 impl Connection {
     /// Connects to a broker. If `proxied_broker` is set, `url` is the address of a proxy in front of that broker.
     pub async fn open(
-        service: &Arc<Service>,
+        service: &Arc<ServiceConfig>,
         url: &Url,
         proxied_broker: Option<&Url>,
         deliveries: mpsc::UnboundedSender<Delivery>,
     ) -> Result<Self> {
-        let frames =
-            timeout(TIMEOUT, log_in(service, url, proxied_broker)).await.map_err(|_| broken(url, "no answer"))??;
+        let frames = timeout(TIMEOUT, log_in(service, url, proxied_broker))
+            .await
+            .map_err(|_| connection_error(url, "no answer"))??;
         let (outgoing, commands) = mpsc::unbounded_channel();
         let (service, address) = (service.clone(), url.clone());
         let task = tokio::spawn(async move {
-            if let Err(error) = serve(frames, commands, &deliveries, &service, &address).await {
+            if let Err(error) = run_connection(frames, commands, &deliveries, &service, &address).await {
                 // Sending fails only if the source has already stopped.
                 let _ = deliveries.send(Err(error));
             }
         });
-        Ok(Self { url: url.clone(), outgoing, requests: Default::default(), _task: AbortOnDropHandle::new(task) })
+        Ok(Self {
+            url: url.clone(),
+            outgoing,
+            next_request_id: Default::default(),
+            _task: AbortOnDropHandle::new(task),
+        })
     }
 
     pub fn send(&self, command: BaseCommand) -> Result<()> {
-        self.outgoing.send((command, None)).map_err(|_| broken(&self.url, "the connection has ended"))
+        self.outgoing.send((command, None)).map_err(|_| connection_error(&self.url, "the connection has ended"))
     }
 
     /// Sends a request and waits for its answer. `command` gets the request's id.
-    pub async fn ask(&self, command: impl FnOnce(u64) -> BaseCommand) -> Result<BaseCommand> {
+    pub async fn request(&self, command: impl FnOnce(u64) -> BaseCommand) -> Result<BaseCommand> {
         let (id, (reply, answer)) =
-            (self.requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed), oneshot::channel());
-        let ended = || broken(&self.url, "the connection has ended");
+            (self.next_request_id.fetch_add(1, std::sync::atomic::Ordering::Relaxed), oneshot::channel());
+        let ended = || connection_error(&self.url, "the connection has ended");
         self.outgoing.send((command(id), Some((id, reply)))).map_err(|_| ended())?;
-        timeout(TIMEOUT, answer).await.map_err(|_| broken(&self.url, "no answer"))?.map_err(|_| ended())?
+        timeout(TIMEOUT, answer).await.map_err(|_| connection_error(&self.url, "no answer"))?.map_err(|_| ended())?
     }
 }
 
-async fn log_in(service: &Service, url: &Url, proxied_broker: Option<&Url>) -> Result<Frames> {
+async fn log_in(service: &ServiceConfig, url: &Url, proxied_broker: Option<&Url>) -> Result<Frames> {
     service.check_encryption(url)?;
     let (host, encrypted) = (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "pulsar+ssl");
     let socket = TcpStream::connect((host, url.port().unwrap_or(if encrypted { 6651 } else { 6650 }))).await;
-    let socket =
-        socket.and_then(|socket| socket.set_nodelay(true).map(|()| socket)).map_err(|error| broken(url, error))?;
+    let socket = socket
+        .and_then(|socket| socket.set_nodelay(true).map(|()| socket))
+        .map_err(|error| connection_error(url, error))?;
     let stream: Box<dyn Stream> = match encrypted {
         true => {
-            let name = ServerName::try_from(host.to_owned()).map_err(|error| broken(url, error))?;
+            let name = ServerName::try_from(host.to_owned()).map_err(|error| connection_error(url, error))?;
             let connector = tokio_rustls::TlsConnector::from(Arc::new(service.tls.client_config()?));
             Box::new(
                 connector
                     .connect(name, socket)
                     .await
-                    .map_err(|error| broken(url, error).help("check ssl.ca and the port"))?,
+                    .map_err(|error| connection_error(url, error).help("check ssl.ca and the port"))?,
             )
         }
         false => Box::new(socket),
@@ -141,19 +148,19 @@ async fn log_in(service: &Service, url: &Url, proxied_broker: Option<&Url>) -> R
     frames
         .send(Message { command: command!(Connect, connect: connect), payload: None })
         .await
-        .map_err(|error| broken(url, error))?;
-    match frames.next().await.transpose().map_err(|error| broken(url, error))?.map(|frame| frame.command) {
+        .map_err(|error| connection_error(url, error))?;
+    match frames.next().await.transpose().map_err(|error| connection_error(url, error))?.map(|frame| frame.command) {
         Some(BaseCommand { connected: Some(_), .. }) => Ok(frames),
-        Some(BaseCommand { error: Some(error), .. }) => Err(refusal(Some(error.error), &error.message)),
-        _ => Err(broken(url, "it ended the connection without a greeting")),
+        Some(BaseCommand { error: Some(error), .. }) => Err(broker_error(Some(error.error), &error.message)),
+        _ => Err(connection_error(url, "it ended the connection without a greeting")),
     }
 }
 
-async fn serve(
+async fn run_connection(
     mut frames: Frames,
-    mut commands: mpsc::UnboundedReceiver<(BaseCommand, Option<Reply>)>,
+    mut commands: mpsc::UnboundedReceiver<(BaseCommand, Option<PendingReply>)>,
     deliveries: &mpsc::UnboundedSender<Delivery>,
-    service: &Service,
+    service: &ServiceConfig,
     url: &Url,
 ) -> Result<()> {
     let mut pending = HashMap::new();
@@ -168,12 +175,12 @@ async fn serve(
             _ = ticks.tick() => {
                 silent_ticks += 1;
                 if silent_ticks > 3 {
-                    return Err(broken(url, "it has gone silent"));
+                    return Err(connection_error(url, "it has gone silent"));
                 }
                 command!(Ping, ping: proto::CommandPing {})
             }
             frame = frames.next() => {
-                let frame = frame.ok_or_else(|| broken(url, "it ended the connection"))?.map_err(|error| broken(url, error))?;
+                let frame = frame.ok_or_else(|| connection_error(url, "it ended the connection"))?.map_err(|error| connection_error(url, error))?;
                 silent_ticks = 0;
                 match frame.command.r#type() {
                     Type::Ping => command!(Pong, pong: proto::CommandPong {}),
@@ -181,21 +188,21 @@ async fn serve(
                         let response = proto::CommandAuthResponse { response: Some(service.credentials()?), ..Default::default() };
                         command!(AuthResponse, auth_response: response)
                     }
-                    Type::CloseConsumer => return Err(broken(url, "it has moved or closed a topic")),
+                    Type::CloseConsumer => return Err(connection_error(url, "it has moved or closed a topic")),
                     _ => {
-                        pass_on(frame, &mut pending, deliveries);
+                        dispatch_frame(frame, &mut pending, deliveries);
                         continue;
                     }
                 }
             }
         };
-        frames.send(Message { command, payload: None }).await.map_err(|error| broken(url, error))?;
+        frames.send(Message { command, payload: None }).await.map_err(|error| connection_error(url, error))?;
     }
 }
 
 /// Passes a frame to the request that waits for it, or delivers it as a message. A response is dropped if its request
 /// has stopped waiting.
-fn pass_on(
+fn dispatch_frame(
     frame: Message,
     pending: &mut HashMap<u64, oneshot::Sender<Result<BaseCommand>>>,
     deliveries: &mpsc::UnboundedSender<Delivery>,
@@ -216,7 +223,7 @@ fn pass_on(
         }
     };
     let answer = match &command.error {
-        Some(error) => Err(refusal(Some(error.error), &error.message)),
+        Some(error) => Err(broker_error(Some(error.error), &error.message)),
         None => Ok(command),
     };
     if let Some(reply) = pending.remove(&request) {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::{PASSWORD_VARIABLE, PulsarSource};
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
-use crate::settings::{Block, Keys};
+use crate::settings::{Block, KeySet};
 use crate::sources::formats::FORMAT_KEYS;
 use crate::sources::queue::QUEUE_KEYS;
 use crate::sources::tls::TLS_KEYS;
 use crate::sources::url::{ClusterAddress, UrlParts, set_decoded, set_topics};
 
-pub const KEYS: Keys = Keys(include_str!("keys.txt"));
+pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "pulsar",
@@ -31,7 +31,7 @@ inventory::submit!(&DESCRIPTOR);
 
 fn set_keys(block: &mut Block, scheme: &str, rest: &str) -> Result<()> {
     let url = UrlParts::split(rest);
-    let ClusterAddress { hosts, path, parameters } = url.cluster()?;
+    let ClusterAddress { hosts, path, parameters } = url.cluster_address()?;
     block.set("service-url", format!("{scheme}://{hosts}"));
     let (namespace, topics) = path.rsplit_once('/').filter(|_| path.contains('*')).unwrap_or(("", path));
     set_decoded(block, &[("namespace", namespace)]);

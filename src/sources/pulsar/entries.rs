@@ -12,7 +12,7 @@ use pulsar::message::proto::{CompressionType, SingleMessageMetadata};
 use crate::connector::Limits;
 use crate::error::{Error, Result};
 
-pub struct Single<'a> {
+pub struct SingleMessage<'a> {
     /// The message's index within its batch.
     pub index: usize,
     pub key: Option<Vec<u8>>,
@@ -29,7 +29,7 @@ pub fn decompress(Payload { metadata, data }: &Payload, limits: Limits) -> Resul
         return Err(Error::data("it is a chunk of a larger message, which is not implemented")
             .help("raise maxMessageSize, and produce without chunking"));
     }
-    let (size, max_bytes) = (metadata.uncompressed_size() as usize, limits.message_bytes);
+    let (size, max_bytes) = (metadata.uncompressed_size() as usize, limits.max_message_bytes);
     limits.check_message(size)?;
     let read = |input: &mut dyn Read| {
         let mut plain = Vec::with_capacity(size);
@@ -59,7 +59,7 @@ pub fn decompress(Payload { metadata, data }: &Payload, limits: Limits) -> Resul
     plain.map(Cow::Owned).ok_or_else(|| Error::data("it cannot be decompressed"))
 }
 
-pub fn split<'a>(payload: &Payload, mut plain: &'a [u8]) -> Result<Vec<Single<'a>>> {
+pub fn split<'a>(payload: &Payload, mut plain: &'a [u8]) -> Result<Vec<SingleMessage<'a>>> {
     let key = |text: Option<&String>, encoded: bool| match encoded {
         true => BASE64_STANDARD.decode(text?).ok(),
         false => text.map(|text| text.clone().into_bytes()),
@@ -67,14 +67,18 @@ pub fn split<'a>(payload: &Payload, mut plain: &'a [u8]) -> Result<Vec<Single<'a
     let entry = &payload.metadata;
     let Some(count) = entry.num_messages_in_batch else {
         let key = key(entry.partition_key.as_ref(), entry.partition_key_b64_encoded());
-        return Ok(vec![Single { index: 0, key, value: Some(plain).filter(|_| !entry.null_value()) }]);
+        return Ok(vec![SingleMessage { index: 0, key, value: Some(plain).filter(|_| !entry.null_value()) }]);
     };
     let next = |index| {
         let length = u32::from_be_bytes(plain.split_off(..4)?.try_into().ok()?);
         let metadata = SingleMessageMetadata::decode(plain.split_off(..length as usize)?).ok()?;
         let value =
             Some(plain.split_off(..usize::try_from(metadata.payload_size).ok()?)?).filter(|_| !metadata.null_value());
-        Some(Single { index, key: key(metadata.partition_key.as_ref(), metadata.partition_key_b64_encoded()), value })
+        Some(SingleMessage {
+            index,
+            key: key(metadata.partition_key.as_ref(), metadata.partition_key_b64_encoded()),
+            value,
+        })
     };
     (0..count.max(0) as usize).map(next).collect::<Option<_>>().ok_or_else(|| Error::data("the batch is cut short"))
 }

@@ -2,14 +2,14 @@
 
 use async_trait::async_trait;
 
-use super::cluster::{Cluster, address};
+use super::cluster::{Cluster, partition_url};
 use super::{PulsarSource, partition};
 use crate::changelog::SourceState;
-use crate::connector::{Footprint, Owner};
+use crate::connector::{ResourceOwner, ServerResources};
 use crate::error::Result;
 
 #[async_trait]
-impl Footprint for PulsarSource {
+impl ServerResources for PulsarSource {
     fn kind_of_server(&self) -> &'static str {
         "Pulsar cluster"
     }
@@ -18,22 +18,22 @@ impl Footprint for PulsarSource {
     async fn server_id(&self) -> Result<String> {
         let (mut cluster, _deliveries) = Cluster::new(self.service.clone());
         let topics = cluster.topics(&self.config).await?;
-        let broker = match topics.iter().find_map(|(topic, numbers)| Some(address(topic, *numbers.first()?))) {
+        let broker = match topics.iter().find_map(|(topic, numbers)| Some(partition_url(topic, *numbers.first()?))) {
             Some(first) => cluster.advertised_broker(&first).await?,
             None => None,
         };
         Ok(broker.unwrap_or_else(|| self.service.url.to_string()))
     }
 
-    fn holds_log(&self) -> bool {
+    fn retains_log(&self) -> bool {
         true
     }
 
-    fn named_by_user(&self) -> Option<String> {
+    fn user_named_resource(&self) -> Option<String> {
         self.subscription.as_ref().map(|name| format!("the subscription {name}"))
     }
 
-    async fn tear_down(&self, owner: &Owner, _: Option<&SourceState>, take_over: bool) -> Result<Vec<String>> {
+    async fn tear_down(&self, owner: &ResourceOwner, _: Option<&SourceState>, take_over: bool) -> Result<Vec<String>> {
         // A broker does not report whether a subscription existed before inlet subscribed to it.
         if let Some(name) = self.subscription.as_ref().filter(|_| !take_over) {
             return Ok(vec![format!(
@@ -44,7 +44,7 @@ impl Footprint for PulsarSource {
         let (subscription, mut lines) = (self.subscription(&owner.identity), Vec::new());
         for (topic, numbers) in cluster.topics(&self.config).await? {
             for number in numbers {
-                partition::unsubscribe(&mut cluster, address(&topic, number), &subscription).await?;
+                partition::unsubscribe(&mut cluster, partition_url(&topic, number), &subscription).await?;
             }
             lines.push(format!("removed the subscription {subscription} from {topic}"));
         }

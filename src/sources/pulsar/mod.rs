@@ -18,27 +18,27 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use descriptor::DESCRIPTOR;
 
-use self::cluster::{Cluster, Service, address};
+use self::cluster::{Cluster, ServiceConfig, partition_url};
 use self::reader::PulsarQueue;
-use super::queue::{self, QueueConfig, Startup};
-use crate::connector::{Findings, Footprint, Link, Source, SourceDescriptor};
+use super::queue::{self, QueueConfig, StartupMode};
+use crate::connector::{Findings, Link, ServerResources, Source, SourceDescriptor};
 use crate::error::{Error, Result};
 use crate::settings::Block;
 
 pub const PASSWORD_VARIABLE: &str = "PULSAR_TOKEN";
 
 pub struct PulsarSource {
-    service: Arc<Service>,
+    service: Arc<ServiceConfig>,
     subscription: Option<String>,
     config: Arc<QueueConfig>,
 }
 
 impl PulsarSource {
     pub fn parse(block: &mut Block) -> Result<Self> {
-        let (service, config) = (Service::parse(block)?, QueueConfig::parse(block, descriptor::KEYS)?);
-        if matches!(config.startup, Startup::Offsets(_) | Startup::Group) {
+        let (service, config) = (ServiceConfig::parse(block)?, QueueConfig::parse(block, descriptor::KEYS)?);
+        if matches!(config.startup, StartupMode::SpecificOffsets(_) | StartupMode::GroupOffsets) {
             let error = Error::usage("`scan.startup.mode`: Pulsar has neither offsets nor groups");
-            return Err(block.locate(
+            return Err(block.locate_error(
                 error.help("use earliest, latest or timestamp; a subscription that exists starts where it is"),
             ));
         }
@@ -69,26 +69,26 @@ impl Source for PulsarSource {
         Cluster::new(self.service.clone()).0.topics(&self.config).await.map(drop)
     }
 
-    async fn examine(&self, findings: &mut Findings) -> Result<()> {
+    async fn run_all_checks(&self, findings: &mut Findings) -> Result<()> {
         let found = Cluster::new(self.service.clone()).0.topics(&self.config).await?;
-        findings.fine("the brokers answer; a subscription will hold what the lake lacks");
+        findings.pass("the brokers answer; a subscription will hold what the lake lacks");
         let has = |topic: &str| {
             let name = self.service.full_name(topic).unwrap_or_default();
             found.iter().any(|(existing, numbers)| {
-                *existing == name || numbers.iter().any(|nth| address(existing, *nth).ends_with(&name))
+                *existing == name || numbers.iter().any(|nth| partition_url(existing, *nth).ends_with(&name))
             })
         };
         self.config.examine_topics(found.len(), has, findings);
         Ok(())
     }
 
-    fn footprint(&self) -> Option<&dyn Footprint> {
+    fn server_resources(&self) -> Option<&dyn ServerResources> {
         Some(self)
     }
 
     async fn run(&self, link: Link) -> Result<()> {
-        let subscription = self.subscription(&link.start.owner.identity);
-        let queue = PulsarQueue::new(self.service.clone(), subscription, self.config.clone(), link.start.once);
-        queue::follow(queue, &self.config, link).await
+        let subscription = self.subscription(&link.context.owner.identity);
+        let queue = PulsarQueue::new(self.service.clone(), subscription, self.config.clone(), link.context.once);
+        queue::run_read_loop(queue, &self.config, link).await
     }
 }

@@ -14,14 +14,14 @@ use pulsar::message::proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::cluster::{Cluster, address};
+use super::cluster::{Cluster, partition_url};
 use super::connection::{Connection, command};
 use crate::error::{Error, Result};
-use crate::sources::queue::{QueueConfig, Startup};
+use crate::sources::queue::{QueueConfig, StartupMode};
 
 /// The approximate number of bytes of one partition that may be in flight.
 const WINDOW_BYTES: usize = 1 << 21;
-const MOST_PERMITS: usize = 2000;
+const MAX_PERMITS: usize = 2000;
 
 /// The id of an entry. As a cursor, it is the last entry that has been read. Entry -1 stands for the start of a ledger.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -55,17 +55,17 @@ impl Display for EntryId {
 pub struct Partition {
     pub topic: String,
     pub number: i32,
-    pub read: EntryId,
+    pub last_read: EntryId,
     /// The partition's last entry when it was discovered.
-    goal: EntryId,
+    end_entry: EntryId,
     /// Whether entries may be missing after the checkpoint. The first entry that arrives settles this.
     may_have_gap: bool,
     /// Whether the subscription was found at the start of a later ledger.
-    has_rolled: bool,
+    has_ledger_rolled_over: bool,
     connection: Arc<Connection>,
     /// The consumer ids of the durable subscription and of the consumer that reads. They are nearly always the same.
-    subscriber: u64,
-    reader: u64,
+    durable_consumer_id: u64,
+    reader_consumer_id: u64,
     permits: usize,
 }
 
@@ -77,13 +77,13 @@ impl Partition {
         index: usize,
         subscription: &str,
         saved: Option<EntryId>,
-        startup: &Startup,
+        startup: &StartupMode,
         config: &QueueConfig,
     ) -> Result<Self> {
-        let (address, subscriber) = (address(topic, number), 2 * index as u64);
-        let connection = cluster.broker_of(&address).await?;
+        let (address, durable_consumer_id) = (partition_url(topic, number), 2 * index as u64);
+        let connection = cluster.connect_to_owner(&address).await?;
         // If the subscription has to be recreated, it starts at the end, so that it is not mistaken for the original.
-        let position = if saved.is_some() || matches!(startup, Startup::Latest) {
+        let position = if saved.is_some() || matches!(startup, StartupMode::Latest) {
             InitialPosition::Latest
         } else {
             InitialPosition::Earliest
@@ -92,7 +92,7 @@ impl Partition {
             topic: address,
             subscription: subscription.into(),
             sub_type: SubType::Exclusive.into(),
-            consumer_id: subscriber,
+            consumer_id: durable_consumer_id,
             consumer_name: Some("inlet".into()),
             initial_position: Some(position.into()),
             force_topic_creation: Some(false),
@@ -100,44 +100,57 @@ impl Partition {
         };
         let ask = |subscribe: CommandSubscribe| {
             connection
-                .ask(move |request_id| command!(Subscribe, subscribe: CommandSubscribe { request_id, ..subscribe }))
+                .request(move |request_id| command!(Subscribe, subscribe: CommandSubscribe { request_id, ..subscribe }))
         };
         ask(subscribe.clone()).await?;
-        let (goal, acknowledged) = ends(&connection, subscriber).await?;
-        let mut read = saved.unwrap_or(acknowledged);
-        let has_rolled = acknowledged > read && acknowledged.entry < 0;
-        if has_rolled && goal.entry < 0 {
-            warn_of_roll(&subscribe.topic, read);
-            read = acknowledged;
+        let (end_entry, acknowledged) = fetch_last_and_acknowledged(&connection, durable_consumer_id).await?;
+        let mut last_read = saved.unwrap_or(acknowledged);
+        let has_ledger_rolled_over = acknowledged > last_read && acknowledged.entry < 0;
+        if has_ledger_rolled_over && end_entry.entry < 0 {
+            warn_of_ledger_rollover(&subscribe.topic, last_read);
+            last_read = acknowledged;
         }
         // The broker does not delete unacknowledged messages, so an end before the cursor means that the topic was
-        // recreated. `goal` does not count transaction markers.
-        if read.entry >= 0 && acknowledged < read && (goal.entry < 0 || goal < read) {
+        // recreated. `end_entry` does not count transaction markers.
+        if last_read.entry >= 0 && acknowledged < last_read && (end_entry.entry < 0 || end_entry < last_read) {
             config.handle_lost_position(
                 topic,
                 number,
-                &format!("it ends before {read}, so the topic may have been recreated"),
+                &format!("it ends before {last_read}, so the topic may have been recreated"),
             )?;
-            read = EntryId::BEGINNING;
+            last_read = EntryId::BEGINNING;
         }
-        let needs_reader = acknowledged > read;
+        let needs_reader = acknowledged > last_read;
         if needs_reader {
             // The broker starts at this entry, not after it.
-            let (subscription, start_message_id) = (format!("{subscription}-reader"), Some(read.into()));
+            let (subscription, start_message_id) = (format!("{subscription}-reader"), Some(last_read.into()));
             ask(CommandSubscribe {
                 subscription,
-                consumer_id: subscriber + 1,
+                consumer_id: durable_consumer_id + 1,
                 durable: Some(false),
                 start_message_id,
                 ..subscribe
             })
             .await?;
         }
-        let (topic, reader, may_have_gap) =
-            (topic.to_owned(), subscriber + u64::from(needs_reader), needs_reader && read != EntryId::BEGINNING);
-        let mut partition =
-            Self { topic, number, read, goal, may_have_gap, has_rolled, connection, subscriber, reader, permits: 0 };
-        if goal.entry < 0 {
+        let (topic, reader_consumer_id, may_have_gap) = (
+            topic.to_owned(),
+            durable_consumer_id + u64::from(needs_reader),
+            needs_reader && last_read != EntryId::BEGINNING,
+        );
+        let mut partition = Self {
+            topic,
+            number,
+            last_read,
+            end_entry,
+            may_have_gap,
+            has_ledger_rolled_over,
+            connection,
+            durable_consumer_id,
+            reader_consumer_id,
+            permits: 0,
+        };
+        if end_entry.entry < 0 {
             partition.check_for_gap(acknowledged, config)?;
         }
         // Messages are assumed to be large until the first one arrives.
@@ -146,18 +159,22 @@ impl Partition {
     }
 
     pub fn has_caught_up(&self) -> bool {
-        self.goal.entry < 0 || self.read >= self.goal
+        self.end_entry.entry < 0 || self.last_read >= self.end_entry
     }
 
     /// Must be called with each entry that arrives. The first one shows whether entries are missing.
     pub fn check_for_gap(&mut self, first: EntryId, config: &QueueConfig) -> Result<()> {
-        if std::mem::take(&mut self.may_have_gap) && first > (EntryId { entry: self.read.entry.max(0), ..self.read }) {
-            if self.has_rolled {
-                warn_of_roll(&address(&self.topic, self.number), self.read);
+        if std::mem::take(&mut self.may_have_gap)
+            && first > (EntryId { entry: self.last_read.entry.max(0), ..self.last_read })
+        {
+            if self.has_ledger_rolled_over {
+                warn_of_ledger_rollover(&partition_url(&self.topic, self.number), self.last_read);
                 return Ok(());
             }
-            let cause =
-                format!("its subscription has moved past {}, and the broker no longer has that message", self.read);
+            let cause = format!(
+                "its subscription has moved past {}, and the broker no longer has that message",
+                self.last_read
+            );
             config.handle_lost_position(&self.topic, self.number, &cause)?;
         }
         Ok(())
@@ -166,32 +183,39 @@ impl Partition {
     /// Asks for more messages once half of the window has arrived.
     pub fn use_permits(&mut self, messages: usize, bytes_each: usize) -> Result<()> {
         let (window, overdrawn) =
-            ((WINDOW_BYTES / bytes_each.max(1)).clamp(2, MOST_PERMITS), messages.saturating_sub(self.permits));
+            ((WINDOW_BYTES / bytes_each.max(1)).clamp(2, MAX_PERMITS), messages.saturating_sub(self.permits));
         self.permits = self.permits.saturating_sub(messages);
         if self.permits > window / 2 {
             return Ok(());
         }
         let message_permits = (window - std::mem::replace(&mut self.permits, window) + overdrawn) as u32;
-        self.connection.send(command!(Flow, flow: CommandFlow { consumer_id: self.reader, message_permits }))
+        self.connection
+            .send(command!(Flow, flow: CommandFlow { consumer_id: self.reader_consumer_id, message_permits }))
     }
 
     pub async fn acknowledge(&self, wait: bool) -> Result<()> {
-        for consumer_id in (self.subscriber..=self.reader).filter(|_| self.read.entry >= 0 && !self.may_have_gap) {
+        for consumer_id in (self.durable_consumer_id..=self.reader_consumer_id)
+            .filter(|_| self.last_read.entry >= 0 && !self.may_have_gap)
+        {
             let ack = CommandAck {
                 consumer_id,
                 ack_type: AckType::Cumulative.into(),
-                message_id: vec![self.read.into()],
+                message_id: vec![self.last_read.into()],
                 ..Default::default()
             };
             self.connection.send(command!(Ack, ack: ack))?;
         }
         // A broker handles a connection's commands in order, so a response shows that it has handled the
         // acknowledgement.
-        if wait { ends(&self.connection, self.subscriber).await.map(drop) } else { Ok(()) }
+        if wait {
+            fetch_last_and_acknowledged(&self.connection, self.durable_consumer_id).await.map(drop)
+        } else {
+            Ok(())
+        }
     }
 }
 
-fn warn_of_roll(topic: &str, read: EntryId) {
+fn warn_of_ledger_rollover(topic: &str, read: EntryId) {
     tracing::warn!(
         "the subscription to {topic} has moved on from {read} to a new ledger, as it does after a ledger's last \
          message; if it was removed or has expired instead, messages may be missing"
@@ -200,19 +224,21 @@ fn warn_of_roll(topic: &str, read: EntryId) {
 
 /// Removes a subscription. Only its own consumer may do that, so this subscribes first.
 pub async fn unsubscribe(cluster: &mut Cluster, topic: String, subscription: &str) -> Result<()> {
-    let connection = cluster.broker_of(&topic).await?;
+    let connection = cluster.connect_to_owner(&topic).await?;
     let (subscription, sub_type, force_topic_creation) = (subscription.into(), SubType::Exclusive.into(), Some(false));
     let subscribe = CommandSubscribe { topic, subscription, sub_type, force_topic_creation, ..Default::default() };
-    connection.ask(|request_id| command!(Subscribe, subscribe: CommandSubscribe { request_id, ..subscribe })).await?;
+    connection
+        .request(|request_id| command!(Subscribe, subscribe: CommandSubscribe { request_id, ..subscribe }))
+        .await?;
     let unsubscribe =
         |request_id| command!(Unsubscribe, unsubscribe: CommandUnsubscribe { request_id, ..Default::default() });
-    connection.ask(unsubscribe).await.map(drop)
+    connection.request(unsubscribe).await.map(drop)
 }
 
 /// Returns the partition's last entry, and the last entry that the subscription has acknowledged.
-async fn ends(connection: &Connection, consumer_id: u64) -> Result<(EntryId, EntryId)> {
+async fn fetch_last_and_acknowledged(connection: &Connection, consumer_id: u64) -> Result<(EntryId, EntryId)> {
     let ask = |request_id| command!(GetLastMessageId, get_last_message_id: CommandGetLastMessageId { consumer_id, request_id });
-    let answer = connection.ask(ask).await?.get_last_message_id_response.unwrap_or_default();
+    let answer = connection.request(ask).await?.get_last_message_id_response.unwrap_or_default();
     let too_old =
         || Error::setup("the broker does not report a subscription's position").help("use Pulsar 2.8 or newer");
     Ok(((&answer.last_message_id).into(), answer.consumer_mark_delete_position.as_ref().ok_or_else(too_old)?.into()))

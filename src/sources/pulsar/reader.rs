@@ -10,39 +10,39 @@ use pulsar::Payload;
 use pulsar::message::proto::CommandMessage;
 use tokio::sync::mpsc;
 
-use super::cluster::{Cluster, Service, local_name};
+use super::cluster::{Cluster, ServiceConfig, local_name};
 use super::connection::Delivery;
 use super::entries;
 use super::partition::{EntryId, Partition};
 use crate::connector::Link;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::sources::formats::{Decoder, Message, OtherPartitions, Place};
-use crate::sources::queue::{Cursors, Queue, QueueConfig, Startup};
+use crate::sources::formats::{Decoder, Message, MessagePosition, OtherPartitions};
+use crate::sources::queue::{Cursors, Queue, QueueConfig, StartupMode};
 
-const ENTRIES_IN_A_RUN: usize = 64;
-const WAIT: Duration = Duration::from_millis(50);
+const MAX_ENTRIES_PER_READ: usize = 64;
+const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub struct PulsarQueue {
     cluster: Cluster,
-    delivered: mpsc::UnboundedReceiver<Delivery>,
-    service: Arc<Service>,
+    deliveries: mpsc::UnboundedReceiver<Delivery>,
+    service: Arc<ServiceConfig>,
     subscription: String,
     config: Arc<QueueConfig>,
     once: bool,
     partitions: Vec<Partition>,
     topics: BTreeMap<String, BTreeSet<i32>>,
-    reported_missing: BTreeSet<String>,
+    reported_missing_topics: BTreeSet<String>,
 }
 
 impl PulsarQueue {
-    pub fn new(service: Arc<Service>, subscription: String, config: Arc<QueueConfig>, once: bool) -> Self {
-        let (cluster, delivered) = Cluster::new(service.clone());
-        let (partitions, topics, reported_missing) = Default::default();
-        Self { cluster, delivered, service, subscription, config, once, partitions, topics, reported_missing }
+    pub fn new(service: Arc<ServiceConfig>, subscription: String, config: Arc<QueueConfig>, once: bool) -> Self {
+        let (cluster, deliveries) = Cluster::new(service.clone());
+        let (partitions, topics, reported_missing_topics) = Default::default();
+        Self { cluster, deliveries, service, subscription, config, once, partitions, topics, reported_missing_topics }
     }
 
-    async fn take(
+    async fn handle_entry(
         &mut self,
         command: CommandMessage,
         payload: Payload,
@@ -55,27 +55,27 @@ impl PulsarQueue {
         let count = payload.metadata.num_messages_in_batch().max(1) as usize;
         partition.use_permits(count, payload.data.len() / count)?;
         partition.check_for_gap(id, &self.config)?;
-        let is_new = id > partition.read;
-        partition.read = partition.read.max(id);
-        if !is_new || matches!(self.config.startup, Startup::Time(start) if time < start) {
+        let is_new = id > partition.last_read;
+        partition.last_read = partition.last_read.max(id);
+        if !is_new || matches!(self.config.startup, StartupMode::Timestamp(start) if time < start) {
             return Ok(());
         }
         let message = |index, key, value| Message {
             origin: &partition.topic,
-            table: local_name(&partition.topic),
-            place: Place::Entry { partition: partition.number, ledger: id.ledger, entry: id.entry, index },
+            default_table: local_name(&partition.topic),
+            position: MessagePosition::Entry { partition: partition.number, ledger: id.ledger, entry: id.entry, index },
             time: Some(time),
             key,
             value,
-            totally_ordered: self.topics.get(&partition.topic).is_some_and(|partitions| partitions.len() == 1),
+            is_totally_ordered: self.topics.get(&partition.topic).is_some_and(|partitions| partitions.len() == 1),
             is_compacted: false,
             other_partitions: OtherPartitions::ReadOnce,
             generation: None,
         };
-        link.start.gauges.read_commit_of(time, link.start.env.now());
-        let plain = match entries::decompress(&payload, link.start.limits) {
+        link.context.metrics.set_lag_from_commit(time, link.context.env.now());
+        let plain = match entries::decompress(&payload, link.context.limits) {
             Ok(plain) => plain,
-            Err(error) => return decoder.reject(&message(0, None, Some(&payload.data)), error, link).await,
+            Err(error) => return decoder.handle_bad_message(&message(0, None, Some(&payload.data)), error, link).await,
         };
         match entries::split(&payload, &plain) {
             Ok(messages) => {
@@ -89,7 +89,7 @@ impl PulsarQueue {
                 }
                 Ok(())
             }
-            Err(error) => decoder.reject(&message(0, None, Some(&plain)), error, link).await,
+            Err(error) => decoder.handle_bad_message(&message(0, None, Some(&plain)), error, link).await,
         }
     }
 }
@@ -98,13 +98,13 @@ impl PulsarQueue {
 impl Queue for PulsarQueue {
     type Cursor = EntryId;
 
-    async fn discover(&mut self, saved: &Cursors<EntryId>, startup: &Startup) -> Result<()> {
+    async fn discover(&mut self, saved: &Cursors<EntryId>, startup: &StartupMode) -> Result<()> {
         let found = self.cluster.topics(&self.config).await?;
         for topic in &self.config.topics {
             let name = self.service.full_name(topic)?;
             if !found.keys().any(|existing| {
                 name.strip_prefix(existing).is_some_and(|rest| rest.is_empty() || rest.starts_with("-partition-"))
-            }) && self.reported_missing.insert(name.clone())
+            }) && self.reported_missing_topics.insert(name.clone())
             {
                 QueueConfig::handle_missing_topic(&name, self.once && !saved.contains_key(&name))?;
             }
@@ -132,12 +132,15 @@ impl Queue for PulsarQueue {
 
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()> {
         let mut deliveries = Vec::new();
-        if tokio::time::timeout(WAIT, self.delivered.recv_many(&mut deliveries, ENTRIES_IN_A_RUN)).await.is_err() {
-            link.start.gauges.caught_up();
+        if tokio::time::timeout(POLL_TIMEOUT, self.deliveries.recv_many(&mut deliveries, MAX_ENTRIES_PER_READ))
+            .await
+            .is_err()
+        {
+            link.context.metrics.set_caught_up();
         }
         for delivery in deliveries {
             let (command, payload) = delivery?;
-            self.take(command, payload, decoder, link).await?;
+            self.handle_entry(command, payload, decoder, link).await?;
         }
         Ok(())
     }
@@ -150,7 +153,7 @@ impl Queue for PulsarQueue {
         Ok(self
             .partitions
             .iter()
-            .map(|partition| (partition.topic.clone(), partition.number, partition.read))
+            .map(|partition| (partition.topic.clone(), partition.number, partition.last_read))
             .collect())
     }
 

@@ -7,18 +7,18 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use async_trait::async_trait;
-pub use config::{QUEUE_KEYS, QueueConfig, Startup};
+pub use config::{QUEUE_KEYS, QueueConfig, StartupMode};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::formats::{Decoder, SavedDecoder};
 use crate::changelog::{Position, SavedState, SourceState};
-use crate::connector::{Link, Merged, Request};
+use crate::connector::{BarrierRequest, Link, MergedState};
 use crate::error::Result;
 
 /// More partitions than this would crowd out the rest of `inlet status`.
-const MOST_PARTITIONS_SHOWN: usize = 16;
+const MAX_PARTITIONS_IN_STATUS: usize = 16;
 
 /// How far each partition of each topic has been read.
 pub type Cursors<C> = BTreeMap<String, BTreeMap<i32, C>>;
@@ -29,7 +29,7 @@ pub trait Queue: Send {
 
     /// Starts reading the partitions that are not being read yet. A partition without a saved cursor starts where
     /// `startup` says.
-    async fn discover(&mut self, saved: &Cursors<Self::Cursor>, startup: &Startup) -> Result<()>;
+    async fn discover(&mut self, saved: &Cursors<Self::Cursor>, startup: &StartupMode) -> Result<()>;
 
     /// Decodes a batch of messages, or waits briefly if there are none.
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()>;
@@ -46,37 +46,37 @@ pub trait Queue: Send {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Saved<C, D = SavedDecoder> {
+struct SavedQueue<C, D = SavedDecoder> {
     cursors: Cursors<C>,
     decoder: D,
 }
 
-pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link) -> Result<()> {
-    let saved = link.start.resume.as_ref().map(|state| state.details.read()).transpose()?;
+pub async fn run_read_loop<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link) -> Result<()> {
+    let saved = link.context.resume_state.as_ref().map(|state| state.details.read()).transpose()?;
     // The startup mode applies only to a new pipeline. Partitions that appear later are read from their beginning.
     let (mut cursors, decoder, startup) = match saved {
-        Some(Saved { cursors, decoder }) => (cursors, decoder, &Startup::Earliest),
+        Some(SavedQueue { cursors, decoder }) => (cursors, decoder, &StartupMode::Earliest),
         None => (Cursors::new(), SavedDecoder::default(), &config.startup),
     };
-    let mut decoder = Decoder::new(config.format.clone(), decoder, &link.start.pipeline);
+    let mut decoder = Decoder::new(config.format.clone(), decoder, &link.context.pipeline);
     decoder.send_resumed_tables(&link.output).await?;
     queue.discover(&cursors, startup).await?;
     let mut discovered = Instant::now();
     // The first barrier stores where the reading starts.
-    let mut request = Some(Request::Checkpoint);
+    let mut request = Some(BarrierRequest::Checkpoint);
     loop {
-        let has_caught_up = link.start.once && queue.has_caught_up()?;
+        let has_caught_up = link.context.once && queue.has_caught_up()?;
         if has_caught_up {
-            link.start.gauges.caught_up();
+            link.context.metrics.set_caught_up();
         }
-        let last = has_caught_up || request == Some(Request::Stop);
+        let last = has_caught_up || request == Some(BarrierRequest::Stop);
         if last || request.is_some() {
             for (topic, partition, cursor) in queue.cursors()? {
                 cursors.entry(topic).or_default().insert(partition, cursor);
             }
-            let saved = Saved { cursors: cursors.clone(), decoder: decoder.flush_and_save(&link.output).await? };
-            let details = SavedState::of(&saved)?;
-            link.output.barrier(SourceState { position: position(&cursors), details }, last).await?;
+            let saved = SavedQueue { cursors: cursors.clone(), decoder: decoder.flush_and_save(&link.output).await? };
+            let details = SavedState::from_value(&saved)?;
+            link.output.send_barrier(SourceState { position: position(&cursors), details }, last).await?;
             if link.acknowledged.changed().await.is_err() {
                 return Ok(());
             }
@@ -85,30 +85,30 @@ pub async fn follow<Q: Queue>(mut queue: Q, config: &QueueConfig, mut link: Link
                 return Ok(());
             }
         }
-        if !link.start.once && discovered.elapsed() >= config.discovery_interval {
-            queue.discover(&cursors, &Startup::Earliest).await?;
+        if !link.context.once && discovered.elapsed() >= config.discovery_interval {
+            queue.discover(&cursors, &StartupMode::Earliest).await?;
             discovered = Instant::now();
         }
         queue.read(&mut decoder, &link).await?;
         // `read` may never have to wait, and the task can be cancelled only while it waits.
         tokio::task::yield_now().await;
-        request = link.requests.waiting();
+        request = link.requests.try_next();
     }
 }
 
-pub fn cursors_of<C: DeserializeOwned>(state: Option<&SourceState>) -> Result<Cursors<C>> {
-    state.map_or(Ok(Cursors::new()), |state| Ok(state.details.read::<Saved<C, IgnoredAny>>()?.cursors))
+pub fn saved_cursors<C: DeserializeOwned>(state: Option<&SourceState>) -> Result<Cursors<C>> {
+    state.map_or(Ok(Cursors::new()), |state| Ok(state.details.read::<SavedQueue<C, IgnoredAny>>()?.cursors))
 }
 
 /// Merges the progress that a group member has made from `base` to `own` into the group's `newest` state. Returns
 /// `None` if another member has moved one of the same cursors since `base`.
-pub fn merge<C: PartialEq + Display + Serialize + DeserializeOwned>(
+pub fn merge_progress<C: PartialEq + Display + Serialize + DeserializeOwned>(
     base: Option<&SourceState>,
     own: &SourceState,
     newest: Option<&SourceState>,
-) -> Result<Option<Merged>> {
-    let (started, mut cursors) = (cursors_of::<C>(base)?, cursors_of::<C>(newest)?);
-    for (topic, partitions) in cursors_of::<C>(Some(own))? {
+) -> Result<Option<MergedState>> {
+    let (started, mut cursors) = (saved_cursors::<C>(base)?, saved_cursors::<C>(newest)?);
+    for (topic, partitions) in saved_cursors::<C>(Some(own))? {
         for (number, cursor) in partitions {
             let start = started.get(&topic).and_then(|of_topic| of_topic.get(&number));
             if start != Some(&cursor)
@@ -118,11 +118,14 @@ pub fn merge<C: PartialEq + Display + Serialize + DeserializeOwned>(
             }
         }
     }
-    let decoder_of = |state: &SourceState| state.details.read::<Saved<C, SavedState>>().map(|saved| saved.decoder);
+    let decoder_of = |state: &SourceState| state.details.read::<SavedQueue<C, SavedState>>().map(|saved| saved.decoder);
     let decoder = decoder_of(own)?;
-    let knows_more = base.map(decoder_of).transpose()?.as_ref() != Some(&decoder);
-    let state = SourceState { position: position(&cursors), details: SavedState::of(&Saved { cursors, decoder })? };
-    Ok(Some(Merged { state, knows_more }))
+    let has_new_table_info = base.map(decoder_of).transpose()?.as_ref() != Some(&decoder);
+    let state = SourceState {
+        position: position(&cursors),
+        details: SavedState::from_value(&SavedQueue { cursors, decoder })?,
+    };
+    Ok(Some(MergedState { state, has_new_table_info }))
 }
 
 fn position<C: Display>(cursors: &Cursors<C>) -> Position {
@@ -130,8 +133,8 @@ fn position<C: Display>(cursors: &Cursors<C>) -> Position {
         .iter()
         .flat_map(|(topic, partitions)| partitions.iter().map(move |(number, at)| format!("{topic}/{number} at {at}")));
     let mut parts = Vec::from_iter(all);
-    if parts.len() > MOST_PARTITIONS_SHOWN {
-        let hidden = parts.split_off(MOST_PARTITIONS_SHOWN).len();
+    if parts.len() > MAX_PARTITIONS_IN_STATUS {
+        let hidden = parts.split_off(MAX_PARTITIONS_IN_STATUS).len();
         parts.push(format!("and {hidden} more partitions"));
     }
     Position(if parts.is_empty() { "no topics".into() } else { parts.join(", ") })
@@ -139,14 +142,14 @@ fn position<C: Display>(cursors: &Cursors<C>) -> Position {
 
 #[cfg(any(test, fuzzing))]
 pub fn restore<C: DeserializeOwned>(state: &SourceState) -> Option<()> {
-    state.details.read::<Saved<C>>().ok().map(drop)
+    state.details.read::<SavedQueue<C>>().ok().map(drop)
 }
 
 /// Parses the source's state in a checkpoint record from `tests/stored`, and returns its position.
 #[cfg(test)]
 pub fn restore_stored<C: Display + Serialize + DeserializeOwned>(record: &str) -> String {
     let details = &crate::stored_record(record)["source"]["details"];
-    let saved: Saved<C> = SavedState::of(details).unwrap().read().unwrap();
+    let saved: SavedQueue<C> = SavedState::from_value(details).unwrap().read().unwrap();
     assert_eq!(serde_json::to_value(&saved).unwrap(), *details);
     position(&saved.cursors).0
 }

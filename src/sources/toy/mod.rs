@@ -7,12 +7,12 @@ use async_trait::async_trait;
 use crate::changelog::{
     BatchBuilder, Change, Column, DataType, Datum, Position, RowKind, SavedState, SourceState, TableId, TableSchema,
 };
-use crate::connector::{Link, Request, Source, SourceDescriptor, UrlForm};
+use crate::connector::{BarrierRequest, Link, Source, SourceDescriptor, UrlForm};
 use crate::error::Result;
-use crate::settings::Keys;
+use crate::settings::KeySet;
 use crate::units::parse_count;
 
-const KEYS: Keys = Keys(include_str!("keys.txt"));
+const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "toy",
@@ -55,16 +55,16 @@ impl Source for Counter {
         Ok(())
     }
 
-    async fn run(&self, Link { start, output, mut requests, .. }: Link) -> Result<()> {
+    async fn run(&self, Link { context, output, mut requests, .. }: Link) -> Result<()> {
         let table = TableId::new("toy", "numbers");
         let schema = Arc::new(TableSchema { columns: vec![Column::new("number", DataType::BigInt)], key: vec![0] });
-        let already_sent: u32 = match &start.resume {
+        let already_sent: u32 = match &context.resume_state {
             Some(state) => {
-                output.resumed(&table, schema.clone()).await?;
+                output.send_resumed(&table, schema.clone()).await?;
                 state.details.read()?
             }
             None => {
-                output.change(&table, Change::Schema(schema.clone())).await?;
+                output.send_change(&table, Change::Schema(schema.clone())).await?;
                 0
             }
         };
@@ -74,14 +74,14 @@ impl Source for Counter {
             rows.push(0, &Datum::Integer(number.into()))?;
             rows.end_row(RowKind::Insert);
         }
-        output.rows(&table, Some(&mut rows)).await?;
+        output.send_rows(&table, Some(&mut rows)).await?;
 
         // Nothing more will come, so every barrier has the same state.
         let sent = already_sent.max(self.up_to);
-        let state = SourceState { position: Position(sent.to_string()), details: SavedState::of(&sent)? };
-        while !start.once && requests.next().await != Request::Stop {
-            output.barrier(state.clone(), false).await?;
+        let state = SourceState { position: Position(sent.to_string()), details: SavedState::from_value(&sent)? };
+        while !context.once && requests.next().await != BarrierRequest::Stop {
+            output.send_barrier(state.clone(), false).await?;
         }
-        output.barrier(state, true).await
+        output.send_barrier(state, true).await
     }
 }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 
 use crate::error::Result;
-use crate::table::compact::Depth;
-use crate::table::format::{DataFile, Entry, Level};
+use crate::table::compact::CompactionMode;
+use crate::table::format::{DataFile, Level, ManifestEntry};
 use crate::table::read::{FileReader, Projection, Pruning};
 use crate::table::write::RunWriter;
-use crate::table::{Layout, Placement};
+use crate::table::{BucketMode, Layout};
 
-pub fn has_work(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> bool {
-    !pick(layout, files, depth).is_empty()
+pub fn needs_compaction(layout: &Layout, files: &[Arc<DataFile>], depth: CompactionMode) -> bool {
+    !pick_file_groups(layout, files, depth).is_empty()
 }
 
 /// Compacts some of one bucket's files, and returns the entries that put the result in their place. The entries become
@@ -21,21 +21,22 @@ pub fn has_work(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> bool 
 pub async fn compact(
     layout: Arc<Layout>,
     files: Vec<Arc<DataFile>>,
-    depth: Depth,
+    depth: CompactionMode,
     row_group_bytes: usize,
-) -> Result<Vec<Entry>> {
+) -> Result<Vec<ManifestEntry>> {
     let mut entries = Vec::new();
-    for mut inputs in pick(&layout, &files, depth) {
+    for mut inputs in pick_file_groups(&layout, &files, depth) {
         inputs.sort_by_key(|file| file.min_sequence);
         let writer = RunWriter::new(&layout, inputs[0].bucket.clone(), Level::ZERO, row_group_bytes);
-        let mut writer = writer.numbering_from(inputs[0].min_sequence);
-        entries.extend(inputs.iter().cloned().map(Entry::Delete));
+        let mut writer = writer.with_first_sequence(inputs[0].min_sequence);
+        entries.extend(inputs.iter().cloned().map(ManifestEntry::Delete));
         inputs.retain(|file| file.live_rows() > 0);
-        let mut pieces = FileReader::run(&Projection::everything(&layout), inputs, Pruning::ByKey);
+        let mut pieces = FileReader::read_run(&Projection::all_columns(&layout), inputs, Pruning::ByKey);
         while let Some(piece) = pieces.try_next().await? {
             writer.write(&piece.batch).await?;
         }
-        let compacted = |file| Entry::Add(Arc::new(DataFile { compacted: true, ..Arc::unwrap_or_clone(file) }));
+        let compacted =
+            |file| ManifestEntry::Add(Arc::new(DataFile { is_compacted: true, ..Arc::unwrap_or_clone(file) }));
         entries.extend(writer.finish().await?.into_iter().map(compacted));
     }
     Ok(entries)
@@ -47,17 +48,18 @@ fn live_size(file: &DataFile) -> u64 {
 
 /// Chooses the sets of files to merge. If the bucket keeps its rows in arrival order, each set consists of adjacent
 /// files.
-fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<DataFile>>> {
+fn pick_file_groups(layout: &Layout, files: &[Arc<DataFile>], depth: CompactionMode) -> Vec<Vec<Arc<DataFile>>> {
     let (mut files, target) = (files.to_vec(), layout.options.target_file_size);
-    match layout.placement {
-        Placement::Unbucketed => files.sort_by_key(|file| live_size(file)),
+    match layout.bucket_mode {
+        BucketMode::Unbucketed => files.sort_by_key(|file| live_size(file)),
         _ => files.sort_by_key(|file| Reverse(file.min_sequence)),
     }
     match depth {
-        Depth::Due => due(layout, files),
-        Depth::Stale => Vec::new(),
-        Depth::Full => {
-            let needs_rewrite = |file: &Arc<DataFile>| file.vector.is_some() || layout.history.has_dropped_values(file);
+        CompactionMode::Due => due_file_groups(layout, files),
+        CompactionMode::Stale => Vec::new(),
+        CompactionMode::Full => {
+            let needs_rewrite =
+                |file: &Arc<DataFile>| file.deletion_vector.is_some() || layout.history.has_dropped_values(file);
             let groups = files.split(|file| !needs_rewrite(file) && file.size >= target / 4 * 3);
             groups.filter(|group| group.len() > 1 || group.iter().any(needs_rewrite)).map(<[_]>::to_vec).collect()
         }
@@ -66,7 +68,7 @@ fn pick(layout: &Layout, files: &[Arc<DataFile>], depth: Depth) -> Vec<Vec<Arc<D
 
 /// The sets of files that are due for compaction. Together they make at most about one file of the target size, since a
 /// checkpoint waits for the compaction.
-fn due(layout: &Layout, mut files: Vec<Arc<DataFile>>) -> Vec<Vec<Arc<DataFile>>> {
+fn due_file_groups(layout: &Layout, mut files: Vec<Arc<DataFile>>) -> Vec<Vec<Arc<DataFile>>> {
     let target = layout.options.target_file_size;
     // Merge a prefix of `files`. The prefix ends with the last file that is no larger than all files before it
     // together. The file that holds a row then at least doubles in size with each rewrite, so no row is rewritten
@@ -76,7 +78,7 @@ fn due(layout: &Layout, mut files: Vec<Arc<DataFile>>) -> Vec<Vec<Arc<DataFile>>
         if size >= target / 4 || total >= target {
             break;
         }
-        if size <= total && index + 1 >= layout.options.least_files_joined() {
+        if size <= total && index + 1 >= layout.options.compaction_min_files() {
             merged_count = index + 1;
         }
         total += size;
@@ -89,8 +91,8 @@ fn due(layout: &Layout, mut files: Vec<Arc<DataFile>>) -> Vec<Vec<Arc<DataFile>>
             had_room
         });
     let mut sets = vec![files];
-    match layout.placement {
-        Placement::Unbucketed => sets[0].extend(mostly_deleted),
+    match layout.bucket_mode {
+        BucketMode::Unbucketed => sets[0].extend(mostly_deleted),
         _ => sets.extend(mostly_deleted.map(|file| vec![file])),
     }
     sets.into_iter().filter(|set| !set.is_empty()).collect()

@@ -10,38 +10,39 @@ mod retract;
 
 use std::sync::Arc;
 
-pub use compact::{compact, has_work};
+pub use compact::{compact, needs_compaction};
 pub use retract::retract;
 
 use super::Layout;
 use super::engine::{RowIndex, gather};
 use super::format::{Bucket, DataFile, Level, Sequence};
-use super::write::{Records, RunWriter};
+use super::write::{RunWriter, SequencedBatch};
 use crate::changelog::RowKind;
 use crate::error::Result;
 
 pub fn is_retraction(file: &DataFile) -> bool {
-    file.deletes == Some(file.rows)
+    file.delete_rows == Some(file.rows)
 }
 
 /// Writes each bucket's inserts as data files, and its deletes as retractions.
 pub(super) async fn flush(
     layout: &Arc<Layout>,
-    records: &[Records],
+    records: &[SequencedBatch],
     buckets: &[(Bucket, Vec<RowIndex>)],
     row_group_bytes: usize,
 ) -> Result<Vec<Arc<DataFile>>> {
-    let batches = records.iter().map(|batch| batch.as_run(layout)).collect::<Result<Vec<_>>>()?;
-    let batch_rows = records.iter().map(Records::rows).max().unwrap_or(0);
+    let batches = records.iter().map(|batch| batch.to_run_batch(layout)).collect::<Result<Vec<_>>>()?;
+    let batch_rows = records.iter().map(SequencedBatch::rows).max().unwrap_or(0);
     let mut files = Vec::new();
     for (bucket, row_indexes) in buckets {
         let (retractions, rows): (Vec<RowIndex>, _) =
-            row_indexes.iter().partition(|(batch, row)| RowKind::retracts(records[*batch].kinds.value(*row)));
+            row_indexes.iter().partition(|(batch, row)| RowKind::is_retraction(records[*batch].kinds.value(*row)));
         for (row_indexes, deletes) in [(rows, false), (retractions, true)] {
             let Some(&(batch, row)) = row_indexes.first() else { continue };
             let first = Sequence(records[batch].sequences.value(row));
-            let mut writer = RunWriter::new(layout, bucket.clone(), Level::ZERO, row_group_bytes).numbering_from(first);
-            if row_indexes.len() == records.iter().map(Records::rows).sum::<usize>() {
+            let mut writer =
+                RunWriter::new(layout, bucket.clone(), Level::ZERO, row_group_bytes).with_first_sequence(first);
+            if row_indexes.len() == records.iter().map(SequencedBatch::rows).sum::<usize>() {
                 for batch in &batches {
                     writer.write(batch).await?;
                 }
@@ -51,7 +52,10 @@ pub(super) async fn flush(
                 }
             }
             let marked = |file: Arc<DataFile>| {
-                Arc::new(DataFile { deletes: Some(if deletes { file.rows } else { 0 }), ..Arc::unwrap_or_clone(file) })
+                Arc::new(DataFile {
+                    delete_rows: Some(if deletes { file.rows } else { 0 }),
+                    ..Arc::unwrap_or_clone(file)
+                })
             };
             files.extend(writer.finish().await?.into_iter().map(marked));
         }

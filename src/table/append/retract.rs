@@ -13,39 +13,39 @@ use arrow::row::{RowConverter, SortField};
 use super::is_retraction;
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
-use crate::table::format::{DataFile, Masks, Vectors};
+use crate::table::format::{DataFile, DeletionMasks, DeletionVectors};
 use crate::table::read::{Condition, FileReader, Filter, Projection, Pruning};
-use crate::table::{Layout, Placement, Tree};
+use crate::table::{BucketMode, Layout, Tree};
 
 /// How many integer and time columns are used to skip files. The values of such columns tend to increase as rows are
 /// added, so a few columns are enough to skip most files.
 const PRUNING_COLUMNS: usize = 3;
 /// If a column has more values than this, only their range is used to skip files.
-const MOST_VALUES: usize = 10_000;
+const MAX_PRUNING_VALUES: usize = 10_000;
 const BYTES_PER_ENTRY: usize = 64 + PRUNING_COLUMNS * size_of::<i64>();
 
 /// A search for the stored rows that equal the rows to delete.
-struct Search {
+struct RetractionSearch {
     layout: Arc<Layout>,
     encoder: RowConverter,
     /// For each encoded row, how many equal rows are still to be masked.
-    wanted: HashMap<Box<[u8]>, u32>,
+    pending_deletes: HashMap<Box<[u8]>, u32>,
     /// The values of the wanted rows in each column that is used to skip files. A column is removed from this list once
     /// a wanted row has NULL in it.
-    values: Vec<(usize, Vec<i64>)>,
+    pruning_values: Vec<(usize, Vec<i64>)>,
     bytes: usize,
-    masks: Masks,
+    masks: DeletionMasks,
 }
 
 /// Applies the retractions in `tree` to its data files, and returns a new deletion vector for each affected file. The
 /// new vector includes the rows of the file's old vector.
-pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<Vectors> {
+pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<DeletionVectors> {
     let (retractions, mut files): (Vec<_>, Vec<_>) = tree.files().partition(|file| is_retraction(file));
     // Recent rows are the likeliest to change.
     files.sort_by_key(|file| Reverse(file.created));
-    let mut search = Search::new(&layout)?;
+    let mut search = RetractionSearch::new(&layout)?;
     for retraction in retractions {
-        let mut reader = FileReader::open(&Projection::everything(&layout), retraction, Pruning::ByKey).await?;
+        let mut reader = FileReader::open(&Projection::all_columns(&layout), retraction, Pruning::ByKey).await?;
         while let Some((batch, _)) = reader.next_with_masked_rows().await? {
             search.add(&batch)?;
             if search.bytes > memory {
@@ -54,10 +54,11 @@ pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<V
         }
     }
     search.run(&files).await?;
-    let (indexes, use_64_bits, mut vectors) = (&layout.folder.indexes, layout.options.wide_vectors, Vectors::new());
+    let (indexes, use_64_bits, mut vectors) =
+        (&layout.folder.indexes, layout.options.uses_64_bit_vectors, DeletionVectors::new());
     for (_, files) in tree.buckets() {
-        let masks = Masks::from_iter(files.iter().filter_map(|file| search.masks.remove_entry(&file.name)));
-        if layout.placement == Placement::Unbucketed {
+        let masks = DeletionMasks::from_iter(files.iter().filter_map(|file| search.masks.remove_entry(&file.name)));
+        if layout.bucket_mode == BucketMode::Unbucketed {
             for mask in masks {
                 vectors.extend(indexes.write_vectors([mask].into(), std::iter::empty(), use_64_bits).await?);
             }
@@ -68,67 +69,71 @@ pub async fn retract(layout: Arc<Layout>, tree: Tree, memory: usize) -> Result<V
     Ok(vectors)
 }
 
-impl Search {
+impl RetractionSearch {
     fn new(layout: &Arc<Layout>) -> Result<Self> {
-        let fields = layout.schema.fields.iter().map(|field| SortField::new(field.data_type.arrow()));
+        let fields = layout.schema.fields.iter().map(|field| SortField::new(field.data_type.to_arrow()));
         let encoder = RowConverter::new(fields.collect())?;
-        let (wanted, values, masks) = Default::default();
-        Ok(Self { layout: layout.clone(), encoder, wanted, values, bytes: 0, masks })
+        let (pending_deletes, pruning_values, masks) = Default::default();
+        Ok(Self { layout: layout.clone(), encoder, pending_deletes, pruning_values, bytes: 0, masks })
     }
 
     fn add(&mut self, batch: &RecordBatch) -> Result<()> {
-        if self.wanted.is_empty() {
+        if self.pending_deletes.is_empty() {
             use DataType::{BigInt, Date, Int, Timestamp, TimestampTz};
             let fields = self.layout.schema.fields.iter().enumerate();
             let pruning_fields =
                 fields.filter(|(_, field)| matches!(field.data_type, Int | BigInt | Date | Timestamp | TimestampTz));
-            self.values = pruning_fields.take(PRUNING_COLUMNS).map(|(column, _)| (column, Vec::new())).collect();
+            self.pruning_values =
+                pruning_fields.take(PRUNING_COLUMNS).map(|(column, _)| (column, Vec::new())).collect();
         }
-        self.values.retain(|(column, _)| batch.column(*column).null_count() == 0);
-        for (column, values) in &mut self.values {
+        self.pruning_values.retain(|(column, _)| batch.column(*column).null_count() == 0);
+        for (column, values) in &mut self.pruning_values {
             values.extend_from_slice(cast(batch.column(*column), &Arrow::Int64)?.as_primitive::<Int64Type>().values());
         }
         for row in &self.encoder.convert_columns(batch.columns())? {
             self.bytes += row.data().len() + BYTES_PER_ENTRY;
-            *self.wanted.entry(row.data().into()).or_default() += 1;
+            *self.pending_deletes.entry(row.data().into()).or_default() += 1;
         }
         Ok(())
     }
 
     async fn run(&mut self, files: &[&Arc<DataFile>]) -> Result<()> {
-        let conditions = self.values.drain(..).flat_map(|(column, values)| {
-            Condition::covering(values.into_iter().map(Datum::Integer), MOST_VALUES)
+        let conditions = self.pruning_values.drain(..).flat_map(|(column, values)| {
+            Condition::covering(values.into_iter().map(Datum::Integer), MAX_PRUNING_VALUES)
                 .into_iter()
                 .map(move |condition| (column, condition))
         });
         let filter = Filter(conditions.collect());
         let projection = Arc::new(Projection::new(&self.layout, self.layout.all_columns(), filter.clone()));
         for file in files {
-            if !self.wanted.is_empty() && filter.may_match_values(&self.layout, file)? {
-                self.mask_in(FileReader::open(&projection, file, Pruning::ByAnyColumn).await?, &file.name).await?;
+            if !self.pending_deletes.is_empty() && filter.may_match_values(&self.layout, file)? {
+                self.mask_matching_rows(FileReader::open(&projection, file, Pruning::ByAnyColumn).await?, &file.name)
+                    .await?;
             }
         }
         self.bytes = 0;
         // A row that was not found may have expired with its partition.
-        match std::mem::take(&mut self.wanted).is_empty() || self.layout.options.partition_expiry.lifetime.is_some() {
+        match std::mem::take(&mut self.pending_deletes).is_empty()
+            || self.layout.options.partition_expiry.lifetime.is_some()
+        {
             true => Ok(()),
             false => Err(Error::diverged(&self.layout.folder.id, "the source deleted a row that the lake lacks")),
         }
     }
 
-    async fn mask_in(&mut self, mut reader: FileReader, name: &str) -> Result<()> {
+    async fn mask_matching_rows(&mut self, mut reader: FileReader, name: &str) -> Result<()> {
         let mut mask = self.masks.get(name).unwrap_or(&reader.mask).clone();
         let before = mask.len();
-        while !self.wanted.is_empty()
+        while !self.pending_deletes.is_empty()
             && let Some((batch, positions)) = reader.next_with_masked_rows().await?
         {
             for (row, position) in self.encoder.convert_columns(batch.columns())?.iter().zip(positions) {
-                if let Some(count) = self.wanted.get_mut(row.data())
+                if let Some(count) = self.pending_deletes.get_mut(row.data())
                     && mask.insert(position)
                 {
                     *count -= 1;
                     if *count == 0 {
-                        self.wanted.remove(row.data());
+                        self.pending_deletes.remove(row.data());
                     }
                 }
             }

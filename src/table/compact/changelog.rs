@@ -13,12 +13,12 @@ use crate::changelog::{Datum, RowKind, convert};
 use crate::error::Result;
 use crate::table::engine::{RowIndex, gather};
 use crate::table::format::{Bucket, DataFile, Level};
-use crate::table::read::{Merge, Piece, Projection, sections, without_deletes};
+use crate::table::read::{Merge, Projection, RunBatch, sections, without_deletes};
 use crate::table::write::RunWriter;
-use crate::table::{Layout, Placement, Tree};
+use crate::table::{BucketMode, Layout, Tree};
 
 /// The level that marks the old rows when they are merged with the new ones, which are on level 0.
-const OLD: Level = Level(1);
+const OLD_ROWS_LEVEL: Level = Level(1);
 
 /// A key's row before and after. `None` means that the key has no row.
 pub struct Transition {
@@ -35,7 +35,7 @@ pub fn changelog_batch(
     only_differences: bool,
 ) -> Result<Option<RecordBatch>> {
     let values = |(batch, row): RowIndex| {
-        batches[batch].columns()[layout.first_value()..].iter().map(move |column| Datum::with_elements(column, row))
+        batches[batch].columns()[layout.first_value_index()..].iter().map(move |column| Datum::at_nested(column, row))
     };
     let mut changes = Vec::new();
     for transition in transitions {
@@ -51,20 +51,21 @@ pub fn changelog_batch(
     }
     let (schema, mut columns, _) =
         gather(batches, &Vec::from_iter(changes.iter().map(|(row_index, _)| *row_index)))?.into_parts();
-    columns[layout.key.len() + 1] = Arc::new(Int8Array::from_iter_values(changes.iter().map(|(_, kind)| *kind as i8)));
+    columns[layout.trimmed_key.len() + 1] =
+        Arc::new(Int8Array::from_iter_values(changes.iter().map(|(_, kind)| *kind as i8)));
     Ok(Some(RecordBatch::try_new(schema, columns)?))
 }
 
 /// Writes the changelog that leads from the old rows to the new ones. If a key may have changed its bucket, the
 /// changelog deletes every old row and then inserts every new row.
-pub async fn difference(
+pub async fn write_diff_changelog(
     old: Option<(Arc<Layout>, Tree)>,
     (layout, tree): (Arc<Layout>, Tree),
     row_group_bytes: usize,
 ) -> Result<Vec<Arc<DataFile>>> {
     let (from, old_tree) = old.filter(|(from, _)| from.has_key()).unwrap_or_else(|| (layout.clone(), Tree::default()));
     let in_first_buckets = old_tree.buckets().chain(tree.buckets()).all(|(bucket, _)| bucket.number == 0);
-    let same_count = matches!(layout.placement, Placement::Fixed(_)) && from.placement == layout.placement;
+    let same_count = matches!(layout.bucket_mode, BucketMode::Fixed(_)) && from.bucket_mode == layout.bucket_mode;
     let empty_tree = Tree::default();
     let passes = match have_same_keys(&from, &layout) && (same_count || in_first_buckets) {
         true => vec![(&from, &old_tree, &layout, &tree)],
@@ -78,17 +79,18 @@ pub async fn difference(
                 from.schema.field(&field.name).is_some_and(|old| !old.data_type.widens_to(&field.data_type))
             });
         for bucket in BTreeSet::from_iter(old.buckets().chain(new.buckets()).map(|(bucket, _)| bucket)) {
-            let mut merge =
-                Merge::new(to, [rows(from, old, bucket, to, OLD)?, rows(to, new, bucket, to, Level::ZERO)?]);
-            let mut writer = RunWriter::new(to, bucket.clone(), Level::ZERO, row_group_bytes).of_changelog();
-            while let Some(step) = merge.step().await? {
+            let mut merge = Merge::new(
+                to,
+                [bucket_rows(from, old, bucket, to, OLD_ROWS_LEVEL)?, bucket_rows(to, new, bucket, to, Level::ZERO)?],
+            );
+            let mut writer = RunWriter::new(to, bucket.clone(), Level::ZERO, row_group_bytes).for_changelog();
+            while let Some(step) = merge.next_step().await? {
                 let row_at_level =
                     |key: &[RowIndex], level| key.iter().copied().find(|row_index| step.level(*row_index) == level);
-                let transitions =
-                    Vec::from_iter(step.keys().map(|key| Transition {
-                        before: row_at_level(key, OLD),
-                        after: row_at_level(key, Level::ZERO),
-                    }));
+                let transitions = Vec::from_iter(step.versions_by_key().map(|key| Transition {
+                    before: row_at_level(key, OLD_ROWS_LEVEL),
+                    after: row_at_level(key, Level::ZERO),
+                }));
                 if let Some(batch) = changelog_batch(to, &step.batches, &transitions, !retyped)? {
                     writer.write(&batch).await?;
                 }
@@ -100,32 +102,32 @@ pub async fn difference(
 }
 
 /// One bucket's rows in key order, with the columns of `target`.
-fn rows(
+fn bucket_rows(
     layout: &Arc<Layout>,
     tree: &Tree,
     bucket: &Bucket,
     target: &Arc<Layout>,
     level: Level,
-) -> Result<BoxStream<'static, Result<Piece>>> {
-    let (projection, layout, target) = (Projection::everything(layout), layout.clone(), target.clone());
+) -> Result<BoxStream<'static, Result<RunBatch>>> {
+    let (projection, layout, target) = (Projection::all_columns(layout), layout.clone(), target.clone());
     let batches = stream::iter(sections(&layout, tree.bucket(bucket))?)
         .flat_map(move |section| Merge::rows(&projection, section));
     let pieces = batches.map(move |batch| {
         let batch = without_deletes(&layout, batch?)?;
-        let (key_and_system, values) = batch.columns().split_at(layout.first_value());
+        let (key_and_system, values) = batch.columns().split_at(layout.first_value_index());
         let columns = target.schema.fields.iter().map(|field| -> ArrayRef {
             let fields = &layout.schema.fields;
             let index =
                 fields.iter().position(|old| old.id == field.id).or_else(|| layout.schema.position(&field.name));
             let converted =
                 index.and_then(|index| convert(&values[index], &fields[index].data_type, &field.data_type).ok());
-            converted.unwrap_or_else(|| new_null_array(&field.data_type.arrow(), batch.num_rows()))
+            converted.unwrap_or_else(|| new_null_array(&field.data_type.to_arrow(), batch.num_rows()))
         });
         let batch = RecordBatch::try_new(
             target.run_schema(&target.all_columns()),
             key_and_system.iter().cloned().chain(columns).collect(),
         )?;
-        Ok(Piece { batch, level, origin: None })
+        Ok(RunBatch { batch, level, origin: None })
     });
     Ok(pieces.try_filter(|piece| future::ready(piece.batch.num_rows() > 0)).boxed())
 }

@@ -10,25 +10,25 @@ use arrow::row::RowConverter;
 use futures::TryStreamExt;
 use rand::RngExt;
 
-use super::{Outcome, Resources, commit_outcomes, compact_uncommitted};
+use super::{CompactionResult, RewriteResources, commit_compactions, compact_uncommitted};
 use crate::changelog::{ChangeBatch, Column, DataType, RowKind};
 use crate::error::{Error, Result};
-use crate::table::engine::positions;
+use crate::table::engine::column_positions;
 use crate::table::folder::unique_name;
-use crate::table::format::{DataFile, Entry, Level, Schema, Sequence, Settings};
-use crate::table::layout::sort_order;
+use crate::table::format::{DataFile, Level, ManifestEntry, Schema, Sequence, Settings};
+use crate::table::layout::sort_key_converter;
 use crate::table::read::{Filter, Scan};
-use crate::table::write::{Buffer, Context, Input, RunWriter};
-use crate::table::{Garbage, Layout, Placement, Tree, Version};
+use crate::table::write::{FlushContext, FlushInput, RunWriter, WriteBuffer};
+use crate::table::{BucketMode, Garbage, Layout, Tree, Version};
 
 const SAMPLED_VALUES: i64 = 1 << 14;
 const RANK_BITS: usize = 16;
 
-pub struct Ordering {
+pub struct ClusterOrder {
     pub columns: Vec<String>,
     /// Whether the rows follow a Z-order curve, which gives all columns equal weight. Otherwise they are sorted by the
     /// first column, then by the second, and so on.
-    pub interleaves: bool,
+    pub is_z_order: bool,
 }
 
 /// Sorts the table. Returns false if another writer has changed some of the files meanwhile. The buckets of those files
@@ -36,47 +36,51 @@ pub struct Ordering {
 pub async fn cluster(
     layout: &Arc<Layout>,
     version: &mut Version,
-    ordering: &Ordering,
-    resources: &Resources,
+    ordering: &ClusterOrder,
+    resources: &RewriteResources,
 ) -> Result<bool> {
     let refuse = |cause: String| Error::usage(format!("cannot sort {}: {cause}", layout.folder.id));
-    if layout.placement != Placement::Unbucketed {
+    if layout.bucket_mode != BucketMode::Unbucketed {
         return Err(refuse("its files are in the order of its key or its buckets".into())
             .help("only a table without either can be sorted"));
     }
-    let columns = positions(&layout.schema, "--order-by", &ordering.columns)
+    let columns = column_positions(&layout.schema, "--order-by", &ordering.columns)
         .map_err(|cause| refuse(cause).help("name its columns"))?;
     let (base, mut outcomes) = (version.id(), Vec::new());
     for (_, files) in version.tree.buckets() {
-        let curve = Curve::through(layout, files, &columns, ordering.interleaves).await?;
-        outcomes.push(Outcome::from(sorted(layout, files, curve, resources).await?));
+        let curve = SortKeyEncoder::from_files(layout, files, &columns, ordering.is_z_order).await?;
+        outcomes.push(CompactionResult::from(sort_bucket(layout, files, curve, resources).await?));
     }
-    commit_outcomes(layout, version, base, outcomes).await
+    commit_compactions(layout, version, base, outcomes).await
 }
 
-async fn sorted(
+async fn sort_bucket(
     layout: &Arc<Layout>,
     files: &[Arc<DataFile>],
-    mut curve: Curve,
-    resources: &Resources,
-) -> Result<Vec<Entry>> {
-    let (scratch, mut spilled, mut buffer) = (scratch_layout(layout)?, Tree::default(), Buffer::default());
-    let mut batches = Scan::everything(layout, &files.iter().cloned().collect())?.rows();
-    let flush = |buffer: Buffer| {
+    mut curve: SortKeyEncoder,
+    resources: &RewriteResources,
+) -> Result<Vec<ManifestEntry>> {
+    let (scratch, mut spilled, mut buffer) = (scratch_layout(layout)?, Tree::default(), WriteBuffer::default());
+    let mut batches = Scan::full(layout, &files.iter().cloned().collect())?.rows();
+    let flush = |buffer: WriteBuffer| {
         buffer.flush(
             scratch.clone(),
-            Context { input: Input::Stored, row_group_bytes: resources.row_group_bytes, ..Context::default() },
+            FlushContext {
+                input: FlushInput::Rewrite,
+                row_group_bytes: resources.row_group_bytes,
+                ..FlushContext::default()
+            },
         )
     };
     while let Some(batch) = batches.try_next().await? {
         let (columns, kinds) =
-            ([batch.columns(), &[curve.places(&batch)?]].concat(), vec![RowKind::Insert; batch.num_rows()]);
+            ([batch.columns(), &[curve.sort_keys(&batch)?]].concat(), vec![RowKind::Insert; batch.num_rows()]);
         buffer.push(ChangeBatch::new(columns, kinds), Sequence::COPIED);
         if buffer.memory() > resources.buffer_bytes {
-            spilled.join(&flush(std::mem::take(&mut buffer)).await?.files);
+            spilled.add_tree(&flush(std::mem::take(&mut buffer)).await?.files);
         }
     }
-    spilled.join(&flush(buffer).await?.files);
+    spilled.add_tree(&flush(buffer).await?.files);
     let mut garbage = Garbage::default();
     compact_uncommitted(&scratch, &mut spilled, resources, &mut garbage).await?;
     garbage.add_tree(&scratch, &spilled);
@@ -87,8 +91,13 @@ async fn sorted(
         writer.write(&RecordBatch::try_new(layout.run_schema(&layout.all_columns()), batch.into_parts().1)?).await?;
     }
     garbage.delete().await?;
-    let compacted = |file| Entry::Add(Arc::new(DataFile { compacted: true, ..Arc::unwrap_or_clone(file) }));
-    Ok(files.iter().cloned().map(Entry::Delete).chain(writer.finish().await?.into_iter().map(compacted)).collect())
+    let compacted = |file| ManifestEntry::Add(Arc::new(DataFile { is_compacted: true, ..Arc::unwrap_or_clone(file) }));
+    Ok(files
+        .iter()
+        .cloned()
+        .map(ManifestEntry::Delete)
+        .chain(writer.finish().await?.into_iter().map(compacted))
+        .collect())
 }
 
 /// The layout of the scratch table. It has the table's columns, and one more as its key.
@@ -97,51 +106,52 @@ fn scratch_layout(layout: &Layout) -> Result<Arc<Layout>> {
     schema.key = vec![schema.columns.len()];
     schema.columns.push(Column::new(unique_name("place", &layout.folder.env), DataType::Bytes));
     let options = Settings::from([("bucket".into(), "1".into())]);
-    Layout::after(
+    Layout::for_new_schema(
         None,
         &layout.folder,
-        Schema::after(None, &schema, &[], Vec::new(), options, layout.folder.env.now())?,
+        Schema::evolve(None, &schema, &[], Vec::new(), options, layout.folder.env.now())?,
     )
 }
 
-struct Axis {
+struct SortColumn {
     column: usize,
     order: RowConverter,
     /// For a Z-order, some of the column's values, sorted.
     sample: Vec<Box<[u8]>>,
 }
 
-impl Axis {
+impl SortColumn {
     fn rank(&self, value: &[u8]) -> usize {
         (self.sample.partition_point(|sampled| **sampled < *value) << RANK_BITS) / (self.sample.len() + 1)
     }
 }
 
 /// Computes each row's sort key.
-struct Curve {
-    axes: Vec<Axis>,
-    interleaves: bool,
-    rows: u64,
+struct SortKeyEncoder {
+    sort_columns: Vec<SortColumn>,
+    is_z_order: bool,
+    encoded_rows: u64,
 }
 
-impl Curve {
+impl SortKeyEncoder {
     /// For a Z-order, this samples the files. A value's rank in the sample then stands for the value, so that a column
     /// of small numbers counts as much as one of long texts.
-    async fn through(
+    async fn from_files(
         layout: &Arc<Layout>,
         files: &[Arc<DataFile>],
         columns: &[usize],
-        interleaves: bool,
+        is_z_order: bool,
     ) -> Result<Self> {
         let axis = |column: &usize| {
-            Ok(Axis {
+            Ok(SortColumn {
                 column: *column,
-                order: sort_order([&layout.schema.fields[*column].data_type])?,
+                order: sort_key_converter([&layout.schema.fields[*column].data_type])?,
                 sample: Vec::new(),
             })
         };
-        let mut curve = Self { axes: columns.iter().map(axis).collect::<Result<_>>()?, interleaves, rows: 0 };
-        if !interleaves {
+        let mut curve =
+            Self { sort_columns: columns.iter().map(axis).collect::<Result<_>>()?, is_z_order, encoded_rows: 0 };
+        if !is_z_order {
             return Ok(curve);
         }
         let sample_rate =
@@ -150,36 +160,39 @@ impl Curve {
             Scan::plan(layout, &files.iter().cloned().collect(), columns.to_vec(), Filter::default())?.rows();
         let mut random = layout.folder.env.random();
         while let Some(batch) = batches.try_next().await? {
-            for (Axis { order, sample, .. }, values) in curve.axes.iter_mut().zip(batch.columns()) {
+            for (SortColumn { order, sample, .. }, values) in curve.sort_columns.iter_mut().zip(batch.columns()) {
                 let values = order.convert_columns(std::slice::from_ref(values))?;
                 sample
                     .extend(values.iter().filter(|_| random.random_bool(sample_rate)).map(|value| value.data().into()));
             }
         }
-        curve.axes.iter_mut().for_each(|axis| axis.sample.sort());
+        curve.sort_columns.iter_mut().for_each(|axis| axis.sample.sort());
         Ok(curve)
     }
 
     /// Returns each row's sort key, as bytes. Each key ends with a counter, so that equal rows get distinct keys.
-    fn places(&mut self, batch: &RecordBatch) -> Result<ArrayRef> {
-        let encoded = self.axes.iter().map(|axis| axis.order.convert_columns(&[batch.column(axis.column).clone()]));
+    fn sort_keys(&mut self, batch: &RecordBatch) -> Result<ArrayRef> {
+        let encoded =
+            self.sort_columns.iter().map(|axis| axis.order.convert_columns(&[batch.column(axis.column).clone()]));
         let encoded = encoded.collect::<Result<Vec<_>, _>>()?;
-        let sort_keys = (self.rows..).zip(0..batch.num_rows()).map(|(count, row)| {
+        let sort_keys = (self.encoded_rows..).zip(0..batch.num_rows()).map(|(count, row)| {
             let values = encoded.iter().map(|values| values.row(row).data());
-            let mut sort_key = match self.interleaves {
-                true => interleaved(&Vec::from_iter(values.zip(&self.axes).map(|(value, axis)| axis.rank(value)))),
+            let mut sort_key = match self.is_z_order {
+                true => interleave_bits(&Vec::from_iter(
+                    values.zip(&self.sort_columns).map(|(value, axis)| axis.rank(value)),
+                )),
                 false => values.flatten().copied().collect(),
             };
             sort_key.extend(count.to_be_bytes());
             sort_key
         });
         let sort_keys = BinaryArray::from_iter_values(sort_keys);
-        self.rows += batch.num_rows() as u64;
+        self.encoded_rows += batch.num_rows() as u64;
         Ok(Arc::new(sort_keys))
     }
 }
 
-fn interleaved(ranks: &[usize]) -> Vec<u8> {
+fn interleave_bits(ranks: &[usize]) -> Vec<u8> {
     let mut bytes = vec![0; ranks.len() * RANK_BITS / 8];
     let bits = (0..RANK_BITS).rev().flat_map(|bit| ranks.iter().map(move |rank| (rank >> bit & 1) as u8));
     bits.enumerate().for_each(|(nth, bit)| bytes[nth / 8] |= bit << (7 - nth % 8));

@@ -6,19 +6,19 @@
 mod changelog;
 mod cluster;
 mod convert;
-mod lifetime;
 mod outcome;
 mod pick;
+mod record_expiry;
 mod rewrite;
 mod whole_table;
 
 use std::sync::Arc;
 
-pub use changelog::difference;
-pub use cluster::{Ordering, cluster};
+pub use changelog::write_diff_changelog;
+pub use cluster::{ClusterOrder, cluster};
 pub use convert::{Conversion, combine_staged};
-pub use outcome::{Outcome, commit_outcomes, commit_recorded};
-pub use pick::{pick, run_count};
+pub use outcome::{CompactionResult, commit_compactions, commit_recorded_compaction};
+pub use pick::{pick_compaction, run_count};
 use tokio::sync::Semaphore;
 pub use whole_table::{compact_table, compact_uncommitted};
 
@@ -32,12 +32,12 @@ const MEMORY_PER_COMPACTION: usize = 256 * MIB;
 const MEMORY_PER_RUN: usize = 20 * MIB;
 /// A compaction that reads less than this from an object store spends most of its time waiting for I/O. It therefore
 /// takes only one share of a thread. Any other compaction takes a whole thread, which is [`SHARES_PER_THREAD`] shares.
-const SMALL_BYTES: u64 = MIB as u64;
+const SMALL_COMPACTION_BYTES: u64 = MIB as u64;
 const SHARES_PER_THREAD: u32 = 8;
 
 /// How far to compact.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Depth {
+pub enum CompactionMode {
     /// Runs only the compactions that the table's options trigger.
     Due,
     /// Compacts fully, but only the buckets that have expired records, or files older than
@@ -53,10 +53,10 @@ pub struct Compaction {
     pub bucket: Bucket,
     inputs: Vec<Arc<DataFile>>,
     /// The bucket's remaining, older files. This is empty if the output stays on level 0.
-    older: Vec<Arc<DataFile>>,
-    output: Level,
+    older_files: Vec<Arc<DataFile>>,
+    output_level: Level,
     /// Whether the inputs include the oldest version of every key, so that no other file can hold an older one.
-    is_whole: bool,
+    includes_oldest: bool,
     /// This is false when uncommitted files are compacted, because the changelog of their rows is produced separately.
     writes_changelog: bool,
 }
@@ -64,35 +64,35 @@ pub struct Compaction {
 impl Compaction {
     /// Keeps deletes in the result. This is for a bucket whose older rows are elsewhere, or are still to come.
     pub fn keeping_deletes(self) -> Self {
-        Self { is_whole: false, ..self }
+        Self { includes_oldest: false, ..self }
     }
 
-    /// How many of the [`Resources::shares`] this compaction takes.
+    /// How many of the [`RewriteResources::assignments`] this compaction takes.
     pub fn shares(&self, layout: &Layout) -> u32 {
-        let consulted = self.older.iter().filter(|_| layout.options.looks_up());
+        let consulted = self.older_files.iter().filter(|_| layout.options.needs_lookup());
         let bytes: u64 = self.inputs.iter().chain(consulted).map(|file| file.size).sum();
-        if bytes < SMALL_BYTES && layout.folder.root.is_remote() { 1 } else { SHARES_PER_THREAD }
+        if bytes < SMALL_COMPACTION_BYTES && layout.folder.root.is_remote() { 1 } else { SHARES_PER_THREAD }
     }
 }
 
 /// The memory and the threads that rewrites share.
 #[derive(Clone)]
-pub struct Resources {
+pub struct RewriteResources {
     /// The size of the buffer in which one rewrite sorts rows.
     pub buffer_bytes: usize,
     /// The size of a Parquet row group. A merge holds one row group for each of its runs.
     pub row_group_bytes: usize,
     /// How many runs one merge may read at once.
-    most_runs: usize,
+    max_runs: usize,
     pub threads: usize,
     /// The total number of shares of all threads. A small compaction takes one share.
     pub shares: usize,
-    free: Arc<Semaphore>,
+    free_shares: Arc<Semaphore>,
 }
 
-impl Resources {
+impl RewriteResources {
     /// The resources of a process whose whole memory budget is `memory`.
-    pub fn of(memory: usize) -> Self {
+    pub fn for_memory_budget(memory: usize) -> Self {
         let threads =
             (memory / MEMORY_PER_COMPACTION).clamp(1, std::thread::available_parallelism().map_or(1, usize::from));
         let row_group_bytes = (memory / 128).clamp(MIB / 2, 64 * MIB);
@@ -101,24 +101,24 @@ impl Resources {
         Self {
             buffer_bytes: memory / 8,
             row_group_bytes,
-            most_runs: max_runs,
+            max_runs: max_runs,
             threads,
             shares,
-            free: Arc::new(Semaphore::new(shares)),
+            free_shares: Arc::new(Semaphore::new(shares)),
         }
     }
 
     /// Runs `work` on a thread of its own, as soon as one is free.
     pub async fn run<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-        self.run_on(SHARES_PER_THREAD, work).await
+        self.run_with_shares(SHARES_PER_THREAD, work).await
     }
 
-    async fn run_on<T: Send + 'static>(
+    async fn run_with_shares<T: Send + 'static>(
         &self,
         shares: u32,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let _held = self.free.acquire_many(shares).await.map_err(Error::internal)?;
+        let _held = self.free_shares.acquire_many(shares).await.map_err(Error::internal)?;
         Job::spawn(work).await
     }
 }

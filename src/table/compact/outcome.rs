@@ -5,45 +5,52 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::table::commit::{CLEANED, Commit};
-use crate::table::format::{CommitKind, DataFile, Entry, Level, ManifestFile, Settings, SnapshotId, Vectors};
+use crate::table::commit::{Commit, ORPHAN_CLEANUP_PROPERTY};
+use crate::table::format::{
+    CommitKind, DataFile, DeletionVectors, Level, ManifestEntry, ManifestFile, Settings, SnapshotId,
+};
 use crate::table::read::sections;
-use crate::table::{Author, Garbage, Layout, Tree, Version};
+use crate::table::{CommitIdentity, Garbage, Layout, Tree, Version};
 
 #[derive(Default)]
-pub struct Outcome {
+pub struct CompactionResult {
     /// The manifest entries that delete the inputs and add the result.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ManifestEntry>,
     pub(super) changelog: Vec<Arc<DataFile>>,
-    pub(super) vectors: Vectors,
+    pub(super) vectors: DeletionVectors,
     /// The data files that `vectors` refers to, in the state in which the compaction read them.
-    pub(super) masked: Vec<Arc<DataFile>>,
+    pub(super) masked_files: Vec<Arc<DataFile>>,
 }
 
-impl From<Vec<Entry>> for Outcome {
-    fn from(entries: Vec<Entry>) -> Self {
+impl From<Vec<ManifestEntry>> for CompactionResult {
+    fn from(entries: Vec<ManifestEntry>) -> Self {
         Self { entries, ..Self::default() }
     }
 }
 
-impl Outcome {
+impl CompactionResult {
     fn inputs(&self) -> impl Iterator<Item = &Arc<DataFile>> {
-        self.entries.iter().filter(|entry| entry.added().is_none()).map(Entry::file)
+        self.entries.iter().filter(|entry| entry.added().is_none()).map(ManifestEntry::file)
     }
 
     /// Adds the files that the compaction has written to `garbage`.
     pub fn discard(&self, layout: &Layout, garbage: &mut Garbage) {
         let is_new = |file: &&Arc<DataFile>| self.inputs().all(|input| input.name != file.name);
-        garbage.add_data(layout, self.entries.iter().filter_map(Entry::added).filter(is_new).chain(&self.changelog));
+        garbage.add_data(
+            layout,
+            self.entries.iter().filter_map(ManifestEntry::added).filter(is_new).chain(&self.changelog),
+        );
         garbage.add_indexes(&layout.folder, self.vectors.values().map(|vector| vector.file.clone()));
     }
 
     /// Whether the outcome can be committed on top of `tree`: its inputs must be unchanged, and each level that it adds
     /// to must stay one sorted run.
     fn is_valid_for(&self, layout: &Layout, tree: &Tree) -> bool {
-        let unchanged =
-            self.inputs().chain(&self.masked).all(|file| tree.find(file).is_some_and(|live| live.is_masked_like(file)));
-        let added = || self.entries.iter().filter_map(Entry::added).filter(|file| file.level > Level::ZERO);
+        let unchanged = self
+            .inputs()
+            .chain(&self.masked_files)
+            .all(|file| tree.find(file).is_some_and(|live| live.has_same_masked_rows(file)));
+        let added = || self.entries.iter().filter_map(ManifestEntry::added).filter(|file| file.level > Level::ZERO);
         unchanged
             && BTreeSet::from_iter(added().map(|file| (&file.bucket, file.level))).into_iter().all(|(bucket, level)| {
                 let staying =
@@ -56,20 +63,22 @@ impl Outcome {
 
 /// Commits the outcomes that are still valid as one snapshot, and deletes the files of the others. `base` is the
 /// snapshot that the compactions started from. Returns whether all were committed.
-pub async fn commit_outcomes(
+pub async fn commit_compactions(
     layout: &Layout,
     version: &mut Version,
     base: Option<SnapshotId>,
-    mut outcomes: Vec<Outcome>,
+    mut outcomes: Vec<CompactionResult>,
 ) -> Result<bool> {
     let mut all_committed = true;
     // A search for orphans that came after `base` may have deleted the new files.
-    let is_untouched_by_orphan_search =
-        |inherited: &Settings| inherited.get(CLEANED).and_then(|id| id.parse().ok()) <= base.map(|id| id.0);
+    let is_untouched_by_orphan_search = |inherited: &Settings| {
+        inherited.get(ORPHAN_CLEANUP_PROPERTY).and_then(|id| id.parse().ok()) <= base.map(|id| id.0)
+    };
     outcomes.retain(|outcome| !outcome.entries.is_empty());
     while !outcomes.is_empty() {
         let entries = Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.entries.clone()));
-        let changelog = Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.changelog.clone()).map(Entry::Add));
+        let changelog =
+            Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.changelog.clone()).map(ManifestEntry::Add));
         let commit = Commit {
             manifest: layout.write_manifest(&entries).await?,
             changelog: layout
@@ -78,7 +87,7 @@ pub async fn commit_outcomes(
                 .map(|manifest| (manifest, changelog.iter().map(|entry| entry.file().rows).sum())),
             vectors: outcomes.iter().flat_map(|outcome| outcome.vectors.clone()).collect(),
             entries,
-            ..Commit::of_maintenance(CommitKind::Compact)
+            ..Commit::for_maintenance(CommitKind::Compact)
         };
         let is_valid = |version: &Version, inherited: &Settings| {
             is_untouched_by_orphan_search(inherited)
@@ -88,7 +97,7 @@ pub async fn commit_outcomes(
             break;
         }
         let (mut garbage, cleaned) =
-            (Garbage::default(), !is_untouched_by_orphan_search(&version.inherited(&layout.folder).await?));
+            (Garbage::default(), !is_untouched_by_orphan_search(&version.inherited_properties(&layout.folder).await?));
         garbage.add_manifests(
             &layout.folder,
             commit
@@ -108,19 +117,19 @@ pub async fn commit_outcomes(
 
 /// Commits a compaction whose manifest is stored in a checkpoint record. Does nothing if the table has had another
 /// commit since that checkpoint.
-pub async fn commit_recorded(
+pub async fn commit_recorded_compaction(
     layout: &Layout,
     version: &mut Version,
-    author: Author<'_>,
+    author: CommitIdentity<'_>,
     manifest: &ManifestFile,
 ) -> Result<()> {
-    if !version.is_by(author) {
+    if !version.is_committed_by(author) {
         return Ok(());
     }
     let (checkpoint, entries) = (version.id(), layout.folder.manifests.entries(std::slice::from_ref(manifest)).await?);
     if entries.iter().any(|entry| entry.added().is_none() && version.tree.find(entry.file()).is_none()) {
         return Ok(());
     }
-    let commit = Commit { manifest: Some(manifest.clone()), entries, ..Commit::of_maintenance(CommitKind::Compact) };
+    let commit = Commit { manifest: Some(manifest.clone()), entries, ..Commit::for_maintenance(CommitKind::Compact) };
     version.commit_while(layout, &commit, |version, _| version.id() == checkpoint).await.map(drop)
 }

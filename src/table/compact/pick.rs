@@ -3,25 +3,25 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::lifetime::Lifetime;
-use super::{Compaction, Depth, Resources};
+use super::record_expiry::RecordExpiry;
+use super::{Compaction, CompactionMode, RewriteResources};
 use crate::error::Result;
 use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::read::sections;
 use crate::table::{Layout, Options};
 
-struct Run {
+struct SortedRun {
     level: Level,
     size: u64,
     files: Vec<Arc<DataFile>>,
 }
 
 /// A bucket's sorted runs, newest first. Each file of level 0 is a run, and so is each higher level.
-fn runs(files: &[Arc<DataFile>]) -> Vec<Run> {
+fn runs(files: &[Arc<DataFile>]) -> Vec<SortedRun> {
     let mut files = files.to_vec();
     files.sort_by_key(|file| (file.level, Reverse(file.max_sequence), Reverse(file.created)));
     let runs = files.chunk_by(|a, b| a.level == b.level && a.level > Level::ZERO);
-    runs.map(|run| Run { level: run[0].level, size: run.iter().map(|file| file.size).sum(), files: run.to_vec() })
+    runs.map(|run| SortedRun { level: run[0].level, size: run.iter().map(|file| file.size).sum(), files: run.to_vec() })
         .collect()
 }
 
@@ -30,52 +30,54 @@ pub fn run_count(files: &[Arc<DataFile>]) -> usize {
 }
 
 /// The next compaction that one bucket's files call for, if any.
-pub fn pick(
+pub fn pick_compaction(
     layout: &Layout,
     bucket: &Bucket,
     files: &[Arc<DataFile>],
-    depth: Depth,
-    resources: &Resources,
+    depth: CompactionMode,
+    resources: &RewriteResources,
 ) -> Result<Option<Compaction>> {
     let (runs, options) = (runs(files), &layout.options);
     let level_zero_runs = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
     let top_level = runs.iter().map(|run| run.level).fold(options.top_level(), Level::max);
-    let (lifetime, now) = (Lifetime::of(layout), layout.folder.env.now());
-    let has_expired =
-        || files.iter().any(|file| lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(layout, file)));
+    let (lifetime, now) = (RecordExpiry::for_layout(layout), layout.folder.env.now());
+    let has_expired = || {
+        files.iter().any(|file| lifetime.as_ref().is_some_and(|lifetime| lifetime.has_expired_records(layout, file)))
+    };
     let is_overdue = |file: &Arc<DataFile>| {
         file.level < top_level
             && options.optimization_interval.is_some_and(|interval| now.since(file.created) >= interval)
     };
     let needs_rewrite = |file: &Arc<DataFile>| {
-        let has_deletes = file.vector.is_some() || file.deletes.is_some_and(|count| count > 0);
+        let has_deletes = file.deletion_vector.is_some() || file.delete_rows.is_some_and(|count| count > 0);
         file.level < top_level || has_deletes || layout.history.has_dropped_values(file)
     };
     let wanted = match depth {
-        Depth::Due => newest_to_merge(options, &runs)
-            .max((options.looks_up() && !level_zero_runs.is_empty()).then_some(level_zero_runs.len())),
-        Depth::Stale => (has_expired() || files.iter().any(is_overdue)).then_some(runs.len()),
-        Depth::Full => (has_expired() || files.iter().any(needs_rewrite)).then_some(runs.len()),
+        CompactionMode::Due => due_run_count(options, &runs)
+            .max((options.needs_lookup() && !level_zero_runs.is_empty()).then_some(level_zero_runs.len())),
+        CompactionMode::Stale => (has_expired() || files.iter().any(is_overdue)).then_some(runs.len()),
+        CompactionMode::Full => (has_expired() || files.iter().any(needs_rewrite)).then_some(runs.len()),
     };
     let Some(mut count) = wanted else { return Ok(None) };
 
     // The output goes one level below the next older run, and must not go to level 0. Residuals (see the `engine`
     // module) need one more level. A merge that may leave residuals writes two runs, so it must take at least three to
     // reduce the number of runs.
-    let may_leave_residual =
-        layout.engine.may_leave_residual() && !options.looks_up() && files.iter().any(|file| file.deletes != Some(0));
+    let may_leave_residual = layout.engine.may_leave_residual()
+        && !options.needs_lookup()
+        && files.iter().any(|file| file.delete_rows != Some(0));
     let output_levels = if may_leave_residual { 2 } else { 1 };
     while runs.get(count).is_some_and(|next| next.level <= Level(output_levels) || (may_leave_residual && count < 3)) {
         count += 1;
     }
-    let files_of = |runs: &[Run]| runs.iter().flat_map(|run| run.files.clone()).collect::<Vec<_>>();
+    let files_of = |runs: &[SortedRun]| runs.iter().flat_map(|run| run.files.clone()).collect::<Vec<_>>();
     let (bucket, inputs, writes_changelog) = (bucket.clone(), files_of(&runs[..count]), true);
 
     // A huge transaction leaves more overlapping runs than fit in memory, so the smallest of them are merged first.
     if level_zero_runs.len() > 2
-        && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > resources.most_runs)
+        && sections(layout, &inputs)?.iter().any(|section| section.runs.len() > resources.max_runs)
     {
-        let windows = level_zero_runs.windows(level_zero_runs.len().min(resources.most_runs));
+        let windows = level_zero_runs.windows(level_zero_runs.len().min(resources.max_runs));
         let inputs = windows
             .min_by_key(|window| window.iter().map(|run| run.size).sum::<u64>())
             .map(files_of)
@@ -83,25 +85,25 @@ pub fn pick(
         return Ok(Some(Compaction {
             bucket,
             inputs,
-            older: Vec::new(),
-            output: Level::ZERO,
-            is_whole: false,
+            older_files: Vec::new(),
+            output_level: Level::ZERO,
+            includes_oldest: false,
             writes_changelog,
         }));
     }
-    let output = runs.get(count).map_or(top_level, |next| Level(next.level.0 - output_levels));
+    let output_level = runs.get(count).map_or(top_level, |next| Level(next.level.0 - output_levels));
     Ok(Some(Compaction {
         bucket,
         inputs,
-        older: files_of(&runs[count..]),
-        output,
-        is_whole: count == runs.len(),
+        older_files: files_of(&runs[count..]),
+        output_level,
+        includes_oldest: count == runs.len(),
         writes_changelog,
     }))
 }
 
 /// How many of the newest runs are due to be merged, if any.
-fn newest_to_merge(options: &Options, runs: &[Run]) -> Option<usize> {
+fn due_run_count(options: &Options, runs: &[SortedRun]) -> Option<usize> {
     if runs.len() < options.compaction_trigger.max(2) {
         return None;
     }

@@ -5,22 +5,23 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 
 use super::changelog::{Transition, changelog_batch};
-use super::lifetime::Lifetime;
-use super::{Compaction, Outcome};
+use super::record_expiry::RecordExpiry;
+use super::{Compaction, CompactionResult};
 use crate::changelog::RowKind;
 use crate::error::Result;
-use crate::table::engine::{Extent, Merger, RowIndex, gather};
-use crate::table::format::{DataFile, Entry, Level, Masks};
+use crate::table::engine::{MergeExtent, Merger, RowIndex, gather};
+use crate::table::format::{DataFile, DeletionMasks, Level, ManifestEntry};
 use crate::table::read::{
-    FileReader, Filter, Merge, Projection, Pruning, Section, Step, filter_on_keys_of, keep_current, kinds, sections,
+    FileReader, Filter, Merge, MergeStep, Projection, Pruning, Section, drop_superseded_versions, filter_on_keys_of,
+    row_kinds, sections,
 };
 use crate::table::write::RunWriter;
-use crate::table::{Layout, MergeEngine, Producer};
+use crate::table::{ChangelogProducer, Layout, MergeEngine};
 use crate::units::MIB;
 
 /// A file of at least this size that overlaps no other is moved to its new level instead of being rewritten. So a
 /// copy's rows are written only once.
-const WORTH_KEEPING: u64 = 4 * MIB as u64;
+const MIN_MOVABLE_FILE_BYTES: u64 = 4 * MIB as u64;
 
 pub(super) fn at_level(file: &DataFile, level: Level) -> Arc<DataFile> {
     Arc::new(DataFile { level, ..file.clone() })
@@ -30,46 +31,51 @@ struct Rewrite {
     layout: Arc<Layout>,
     projection: Arc<Projection>,
     /// Whether rows from level 0 are merged with their stored versions, which are looked up in the older files.
-    looks_up: bool,
+    uses_lookup: bool,
     writes_changelog: bool,
     /// Rows on the levels with a lower number than this have not appeared in the changelog yet.
     first_old_level: Level,
-    extent: Extent,
+    extent: MergeExtent,
     drops_deletes: bool,
-    lifetime: Option<Lifetime>,
-    masks: Masks,
+    record_expiry: Option<RecordExpiry>,
+    masks: DeletionMasks,
 }
 
 /// The output of one step of the merge: the rows, their [residuals](crate::table::engine), and their changelog.
-type Written = [Option<RecordBatch>; 3];
+type StepOutput = [Option<RecordBatch>; 3];
 
 impl Compaction {
-    pub async fn run(self, layout: Arc<Layout>, row_group_bytes: usize) -> Result<Outcome> {
+    pub async fn run(self, layout: Arc<Layout>, row_group_bytes: usize) -> Result<CompactionResult> {
         let mut rewrite = Rewrite::new(&self, &layout);
         let writer = |level| RunWriter::new(&layout, self.bucket.clone(), level, row_group_bytes);
-        let residual_level = Level(self.output.0 + i32::from(self.output > Level::ZERO));
-        let mut writers = [writer(self.output), writer(residual_level), writer(Level::ZERO).of_changelog()];
-        let mut outcome = Outcome::default();
+        let residual_level = Level(self.output_level.0 + i32::from(self.output_level > Level::ZERO));
+        let mut writers = [writer(self.output_level), writer(residual_level), writer(Level::ZERO).for_changelog()];
+        let mut outcome = CompactionResult::default();
         for section in sections(&layout, &self.inputs)? {
             let has_new_rows = section.files().any(|file| file.level < rewrite.first_old_level);
-            let consulted = if rewrite.looks_up && has_new_rows {
-                overlapping(&layout, &section, &self.older)?
+            let consulted = if rewrite.uses_lookup && has_new_rows {
+                overlapping_files(&layout, &section, &self.older_files)?
             } else {
                 Vec::new()
             };
             let needs_rows = !consulted.is_empty() || (rewrite.writes_changelog && has_new_rows);
-            if let Some(file) = rewrite.movable(&section).filter(|_| !needs_rows && self.output > Level::ZERO) {
+            if let Some(file) =
+                rewrite.movable_file(&section).filter(|_| !needs_rows && self.output_level > Level::ZERO)
+            {
                 // The files of a level must not overlap, so no new file may span the keys of the moved one.
                 writers[0].end_file().await?;
-                if file.level != self.output {
-                    outcome.entries.extend([Entry::Delete(file.clone()), Entry::Add(at_level(file, self.output))]);
+                if file.level != self.output_level {
+                    outcome.entries.extend([
+                        ManifestEntry::Delete(file.clone()),
+                        ManifestEntry::Add(at_level(file, self.output_level)),
+                    ]);
                 }
                 continue;
             }
-            outcome.entries.extend(section.files().cloned().map(Entry::Delete));
-            let mut merge = rewrite.merge(section, consulted).await?;
-            while let Some(step) = merge.step().await? {
-                for (writer, batch) in writers.iter_mut().zip(rewrite.take(&step)?) {
+            outcome.entries.extend(section.files().cloned().map(ManifestEntry::Delete));
+            let mut merge = rewrite.start_merge(section, consulted).await?;
+            while let Some(step) = merge.next_step().await? {
+                for (writer, batch) in writers.iter_mut().zip(rewrite.merge_step(&step)?) {
                     if let Some(batch) = batch {
                         writer.write(&batch).await?;
                     }
@@ -77,20 +83,22 @@ impl Compaction {
             }
         }
         let [rows, residuals, changelog] = writers;
-        outcome.entries.extend(rows.finish().await?.into_iter().chain(residuals.finish().await?).map(Entry::Add));
+        outcome
+            .entries
+            .extend(rows.finish().await?.into_iter().chain(residuals.finish().await?).map(ManifestEntry::Add));
         outcome.changelog = changelog.finish().await?;
         if !rewrite.masks.is_empty() {
-            for file in &self.older {
+            for file in &self.older_files {
                 if let Some(mask) = rewrite.masks.get_mut(&file.name) {
-                    *mask |= layout.folder.indexes.mask_of(file).await?;
+                    *mask |= layout.folder.indexes.read_mask(file).await?;
                 }
             }
             outcome.vectors = layout
                 .folder
                 .indexes
-                .write_vectors(rewrite.masks, self.older.iter(), layout.options.wide_vectors)
+                .write_vectors(rewrite.masks, self.older_files.iter(), layout.options.uses_64_bit_vectors)
                 .await?;
-            outcome.masked = self.older;
+            outcome.masked_files = self.older_files;
         }
         Ok(outcome)
     }
@@ -99,45 +107,51 @@ impl Compaction {
 impl Rewrite {
     fn new(compaction: &Compaction, layout: &Arc<Layout>) -> Self {
         let options = &layout.options;
-        let looks_up = options.looks_up() && compaction.output > Level::ZERO;
-        let writes_changelog = match options.producer {
-            Producer::Lookup => looks_up,
-            Producer::FullCompaction => compaction.is_whole,
-            Producer::None | Producer::Input => false,
+        let uses_lookup = options.needs_lookup() && compaction.output_level > Level::ZERO;
+        let writes_changelog = match options.changelog_producer {
+            ChangelogProducer::Lookup => uses_lookup,
+            ChangelogProducer::FullCompaction => compaction.includes_oldest,
+            ChangelogProducer::None | ChangelogProducer::Input => false,
         };
         Self {
             layout: layout.clone(),
-            projection: Projection::everything(layout),
-            looks_up,
+            projection: Projection::all_columns(layout),
+            uses_lookup,
             writes_changelog: writes_changelog && compaction.writes_changelog,
-            first_old_level: if options.looks_up() { Level(1) } else { compaction.output },
-            extent: if compaction.is_whole || looks_up { Extent::Whole } else { Extent::Part },
-            drops_deletes: compaction.is_whole || (looks_up && options.deletion_vectors),
-            lifetime: Lifetime::of(layout),
-            masks: Masks::new(),
+            first_old_level: if options.needs_lookup() { Level(1) } else { compaction.output_level },
+            extent: if compaction.includes_oldest || uses_lookup {
+                MergeExtent::AllVersions
+            } else {
+                MergeExtent::NewerVersions
+            },
+            drops_deletes: compaction.includes_oldest || (uses_lookup && options.deletion_vectors),
+            record_expiry: RecordExpiry::for_layout(layout),
+            masks: DeletionMasks::new(),
         }
     }
 
     /// The section's only file, if that can go to the output level without being rewritten.
-    fn movable<'a>(&self, section: &'a Section) -> Option<&'a Arc<DataFile>> {
+    fn movable_file<'a>(&self, section: &'a Section) -> Option<&'a Arc<DataFile>> {
         let file = section.files().next().filter(|_| section.files().count() == 1)?;
-        let expires = self.lifetime.as_ref().is_some_and(|lifetime| lifetime.ends_in(&self.layout, file));
-        let is_clean = file.deletes == Some(0)
-            && file.vector.is_none()
+        let expires =
+            self.record_expiry.as_ref().is_some_and(|lifetime| lifetime.has_expired_records(&self.layout, file));
+        let is_clean = file.delete_rows == Some(0)
+            && file.deletion_vector.is_none()
             && !expires
             && !self.layout.history.has_dropped_values(file);
-        (file.size >= WORTH_KEEPING.min(self.layout.options.target_file_size / 2) && (is_clean || !self.drops_deletes))
+        (file.size >= MIN_MOVABLE_FILE_BYTES.min(self.layout.options.target_file_size / 2)
+            && (is_clean || !self.drops_deletes))
             .then_some(file)
     }
 
     /// Whether the merge needs the values of a key's stored version. Otherwise the stored version is simply replaced by
     /// the new row or, under `first-row`, kept.
     fn merges_stored_versions(&self) -> bool {
-        self.layout.engine.kind.combines() || !self.layout.engine.order.is_empty()
+        self.layout.engine.kind.combines_versions() || !self.layout.engine.sequence_columns.is_empty()
     }
 
     /// Starts a merge of the section, which also looks its keys up in the `consulted` files.
-    async fn merge(&self, section: Section, mut consulted: Vec<Arc<DataFile>>) -> Result<Merge> {
+    async fn start_merge(&self, section: Section, mut consulted: Vec<Arc<DataFile>>) -> Result<Merge> {
         let layout = &self.layout;
         let level_zero_files = Vec::from_iter(section.files().filter(|file| file.level == Level::ZERO).cloned());
         let filter =
@@ -145,37 +159,37 @@ impl Rewrite {
         let shows_old_rows = self.writes_changelog && layout.engine.kind != MergeEngine::FirstRow;
         let projection = Projection::new(layout, layout.all_columns(), filter);
         let projection = Arc::new(projection.with_only_keys(!shows_old_rows && !self.merges_stored_versions()));
-        let mut merge = Merge::of(&self.projection, section);
+        let mut merge = Merge::for_section(&self.projection, section);
         consulted.sort_by_key(|file| file.level);
         for level in consulted.chunk_by(|a, b| a.level == b.level) {
             let in_order = sections(layout, level)?.iter().flat_map(Section::files).cloned().collect();
-            merge.consult(FileReader::run(&projection, in_order, Pruning::ByKey));
+            merge.add_lookup_run(FileReader::read_run(&projection, in_order, Pruning::ByKey));
         }
         Ok(merge)
     }
 
     /// Merges the keys of one step, and masks the stored rows that they replace.
-    fn take(&mut self, step: &Step) -> Result<Written> {
+    fn merge_step(&mut self, step: &MergeStep) -> Result<StepOutput> {
         let (layout, projection) = (self.layout.clone(), self.projection.clone());
         let mut merger = Merger::new(&projection, &step.batches, self.extent);
         let (mut merged, mut versions) = (Vec::new(), Vec::new());
-        let is_consulted = |row_index: &RowIndex| row_index.0 >= step.first_consulted;
-        for key in step.keys() {
+        let is_consulted = |row_index: &RowIndex| row_index.0 >= step.first_lookup_batch;
+        for key in step.versions_by_key() {
             key.clone_into(&mut versions);
-            if !self.looks_up && !self.writes_changelog {
+            if !self.uses_lookup && !self.writes_changelog {
                 merged.push((None, merger.merge(&mut versions)?, false));
                 continue;
             }
             let is_new = key.iter().any(|row_index| step.level(*row_index) < self.first_old_level);
-            if self.looks_up {
+            if self.uses_lookup {
                 versions.retain(|row_index| is_new || !is_consulted(row_index));
-                keep_current(step, &mut versions);
+                drop_superseded_versions(step, &mut versions);
             }
             let before = versions.iter().copied().find(|row_index| step.level(*row_index) >= self.first_old_level);
             let keeps_first = layout.engine.kind == MergeEngine::FirstRow && before.is_some();
             match before.filter(is_consulted) {
                 Some(_) if keeps_first => continue,
-                Some(row_index) => self.mask(step, row_index),
+                Some(row_index) => self.mask_row(step, row_index),
                 None => {}
             }
             versions.retain(|row_index| !is_consulted(row_index) || self.merges_stored_versions());
@@ -183,16 +197,16 @@ impl Rewrite {
         }
 
         let batches = merger.finish()?;
-        let all_kinds = Vec::from_iter(batches.iter().map(|batch| kinds(&layout, batch)));
-        let is_live = |(batch, row): &RowIndex| !RowKind::retracts(all_kinds[*batch][*row]);
+        let all_kinds = Vec::from_iter(batches.iter().map(|batch| row_kinds(&layout, batch)));
+        let is_live = |(batch, row): &RowIndex| !RowKind::is_retraction(all_kinds[*batch][*row]);
         let (mut rows, mut transitions) = (Vec::with_capacity(merged.len()), Vec::new());
         for (before, after, is_new) in merged {
             // While an older version may exist, an expired row has to stay, so that it hides that version.
             let expires = self.drops_deletes
                 && self
-                    .lifetime
+                    .record_expiry
                     .as_ref()
-                    .is_some_and(|lifetime| lifetime.has_ended(&layout, &batches[after.0], after.1));
+                    .is_some_and(|lifetime| lifetime.is_expired(&layout, &batches[after.0], after.1));
             rows.extend(Some(after).filter(|after| !expires && (is_live(after) || !self.drops_deletes)));
             if self.writes_changelog && (is_new || expires) {
                 transitions.push(Transition {
@@ -210,9 +224,9 @@ impl Rewrite {
         ])
     }
 
-    fn mask(&mut self, step: &Step, (piece, row): RowIndex) {
+    fn mask_row(&mut self, step: &MergeStep, (piece, row): RowIndex) {
         let Some((file, positions)) =
-            step.pieces[piece].origin.as_ref().filter(|_| self.layout.options.deletion_vectors)
+            step.run_batches[piece].origin.as_ref().filter(|_| self.layout.options.deletion_vectors)
         else {
             return;
         };
@@ -224,7 +238,7 @@ impl Rewrite {
 }
 
 /// Returns the `older` files whose key range overlaps that of a level-0 file in the section.
-fn overlapping(layout: &Layout, section: &Section, older: &[Arc<DataFile>]) -> Result<Vec<Arc<DataFile>>> {
+fn overlapping_files(layout: &Layout, section: &Section, older: &[Arc<DataFile>]) -> Result<Vec<Arc<DataFile>>> {
     let level_zero_files = section.files().filter(|file| file.level == Level::ZERO);
     let (ranges, mut found) =
         (level_zero_files.map(|file| layout.key_range(file)).collect::<Result<Vec<_>>>()?, Vec::new());

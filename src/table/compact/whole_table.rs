@@ -5,41 +5,44 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Compaction, Depth, Outcome, Resources, SHARES_PER_THREAD, commit_outcomes, pick};
+use super::{
+    Compaction, CompactionMode, CompactionResult, RewriteResources, SHARES_PER_THREAD, commit_compactions,
+    pick_compaction,
+};
 use crate::error::{Error, Result};
 use crate::table::format::Bucket;
 use crate::table::{Garbage, Layout, Tree, Version, append};
 
-const MOST_CONFLICTS: usize = 20;
+const MAX_CONFLICTS: usize = 20;
 
 /// Compacts the table as far as `depth` says, and commits the result. Each round over the buckets is one snapshot, so
 /// the changelog has the delete and the insert of a row that moves between buckets in the same snapshot.
 pub async fn compact_table(
     layout: &Arc<Layout>,
     version: &mut Version,
-    depth: Depth,
-    resources: &Resources,
+    depth: CompactionMode,
+    resources: &RewriteResources,
 ) -> Result<()> {
     // A bucket is done once it has been fully compacted. It is not compacted again, because a busy writer could
     // otherwise keep this loop from ever ending.
     let (mut done, mut conflicts) = (HashSet::new(), 0);
     loop {
         let base = version.id();
-        let committed = match round(layout, &version.tree, &done, depth, true, resources).await {
+        let committed = match compact_round(layout, &version.tree, &done, depth, true, resources).await {
             Ok((outcomes, _)) if outcomes.is_empty() => return Ok(()),
             Ok((outcomes, finished)) => {
-                let committed = commit_outcomes(layout, version, base, outcomes).await?;
-                done.extend(finished.into_iter().filter(|_| committed && depth != Depth::Due));
+                let committed = commit_compactions(layout, version, base, outcomes).await?;
+                done.extend(finished.into_iter().filter(|_| committed && depth != CompactionMode::Due));
                 committed
             }
             // Another writer may have compacted the inputs, which may then have expired.
             Err(error) => match version.refresh(&layout.folder).await.map(|()| version.id() != base) {
-                Ok(true) if conflicts < MOST_CONFLICTS => false,
+                Ok(true) if conflicts < MAX_CONFLICTS => false,
                 _ => return Err(error),
             },
         };
         conflicts += usize::from(!committed);
-        if conflicts > MOST_CONFLICTS {
+        if conflicts > MAX_CONFLICTS {
             return Err(Error::setup(format!(
                 "cannot compact {}: another writer keeps compacting the same files",
                 layout.folder.id
@@ -54,12 +57,12 @@ pub async fn compact_table(
 pub async fn compact_uncommitted(
     layout: &Arc<Layout>,
     tree: &mut Tree,
-    resources: &Resources,
+    resources: &RewriteResources,
     replaced: &mut Garbage,
 ) -> Result<()> {
     let mut done = HashSet::new();
     loop {
-        let (outcomes, finished) = round(layout, tree, &done, Depth::Full, false, resources).await?;
+        let (outcomes, finished) = compact_round(layout, tree, &done, CompactionMode::Full, false, resources).await?;
         if outcomes.is_empty() {
             return Ok(());
         }
@@ -72,27 +75,27 @@ pub async fn compact_uncommitted(
 }
 
 /// Runs one compaction in each bucket that needs one. Also returns the buckets that need no further compaction.
-async fn round(
+async fn compact_round(
     layout: &Arc<Layout>,
     tree: &Tree,
     done: &HashSet<Bucket>,
-    depth: Depth,
+    depth: CompactionMode,
     writes_changelog: bool,
-    resources: &Resources,
-) -> Result<(Vec<Outcome>, Vec<Bucket>)> {
+    resources: &RewriteResources,
+) -> Result<(Vec<CompactionResult>, Vec<Bucket>)> {
     let (mut jobs, mut finished, row_group_bytes) = (Vec::new(), Vec::new(), resources.row_group_bytes);
     for (bucket, files) in tree.buckets().filter(|(bucket, _)| !done.contains(bucket)) {
-        let picked = if layout.has_key() { pick(layout, bucket, files, depth, resources)? } else { None };
-        if picked.is_none() && (layout.has_key() || !append::has_work(layout, files, depth)) {
+        let picked = if layout.has_key() { pick_compaction(layout, bucket, files, depth, resources)? } else { None };
+        if picked.is_none() && (layout.has_key() || !append::needs_compaction(layout, files, depth)) {
             continue;
         }
-        finished.extend(picked.as_ref().is_none_or(|picked| picked.is_whole).then(|| bucket.clone()));
+        finished.extend(picked.as_ref().is_none_or(|picked| picked.includes_oldest).then(|| bucket.clone()));
         let (layout, files) = (layout.clone(), files.to_vec());
         let shares = picked.as_ref().map_or(SHARES_PER_THREAD, |picked| picked.shares(&layout));
-        jobs.push(resources.run_on(shares, async move {
+        jobs.push(resources.run_with_shares(shares, async move {
             match picked {
                 Some(picked) => Compaction { writes_changelog, ..picked }.run(layout, row_group_bytes).await,
-                None => append::compact(layout, files, depth, row_group_bytes).await.map(Outcome::from),
+                None => append::compact(layout, files, depth, row_group_bytes).await.map(CompactionResult::from),
             }
         }));
     }

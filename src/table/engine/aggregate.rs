@@ -8,7 +8,7 @@ use crate::table::format::partition_path::is_blank;
 use crate::table::options::ColumnOptions;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Function {
+pub enum AggregateFunction {
     Sum,
     Product,
     Min,
@@ -24,7 +24,7 @@ pub enum Function {
     MergeMap,
 }
 
-impl Function {
+impl AggregateFunction {
     pub const NAMES: &[(&str, Self)] = &[
         ("sum", Self::Sum),
         ("product", Self::Product),
@@ -46,7 +46,7 @@ impl Function {
         Self::NAMES.iter().find(|(_, function)| *function == self).map_or("", |(name, _)| name)
     }
 
-    pub fn takes(self, data_type: &DataType) -> bool {
+    pub fn supports_type(self, data_type: &DataType) -> bool {
         match self {
             Self::Sum | Self::Product => data_type.is_number(),
             Self::Min | Self::Max => !data_type.is_nested(),
@@ -60,7 +60,7 @@ impl Function {
 }
 
 pub struct Aggregate {
-    function: Function,
+    function: AggregateFunction,
     column: String,
     data_type: DataType,
     options: ColumnOptions,
@@ -80,15 +80,15 @@ impl Accumulator<'_> {
 }
 
 impl Aggregate {
-    pub fn new(function: Function, field: &Field, options: ColumnOptions) -> Result<Self, String> {
-        match function.takes(&field.data_type) {
+    pub fn new(function: AggregateFunction, field: &Field, options: ColumnOptions) -> Result<Self, String> {
+        match function.supports_type(&field.data_type) {
             true => Ok(Self { function, column: field.name.clone(), data_type: field.data_type.clone(), options }),
             false => Err(format!("{} does not support the {} column {}", function.name(), field.data_type, field.name)),
         }
     }
 
     /// The function and its `ignore-retract` setting, which decide how stored versions are read.
-    pub fn meaning(&self) -> (Function, bool) {
+    pub fn function_and_ignore_retract(&self) -> (AggregateFunction, bool) {
         (self.function, self.options.ignores_retractions)
     }
 
@@ -97,12 +97,12 @@ impl Aggregate {
     }
 
     pub fn accumulates(&self) -> bool {
-        !matches!(self.function, Function::LastValue | Function::LastNonNullValue)
+        !matches!(self.function, AggregateFunction::LastValue | AggregateFunction::LastNonNullValue)
     }
 
     /// Adds a value to the aggregate. `is_older` says that the input ranks below the versions that were added before.
     pub fn add<'a>(&self, into: &mut Accumulator<'a>, input: Datum<'a>, is_older: bool) -> Result<()> {
-        use Function::*;
+        use AggregateFunction::*;
         let current = std::mem::replace(&mut into.value, Datum::Null);
         let (old, new) = if is_older && self.function != Collect { (input, current) } else { (current, input) };
         into.value = match (self.function, old, new) {
@@ -112,9 +112,9 @@ impl Aggregate {
                 new
             }
             (LastValue, _, new) => new,
-            (ListAgg, old, new) => self.joined(old, new),
+            (ListAgg, old, new) => self.join_text(old, new),
             (Collect, Datum::List(items), Datum::Null) | (Collect, Datum::Null, Datum::List(items)) => {
-                self.collected(Vec::new(), items)
+                self.collect_items(Vec::new(), items)
             }
             (_, old, Datum::Null) => old,
             (LastNonNullValue, _, new) => {
@@ -138,7 +138,7 @@ impl Aggregate {
                     old
                 }
             }
-            (Collect, Datum::List(old), Datum::List(new)) => self.collected(old, new),
+            (Collect, Datum::List(old), Datum::List(new)) => self.collect_items(old, new),
             (MergeMap, Datum::List(mut entries), Datum::List(new)) => {
                 for entry in new {
                     match entries.iter_mut().find(|old| same_key(old, &entry)) {
@@ -158,19 +158,19 @@ impl Aggregate {
         self.check_retraction(&input).map_err(|[cause, help]| Error::data(cause).help(help))?;
         match self.function {
             _ if self.options.ignores_retractions => {}
-            Function::LastValue => from.value = Datum::Null,
+            AggregateFunction::LastValue => from.value = Datum::Null,
             _ if input.is_null() => {}
-            Function::LastNonNullValue => (from.value, from.residual) = (Datum::Null, input),
-            Function::Sum => from.value = self.compute(&from.value, Operation::Subtract, &input)?,
-            Function::Product => self.divide(from, input, is_whole)?,
-            _ => self.take_out(from, input.items()),
+            AggregateFunction::LastNonNullValue => (from.value, from.residual) = (Datum::Null, input),
+            AggregateFunction::Sum => from.value = self.compute(&from.value, Operation::Subtract, &input)?,
+            AggregateFunction::Product => self.retract_factor(from, input, is_whole)?,
+            _ => self.retract_items(from, input.items()),
         }
         Ok(())
     }
 
     /// Retracts a factor from a product. Any part of the factor that came from an older version outside this merge
     /// becomes a residual, so that no division leaves a remainder.
-    fn divide<'a>(&self, from: &mut Accumulator<'a>, factor: Datum<'a>, is_whole: bool) -> Result<()> {
+    fn retract_factor<'a>(&self, from: &mut Accumulator<'a>, factor: Datum<'a>, is_whole: bool) -> Result<()> {
         let shared = match (&from.value, &factor) {
             (Datum::Null, _) => None,
             (Datum::Integer(current), Datum::Integer(factor)) if !is_whole => {
@@ -196,8 +196,8 @@ impl Aggregate {
     }
 
     /// Retracts items from an array or a map.
-    fn take_out<'a>(&self, from: &mut Accumulator<'a>, items: &[Datum<'a>]) {
-        let is_map = self.function == Function::MergeMap;
+    fn retract_items<'a>(&self, from: &mut Accumulator<'a>, items: &[Datum<'a>]) {
+        let is_map = self.function == AggregateFunction::MergeMap;
         for item in items {
             let same = |other: &Datum| if is_map { same_key(other, item) } else { other == item };
             let found = from.value.items().iter().position(same);
@@ -216,7 +216,7 @@ impl Aggregate {
     }
 
     pub fn check_retraction(&self, input: &Datum) -> Result<(), [String; 2]> {
-        use Function::*;
+        use AggregateFunction::*;
         let is_zero = matches!(input, Datum::Integer(0) | Datum::Decimal(0))
             || matches!(input, Datum::Float(number) if number.0 == 0.0);
         let what = match self.function {
@@ -232,7 +232,7 @@ impl Aggregate {
         ])
     }
 
-    fn collected<'a>(&self, mut items: Vec<Datum<'a>>, more: Vec<Datum<'a>>) -> Datum<'a> {
+    fn collect_items<'a>(&self, mut items: Vec<Datum<'a>>, more: Vec<Datum<'a>>) -> Datum<'a> {
         for item in more {
             if !self.options.distinct || !items.contains(&item) {
                 items.push(item);
@@ -241,7 +241,7 @@ impl Aggregate {
         Datum::List(items)
     }
 
-    fn joined<'a>(&self, old: Datum<'a>, new: Datum<'a>) -> Datum<'a> {
+    fn join_text<'a>(&self, old: Datum<'a>, new: Datum<'a>) -> Datum<'a> {
         let delimiter = self.options.delimiter.as_deref().unwrap_or(",");
         let is_non_blank = |value: &Datum| matches!(value, Datum::Text(text) if !is_blank(text));
         match (is_non_blank(&old), is_non_blank(&new), old, new) {

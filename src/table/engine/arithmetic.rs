@@ -35,7 +35,7 @@ pub fn compute(data_type: &DataType, left: &Datum, operation: Operation, right: 
             result.filter(|unscaled| unscaled.unsigned_abs() < 10u128.pow((*precision).into())).map(Datum::Decimal)
         }
         (integer, _) => {
-            let bits = 8 * integer.arrow().primitive_width().unwrap_or(8);
+            let bits = 8 * integer.to_arrow().primitive_width().unwrap_or(8);
             let result = fixed_point(unscaled_of(left), operation, unscaled_of(right), 0, false);
             result.filter(|number| matches!(number >> (bits - 1), 0 | -1)).map(|number| Datum::Integer(number as i64))
         }

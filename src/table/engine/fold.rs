@@ -34,7 +34,7 @@ impl<'a> Fold<'a> {
     pub fn new(engine: &'a Engine, columns: &'a [usize], is_whole: bool) -> Self {
         let position_of = |column: &usize| columns.iter().position(|other| other == column);
         let sequences =
-            engine.groups.iter().map(|group| group.sequence.iter().filter_map(position_of).collect()).collect();
+            engine.groups.iter().map(|group| group.sequence_columns.iter().filter_map(position_of).collect()).collect();
         let row = vec![Accumulator::EMPTY; columns.len()];
         Self {
             engine,
@@ -61,7 +61,7 @@ impl<'a> Fold<'a> {
 
     /// Merges the next version into the row. Returns whether this version has removed the row.
     pub fn add(&mut self, kind: RowKind, value: impl Fn(usize) -> Datum<'a>) -> Result<bool> {
-        let (engine, retracts) = (self.engine, RowKind::retracts(kind as i8));
+        let (engine, retracts) = (self.engine, RowKind::is_retraction(kind as i8));
         let partial = engine.kind == MergeEngine::PartialUpdate;
         if std::mem::take(&mut self.is_empty) && retracts && partial && self.is_whole {
             self.start_from(&value);
@@ -70,12 +70,12 @@ impl<'a> Fold<'a> {
         if retracts && partial && engine.ignores_deletes {
             return Ok(false);
         }
-        self.rank(&value);
+        self.update_recencies(&value);
         let by_group = engine
             .groups
             .iter()
             .zip(&self.recencies)
-            .any(|(group, recency)| group.removes && *recency == Recency::Newest);
+            .any(|(group, recency)| group.removes_on_delete && *recency == Recency::Newest);
         if kind == RowKind::Delete && (engine.removes_on_delete || by_group) {
             if self.is_whole {
                 self.start_from(&value)
@@ -91,14 +91,16 @@ impl<'a> Fold<'a> {
             let recency = rule.group.map(|group| self.recencies[group]);
             match (&rule.aggregate, recency) {
                 (_, Some(Recency::Unset)) | (None, Some(Recency::Older)) => {}
-                (_, None) if retracts && partial && !rule.locates => {}
+                (_, None) if retracts && partial && !rule.is_key_or_sequence => {}
                 // A merge that lacks the oldest versions must keep the values of the key, partition and sequence
                 // columns.
-                (Some(_), None) if retracts && rule.locates && !self.is_whole => accumulator.value = value(position),
+                (Some(_), None) if retracts && rule.is_key_or_sequence && !self.is_whole => {
+                    accumulator.value = value(position)
+                }
                 (Some(aggregate), _) if retracts => aggregate.retract(accumulator, value(position), self.is_whole)?,
                 (Some(aggregate), _) => aggregate.add(accumulator, value(position), recency == Some(Recency::Older))?,
                 (None, Some(Recency::Newest)) => {
-                    accumulator.value = if retracts && !rule.locates { Datum::Null } else { value(position) }
+                    accumulator.value = if retracts && !rule.is_key_or_sequence { Datum::Null } else { value(position) }
                 }
                 (None, None) if retracts && self.is_whole && !accumulator.value.is_null() => {}
                 (None, None) => match value(position) {
@@ -114,7 +116,7 @@ impl<'a> Fold<'a> {
         self.row.iter_mut().enumerate().for_each(|(position, accumulator)| accumulator.value = value(position));
     }
 
-    fn rank(&mut self, value: &impl Fn(usize) -> Datum<'a>) {
+    fn update_recencies(&mut self, value: &impl Fn(usize) -> Datum<'a>) {
         self.recencies.clear();
         for positions in &self.sequences {
             let given = || positions.iter().map(|position| value(*position));
@@ -129,7 +131,7 @@ impl<'a> Fold<'a> {
     /// The values of the residual record, if the merge has left one.
     pub fn residual(&self) -> Option<impl Iterator<Item = &Datum<'a>>> {
         let values = self.row.iter().zip(self.columns).map(|(accumulator, column)| {
-            if self.engine.rules[*column].locates { &accumulator.value } else { &accumulator.residual }
+            if self.engine.rules[*column].is_key_or_sequence { &accumulator.value } else { &accumulator.residual }
         });
         (!self.is_whole && self.row.iter().any(|accumulator| !accumulator.residual.is_null())).then_some(values)
     }

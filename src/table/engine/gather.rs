@@ -15,7 +15,7 @@ pub type RowIndex = (usize, usize);
 
 /// A value of up to this many bytes is copied as one block of exactly this size, which is faster than a copy of
 /// variable length. The next value overwrites the surplus bytes.
-const SHORT_BYTES: usize = 32;
+const SHORT_VALUE_BYTES: usize = 32;
 
 /// Copies the rows at `row_indexes` into a new batch, in that order. `batches` must not be empty. If two columns share
 /// the same arrays, as a key column and its table column may, the values are copied only once.
@@ -52,11 +52,11 @@ fn gather_bytes<T: ByteArrayType<Offset = i32>>(arrays: &[&dyn Array], row_index
     }));
     i32::try_from(total).map_err(|_| ArrowError::OffsetOverflowError(total))?;
 
-    let mut bytes = vec![0; total + SHORT_BYTES];
+    let mut bytes = vec![0; total + SHORT_VALUE_BYTES];
     for (tail, bounds) in tails.iter().zip(offsets.windows(2)) {
         let (start, length) = (bounds[0] as usize, (bounds[1] - bounds[0]) as usize);
-        match (tail.first_chunk::<SHORT_BYTES>(), bytes[start..].first_chunk_mut()) {
-            (Some(from), Some(to)) if length <= SHORT_BYTES => *to = *from,
+        match (tail.first_chunk::<SHORT_VALUE_BYTES>(), bytes[start..].first_chunk_mut()) {
+            (Some(from), Some(to)) if length <= SHORT_VALUE_BYTES => *to = *from,
             _ => bytes[start..start + length].copy_from_slice(&tail[..length]),
         }
     }

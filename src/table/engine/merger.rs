@@ -13,11 +13,11 @@ use crate::table::read::Projection;
 
 /// Whether a merge sees all versions of its keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Extent {
+pub enum MergeExtent {
     /// No older version of any key matters.
-    Whole,
+    AllVersions,
     /// Older versions may be in other files.
-    Part,
+    NewerVersions,
 }
 
 pub struct Merger<'a> {
@@ -25,32 +25,38 @@ pub struct Merger<'a> {
     batches: &'a [RecordBatch],
     sequences: Vec<&'a [i64]>,
     /// The positions of the `sequence.field` columns in the batches.
-    order: Vec<usize>,
+    sequence_positions: Vec<usize>,
     fold: Fold<'a>,
-    extent: Extent,
+    extent: MergeExtent,
     /// The merged rows that equal no stored version. They become one more batch.
-    computed: Vec<ColumnBuilder>,
+    computed_columns: Vec<ColumnBuilder>,
     computed_rows: usize,
     /// The [residuals](super) that the merged keys have left, in key order.
     pub residuals: Vec<RowIndex>,
 }
 
 impl<'a> Merger<'a> {
-    pub fn new(projection: &'a Projection, batches: &'a [RecordBatch], extent: Extent) -> Self {
+    pub fn new(projection: &'a Projection, batches: &'a [RecordBatch], extent: MergeExtent) -> Self {
         let layout = &projection.layout;
-        let sequence =
-            |batch: &'a RecordBatch| batch.column(layout.key.len()).as_primitive::<Int64Type>().values().as_ref();
+        let sequence = |batch: &'a RecordBatch| {
+            batch.column(layout.trimmed_key.len()).as_primitive::<Int64Type>().values().as_ref()
+        };
         let values = projection.columns.iter().map(|column| &layout.schema.fields[*column].data_type);
         let types = layout.key_types.iter().chain(&[DataType::BigInt, DataType::TinyInt]).chain(values);
         Self {
             projection,
             batches,
             sequences: batches.iter().map(sequence).collect(),
-            order: layout.engine.order.iter().filter_map(|column| projection.place_of(*column)).collect(),
-            fold: Fold::new(&layout.engine, &projection.columns, extent == Extent::Whole),
+            sequence_positions: layout
+                .engine
+                .sequence_columns
+                .iter()
+                .filter_map(|column| projection.batch_position(*column))
+                .collect(),
+            fold: Fold::new(&layout.engine, &projection.columns, extent == MergeExtent::AllVersions),
             extent,
-            computed: types
-                .filter(|_| layout.engine.kind.combines())
+            computed_columns: types
+                .filter(|_| layout.engine.kind.combines_versions())
                 .map(|data_type| ColumnBuilder::new(data_type, 0, 0))
                 .collect(),
             computed_rows: 0,
@@ -69,42 +75,42 @@ impl<'a> Merger<'a> {
         let engine = &self.projection.layout.engine;
         versions.sort_by(|a, b| self.compare(*a, *b));
         let is_not_ignored =
-            |version: &&RowIndex| !engine.ignores_deletes || !RowKind::retracts(self.kind(**version) as i8);
+            |version: &&RowIndex| !engine.ignores_deletes || !RowKind::is_retraction(self.kind(**version) as i8);
         let chosen = match engine.kind {
             MergeEngine::Deduplicate => versions.iter().rfind(is_not_ignored),
             MergeEngine::FirstRow => versions.iter().find(is_not_ignored),
             MergeEngine::PartialUpdate | MergeEngine::Aggregation => {
-                return self.combine(versions).map_err(|error| error.within(&self.projection.layout.folder.id));
+                return self.combine(versions).map_err(|error| error.with_context(&self.projection.layout.folder.id));
             }
         };
         chosen.or(versions.last()).copied().ok_or_else(|| Error::internal("a key has no version"))
     }
 
     fn compare(&self, a: RowIndex, b: RowIndex) -> Ordering {
-        let values = self.order.iter().map(|column| (self.value(a, *column), self.value(b, *column)));
+        let values = self.sequence_positions.iter().map(|column| (self.value(a, *column), self.value(b, *column)));
         self.projection
             .layout
             .engine
-            .compare_order(values)
+            .compare_sequence_fields(values)
             .then(self.sequences[a.0][a.1].cmp(&self.sequences[b.0][b.1]))
     }
 
     fn value(&self, (batch, row): RowIndex, column: usize) -> Datum<'a> {
-        Datum::with_elements(self.batches[batch].column(column), row)
+        Datum::at_nested(self.batches[batch].column(column), row)
     }
 
     fn kind(&self, (batch, row): RowIndex) -> RowKind {
-        let kinds = self.batches[batch].column(self.projection.layout.key.len() + 1);
-        RowKind::of_stored(kinds.as_primitive::<Int8Type>().value(row))
+        let kinds = self.batches[batch].column(self.projection.layout.trimmed_key.len() + 1);
+        RowKind::from_stored(kinds.as_primitive::<Int8Type>().value(row))
     }
 
     fn combine(&mut self, versions: &[RowIndex]) -> Result<RowIndex> {
-        let (batches, first_value) = (self.batches, self.projection.layout.first_value());
+        let (batches, first_value) = (self.batches, self.projection.layout.first_value_index());
         let (oldest, newest, mut removal) = (versions[0], versions[versions.len() - 1], None);
         self.fold.reset();
         for &(batch, row) in versions {
-            let value = |position| Datum::with_elements(batches[batch].column(first_value + position), row);
-            if self.fold.add(self.kind((batch, row)), value)? && self.extent == Extent::Part {
+            let value = |position| Datum::at_nested(batches[batch].column(first_value + position), row);
+            if self.fold.add(self.kind((batch, row)), value)? && self.extent == MergeExtent::NewerVersions {
                 removal = Some((batch, row));
             }
         }
@@ -112,7 +118,7 @@ impl<'a> Merger<'a> {
         let (lowest, highest) =
             sequences.fold((i64::MAX, i64::MIN), |(low, high), sequence| (low.min(sequence), high.max(sequence)));
         let key = Vec::from_iter((0..first_value - 2).map(|part| self.value(oldest, part)));
-        let (builders, count) = (&mut self.computed, &mut self.computed_rows);
+        let (builders, count) = (&mut self.computed_columns, &mut self.computed_rows);
         let mut append = |sequence: i64, kind: RowKind, values: &mut dyn Iterator<Item = &Datum>| {
             let system = [Datum::Integer(sequence), Datum::Integer(kind as i64)];
             let (front, back) = builders.split_at_mut(first_value);
@@ -137,7 +143,7 @@ impl<'a> Merger<'a> {
     pub fn finish(&mut self) -> Result<Vec<RecordBatch>> {
         let mut batches = self.batches.to_vec();
         if self.computed_rows > 0 {
-            let columns = self.computed.iter_mut().map(ColumnBuilder::finish).collect::<Result<_>>()?;
+            let columns = self.computed_columns.iter_mut().map(ColumnBuilder::finish).collect::<Result<_>>()?;
             batches.push(RecordBatch::try_new(self.projection.run_schema.clone(), columns)?);
         }
         Ok(batches)

@@ -53,17 +53,17 @@ pub fn optional(value: Option<Value>) -> Value {
 #[derive(Clone, Copy)]
 pub struct Fields<'a>(pub &'a Value);
 
-fn inside_union(value: &Value) -> &Value {
+fn unwrap_union(value: &Value) -> &Value {
     if let Value::Union(_, inner) = value { inner } else { value }
 }
 
 impl<'a> Fields<'a> {
     fn get<T>(self, name: &str, read: impl FnOnce(&'a Value) -> Option<T>) -> Result<T, String> {
-        let found = match inside_union(self.0) {
+        let found = match unwrap_union(self.0) {
             Value::Record(fields) => fields.iter().find(|(field, _)| field == name),
             _ => None,
         };
-        found.and_then(|(_, value)| read(inside_union(value))).ok_or_else(|| format!("a record has no valid {name}"))
+        found.and_then(|(_, value)| read(unwrap_union(value))).ok_or_else(|| format!("a record has no valid {name}"))
     }
 
     pub fn as_long(value: &Value) -> Option<i64> {
@@ -102,6 +102,6 @@ impl<'a> Fields<'a> {
 
     pub fn array<T>(self, name: &str, read: fn(&Value) -> Option<T>) -> Option<Vec<Option<T>>> {
         let items = self.get(name, |value| if let Value::Array(items) = value { Some(items) } else { None });
-        Some(items.ok()?.iter().map(inside_union).map(read).collect())
+        Some(items.ok()?.iter().map(unwrap_union).map(read).collect())
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A row is a null bitmap, one 8-byte slot for each field, and then the values that do not fit their slots.
 
-use crate::changelog::{DataType, Datum, shortest_width, signed_big_endian};
+use crate::changelog::{DataType, Datum, decode_signed_big_endian, twos_complement_width};
 
 fn header_size(fields: usize) -> usize {
     (fields + 71) / 64 * 8
@@ -38,17 +38,17 @@ pub fn write<'a>(row: &mut Vec<u8>, types: &[DataType], mut value_of: impl FnMut
             (Datum::Float(value), _) => value.0.to_bits(),
             (Datum::Decimal(value), DataType::Decimal { precision: ..=18, .. }) => value as u64,
             (Datum::Decimal(value), _) => {
-                let length = shortest_width(value);
+                let length = twos_complement_width(value);
                 append(row, &value.to_be_bytes()[16 - length..], 16) | length as u64
             }
-            (Datum::Text(text), _) => variable(row, text.as_bytes()),
-            (Datum::Bytes(bytes), _) => variable(row, &bytes),
+            (Datum::Text(text), _) => write_variable_length(row, text.as_bytes()),
+            (Datum::Bytes(bytes), _) => write_variable_length(row, &bytes),
         };
         row[header + 8 * index..][..8].copy_from_slice(&slot.to_le_bytes());
     }
 }
 
-fn variable(row: &mut Vec<u8>, bytes: &[u8]) -> u64 {
+fn write_variable_length(row: &mut Vec<u8>, bytes: &[u8]) -> u64 {
     if bytes.len() > 7 {
         return append(row, bytes, bytes.len().next_multiple_of(8)) | bytes.len() as u64;
     }
@@ -106,7 +106,7 @@ pub fn field<'a>(serialized: &'a [u8], index: usize, data_type: &DataType) -> Op
         DataType::Float => Datum::float(f32::from_bits(slot as u32)),
         DataType::Double => Datum::float(f64::from_bits(slot)),
         DataType::Decimal { precision: ..=18, .. } => Datum::Decimal((slot as i64).into()),
-        DataType::Decimal { .. } => Datum::Decimal(signed_big_endian(appended(slot as u32 as usize)?)?),
+        DataType::Decimal { .. } => Datum::Decimal(decode_signed_big_endian(appended(slot as u32 as usize)?)?),
         DataType::Timestamp | DataType::TimestampTz => {
             let millis = i64::from_le_bytes(*appended(8)?.first_chunk()?);
             Datum::Integer(millis.wrapping_mul(1000).wrapping_add(i64::from(slot as u32) / 1000))

@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::changelog::{Column, DataType, Size};
+use crate::changelog::{Column, DataType, DeclaredSize};
 
 const NOT_NULL: &str = " NOT NULL";
-const NESTED_FIELD_IDS: i32 = i32::MAX / 4;
+const NESTED_FIELD_ID_BASE: i32 = i32::MAX / 4;
 
 /// A column. Stored values belong to its id, and not to its name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(into = "Stored", try_from = "Stored")]
+#[serde(into = "FieldJson", try_from = "FieldJson")]
 pub struct Field {
     pub id: i32,
     pub name: String,
@@ -23,7 +23,7 @@ pub struct Field {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct FieldJson {
     id: i32,
     name: String,
     r#type: Value,
@@ -41,7 +41,7 @@ impl Field {
 
     /// Returns this field with the name and type of `column`. The field's present type must widen to the new type.
     pub(super) fn changed_to(&self, column: &Column) -> Self {
-        let size = Size::of_both(self.column().size, column.size);
+        let size = DeclaredSize::common_size(self.column().size, column.size);
         let is_same = self.data_type == column.data_type && size == self.column().size;
         let declared = match is_same {
             true => self.declared.clone(),
@@ -55,19 +55,22 @@ impl Field {
     pub(super) fn column(&self) -> Column {
         let column = Column::new(&self.name, self.data_type.clone());
         let declared = type_name(self.declared.get("element").unwrap_or(&self.declared)).trim_end_matches(NOT_NULL);
-        Column { size: Size::in_type(declared).filter(|_| declared != column.element().declared_type()), ..column }
+        Column {
+            size: DeclaredSize::from_declared_type(declared).filter(|_| declared != column.element().declared_type()),
+            ..column
+        }
     }
 
-    pub fn as_part(&self) -> Part<'_> {
-        Part::member(self.id, &self.declared)
+    pub fn type_node(&self) -> TypeNode<'_> {
+        TypeNode::for_field(self.id, &self.declared)
     }
 
     /// The ids of all nested fields, elements, map keys and map values, at any depth.
-    pub fn inner_ids(&self) -> Vec<i32> {
-        let (mut ids, mut unvisited) = (Vec::new(), self.as_part().inner());
+    pub fn nested_ids(&self) -> Vec<i32> {
+        let (mut ids, mut unvisited) = (Vec::new(), self.type_node().children());
         while let Some(part) = unvisited.pop() {
             ids.push(part.id);
-            unvisited.extend(part.inner());
+            unvisited.extend(part.children());
         }
         ids
     }
@@ -85,44 +88,45 @@ impl Field {
 }
 
 /// A field, or a nested field, element, map key or map value, with the id that it has in Parquet files.
-pub struct Part<'a> {
+pub struct TypeNode<'a> {
     pub id: i32,
     declared: &'a Value,
-    owner: i32,
+    enclosing_field_id: i32,
     depth: i32,
 }
 
-impl<'a> Part<'a> {
-    pub fn member(id: i32, declared: &'a Value) -> Self {
-        Self { id, declared, owner: id, depth: 1 }
+impl<'a> TypeNode<'a> {
+    pub fn for_field(id: i32, declared: &'a Value) -> Self {
+        Self { id, declared, enclosing_field_id: id, depth: 1 }
     }
 
     /// Returns the parts that are nested directly in this one. The id of an element, map key or map value is computed
     /// from the id of the enclosing field and from the nesting depth.
-    pub fn inner(&self) -> Vec<Self> {
-        let (inside, offset) = (inner_types(self.declared), self.owner.wrapping_mul(1024).wrapping_add(self.depth));
+    pub fn children(&self) -> Vec<Self> {
+        let (inside, offset) =
+            (inner_types(self.declared), self.enclosing_field_id.wrapping_mul(1024).wrapping_add(self.depth));
         let is_map = inside.len() == 2;
         let part = |(index, (id, declared)): (usize, (Option<i64>, &'a Value))| match id {
-            Some(id) => Self::member(id as i32, declared),
+            Some(id) => Self::for_field(id as i32, declared),
             None => {
-                let id = NESTED_FIELD_IDS.wrapping_add(if is_map && index == 0 { -offset } else { offset });
-                Self { id, declared, owner: self.owner, depth: self.depth + 1 }
+                let id = NESTED_FIELD_ID_BASE.wrapping_add(if is_map && index == 0 { -offset } else { offset });
+                Self { id, declared, enclosing_field_id: self.enclosing_field_id, depth: self.depth + 1 }
             }
         };
         inside.into_iter().enumerate().map(part).collect()
     }
 }
 
-impl From<Field> for Stored {
+impl From<Field> for FieldJson {
     fn from(field: Field) -> Self {
         Self { id: field.id, name: field.name, r#type: field.declared, other: field.other }
     }
 }
 
-impl TryFrom<Stored> for Field {
+impl TryFrom<FieldJson> for Field {
     type Error = String;
 
-    fn try_from(Stored { id, name, r#type: declared, other }: Stored) -> Result<Self, String> {
+    fn try_from(FieldJson { id, name, r#type: declared, other }: FieldJson) -> Result<Self, String> {
         let data_type = type_from_json(&declared).map_err(|cause| format!("column {name}: {cause}"))?;
         Ok(Self { id, name, data_type, declared, other })
     }

@@ -1,6 +1,6 @@
 //! The fuzz targets of Paimon's binary formats.
 
-use super::{Masks, Vector, binary_row};
+use super::{DeletionMasks, DeletionVector, binary_row};
 use crate::changelog::{DataType, Datum};
 use crate::fuzz::Target;
 
@@ -19,12 +19,12 @@ pub const BINARY_ROW: Target = Target {
 /// rejected before it reached the bitmap parser.
 pub const DELETION_VECTORS: Target = Target {
     samples: || {
-        let masks = Masks::from([("a".into(), (5..900).chain([0, 70_000]).collect())]);
-        let files = [false, true].into_iter().flat_map(|wide| Vector::encode("index", masks.clone(), wide));
+        let masks = DeletionMasks::from([("a".into(), (5..900).chain([0, 70_000]).collect())]);
+        let files = [false, true].into_iter().flat_map(|wide| DeletionVector::encode("index", masks.clone(), wide));
         files.map(|(_, file)| file[5..file.len() - 4].to_vec()).collect()
     },
     parse: |body| {
         let (length, checksum) = ((body.len() as u32).to_be_bytes(), crc32fast::hash(body).to_be_bytes());
-        Vector::decode(&[&length, body, &checksum].concat()).map(drop)
+        DeletionVector::decode(&[&length, body, &checksum].concat()).map(drop)
     },
 };

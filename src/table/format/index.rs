@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::avro::{AvroRecord, Fields, optional, optional_field, record, record_schema, required_field};
-use super::manifest::bucket_in;
-use super::{Bucket, Vector, Vectors};
+use super::manifest::parse_bucket;
+use super::{Bucket, DeletionVector, DeletionVectors};
 
-const VECTORS: &str = "DELETION_VECTORS";
-const HASHES: &str = "HASH";
+const DELETION_VECTORS_TYPE: &str = "DELETION_VECTORS";
+const HASH_INDEX_TYPE: &str = "HASH";
 
 /// An index file. It holds deletion vectors or, if `vectors` is `None`, the big-endian hashes of all keys in a dynamic
 /// bucket.
@@ -18,7 +18,7 @@ pub struct IndexFile {
     pub name: String,
     pub size: u64,
     pub bucket: Bucket,
-    pub vectors: Option<Vectors>,
+    pub vectors: Option<DeletionVectors>,
 }
 
 impl IndexFile {
@@ -52,7 +52,7 @@ impl AvroRecord for IndexFile {
     }
 
     fn to_avro(&self) -> Value {
-        let range = |(data_file, vector): (&String, &Vector)| {
+        let range = |(data_file, vector): (&String, &DeletionVector)| {
             optional(Some(record([
                 ("f0", Value::String(data_file.clone())),
                 ("f1", Value::Int(vector.offset as i32)),
@@ -65,7 +65,10 @@ impl AvroRecord for IndexFile {
             ("_KIND", Value::Int(0)),
             ("_PARTITION", Value::Bytes(self.bucket.partition.0.to_vec())),
             ("_BUCKET", Value::Int(self.bucket.number)),
-            ("_INDEX_TYPE", Value::String(if self.vectors.is_some() { VECTORS } else { HASHES }.into())),
+            (
+                "_INDEX_TYPE",
+                Value::String(if self.vectors.is_some() { DELETION_VECTORS_TYPE } else { HASH_INDEX_TYPE }.into()),
+            ),
             ("_FILE_NAME", Value::String(self.name.clone())),
             ("_FILE_SIZE", Value::Long(self.size as i64)),
             (
@@ -85,13 +88,18 @@ impl AvroRecord for IndexFile {
         let vector = |range: Fields| {
             let (offset, length) = (range.long("f1")? as u32, range.long("f2")? as u32);
             let masked_rows = range.long("_CARDINALITY").ok();
-            Ok((range.string("f0")?, Vector { file: name.clone(), file_size: size, offset, length, masked_rows }))
+            Ok((
+                range.string("f0")?,
+                DeletionVector { file: name.clone(), file_size: size, offset, length, masked_rows },
+            ))
         };
         let vectors = match fields.string("_INDEX_TYPE")?.as_str() {
-            VECTORS => Some(fields.records("_DELETIONS_VECTORS_RANGES").map(vector).collect::<Result<_, String>>()?),
-            HASHES => None,
+            DELETION_VECTORS_TYPE => {
+                Some(fields.records("_DELETIONS_VECTORS_RANGES").map(vector).collect::<Result<_, String>>()?)
+            }
+            HASH_INDEX_TYPE => None,
             other => return Err(format!("indexes of the type {other} are not implemented")),
         };
-        Ok(Self { name, size, bucket: bucket_in(fields)?, vectors })
+        Ok(Self { name, size, bucket: parse_bucket(fields)?, vectors })
     }
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::avro::{AvroRecord, Fields, optional, optional_field, record, record_schema, required_field};
 use super::binary_row::empty_row;
-use super::{Bucket, Field, Level, Partition, Schema, SchemaId, Sequence, Vector};
+use super::{Bucket, DeletionVector, Field, Level, Partition, Schema, SchemaId, Sequence};
 use crate::environment::Millis;
 
 /// One file of rows. If the table has a key, the file is sorted by it. Only a changelog file can then have a key twice.
@@ -21,7 +21,7 @@ pub struct DataFile {
     pub size: u64,
     pub rows: i64,
     /// How many of the rows are deletes, if known.
-    pub deletes: Option<i64>,
+    pub delete_rows: Option<i64>,
     pub min_key: Vec<u8>,
     pub max_key: Vec<u8>,
     pub key_stats: Stats,
@@ -32,12 +32,12 @@ pub struct DataFile {
     pub max_sequence: Sequence,
     pub schema_id: SchemaId,
     pub created: Millis,
-    pub compacted: bool,
+    pub is_compacted: bool,
     /// The names of this file's index files, which are in the same folder.
     pub extra_files: Vec<String>,
     pub embedded_index: Option<Vec<u8>>,
     /// The file's deletion vector. It comes from the index manifest, and not from the file's entry.
-    pub vector: Option<Vector>,
+    pub deletion_vector: Option<DeletionVector>,
 }
 
 /// Bounds for each column, as serialized BinaryRows. NULL means unknown.
@@ -50,7 +50,7 @@ pub struct Stats {
 
 /// A file is identified by bucket, level and name, so moving it to another level is a delete and an add.
 #[derive(Clone, Debug)]
-pub enum Entry {
+pub enum ManifestEntry {
     Add(Arc<DataFile>),
     Delete(Arc<DataFile>),
 }
@@ -73,13 +73,13 @@ impl DataFile {
     }
 
     pub fn masked_rows(&self) -> i64 {
-        self.vector.as_ref().and_then(|vector| vector.masked_rows).unwrap_or(0)
+        self.deletion_vector.as_ref().and_then(|vector| vector.masked_rows).unwrap_or(0)
     }
 
     /// Whether two states of one file have the same rows masked. Comparing sizes is enough, since masks only grow.
-    pub fn is_masked_like(&self, other: &DataFile) -> bool {
+    pub fn has_same_masked_rows(&self, other: &DataFile) -> bool {
         let [own_mask, other_mask] =
-            [self, other].map(|file| file.vector.as_ref().map(|vector| (vector.masked_rows, vector.length)));
+            [self, other].map(|file| file.deletion_vector.as_ref().map(|vector| (vector.masked_rows, vector.length)));
         own_mask == other_mask
     }
 
@@ -92,12 +92,12 @@ impl DataFile {
     }
 
     /// The name of the file, and those of its index files.
-    pub fn names(&self) -> impl Iterator<Item = &String> {
+    pub fn file_names(&self) -> impl Iterator<Item = &String> {
         std::iter::once(&self.name).chain(&self.extra_files)
     }
 }
 
-impl Entry {
+impl ManifestEntry {
     pub fn file(&self) -> &Arc<DataFile> {
         let (Self::Add(file) | Self::Delete(file)) = self;
         file
@@ -129,7 +129,7 @@ impl Stats {
     }
 }
 
-impl AvroRecord for Entry {
+impl AvroRecord for ManifestEntry {
     fn schema() -> serde_json::Value {
         let strings = || json!({"type": "array", "items": "string"});
         // Some readers access fields by position, so the schema also declares the fields that inlet never sets.
@@ -184,9 +184,9 @@ impl AvroRecord for Entry {
             ("_LEVEL", Value::Int(file.level.0)),
             ("_EXTRA_FILES", names(&file.extra_files)),
             ("_CREATION_TIME", optional(Some(Value::TimestampMillis(file.created.0)))),
-            ("_DELETE_ROW_COUNT", optional(file.deletes.map(Value::Long))),
+            ("_DELETE_ROW_COUNT", optional(file.delete_rows.map(Value::Long))),
             ("_EMBEDDED_FILE_INDEX", optional(file.embedded_index.clone().map(Value::Bytes))),
-            ("_FILE_SOURCE", optional(Some(Value::Int(file.compacted.into())))),
+            ("_FILE_SOURCE", optional(Some(Value::Int(file.is_compacted.into())))),
             ("_VALUE_STATS_COLS", optional(file.value_stats_columns.as_ref().map(names))),
             ("_EXTERNAL_PATH", optional(None)),
             ("_FIRST_ROW_ID", optional(None)),
@@ -195,7 +195,7 @@ impl AvroRecord for Entry {
         ]);
         record([
             ("_VERSION", Value::Int(2)),
-            ("_KIND", Value::Int(matches!(self, Entry::Delete(_)).into())),
+            ("_KIND", Value::Int(matches!(self, ManifestEntry::Delete(_)).into())),
             ("_PARTITION", Value::Bytes(file.bucket.partition.0.to_vec())),
             ("_BUCKET", Value::Int(file.bucket.number)),
             ("_TOTAL_BUCKETS", Value::Int(file.total_buckets)),
@@ -211,12 +211,12 @@ impl AvroRecord for Entry {
         let names = stored.array("_VALUE_STATS_COLS", Fields::as_string);
         let file = Arc::new(DataFile {
             name: stored.string("_FILE_NAME")?,
-            bucket: bucket_in(entry)?,
+            bucket: parse_bucket(entry)?,
             total_buckets: entry.long("_TOTAL_BUCKETS")? as i32,
             level: Level(stored.long("_LEVEL")? as i32),
             size: stored.long("_FILE_SIZE")? as u64,
             rows: stored.long("_ROW_COUNT")?,
-            deletes: stored.long("_DELETE_ROW_COUNT").ok(),
+            delete_rows: stored.long("_DELETE_ROW_COUNT").ok(),
             min_key: stored.bytes("_MIN_KEY")?,
             max_key: stored.bytes("_MAX_KEY")?,
             key_stats: Stats::from_avro(stored.record("_KEY_STATS")?)?,
@@ -226,20 +226,20 @@ impl AvroRecord for Entry {
             max_sequence: Sequence(stored.long("_MAX_SEQUENCE_NUMBER")?),
             schema_id: SchemaId(stored.long("_SCHEMA_ID")?),
             created: Millis(stored.long("_CREATION_TIME").unwrap_or_default()),
-            compacted: stored.long("_FILE_SOURCE") == Ok(1),
+            is_compacted: stored.long("_FILE_SOURCE") == Ok(1),
             extra_files: stored.array("_EXTRA_FILES", Fields::as_string).into_iter().flatten().flatten().collect(),
             embedded_index: stored.bytes("_EMBEDDED_FILE_INDEX").ok(),
-            vector: None,
+            deletion_vector: None,
         });
-        Ok(if entry.long("_KIND")? == 0 { Entry::Add(file) } else { Entry::Delete(file) })
+        Ok(if entry.long("_KIND")? == 0 { ManifestEntry::Add(file) } else { ManifestEntry::Delete(file) })
     }
 }
 
-pub(super) fn bucket_in(entry: Fields) -> Result<Bucket, String> {
+pub(super) fn parse_bucket(entry: Fields) -> Result<Bucket, String> {
     Ok(Bucket { partition: Partition(entry.bytes("_PARTITION")?.into()), number: entry.long("_BUCKET")? as i32 })
 }
 
-const LIST_BOUNDS: [(&str, &str); 6] = [
+const MANIFEST_BOUND_FIELDS: [(&str, &str); 6] = [
     ("_MIN_BUCKET", "int"),
     ("_MAX_BUCKET", "int"),
     ("_MIN_LEVEL", "int"),
@@ -261,7 +261,7 @@ impl AvroRecord for ManifestFile {
         ];
         record_schema(
             "manifest_file",
-            fields.into_iter().chain(LIST_BOUNDS.map(|(name, kind)| optional_field(name, kind))),
+            fields.into_iter().chain(MANIFEST_BOUND_FIELDS.map(|(name, kind)| optional_field(name, kind))),
         )
     }
 
@@ -276,7 +276,7 @@ impl AvroRecord for ManifestFile {
             ("_PARTITION_STATS", self.partition_stats.as_ref().unwrap_or(&none).to_avro()),
             ("_SCHEMA_ID", Value::Long(self.schema_id.0)),
         ];
-        record(fields.into_iter().chain(LIST_BOUNDS.map(|(name, _)| (name, optional(None)))))
+        record(fields.into_iter().chain(MANIFEST_BOUND_FIELDS.map(|(name, _)| (name, optional(None)))))
     }
 
     fn from_avro(fields: Fields) -> Result<Self, String> {

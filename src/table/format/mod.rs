@@ -17,10 +17,10 @@ mod vector;
 
 pub use avro::AvroRecord;
 pub use bucket::{Bucket, Partition, fixed_bucket, hash};
-pub use field::{Field, Part, inner_types};
+pub use field::{Field, TypeNode, inner_types};
 pub use ids::{Level, SchemaId, Sequence, SnapshotId};
 pub use index::IndexFile;
-pub use manifest::{DataFile, Entry, ManifestFile, Stats};
+pub use manifest::{DataFile, ManifestEntry, ManifestFile, Stats};
 pub use schema::{Schema, Settings};
 pub use snapshot::{CommitKind, Snapshot};
-pub use vector::{Masks, Vector, Vectors};
+pub use vector::{DeletionMasks, DeletionVector, DeletionVectors};

@@ -5,22 +5,22 @@ use chrono::{DateTime, Datelike, NaiveDateTime, Timelike};
 use serde_json::Value;
 
 use super::Field;
-use crate::changelog::{DataType, Datum, text_of};
+use crate::changelog::{DataType, Datum, value_to_text};
 
-pub struct Naming<'a> {
+pub struct PartitionNaming<'a> {
     /// The name that stands for NULL and for blank values.
     pub default_name: &'a str,
     /// Whether values are formatted from Java's internal representation, in which a date is its day number. Otherwise
     /// they are formatted like a SQL cast to text.
-    pub legacy: bool,
+    pub uses_legacy_names: bool,
 }
 
-impl Naming<'_> {
+impl PartitionNaming<'_> {
     pub fn supports(data_type: &DataType) -> bool {
         !data_type.is_nested() && !matches!(data_type, DataType::Float | DataType::Double | DataType::Bytes)
     }
 
-    pub fn folder(&self, field: &Field, value: &Datum) -> String {
+    pub fn folder_name(&self, field: &Field, value: &Datum) -> String {
         let text = Some(value)
             .filter(|value| !value.is_null())
             .map(|value| self.text(field, value))
@@ -30,18 +30,18 @@ impl Naming<'_> {
 
     fn text(&self, field: &Field, value: &Datum) -> String {
         match (value, &field.data_type) {
-            (Datum::Integer(number), DataType::Date | DataType::Time) if self.legacy => number.to_string(),
+            (Datum::Integer(number), DataType::Date | DataType::Time) if self.uses_legacy_names => number.to_string(),
             (Datum::Integer(micros), kind)
                 if kind.is_timestamp()
                     && let Some(time) = DateTime::from_timestamp_micros(*micros) =>
             {
-                if self.legacy {
+                if self.uses_legacy_names {
                     java_time(time.naive_utc())
                 } else {
                     sql_time(time.naive_utc(), &field.declared)
                 }
             }
-            (_, kind) => text_of(value, kind),
+            (_, kind) => value_to_text(value, kind),
         }
     }
 }

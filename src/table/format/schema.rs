@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Field, SchemaId};
-use crate::changelog::{Column, Origin, TableSchema, is_reserved_name};
+use crate::changelog::{Column, ColumnOrigin, TableSchema, is_reserved_name};
 use crate::environment::Millis;
 use crate::error::{Error, Result};
 
@@ -35,10 +35,10 @@ pub struct Schema {
 impl Schema {
     /// The schema after `previous` that has the given columns and options. `origins` names the old column that each
     /// column's values come from. A column takes the id of that old column if readers can convert the stored values.
-    pub fn after(
+    pub fn evolve(
         previous: Option<&Schema>,
         wanted: &TableSchema,
-        origins: &[Origin],
+        origins: &[ColumnOrigin],
         partition_keys: Vec<String>,
         options: Settings,
         now: Millis,
@@ -53,7 +53,7 @@ impl Schema {
             // A column that stays under its own name keeps its id, even if a new column starts with a copy of its
             // values.
             let is_copy_of = |origin: &Field| {
-                let keeps_its_name = |(wanted_column, from): (&Column, &Origin)| {
+                let keeps_its_name = |(wanted_column, from): (&Column, &ColumnOrigin)| {
                     wanted_column.name == origin.name && from.column() == Some(&wanted_column.name)
                 };
                 origin.name != column.name && wanted.columns.iter().zip(origins).any(keeps_its_name)
@@ -80,13 +80,13 @@ impl Schema {
     }
 
     /// Returns a copy of this schema, with the id that follows that of `newest`.
-    pub fn repeated_after(&self, newest: &Schema, now: Millis) -> Schema {
+    pub fn copy_as_next(&self, newest: &Schema, now: Millis) -> Schema {
         let (id, highest_field_id) = (SchemaId(newest.id.0 + 1), newest.highest_field_id);
         Schema { version: VERSION, id, highest_field_id, time_millis: now, ..self.clone() }
     }
 
     /// Adds the defaults that applied in this file's format version, for the options whose defaults have changed since.
-    pub fn with_defaults_of_its_time(mut self) -> Self {
+    pub fn with_legacy_defaults(mut self) -> Self {
         for (last_version, key, value) in [(1, "bucket", "1"), (2, "file.format", "orc")] {
             if self.version <= last_version {
                 self.options.entry(key.into()).or_insert(value.into());
@@ -105,7 +105,7 @@ impl Schema {
 
     /// The ids of all columns, and of the members, elements, keys and values inside them.
     pub fn field_ids(&self) -> impl Iterator<Item = i32> {
-        self.fields.iter().flat_map(|field| field.inner_ids().into_iter().chain([field.id]))
+        self.fields.iter().flat_map(|field| field.nested_ids().into_iter().chain([field.id]))
     }
 
     /// Returns the columns and the key as a `TableSchema`, the type that sources and sinks use.
@@ -118,7 +118,7 @@ impl Schema {
     }
 
     /// Whether the two schemas have the same fields, keys and options.
-    pub fn describes_same(&self, other: &Schema) -> bool {
+    pub fn has_same_definition(&self, other: &Schema) -> bool {
         (&self.fields, &self.primary_keys, &self.partition_keys, &self.options)
             == (&other.fields, &other.primary_keys, &other.partition_keys, &other.options)
     }

@@ -13,7 +13,7 @@ const MAGIC_64: [u8; 4] = 1_681_511_377u32.to_le_bytes();
 
 /// Where one data file's vector is stored.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Vector {
+pub struct DeletionVector {
     pub file: String,
     pub file_size: u64,
     pub offset: u32,
@@ -23,18 +23,18 @@ pub struct Vector {
 }
 
 /// Deletion vectors, by the name of their data file.
-pub type Vectors = BTreeMap<String, Vector>;
+pub type DeletionVectors = BTreeMap<String, DeletionVector>;
 /// The positions of the deleted rows, by the name of their data file.
-pub type Masks = BTreeMap<String, RoaringBitmap>;
+pub type DeletionMasks = BTreeMap<String, RoaringBitmap>;
 
-impl Vector {
+impl DeletionVector {
     /// The number of bytes that frame each vector: four for its length before it, and four for its checksum after it.
-    pub const FRAME: u32 = 8;
+    pub const FRAME_BYTES: u32 = 8;
 
     /// Encodes the masks as the index file `file`. `use_64_bits` asks for 64-bit bitmaps, which not all readers can
     /// read.
-    pub fn encode(file: &str, masks: Masks, use_64_bits: bool) -> std::io::Result<(Vectors, Vec<u8>)> {
-        let (mut vectors, mut bytes) = (Vectors::new(), vec![FILE_VERSION]);
+    pub fn encode(file: &str, masks: DeletionMasks, use_64_bits: bool) -> std::io::Result<(DeletionVectors, Vec<u8>)> {
+        let (mut vectors, mut bytes) = (DeletionVectors::new(), vec![FILE_VERSION]);
         for (name, mut rows) in masks {
             rows.optimize();
             let (offset, masked_rows) = (bytes.len() as u32, Some(rows.len() as i64));
@@ -46,7 +46,7 @@ impl Vector {
             bytes.put_u32(body.len() as u32);
             bytes.put_slice(&body);
             bytes.put_u32(crc32fast::hash(&body));
-            let length = body.len() as u32 + if use_64_bits { Self::FRAME } else { 0 };
+            let length = body.len() as u32 + if use_64_bits { Self::FRAME_BYTES } else { 0 };
             vectors.insert(name, Self { file: file.to_owned(), file_size: 0, offset, length, masked_rows });
         }
         vectors.values_mut().for_each(|vector| vector.file_size = bytes.len() as u64);
@@ -56,7 +56,7 @@ impl Vector {
     /// The bytes of the index file that `decode` needs.
     pub fn range(&self) -> Range<u64> {
         self.offset.into()
-            ..(u64::from(self.offset) + u64::from(self.length) + u64::from(Self::FRAME)).min(self.file_size)
+            ..(u64::from(self.offset) + u64::from(self.length) + u64::from(Self::FRAME_BYTES)).min(self.file_size)
     }
 
     /// Decodes one vector. Returns `None` if the bytes are damaged.
@@ -79,18 +79,18 @@ mod tests {
 
     #[test]
     fn vectors_round_trip_and_any_damaged_byte_is_detected() {
-        let masks = Masks::from([("a".into(), [0, 7, 70_000].into()), ("b".into(), [3].into())]);
+        let masks = DeletionMasks::from([("a".into(), [0, 7, 70_000].into()), ("b".into(), [3].into())]);
         for use_64_bits in [false, true] {
-            let (vectors, file) = Vector::encode("index", masks.clone(), use_64_bits).unwrap();
+            let (vectors, file) = DeletionVector::encode("index", masks.clone(), use_64_bits).unwrap();
             let stored = |name: &str| &file[vectors[name].range().start as usize..vectors[name].range().end as usize];
             assert_eq!(
-                ["a", "b"].map(|name| Vector::decode(stored(name))),
+                ["a", "b"].map(|name| DeletionVector::decode(stored(name))),
                 ["a", "b"].map(|name| masks.get(name).cloned())
             );
             for position in 0..stored("b").len() {
                 let mut damaged = stored("b").to_vec();
                 damaged[position] ^= 1;
-                assert_eq!(Vector::decode(&damaged), None, "{position}");
+                assert_eq!(DeletionVector::decode(&damaged), None, "{position}");
             }
         }
     }

@@ -11,15 +11,15 @@ use crate::table::{TableFolder, Tag, Version};
 pub(super) async fn broken_tags(folder: &TableFolder, should_delete: impl Fn(&Tag) -> bool) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for tag in folder.tags.list().await? {
-        let Err(error) = Version::of(folder, tag.snapshot.clone()).await else { continue };
+        let Err(error) = Version::load(folder, tag.snapshot.clone()).await else { continue };
         if error.kind() != Kind::Data {
             return Err(error);
         }
         if folder.snapshots.has(tag.snapshot.id).await? || folder.tags.get(&tag.name).await?.is_none() {
             continue;
         }
-        if !should_delete(&tag) && !tag.is_of_replaced_rows() {
-            let broken = error.within(format!("the tag {} of {} is broken", tag.name, folder.id));
+        if !should_delete(&tag) && !tag.holds_replaced_rows() {
+            let broken = error.with_context(format!("the tag {} of {} is broken", tag.name, folder.id));
             return Err(broken.help("restore that file, or remove the tag with `inlet table tag --delete`"));
         }
         names.push(tag.name);

@@ -5,18 +5,18 @@
 use std::collections::HashSet;
 
 use super::broken_tags::broken_tags;
-use super::check_sole_history;
+use super::check_safe_to_delete_files;
 use crate::error::{Kind, Result};
-use crate::table::consumers::is_pipeline;
-use crate::table::format::{CommitKind, Entry, IndexFile, ManifestFile, Snapshot, SnapshotId};
+use crate::table::consumers::is_pipeline_consumer;
+use crate::table::format::{CommitKind, IndexFile, ManifestEntry, ManifestFile, Snapshot, SnapshotId};
 use crate::table::snapshots::Hint;
 use crate::table::{Garbage, Layout, Retention, Tag, Version, views};
 
 /// The most snapshots that expire in one pass, so that a long backlog does not hold up checkpoints.
-const MOST_AT_ONCE: i64 = 500;
+const MAX_SNAPSHOTS_PER_PASS: i64 = 500;
 
 #[derive(Default)]
-pub struct Expired {
+pub struct ExpiredCounts {
     pub snapshots: usize,
     pub tags: usize,
 }
@@ -27,8 +27,8 @@ pub async fn expire(
     layout: &Layout,
     retention: Option<Retention>,
     should_delete: impl Fn(&Tag) -> bool,
-) -> Result<Expired> {
-    let error = match attempt(layout, retention, &should_delete).await {
+) -> Result<ExpiredCounts> {
+    let error = match try_expire(layout, retention, &should_delete).await {
         Err(error) if error.kind() == Kind::Data => error,
         outcome => return outcome,
     };
@@ -38,44 +38,44 @@ pub async fn expire(
     }
     for name in &broken {
         tracing::warn!("deleting the tag {name} of {}, which cannot be read", layout.folder.id);
-        layout.folder.tags.unlink(name).await?;
+        layout.folder.tags.delete_tag_file(name).await?;
     }
-    attempt(layout, retention, &should_delete)
+    try_expire(layout, retention, &should_delete)
         .await
-        .map(|expired| Expired { tags: expired.tags + broken.len(), ..expired })
+        .map(|expired| ExpiredCounts { tags: expired.tags + broken.len(), ..expired })
 }
 
-async fn attempt(
+async fn try_expire(
     layout: &Layout,
     retention: Option<Retention>,
     should_delete: impl Fn(&Tag) -> bool,
-) -> Result<Expired> {
+) -> Result<ExpiredCounts> {
     let folder = &layout.folder;
-    let mut snapshots = expirable_and_next(layout, retention).await?;
+    let mut snapshots = expirable_and_first_kept(layout, retention).await?;
     let (to_delete, tags): (Vec<_>, Vec<_>) = folder.tags.list().await?.into_iter().partition(should_delete);
     let Some(first) =
         snapshots.first().map(|snapshot| snapshot.id).filter(|_| snapshots.len() > 1 || !to_delete.is_empty())
     else {
-        return Ok(Expired::default());
+        return Ok(ExpiredCounts::default());
     };
-    check_sole_history(layout).await?;
+    check_safe_to_delete_files(layout).await?;
 
     let mut garbage = Garbage::default();
     for pair in snapshots.windows(2) {
-        add_step(&mut garbage, layout, &pair[0], &pair[1]).await?;
+        add_superseded_files(&mut garbage, layout, &pair[0], &pair[1]).await?;
     }
-    let Some(earliest) = snapshots.pop() else { return Ok(Expired::default()) };
+    let Some(earliest) = snapshots.pop() else { return Ok(ExpiredCounts::default()) };
     let earliest_id = earliest.id;
     for tag in to_delete.iter().filter(|tag| tag.snapshot.id < earliest_id) {
-        garbage.add_version(layout, &Version::of(folder, tag.snapshot.clone()).await?);
+        garbage.add_version(layout, &Version::load(folder, tag.snapshot.clone()).await?);
     }
     // A file belongs to one contiguous range of snapshots. So if any remaining snapshot or tag needs a file, the
     // nearest remaining one before or after the deleted ones needs it too.
     let oldest = to_delete.iter().map(|tag| tag.snapshot.id).fold(first, SnapshotId::min);
     let nearest_before = tags.iter().map(|tag| tag.snapshot.id).filter(|id| *id < oldest).max().unwrap_or(oldest);
-    garbage.keep(&Version::of(folder, earliest).await?);
+    garbage.keep_version(&Version::load(folder, earliest).await?);
     for tag in tags.iter().filter(|tag| (nearest_before..earliest_id).contains(&tag.snapshot.id)) {
-        garbage.keep(&Version::of(folder, tag.snapshot.clone()).await?);
+        garbage.keep_version(&Version::load(folder, tag.snapshot.clone()).await?);
     }
 
     if !snapshots.is_empty() {
@@ -88,27 +88,32 @@ async fn attempt(
     }
     folder.snapshots.write_hint(Hint::Earliest, earliest_id).await?;
     for tag in &to_delete {
-        folder.tags.unlink(&tag.name).await?;
+        folder.tags.delete_tag_file(&tag.name).await?;
     }
     // A tag may have been created meanwhile. Its creator checks afterwards that the snapshot still exists, so either
     // the creator sees this expiry, or this expiry sees the tag.
     let known: HashSet<_> = tags.into_iter().map(|tag| (tag.name, tag.snapshot.id)).collect();
     for tag in folder.tags.list().await?.into_iter().filter(|tag| !known.contains(&(tag.name.clone(), tag.snapshot.id)))
     {
-        garbage.keep(&Version::of(folder, tag.snapshot).await?);
+        garbage.keep_version(&Version::load(folder, tag.snapshot).await?);
     }
     garbage.delete().await?;
-    Ok(Expired { snapshots: snapshots.len(), tags: to_delete.len() })
+    Ok(ExpiredCounts { snapshots: snapshots.len(), tags: to_delete.len() })
 }
 
 /// Adds to `garbage` the files that `snapshot` needs and that `next` may no longer need.
-async fn add_step(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot, next: &Snapshot) -> Result<()> {
+async fn add_superseded_files(
+    garbage: &mut Garbage,
+    layout: &Layout,
+    snapshot: &Snapshot,
+    next: &Snapshot,
+) -> Result<()> {
     let folder = &layout.folder;
-    let (manifests, changelog) = folder.manifests.changelog_of(snapshot).await?;
+    let (manifests, changelog) = folder.manifests.changelog_files(snapshot).await?;
     garbage.add_manifests(folder, manifests);
     garbage.add_data(layout, &changelog);
     if next.commit_kind == CommitKind::Overwrite {
-        garbage.add_version(layout, &Version::of(folder, snapshot.clone()).await?);
+        garbage.add_version(layout, &Version::load(folder, snapshot.clone()).await?);
         return Ok(());
     }
     for list in [&snapshot.base_manifest_list, &snapshot.delta_manifest_list] {
@@ -123,34 +128,37 @@ async fn add_step(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot, n
     delta.retain(|manifest| manifest.deleted > 0);
     garbage.add_data(
         layout,
-        folder.manifests.entries(&delta).await?.iter().filter(|entry| entry.added().is_none()).map(Entry::file),
+        folder.manifests.entries(&delta).await?.iter().filter(|entry| entry.added().is_none()).map(ManifestEntry::file),
     );
     Ok(())
 }
 
 /// Returns the snapshots that may expire, oldest first, followed by the first snapshot that must be kept.
-async fn expirable_and_next(layout: &Layout, retention: Option<Retention>) -> Result<Vec<Snapshot>> {
+async fn expirable_and_first_kept(layout: &Layout, retention: Option<Retention>) -> Result<Vec<Snapshot>> {
     let folder = &layout.folder;
     let ids = folder.snapshots.delete_late_snapshots().await?;
     let (Some(&first), Some(&latest)) = (ids.first(), ids.last()) else { return Ok(Vec::new()) };
     let Some(retention) = retention else { return Ok(Vec::from_iter(folder.snapshots.get(SnapshotId(first)).await?)) };
-    let max_count = retention.most.unwrap_or(i64::MAX);
+    let max_count = retention.max_snapshots.unwrap_or(i64::MAX);
     // In a table without a key, a reader finds a snapshot's deletes by comparing it with the one before, which must
     // stay too.
     let extra_snapshots =
-        |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline(name));
+        |name: &str| i64::from(!layout.has_key() && layout.options.deletion_vectors && !is_pipeline_consumer(name));
     let oldest_needed = folder
         .consumers
         .list()
         .await?
         .iter()
-        .map(|consumer| consumer.next.0 - extra_snapshots(&consumer.name))
+        .map(|consumer| consumer.next_snapshot.0 - extra_snapshots(&consumer.name))
         .min()
         .unwrap_or(latest);
-    let oldest_needed =
-        views::oldest_published(layout).await?.map_or(oldest_needed, |published| oldest_needed.min(published.0));
-    let first_kept =
-        (latest - retention.least.min(max_count).max(1) + 1).min(oldest_needed).min(first + MOST_AT_ONCE).max(first);
+    let oldest_needed = views::oldest_published_snapshot(layout)
+        .await?
+        .map_or(oldest_needed, |published| oldest_needed.min(published.0));
+    let first_kept = (latest - retention.min_snapshots.min(max_count).max(1) + 1)
+        .min(oldest_needed)
+        .min(first + MAX_SNAPSHOTS_PER_PASS)
+        .max(first);
     let mut snapshots = Vec::new();
     for id in first..=first_kept {
         let Some(snapshot) = folder.snapshots.get(SnapshotId(id)).await? else { break };

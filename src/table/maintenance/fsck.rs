@@ -7,19 +7,19 @@ use arrow::array::RecordBatch;
 
 use crate::changelog::{DataType, Datum, RowKind};
 use crate::error::Result;
-use crate::table::compact::Resources;
+use crate::table::compact::RewriteResources;
 use crate::table::format::{DataFile, Level, Stats, binary_row, fixed_bucket};
-use crate::table::read::{FileReader, Merge, Projection, Pruning, kinds, sections, stored_checksum};
-use crate::table::{Layout, Placement, Version};
+use crate::table::read::{FileReader, Merge, Projection, Pruning, row_kinds, sections, stored_checksum};
+use crate::table::{BucketMode, Layout, Version};
 use crate::units::MIB;
 
-const CHECKSUM_STEP: usize = 8 * MIB;
+const CHECKSUM_CHUNK_BYTES: usize = 8 * MIB;
 
 /// Reads all files of `version`, and returns one line for each fault.
-pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources) -> Result<Vec<String>> {
+pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &RewriteResources) -> Result<Vec<String>> {
     let (folder, mut faults) = (&layout.folder, Vec::new());
     let sizes: HashMap<String, u64> =
-        folder.root.walk().await?.into_iter().map(|file| (file.name, file.size)).collect();
+        folder.root.list_recursively().await?.into_iter().map(|file| (file.name, file.size)).collect();
     let size_fault = |name: &str, expected_size: u64| match sizes.get(name) {
         None => Some(format!("{name}: the file is missing")),
         Some(size) => (*size != expected_size)
@@ -31,7 +31,7 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
         faults.extend(
             folder
                 .manifests
-                .changelog_of(snapshot)
+                .changelog_files(snapshot)
                 .await?
                 .1
                 .iter()
@@ -40,7 +40,7 @@ pub async fn fsck(layout: &Arc<Layout>, version: &Version, resources: &Resources
     }
     let mut layouts = HashMap::from([(layout.schema.id, layout.clone())]);
     for (bucket, files) in version.tree.buckets() {
-        let index = version.tree.hashes().find(|index| index.bucket == *bucket);
+        let index = version.tree.hash_indexes().find(|index| index.bucket == *bucket);
         let hashes = match index {
             Some(index) => folder.indexes.read_hashes(index).await.unwrap_or_default(),
             None => Vec::new(),
@@ -93,10 +93,10 @@ async fn check_levels(layout: &Arc<Layout>, files: &[Arc<DataFile>]) -> Result<B
     }
     let keys = Arc::new(Projection::new(layout, Vec::new(), Default::default()));
     for section in sections(layout, above_level_zero().filter(|_| layout.options.deletion_vectors))? {
-        let mut merge = Merge::of(&keys, section);
-        while let Some(step) = merge.step().await? {
+        let mut merge = Merge::for_section(&keys, section);
+        while let Some(step) = merge.next_step().await? {
             faults.extend(
-                step.keys()
+                step.versions_by_key()
                     .any(|versions| versions.len() > 1)
                     .then(|| "a key has two rows, and no deletion vector masks either".into()),
             );
@@ -108,8 +108,8 @@ async fn check_levels(layout: &Arc<Layout>, files: &[Arc<DataFile>]) -> Result<B
 async fn check_file(layout: Arc<Layout>, file: Arc<DataFile>, hashes: Arc<HashSet<i32>>) -> Result<BTreeSet<String>> {
     if let Some((length, expected_checksum)) = stored_checksum(&layout, &file).await? {
         let mut checksum = crc32fast::Hasher::new();
-        for start in (0..length).step_by(CHECKSUM_STEP) {
-            let range = start..length.min(start + CHECKSUM_STEP as u64);
+        for start in (0..length).step_by(CHECKSUM_CHUNK_BYTES) {
+            let range = start..length.min(start + CHECKSUM_CHUNK_BYTES as u64);
             layout
                 .folder_of(&file)?
                 .read_ranges(&file.name, &[range])
@@ -121,8 +121,8 @@ async fn check_file(layout: Arc<Layout>, file: Arc<DataFile>, hashes: Arc<HashSe
             return Ok(["it fails its checksum".into()].into());
         }
     }
-    let mut reader = FileReader::open(&Projection::everything(&layout), &file, Pruning::ByKey).await?;
-    let mut check = Check {
+    let mut reader = FileReader::open(&Projection::all_columns(&layout), &file, Pruning::ByKey).await?;
+    let mut check = FileCheck {
         layout: &layout,
         file: &file,
         faults: BTreeSet::new(),
@@ -132,24 +132,24 @@ async fn check_file(layout: Arc<Layout>, file: Arc<DataFile>, hashes: Arc<HashSe
         last_key: None,
     };
     while let Some((batch, _)) = reader.next_with_masked_rows().await? {
-        check.values(&batch);
-        check.placement(&batch, &hashes)?;
+        check.check_values(&batch);
+        check.check_placement(&batch, &hashes)?;
         if layout.has_key() {
-            check.keys(&batch)?;
+            check.check_keys(&batch)?;
         }
         check.rows += batch.num_rows() as i64;
     }
-    let expected_count = file.vector.as_ref().and_then(|vector| vector.masked_rows);
+    let expected_count = file.deletion_vector.as_ref().and_then(|vector| vector.masked_rows);
     let masks_past_the_end = reader.mask.max().is_some_and(|row| i64::from(row) >= file.rows);
     check.expect(
         !masks_past_the_end && expected_count.is_none_or(|count| count as u64 == reader.mask.len()),
         "its deletion vector is not the one that the index manifest describes",
     );
-    check.totals()?;
+    check.check_totals()?;
     Ok(check.faults)
 }
 
-struct Check<'a> {
+struct FileCheck<'a> {
     layout: &'a Layout,
     file: &'a DataFile,
     faults: BTreeSet<String>,
@@ -159,20 +159,21 @@ struct Check<'a> {
     last_key: Option<Vec<Datum<'static>>>,
 }
 
-impl Check<'_> {
+impl FileCheck<'_> {
     fn expect(&mut self, holds: bool, fault: &str) {
         if !holds {
             self.faults.insert(fault.into());
         }
     }
 
-    fn values(&mut self, batch: &RecordBatch) {
+    fn check_values(&mut self, batch: &RecordBatch) {
         let (schema, file) = (&self.layout.schema, self.file);
         for (column, (field, values)) in
-            schema.fields.iter().zip(&batch.columns()[self.layout.first_value()..]).enumerate()
+            schema.fields.iter().zip(&batch.columns()[self.layout.first_value_index()..]).enumerate()
         {
             self.nulls[column] += values.null_count() as i64;
-            let part = self.layout.key.iter().position(|other| *other == column).map(|part| (&file.key_stats, part));
+            let part =
+                self.layout.trimmed_key.iter().position(|other| *other == column).map(|part| (&file.key_stats, part));
             for (stats, index) in
                 file.stats_index(schema, field).map(|index| (&file.value_stats, index)).into_iter().chain(part)
             {
@@ -190,10 +191,10 @@ impl Check<'_> {
         }
     }
 
-    fn placement(&mut self, batch: &RecordBatch, hashes: &HashSet<i32>) -> Result<()> {
+    fn check_placement(&mut self, batch: &RecordBatch, hashes: &HashSet<i32>) -> Result<()> {
         let (layout, bucket, mut scratch) = (self.layout, &self.file.bucket, Vec::new());
         let (value, partition) = (
-            |column: usize, row| Datum::at(batch.column(layout.first_value() + column), row),
+            |column: usize, row| Datum::at(batch.column(layout.first_value_index() + column), row),
             layout.partition_values(bucket)?,
         );
         for row in 0..batch.num_rows() {
@@ -207,26 +208,28 @@ impl Check<'_> {
                 "a row is in the wrong partition",
             );
             let mut hash = || layout.bucket_hash(&mut scratch, |part| value(layout.bucket_key[part], row));
-            match layout.placement {
-                Placement::Fixed(_) => self.expect(
+            match layout.bucket_mode {
+                BucketMode::Fixed(_) => self.expect(
                     fixed_bucket(hash(), self.file.total_buckets.max(1)) == bucket.number,
                     "a row is in the wrong bucket",
                 ),
-                Placement::Dynamic => {
+                BucketMode::Dynamic => {
                     self.expect(hashes.contains(&hash()), "a key is missing from its bucket's hash index")
                 }
-                Placement::CrossPartition | Placement::Unbucketed => {}
+                BucketMode::CrossPartition | BucketMode::Unbucketed => {}
             }
         }
         Ok(())
     }
 
-    fn keys(&mut self, batch: &RecordBatch) -> Result<()> {
+    fn check_keys(&mut self, batch: &RecordBatch) -> Result<()> {
         let (layout, file, rows) = (self.layout, self.file, batch.num_rows());
         let key = |row| {
-            Vec::from_iter(batch.columns()[..layout.key.len()].iter().map(|values| Datum::at(values, row).into_owned()))
+            Vec::from_iter(
+                batch.columns()[..layout.trimmed_key.len()].iter().map(|values| Datum::at(values, row).into_owned()),
+            )
         };
-        let keys = layout.sortable(batch.columns())?;
+        let keys = layout.sortable_keys(batch.columns())?;
         self.expect(
             keys.iter().is_sorted_by(|a, b| a < b) && self.last_key < Some(key(0)),
             "its keys are out of order, or repeat",
@@ -237,18 +240,21 @@ impl Check<'_> {
         );
         let numbers = Datum::Integer(file.min_sequence.0)..=Datum::Integer(file.max_sequence.0);
         self.expect(
-            (0..rows).all(|row| numbers.contains(&Datum::at(batch.column(layout.key.len()), row))),
+            (0..rows).all(|row| numbers.contains(&Datum::at(batch.column(layout.trimmed_key.len()), row))),
             "a sequence number is outside of its manifest's range",
         );
-        self.deletes += kinds(layout, batch).iter().filter(|kind| RowKind::retracts(**kind)).count() as i64;
+        self.deletes += row_kinds(layout, batch).iter().filter(|kind| RowKind::is_retraction(**kind)).count() as i64;
         self.last_key = Some(key(rows - 1));
         Ok(())
     }
 
-    fn totals(&mut self) -> Result<()> {
+    fn check_totals(&mut self) -> Result<()> {
         let (layout, file) = (self.layout, self.file);
         self.expect(self.rows == file.rows, &format!("it has {} rows, and its manifest says {}", self.rows, file.rows));
-        self.expect(file.deletes.is_none_or(|count| count == self.deletes), "its manifest counts its deletes wrongly");
+        self.expect(
+            file.delete_rows.is_none_or(|count| count == self.deletes),
+            "its manifest counts its deletes wrongly",
+        );
         self.expect(
             !layout.has_key() || self.last_key == Some(layout.key_range(file)?.1),
             "its last key is not the one in its manifest",

@@ -10,13 +10,13 @@ mod purge;
 mod rescale;
 mod rollback;
 
-pub use expire::{Expired, expire};
+pub use expire::{ExpiredCounts, expire};
 pub use fsck::fsck;
 pub use orphans::{ORPHAN_MIN_AGE, Orphans};
 pub use partitions::expire_partitions;
-pub use periodic_tags::period_of;
+pub use periodic_tags::tag_period_at;
 pub use purge::purge;
-pub use rescale::{RESCALED, rescale};
+pub use rescale::{RESCALED_OPTION, rescale};
 pub use rollback::roll_back;
 
 use super::{Layout, Retention};
@@ -24,7 +24,7 @@ use crate::error::{Error, Result};
 
 /// Creates the periodic tag that is due, and deletes the consumers, tags and snapshots that have expired. The new tag
 /// is created first, because it protects files from expiry.
-pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<Expired> {
+pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<ExpiredCounts> {
     let (folder, now) = (&layout.folder, layout.folder.env.now());
     let surplus = periodic_tags::tag_last_period(layout).await?;
     for consumer in folder
@@ -32,7 +32,7 @@ pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<Exp
         .list()
         .await?
         .iter()
-        .filter(|consumer| consumer.has_lapsed(layout.options.consumer_lifetime, now))
+        .filter(|consumer| consumer.is_expired(layout.options.consumer_lifetime, now))
     {
         folder.consumers.remove(&consumer.name).await?;
     }
@@ -41,10 +41,10 @@ pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<Exp
 
 /// Fails if the table has branches, or changelogs that outlive their snapshots. Both use the table's files in ways that
 /// inlet does not track, so it must not delete any.
-pub async fn check_sole_history(layout: &Layout) -> Result<()> {
+pub async fn check_safe_to_delete_files(layout: &Layout) -> Result<()> {
     let root = &layout.folder.root;
     for (name, what) in [("branch", "branches"), ("changelog", "changelogs that outlive their snapshots")] {
-        if !root.child(name).walk().await?.is_empty() {
+        if !root.child(name).list_recursively().await?.is_empty() {
             return Err(Error::setup(format!(
                 "{} has {what}, which are not implemented, so no file of it is deleted",
                 layout.folder.id

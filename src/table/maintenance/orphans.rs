@@ -5,38 +5,38 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use super::broken_tags::broken_tags;
-use super::check_sole_history;
+use super::check_safe_to_delete_files;
 use crate::error::{Kind, Result};
-use crate::storage::{Listed, concurrently};
-use crate::table::commit::{CLEANED, Commit};
-use crate::table::files::is_content;
-use crate::table::format::{CommitKind, Entry, IndexFile, ManifestFile, SnapshotId};
+use crate::storage::{ListedFile, concurrently};
+use crate::table::commit::{Commit, ORPHAN_CLEANUP_PROPERTY};
+use crate::table::files::is_content_file;
+use crate::table::format::{CommitKind, IndexFile, ManifestEntry, ManifestFile, SnapshotId};
 use crate::table::views::is_view_folder;
 use crate::table::{Layout, Version};
 
 /// The minimum age of an orphan. A younger file may belong to a writer that has not committed yet.
 pub const ORPHAN_MIN_AGE: Duration = Duration::from_secs(24 * 3600);
 
-pub struct Orphans(pub Vec<Listed>);
+pub struct Orphans(pub Vec<ListedFile>);
 
 impl Orphans {
     pub async fn find(layout: &Layout, older_than: Duration) -> Result<Self> {
-        check_sole_history(layout).await?;
+        check_safe_to_delete_files(layout).await?;
         let (now, mut files) = (layout.folder.env.now(), layout.folder.files().await?);
         files.retain(|file| {
             let is_ours = match &file.parents[..] {
                 [only] if is_view_folder(only) => file.is_unfinished(),
-                _ => is_content(file),
+                _ => is_content_file(file),
             };
             is_ours && now.since(file.modified) >= older_than
         });
-        Self(files).unnamed(layout).await
+        Self(files).retain_unreferenced(layout).await
     }
 
     /// Keeps only the files that no snapshot or tag refers to.
-    async fn unnamed(mut self, layout: &Layout) -> Result<Self> {
+    async fn retain_unreferenced(mut self, layout: &Layout) -> Result<Self> {
         if !self.0.is_empty() {
-            let referenced = named_files(layout).await?;
+            let referenced = referenced_files(layout).await?;
             self.0.retain(|file| !referenced.contains(&file.name));
         }
         Ok(self)
@@ -49,13 +49,13 @@ impl Orphans {
             return Ok(self);
         }
         while let Some(base) = version.id() {
-            let mut commit = Commit::of_maintenance(CommitKind::Compact);
-            commit.properties.insert(CLEANED.into(), base.next().to_string());
+            let mut commit = Commit::for_maintenance(CommitKind::Compact);
+            commit.properties.insert(ORPHAN_CLEANUP_PROPERTY.into(), base.next().to_string());
             if version.commit_while(layout, &commit, |version, _| version.id() == Some(base)).await? {
                 break;
             }
         }
-        let orphans = self.unnamed(layout).await?;
+        let orphans = self.retain_unreferenced(layout).await?;
         concurrently(orphans.0.iter().map(|file| file.folder.delete_listed(&file.name)).collect()).await?;
         Ok(orphans)
     }
@@ -63,11 +63,11 @@ impl Orphans {
 
 /// Returns the name of every file that a snapshot or a tag refers to. The search starts again if an expiry deletes a
 /// snapshot meanwhile.
-async fn named_files(layout: &Layout) -> Result<HashSet<String>> {
+async fn referenced_files(layout: &Layout) -> Result<HashSet<String>> {
     let mut broken = None;
     loop {
         let ids = layout.folder.snapshots.ids().await?;
-        match named_by(layout, &ids, broken.as_deref().unwrap_or_default()).await {
+        match files_referenced_by(layout, &ids, broken.as_deref().unwrap_or_default()).await {
             Err(_) if layout.folder.snapshots.ids().await?.first() != ids.first() => {}
             Err(error) if error.kind() == Kind::Data && broken.is_none() => {
                 broken = Some(broken_tags(&layout.folder, |_| false).await?);
@@ -77,13 +77,14 @@ async fn named_files(layout: &Layout) -> Result<HashSet<String>> {
     }
 }
 
-async fn named_by(layout: &Layout, ids: &[i64], broken: &[String]) -> Result<HashSet<String>> {
+async fn files_referenced_by(layout: &Layout, ids: &[i64], broken: &[String]) -> Result<HashSet<String>> {
     let (folder, mut referenced) = (&layout.folder, HashSet::new());
-    let mut snapshots = concurrently(ids.iter().map(|id| folder.snapshots.existing(SnapshotId(*id))).collect()).await?;
+    let mut snapshots =
+        concurrently(ids.iter().map(|id| folder.snapshots.get_existing(SnapshotId(*id))).collect()).await?;
     for (manifests, files) in
-        concurrently(snapshots.iter().map(|snapshot| folder.manifests.changelog_of(snapshot)).collect()).await?
+        concurrently(snapshots.iter().map(|snapshot| folder.manifests.changelog_files(snapshot)).collect()).await?
     {
-        referenced.extend(manifests.into_iter().chain(files.iter().flat_map(|file| file.names().cloned())));
+        referenced.extend(manifests.into_iter().chain(files.iter().flat_map(|file| file.file_names().cloned())));
     }
     snapshots.extend(
         folder.tags.list().await?.into_iter().filter(|tag| !broken.contains(&tag.name)).map(|tag| tag.snapshot),
@@ -102,8 +103,8 @@ async fn named_by(layout: &Layout, ids: &[i64], broken: &[String]) -> Result<Has
                 .entries(std::slice::from_ref(manifest))
                 .await?
                 .iter()
-                .filter_map(Entry::added)
-                .flat_map(|file| file.names().cloned()),
+                .filter_map(ManifestEntry::added)
+                .flat_map(|file| file.file_names().cloned()),
         );
     }
     for files in concurrently(indexes.iter().map(|name| folder.manifests.read::<IndexFile>(name)).collect()).await? {

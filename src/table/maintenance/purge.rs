@@ -4,7 +4,7 @@
 //! files. Once every earlier snapshot has expired, those values are therefore gone from all files of the table.
 
 use crate::error::Result;
-use crate::table::commit::{Base, Commit};
+use crate::table::commit::{BaseManifests, Commit};
 use crate::table::format::CommitKind;
 use crate::table::{Layout, Version};
 
@@ -13,8 +13,8 @@ pub async fn purge(layout: &Layout, version: &mut Version) -> Result<()> {
     let is_needed = version.manifests.iter().any(|manifest| manifest.deleted > 0)
         || version.snapshot.iter().any(|snapshot| snapshot.changelog_manifest_list.is_some())
         // The last commit of an Iceberg or Delta view may still list the files that it has removed.
-        || (layout.options.views.is_on() && version.last_purge() != version.id())
-        || layout.folder.tags.list().await?.iter().any(|tag| tag.is_temporary() && !version.has_purged(tag));
-    let commit = Commit { base: Base::Relisted, ..Commit::of_maintenance(CommitKind::Compact) };
+        || (layout.options.views.is_enabled() && version.last_purge() != version.id())
+        || layout.folder.tags.list().await?.iter().any(|tag| tag.is_temporary() && !version.is_tag_purged(tag));
+    let commit = Commit { base: BaseManifests::Rewritten, ..Commit::for_maintenance(CommitKind::Compact) };
     version.commit_while(layout, &commit, |_, _| is_needed).await.map(drop)
 }

@@ -3,57 +3,62 @@
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::table::commit::{Base, Commit};
-use crate::table::compact::{Conversion, Depth, Resources, compact_table, compact_uncommitted};
+use crate::table::commit::{BaseManifests, Commit};
+use crate::table::compact::{CompactionMode, Conversion, RewriteResources, compact_table, compact_uncommitted};
 use crate::table::format::CommitKind;
-use crate::table::write::Input;
-use crate::table::{Garbage, Layout, Placement, Producer, Version};
+use crate::table::write::FlushInput;
+use crate::table::{BucketMode, ChangelogProducer, Garbage, Layout, Version};
 
 /// The table option that marks a rescaled table. Such a table keeps its number of buckets, even if its pipeline is
 /// configured with a different number.
-pub const RESCALED: &str = "inlet.rescaled";
+pub const RESCALED_OPTION: &str = "inlet.rescaled";
 
 /// Rewrites the table into `buckets` buckets. No checkpoint may be in progress. This function also finishes an
 /// incomplete rescale, which has changed the schema but has not rewritten the files.
-pub async fn rescale(from: &Arc<Layout>, version: &mut Version, buckets: i32, resources: &Resources) -> Result<()> {
+pub async fn rescale(
+    from: &Arc<Layout>,
+    version: &mut Version,
+    buckets: i32,
+    resources: &RewriteResources,
+) -> Result<()> {
     let folder = &from.folder;
-    if from.placement == Placement::Unbucketed {
+    if from.bucket_mode == BucketMode::Unbucketed {
         return Err(Error::usage(format!("{} has no key and no `bucket-key`, and so no buckets", folder.id))
             .help("it needs no rescaling"));
     }
     let mut to = from.clone();
     if buckets != from.options.buckets {
-        let mut schema = from.schema.repeated_after(&from.schema, folder.env.now());
-        schema.options.extend([("bucket".into(), buckets.to_string()), (RESCALED.into(), "true".into())]);
-        to = Layout::after(Some(from), folder, schema)?;
+        let mut schema = from.schema.copy_as_next(&from.schema, folder.env.now());
+        schema.options.extend([("bucket".into(), buckets.to_string()), (RESCALED_OPTION.into(), "true".into())]);
+        to = Layout::for_new_schema(Some(from), folder, schema)?;
     } else if !version.needs_rescaling(from) {
         return Ok(());
     }
     // The rescale writes no changelog. Compaction must therefore first produce any changelog that is still missing for
     // the old files.
-    match from.options.producer {
-        Producer::Lookup => compact_table(from, version, Depth::Due, resources).await?,
-        Producer::FullCompaction => compact_table(from, version, Depth::Full, resources).await?,
-        Producer::None | Producer::Input => {}
+    match from.options.changelog_producer {
+        ChangelogProducer::Lookup => compact_table(from, version, CompactionMode::Due, resources).await?,
+        ChangelogProducer::FullCompaction => compact_table(from, version, CompactionMode::Full, resources).await?,
+        ChangelogProducer::None | ChangelogProducer::Input => {}
     }
 
     let (start, mut garbage) = (version.snapshot.clone(), Garbage::default());
     let mut tree = resources
-        .run(Conversion::between(from, &to).run(version.tree.clone(), Input::Stored, resources.clone()))
+        .run(Conversion::between(from, &to).run(version.tree.clone(), FlushInput::Rewrite, resources.clone()))
         .await?;
     if to.has_key() {
         compact_uncommitted(&to, &mut tree, resources, &mut garbage).await?;
     }
     let commit = Commit {
-        base: Base::Empty,
+        base: BaseManifests::Empty,
         manifest: to.write_manifest(&tree.entries()).await?,
         entries: tree.entries(),
-        ..Commit::of_maintenance(CommitKind::Overwrite).with_complete_changes()
+        ..Commit::for_maintenance(CommitKind::Overwrite).with_complete_changes()
     };
     loop {
         version.refresh(folder).await?;
         let same_rows = match start.clone() {
-            Some(start) => Some(folder.snapshots.with_compactions(start).await?.id),
+            Some(start) => Some(folder.snapshots.advance_over_compactions(start).await?.id),
             None => None,
         };
         if same_rows < version.id() {

@@ -1,38 +1,38 @@
 //! Rolls a table back to an earlier snapshot. The later snapshots are deleted, with their tags and their files.
 
-use super::check_sole_history;
+use super::check_safe_to_delete_files;
 use crate::error::Result;
-use crate::table::compact::{Depth, Resources, compact_table};
-use crate::table::format::{Entry, IndexFile, ManifestFile, Snapshot, SnapshotId};
+use crate::table::compact::{CompactionMode, RewriteResources, compact_table};
+use crate::table::format::{IndexFile, ManifestEntry, ManifestFile, Snapshot, SnapshotId};
 use crate::table::snapshots::Hint;
-use crate::table::views::{Freshness, Publisher};
-use crate::table::{Garbage, Layout, Moment, TableFolder, Version};
+use crate::table::views::{Freshness, ViewPublisher};
+use crate::table::{Garbage, Layout, SnapshotSelector, TableFolder, Version};
 use crate::units::MIB;
 
 const COMPACTION_MEMORY: usize = 256 * MIB;
 
 /// Rolls the table back, and returns the id of the snapshot that is now the newest. If a rollback is interrupted,
 /// calling this again completes it.
-pub async fn roll_back(layout: &Layout, selector: &Moment) -> Result<SnapshotId> {
+pub async fn roll_back(layout: &Layout, selector: &SnapshotSelector) -> Result<SnapshotId> {
     let folder = &layout.folder;
-    let mut target = folder.resolve(selector).await?;
-    check_sole_history(layout).await?;
+    let mut target = folder.resolve_snapshot(selector).await?;
+    check_safe_to_delete_files(layout).await?;
     let later = Vec::from_iter(folder.snapshots.ids().await?.into_iter().map(SnapshotId).filter(|id| *id > target.id));
     let tags = Vec::from_iter(folder.tags.list().await?.into_iter().filter(|tag| tag.snapshot.id > target.id));
     let mut garbage = Garbage::default();
     for (nth, id) in later.iter().enumerate() {
-        let snapshot = folder.snapshots.existing(*id).await?;
-        add_own_files(&mut garbage, layout, &snapshot).await?;
+        let snapshot = folder.snapshots.get_existing(*id).await?;
+        add_new_files(&mut garbage, layout, &snapshot).await?;
         if nth == 0 {
-            garbage.add_version(layout, &Version::of(folder, snapshot).await?);
+            garbage.add_version(layout, &Version::load(folder, snapshot).await?);
         }
     }
     for tag in &tags {
-        garbage.add_version(layout, &Version::of(folder, tag.snapshot.clone()).await?);
+        garbage.add_version(layout, &Version::load(folder, tag.snapshot.clone()).await?);
     }
     // A file that an earlier snapshot shares with a later one is in the target too, so keeping the target's files is
     // enough.
-    garbage.keep(&Version::of(folder, target.clone()).await?);
+    garbage.keep_version(&Version::load(folder, target.clone()).await?);
 
     if folder.snapshots.get(target.id).await?.is_none() {
         // The target is a tag whose snapshot has expired, and the changelog has expired with it.
@@ -47,43 +47,52 @@ pub async fn roll_back(layout: &Layout, selector: &Moment) -> Result<SnapshotId>
         folder.snapshots.delete(*id).await?;
     }
     for tag in &tags {
-        folder.tags.unlink(&tag.name).await?;
+        folder.tags.delete_tag_file(&tag.name).await?;
     }
     // The ids of the deleted snapshots will be used again, and a consumer that is past them would skip the new
     // snapshots.
-    for consumer in folder.consumers.list().await?.iter().filter(|consumer| consumer.next > target.id) {
-        folder.consumers.hold(&consumer.name, target.id.next()).await?;
+    for consumer in folder.consumers.list().await?.iter().filter(|consumer| consumer.next_snapshot > target.id) {
+        folder.consumers.set_position(&consumer.name, target.id.next()).await?;
     }
     let target_schema = folder.schemas.get(target.schema_id).await?;
-    if !target_schema.describes_same(&layout.schema) {
-        folder.schemas.create(&target_schema.repeated_after(&layout.schema, folder.env.now())).await?;
+    if !target_schema.has_same_definition(&layout.schema) {
+        folder.schemas.create(&target_schema.copy_as_next(&layout.schema, folder.env.now())).await?;
     }
-    take_views_back(folder).await?;
+    republish_views(folder).await?;
     garbage.delete().await.map(|()| target.id)
 }
 
 /// Publishes the table's Iceberg and Delta views again. Views show a checkpoint's rows only after its compaction, which
 /// the rollback may have undone.
-async fn take_views_back(folder: &TableFolder) -> Result<()> {
+async fn republish_views(folder: &TableFolder) -> Result<()> {
     let (Some(layout), mut version) = (Layout::latest(folder).await?, Version::latest(folder).await?) else {
         return Ok(());
     };
-    if layout.options.views.is_on()
+    if layout.options.views.is_enabled()
         && layout.compacts_at_checkpoints()
-        && Freshness::of(&layout) == Freshness::Checkpoint
+        && Freshness::for_layout(&layout) == Freshness::Checkpoint
     {
-        compact_table(&layout, &mut version, Depth::Due, &Resources::of(COMPACTION_MEMORY)).await?;
+        compact_table(
+            &layout,
+            &mut version,
+            CompactionMode::Due,
+            &RewriteResources::for_memory_budget(COMPACTION_MEMORY),
+        )
+        .await?;
     }
-    Publisher::default().publish(&layout.options.views, &layout, &version).await.map(drop)
+    ViewPublisher::default().publish(&layout.options.views, &layout, &version).await.map(drop)
 }
 
 /// Adds to `garbage` all files that may be new in `snapshot`.
-async fn add_own_files(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot) -> Result<()> {
+async fn add_new_files(garbage: &mut Garbage, layout: &Layout, snapshot: &Snapshot) -> Result<()> {
     let folder = &layout.folder;
-    let (changelog_manifests, changelog) = folder.manifests.changelog_of(snapshot).await?;
+    let (changelog_manifests, changelog) = folder.manifests.changelog_files(snapshot).await?;
     let base: Vec<ManifestFile> = folder.manifests.read(&snapshot.base_manifest_list).await?;
     let delta: Vec<ManifestFile> = folder.manifests.read(&snapshot.delta_manifest_list).await?;
-    garbage.add_data(layout, folder.manifests.entries(&delta).await?.iter().filter_map(Entry::added).chain(&changelog));
+    garbage.add_data(
+        layout,
+        folder.manifests.entries(&delta).await?.iter().filter_map(ManifestEntry::added).chain(&changelog),
+    );
     if let Some(name) = &snapshot.index_manifest {
         garbage.add_indexes(folder, folder.manifests.read::<IndexFile>(name).await?.into_iter().map(|file| file.name));
     }

@@ -4,30 +4,30 @@ use std::time::Duration;
 
 use parquet::basic::ZstdLevel;
 
-use self::Scope::{Fixed, Lasting, Tuning};
-use super::{Codec, ColumnOptions, Options, Producer};
+use self::OptionScope::{Immutable, PerRun, Persistent};
+use super::{ChangelogProducer, Codec, ColumnOptions, Options};
 use crate::settings::{choice, comma_separated, one_of};
-use crate::table::engine::{Function, MergeEngine};
-use crate::table::views::iceberg::Location;
+use crate::table::engine::{AggregateFunction, MergeEngine};
+use crate::table::views::iceberg::MetadataLocation;
 use crate::table::views::parse_formats;
 use crate::units::{parse_count, parse_duration, parse_flag, parse_size};
 
 /// The option `inlet.counts.<column>` marks a column whose function `count` is stored as a `sum` of ones.
-pub const COUNTS: &str = "inlet.counts.";
+pub const COUNT_OPTION_PREFIX: &str = "inlet.counts.";
 /// The options that the staged files of a copy do not depend on.
-pub const FREE_OF_STAGED_FILES: [&str; 4] =
+pub const CHANGEABLE_DURING_COPY: [&str; 4] =
     ["file.compression", "file.compression.zstd-level", "inlet.max-partitions-per-write", "target-file-size"];
 const HOUR: Duration = Duration::from_secs(3600);
 
 /// How long an option keeps its value.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Scope {
+pub enum OptionScope {
     /// Each run of the pipeline sets the option again. It goes back to its default if the run does not name it.
-    Tuning,
+    PerRun,
     /// The option stays until a run gives it another value.
-    Lasting,
+    Persistent,
     /// The option cannot change, because stored rows would then mean something else.
-    Fixed,
+    Immutable,
 }
 
 /// Sets an option. Its arguments are the text that the `*` of the key stands for, and the value.
@@ -35,7 +35,7 @@ type Setter = fn(&mut Options, &str, &str) -> Result<(), String>;
 
 pub struct OptionSpec {
     key: &'static str,
-    pub scope: Scope,
+    pub scope: OptionScope,
     pub default: Option<&'static str>,
     pub set: Setter,
 }
@@ -53,94 +53,94 @@ macro_rules! options {
 }
 
 options! {
-    "bucket", Lasting = "-1", |options, _| options.buckets => buckets;
-    "bucket-key", Fixed, |options, _| options.bucket_key => names;
-    "partition", Fixed, |_options, _| _ => names;
-    "partition.default-name", Fixed = "__DEFAULT_PARTITION__", |options, _| options.default_partition => text;
-    "partition.legacy-name", Fixed = "true", |options, _| options.legacy_partition_names => parse_flag;
-    "dynamic-bucket.target-row-num", Lasting = "2000000", |options, _| options.bucket_target_rows => positive;
-    "dynamic-bucket.initial-buckets", Lasting = "1", |options, _| options.initial_buckets => positive;
-    "dynamic-bucket.max-buckets", Lasting, |options, _| options.most_buckets => |text| buckets(text).map(|most| Some(most).filter(|most| *most > 0));
-    "comment", Lasting, |_options, _| _ => Ok::<&str, String>;
-    "inlet.target-bucket-size", Tuning = "1GiB", |options, _| options.bucket_target_size => size;
-    "inlet.max-partitions-per-write", Tuning = "100000", |options, _| options.most_partitions_written => positive;
+    "bucket", Persistent = "-1", |options, _| options.buckets => buckets;
+    "bucket-key", Immutable, |options, _| options.bucket_key => names;
+    "partition", Immutable, |_options, _| _ => names;
+    "partition.default-name", Immutable = "__DEFAULT_PARTITION__", |options, _| options.default_partition => text;
+    "partition.legacy-name", Immutable = "true", |options, _| options.legacy_partition_names => parse_flag;
+    "dynamic-bucket.target-row-num", Persistent = "2000000", |options, _| options.bucket_target_rows => positive;
+    "dynamic-bucket.initial-buckets", Persistent = "1", |options, _| options.initial_buckets => positive;
+    "dynamic-bucket.max-buckets", Persistent, |options, _| options.max_buckets => |text| buckets(text).map(|most| Some(most).filter(|most| *most > 0));
+    "comment", Persistent, |_options, _| _ => Ok::<&str, String>;
+    "inlet.target-bucket-size", PerRun = "1GiB", |options, _| options.bucket_target_size => size;
+    "inlet.max-partitions-per-write", PerRun = "100000", |options, _| options.max_partitions_per_write => positive;
 
-    "merge-engine", Fixed = "deduplicate", |options, _| options.merging.engine => choice(MergeEngine::NAMES);
-    "sequence.field", Fixed, |options, _| options.merging.sequence_columns => names;
-    "sequence.field.sort-order", Fixed = "ascending", |options, _| options.merging.descending => choice(&[("ascending", false), ("descending", true)]);
-    "rowkind.field", Lasting, |options, _| options.merging.kind_column => some(text);
-    "ignore-delete", Lasting, |options, _| options.merging.ignores_deletes => parse_flag;
-    "ignore-update-before", Lasting, |options, _| options.merging.ignores_old_images => parse_flag;
-    "aggregation.remove-record-on-delete", Lasting, |options, _| options.merging.aggregation_removes => parse_flag;
-    "partial-update.remove-record-on-delete", Lasting, |options, _| options.merging.partial_update_removes => parse_flag;
-    "partial-update.remove-record-on-sequence-group", Lasting, |options, _| options.merging.removing_groups => names;
-    "fields.default-aggregate-function", Lasting, |options, _| options.merging.default_function => some(choice(Function::NAMES));
-    "fields.*.sequence-group", Lasting, |options, name| *group(options, name) => names;
-    "fields.*.aggregate-function", Lasting, |options, name| column(options, name).function => some(choice(Function::NAMES));
-    "fields.*.ignore-retract", Lasting, |options, name| column(options, name).ignores_retractions => parse_flag;
-    "fields.*.distinct", Lasting, |options, name| column(options, name).distinct => parse_flag;
-    "fields.*.list-agg-delimiter", Lasting, |options, name| column(options, name).delimiter => |text: &str| Ok::<_, String>(Some(text.to_owned()));
-    "inlet.counts.*", Lasting, |options, name| column(options, name).counts => parse_flag;
-    "inlet.type.*", Lasting, |options, name| column(options, name).data_type => some(str::parse);
+    "merge-engine", Immutable = "deduplicate", |options, _| options.merging.engine => choice(MergeEngine::NAMES);
+    "sequence.field", Immutable, |options, _| options.merging.sequence_columns => names;
+    "sequence.field.sort-order", Immutable = "ascending", |options, _| options.merging.descending => choice(&[("ascending", false), ("descending", true)]);
+    "rowkind.field", Persistent, |options, _| options.merging.row_kind_column => some(text);
+    "ignore-delete", Persistent, |options, _| options.merging.ignores_deletes => parse_flag;
+    "ignore-update-before", Persistent, |options, _| options.merging.ignores_update_before => parse_flag;
+    "aggregation.remove-record-on-delete", Persistent, |options, _| options.merging.aggregation_removes_on_delete => parse_flag;
+    "partial-update.remove-record-on-delete", Persistent, |options, _| options.merging.partial_update_removes_on_delete => parse_flag;
+    "partial-update.remove-record-on-sequence-group", Persistent, |options, _| options.merging.removing_groups => names;
+    "fields.default-aggregate-function", Persistent, |options, _| options.merging.default_function => some(choice(AggregateFunction::NAMES));
+    "fields.*.sequence-group", Persistent, |options, name| *group(options, name) => names;
+    "fields.*.aggregate-function", Persistent, |options, name| column(options, name).function => some(choice(AggregateFunction::NAMES));
+    "fields.*.ignore-retract", Persistent, |options, name| column(options, name).ignores_retractions => parse_flag;
+    "fields.*.distinct", Persistent, |options, name| column(options, name).distinct => parse_flag;
+    "fields.*.list-agg-delimiter", Persistent, |options, name| column(options, name).delimiter => |text: &str| Ok::<_, String>(Some(text.to_owned()));
+    "inlet.counts.*", Persistent, |options, name| column(options, name).is_count => parse_flag;
+    "inlet.type.*", Persistent, |options, name| column(options, name).data_type => some(str::parse);
 
-    "changelog-producer", Lasting = "none", |options, _| options.producer => choice(PRODUCERS);
-    "changelog-producer.row-deduplicate", Lasting, |options, _| options.changelog_skips_unchanged => parse_flag;
-    "deletion-vectors.enabled", Lasting = "false", |options, _| options.deletion_vectors => parse_flag;
-    "deletion-vectors.bitmap64", Lasting, |options, _| options.wide_vectors => parse_flag;
-    "lookup.cache", Tuning, |_options, _| _ => one_of(&["AUTO", "FULL", "MEMORY"]);
-    "force-lookup", Lasting, |options, _| options.force_lookup => parse_flag;
-    "full-compaction.delta-commits", Lasting, |options, _| options.full_compaction_commits => some(positive);
-    "num-levels", Lasting, |options, _| options.levels => |text| parse_count(text, 2).map(|levels| Some(levels.min(1000) as i32));
+    "changelog-producer", Persistent = "none", |options, _| options.changelog_producer => choice(PRODUCERS);
+    "changelog-producer.row-deduplicate", Persistent, |options, _| options.changelog_skips_unchanged => parse_flag;
+    "deletion-vectors.enabled", Persistent = "false", |options, _| options.deletion_vectors => parse_flag;
+    "deletion-vectors.bitmap64", Persistent, |options, _| options.uses_64_bit_vectors => parse_flag;
+    "lookup.cache", PerRun, |_options, _| _ => one_of(&["AUTO", "FULL", "MEMORY"]);
+    "force-lookup", Persistent, |options, _| options.force_lookup => parse_flag;
+    "full-compaction.delta-commits", Persistent, |options, _| options.full_compaction_commits => some(positive);
+    "num-levels", Persistent, |options, _| options.levels => |text| parse_count(text, 2).map(|levels| Some(levels.min(1000) as i32));
 
-    "inlet.views", Lasting, |options, _| options.views.formats => parse_formats;
-    "inlet.iceberg.location", Lasting, |options, _| options.views.iceberg_location => choice(&[("table", Location::Table), ("catalog", Location::Catalog)]);
-    "metadata.iceberg.format-version", Lasting = "2", |options, _| options.views.iceberg_version => choice(&[("2", 2), ("3", 3)]);
+    "inlet.views", Persistent, |options, _| options.views.formats => parse_formats;
+    "inlet.iceberg.location", Persistent, |options, _| options.views.iceberg_location => choice(&[("table", MetadataLocation::Table), ("catalog", MetadataLocation::Catalog)]);
+    "metadata.iceberg.format-version", Persistent = "2", |options, _| options.views.iceberg_version => choice(&[("2", 2), ("3", 3)]);
 
-    "file.format", Tuning, |_options, _| _ => one_of(&["parquet"]);
-    "file.compression", Tuning, |options, _| options.codec => choice(CODECS);
-    "file.compression.zstd-level", Tuning, |options, _| options.zstd_level => zstd_level;
-    "target-file-size", Tuning = "128MiB", |options, _| options.target_file_size => size;
-    "file-index.bloom-filter.columns", Tuning, |options, _| options.bloom_columns => names;
-    "file-index.bloom-filter.*.items", Tuning, |options, name| column(options, name).bloom_items => some(positive);
-    "file-index.bloom-filter.*.fpp", Tuning, |options, name| column(options, name).bloom_false_positives => some(probability);
-    "file-index.in-manifest-threshold", Tuning = "500", |options, _| options.largest_embedded_index => parse_size;
+    "file.format", PerRun, |_options, _| _ => one_of(&["parquet"]);
+    "file.compression", PerRun, |options, _| options.codec => choice(CODECS);
+    "file.compression.zstd-level", PerRun, |options, _| options.zstd_level => zstd_level;
+    "target-file-size", PerRun = "128MiB", |options, _| options.target_file_size => size;
+    "file-index.bloom-filter.columns", PerRun, |options, _| options.bloom_columns => names;
+    "file-index.bloom-filter.*.items", PerRun, |options, name| column(options, name).bloom_items => some(positive);
+    "file-index.bloom-filter.*.fpp", PerRun, |options, name| column(options, name).bloom_false_positives => some(probability);
+    "file-index.in-manifest-threshold", PerRun = "500", |options, _| options.max_embedded_index_bytes => parse_size;
 
-    "write-only", Tuning, |options, _| options.write_only => parse_flag;
-    "num-sorted-run.compaction-trigger", Tuning = "5", |options, _| options.compaction_trigger => |text| positive(text).map(|runs: usize| runs.min(1000));
-    "num-sorted-run.stop-trigger", Tuning, |options, _| options.stop_trigger => some(positive);
-    "compaction.max-size-amplification-percent", Tuning = "200", |options, _| options.max_size_amplification_percent => percent;
-    "compaction.size-ratio", Tuning = "1", |options, _| options.size_ratio_percent => percent;
-    "compaction.min.file-num", Tuning, |options, _| options.least_files_joined => some(positive);
-    "compaction.optimization-interval", Tuning, |options, _| options.optimization_interval => some(parse_duration);
-    "manifest.merge-min-count", Tuning = "30", |options, _| options.manifest_merge_min_count => positive;
+    "write-only", PerRun, |options, _| options.write_only => parse_flag;
+    "num-sorted-run.compaction-trigger", PerRun = "5", |options, _| options.compaction_trigger => |text| positive(text).map(|runs: usize| runs.min(1000));
+    "num-sorted-run.stop-trigger", PerRun, |options, _| options.stop_trigger => some(positive);
+    "compaction.max-size-amplification-percent", PerRun = "200", |options, _| options.max_size_amplification_percent => percent;
+    "compaction.size-ratio", PerRun = "1", |options, _| options.size_ratio_percent => percent;
+    "compaction.min.file-num", PerRun, |options, _| options.compaction_min_files => some(positive);
+    "compaction.optimization-interval", PerRun, |options, _| options.optimization_interval => some(parse_duration);
+    "manifest.merge-min-count", PerRun = "30", |options, _| options.manifest_merge_min_count => positive;
 
-    "snapshot.time-retained", Tuning = "1h", |options, _| options.retention.time => parse_duration;
-    "snapshot.num-retained.min", Tuning = "10", |options, _| options.retention.least => positive;
-    "snapshot.num-retained.max", Tuning, |options, _| options.retention.most => some(positive);
-    "consumer.expiration-time", Tuning, |options, _| options.consumer_lifetime => some(parse_duration);
-    "record-level.expire-time", Tuning, |options, _| options.record_lifetime => some(parse_duration);
-    "record-level.time-field", Tuning, |options, _| options.record_time_column => some(text);
-    "partition.expiration-time", Tuning, |options, _| options.partition_expiry.lifetime => some(parse_duration);
-    "partition.expiration-check-interval", Tuning = "1h", |options, _| options.partition_expiry.check_interval => parse_duration;
-    "partition.expiration-strategy", Tuning, |options, _| options.partition_expiry.by_update_time => choice(&[("values-time", false), ("update-time", true)]);
-    "partition.timestamp-pattern", Tuning, |options, _| options.partition_expiry.pattern => some(text);
-    "partition.timestamp-formatter", Tuning, |options, _| options.partition_expiry.format => some(time_format);
+    "snapshot.time-retained", PerRun = "1h", |options, _| options.retention.time => parse_duration;
+    "snapshot.num-retained.min", PerRun = "10", |options, _| options.retention.min_snapshots => positive;
+    "snapshot.num-retained.max", PerRun, |options, _| options.retention.max_snapshots => some(positive);
+    "consumer.expiration-time", PerRun, |options, _| options.consumer_lifetime => some(parse_duration);
+    "record-level.expire-time", PerRun, |options, _| options.record_lifetime => some(parse_duration);
+    "record-level.time-field", PerRun, |options, _| options.record_time_column => some(text);
+    "partition.expiration-time", PerRun, |options, _| options.partition_expiry.lifetime => some(parse_duration);
+    "partition.expiration-check-interval", PerRun = "1h", |options, _| options.partition_expiry.check_interval => parse_duration;
+    "partition.expiration-strategy", PerRun, |options, _| options.partition_expiry.by_update_time => choice(&[("values-time", false), ("update-time", true)]);
+    "partition.timestamp-pattern", PerRun, |options, _| options.partition_expiry.pattern => some(text);
+    "partition.timestamp-formatter", PerRun, |options, _| options.partition_expiry.format => some(time_format);
 
-    "tag.automatic-creation", Tuning, |options, _| options.tagging.automatic => choice(&[("none", false), ("process-time", true)]);
-    "tag.creation-period", Tuning = "daily", |options, _| options.tagging.period => choice(&[("daily", 24 * HOUR), ("hourly", HOUR), ("two-hours", 2 * HOUR)]);
-    "tag.creation-period-duration", Tuning, |options, _| options.tagging.own_period => some(whole_minutes);
-    "tag.creation-delay", Tuning, |options, _| options.tagging.delay => parse_duration;
-    "tag.period-formatter", Tuning = "with_dashes", |options, _| options.tagging.separators => choice(TAG_SEPARATORS);
-    "tag.num-retained-max", Tuning, |options, _| options.tagging.most => some(positive);
-    "tag.default-time-retained", Tuning, |options, _| options.tagging.lifetime => some(parse_duration);
-    "sink.process-time-zone", Tuning, |options, _| options.tagging.zone => zone;
+    "tag.automatic-creation", PerRun, |options, _| options.tagging.automatic => choice(&[("none", false), ("process-time", true)]);
+    "tag.creation-period", PerRun = "daily", |options, _| options.tagging.period => choice(&[("daily", 24 * HOUR), ("hourly", HOUR), ("two-hours", 2 * HOUR)]);
+    "tag.creation-period-duration", PerRun, |options, _| options.tagging.custom_period => some(whole_minutes);
+    "tag.creation-delay", PerRun, |options, _| options.tagging.delay => parse_duration;
+    "tag.period-formatter", PerRun = "with_dashes", |options, _| options.tagging.separators => choice(TAG_SEPARATORS);
+    "tag.num-retained-max", PerRun, |options, _| options.tagging.max_tags => some(positive);
+    "tag.default-time-retained", PerRun, |options, _| options.tagging.lifetime => some(parse_duration);
+    "sink.process-time-zone", PerRun, |options, _| options.tagging.zone => zone;
 }
 
-const PRODUCERS: &[(&str, Producer)] = &[
-    ("none", Producer::None),
-    ("input", Producer::Input),
-    ("lookup", Producer::Lookup),
-    ("full-compaction", Producer::FullCompaction),
+const PRODUCERS: &[(&str, ChangelogProducer)] = &[
+    ("none", ChangelogProducer::None),
+    ("input", ChangelogProducer::Input),
+    ("lookup", ChangelogProducer::Lookup),
+    ("full-compaction", ChangelogProducer::FullCompaction),
 ];
 const CODECS: &[(&str, Codec)] = &[
     ("zstd", Codec::Zstd),
@@ -153,7 +153,7 @@ const TAG_SEPARATORS: &[(&str, [&str; 2])] =
     &[("with_dashes", ["-", " "]), ("without_dashes", ["", " "]), ("without_dashes_and_spaces", ["", ""])];
 
 pub fn keys() -> impl Iterator<Item = &'static str> {
-    SPECS.iter().map(|spec| spec.key).filter(|key| !key.starts_with(COUNTS))
+    SPECS.iter().map(|spec| spec.key).filter(|key| !key.starts_with(COUNT_OPTION_PREFIX))
 }
 
 /// Finds an option by its key. Also returns the text that the option's `*` stands for.
@@ -179,7 +179,7 @@ fn column<'a>(options: &'a mut Options, name: &str) -> &'a mut ColumnOptions {
 }
 
 fn group<'a>(options: &'a mut Options, sequence_columns: &str) -> &'a mut Vec<String> {
-    &mut options.merging.groups.push_mut([comma_separated(sequence_columns), Vec::new()])[1]
+    &mut options.merging.sequence_groups.push_mut([comma_separated(sequence_columns), Vec::new()])[1]
 }
 
 fn some<T>(parse: impl Fn(&str) -> Result<T, String>) -> impl Fn(&str) -> Result<Option<T>, String> {

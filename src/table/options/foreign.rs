@@ -5,7 +5,7 @@ use crate::table::format::Settings;
 
 /// These options change where rows are, or what they mean. An entry that starts with a dot matches every key that ends
 /// with it.
-const UNREADABLE: &[&str] = &[
+const UNREADABLE_OPTIONS: &[&str] = &[
     "type",
     "branch",
     "bucket-function.type",
@@ -23,7 +23,7 @@ const UNREADABLE: &[&str] = &[
 ];
 
 /// These options require behaviour from every writer that inlet does not implement.
-const UNWRITABLE: &[&str] = &[
+const UNWRITABLE_OPTIONS: &[&str] = &[
     "changelog-producer.row-deduplicate-ignore-fields",
     "changelog.num-retained.max",
     "changelog.num-retained.min",
@@ -40,17 +40,18 @@ const UNWRITABLE: &[&str] = &[
 ];
 
 /// The values with which any of these options is off.
-const HARMLESS: &[&str] = &["", "false", "default", "disabled", "main", "table"];
+const DISABLED_VALUES: &[&str] = &["", "false", "default", "disabled", "main", "table"];
 
 /// Fails if the table cannot be read, and returns the reason if it cannot be written.
 pub fn check(settings: &Settings) -> Result<Option<String>, String> {
     let first_of = |names: &[&str]| {
-        let mut set = settings.iter().filter(|(_, value)| !HARMLESS.iter().any(|off| value.eq_ignore_ascii_case(off)));
+        let mut set =
+            settings.iter().filter(|(_, value)| !DISABLED_VALUES.iter().any(|off| value.eq_ignore_ascii_case(off)));
         let found =
             set.find(|(key, _)| names.iter().any(|name| key == name || (name.starts_with('.') && key.ends_with(name))));
         found.map(|(key, _)| format!("the table option `{key}` is not implemented"))
     };
-    first_of(UNREADABLE).map_or_else(|| Ok(first_of(UNWRITABLE)), Err)
+    first_of(UNREADABLE_OPTIONS).map_or_else(|| Ok(first_of(UNWRITABLE_OPTIONS)), Err)
 }
 
 /// Whether the option only controls how new files are written. Readers detect the format and the compression of each

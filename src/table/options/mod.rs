@@ -6,15 +6,15 @@ mod foreign;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub use catalog::{COUNTS, Scope};
+pub use catalog::{COUNT_OPTION_PREFIX, OptionScope};
 use parquet::basic::{Compression, GzipLevel, ZstdLevel};
 
-use super::engine::{Function, MergeEngine};
-use super::format::partition_path::Naming;
+use super::engine::{AggregateFunction, MergeEngine};
+use super::format::partition_path::PartitionNaming;
 use super::format::{Level, Settings};
 use super::views::ViewOptions;
 use crate::changelog::DataType;
-use crate::error::{Error, Result, closest};
+use crate::error::{Error, Result, closest_match};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -23,18 +23,18 @@ pub struct Options {
     pub bucket_key: Vec<String>,
     pub bucket_target_rows: u64,
     pub bucket_target_size: u64,
-    pub most_partitions_written: usize,
+    pub max_partitions_per_write: usize,
     pub initial_buckets: i32,
-    pub most_buckets: Option<i32>,
+    pub max_buckets: Option<i32>,
     default_partition: String,
     legacy_partition_names: bool,
-    pub merging: Merging,
+    pub merging: MergeOptions,
     pub columns: BTreeMap<String, ColumnOptions>,
-    pub producer: Producer,
+    pub changelog_producer: ChangelogProducer,
     pub changelog_skips_unchanged: bool,
     pub deletion_vectors: bool,
     /// Whether deletion vectors have 64 bits.
-    pub wide_vectors: bool,
+    pub uses_64_bit_vectors: bool,
     force_lookup: bool,
     full_compaction_commits: Option<u32>,
     pub optimization_interval: Option<Duration>,
@@ -42,11 +42,11 @@ pub struct Options {
     zstd_level: ZstdLevel,
     pub target_file_size: u64,
     pub bloom_columns: Vec<String>,
-    pub largest_embedded_index: usize,
+    pub max_embedded_index_bytes: usize,
     pub compaction_trigger: usize,
     stop_trigger: Option<usize>,
     levels: Option<i32>,
-    least_files_joined: Option<usize>,
+    compaction_min_files: Option<usize>,
     pub max_size_amplification_percent: u64,
     pub size_ratio_percent: u64,
     pub write_only: bool,
@@ -56,37 +56,37 @@ pub struct Options {
     pub record_lifetime: Option<Duration>,
     pub record_time_column: Option<String>,
     pub partition_expiry: PartitionExpiry,
-    pub tagging: Tagging,
+    pub tagging: TagOptions,
     pub views: ViewOptions,
     /// Why this table, which another writer has set up, can only be read.
-    pub read_only: Option<String>,
+    pub read_only_reason: Option<String>,
 }
 
 /// The options of the merge engine.
 #[derive(Clone, Debug, Default)]
-pub struct Merging {
+pub struct MergeOptions {
     pub engine: MergeEngine,
     pub sequence_columns: Vec<String>,
     pub descending: bool,
-    pub kind_column: Option<String>,
+    pub row_kind_column: Option<String>,
     pub ignores_deletes: bool,
-    pub ignores_old_images: bool,
-    pub aggregation_removes: bool,
-    pub partial_update_removes: bool,
+    pub ignores_update_before: bool,
+    pub aggregation_removes_on_delete: bool,
+    pub partial_update_removes_on_delete: bool,
     pub removing_groups: Vec<String>,
     /// For each sequence group: its sequence columns, and the columns that they guard.
-    pub groups: Vec<[Vec<String>; 2]>,
-    pub default_function: Option<Function>,
+    pub sequence_groups: Vec<[Vec<String>; 2]>,
+    pub default_function: Option<AggregateFunction>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct ColumnOptions {
-    pub function: Option<Function>,
+    pub function: Option<AggregateFunction>,
     pub ignores_retractions: bool,
     pub distinct: bool,
     pub delimiter: Option<String>,
     /// Whether the column's function is `count`, which is stored as a sum of ones.
-    pub counts: bool,
+    pub is_count: bool,
     pub data_type: Option<DataType>,
     pub bloom_items: Option<usize>,
     pub bloom_false_positives: Option<f64>,
@@ -94,7 +94,7 @@ pub struct ColumnOptions {
 
 /// What writes the table's changelog: Paimon's `changelog-producer`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Producer {
+pub enum ChangelogProducer {
     #[default]
     None,
     Input,
@@ -111,13 +111,13 @@ enum Codec {
     None,
 }
 
-/// Which snapshots are kept. Snapshots younger than `time` are kept, but their number is at least `least` and at most
+/// Which snapshots are kept. Snapshots younger than `time` are kept, but their number is at least `min_snapshots` and at most
 /// `most`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Retention {
     pub time: Duration,
-    pub least: i64,
-    pub most: Option<i64>,
+    pub min_snapshots: i64,
+    pub max_snapshots: Option<i64>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -132,14 +132,14 @@ pub struct PartitionExpiry {
 
 /// The options for periodic tags.
 #[derive(Clone, Debug, Default)]
-pub struct Tagging {
+pub struct TagOptions {
     pub automatic: bool,
     pub period: Duration,
-    pub own_period: Option<Duration>,
+    pub custom_period: Option<Duration>,
     pub delay: Duration,
     /// The two separators in a tag's name: the one between the parts of the date, and the one before the hour.
     pub separators: [&'static str; 2],
-    pub most: Option<usize>,
+    pub max_tags: Option<usize>,
     pub lifetime: Option<Duration>,
     pub zone: chrono_tz::Tz,
 }
@@ -147,8 +147,8 @@ pub struct Tagging {
 impl Options {
     /// Checks an option that a user asks for.
     pub fn check(key: &str, value: &str) -> Result<()> {
-        let Some((spec, name)) = catalog::find(key).filter(|_| !key.starts_with(COUNTS)) else {
-            let help = closest(key, catalog::keys()).map(|name| format!("did you mean `{name}`?"));
+        let Some((spec, name)) = catalog::find(key).filter(|_| !key.starts_with(COUNT_OPTION_PREFIX)) else {
+            let help = closest_match(key, catalog::keys()).map(|name| format!("did you mean `{name}`?"));
             let help =
                 help.unwrap_or_else(|| format!("the table options are {}", Vec::from_iter(catalog::keys()).join(", ")));
             return Err(Error::usage(format!("the table option `{key}` is not implemented")).help(help));
@@ -160,13 +160,13 @@ impl Options {
     }
 
     /// How long the option keeps its value, or `None` if inlet does not know the option.
-    pub fn scope(key: &str) -> Option<Scope> {
+    pub fn scope(key: &str) -> Option<OptionScope> {
         catalog::find(key).map(|(spec, _)| spec.scope)
     }
 
     /// Whether the option takes effect while a copy is running. Other options wait for the first run after the copy.
     pub fn may_change_during_a_copy(key: &str) -> bool {
-        catalog::FREE_OF_STAGED_FILES.contains(&key)
+        catalog::CHANGEABLE_DURING_COPY.contains(&key)
     }
 
     /// The option's default, if it has one that can be written as text.
@@ -175,14 +175,14 @@ impl Options {
     }
 
     /// The column that an option is about. Several columns are separated by commas.
-    pub fn column_in(key: &str) -> Option<&str> {
+    pub fn column_in_key(key: &str) -> Option<&str> {
         catalog::find(key).map(|(_, name)| name).filter(|name| !name.is_empty())
     }
 
     /// Rewrites the options that users ask for so that Java Paimon opens the table. Java Paimon no longer has the
     /// function `count`, and refuses a minimum number of snapshots above the maximum, even if the minimum is the
     /// default.
-    pub fn reconcile(settings: &mut Settings) {
+    pub fn normalize_for_java(settings: &mut Settings) {
         let count = |key: &str| settings.get(key).map(String::as_str).or(Self::default_of(key))?.parse::<i64>().ok();
         if let Some(most) =
             count("snapshot.num-retained.max").filter(|most| Some(*most) < count("snapshot.num-retained.min"))
@@ -191,23 +191,23 @@ impl Options {
         }
         for (key, value) in settings.clone() {
             if let Some(column) = catalog::counted_column(&key, &value) {
-                settings.extend([(format!("{}{column}", COUNTS), "true".into()), (key, "sum".into())]);
+                settings.extend([(format!("{}{column}", COUNT_OPTION_PREFIX), "true".into()), (key, "sum".into())]);
             }
         }
     }
 
     /// Parses the options of a schema. Options that only tune other engines are skipped.
-    pub fn stored(settings: &Settings) -> Result<Self, String> {
+    pub fn from_stored(settings: &Settings) -> Result<Self, String> {
         let mut options = catalog::defaults()?;
-        options.read_only = foreign::check(settings)?;
+        options.read_only_reason = foreign::check(settings)?;
         for (key, value) in settings {
             let Some((spec, name)) = catalog::find(foreign::current_name(key)) else { continue };
             let Err(cause) = (spec.set)(&mut options, name, value) else { continue };
             let cause = format!("table option `{key}`: {cause}");
             match spec.scope {
                 _ if foreign::is_only_for_new_files(key) => {}
-                Scope::Tuning => options.read_only = Some(cause),
-                Scope::Lasting | Scope::Fixed => return Err(cause),
+                OptionScope::PerRun => options.read_only_reason = Some(cause),
+                OptionScope::Persistent | OptionScope::Immutable => return Err(cause),
             }
         }
         Ok(options)
@@ -222,8 +222,8 @@ impl Options {
         }
     }
 
-    pub fn partition_naming(&self) -> Naming<'_> {
-        Naming { default_name: &self.default_partition, legacy: self.legacy_partition_names }
+    pub fn partition_naming(&self) -> PartitionNaming<'_> {
+        PartitionNaming { default_name: &self.default_partition, uses_legacy_names: self.legacy_partition_names }
     }
 
     /// Writing waits for compaction while a bucket has more sorted runs than this.
@@ -238,48 +238,48 @@ impl Options {
     /// The lowest level whose rows have appeared in the changelog. Some producers write the changelog only when they
     /// compact.
     pub fn first_level_in_changelog(&self) -> Level {
-        match self.producer {
-            Producer::None | Producer::Input => Level::ZERO,
-            Producer::Lookup => Level(1),
-            Producer::FullCompaction => self.top_level(),
+        match self.changelog_producer {
+            ChangelogProducer::None | ChangelogProducer::Input => Level::ZERO,
+            ChangelogProducer::Lookup => Level(1),
+            ChangelogProducer::FullCompaction => self.top_level(),
         }
     }
 
     /// The minimum number of files that a compaction merges in a table without a key.
-    pub fn least_files_joined(&self) -> usize {
-        self.least_files_joined.unwrap_or(self.compaction_trigger).max(2)
+    pub fn compaction_min_files(&self) -> usize {
+        self.compaction_min_files.unwrap_or(self.compaction_trigger).max(2)
     }
 
     /// Whether compaction looks up the stored version of each row that leaves level 0, and merges the two. Each level
     /// above 0 then holds fully merged rows.
-    pub fn looks_up(&self) -> bool {
+    pub fn needs_lookup(&self) -> bool {
         self.deletion_vectors
-            || self.producer == Producer::Lookup
+            || self.changelog_producer == ChangelogProducer::Lookup
             || self.merging.engine == MergeEngine::FirstRow
             || self.force_lookup
     }
 
     /// Whether a table with a key should get deletion vectors for its Iceberg and Delta views. That is the case if the
     /// views need vectors to show every checkpoint, and the other options allow vectors.
-    pub fn views_want_vectors(&self) -> bool {
-        self.views.is_on()
+    pub fn views_need_deletion_vectors(&self) -> bool {
+        self.views.is_enabled()
             && self.merging.engine != MergeEngine::FirstRow
-            && self.producer != Producer::FullCompaction
+            && self.changelog_producer != ChangelogProducer::FullCompaction
             && self.full_compaction_commits != Some(1)
             && !self.write_only
     }
 
     /// Whether the source should send the old row with each update and delete.
-    pub fn wants_old_images(&self) -> bool {
+    pub fn needs_old_images(&self) -> bool {
         let merging = &self.merging;
         merging.engine == MergeEngine::Aggregation
-            || !merging.groups.is_empty()
+            || !merging.sequence_groups.is_empty()
             || !merging.sequence_columns.is_empty()
-            || self.producer == Producer::Input
+            || self.changelog_producer == ChangelogProducer::Input
     }
 
     /// After how many checkpoints a table is compacted fully.
     pub fn full_compaction_commits(&self) -> Option<u32> {
-        self.full_compaction_commits.or((self.producer == Producer::FullCompaction).then_some(1))
+        self.full_compaction_commits.or((self.changelog_producer == ChangelogProducer::FullCompaction).then_some(1))
     }
 }

@@ -8,7 +8,7 @@ use arrow::datatypes::DataType as Arrow;
 use arrow::error::ArrowError;
 use serde_json::Value;
 
-use crate::changelog::children;
+use crate::changelog::child_fields;
 use crate::table::format::inner_types;
 
 /// Converts `array` to the type `to`. `declared` holds the column's type in the file's schema and its type in the
@@ -17,7 +17,7 @@ pub fn conform(array: &ArrayRef, declared: [&Value; 2], to: &Arrow) -> Result<Ar
     if array.data_type() == to && (!to.is_nested() || declared[0] == declared[1]) {
         return Ok(array.clone());
     }
-    let ([stored, wanted], fields) = (declared.map(inner_types), children(to));
+    let ([stored, wanted], fields) = (declared.map(inner_types), child_fields(to));
     let inner = |array: &ArrayRef, from: usize, index: usize, to: &Arrow| match stored.get(from).zip(wanted.get(index))
     {
         Some(((_, stored), (_, wanted))) => conform(array, [stored, wanted], to),
@@ -31,7 +31,7 @@ pub fn conform(array: &ArrayRef, declared: [&Value; 2], to: &Arrow) -> Result<Ar
             Arc::new(ListArray::try_new(element.clone(), lists.offsets().clone(), values, nulls)?)
         }
         (Arrow::Map(..), Arrow::Map(entry, _)) => {
-            let (maps, parts) = (array.as_map(), children(entry.data_type()));
+            let (maps, parts) = (array.as_map(), child_fields(entry.data_type()));
             let columns = (0..2).map(|part| inner(maps.entries().column(part), part, part, parts[part].data_type()));
             let entries = StructArray::try_new(parts.clone(), columns.collect::<Result<_, _>>()?, None)?;
             Arc::new(MapArray::try_new(entry.clone(), maps.offsets().clone(), entries, nulls, false)?)
@@ -46,14 +46,14 @@ pub fn conform(array: &ArrayRef, declared: [&Value; 2], to: &Arrow) -> Result<Ar
             Arc::new(StructArray::try_new(fields.clone(), members.collect::<Result<_, _>>()?, nulls)?)
         }
         // Formats differ in whether they name a zone, and the numbers are the same either way.
-        (Arrow::Timestamp(unit, _), Arrow::Timestamp(_, zone)) => exactly(
+        (Arrow::Timestamp(unit, _), Arrow::Timestamp(_, zone)) => strict_cast(
             &make_array(array.to_data().into_builder().data_type(Arrow::Timestamp(*unit, zone.clone())).build()?),
             to,
         )?,
-        _ => exactly(array, to)?,
+        _ => strict_cast(array, to)?,
     })
 }
 
-fn exactly(array: &dyn Array, to: &Arrow) -> Result<ArrayRef, ArrowError> {
+fn strict_cast(array: &dyn Array, to: &Arrow) -> Result<ArrayRef, ArrowError> {
     cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() })
 }

@@ -35,14 +35,14 @@ pub(super) struct StoredFile {
 }
 
 /// An open file. Its batches hold the requested columns, under the names that the file uses.
-pub(super) struct Opened {
+pub(super) struct OpenedFile {
     pub batches: BoxStream<'static, Result<RecordBatch>>,
     /// The positions in the file of the rows that the batches hold.
     pub rows: Vec<Range<u32>>,
 }
 
 /// One batch of a sorted run, with its level and its origin.
-pub struct Piece {
+pub struct RunBatch {
     pub batch: RecordBatch,
     pub level: Level,
     /// The file that these rows were read from, and the position of each row in that file.
@@ -58,10 +58,10 @@ pub struct FileReader {
     batches: BoxStream<'static, Result<RecordBatch>>,
     /// For each output column, the file's column that it is read from. An entry is `None` for a column that is newer
     /// than the file.
-    sources: Vec<Option<Source>>,
+    sources: Vec<Option<SourceColumn>>,
 }
 
-struct Source {
+struct SourceColumn {
     name: String,
     /// The column's type in the file's schema, and in the current one.
     declared: [Value; 2],
@@ -72,8 +72,8 @@ impl StoredFile {
         self.folder.read_ranges(&self.name, ranges).await
     }
 
-    pub fn damaged(&self, cause: impl std::fmt::Display) -> Error {
-        self.folder.damaged(&self.name, cause)
+    pub fn corrupt_file_error(&self, cause: impl std::fmt::Display) -> Error {
+        self.folder.corrupt_file_error(&self.name, cause)
     }
 }
 
@@ -84,20 +84,22 @@ impl FileReader {
         let source = |column: &usize| {
             let wanted = &layout.schema.fields[*column];
             let field = stored.fields.iter().find(|field| field.id == wanted.id)?;
-            Some(Source { name: field.name.clone(), declared: [field.declared.clone(), wanted.declared.clone()] })
+            Some(SourceColumn { name: field.name.clone(), declared: [field.declared.clone(), wanted.declared.clone()] })
         };
         // Keys are read from the table's own columns, because files in Paimon's thin mode have no separate key columns.
-        let system =
-            [SEQUENCE_COLUMN, KIND_COLUMN].map(|name| Some(Source { name: name.into(), declared: Default::default() }));
+        let system = [SEQUENCE_COLUMN, KIND_COLUMN]
+            .map(|name| Some(SourceColumn { name: name.into(), declared: Default::default() }));
         let values = projection
             .columns
             .iter()
             .map(|column| source(column).filter(|_| !projection.only_keys || layout.primary_key.contains(column)));
-        let sources =
-            Vec::from_iter(layout.key.iter().map(source).chain(system).take(layout.first_value()).chain(values));
+        let sources = Vec::from_iter(
+            layout.trimmed_key.iter().map(source).chain(system).take(layout.first_value_index()).chain(values),
+        );
         let names = Vec::from_iter(sources.iter().flatten().map(|source| source.name.as_str()));
         let prunes = |column: &usize| {
-            projection.filter.restricts(*column) && (pruning == Pruning::ByAnyColumn || layout.key.contains(column))
+            projection.filter.restricts(*column)
+                && (pruning == Pruning::ByAnyColumn || layout.trimmed_key.contains(column))
         };
         let restricted = Vec::from_iter(
             layout.all_columns().into_iter().filter(prunes).filter_map(|column| Some((column, source(&column)?.name))),
@@ -110,30 +112,32 @@ impl FileReader {
                 return Err(Error::setup(cause).help("rewrite the table as Parquet with Flink or Spark"));
             }
         };
-        let (mask, positions) = (layout.folder.indexes.mask_of(data).await?, opened.rows.into_iter().flatten());
+        let (mask, positions) = (layout.folder.indexes.read_mask(data).await?, opened.rows.into_iter().flatten());
         Ok(Self { mask, positions, projection: projection.clone(), file, batches: opened.batches, sources })
     }
 
     /// Reads the files one after another, and skips the rows that deletion vectors mask.
-    pub fn run(
+    pub fn read_run(
         projection: &Arc<Projection>,
         files: Vec<Arc<DataFile>>,
         pruning: Pruning,
-    ) -> BoxStream<'static, Result<Piece>> {
+    ) -> BoxStream<'static, Result<RunBatch>> {
         let projection = projection.clone();
         let open = move |file: Arc<DataFile>| {
             let projection = projection.clone();
             async move {
                 Ok::<_, Error>(stream::try_unfold(
                     (Self::open(&projection, &file, pruning).await?, file),
-                    Self::next_piece,
+                    Self::next_run_batch,
                 ))
             }
         };
         stream::iter(files).then(open).try_flatten().boxed()
     }
 
-    async fn next_piece((mut reader, file): (Self, Arc<DataFile>)) -> Result<Option<(Piece, (Self, Arc<DataFile>))>> {
+    async fn next_run_batch(
+        (mut reader, file): (Self, Arc<DataFile>),
+    ) -> Result<Option<(RunBatch, (Self, Arc<DataFile>))>> {
         while let Some((mut batch, mut positions)) = reader.next_with_masked_rows().await? {
             if positions
                 .first()
@@ -146,7 +150,7 @@ impl FileReader {
             }
             if batch.num_rows() > 0 {
                 return Ok(Some((
-                    Piece { batch, level: file.level, origin: Some((file.clone(), positions)) },
+                    RunBatch { batch, level: file.level, origin: Some((file.clone(), positions)) },
                     (reader, file),
                 )));
             }
@@ -170,7 +174,7 @@ impl FileReader {
         let batch = columns
             .collect::<Result<_, _>>()
             .and_then(|arrays| RecordBatch::try_new_with_options(schema.clone(), arrays, &options));
-        let batch = batch.map_err(|error| self.file.damaged(error))?;
+        let batch = batch.map_err(|error| self.file.corrupt_file_error(error))?;
         let positions = self.positions.by_ref().take(batch.num_rows()).collect();
         Ok(Some((batch, positions)))
     }

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use crate::changelog::Datum;
 use crate::error::Result;
 use crate::table::format::{Bucket, DataFile, Field, Schema, Stats, binary_row, bloom, fixed_bucket};
-use crate::table::{Layout, Placement};
+use crate::table::{BucketMode, Layout};
 
 /// Past this many combinations of key values, hashing them costs more than it saves.
-const MOST_KEYS: usize = 10_000;
+const MAX_KEY_COMBINATIONS: usize = 10_000;
 
 /// A condition on one column. Its values have the column's type and are not NULL.
 #[derive(Clone, Debug)]
@@ -67,14 +67,14 @@ impl Filter {
 
     /// Returns the buckets that can hold matching rows, if the conditions list the values of every bucket key column.
     pub(super) fn buckets(&self, layout: &Layout) -> Option<BTreeSet<i32>> {
-        let Placement::Fixed(count) = layout.placement else { return None };
+        let BucketMode::Fixed(count) = layout.bucket_mode else { return None };
         let mut keys = vec![Vec::new()];
         for column in &layout.bucket_key {
             let values = self.0.iter().find_map(|(restricted, condition)| match condition {
                 Condition::OneOf(values) if restricted == column => Some(values),
                 _ => None,
             })?;
-            if keys.len() * values.len() > MOST_KEYS {
+            if keys.len() * values.len() > MAX_KEY_COMBINATIONS {
                 return None;
             }
             keys = keys.iter().flat_map(|key| values.iter().map(move |value| [key, &[value][..]].concat())).collect();
@@ -95,7 +95,7 @@ impl Filter {
 
     /// Whether the file may have a matching key. A file that has none can be skipped, whatever the other files hold.
     pub(super) fn may_match_keys(&self, layout: &Layout, file: &DataFile) -> bool {
-        let mut parts = layout.key.iter().zip(&layout.key_types).enumerate();
+        let mut parts = layout.trimmed_key.iter().zip(&layout.key_types).enumerate();
         parts.all(|(part, (&column, data_type))| self.may_match_stats(column, &file.key_stats, part, data_type))
     }
 
@@ -104,7 +104,7 @@ impl Filter {
     pub(in crate::table) fn may_match_values(&self, layout: &Layout, file: &DataFile) -> Result<bool> {
         let stored = layout.schema_of(file)?;
         Ok(self.0.iter().all(|(column, _)| {
-            let field = as_stored(layout, stored, *column);
+            let field = stored_field(layout, stored, *column);
             field
                 .and_then(|field| file.stats_index(stored, field))
                 .zip(field)
@@ -117,7 +117,7 @@ impl Filter {
         let stored = layout.schema_of(file)?;
         let listed = Vec::from_iter(self.0.iter().filter_map(|(column, condition)| match condition {
             Condition::OneOf(values) => {
-                Some((as_stored(layout, stored, *column).filter(|field| bloom::supports(&field.data_type))?, values))
+                Some((stored_field(layout, stored, *column).filter(|field| bloom::supports(&field.data_type))?, values))
             }
             _ => None,
         }));
@@ -129,11 +129,11 @@ impl Filter {
         };
         Ok(listed.into_iter().all(|(field, values)| {
             let holds = |filter| {
-                values
-                    .iter()
-                    .any(|value| bloom::hash(value, &field.data_type).is_none_or(|hash| bloom::may_hold(filter, hash)))
+                values.iter().any(|value| {
+                    bloom::hash(value, &field.data_type).is_none_or(|hash| bloom::may_contain(filter, hash))
+                })
             };
-            bloom::filter_in(&index, &field.name).is_none_or(holds)
+            bloom::find_filter(&index, &field.name).is_none_or(holds)
         }))
     }
 
@@ -145,7 +145,7 @@ impl Filter {
 
 /// Finds a column in the schema of a file. Returns `None` if the column was added or widened after the file was
 /// written.
-fn as_stored<'a>(layout: &Layout, stored: &'a Schema, column: usize) -> Option<&'a Field> {
+fn stored_field<'a>(layout: &Layout, stored: &'a Schema, column: usize) -> Option<&'a Field> {
     let wanted = &layout.schema.fields[column];
     stored.fields.iter().find(|field| field.id == wanted.id && field.data_type == wanted.data_type)
 }

@@ -12,15 +12,15 @@ use crate::table::format::DataFile;
 
 /// With more keys than this, only their range is used. So many keys would be on nearly every page of the older files
 /// anyway.
-const MOST_LISTED_KEYS: i64 = 50_000;
+const MAX_LISTED_KEYS: i64 = 50_000;
 
 /// Conditions on the first key column that all rows of these files meet.
 pub async fn filter_on_keys_of(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) -> Result<Filter> {
     let mut values = Vec::new();
-    let lists_keys = files.iter().map(|file| file.rows).sum::<i64>() <= MOST_LISTED_KEYS;
+    let lists_keys = files.iter().map(|file| file.rows).sum::<i64>() <= MAX_LISTED_KEYS;
     if lists_keys {
         let keys = Arc::new(Projection::new(layout, Vec::new(), Filter::default()));
-        let mut pieces = FileReader::run(&keys, files, Pruning::ByKey);
+        let mut pieces = FileReader::read_run(&keys, files, Pruning::ByKey);
         while let Some(piece) = pieces.try_next().await? {
             values.extend((0..piece.batch.num_rows()).map(|row| Datum::at(piece.batch.column(0), row).into_owned()));
         }
@@ -31,5 +31,5 @@ pub async fn filter_on_keys_of(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) 
         }
     }
     let conditions = Condition::covering(values.into_iter(), if lists_keys { usize::MAX } else { 0 });
-    Ok(Filter(conditions.into_iter().map(|condition| (layout.key[0], condition)).collect()))
+    Ok(Filter(conditions.into_iter().map(|condition| (layout.trimmed_key[0], condition)).collect()))
 }

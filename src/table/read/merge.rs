@@ -8,27 +8,27 @@ use arrow::row::{Row, Rows};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{FileReader, Piece, Projection, Pruning, Section};
+use super::{FileReader, Projection, Pruning, RunBatch, Section};
 use crate::error::Result;
 use crate::table::Layout;
-use crate::table::engine::{Extent, Merger, RowIndex, gather};
+use crate::table::engine::{MergeExtent, Merger, RowIndex, gather};
 use crate::table::format::Level;
 use crate::table::key_prefix::prefix_of;
 
-type Run = BoxStream<'static, Result<Piece>>;
+type RunStream = BoxStream<'static, Result<RunBatch>>;
 
 pub struct Merge {
     layout: Arc<Layout>,
     /// The runs that need their next piece, each with whether it is only [consulted](Self::consult).
-    drained: Vec<(Run, bool)>,
+    runs_to_refill: Vec<(RunStream, bool)>,
     cursors: Vec<Cursor>,
 }
 
 struct Cursor {
-    run: Run,
+    run: RunStream,
     /// Whether the run is only [consulted](Merge::consult).
-    consulted: bool,
-    piece: Arc<Piece>,
+    is_lookup_run: bool,
+    run_batch: Arc<RunBatch>,
     keys: Rows,
     row: usize,
     /// The start of the row's key as a number, which decides most comparisons.
@@ -36,82 +36,83 @@ struct Cursor {
 }
 
 /// A range of consecutive keys, with all of their versions.
-pub struct Step {
-    pub pieces: Vec<Arc<Piece>>,
+pub struct MergeStep {
+    pub run_batches: Vec<Arc<RunBatch>>,
     pub batches: Vec<RecordBatch>,
     /// The index of the first piece that belongs to a [consulted](Merge::consult) run. All later pieces do too.
-    pub first_consulted: usize,
+    pub first_lookup_batch: usize,
     versions: Vec<RowIndex>,
-    ends: Vec<usize>,
+    key_ends: Vec<usize>,
 }
 
 impl Merge {
-    pub fn new(layout: &Arc<Layout>, runs: impl IntoIterator<Item = Run>) -> Self {
+    pub fn new(layout: &Arc<Layout>, runs: impl IntoIterator<Item = RunStream>) -> Self {
         Self {
             layout: layout.clone(),
-            drained: runs.into_iter().map(|run| (run, false)).collect(),
+            runs_to_refill: runs.into_iter().map(|run| (run, false)).collect(),
             cursors: Vec::new(),
         }
     }
 
-    pub fn of(projection: &Arc<Projection>, section: Section) -> Self {
+    pub fn for_section(projection: &Arc<Projection>, section: Section) -> Self {
         Self::new(
             &projection.layout,
-            section.runs.into_iter().map(|files| FileReader::run(projection, files, Pruning::ByKey)),
+            section.runs.into_iter().map(|files| FileReader::read_run(projection, files, Pruning::ByKey)),
         )
     }
 
     /// Adds a run that is only used for lookups. The merge returns one of its rows only if a regular run has the same
     /// key.
-    pub fn consult(&mut self, run: Run) {
-        self.drained.push((run, true));
+    pub fn add_lookup_run(&mut self, run: RunStream) {
+        self.runs_to_refill.push((run, true));
     }
 
     /// The section's rows in key order, merged by the table's engine. The result includes deletes.
     pub fn rows(projection: &Arc<Projection>, mut section: Section) -> BoxStream<'static, Result<RecordBatch>> {
         if let [files] = &mut section.runs[..] {
-            return FileReader::run(projection, std::mem::take(files), Pruning::ByAnyColumn)
+            return FileReader::read_run(projection, std::mem::take(files), Pruning::ByAnyColumn)
                 .map_ok(|piece| piece.batch)
                 .boxed();
         }
         let next = async |(mut merge, projection): (Self, Arc<Projection>)| {
-            let Some(step) = merge.step().await? else { return Ok(None) };
-            Ok(Some((step.merged(&projection)?, (merge, projection))))
+            let Some(step) = merge.next_step().await? else { return Ok(None) };
+            Ok(Some((step.merged_rows(&projection)?, (merge, projection))))
         };
-        stream::try_unfold((Self::of(projection, section), projection.clone()), next).boxed()
+        stream::try_unfold((Self::for_section(projection, section), projection.clone()), next).boxed()
     }
 
     /// The next range of keys, or `None` at the end.
-    pub async fn step(&mut self) -> Result<Option<Step>> {
-        while let Some((mut run, consulted)) = self.drained.pop() {
+    pub async fn next_step(&mut self) -> Result<Option<MergeStep>> {
+        while let Some((mut run, is_lookup_run)) = self.runs_to_refill.pop() {
             if let Some(piece) = run.try_next().await? {
-                let keys = self.layout.sortable(piece.batch.columns())?;
-                let mut cursor = Cursor { run, consulted, piece: Arc::new(piece), keys, row: 0, prefix: 0 };
+                let keys = self.layout.sortable_keys(piece.batch.columns())?;
+                let mut cursor = Cursor { run, is_lookup_run, run_batch: Arc::new(piece), keys, row: 0, prefix: 0 };
                 cursor.advance(0);
                 self.cursors.push(cursor);
             }
         }
-        self.cursors.sort_by_key(|cursor| cursor.consulted);
-        let first_consulted = self.cursors.partition_point(|cursor| !cursor.consulted);
-        if first_consulted == 0 {
+        self.cursors.sort_by_key(|cursor| cursor.is_lookup_run);
+        let first_lookup_batch = self.cursors.partition_point(|cursor| !cursor.is_lookup_run);
+        if first_lookup_batch == 0 {
             return Ok(None);
         }
-        let pieces = Vec::from_iter(self.cursors.iter().map(|cursor| cursor.piece.clone()));
-        let batches = pieces.iter().map(|piece| piece.batch.clone()).collect();
-        let mut step = Step { pieces, batches, first_consulted, versions: Vec::new(), ends: Vec::new() };
-        let (leading, consulted) = self.cursors.split_at_mut(first_consulted);
-        step.fill_until_a_piece_ends(leading, consulted);
-        self.drained.extend(
-            self.cursors.extract_if(.., |cursor| cursor.is_done()).map(|cursor| (cursor.run, cursor.consulted)),
+        let run_batches = Vec::from_iter(self.cursors.iter().map(|cursor| cursor.run_batch.clone()));
+        let batches = run_batches.iter().map(|piece| piece.batch.clone()).collect();
+        let mut step =
+            MergeStep { run_batches, batches, first_lookup_batch, versions: Vec::new(), key_ends: Vec::new() };
+        let (leading, is_lookup_run) = self.cursors.split_at_mut(first_lookup_batch);
+        step.fill_until_batch_ends(leading, is_lookup_run);
+        self.runs_to_refill.extend(
+            self.cursors.extract_if(.., |cursor| cursor.is_done()).map(|cursor| (cursor.run, cursor.is_lookup_run)),
         );
         Ok(Some(step))
     }
 }
 
-impl Step {
+impl MergeStep {
     /// Collects keys until one of the pieces is used up. The runs are kept in a sorted list instead of a heap, because
     /// runs at the same key are then neighbours.
-    fn fill_until_a_piece_ends(&mut self, cursors: &mut [Cursor], consulted: &mut [Cursor]) {
+    fn fill_until_batch_ends(&mut self, cursors: &mut [Cursor], consulted: &mut [Cursor]) {
         let mut order: Vec<usize> = (0..cursors.len()).collect();
         order.sort_by(|&a, &b| cursors[a].compare(&cursors[b]));
         loop {
@@ -128,7 +129,7 @@ impl Step {
                     .filter(|(_, cursor)| cursor.key() == key)
                     .map(|(index, cursor)| (index, cursor.row)),
             );
-            self.ends.push(self.versions.len());
+            self.key_ends.push(self.versions.len());
             order[..tied].iter().for_each(|&run| cursors[run].advance(1));
             if order[..tied].iter().any(|&run| cursors[run].is_done()) {
                 return;
@@ -147,25 +148,25 @@ impl Step {
     }
 
     /// Each key's versions.
-    pub fn keys(&self) -> impl Iterator<Item = &[RowIndex]> {
-        self.ends.iter().scan(0, |start, end| Some(&self.versions[std::mem::replace(start, *end)..*end]))
+    pub fn versions_by_key(&self) -> impl Iterator<Item = &[RowIndex]> {
+        self.key_ends.iter().scan(0, |start, end| Some(&self.versions[std::mem::replace(start, *end)..*end]))
     }
 
     pub fn level(&self, (piece, _): RowIndex) -> Level {
-        self.pieces[piece].level
+        self.run_batches[piece].level
     }
 
-    fn merged(&self, projection: &Projection) -> Result<RecordBatch> {
-        let (mut merger, mut versions) = (Merger::new(projection, &self.batches, Extent::Whole), Vec::new());
-        let (mut rows, looks_up) = (Vec::with_capacity(self.ends.len()), projection.layout.options.looks_up());
-        for key in self.keys() {
+    fn merged_rows(&self, projection: &Projection) -> Result<RecordBatch> {
+        let (mut merger, mut versions) = (Merger::new(projection, &self.batches, MergeExtent::AllVersions), Vec::new());
+        let (mut rows, looks_up) = (Vec::with_capacity(self.key_ends.len()), projection.layout.options.needs_lookup());
+        for key in self.versions_by_key() {
             if let [only] = key {
                 rows.push(*only);
                 continue;
             }
             key.clone_into(&mut versions);
             if looks_up {
-                keep_current(self, &mut versions);
+                drop_superseded_versions(self, &mut versions);
             }
             rows.push(merger.merge(&mut versions)?);
         }
@@ -175,7 +176,7 @@ impl Step {
 
 /// Drops the versions that a newer level supersedes. This is for tables whose levels above 0 hold fully merged rows.
 /// Only the newest of those rows counts.
-pub fn keep_current(step: &Step, versions: &mut Vec<RowIndex>) {
+pub fn drop_superseded_versions(step: &MergeStep, versions: &mut Vec<RowIndex>) {
     let newest = versions.iter().map(|row_index| step.level(*row_index)).filter(|level| *level > Level::ZERO).min();
     versions.retain(|row_index| newest.is_none_or(|newest| step.level(*row_index) <= newest));
 }

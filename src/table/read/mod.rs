@@ -16,10 +16,10 @@ pub(super) use self::parquet::stored_checksum;
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Int8Type, SchemaRef};
-pub(super) use file::{FileReader, Piece, Pruning};
+pub(super) use file::{FileReader, Pruning, RunBatch};
 pub use filter::{Condition, Filter};
 pub(super) use keys::filter_on_keys_of;
-pub(super) use merge::{Merge, Step, keep_current};
+pub(super) use merge::{Merge, MergeStep, drop_superseded_versions};
 pub use scan::Scan;
 pub(super) use sections::{Section, sections, sorted_runs};
 
@@ -48,7 +48,7 @@ impl Projection {
         Self { layout: layout.clone(), run_schema: layout.run_schema(&columns), columns, filter, only_keys: false }
     }
 
-    pub fn everything(layout: &Arc<Layout>) -> Arc<Self> {
+    pub fn all_columns(layout: &Arc<Layout>) -> Arc<Self> {
         Arc::new(Self::new(layout, layout.all_columns(), Filter::default()))
     }
 
@@ -57,29 +57,32 @@ impl Projection {
     }
 
     /// The position of a table column in the batches that this projection reads.
-    pub fn place_of(&self, column: usize) -> Option<usize> {
-        self.columns.iter().position(|other| *other == column).map(|position| self.layout.first_value() + position)
+    pub fn batch_position(&self, column: usize) -> Option<usize> {
+        self.columns
+            .iter()
+            .position(|other| *other == column)
+            .map(|position| self.layout.first_value_index() + position)
     }
 }
 
 /// The row kinds in a batch of a sorted run.
-pub(super) fn kinds<'a>(layout: &Layout, batch: &'a RecordBatch) -> &'a [i8] {
-    batch.column(layout.key.len() + 1).as_primitive::<Int8Type>().values()
+pub(super) fn row_kinds<'a>(layout: &Layout, batch: &'a RecordBatch) -> &'a [i8] {
+    batch.column(layout.trimmed_key.len() + 1).as_primitive::<Int8Type>().values()
 }
 
 pub(super) fn without_deletes(layout: &Layout, batch: RecordBatch) -> Result<RecordBatch> {
-    if !layout.has_key() || !kinds(layout, &batch).iter().any(|kind| RowKind::retracts(*kind)) {
+    if !layout.has_key() || !row_kinds(layout, &batch).iter().any(|kind| RowKind::is_retraction(*kind)) {
         return Ok(batch);
     }
-    let kept: BooleanArray = kinds(layout, &batch).iter().map(|kind| !RowKind::retracts(*kind)).collect();
+    let kept: BooleanArray = row_kinds(layout, &batch).iter().map(|kind| !RowKind::is_retraction(*kind)).collect();
     Ok(filter_record_batch(&batch, &kept)?)
 }
 
 /// Converts a batch of a sorted run to changes. The result has the first `width` table columns of the batch.
-pub(super) fn changes_in(layout: &Layout, batch: &RecordBatch, width: usize) -> ChangeBatch {
+pub(super) fn to_change_batch(layout: &Layout, batch: &RecordBatch, width: usize) -> ChangeBatch {
     let kinds = match layout.has_key() {
-        true => kinds(layout, batch).iter().map(|kind| RowKind::of_stored(*kind)).collect(),
+        true => row_kinds(layout, batch).iter().map(|kind| RowKind::from_stored(*kind)).collect(),
         false => vec![RowKind::Insert; batch.num_rows()],
     };
-    ChangeBatch::new(batch.columns()[layout.first_value()..][..width].to_vec(), kinds)
+    ChangeBatch::new(batch.columns()[layout.first_value_index()..][..width].to_vec(), kinds)
 }

@@ -11,11 +11,12 @@ use orc_rust::projection::ProjectionMask;
 use orc_rust::reader::AsyncChunkReader;
 use orc_rust::{ArrowReaderBuilder, TimestampPrecision};
 
-use super::file::{Opened, StoredFile};
+use super::file::{OpenedFile, StoredFile};
 use crate::error::Result;
 
-pub async fn open(file: &StoredFile, names: &[&str]) -> Result<Opened> {
-    let builder = ArrowReaderBuilder::try_new_async(file.clone()).await.map_err(|error| file.damaged(error))?;
+pub async fn open(file: &StoredFile, names: &[&str]) -> Result<OpenedFile> {
+    let builder =
+        ArrowReaderBuilder::try_new_async(file.clone()).await.map_err(|error| file.corrupt_file_error(error))?;
     let (metadata, file) = (builder.file_metadata(), file.clone());
     let (columns, rows) =
         (ProjectionMask::named_roots(metadata.root_data_type(), names), 0..metadata.number_of_rows() as u32);
@@ -31,9 +32,9 @@ pub async fn open(file: &StoredFile, names: &[&str]) -> Result<Opened> {
                 .next()
                 .ok_or("a batch is lost")??)
         };
-        convert().map_err(|error| file.damaged(error))
+        convert().map_err(|error| file.corrupt_file_error(error))
     });
-    Ok(Opened { batches: converted.boxed(), rows: vec![rows] })
+    Ok(OpenedFile { batches: converted.boxed(), rows: vec![rows] })
 }
 
 impl AsyncChunkReader for StoredFile {

@@ -17,7 +17,7 @@ use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataR
 use roaring::RoaringBitmap;
 
 use super::Projection;
-use super::file::{Opened, StoredFile};
+use super::file::{OpenedFile, StoredFile};
 use crate::changelog::Datum;
 use crate::error::{Error, Result};
 use crate::table::Layout;
@@ -34,7 +34,7 @@ pub async fn open(
     names: &[&str],
     projection: &Projection,
     restricted: &[(usize, String)],
-) -> Result<Opened> {
+) -> Result<OpenedFile> {
     let pages = if restricted.is_empty() { PageIndexPolicy::Skip } else { PageIndexPolicy::Optional };
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true).with_page_index_policy(pages);
     let opened = async {
@@ -59,9 +59,9 @@ pub async fn open(
             builder = builder.with_row_selection(RowSelection::from_consecutive_ranges(selected.into_iter(), kept));
         }
         let file = file.clone();
-        Ok(Opened { batches: builder.build()?.map_err(move |error| failure(&file, error)).boxed(), rows })
+        Ok(OpenedFile { batches: builder.build()?.map_err(move |error| to_read_error(&file, error)).boxed(), rows })
     };
-    opened.await.map_err(|error| failure(file, error))
+    opened.await.map_err(|error| to_read_error(file, error))
 }
 
 /// The rows of one row group, counted from its start, that no condition rules out.
@@ -129,7 +129,7 @@ pub async fn stored_checksum(layout: &Layout, data: &DataFile) -> Result<Option<
     if !file.name.ends_with(".parquet") {
         return Ok(None);
     }
-    let metadata = file.get_metadata(None).await.map_err(|error| failure(&file, error))?;
+    let metadata = file.get_metadata(None).await.map_err(|error| to_read_error(&file, error))?;
     let footer_entry =
         metadata.file_metadata().key_value_metadata().into_iter().flatten().find(|entry| entry.key == CHECKSUM_KEY);
     Ok(footer_entry
@@ -137,10 +137,12 @@ pub async fn stored_checksum(layout: &Layout, data: &DataFile) -> Result<Option<
         .and_then(|(length, sum)| length.parse().ok().zip(sum.parse().ok())))
 }
 
-fn failure(file: &StoredFile, error: ParquetError) -> Error {
+fn to_read_error(file: &StoredFile, error: ParquetError) -> Error {
     match error {
-        ParquetError::External(cause) => cause.downcast().map_or_else(|other| file.damaged(other), |ours| *ours),
-        other => file.damaged(other),
+        ParquetError::External(cause) => {
+            cause.downcast().map_or_else(|other| file.corrupt_file_error(other), |ours| *ours)
+        }
+        other => file.corrupt_file_error(other),
     }
 }
 

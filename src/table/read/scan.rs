@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
-use super::{Filter, Merge, Projection, Section, changes_in, sections, without_deletes};
+use super::{Filter, Merge, Projection, Section, sections, to_change_batch, without_deletes};
 use crate::changelog::{ChangeBatch, RowKind};
 use crate::error::{Error, Result};
 use crate::table::format::{Bucket, Level};
@@ -17,7 +17,7 @@ use crate::table::{Layout, Tree};
 pub struct Scan {
     projection: Arc<Projection>,
     /// How many columns were asked for.
-    width: usize,
+    requested_columns: usize,
     sections: Vec<(Bucket, Section)>,
 }
 
@@ -39,24 +39,26 @@ impl Scan {
             let needs_no_merge = layout.has_key()
                 && layout.options.deletion_vectors
                 && files.iter().all(|file| file.level > Level::ZERO);
-            for section in
-                if needs_no_merge { candidates.map(Section::of).collect() } else { sections(layout, candidates)? }
-            {
+            for section in if needs_no_merge {
+                candidates.map(Section::from_file).collect()
+            } else {
+                sections(layout, candidates)?
+            } {
                 let matches =
                     section.files().map(|file| filter.may_match_values(layout, file)).collect::<Result<Vec<_>>>()?;
-                if !shows_its_values(layout, &section) || matches.contains(&true) {
+                if !stats_describe_merged_rows(layout, &section) || matches.contains(&true) {
                     planned.push((bucket.clone(), section));
                 }
             }
         }
         Ok(Self {
-            width: columns.len(),
+            requested_columns: columns.len(),
             projection: Arc::new(Projection::new(layout, columns, filter)),
             sections: planned,
         })
     }
 
-    pub fn everything(layout: &Arc<Layout>, tree: &Tree) -> Result<Self> {
+    pub fn full(layout: &Arc<Layout>, tree: &Tree) -> Result<Self> {
         Self::plan(layout, tree, layout.all_columns(), Filter::default())
     }
 
@@ -69,15 +71,19 @@ impl Scan {
         let parts = parts.min(self.sections.len()).max(1);
         let share = |part| self.sections.iter().skip(part).step_by(parts).cloned().collect();
         (0..parts)
-            .map(|part| Scan { projection: self.projection.clone(), width: self.width, sections: share(part) })
+            .map(|part| Scan {
+                projection: self.projection.clone(),
+                requested_columns: self.requested_columns,
+                sections: share(part),
+            })
             .collect()
     }
 
     /// The rows, with the columns that were asked for.
     pub fn rows(self) -> BoxStream<'static, Result<RecordBatch>> {
         let layout = self.projection.layout.clone();
-        let columns = Vec::from_iter((layout.first_value()..).take(self.width));
-        let live = self.located().map(move |batch| Ok(without_deletes(&layout, batch?.1)?.project(&columns)?));
+        let columns = Vec::from_iter((layout.first_value_index()..).take(self.requested_columns));
+        let live = self.bucket_batches().map(move |batch| Ok(without_deletes(&layout, batch?.1)?.project(&columns)?));
         live.try_filter(|batch| future::ready(batch.num_rows() > 0)).boxed()
     }
 
@@ -91,18 +97,18 @@ impl Scan {
 
     /// The last change of each key, including the deletes that compaction has not dropped yet.
     pub fn last_changes(self) -> BoxStream<'static, Result<ChangeBatch>> {
-        let (layout, width) = (self.projection.layout.clone(), self.width);
-        self.located().map_ok(move |(_, batch)| changes_in(&layout, &batch, width)).boxed()
+        let (layout, width) = (self.projection.layout.clone(), self.requested_columns);
+        self.bucket_batches().map_ok(move |(_, batch)| to_change_batch(&layout, &batch, width)).boxed()
     }
 
     /// Returns the last change of each key. Each batch has the columns of a sorted run, and is paired with its bucket.
-    pub(in crate::table) fn located(self) -> BoxStream<'static, Result<(Bucket, RecordBatch)>> {
+    pub(in crate::table) fn bucket_batches(self) -> BoxStream<'static, Result<(Bucket, RecordBatch)>> {
         let Self { projection, sections, .. } = self;
         let read = move |(bucket, section): (Bucket, Section)| {
             let projection = projection.clone();
             async move {
                 let (layout, filter) = (&projection.layout, &projection.filter);
-                let mut may_match = !shows_its_values(layout, &section);
+                let mut may_match = !stats_describe_merged_rows(layout, &section);
                 for file in section.files() {
                     may_match = may_match || filter.may_match_index(layout, file).await?;
                 }
@@ -116,6 +122,6 @@ impl Scan {
 
 /// Whether each merged row of the section is stored as it is in one of the files. Only then do the files' statistics
 /// say anything about the merged rows.
-fn shows_its_values(layout: &Layout, section: &Section) -> bool {
-    section.runs.len() == 1 || !layout.engine.kind.combines()
+fn stats_describe_merged_rows(layout: &Layout, section: &Section) -> bool {
+    section.runs.len() == 1 || !layout.engine.kind.combines_versions()
 }

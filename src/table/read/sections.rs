@@ -16,7 +16,7 @@ pub struct Section {
 }
 
 impl Section {
-    pub fn of(file: &Arc<DataFile>) -> Self {
+    pub fn from_file(file: &Arc<DataFile>) -> Self {
         Self { runs: vec![vec![file.clone()]] }
     }
 
@@ -31,7 +31,7 @@ pub fn sections<'a>(layout: &Layout, files: impl IntoIterator<Item = &'a Arc<Dat
     if !layout.has_key() {
         let mut files = Vec::from_iter(files);
         files.sort_by_key(|file| file.min_sequence);
-        return Ok(files.into_iter().map(Section::of).collect());
+        return Ok(files.into_iter().map(Section::from_file).collect());
     }
     let ranged = files.into_iter().map(|file| Ok((layout.key_range(file)?, file)));
     let mut ranged = ranged.collect::<Result<Vec<_>>>()?;

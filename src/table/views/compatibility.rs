@@ -9,15 +9,18 @@ use crate::table::format::{DataFile, Schema};
 
 /// Returns the type in which a table with views stores values of `data_type`. Iceberg and Delta both count time in
 /// microseconds, so millisecond timestamps are widened. Delta has no time-of-day type, so a time becomes a string.
-pub fn storable(data_type: &DataType) -> DataType {
+pub fn storable_type(data_type: &DataType) -> DataType {
     match data_type {
         DataType::Time => DataType::String,
         DataType::CoarseTimestamp { zoned: false } => DataType::Timestamp,
         DataType::CoarseTimestamp { zoned: true } => DataType::TimestampTz,
-        DataType::Array(element) => DataType::Array(Box::new(storable(element))),
-        DataType::Map(parts) => DataType::Map(Box::new(parts.each_ref().map(storable))),
+        DataType::Array(element) => DataType::Array(Box::new(storable_type(element))),
+        DataType::Map(parts) => DataType::Map(Box::new(parts.each_ref().map(storable_type))),
         DataType::Row(members) => DataType::Row(
-            members.iter().map(|member| Column { data_type: storable(&member.data_type), ..member.clone() }).collect(),
+            members
+                .iter()
+                .map(|member| Column { data_type: storable_type(&member.data_type), ..member.clone() })
+                .collect(),
         ),
         other => other.clone(),
     }
@@ -25,21 +28,24 @@ pub fn storable(data_type: &DataType) -> DataType {
 
 /// Whether these files must be rewritten before the table's views can be read correctly.
 pub fn needs_rewrite<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>>) -> bool {
-    layout.options.views.is_on() && unreadable_files(layout, files).is_some()
+    layout.options.views.is_enabled() && misread_reason(layout, files).is_some()
 }
 
 /// Returns the reason why the views cannot publish these files, or `None` if they can. Only another writer can leave a
 /// table in such a state. The pipeline repairs the table when it next changes it.
-pub fn obstacle<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>> + Clone) -> Option<String> {
-    if let Some(field) = layout.schema.fields.iter().find(|field| storable(&field.data_type) != field.data_type) {
+pub fn unpublishable_reason<'a>(
+    layout: &Layout,
+    files: impl Iterator<Item = &'a Arc<DataFile>> + Clone,
+) -> Option<String> {
+    if let Some(field) = layout.schema.fields.iter().find(|field| storable_type(&field.data_type) != field.data_type) {
         return Some(format!("their formats have no type for the {} column {}", field.data_type, field.name));
     }
-    let with_deletes = files.clone().find(|file| file.deletes.is_some_and(|count| count > 0));
-    with_deletes.map(|file| format!("{} holds deletes", file.name)).or_else(|| unreadable_files(layout, files))
+    let with_deletes = files.clone().find(|file| file.delete_rows.is_some_and(|count| count > 0));
+    with_deletes.map(|file| format!("{} holds deletes", file.name)).or_else(|| misread_reason(layout, files))
 }
 
 /// Returns the reason why a view's readers would misread some of these files, or `None` if they would not.
-fn unreadable_files<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>>) -> Option<String> {
+fn misread_reason<'a>(layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>>) -> Option<String> {
     let mut used = BTreeSet::new();
     for file in files {
         if !file.name.ends_with(".parquet") {

@@ -6,18 +6,18 @@ use async_trait::async_trait;
 
 use super::ViewOptions;
 use super::state::Provenance;
-use super::steps::Target;
+use super::steps::PublishTarget;
 use crate::error::Result;
 use crate::storage::Folder;
 use crate::table::TableFolder;
 use crate::table::format::{Schema, SnapshotId};
 
 /// The facts about a format that hold for every table.
-pub struct Format {
+pub struct ViewFormat {
     /// What users write in `--views`.
     pub name: &'static str,
     /// The format's name with its article, for messages: "an Iceberg".
-    pub(super) described: &'static str,
+    pub(super) name_with_article: &'static str,
     /// The subfolder of the table's folder by which readers find the view. Another writer's table may be there instead.
     pub(super) metadata_folder: &'static str,
     /// Further subfolders that the view writes.
@@ -31,13 +31,13 @@ pub struct Format {
     pub(super) open: fn(&TableFolder, &ViewOptions) -> Box<dyn View>,
 }
 
-impl PartialEq for Format {
+impl PartialEq for ViewFormat {
     fn eq(&self, other: &Self) -> bool {
         self.name == other.name
     }
 }
 
-impl Debug for Format {
+impl Debug for ViewFormat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name)
     }
@@ -57,16 +57,16 @@ pub(super) trait View: Send + Sync {
 
     /// Marks a view as read-only for other engines, if an earlier release wrote the view without that mark. This is
     /// called before the first `publish`, and also for a table that has left its pipeline.
-    async fn guard(&mut self) -> Result<()> {
+    async fn mark_read_only(&mut self) -> Result<()> {
         Ok(())
     }
 
     /// Updates the view to `target`, by the [steps](super::steps) that lead there from the view's current snapshot.
     /// Each commit stores the [`Provenance`] of its step. A view that is already at or past `target` is left unchanged.
-    async fn publish(&mut self, target: &Target<'_>) -> Result<()>;
+    async fn publish(&mut self, target: &PublishTarget<'_>) -> Result<()>;
 
     /// The provenance of the view's newest commit. Expiry keeps that snapshot and all later ones.
-    async fn published(&self) -> Result<Option<Provenance>>;
+    async fn published_provenance(&self) -> Result<Option<Provenance>>;
 
     /// Takes the Paimon snapshots before `earliest` out of the view's history. Their data files are deleted next.
     async fn expire(&self, earliest: SnapshotId) -> Result<()>;
@@ -76,5 +76,5 @@ pub(super) trait View: Send + Sync {
 
     /// The view's newest commit and the data files that it lists, for tests to compare with the table.
     #[cfg(test)]
-    async fn listed(&self) -> Result<Option<(Provenance, super::audit::Masked)>>;
+    async fn listed_files(&self) -> Result<Option<(Provenance, super::audit::MaskedRowCounts)>>;
 }

@@ -4,7 +4,7 @@
 //! view can be updated or rebuilt at any time. It can share the table's data files, because expiry removes a snapshot
 //! from the views before it deletes the snapshot's files.
 //!
-//! Each format has a folder here, which provides a [`Format`] and implements [`View`], and an entry in [`FORMATS`].
+//! Each format has a folder here, which provides a [`ViewFormat`] and implements [`View`], and an entry in [`FORMATS`].
 
 #[cfg(test)]
 pub mod audit;
@@ -12,7 +12,7 @@ mod compatibility;
 mod delta;
 mod format;
 pub mod iceberg;
-mod inserted;
+mod inserted_rows;
 mod publisher;
 mod state;
 mod statistics;
@@ -21,11 +21,11 @@ mod steps;
 use std::fmt::Display;
 use std::sync::Arc;
 
-pub use compatibility::{needs_rewrite, storable};
-pub use publisher::Publisher;
+pub use compatibility::{needs_rewrite, storable_type};
+pub use publisher::ViewPublisher;
 pub use state::Freshness;
 
-use self::format::{Format, View};
+use self::format::{View, ViewFormat};
 use self::state::ViewState;
 use super::format::SnapshotId;
 use super::{Layout, TableFolder, Version};
@@ -33,17 +33,17 @@ use crate::error::{Error, Result};
 use crate::settings::{choice, comma_separated};
 use crate::storage::Folder;
 
-static FORMATS: &[&Format] = &[&iceberg::FORMAT, &delta::FORMAT];
+static FORMATS: &[&ViewFormat] = &[&iceberg::FORMAT, &delta::FORMAT];
 
 /// The table option that lists the formats.
-pub const VIEWS: &str = "inlet.views";
+pub const VIEWS_OPTION: &str = "inlet.views";
 /// The table property that distinguishes a view from another writer's table.
 const VIEW_PROPERTY: &str = "inlet.view";
 /// The maximum number of attempts for a commit to a view that conflicts with other writers.
-const ATTEMPTS: usize = 20;
+const MAX_COMMIT_ATTEMPTS: usize = 20;
 
-/// Parses the value of the option [`VIEWS`].
-pub fn parse_formats(list: &str) -> Result<Vec<&'static Format>, String> {
+/// Parses the value of the option [`VIEWS_OPTION`].
+pub fn parse_formats(list: &str) -> Result<Vec<&'static ViewFormat>, String> {
     let names = Vec::from_iter(FORMATS.iter().map(|format| format.name));
     let choices = Vec::from_iter(names.iter().chain(&["none"]).map(|name| (*name, *name)));
     let named = comma_separated(list).iter().map(|name| choice(&choices)(name)).collect::<Result<Vec<_>, _>>()?;
@@ -56,18 +56,18 @@ pub fn parse_formats(list: &str) -> Result<Vec<&'static Format>, String> {
 /// The views that a table's options ask for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ViewOptions {
-    pub formats: Vec<&'static Format>,
+    pub formats: Vec<&'static ViewFormat>,
     pub iceberg_version: u8,
-    pub iceberg_location: iceberg::Location,
+    pub iceberg_location: iceberg::MetadataLocation,
 }
 
 impl ViewOptions {
-    pub fn is_on(&self) -> bool {
+    pub fn is_enabled(&self) -> bool {
         !self.formats.is_empty()
     }
 
     /// The views that stay when the table is dropped.
-    pub fn after_drop(&self) -> Self {
+    pub fn kept_after_drop(&self) -> Self {
         Self { formats: self.formats.iter().copied().filter(|format| format.outlives_table).collect(), ..self.clone() }
     }
 
@@ -84,15 +84,15 @@ fn all_in_folder(table: &TableFolder) -> Vec<Box<dyn View>> {
 
 /// Returns the reason why the views cannot show this version of the table, if any. The views then stay at an earlier
 /// snapshot.
-pub fn obstacle(layout: &Arc<Layout>, version: &Version) -> Option<String> {
-    compatibility::obstacle(layout, ViewState::of(layout, version)?.files.values())
+pub fn unpublishable_reason(layout: &Arc<Layout>, version: &Version) -> Option<String> {
+    compatibility::unpublishable_reason(layout, ViewState::for_version(layout, version)?.files.values())
 }
 
 /// The oldest snapshot that is the present state of one of the table's views.
-pub async fn oldest_published(layout: &Layout) -> Result<Option<SnapshotId>> {
+pub async fn oldest_published_snapshot(layout: &Layout) -> Result<Option<SnapshotId>> {
     let mut snapshots = Vec::new();
     for view in layout.options.views.open(&layout.folder) {
-        snapshots.extend(view.published().await?.map(|provenance| provenance.snapshot));
+        snapshots.extend(view.published_provenance().await?.map(|provenance| provenance.snapshot));
     }
     Ok(snapshots.into_iter().min())
 }
@@ -103,7 +103,7 @@ pub async fn expire(layout: &Layout, earliest: SnapshotId) -> Result<()> {
     for view in options.open(folder) {
         view.expire(earliest).await?;
     }
-    if options.is_on() { inserted::expire(folder, earliest).await } else { Ok(()) }
+    if options.is_enabled() { inserted_rows::expire(folder, earliest).await } else { Ok(()) }
 }
 
 /// Deletes all views in the table's folder, and no other writer's files.
@@ -111,13 +111,13 @@ pub(super) async fn remove_all(table: &TableFolder) -> Result<()> {
     for view in all_in_folder(table) {
         view.remove().await?;
     }
-    inserted::remove(table).await
+    inserted_rows::remove(table).await
 }
 
 /// [Guards](View::guard) the views of a table to which nothing is published any more.
-pub async fn guard(table: &TableFolder) -> Result<()> {
+pub async fn mark_read_only(table: &TableFolder) -> Result<()> {
     for mut view in all_in_folder(table) {
-        view.guard().await?;
+        view.mark_read_only().await?;
     }
     Ok(())
 }
@@ -127,7 +127,7 @@ pub async fn check_locations(table: &TableFolder, options: &ViewOptions) -> Resu
     for format in &options.formats {
         let view = (format.open)(table, options);
         if view.is_foreign().await? {
-            return Err(foreign(view.location(), format));
+            return Err(foreign_table_error(view.location(), format));
         }
     }
     Ok(())
@@ -144,27 +144,29 @@ pub(super) async fn holds_view(table: &TableFolder, folder_name: &str) -> Result
 
 /// Whether views write to a subfolder of this name in the table's folder.
 pub fn is_view_folder(name: &str) -> bool {
-    name == inserted::FOLDER
+    name == inserted_rows::FOLDER
         || FORMATS.iter().any(|format| format.metadata_folder == name || format.other_folders.contains(&name))
 }
 
 /// The highest field id in the table's schema, including nested fields.
-fn highest_id(layout: &Layout) -> i32 {
+fn highest_field_id(layout: &Layout) -> i32 {
     layout.schema.field_ids().max().unwrap_or(0)
 }
 
-fn foreign(location: impl Display, format: &Format) -> Error {
-    let format = format.described;
+fn foreign_table_error(location: impl Display, format: &ViewFormat) -> Error {
+    let format = format.name_with_article;
     Error::setup(format!("{location} holds {format} table of another writer, and taking that over is not implemented"))
         .help("move that table away, turn the view off, or use another warehouse")
 }
 
-fn contended(location: impl Display) -> Error {
-    Error::setup(format!("cannot publish to {location}: other writers came first {ATTEMPTS} times"))
+fn commit_conflict_error(location: impl Display) -> Error {
+    Error::setup(format!("cannot publish to {location}: other writers came first {MAX_COMMIT_ATTEMPTS} times"))
         .help("stop the jobs that write there; a view is only for reading")
 }
 
 /// The error for a damaged file of a view. The remedy is simple, because a view can always be rebuilt.
-fn damaged(folder: &Folder, name: &str, cause: impl Display) -> Error {
-    folder.damaged(name, cause).help(format!("delete the folder {folder}; the pipeline then publishes the view anew"))
+fn corrupt_view_error(folder: &Folder, name: &str, cause: impl Display) -> Error {
+    folder
+        .corrupt_file_error(name, cause)
+        .help(format!("delete the folder {folder}; the pipeline then publishes the view anew"))
 }

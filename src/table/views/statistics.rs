@@ -6,7 +6,7 @@ use crate::table::Layout;
 use crate::table::format::{DataFile, Field, binary_row};
 
 /// The statistics of one column. A bound is NULL if it is unknown. The bounds cover masked rows too.
-pub struct Bounds<'a> {
+pub struct ColumnBounds<'a> {
     pub field: &'a Field,
     /// The field's position among the table's columns.
     pub index: usize,
@@ -16,11 +16,11 @@ pub struct Bounds<'a> {
 }
 
 /// The file's statistics for each column that is not nested.
-pub fn bounds<'a>(layout: &'a Layout, file: &'a DataFile) -> Result<Vec<Bounds<'a>>> {
+pub fn column_bounds<'a>(layout: &'a Layout, file: &'a DataFile) -> Result<Vec<ColumnBounds<'a>>> {
     let (stored, stats) = (layout.schema_of(file)?, &file.value_stats);
     let of_field = |(index, field): (usize, &'a Field)| {
         let Some(old) = stored.fields.iter().find(|old| old.id == field.id) else {
-            return Some(Bounds { field, index, nulls: Some(file.rows), min: Datum::Null, max: Datum::Null });
+            return Some(ColumnBounds { field, index, nulls: Some(file.rows), min: Datum::Null, max: Datum::Null });
         };
         let stats_index = file.stats_index(stored, old)?;
         let [min, max] =
@@ -28,7 +28,7 @@ pub fn bounds<'a>(layout: &'a Layout, file: &'a DataFile) -> Result<Vec<Bounds<'
                 Some(Datum::Float(value)) if value.0.is_nan() => Datum::Null,
                 bound => bound.unwrap_or(Datum::Null),
             });
-        Some(Bounds { field, index, nulls: stats.null_counts.get(stats_index).copied().flatten(), min, max })
+        Some(ColumnBounds { field, index, nulls: stats.null_counts.get(stats_index).copied().flatten(), min, max })
     };
     Ok(layout
         .schema

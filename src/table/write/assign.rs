@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::{Context, Records, cross_partition, dynamic};
+use super::{FlushContext, SequencedBatch, cross_partition, dynamic};
 use crate::changelog::Datum;
 use crate::error::{Error, Result};
 use crate::table::engine::RowIndex;
 use crate::table::format::{Bucket, Partition, binary_row, fixed_bucket};
-use crate::table::{Layout, Placement, Tree};
+use crate::table::{BucketMode, Layout, Tree};
 
 /// A compact reference to a bucket. It is small enough to keep one for each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,22 +22,22 @@ pub struct BucketRef {
 #[derive(Default)]
 pub struct Assignments {
     pub partitions: Vec<Partition>,
-    numbers: HashMap<Arc<[u8]>, u32>,
+    partition_indexes: HashMap<Arc<[u8]>, u32>,
     /// The bucket of each row of each batch.
-    pub targets: Vec<Vec<BucketRef>>,
+    pub row_buckets: Vec<Vec<BucketRef>>,
 }
 
 /// Assigns each row to a bucket. This may change the records, and adds the hash indexes that it writes to `written`.
 pub async fn assign(
     layout: &Arc<Layout>,
-    context: &Context,
-    records: &mut [Records],
+    context: &FlushContext,
+    records: &mut [SequencedBatch],
     written: &mut Tree,
 ) -> Result<Assignments> {
     let (mut assignments, mut scratch) = (Assignments::default(), Vec::new());
     for batch in &*records {
         let partitions = assignments.partitions_of(layout, batch);
-        let max_partitions = layout.options.most_partitions_written;
+        let max_partitions = layout.options.max_partitions_per_write;
         if assignments.partitions.len() > max_partitions {
             return Err(Error::data(format!(
                 "one write to {} would touch more than {max_partitions} partitions",
@@ -47,25 +47,27 @@ pub async fn assign(
         }
         let mut hash =
             |row| layout.bucket_hash(&mut scratch, |part| Datum::at(&batch.columns[layout.bucket_key[part]], row));
-        let targets = partitions.into_iter().enumerate().map(|(row, partition)| match layout.placement {
-            Placement::Fixed(count @ 2..) => BucketRef { partition, number: fixed_bucket(hash(row), count) },
-            Placement::Dynamic => BucketRef { partition, number: hash(row) },
+        let targets = partitions.into_iter().enumerate().map(|(row, partition)| match layout.bucket_mode {
+            BucketMode::Fixed(count @ 2..) => BucketRef { partition, number: fixed_bucket(hash(row), count) },
+            BucketMode::Dynamic => BucketRef { partition, number: hash(row) },
             _ => BucketRef { partition, number: 0 },
         });
-        assignments.targets.push(targets.collect());
+        assignments.row_buckets.push(targets.collect());
     }
-    match layout.placement {
-        Placement::Dynamic => drop(written.index(dynamic::assign(layout, &context.earlier, &mut assignments).await?)),
-        Placement::CrossPartition => cross_partition::assign(layout, context, records, &mut assignments).await?,
-        Placement::Fixed(_) | Placement::Unbucketed => {}
+    match layout.bucket_mode {
+        BucketMode::Dynamic => {
+            drop(written.set_hash_indexes(dynamic::assign(layout, &context.earlier_files, &mut assignments).await?))
+        }
+        BucketMode::CrossPartition => cross_partition::assign(layout, context, records, &mut assignments).await?,
+        BucketMode::Fixed(_) | BucketMode::Unbucketed => {}
     }
     Ok(assignments)
 }
 
 impl Assignments {
-    fn partitions_of(&mut self, layout: &Layout, batch: &Records) -> Vec<u32> {
+    fn partitions_of(&mut self, layout: &Layout, batch: &SequencedBatch) -> Vec<u32> {
         if layout.partitioning.columns.is_empty() {
-            return vec![self.number_of(&Partition::default().0); batch.rows()];
+            return vec![self.partition_index(&Partition::default().0); batch.rows()];
         }
         let (mut row_bytes, mut serialized) =
             (Vec::new(), (layout.partitioning.columns.len() as u32).to_be_bytes().to_vec());
@@ -76,7 +78,7 @@ impl Assignments {
             });
             if last.is_none() || serialized[4..] != row_bytes {
                 serialized.splice(4.., row_bytes.iter().copied());
-                last = Some(self.number_of(&serialized));
+                last = Some(self.partition_index(&serialized));
             }
             last.unwrap_or_default()
         };
@@ -84,11 +86,11 @@ impl Assignments {
     }
 
     /// The index of a partition in `partitions`, to which it is added if it is new.
-    pub fn number_of(&mut self, partition: &[u8]) -> u32 {
-        self.numbers.get(partition).copied().unwrap_or_else(|| {
+    pub fn partition_index(&mut self, partition: &[u8]) -> u32 {
+        self.partition_indexes.get(partition).copied().unwrap_or_else(|| {
             let (partition, number) = (Arc::<[u8]>::from(partition), self.partitions.len() as u32);
             self.partitions.push(Partition(partition.clone()));
-            self.numbers.insert(partition, number);
+            self.partition_indexes.insert(partition, number);
             number
         })
     }
@@ -100,7 +102,7 @@ impl Assignments {
     /// Each bucket's rows, in log order.
     pub fn by_bucket(&self) -> Vec<(Bucket, Vec<RowIndex>)> {
         let mut buckets: BTreeMap<BucketRef, Vec<RowIndex>> = BTreeMap::new();
-        for (batch, targets) in self.targets.iter().enumerate() {
+        for (batch, targets) in self.row_buckets.iter().enumerate() {
             targets.iter().enumerate().for_each(|(row, target)| buckets.entry(*target).or_default().push((batch, row)));
         }
         buckets.into_iter().map(|(target, row_indexes)| (self.bucket(target), row_indexes)).collect()
@@ -109,14 +111,14 @@ impl Assignments {
 
 /// How many keys each bucket of one partition holds.
 #[derive(Default)]
-pub struct BucketLoads(pub BTreeMap<i32, u64>);
+pub struct BucketKeyCounts(pub BTreeMap<i32, u64>);
 
-impl BucketLoads {
+impl BucketKeyCounts {
     /// Counts a new key, and returns its bucket: the first that has room. `hash` spreads keys over the initial buckets,
     /// and over all buckets once the last one is full.
     pub fn choose_bucket(&mut self, layout: &Layout, hash: i32) -> i32 {
         let options = &layout.options;
-        let max_buckets = options.most_buckets.unwrap_or(i32::MAX);
+        let max_buckets = options.max_buckets.unwrap_or(i32::MAX);
         let mut candidates =
             std::iter::once(fixed_bucket(hash, options.initial_buckets.min(max_buckets))).chain(0..max_buckets);
         let has_room = |number: &i32| self.0.get(number).is_none_or(|keys| *keys < options.bucket_target_rows);

@@ -7,35 +7,37 @@ use arrow::array::{Int8Array, Int64Array};
 use tokio::sync::Mutex;
 
 use super::lookup::PrimaryKeys;
-use super::{Context, Flushed, Input, Records, absent, assign, old_rows, parts, removals, row_kinds, sort};
+use super::{
+    FlushContext, FlushInput, FlushResult, SequencedBatch, absent, assign, old_rows, parts, removals, row_kinds, sort,
+};
 use crate::changelog::ChangeBatch;
 use crate::error::Result;
 use crate::table::format::Sequence;
-use crate::table::{Garbage, Layout, Placement, append};
+use crate::table::{BucketMode, Garbage, Layout, append};
 
 #[derive(Default)]
-pub struct Buffer {
+pub struct WriteBuffer {
     batches: Vec<ChangeBatch>,
     /// For each batch, the sequence number of its first row.
-    starts: Vec<Sequence>,
+    first_sequences: Vec<Sequence>,
     memory: usize,
 }
 
 /// What a flush needs to complete the changes that the log describes only in part.
-pub struct Completion {
+pub struct FillContext {
     /// Whether each key has had only one source row in all earlier changes. See the module `old_rows`.
     pub has_distinct_keys: bool,
     /// A lock that all flushes share, so that only one of them at a time fills in many bytes of absent values.
-    pub large_fills: Arc<Mutex<()>>,
+    pub large_fill_lock: Arc<Mutex<()>>,
 }
 
-impl Buffer {
+impl WriteBuffer {
     /// Adds a batch whose rows are numbered from `start`. If `start` is `Sequence::COPIED`, all rows get that same
     /// number.
     pub fn push(&mut self, batch: ChangeBatch, start: Sequence) {
         self.memory += memory_of(&batch);
         self.batches.push(batch);
-        self.starts.push(start);
+        self.first_sequences.push(start);
     }
 
     /// The bytes that the buffer holds, and will need for its flush.
@@ -52,30 +54,29 @@ impl Buffer {
     }
 
     /// Whether the flush looks up earlier rows, and so needs all earlier changes to be in files.
-    pub fn looks_back(&self, layout: &Layout, has_distinct_keys: bool) -> bool {
-        matches!(layout.placement, Placement::Dynamic | Placement::CrossPartition)
+    pub fn needs_earlier_rows(&self, layout: &Layout, has_distinct_keys: bool) -> bool {
+        matches!(layout.bucket_mode, BucketMode::Dynamic | BucketMode::CrossPartition)
             || (has_distinct_keys && layout.needs_old_rows())
-            || self
-                .batches
-                .iter()
-                .any(|batch| !batch.absent.is_empty() || removals::undecided_deletes(layout, batch).next().is_some())
+            || self.batches.iter().any(|batch| {
+                !batch.unchanged_values.is_empty() || removals::undecided_deletes(layout, batch).next().is_some()
+            })
     }
 
     /// Writes rows that have all of their values.
-    pub async fn flush(self, layout: Arc<Layout>, context: Context) -> Result<Flushed> {
+    pub async fn flush(self, layout: Arc<Layout>, context: FlushContext) -> Result<FlushResult> {
         let mut flush = self.start_flush(layout, context);
         flush.write(self.batches).await?;
-        Ok(flush.flushed)
+        Ok(flush.result)
     }
 
     /// Writes changes from a log, after filling in the values and the old rows that they lack.
-    pub async fn complete_and_flush(
+    pub async fn fill_and_flush(
         mut self,
         layout: Arc<Layout>,
-        context: Context,
-        completion: Completion,
-    ) -> Result<Flushed> {
-        let has_absent = |batches: &[ChangeBatch]| batches.iter().any(|batch| !batch.absent.is_empty());
+        context: FlushContext,
+        completion: FillContext,
+    ) -> Result<FlushResult> {
+        let has_absent = |batches: &[ChangeBatch]| batches.iter().any(|batch| !batch.unchanged_values.is_empty());
         if !layout.has_key() || !(layout.needs_old_rows() || has_absent(&self.batches)) {
             return self.flush(layout, context).await;
         }
@@ -84,7 +85,8 @@ impl Buffer {
         let mut has_distinct_keys = completion.has_distinct_keys && layout.needs_old_rows();
         if has_distinct_keys {
             let keys = primary_keys(&self.batches)?;
-            has_distinct_keys = old_rows::keys_stay_distinct(&layout, &context.earlier, &self.batches, &keys).await?;
+            has_distinct_keys =
+                old_rows::keys_stay_distinct(&layout, &context.earlier_files, &self.batches, &keys).await?;
         }
         for batch in &mut self.batches {
             old_rows::mark_incomplete(&layout, batch, has_distinct_keys)?;
@@ -93,78 +95,80 @@ impl Buffer {
         let mut flush = self.start_flush(layout.clone(), context);
         if has_absent(&self.batches) {
             let keys = primary_keys(&self.batches)?;
-            parts::fill_and_write(&mut flush, &self.batches, &keys, &completion.large_fills).await?;
+            parts::fill_and_write(&mut flush, &self.batches, &keys, &completion.large_fill_lock).await?;
         } else {
             flush.write(self.batches).await?;
         }
-        Ok(Flushed { has_distinct_keys, ..flush.flushed })
+        Ok(FlushResult { has_distinct_keys, ..flush.result })
     }
 
-    fn start_flush(&self, layout: Arc<Layout>, context: Context) -> Flush {
-        let numbers = self.starts.iter().copied().zip(self.batches.iter().map(ChangeBatch::rows)).collect();
-        Flush { layout, context, numbers, flushed: Flushed::default() }
+    fn start_flush(&self, layout: Arc<Layout>, context: FlushContext) -> Flush {
+        let unused_sequences =
+            self.first_sequences.iter().copied().zip(self.batches.iter().map(ChangeBatch::rows)).collect();
+        Flush { layout, context, unused_sequences, result: FlushResult::default() }
     }
 }
 
 fn memory_of(batch: &ChangeBatch) -> usize {
-    batch.memory() + batch.rows() * sort::BYTES_PER_ROW
+    batch.memory_bytes() + batch.rows() * sort::BYTES_PER_ROW
 }
 
 /// The state of a flush, which writes a buffer to files either at once or in several parts.
 pub(super) struct Flush {
     pub layout: Arc<Layout>,
-    pub context: Context,
+    pub context: FlushContext,
     /// The buffer's sequence numbers that no row has been given yet, as ranges of a start and a length. Rows get them
     /// in the order in which they are written, so that the files of a later part rank above those of an earlier one.
-    numbers: VecDeque<(Sequence, usize)>,
-    flushed: Flushed,
+    unused_sequences: VecDeque<(Sequence, usize)>,
+    result: FlushResult,
 }
 
 impl Flush {
     /// Writes one part. The changes of a key must be in log order, both within a part and across parts.
     pub async fn write(&mut self, mut batches: Vec<ChangeBatch>) -> Result<()> {
         let (layout, row_group_bytes) = (self.layout.clone(), self.context.row_group_bytes);
-        removals::resolve(&layout, &self.context, &mut batches).await?;
+        removals::resolve_deletes(&layout, &self.context, &mut batches).await?;
         // The rows of an output batch are scattered over the buffer. The larger the batch, the more of its rows share a
         // cache line.
         let [rows, memory] = [ChangeBatch::rows, memory_of].map(|measure| batches.iter().map(measure).sum::<usize>());
         let rows_per_batch = ((4 * row_group_bytes).saturating_mul(rows) / memory.max(1)).max(1);
         let mut records = Vec::new();
         for batch in batches {
-            let numbered = Records {
-                sequences: self.next_numbers(batch.rows()),
+            let numbered = SequencedBatch {
+                sequences: self.next_sequences(batch.rows()),
                 kinds: Int8Array::from_iter_values(batch.kinds.iter().map(|kind| *kind as i8)),
                 columns: batch.columns,
             };
-            records.push(if self.context.input == Input::Stored {
+            records.push(if self.context.input == FlushInput::Rewrite {
                 numbered
             } else {
-                row_kinds::accept(&layout, numbered)?
+                row_kinds::filter_accepted(&layout, numbered)?
             });
         }
-        let mut part = Flushed::default();
+        let mut part = FlushResult::default();
         let assignments = assign::assign(&layout, &self.context, &mut records, &mut part.files).await?;
         if layout.has_key() {
             sort::write_sorted(&layout, &self.context, records, assignments, rows_per_batch, &mut part).await?;
         } else {
             part.files.add(append::flush(&layout, &records, &assignments.by_bucket(), row_group_bytes).await?);
         }
-        self.context.earlier.join(&part.files);
-        self.flushed.changelog.extend(part.changelog);
+        self.context.earlier_files.add_tree(&part.files);
+        self.result.changelog.extend(part.changelog);
         let mut garbage = Garbage::default();
-        garbage.add_indexes(&layout.folder, self.flushed.files.join(&part.files).into_iter().map(|index| index.name));
+        garbage
+            .add_indexes(&layout.folder, self.result.files.add_tree(&part.files).into_iter().map(|index| index.name));
         garbage.delete().await
     }
 
-    fn next_numbers(&mut self, count: usize) -> Int64Array {
+    fn next_sequences(&mut self, count: usize) -> Int64Array {
         let mut numbers = Vec::with_capacity(count);
         while numbers.len() < count
-            && let Some((start, length)) = self.numbers.pop_front()
+            && let Some((start, length)) = self.unused_sequences.pop_front()
         {
             let (taken, step) = (length.min(count - numbers.len()), i64::from(start != Sequence::COPIED));
             numbers.extend((0..taken as i64).map(|nth| start.0 + nth * step));
             if taken < length {
-                self.numbers.push_front((Sequence(start.0 + taken as i64 * step), length - taken));
+                self.unused_sequences.push_front((Sequence(start.0 + taken as i64 * step), length - taken));
             }
         }
         numbers.into()

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::assign::{Assignments, BucketLoads, BucketRef};
+use super::assign::{Assignments, BucketKeyCounts, BucketRef};
 use crate::error::Result;
 use crate::table::format::IndexFile;
 use crate::table::{Layout, Tree};
@@ -15,32 +15,32 @@ use crate::table::{Layout, Tree};
 pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignments) -> Result<Vec<IndexFile>> {
     let mut locations: Vec<HashMap<i32, Option<i32>>> = vec![HashMap::new(); assignments.partitions.len()];
     assignments
-        .targets
+        .row_buckets
         .iter()
         .flatten()
         .for_each(|target| _ = locations[target.partition as usize].insert(target.number, None));
     let mut loads = Vec::new();
     for (partition, locations) in assignments.partitions.iter().zip(&mut locations) {
-        let indexes = Vec::from_iter(earlier.hashes().filter(|index| index.bucket.partition == *partition));
-        let (mut unknown, filter) = (locations.len(), HashFilter::of(locations));
+        let indexes = Vec::from_iter(earlier.hash_indexes().filter(|index| index.bucket.partition == *partition));
+        let (mut unknown, filter) = (locations.len(), HashFilter::from_hashes(locations));
         // Recent keys are the likeliest to change.
         for index in indexes.iter().rev() {
             if unknown == 0 {
                 break;
             }
             for hash in layout.folder.indexes.read_hashes(index).await? {
-                if filter.may_hold(hash)
+                if filter.may_contain(hash)
                     && let Some(location @ None) = locations.get_mut(&hash)
                 {
                     (*location, unknown) = (Some(index.bucket.number), unknown - 1);
                 }
             }
         }
-        loads.push(BucketLoads(indexes.iter().map(|index| (index.bucket.number, index.hash_count())).collect()));
+        loads.push(BucketKeyCounts(indexes.iter().map(|index| (index.bucket.number, index.hash_count())).collect()));
     }
 
     let mut added: BTreeMap<BucketRef, Vec<i32>> = BTreeMap::new();
-    for target in assignments.targets.iter_mut().flatten() {
+    for target in assignments.row_buckets.iter_mut().flatten() {
         let (partition, hash) = (target.partition, target.number);
         target.number = *locations[partition as usize].entry(hash).or_default().get_or_insert_with(|| {
             let number = loads[partition as usize].choose_bucket(layout, hash);
@@ -51,7 +51,7 @@ pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignmen
     let mut grown = Vec::new();
     for (target, hashes) in added {
         let bucket = assignments.bucket(target);
-        let known = match earlier.hashes().find(|index| index.bucket == bucket) {
+        let known = match earlier.hash_indexes().find(|index| index.bucket == bucket) {
             Some(index) => layout.folder.indexes.read_hashes(index).await?,
             None => Vec::new(),
         };
@@ -65,14 +65,14 @@ pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignmen
 struct HashFilter(Vec<bool>);
 
 impl HashFilter {
-    fn of<T>(hashes: &HashMap<i32, T>) -> Self {
+    fn from_hashes<T>(hashes: &HashMap<i32, T>) -> Self {
         let mut slots = vec![false; (16 * hashes.len()).next_power_of_two()];
         let mask = slots.len() - 1;
         hashes.keys().for_each(|hash| slots[*hash as usize & mask] = true);
         Self(slots)
     }
 
-    fn may_hold(&self, hash: i32) -> bool {
+    fn may_contain(&self, hash: i32) -> bool {
         self.0[hash as usize & (self.0.len() - 1)]
     }
 }

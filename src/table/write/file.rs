@@ -17,17 +17,17 @@ use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 use twox_hash::XxHash64;
 
-use crate::changelog::children;
+use crate::changelog::child_fields;
 use crate::table::Layout;
-use crate::table::format::Part;
+use crate::table::format::TypeNode;
 
 /// A key in the file's footer. Its value is the offset at which the row groups end, and their CRC-32. The Parquet
 /// library writes no checksums for pages.
 pub const CHECKSUM_KEY: &str = "inlet.crc32";
-const KEY_FIELD_IDS: i32 = i32::MAX / 2;
+const KEY_FIELD_ID_BASE: i32 = i32::MAX / 2;
 /// Pages are small, because a lookup by key decodes one page of each column in each sorted run.
 const ROWS_PER_PAGE: usize = 4096;
-const DICTIONARY_SAMPLE: usize = 2048;
+const DICTIONARY_SAMPLE_ROWS: usize = 2048;
 
 pub struct ParquetFile {
     encoder: ArrowWriter<Vec<u8>>,
@@ -54,17 +54,20 @@ impl ParquetFile {
             }
         }
         // Page statistics on the key columns let a lookup read only the pages that can hold its key.
-        for name in layout.key.iter().map(|column| layout.schema.fields[*column].name.as_str()) {
+        for name in layout.trimmed_key.iter().map(|column| layout.schema.fields[*column].name.as_str()) {
             properties = properties.set_column_statistics_enabled(name.into(), EnabledStatistics::Page);
         }
 
         let fields = &layout.schema.fields;
-        let system =
-            layout.key.iter().map(|index| KEY_FIELD_IDS + fields[*index].id).chain([i32::MAX - 1, i32::MAX - 2]);
-        let system = system.take(layout.first_value()).map(|id| Part::member(id, &Value::Null));
-        let parts = system.chain(fields.iter().map(|field| field.as_part()));
+        let system = layout
+            .trimmed_key
+            .iter()
+            .map(|index| KEY_FIELD_ID_BASE + fields[*index].id)
+            .chain([i32::MAX - 1, i32::MAX - 2]);
+        let system = system.take(layout.first_value_index()).map(|id| TypeNode::for_field(id, &Value::Null));
+        let parts = system.chain(fields.iter().map(|field| field.type_node()));
         let fields_with_ids =
-            Vec::from_iter(first.schema().fields().iter().zip(parts).map(|(field, part)| with_ids(field, &part)));
+            Vec::from_iter(first.schema().fields().iter().zip(parts).map(|(field, part)| with_field_ids(field, &part)));
         let options = ArrowWriterOptions::new()
             .with_properties(properties.build())
             .with_skip_arrow_metadata(true)
@@ -77,7 +80,7 @@ impl ParquetFile {
 
     pub async fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         self.encoder.write(batch)?;
-        self.drain().await
+        self.upload_encoded_bytes().await
     }
 
     pub fn size(&self) -> u64 {
@@ -88,16 +91,16 @@ impl ParquetFile {
     pub async fn finish(mut self) -> Result<(ParquetMetaData, u64)> {
         self.encoder.flush()?;
         self.encoder.sync()?;
-        self.drain().await?;
+        self.upload_encoded_bytes().await?;
         let footer_value = format!("{} {}", self.uploaded, self.checksum.clone().finalize());
         self.encoder.append_key_value_metadata(KeyValue::new(CHECKSUM_KEY.into(), footer_value));
         let metadata = self.encoder.finish()?;
-        self.drain().await?;
+        self.upload_encoded_bytes().await?;
         self.upload.shutdown().await?;
         Ok((metadata, self.uploaded))
     }
 
-    async fn drain(&mut self) -> Result<()> {
+    async fn upload_encoded_bytes(&mut self) -> Result<()> {
         let bytes = std::mem::take(self.encoder.inner_mut());
         if bytes.is_empty() {
             return Ok(());
@@ -108,13 +111,14 @@ impl ParquetFile {
     }
 }
 
-fn with_ids(field: &Field, field_part: &Part) -> Field {
-    let inside = field_part.inner();
-    let part = |field: &Field, index: usize| inside.get(index).map_or(field.clone(), |part| with_ids(field, part));
+fn with_field_ids(field: &Field, field_part: &TypeNode) -> Field {
+    let inside = field_part.children();
+    let part =
+        |field: &Field, index: usize| inside.get(index).map_or(field.clone(), |part| with_field_ids(field, part));
     let data_type = match field.data_type() {
         Arrow::List(element) => Arrow::List(Arc::new(part(element, 0))),
         Arrow::Map(entry, sorted) => {
-            let parts = children(entry.data_type());
+            let parts = child_fields(entry.data_type());
             let entry =
                 Field::clone(entry).with_data_type(Arrow::Struct(vec![part(&parts[0], 0), part(&parts[1], 1)].into()));
             Arrow::Map(Arc::new(entry), *sorted)
@@ -137,7 +141,7 @@ fn repeats_often(column: &ArrayRef) -> Result<bool> {
         return Ok(false);
     }
     // NULLs are left out of the sample, because deletes produce long runs of them.
-    let step = ((column.len() - column.null_count()) / DICTIONARY_SAMPLE).max(1);
+    let step = ((column.len() - column.null_count()) / DICTIONARY_SAMPLE_ROWS).max(1);
     let picked = (0..column.len()).step_by(step).filter(|&row| column.is_valid(row)).map(|row| row as u32);
     let sample = take(column, &UInt32Array::from_iter_values(picked), None)?;
     let rows = RowConverter::new(vec![SortField::new(sample.data_type().clone())])?.convert_columns(&[sample])?;

@@ -7,28 +7,28 @@
 use arrow::array::{AsArray, UInt32Array};
 use arrow::compute::{take, take_arrays};
 
-use super::Records;
+use super::SequencedBatch;
 use super::assign::BucketRef;
 use crate::error::Result;
 
 /// With fewer buckets than this, each bucket's rows are already close enough together for the cache.
-const LEAST_BUCKETS: usize = 4;
+const MIN_BUCKETS: usize = 4;
 /// With fewer rows per bucket than this, a bucket's values would not fill a cache line even after grouping.
-const LEAST_ROWS_PER_BUCKET: usize = 8;
+const MIN_ROWS_PER_BUCKET: usize = 8;
 
 /// Reorders the batch and its `targets`. The rows of one bucket stay in log order.
-pub fn group_by_bucket(batch: &mut Records, targets: &mut Vec<BucketRef>) -> Result<()> {
+pub fn group_by_bucket(batch: &mut SequencedBatch, targets: &mut Vec<BucketRef>) -> Result<()> {
     if targets.is_sorted() {
         return Ok(());
     }
     let mut order = Vec::from_iter(targets.iter().copied().zip(0u32..));
     order.sort_by_key(|(target, _)| *target);
     let buckets = order.chunk_by(|a, b| a.0 == b.0).count();
-    if !(LEAST_BUCKETS..=batch.rows() / LEAST_ROWS_PER_BUCKET).contains(&buckets) {
+    if !(MIN_BUCKETS..=batch.rows() / MIN_ROWS_PER_BUCKET).contains(&buckets) {
         return Ok(());
     }
     let rows = UInt32Array::from_iter_values(order.iter().map(|(_, row)| *row));
-    *batch = Records {
+    *batch = SequencedBatch {
         columns: take_arrays(&batch.columns, &rows, None)?,
         kinds: take(&batch.kinds, &rows, None)?.as_primitive().clone(),
         sequences: take(&batch.sequences, &rows, None)?.as_primitive().clone(),

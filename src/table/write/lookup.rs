@@ -13,12 +13,12 @@ use crate::changelog::{Datum, RowKind};
 use crate::error::Result;
 use crate::table::engine::RowIndex;
 use crate::table::format::Bucket;
-use crate::table::layout::sort_order;
-use crate::table::read::{Condition, Filter, Scan, kinds};
+use crate::table::layout::sort_key_converter;
+use crate::table::read::{Condition, Filter, Scan, row_kinds};
 use crate::table::{Layout, Tree};
 
 /// With more keys than this, only their range is used to skip files and pages.
-const MOST_VALUES: usize = 100_000;
+const MAX_PRUNING_VALUES: usize = 100_000;
 
 /// The primary keys of a buffer's batches, as bytes.
 pub struct PrimaryKeys {
@@ -29,25 +29,25 @@ pub struct PrimaryKeys {
 }
 
 #[derive(Default)]
-pub struct Found {
+pub struct LookupResult {
     /// The rows that were found, with the columns that were asked for.
     pub batches: Vec<(Bucket, RecordBatch)>,
     /// The position in `batches` of each key's row.
-    pub places: HashMap<Box<[u8]>, RowIndex>,
+    pub positions: HashMap<Box<[u8]>, RowIndex>,
 }
 
 /// Reads the stored rows that have the wanted keys, bucket by bucket and in key order.
-pub struct Search<'a> {
+pub struct KeySearch<'a> {
     primary_keys: &'a PrimaryKeys,
-    wanted: HashSet<&'a [u8]>,
+    wanted_keys: HashSet<&'a [u8]>,
     candidates: BoxStream<'static, Result<(Bucket, RecordBatch)>>,
     /// How many columns were asked for.
-    width: usize,
-    with_deleted: bool,
+    requested_columns: usize,
+    includes_deleted: bool,
 }
 
 /// One batch of the rows that a search finds.
-pub struct Hits<'a> {
+pub struct MatchedRows<'a> {
     pub bucket: Bucket,
     pub keys: Vec<&'a [u8]>,
     /// The columns that were asked for.
@@ -56,7 +56,8 @@ pub struct Hits<'a> {
 
 impl PrimaryKeys {
     pub fn new<'a>(layout: &Arc<Layout>, batches: impl Iterator<Item = &'a [ArrayRef]>) -> Result<Self> {
-        let encoder = sort_order(layout.primary_key.iter().map(|column| &layout.schema.fields[*column].data_type))?;
+        let encoder =
+            sort_key_converter(layout.primary_key.iter().map(|column| &layout.schema.fields[*column].data_type))?;
         let columns = Vec::from_iter(
             batches.map(|all| Vec::from_iter(layout.primary_key.iter().map(|column| all[*column].clone()))),
         );
@@ -64,7 +65,7 @@ impl PrimaryKeys {
         Ok(Self { layout: layout.clone(), encoder, columns, rows })
     }
 
-    pub fn at(&self, (batch, row): RowIndex) -> &[u8] {
+    pub fn key_at(&self, (batch, row): RowIndex) -> &[u8] {
         self.rows[batch].row(row).data()
     }
 
@@ -74,20 +75,20 @@ impl PrimaryKeys {
         tree: &Tree,
         wanted: &[RowIndex],
         columns: &[usize],
-        with_deleted: bool,
-    ) -> Result<Search<'_>> {
+        includes_deleted: bool,
+    ) -> Result<KeySearch<'_>> {
         let layout = &self.layout;
         let conditions = layout.primary_key.iter().enumerate().flat_map(|(part, column)| {
             let values = wanted.iter().map(|&(batch, row)| Datum::at(&self.columns[batch][part], row));
-            Condition::covering(values, MOST_VALUES).into_iter().map(|condition| (*column, condition))
+            Condition::covering(values, MAX_PRUNING_VALUES).into_iter().map(|condition| (*column, condition))
         });
         let read = [&layout.primary_key, columns].concat();
-        Ok(Search {
+        Ok(KeySearch {
             primary_keys: self,
-            wanted: wanted.iter().map(|row_index| self.at(*row_index)).collect(),
-            candidates: Scan::plan(layout, tree, read, Filter(conditions.collect()))?.located(),
-            width: columns.len(),
-            with_deleted,
+            wanted_keys: wanted.iter().map(|row_index| self.key_at(*row_index)).collect(),
+            candidates: Scan::plan(layout, tree, read, Filter(conditions.collect()))?.bucket_batches(),
+            requested_columns: columns.len(),
+            includes_deleted,
         })
     }
 
@@ -99,35 +100,39 @@ impl PrimaryKeys {
         wanted: &[RowIndex],
         columns: &[usize],
         with_deleted: bool,
-    ) -> Result<Found> {
-        let (mut search, mut found) = (self.search(tree, wanted, columns, with_deleted)?, Found::default());
-        while let Some(Hits { bucket, keys, values }) = search.next().await? {
+    ) -> Result<LookupResult> {
+        let (mut search, mut found) = (self.search(tree, wanted, columns, with_deleted)?, LookupResult::default());
+        while let Some(MatchedRows { bucket, keys, values }) = search.next().await? {
             let batch = found.batches.len();
-            found.places.extend(keys.into_iter().enumerate().map(|(row, key)| (key.into(), (batch, row))));
+            found.positions.extend(keys.into_iter().enumerate().map(|(row, key)| (key.into(), (batch, row))));
             found.batches.push((bucket, values));
         }
         Ok(found)
     }
 }
 
-impl<'a> Search<'a> {
-    pub async fn next(&mut self) -> Result<Option<Hits<'a>>> {
+impl<'a> KeySearch<'a> {
+    pub async fn next(&mut self) -> Result<Option<MatchedRows<'a>>> {
         let PrimaryKeys { layout, encoder, .. } = self.primary_keys;
-        let (key_start, values_start) = (layout.first_value(), layout.first_value() + layout.primary_key.len());
-        while !self.wanted.is_empty()
+        let (key_start, values_start) =
+            (layout.first_value_index(), layout.first_value_index() + layout.primary_key.len());
+        while !self.wanted_keys.is_empty()
             && let Some((bucket, batch)) = self.candidates.try_next().await?
         {
             let (mut keys, mut is_hit) = (Vec::new(), Vec::with_capacity(batch.num_rows()));
             let encoded = encoder.convert_columns(&batch.columns()[key_start..values_start])?;
-            for (key, kind) in encoded.iter().zip(kinds(layout, &batch)) {
-                let hit = self.wanted.get(key.data()).filter(|_| self.with_deleted || !RowKind::retracts(*kind));
+            for (key, kind) in encoded.iter().zip(row_kinds(layout, &batch)) {
+                let hit = self
+                    .wanted_keys
+                    .get(key.data())
+                    .filter(|_| self.includes_deleted || !RowKind::is_retraction(*kind));
                 keys.extend(hit.copied());
                 is_hit.push(hit.is_some());
             }
             if !keys.is_empty() {
-                let requested = batch.project(&Vec::from_iter(values_start..values_start + self.width))?;
+                let requested = batch.project(&Vec::from_iter(values_start..values_start + self.requested_columns))?;
                 let values = filter_record_batch(&requested, &BooleanArray::from(is_hit))?;
-                return Ok(Some(Hits { bucket, keys, values }));
+                return Ok(Some(MatchedRows { bucket, keys, values }));
             }
         }
         Ok(None)

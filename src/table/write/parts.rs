@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use tokio::sync::{Mutex, MutexGuard};
 
-use super::absent::{Absences, KeyNumber, Row, Stored};
+use super::absent::{AbsentValues, BufferRow, KeyNumber, StoredRows};
 use super::buffer::Flush;
 use super::lookup::PrimaryKeys;
 use crate::changelog::{ChangeBatch, RowKind};
@@ -19,29 +19,30 @@ use crate::error::Result;
 const ROW_GROUPS_PER_PART: usize = 8;
 
 /// Fills in the absent values, and writes all rows of the batches. A flush that needs more memory than one row group
-/// holds the lock `large_fills` from then on.
+/// holds the lock `large_fill_lock` from then on.
 pub async fn fill_and_write(
     flush: &mut Flush,
     batches: &[ChangeBatch],
     keys: &PrimaryKeys,
-    large_fills: &Mutex<()>,
+    large_fill_lock: &Mutex<()>,
 ) -> Result<()> {
-    let (layout, earlier) = (flush.layout.clone(), flush.context.earlier.clone());
-    let (absences, mut pending) = Absences::trace(&layout, flush.context.input, batches, keys);
-    let (key_count, row_count) = (absences.key_places.len(), pending.len());
-    let mut parts = Parts { flush, absences: &absences, batches, row_count, large_fills, held: None };
+    let (layout, earlier) = (flush.layout.clone(), flush.context.earlier_files.clone());
+    let (absences, mut pending) = AbsentValues::trace(&layout, flush.context.input, batches, keys);
+    let (key_count, row_count) = (absences.key_positions.len(), pending.len());
+    let mut parts =
+        PartWriter { flush, absences: &absences, batches, row_count, large_fill_lock, large_fill_guard: None };
     // More than one pass is needed only if a key needs several stored rows, because updates have changed other rows'
     // keys to it.
     while !pending.is_empty() {
-        let wanted = Vec::from_iter(pending.iter().filter_map(|row| Some(absences.key_places[row.needs?])));
+        let wanted = Vec::from_iter(pending.iter().filter_map(|row| Some(absences.key_positions[row.needed_key?])));
         let mut search = keys.search(&earlier, &wanted, &absences.stored_columns, false)?;
-        let (mut stored, mut released) = (Stored::default(), HashSet::new());
+        let (mut stored, mut released) = (StoredRows::default(), HashSet::new());
         while let Some(hits) = search.next().await? {
-            absences.keep(hits, &mut stored);
+            absences.store_matches(hits, &mut stored);
             if parts.is_full_with(stored.bytes).await {
-                let ready = take_ready(&mut pending, key_count, |key| stored.places.contains_key(&key), false);
+                let ready = take_ready(&mut pending, key_count, |key| stored.positions.contains_key(&key), false);
                 parts.write(&ready, &stored).await?;
-                released.extend(std::mem::take(&mut stored).places.into_keys());
+                released.extend(std::mem::take(&mut stored).positions.into_keys());
             }
         }
         drop(search);
@@ -56,60 +57,60 @@ pub async fn fill_and_write(
 /// needs a stored row that is not in memory. Keys that need none of the rows in memory are included only if
 /// `takes_others` is true.
 fn take_ready(
-    pending: &mut Vec<Row>,
+    pending: &mut Vec<BufferRow>,
     key_count: usize,
     is_available: impl Fn(KeyNumber) -> bool,
     takes_others: bool,
-) -> Vec<Row> {
+) -> Vec<BufferRow> {
     let (mut is_blocked, mut last_fillable) = (vec![false; key_count], vec![None; key_count]);
     for row in pending.iter() {
-        match row.needs.filter(|_| !is_blocked[row.key]).map(&is_available) {
-            Some(true) => last_fillable[row.key] = Some(row.place),
+        match row.needed_key.filter(|_| !is_blocked[row.key]).map(&is_available) {
+            Some(true) => last_fillable[row.key] = Some(row.position),
             Some(false) => is_blocked[row.key] = true,
             None => {}
         }
     }
-    let is_ready = |row: &mut Row| match is_blocked[row.key] {
-        true => Some(row.place) <= last_fillable[row.key],
+    let is_ready = |row: &mut BufferRow| match is_blocked[row.key] {
+        true => Some(row.position) <= last_fillable[row.key],
         false => takes_others || last_fillable[row.key].is_some(),
     };
     pending.extract_if(.., is_ready).collect()
 }
 
-struct Parts<'a> {
+struct PartWriter<'a> {
     flush: &'a mut Flush,
-    absences: &'a Absences<'a>,
+    absences: &'a AbsentValues<'a>,
     batches: &'a [ChangeBatch],
     row_count: usize,
-    large_fills: &'a Mutex<()>,
-    held: Option<MutexGuard<'a, ()>>,
+    large_fill_lock: &'a Mutex<()>,
+    large_fill_guard: Option<MutexGuard<'a, ()>>,
 }
 
-impl Parts<'_> {
+impl PartWriter<'_> {
     /// Whether `bytes` fill a part. It first waits until this flush may hold that much memory.
     async fn is_full_with(&mut self, bytes: usize) -> bool {
         let row_group_bytes = self.flush.context.row_group_bytes;
-        if bytes > row_group_bytes && self.held.is_none() {
-            self.held = Some(self.large_fills.lock().await);
+        if bytes > row_group_bytes && self.large_fill_guard.is_none() {
+            self.large_fill_guard = Some(self.large_fill_lock.lock().await);
         }
         bytes > ROW_GROUPS_PER_PART * row_group_bytes
     }
 
     /// Writes the rows in one or more parts. Every update of a row gets its own copy of the stored values, so even a
     /// few stored values can fill several parts.
-    async fn write(&mut self, rows: &[Row], stored: &Stored) -> Result<()> {
+    async fn write(&mut self, rows: &[BufferRow], stored: &StoredRows) -> Result<()> {
         // Rows that are picked out of their batches are copied, while whole batches share their arrays.
         let is_copied = rows.len() < self.row_count;
         let copied_bytes = Vec::from_iter(
-            self.batches.iter().map(|batch| if is_copied { batch.memory() / batch.rows().max(1) } else { 0 }),
+            self.batches.iter().map(|batch| if is_copied { batch.memory_bytes() / batch.rows().max(1) } else { 0 }),
         );
         let (mut start, mut bytes) = (0, 0);
-        for (nth, Row { place, .. }) in rows.iter().enumerate() {
-            bytes += copied_bytes[place.0] + self.absences.added_bytes(*place, stored)?;
-            let is_old_image = self.batches[place.0].kinds[place.1] == RowKind::Before;
+        for (nth, BufferRow { position, .. }) in rows.iter().enumerate() {
+            bytes += copied_bytes[position.0] + self.absences.added_bytes(*position, stored)?;
+            let is_old_image = self.batches[position.0].kinds[position.1] == RowKind::Before;
             if (self.is_full_with(bytes).await && !is_old_image) || nth + 1 == rows.len() {
-                let by_batch = rows[start..=nth].chunk_by(|one, next| one.place.0 == next.place.0);
-                let part = by_batch.map(|rows| self.absences.filled(rows, stored)).collect::<Result<_>>()?;
+                let by_batch = rows[start..=nth].chunk_by(|one, next| one.position.0 == next.position.0);
+                let part = by_batch.map(|rows| self.absences.fill_rows(rows, stored)).collect::<Result<_>>()?;
                 self.flush.write(part).await?;
                 (start, bytes) = (nth + 1, 0);
             }

@@ -10,25 +10,27 @@ use std::sync::Arc;
 
 use arrow::array::Array;
 
-use super::Context;
+use super::FlushContext;
 use super::lookup::PrimaryKeys;
 use crate::changelog::{ChangeBatch, ColumnBuilder, Datum, RowKind};
 use crate::error::Result;
 use crate::table::Layout;
 
-type Values = Vec<Datum<'static>>;
+type SequenceValues = Vec<Datum<'static>>;
 
 /// The deletes of a batch whose effect depends on the earlier versions of their keys.
 pub fn undecided_deletes(layout: &Layout, batch: &ChangeBatch) -> impl Iterator<Item = usize> {
-    let (engine, by_group) = (&layout.engine, layout.engine.removing_sequences().next().is_some());
-    let is_unordered =
-        |row: usize| !engine.order.is_empty() && engine.order.iter().all(|column| batch.columns[*column].is_null(row));
-    let rows = if by_group || !engine.order.is_empty() { 0..batch.rows() } else { 0..0 };
+    let (engine, by_group) = (&layout.engine, layout.engine.removing_group_sequences().next().is_some());
+    let is_unordered = |row: usize| {
+        !engine.sequence_columns.is_empty()
+            && engine.sequence_columns.iter().all(|column| batch.columns[*column].is_null(row))
+    };
+    let rows = if by_group || !engine.sequence_columns.is_empty() { 0..batch.rows() } else { 0..0 };
     rows.filter(move |row| batch.kinds[*row] == RowKind::Delete && (by_group || is_unordered(*row)))
 }
 
 /// Looks up the earlier versions of the undecided deletes, and gives each delete its final kind and sequence values.
-pub async fn resolve(layout: &Arc<Layout>, context: &Context, batches: &mut [ChangeBatch]) -> Result<()> {
+pub async fn resolve_deletes(layout: &Arc<Layout>, context: &FlushContext, batches: &mut [ChangeBatch]) -> Result<()> {
     let undecided = batches
         .iter()
         .enumerate()
@@ -39,17 +41,18 @@ pub async fn resolve(layout: &Arc<Layout>, context: &Context, batches: &mut [Cha
     }
     let (engine, keys) = (&layout.engine, PrimaryKeys::new(layout, batches.iter().map(|batch| &batch.columns[..]))?);
     // The columns of `sequence.field` come first, and then those of each sequence group.
-    let sequences = Vec::from_iter(std::iter::once(&engine.order[..]).chain(engine.removing_sequences()));
-    let stored = keys.look_up(&context.earlier, &undecided, &sequences.concat(), true).await?;
-    let values = |columns: &[Arc<dyn Array>], row| -> Vec<Values> {
+    let sequences =
+        Vec::from_iter(std::iter::once(&engine.sequence_columns[..]).chain(engine.removing_group_sequences()));
+    let stored = keys.look_up(&context.earlier_files, &undecided, &sequences.concat(), true).await?;
+    let values = |columns: &[Arc<dyn Array>], row| -> Vec<SequenceValues> {
         sequences
             .iter()
             .map(|sequence| sequence.iter().map(|column| Datum::at(&columns[*column], row).into_owned()).collect())
             .collect()
     };
-    let mut newest: HashMap<&[u8], Option<Vec<Values>>> =
-        undecided.iter().map(|row_index| (keys.at(*row_index), None)).collect();
-    for (key, (batch, row)) in &stored.places {
+    let mut newest: HashMap<&[u8], Option<Vec<SequenceValues>>> =
+        undecided.iter().map(|row_index| (keys.key_at(*row_index), None)).collect();
+    for (key, (batch, row)) in &stored.positions {
         let mut found = stored.batches[*batch].1.columns().iter().map(|values| Datum::at(values, *row).into_owned());
         newest.insert(
             key,
@@ -59,17 +62,20 @@ pub async fn resolve(layout: &Arc<Layout>, context: &Context, batches: &mut [Cha
 
     for (index, batch) in batches.iter_mut().enumerate() {
         let mut orders = Vec::from_iter(
-            engine.order.iter().map(|column| ColumnBuilder::new(&layout.schema.fields[*column].data_type, 0, 0)),
+            engine
+                .sequence_columns
+                .iter()
+                .map(|column| ColumnBuilder::new(&layout.schema.fields[*column].data_type, 0, 0)),
         );
         for row in 0..batch.rows() {
             let mut given = values(&batch.columns, row);
-            if let Some(known) = newest.get_mut(keys.at((index, row))) {
+            if let Some(known) = newest.get_mut(keys.key_at((index, row))) {
                 let known = known.get_or_insert_with(|| given.clone());
-                batch.kinds[row] = decide(layout, batch.kinds[row], &mut given, known);
+                batch.kinds[row] = resolve_row_kind(layout, batch.kinds[row], &mut given, known);
             }
             orders.iter_mut().zip(&given[0]).try_for_each(|(builder, value)| builder.push(value).map(drop))?;
         }
-        for (column, builder) in engine.order.iter().zip(&mut orders) {
+        for (column, builder) in engine.sequence_columns.iter().zip(&mut orders) {
             batch.columns[*column] = builder.finish()?;
         }
     }
@@ -78,12 +84,17 @@ pub async fn resolve(layout: &Arc<Layout>, context: &Context, batches: &mut [Cha
 
 /// Updates `known`, the newest sequence values of a key, with those `given` by one change. Returns the kind that the
 /// change is stored with.
-fn decide(layout: &Layout, kind: RowKind, given: &mut [Values], known: &mut [Values]) -> RowKind {
-    let is_unset = |values: &Values| values.iter().all(Datum::is_null);
+fn resolve_row_kind(
+    layout: &Layout,
+    kind: RowKind,
+    given: &mut [SequenceValues],
+    known: &mut [SequenceValues],
+) -> RowKind {
+    let is_unset = |values: &SequenceValues| values.iter().all(Datum::is_null);
     if kind == RowKind::Delete && is_unset(&given[0]) {
         given[0] = known[0].clone();
     }
-    if layout.engine.compare_order(given[0].iter().zip(&known[0])).is_ge() {
+    if layout.engine.compare_sequence_fields(given[0].iter().zip(&known[0])).is_ge() {
         known[0] = given[0].clone();
     }
     let mut removes = false;

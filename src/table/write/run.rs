@@ -14,9 +14,9 @@ use crate::storage::Folder;
 use crate::table::Layout;
 use crate::table::folder::unique_name;
 use crate::table::format::{Bucket, DataFile, Level, Sequence, binary_row, bloom};
-use crate::table::read::kinds;
+use crate::table::read::row_kinds;
 
-const FALSE_POSITIVES: f64 = 0.1;
+const DEFAULT_BLOOM_FPP: f64 = 0.1;
 
 pub struct RunWriter {
     layout: Arc<Layout>,
@@ -25,11 +25,11 @@ pub struct RunWriter {
     row_group_bytes: usize,
     is_changelog: bool,
     /// The folder and the name prefix, if the files are written outside the table.
-    elsewhere: Option<(Folder, String)>,
+    external_location: Option<(Folder, String)>,
     /// The sequence number of the next row, in a table without a key. Such a table stores only each file's range of
     /// sequence numbers.
     next_sequence: Sequence,
-    open: Option<Box<OpenFile>>,
+    open_file: Option<Box<OpenFile>>,
     files: Vec<Arc<DataFile>>,
 }
 
@@ -39,10 +39,10 @@ struct OpenFile {
     parquet: ParquetFile,
     min_key: Vec<u8>,
     max_key: Vec<u8>,
-    sequences: (i64, i64),
+    sequence_range: (i64, i64),
     deletes: i64,
     /// For each column that has a bloom filter, the hashes of its values.
-    hashes: Vec<(usize, Vec<i64>)>,
+    bloom_hashes: Vec<(usize, Vec<i64>)>,
 }
 
 impl RunWriter {
@@ -54,59 +54,61 @@ impl RunWriter {
             level,
             row_group_bytes,
             is_changelog: false,
-            elsewhere: None,
+            external_location: None,
             next_sequence,
-            open: None,
+            open_file: None,
             files: Vec::new(),
         }
     }
 
-    pub fn of_changelog(self) -> Self {
+    pub fn for_changelog(self) -> Self {
         Self { is_changelog: true, ..self }
     }
 
     /// Writes the files into `folder`, under names that start with `prefix`.
-    pub fn outside_the_table(self, folder: Folder, prefix: String) -> Self {
-        Self { elsewhere: Some((folder, prefix)), ..self }
+    pub fn with_external_location(self, folder: Folder, prefix: String) -> Self {
+        Self { external_location: Some((folder, prefix)), ..self }
     }
 
-    pub fn numbering_from(self, next_sequence: Sequence) -> Self {
+    pub fn with_first_sequence(self, next_sequence: Sequence) -> Self {
         Self { next_sequence, ..self }
     }
 
     /// Writes a batch of a sorted run, with all table columns. Its keys must follow the keys that were written before.
     pub async fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let Some(last) = batch.num_rows().checked_sub(1) else { return Ok(()) };
-        let mut file = match self.open.take() {
+        let mut file = match self.open_file.take() {
             Some(file) => file,
-            None => Box::new(self.start(batch)?),
+            None => Box::new(self.start_file(batch)?),
         };
         let (layout, widen_range) =
             (&self.layout, |(min, max): (i64, i64), number: &i64| (min.min(*number), max.max(*number)));
         file.max_key = self.key_at(batch, last);
         if layout.has_key() {
-            file.sequences = batch
-                .column(layout.key.len())
+            file.sequence_range = batch
+                .column(layout.trimmed_key.len())
                 .as_primitive::<Int64Type>()
                 .values()
                 .iter()
-                .fold(file.sequences, widen_range);
-            file.deletes += kinds(layout, batch).iter().filter(|&&kind| RowKind::retracts(kind)).count() as i64;
+                .fold(file.sequence_range, widen_range);
+            file.deletes +=
+                row_kinds(layout, batch).iter().filter(|&&kind| RowKind::is_retraction(kind)).count() as i64;
         } else {
-            file.sequences =
-                [self.next_sequence.0, self.next_sequence.0 + last as i64].iter().fold(file.sequences, widen_range);
+            file.sequence_range = [self.next_sequence.0, self.next_sequence.0 + last as i64]
+                .iter()
+                .fold(file.sequence_range, widen_range);
             self.next_sequence.0 += batch.num_rows() as i64;
         }
-        for (column, hashes) in &mut file.hashes {
+        for (column, hashes) in &mut file.bloom_hashes {
             let (values, data_type) =
-                (batch.column(layout.first_value() + *column), &layout.schema.fields[*column].data_type);
+                (batch.column(layout.first_value_index() + *column), &layout.schema.fields[*column].data_type);
             hashes.extend((0..=last).filter_map(|row| bloom::hash(&Datum::at(values, row), data_type)));
         }
-        file.parquet.write(batch).await.map_err(|error| file.folder.failure("write", &file.name, &error))?;
+        file.parquet.write(batch).await.map_err(|error| file.folder.operation_error("write", &file.name, &error))?;
         // Each file of level 0 counts as a run, so splitting one there would only call for more compaction.
         let splits = self.level > Level::ZERO || !layout.has_key() || self.is_changelog;
         let full = splits && file.parquet.size() >= layout.options.target_file_size;
-        self.open = Some(file);
+        self.open_file = Some(file);
         if full { self.end_file().await } else { Ok(()) }
     }
 
@@ -114,10 +116,10 @@ impl RunWriter {
         binary_row::serialize(&self.layout.key_types, |part| Datum::at(batch.column(part), row))
     }
 
-    fn start(&self, first: &RecordBatch) -> Result<OpenFile> {
+    fn start_file(&self, first: &RecordBatch) -> Result<OpenFile> {
         let layout = &self.layout;
         let own_prefix = if self.is_changelog { "changelog" } else { "data" };
-        let (folder, prefix) = match &self.elsewhere {
+        let (folder, prefix) = match &self.external_location {
             Some((folder, prefix)) => (folder.clone(), prefix.as_str()),
             None => (layout.bucket_folder(&layout.schema, &self.bucket)?, own_prefix),
         };
@@ -130,25 +132,26 @@ impl RunWriter {
             .filter(|_| !self.is_changelog)
             .filter_map(|name| layout.schema.position(name));
         Ok(OpenFile {
-            parquet: parquet.map_err(|error| folder.failure("write", &name, &error))?,
+            parquet: parquet.map_err(|error| folder.operation_error("write", &name, &error))?,
             folder,
             name,
             min_key: self.key_at(first, 0),
             max_key: Vec::new(),
-            sequences: (i64::MAX, i64::MIN),
+            sequence_range: (i64::MAX, i64::MIN),
             deletes: 0,
-            hashes: indexed.map(|column| (column, Vec::new())).collect(),
+            bloom_hashes: indexed.map(|column| (column, Vec::new())).collect(),
         })
     }
 
     /// Makes the next batch start a new file.
     pub async fn end_file(&mut self) -> Result<()> {
-        let Some(file) = self.open.take() else { return Ok(()) };
-        let OpenFile { folder, name, parquet, min_key, max_key, sequences, deletes, hashes } = *file;
+        let Some(file) = self.open_file.take() else { return Ok(()) };
+        let OpenFile { folder, name, parquet, min_key, max_key, sequence_range, deletes, bloom_hashes } = *file;
         let layout = &self.layout;
-        let (metadata, size) = parquet.finish().await.map_err(|error| folder.failure("write", &name, &error))?;
-        let (mut embedded_index, mut extra_files) = (self.index(hashes), Vec::new());
-        if let Some(index) = embedded_index.take_if(|index| index.len() > layout.options.largest_embedded_index) {
+        let (metadata, size) =
+            parquet.finish().await.map_err(|error| folder.operation_error("write", &name, &error))?;
+        let (mut embedded_index, mut extra_files) = (self.encode_bloom_index(bloom_hashes), Vec::new());
+        if let Some(index) = embedded_index.take_if(|index| index.len() > layout.options.max_embedded_index_bytes) {
             folder.write(extra_files.push_mut(format!("{name}.index")), index).await?;
         }
         let schema = layout.run_schema(&layout.all_columns());
@@ -159,16 +162,16 @@ impl RunWriter {
             total_buckets: layout.options.buckets,
             level: self.level,
             rows: metadata.file_metadata().num_rows(),
-            deletes: Some(deletes),
+            delete_rows: Some(deletes),
             key_stats: stats(0, &layout.key_types)?,
-            value_stats: stats(layout.first_value(), &value_types)?,
+            value_stats: stats(layout.first_value_index(), &value_types)?,
             value_stats_columns: None,
-            min_sequence: Sequence(sequences.0),
-            max_sequence: Sequence(sequences.1),
+            min_sequence: Sequence(sequence_range.0),
+            max_sequence: Sequence(sequence_range.1),
             schema_id: layout.schema.id,
             created: layout.folder.env.now(),
-            compacted: self.level > Level::ZERO,
-            vector: None,
+            is_compacted: self.level > Level::ZERO,
+            deletion_vector: None,
             name,
             size,
             min_key,
@@ -179,7 +182,7 @@ impl RunWriter {
         Ok(())
     }
 
-    fn index(&self, hashes: Vec<(usize, Vec<i64>)>) -> Option<Vec<u8>> {
+    fn encode_bloom_index(&self, hashes: Vec<(usize, Vec<i64>)>) -> Option<Vec<u8>> {
         let filters = Vec::from_iter(hashes.into_iter().map(|(column, mut hashes)| {
             let name = self.layout.schema.fields[column].name.as_str();
             let column_options = self.layout.options.columns.get(name).cloned().unwrap_or_default();
@@ -187,14 +190,14 @@ impl RunWriter {
             hashes.dedup();
             (
                 name,
-                bloom::filter(
+                bloom::build_filter(
                     &hashes,
                     column_options.bloom_items.unwrap_or(hashes.len()),
-                    column_options.bloom_false_positives.unwrap_or(FALSE_POSITIVES),
+                    column_options.bloom_false_positives.unwrap_or(DEFAULT_BLOOM_FPP),
                 ),
             )
         }));
-        (!filters.is_empty()).then(|| bloom::index(&filters))
+        (!filters.is_empty()).then(|| bloom::encode_index(&filters))
     }
 
     pub async fn finish(mut self) -> Result<Vec<Arc<DataFile>>> {

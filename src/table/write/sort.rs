@@ -10,49 +10,49 @@ use arrow::row::Rows;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::assign::{Assignments, BucketRef};
-use super::{Context, Flushed, Input, Records, RunWriter, locality, row_kinds};
+use super::{FlushContext, FlushInput, FlushResult, RunWriter, SequencedBatch, locality, row_kinds};
 use crate::changelog::RowKind;
 use crate::environment::Job;
 use crate::error::Result;
-use crate::table::engine::{Extent, Merger, RowIndex, gather};
+use crate::table::engine::{MergeExtent, Merger, RowIndex, gather};
 use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::key_prefix::{PREFIX_BYTES, prefix_of};
 use crate::table::read::Projection;
-use crate::table::{Layout, Producer};
+use crate::table::{ChangelogProducer, Layout};
 
 /// The memory that a flush needs for each row besides the row itself: its slot, its bucket, its sequence number and
 /// kind, and its key.
-pub const BYTES_PER_ROW: usize = size_of::<Slot>() + size_of::<BucketRef>() + 9 + 24;
+pub const BYTES_PER_ROW: usize = size_of::<SortEntry>() + size_of::<BucketRef>() + 9 + 24;
 
 /// One row in the array that is sorted. Most keys differ within the prefix, so most comparisons need not read the whole
 /// key.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Slot {
-    /// The first bytes of the key. After `Shared::sort`, adjacent slots have equal prefixes only if their keys are
+struct SortEntry {
+    /// The first bytes of the key. After `SortedWriteState::sort`, adjacent slots have equal prefixes only if their keys are
     /// equal.
     prefix: (u64, u64),
     batch: u32,
     row: u32,
 }
 
-impl Slot {
+impl SortEntry {
     fn new(key: &[u8], batch: usize, row: usize) -> Self {
         let prefix = prefix_of(key);
         Self { prefix: ((prefix >> 64) as u64, prefix as u64), batch: batch as u32, row: row as u32 }
     }
 
-    fn place(&self) -> RowIndex {
+    fn row_index(&self) -> RowIndex {
         (self.batch as usize, self.row as usize)
     }
 }
 
 /// The data that the writers of all buckets share.
-struct Shared {
+struct SortedWriteState {
     layout: Arc<Layout>,
-    records: Vec<Records>,
-    stored: Vec<RecordBatch>,
+    records: Vec<SequencedBatch>,
+    data_batches: Vec<RecordBatch>,
     /// The rows for the changelog, or `None` if the flush writes none.
-    for_changelog: Option<Vec<RecordBatch>>,
+    changelog_batches: Option<Vec<RecordBatch>>,
     /// The whole keys, or `None` if every key fits its prefix.
     long_keys: Option<Vec<Rows>>,
     rows_per_batch: usize,
@@ -61,23 +61,24 @@ struct Shared {
 
 pub async fn write_sorted(
     layout: &Arc<Layout>,
-    context: &Context,
-    mut records: Vec<Records>,
+    context: &FlushContext,
+    mut records: Vec<SequencedBatch>,
     mut assignments: Assignments,
     rows_per_batch: usize,
-    flushed: &mut Flushed,
+    flushed: &mut FlushResult,
 ) -> Result<()> {
-    for (batch, targets) in records.iter_mut().zip(&mut assignments.targets) {
+    for (batch, targets) in records.iter_mut().zip(&mut assignments.row_buckets) {
         locality::group_by_bucket(batch, targets)?;
     }
-    let batches = records.iter().map(|batch| batch.as_run(layout)).collect::<Result<Vec<_>>>()?;
-    let keys = batches.iter().map(|batch| layout.sortable(batch.columns())).collect::<Result<Vec<_>>>()?;
-    let buckets = slots_by_bucket(&keys, &std::mem::take(&mut assignments.targets));
-    let shared = Arc::new(Shared {
+    let batches = records.iter().map(|batch| batch.to_run_batch(layout)).collect::<Result<Vec<_>>>()?;
+    let keys = batches.iter().map(|batch| layout.sortable_keys(batch.columns())).collect::<Result<Vec<_>>>()?;
+    let buckets = sort_entries_by_bucket(&keys, &std::mem::take(&mut assignments.row_buckets));
+    let shared = Arc::new(SortedWriteState {
         layout: layout.clone(),
-        stored: records.iter().map(|batch| as_stored(layout, batch)).collect::<Result<_>>()?,
+        data_batches: records.iter().map(|batch| to_stored_batch(layout, batch)).collect::<Result<_>>()?,
         records,
-        for_changelog: (layout.options.producer == Producer::Input && context.input == Input::Changes)
+        changelog_batches: (layout.options.changelog_producer == ChangelogProducer::Input
+            && context.input == FlushInput::Changes)
             .then_some(batches),
         long_keys: Some(keys).filter(|keys| keys.iter().flatten().any(|key| key.data().len() > PREFIX_BYTES)),
         rows_per_batch,
@@ -97,7 +98,7 @@ pub async fn write_sorted(
     Ok(())
 }
 
-fn slots_by_bucket(keys: &[Rows], targets: &[Vec<BucketRef>]) -> BTreeMap<BucketRef, Vec<Slot>> {
+fn sort_entries_by_bucket(keys: &[Rows], targets: &[Vec<BucketRef>]) -> BTreeMap<BucketRef, Vec<SortEntry>> {
     let mut counts = BTreeMap::<BucketRef, usize>::new();
     for same_bucket in targets.iter().flat_map(|targets| targets.chunk_by(BucketRef::eq)) {
         *counts.entry(same_bucket[0]).or_default() += same_bucket.len();
@@ -105,7 +106,7 @@ fn slots_by_bucket(keys: &[Rows], targets: &[Vec<BucketRef>]) -> BTreeMap<Bucket
     let mut buckets =
         BTreeMap::from_iter(counts.into_iter().map(|(target, count)| (target, Vec::with_capacity(count))));
     for (batch, (keys, targets)) in keys.iter().zip(targets).enumerate() {
-        let mut slots = keys.iter().enumerate().map(|(row, key)| Slot::new(key.data(), batch, row));
+        let mut slots = keys.iter().enumerate().map(|(row, key)| SortEntry::new(key.data(), batch, row));
         for same_bucket in targets.chunk_by(BucketRef::eq) {
             buckets.entry(same_bucket[0]).or_default().extend(slots.by_ref().take(same_bucket.len()));
         }
@@ -113,23 +114,23 @@ fn slots_by_bucket(keys: &[Rows], targets: &[Vec<BucketRef>]) -> BTreeMap<Bucket
     buckets
 }
 
-impl Shared {
+impl SortedWriteState {
     /// Returns the bucket's changelog and its runs.
-    async fn write(self: Arc<Self>, bucket: Bucket, mut slots: Vec<Slot>) -> Result<[Vec<Arc<DataFile>>; 2]> {
+    async fn write(self: Arc<Self>, bucket: Bucket, mut slots: Vec<SortEntry>) -> Result<[Vec<Arc<DataFile>>; 2]> {
         self.sort(&mut slots);
         let writer = || RunWriter::new(&self.layout, bucket.clone(), Level::ZERO, self.row_group_bytes);
-        let mut changelog = writer().of_changelog();
-        if let Some(batches) = &self.for_changelog {
+        let mut changelog = writer().for_changelog();
+        if let Some(batches) = &self.changelog_batches {
             for slots in slots.chunks(self.rows_per_batch) {
-                changelog.write(&gather(batches, &Vec::from_iter(slots.iter().map(Slot::place)))?).await?;
+                changelog.write(&gather(batches, &Vec::from_iter(slots.iter().map(SortEntry::row_index)))?).await?;
             }
         }
         let changelog = changelog.finish().await?;
 
-        let (projection, mut slots) = (Projection::everything(&self.layout), &slots[..]);
+        let (projection, mut slots) = (Projection::all_columns(&self.layout), &slots[..]);
         let (mut merged, mut residuals) = (writer(), writer());
         while !slots.is_empty() {
-            let (rows, residual_rows) = self.merge_some(&projection, &mut slots)?;
+            let (rows, residual_rows) = self.merge_next_batch(&projection, &mut slots)?;
             merged.write(&rows).await?;
             residuals.write(&residual_rows).await?;
         }
@@ -137,9 +138,9 @@ impl Shared {
     }
 
     /// Sorts by key, and leaves the versions of a key in log order.
-    fn sort(&self, slots: &mut [Slot]) {
+    fn sort(&self, slots: &mut [SortEntry]) {
         let Some(keys) = &self.long_keys else { return slots.sort_unstable() };
-        let key = |slot: &Slot| keys[slot.batch as usize].row(slot.row as usize);
+        let key = |slot: &SortEntry| keys[slot.batch as usize].row(slot.row as usize);
         slots.sort_unstable_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| (key(a), a).cmp(&(key(b), b))));
         for (nth, versions) in (0..).zip(slots.chunk_by_mut(|a, b| a.prefix == b.prefix && key(a) == key(b))) {
             versions.iter_mut().for_each(|slot| slot.prefix = (0, nth));
@@ -147,17 +148,22 @@ impl Shared {
     }
 
     /// Merges as many keys from the front of `slots` as fill one batch. Returns the merged rows and their residuals.
-    fn merge_some(&self, projection: &Projection, slots: &mut &[Slot]) -> Result<(RecordBatch, RecordBatch)> {
+    fn merge_next_batch(
+        &self,
+        projection: &Projection,
+        slots: &mut &[SortEntry],
+    ) -> Result<(RecordBatch, RecordBatch)> {
         let (mut merger, mut versions, mut rows) =
-            (Merger::new(projection, &self.stored, Extent::Part), Vec::new(), Vec::new());
+            (Merger::new(projection, &self.data_batches, MergeExtent::NewerVersions), Vec::new(), Vec::new());
         let is_stored = |(batch, row): &RowIndex| {
-            row_kinds::is_stored(&self.layout, RowKind::of_stored(self.records[*batch].kinds.value(*row)))
+            row_kinds::is_stored(&self.layout, RowKind::from_stored(self.records[*batch].kinds.value(*row)))
         };
         let skips_some = self.layout.has_changelog() && !row_kinds::is_stored(&self.layout, RowKind::Before);
         for key in slots.chunk_by(|a, b| a.prefix == b.prefix).take(self.rows_per_batch) {
             *slots = &slots[key.len()..];
             versions.clear();
-            versions.extend(key.iter().map(Slot::place).filter(|row_index| !skips_some || is_stored(row_index)));
+            versions
+                .extend(key.iter().map(SortEntry::row_index).filter(|row_index| !skips_some || is_stored(row_index)));
             if !versions.is_empty() {
                 rows.push(merger.merge(&mut versions)?);
             }
@@ -167,11 +173,11 @@ impl Shared {
     }
 }
 
-fn as_stored(layout: &Layout, batch: &Records) -> Result<RecordBatch> {
+fn to_stored_batch(layout: &Layout, batch: &SequencedBatch) -> Result<RecordBatch> {
     let mut batch = batch.clone();
-    for column in layout.all_columns().into_iter().filter(|column| layout.engine.blanks_in_deletes(*column)) {
+    for column in layout.all_columns().into_iter().filter(|column| layout.engine.is_null_in_deletes(*column)) {
         let deletes = BooleanArray::from_unary(&batch.kinds, |kind| kind == RowKind::Delete as i8);
         batch.columns[column] = nullif(&batch.columns[column], &deletes)?;
     }
-    batch.as_run(layout)
+    batch.to_run_batch(layout)
 }

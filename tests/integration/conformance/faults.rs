@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::{FIRST_ROWS, Model, Row, Subject, Write};
 use crate::support::{
-    Database, Event, Kafka, Lake, Mongo, MongoDatabase, PASSWORD, Proxy, Pulsar, Reader, Running, Server, SmallDisk,
-    assert_rows, run_with_input, start_minio, wait_until,
+    Database, Event, Kafka, Lake, Mongo, MongoDatabase, PASSWORD, Proxy, Pulsar, Reader, RunningInlet, Server,
+    SmallDisk, assert_rows, run_with_input, start_minio, wait_until,
 };
 
 /// An outage lasts longer than the S3 client's own retries.
@@ -45,7 +45,7 @@ impl<'a> Trial<'a> {
         format!("{}.{name}", self.subject.lake_database())
     }
 
-    fn follow(&self, phase: Phase) -> Running {
+    fn follow(&self, phase: Phase) -> RunningInlet {
         let rate = if phase == Phase::Copy { &["--copy-rate", "5"][..] } else { &[] };
         let url = self.subject.url(self.link.port);
         self.lake.start(&[&["sync", &url, &self.lake.warehouse, "--checkpoint-interval", "1s"], rate].concat())
@@ -57,7 +57,7 @@ impl<'a> Trial<'a> {
 
     /// Writes more rows to the source, and waits until the lake shows that changes are arriving.
     #[track_caller]
-    fn await_flow(&mut self, phase: Phase, running: &mut Running) {
+    fn await_flow(&mut self, phase: Phase, running: &mut RunningInlet) {
         self.churn();
         self.subject.write("echo", &[Write::Put(Row { id: 0, n: self.model.writes, extra: None })]);
         let mut await_answer = |query: String, expected: String| {
@@ -107,23 +107,23 @@ fn outlasts_outages(subject: &dyn Subject) {
             trial.churn();
             sleep(OUTAGE);
             match fault {
-                "cut link" => trial.link.mend(),
+                "cut link" => trial.link.restore(),
                 "pause" => running.signal("CONT"),
-                "throttled store" | "store down" => store.mend(),
+                "throttled store" | "store down" => store.restore(),
                 _ => {}
             }
             trial.await_flow(phase, &mut running);
         }
         if subject.set_password("another") {
             trial.link.cut();
-            trial.link.mend();
-            running.wait().failed(1, "", "password");
+            trial.link.restore();
+            running.wait().assert_failure(1, "", "password");
             subject.set_password(PASSWORD);
         } else {
             running.stop();
         }
     }
-    let local = trial.lake.downloaded();
+    let local = trial.lake.download();
     trial.assert_equal(&local);
     let search = run_with_input(std::process::Command::new("grep").args(["-rl", PASSWORD, &local.warehouse]), "");
     assert_eq!(search.status.code(), Some(1), "{search:?}");
@@ -139,9 +139,9 @@ fn outlasts_a_full_disk_and_a_restore(subject: &dyn Subject) {
         wait_until("inlet stops", || {
             disk.fill();
             trial.churn();
-            running.has_ended()
+            running.has_exited()
         });
-        running.wait().failed(1, "No space left", "free space");
+        running.wait().assert_failure(1, "No space left", "free space");
         disk.free();
 
         let mut running = trial.follow(phase);
@@ -160,7 +160,7 @@ fn outlasts_a_full_disk_and_a_restore(subject: &dyn Subject) {
         (0..20).for_each(|_| trial.churn());
         let mut running = trial.follow(phase);
         if let Some([_, remedy]) = subject.loss() {
-            return running.wait().failed(1, "story.", remedy);
+            return running.wait().assert_failure(1, "story.", remedy);
         }
         trial.await_flow(phase, &mut running);
         let log = running.stop();
@@ -168,7 +168,7 @@ fn outlasts_a_full_disk_and_a_restore(subject: &dyn Subject) {
         assert!(log.recopied_any() && has_rescued, "{log}");
     }
     trial.assert_equal(&trial.lake);
-    trial.lake.table(&format!("fsck {}", trial.table("items")));
+    trial.lake.table_command(&format!("fsck {}", trial.table("items")));
 }
 
 macro_rules! for_each_source {

@@ -111,7 +111,7 @@ fn conforms(subject: impl Subject) {
         let writes = model().churn();
         subject.write("items", &writes);
     };
-    let follow = || lake.follow(&url, subject.flags());
+    let follow = || lake.start_sync(&url, subject.flags());
     let await_equality = || lake.wait_for(&format!("SELECT count(*), sum(n) FROM {table}"), &model().sums());
     let checkpoint = || lake.status()["checkpoint"].as_i64();
     subject.create_table("items");
@@ -124,7 +124,7 @@ fn conforms(subject: impl Subject) {
             for round in 0..=KILLS {
                 let (before, running) = (
                     checkpoint().unwrap_or(0),
-                    lake.follow(&url, &[subject.flags(), &["--copy-rate", "600"]].concat()),
+                    lake.start_sync(&url, &[subject.flags(), &["--copy-rate", "600"]].concat()),
                 );
                 wait_until("there are new checkpoints", || checkpoint() >= Some(before + 4));
                 let pause = model().random.random_range(0..200);
@@ -150,7 +150,7 @@ fn conforms(subject: impl Subject) {
         assert!(proxy.cut() > 0);
         churn();
         std::thread::sleep(Duration::from_millis(500));
-        proxy.mend();
+        proxy.restore();
         await_equality();
     }
 
@@ -175,7 +175,7 @@ fn conforms(subject: impl Subject) {
     subject.forget();
     match subject.loss() {
         Some([cause, remedy]) => {
-            lake.try_sync(&url, subject.flags()).failed(1, cause, remedy);
+            lake.try_sync(&url, subject.flags()).assert_failure(1, cause, remedy);
             assert_rows(&lake, &table, &[Reader::Inlet], &before);
         }
         None => {

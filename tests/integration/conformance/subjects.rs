@@ -62,8 +62,8 @@ impl Subject for Database {
     fn forget(&self) {
         if self.is_postgres() {
             let slots = "FROM pg_replication_slots WHERE database = current_database()";
-            wait_until("the slot is free", || self.as_administrator(&format!("SELECT active {slots}")) == "f");
-            self.as_administrator(&format!("SELECT pg_drop_replication_slot(slot_name) {slots}"));
+            wait_until("the slot is free", || self.execute_as_admin(&format!("SELECT active {slots}")) == "f");
+            self.execute_as_admin(&format!("SELECT pg_drop_replication_slot(slot_name) {slots}"));
             return;
         }
         // The server does not purge a binlog file while it is still sending that file, even to a reader that has
@@ -181,7 +181,7 @@ impl Subject for &Kafka {
     }
 
     fn forget(&self) {
-        self.expire("story.items", PARTITIONS);
+        self.delete_messages("story.items", PARTITIONS);
     }
 
     fn loss(&self) -> Option<[&str; 2]> {

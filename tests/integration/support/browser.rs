@@ -5,9 +5,9 @@ use std::process::Command;
 
 use reqwest::Client;
 
-use super::{block_on, output_of, tool};
+use super::{block_on, output_of, tool_path};
 
-const QUIET: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+const CHROMIUM_FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
                      --disable-component-update --disable-sync --no-proxy-server";
 
 pub fn fetch(url: &str, token: &str) -> (u16, String) {
@@ -20,8 +20,8 @@ pub fn fetch(url: &str, token: &str) -> (u16, String) {
 /// Loads the page in headless Chromium, and returns its HTML after its script has run.
 pub fn render(url: &str) -> String {
     let profile = tempfile::tempdir().unwrap();
-    let mut chromium = Command::new(tool("chromium/usr/lib/chromium/chromium"));
-    chromium.env("LD_LIBRARY_PATH", tool("chromium/libraries")).args(QUIET.split_whitespace());
+    let mut chromium = Command::new(tool_path("chromium/usr/lib/chromium/chromium"));
+    chromium.env("LD_LIBRARY_PATH", tool_path("chromium/libraries")).args(CHROMIUM_FLAGS.split_whitespace());
     chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
     if profile.path().metadata().unwrap().uid() == 0 {
         // Chromium does not start as root without this flag.

@@ -16,7 +16,8 @@ const SPATIAL_COLUMNS: &str = "SELECT column_name FROM information_schema.column
 
 /// Lowers the number of SCRAM iterations. In a debug build, the default of 4,096 takes longer than most commands do.
 /// Postgres 14 has no such setting.
-const CHEAP_PASSWORDS: &str = "SELECT set_config(name, '16', false) FROM pg_settings WHERE name = 'scram_iterations';";
+const FEW_SCRAM_ITERATIONS: &str =
+    "SELECT set_config(name, '16', false) FROM pg_settings WHERE name = 'scram_iterations';";
 
 pub struct Database {
     pub server: Arc<Server>,
@@ -25,12 +26,12 @@ pub struct Database {
 }
 
 /// A background workload, which stops when this value is dropped.
-pub struct Load {
+pub struct Workload {
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Drop for Load {
+impl Drop for Workload {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
         assert!(self.thread.take().unwrap().join().is_ok() || std::thread::panicking());
@@ -43,7 +44,7 @@ impl Database {
         let name = format!("shop{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let sql = match server.engine {
             Engine::Postgres => format!(
-                "{CHEAP_PASSWORDS} CREATE ROLE {name} LOGIN REPLICATION PASSWORD '{PASSWORD}'; CREATE DATABASE {name} OWNER {name};"
+                "{FEW_SCRAM_ITERATIONS} CREATE ROLE {name} LOGIN REPLICATION PASSWORD '{PASSWORD}'; CREATE DATABASE {name} OWNER {name};"
             ),
             Engine::MySql | Engine::MariaDb => format!(
                 "CREATE DATABASE {name}; CREATE USER {name} IDENTIFIED BY '{PASSWORD}'; GRANT SELECT ON {name}.* TO {name};
@@ -89,7 +90,7 @@ impl Database {
     }
 
     /// Runs the statements, and skips each one that the server rejects.
-    pub fn attempt(&self, sql: &str) {
+    pub fn execute_ignoring_errors(&self, sql: &str) {
         let mut client = self.server.client(Some(&self.name));
         let output = match self.is_postgres() {
             true => run_with_input(&mut client, &format!("SET ROLE {};\n\\set ON_ERROR_STOP 0\n{sql}", self.name)),
@@ -100,7 +101,7 @@ impl Database {
 
     /// Runs `round(0)`, `round(1)` and so on over one connection in the background, until the returned value is
     /// dropped.
-    pub fn load(&self, round: impl Fn(u32) -> String + Send + 'static) -> Load {
+    pub fn start_workload(&self, round: impl Fn(u32) -> String + Send + 'static) -> Workload {
         let mut client =
             self.server.client(Some(&self.name)).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let stop = Arc::new(AtomicBool::new(false));
@@ -113,14 +114,14 @@ impl Database {
             }
             assert!(client.wait().unwrap().success());
         });
-        Load { stop, thread: Some(thread) }
+        Workload { stop, thread: Some(thread) }
     }
 
     /// Runs SQL and returns its output. In Postgres it runs in the role of the test's user, who therefore owns new
     /// tables.
     #[track_caller]
     pub fn execute(&self, sql: &str) -> String {
-        self.as_administrator(&if self.is_postgres() {
+        self.execute_as_admin(&if self.is_postgres() {
             format!("SET ROLE {};\n{sql}", self.name)
         } else {
             sql.to_owned()
@@ -128,13 +129,13 @@ impl Database {
     }
 
     #[track_caller]
-    pub fn as_administrator(&self, sql: &str) -> String {
+    pub fn execute_as_admin(&self, sql: &str) -> String {
         output_of(&mut self.server.client(Some(&self.name)), sql).trim_end().to_owned()
     }
 
     /// Changes rows without writing to the binlog or the WAL, so that no pipeline receives the changes.
     #[track_caller]
-    pub fn behind_the_log(&self, sql: &str) {
+    pub fn execute_unlogged(&self, sql: &str) {
         if !self.is_postgres() {
             self.execute(&format!("SET sql_log_bin = 0; {sql}"));
             return;
@@ -145,7 +146,7 @@ impl Database {
                 "UPDATE pg_class SET relpersistence = '{persistence}' WHERE relnamespace = 'public'::regnamespace AND relkind = 'r';"
             )
         };
-        self.as_administrator(&format!(
+        self.execute_as_admin(&format!(
             "BEGIN; {} SET ROLE {}; {sql} RESET ROLE; {} COMMIT;",
             set('u'),
             self.name,
@@ -195,7 +196,7 @@ impl Database {
             self.execute(&format!("{SPATIAL_COLUMNS} '{}'", table.replace('\'', "''")))
         };
         let render = |(name, kind): &(String, String)| match self.server.engine {
-            Engine::Postgres if name == "_unfit" => unfit_numbers(columns),
+            Engine::Postgres if name == "_unfit" => unfit_column_sql(columns),
             Engine::Postgres => postgres_value(&quoted(name), kind),
             engine if spatial.lines().any(|column| column == name) => spatial_value(&quoted(name), engine),
             engine => mysql_value(&quoted(name), kind, engine),
@@ -242,7 +243,7 @@ fn nearest_decimal(column: &str, kind: &str) -> String {
 }
 
 /// Returns SQL for the expected value of `_unfit` in a Postgres table, assuming that only decimals can be out of range.
-fn unfit_numbers(columns: &[(String, String)]) -> String {
+fn unfit_column_sql(columns: &[(String, String)]) -> String {
     let decimals = BTreeSet::from_iter(columns.iter().filter(|(_, kind)| kind.starts_with("DECIMAL")));
     let members = Vec::from_iter(decimals.into_iter().map(|(name, kind)| {
         let nearest = nearest_decimal(name, kind);

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-const HOLD: &str = r#"mount -t tmpfs -o size=48m tmpfs "$1" && echo mounted && read -r _"#;
+const MOUNT_SCRIPT: &str = r#"mount -t tmpfs -o size=48m tmpfs "$1" && echo mounted && read -r _"#;
 
 /// A tmpfs in its own mount namespace, which needs no privileges. Tests reach it through `/proc/PID/root` of the
 /// process that holds the namespace.
@@ -20,7 +20,7 @@ pub struct SmallDisk {
 impl SmallDisk {
     pub fn mount() -> Self {
         let (mount_point, mut unshare) = (tempfile::tempdir().unwrap(), Command::new("unshare"));
-        unshare.args(["--map-root-user", "--mount", "sh", "-c", HOLD, "sh"]).arg(mount_point.path());
+        unshare.args(["--map-root-user", "--mount", "sh", "-c", MOUNT_SCRIPT, "sh"]).arg(mount_point.path());
         let mut holder = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         assert_eq!(BufReader::new(holder.stdout.take().unwrap()).lines().next().unwrap().unwrap(), "mounted");
         let path = format!("/proc/{}/root{}", holder.id(), mount_point.path().display()).into();

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use super::lake::Running;
-use super::{Event, Lake, PASSWORD, Reader, output_of, project, tool, wait_until};
+use super::lake::RunningInlet;
+use super::{Event, Lake, PASSWORD, Reader, output_of, project_path, tool_path, wait_until};
 
 /// A way to read a table with another engine. The programs in `tests/readers` and `tests/engines` receive the variant's
 /// name as an argument.
@@ -38,25 +38,25 @@ pub enum ViewReader {
 
 use ViewReader::*;
 
-pub fn readers(of_views: &[ViewReader]) -> Vec<Reader> {
+pub fn as_readers(of_views: &[ViewReader]) -> Vec<Reader> {
     of_views.iter().copied().map(Reader::View).collect()
 }
 
 impl ViewReader {
-    pub const LIGHT: [Self; 6] = [DuckIceberg, DuckCatalog, DuckDelta, PyIceberg, PyIcebergCatalog, DeltaLake];
+    pub const WITHOUT_JVM: [Self; 6] = [DuckIceberg, DuckCatalog, DuckDelta, PyIceberg, PyIcebergCatalog, DeltaLake];
     pub const SPARK: [Self; 4] = [SparkPaimon, SparkIceberg, SparkCatalog, SparkDelta];
     /// The fastest reader for each format.
     pub const DUCKDB: [Self; 2] = [DuckIceberg, DuckDelta];
 
-    pub(super) fn answer(self, lake: &Lake, requests: &str) -> String {
+    pub(super) fn run_requests(self, lake: &Lake, requests: &str) -> String {
         let name = format!("{self:?}");
         let catalog = name
             .ends_with("Catalog")
             .then(|| lake.start(&["serve", &lake.warehouse, "--listen", "0", "--token", PASSWORD]));
-        let mut command = Command::new(tool("views/bin/python"));
-        command.arg(project("tests/readers/read_views.py"));
+        let mut command = Command::new(tool_path("views/bin/python"));
+        command.arg(project_path("tests/readers/read_views.py"));
         if name.starts_with("Spark") {
-            command = engine("ReadWithSpark", &["spark"]);
+            command = engine_command("ReadWithSpark", &["spark"]);
         }
         command.arg(name).arg(catalog.as_ref().map_or(lake.warehouse.clone(), catalog_url)).current_dir(&lake.folder);
         command.envs(lake.environment.clone()).env("INLET_TOKEN", PASSWORD).env("NO_PROXY", "127.0.0.1");
@@ -65,7 +65,7 @@ impl ViewReader {
 }
 
 /// Waits until the process listens, and returns the URL of its catalog or status page.
-pub fn catalog_url(process: &Running) -> String {
+pub fn catalog_url(process: &RunningInlet) -> String {
     let url = || {
         process.log().events().find_map(|event| match event {
             Event::CatalogListening { url, .. } | Event::StatusPageListening { url } => Some(url.clone()),
@@ -77,7 +77,7 @@ pub fn catalog_url(process: &Running) -> String {
 }
 
 /// Builds the command for a Java program in `tests/engines`, with the jars of `tools` on its class path.
-pub fn engine(program: &str, tools: &[&str]) -> Command {
+pub fn engine_command(program: &str, tools: &[&str]) -> Command {
     let opened = [
         "java.lang",
         "java.lang.invoke",
@@ -88,7 +88,7 @@ pub fn engine(program: &str, tools: &[&str]) -> Command {
         "sun.nio.ch",
         "sun.util.calendar",
     ];
-    let jars = Vec::from_iter(tools.iter().map(|name| tool(name).join("*").display().to_string())).join(":");
+    let jars = Vec::from_iter(tools.iter().map(|name| tool_path(name).join("*").display().to_string())).join(":");
     let mut java = Command::new("java");
     java.args(opened.map(|package| format!("--add-opens=java.base/{package}=ALL-UNNAMED")));
     java.args([
@@ -100,6 +100,6 @@ pub fn engine(program: &str, tools: &[&str]) -> Command {
         &jars,
     ]);
     java.arg("-Dorg.slf4j.simpleLogger.defaultLogLevel=error");
-    java.env("LC_ALL", "C.UTF-8").arg(project(&format!("tests/engines/{program}.java")));
+    java.env("LC_ALL", "C.UTF-8").arg(project_path(&format!("tests/engines/{program}.java")));
     java
 }

@@ -13,7 +13,7 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use super::processes::{Process, launch};
 use super::{PASSWORD, block_on, free_port, wait_until};
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const KAFKA_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Kafka {
     pub port: u16,
@@ -33,7 +33,7 @@ impl Sender {
     }
 
     pub fn flush(&self) {
-        self.0.flush(PATIENCE).unwrap();
+        self.0.flush(KAFKA_TIMEOUT).unwrap();
     }
 }
 
@@ -51,7 +51,7 @@ impl Kafka {
         wait_until("Kafka is up", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
         // The first use of a consumer group creates the offsets topic, which takes a while.
         kafka.create("first", 1);
-        kafka.committed("first", "first", 1);
+        kafka.committed_offsets("first", "first", 1);
         kafka
     }
 
@@ -77,7 +77,7 @@ impl Kafka {
         self.await_partition(topic, partitions - 1);
     }
 
-    pub fn widen(&self, topic: &str, partitions: i32) {
+    pub fn grow_partitions(&self, topic: &str, partitions: i32) {
         let new = NewPartitions::new(topic, partitions as usize);
         block_on(self.admin().create_partitions([&new], &AdminOptions::new())).unwrap().remove(0).unwrap();
         self.await_partition(topic, partitions - 1);
@@ -94,8 +94,9 @@ impl Kafka {
     }
 
     /// Deletes all messages of the topic, as retention eventually would.
-    pub fn expire(&self, topic: &str, partitions: i32) {
-        block_on(self.admin().delete_records(&all(topic, partitions, Offset::End), &AdminOptions::new())).unwrap();
+    pub fn delete_messages(&self, topic: &str, partitions: i32) {
+        block_on(self.admin().delete_records(&all_partitions(topic, partitions, Offset::End), &AdminOptions::new()))
+            .unwrap();
     }
 
     pub fn sender(&self) -> Sender {
@@ -109,11 +110,12 @@ impl Kafka {
         sender.flush();
     }
 
-    pub fn committed(&self, group: &str, topic: &str, partitions: i32) -> Vec<Offset> {
+    pub fn committed_offsets(&self, group: &str, topic: &str, partitions: i32) -> Vec<Offset> {
         let consumer: BaseConsumer = self.config().set("group.id", group).create().unwrap();
         let mut offsets = None;
         wait_until("the group has a coordinator", || {
-            offsets = consumer.committed_offsets(all(topic, partitions, Offset::Invalid), PATIENCE).ok();
+            offsets =
+                consumer.committed_offsets(all_partitions(topic, partitions, Offset::Invalid), KAFKA_TIMEOUT).ok();
             offsets.is_some()
         });
         offsets.unwrap().elements().iter().map(|partition| partition.offset()).collect()
@@ -123,14 +125,15 @@ impl Kafka {
     pub fn messages(&self, topic: &str, partitions: i32) -> Vec<OwnedMessage> {
         let consumer: BaseConsumer =
             self.config().set("group.id", "tests").set("enable.auto.commit", "false").create().unwrap();
-        let count: i64 =
-            (0..partitions).map(|partition| consumer.fetch_watermarks(topic, partition, PATIENCE).unwrap().1).sum();
-        consumer.assign(&all(topic, partitions, Offset::Beginning)).unwrap();
-        (0..count).map(|_| consumer.poll(PATIENCE).unwrap().unwrap().detach()).collect()
+        let count: i64 = (0..partitions)
+            .map(|partition| consumer.fetch_watermarks(topic, partition, KAFKA_TIMEOUT).unwrap().1)
+            .sum();
+        consumer.assign(&all_partitions(topic, partitions, Offset::Beginning)).unwrap();
+        (0..count).map(|_| consumer.poll(KAFKA_TIMEOUT).unwrap().unwrap().detach()).collect()
     }
 }
 
-fn all(topic: &str, partitions: i32, offset: Offset) -> TopicPartitionList {
+fn all_partitions(topic: &str, partitions: i32, offset: Offset) -> TopicPartitionList {
     let mut list = TopicPartitionList::new();
     (0..partitions).for_each(|partition| list.add_partition_offset(topic, partition, offset).unwrap());
     list

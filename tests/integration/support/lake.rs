@@ -27,7 +27,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn of(command: &mut Command, input: &str) -> Self {
+    pub fn from_command(command: &mut Command, input: &str) -> Self {
         let output = run_with_input(command, input);
         Self::new(
             output.status.code(),
@@ -43,14 +43,14 @@ impl Outcome {
     }
 
     #[track_caller]
-    pub fn succeeded(self) -> Self {
+    pub fn assert_success(self) -> Self {
         assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
         self
     }
 
     /// Asserts the exit code, exactly one error line that contains `cause`, and one help line that contains `remedy`.
     #[track_caller]
-    pub fn failed(self, code: i32, cause: &str, remedy: &str) {
+    pub fn assert_failure(self, code: i32, cause: &str, remedy: &str) {
         let lines = |start: &str| Vec::from_iter(self.stderr.lines().filter(|line| line.starts_with(start)));
         let (errors, helps) = (lines("error: "), lines("  help: "));
         assert_eq!((self.code, errors.len(), helps.len()), (Some(code), 1, 1), "{}", self.stderr);
@@ -77,13 +77,13 @@ impl Lake {
     }
 
     pub fn run(&self, arguments: &[&str]) -> Outcome {
-        Outcome::of(&mut self.command(arguments), "")
+        Outcome::from_command(&mut self.command(arguments), "")
     }
 
     /// Runs a command that must succeed, and returns its log.
     #[track_caller]
-    pub fn log_of(&self, arguments: &[&str]) -> Log {
-        Log::parse(&Outcome::of(self.command(arguments).envs(LOG_SETTINGS), "").succeeded().stderr)
+    pub fn run_for_log(&self, arguments: &[&str]) -> Log {
+        Log::parse(&Outcome::from_command(self.command(arguments).envs(LOG_SETTINGS), "").assert_success().stderr)
     }
 
     pub fn try_sync(&self, source: &str, flags: &[&str]) -> Outcome {
@@ -92,29 +92,29 @@ impl Lake {
 
     #[track_caller]
     pub fn sync(&self, source: &str, flags: &[&str]) -> Log {
-        self.log_of(&[&["sync", source, &self.warehouse, "--once"], flags].concat())
+        self.run_for_log(&[&["sync", source, &self.warehouse, "--once"], flags].concat())
     }
 
     pub fn verify(&self, source: &str, flags: &[&str]) -> Outcome {
         self.run(&[&["verify", source, &self.warehouse], flags].concat())
     }
 
-    pub fn follow(&self, source: &str, flags: &[&str]) -> Running {
+    pub fn start_sync(&self, source: &str, flags: &[&str]) -> RunningInlet {
         self.start(&[&["sync", source, &self.warehouse, "--checkpoint-interval", "200ms"], flags].concat())
     }
 
-    pub fn start(&self, arguments: &[&str]) -> Running {
+    pub fn start(&self, arguments: &[&str]) -> RunningInlet {
         let log = NamedTempFile::new().unwrap();
         let stderr = File::create(&log).unwrap();
         let mut command = self.command(arguments);
         command.envs(LOG_SETTINGS).stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
-        Running { child: command.spawn().unwrap(), log }
+        RunningInlet { child: command.spawn().unwrap(), log }
     }
 
     /// Writes the pipeline file that is equivalent to `inlet sync`, with `source_lines` added to its source block.
     /// Returns the file's name.
     pub fn pipeline_file(&mut self, database: &Database, source_lines: &[&str]) -> &'static str {
-        let yaml = self.run(&["sync", &database.url(), &self.warehouse, "--print-pipeline"]).succeeded().stdout;
+        let yaml = self.run(&["sync", &database.url(), &self.warehouse, "--print-pipeline"]).assert_success().stdout;
         let lines = String::from_iter(source_lines.iter().map(|line| format!("  {line}\n")));
         self.environment.extend([("PGPASSWORD", PASSWORD.into()), ("MYSQL_PWD", PASSWORD.into())]);
         self.write("pipeline.yaml", &yaml.replacen("source:\n", &format!("source:\n{lines}"), 1));
@@ -128,15 +128,15 @@ impl Lake {
     }
 
     /// Runs `inlet table VERB WAREHOUSE …`. `words` holds the verb and the other arguments, separated by spaces.
-    pub fn try_table(&self, words: &str) -> Outcome {
+    pub fn try_table_command(&self, words: &str) -> Outcome {
         let mut words = Vec::from_iter(words.split(' '));
         words.splice(..1, ["table", words[0], &self.warehouse]);
         self.run(&words)
     }
 
     #[track_caller]
-    pub fn table(&self, words: &str) -> String {
-        self.try_table(words).succeeded().stdout
+    pub fn table_command(&self, words: &str) -> String {
+        self.try_table_command(words).assert_success().stdout
     }
 
     /// Adds lines to a file that pipelines read.
@@ -152,7 +152,7 @@ impl Lake {
     /// The rows as CSV, without the header, joined by spaces.
     #[track_caller]
     pub fn sql(&self, query: &str) -> String {
-        Vec::from_iter(self.try_sql(query, "csv").succeeded().stdout.lines().skip(1)).join(" ")
+        Vec::from_iter(self.try_sql(query, "csv").assert_success().stdout.lines().skip(1)).join(" ")
     }
 
     #[track_caller]
@@ -169,7 +169,7 @@ impl Lake {
     }
 
     /// Downloads a warehouse from MinIO into a local folder, for the readers that have no S3 client installed.
-    pub fn downloaded(&self) -> Self {
+    pub fn download(&self) -> Self {
         let (local, store) = (Self::new(), self.warehouse.strip_prefix("s3://").unwrap());
         let (bucket, prefix) = store.split_once('/').unwrap();
         let configure = |builder: AmazonS3Builder, (key, value): &(&str, String)| {
@@ -233,18 +233,18 @@ impl Lake {
         schema["fields"].as_array().unwrap().iter().map(column).collect()
     }
 
-    pub fn types(&self, table: &str) -> String {
+    pub fn column_types(&self, table: &str) -> String {
         Vec::from_iter(self.columns(table).into_iter().map(|(name, kind)| format!("{name} {kind}"))).join(", ")
     }
 }
 
 /// A process that is killed when this is dropped.
-pub struct Running {
+pub struct RunningInlet {
     child: Child,
     log: NamedTempFile,
 }
 
-impl Running {
+impl RunningInlet {
     pub fn log(&self) -> Log {
         Log::parse(&String::from_utf8_lossy(&fs::read(&self.log).unwrap()))
     }
@@ -263,12 +263,12 @@ impl Running {
         assert_eq!(self.child.try_wait().unwrap(), None, "{}", self.log());
     }
 
-    pub fn has_ended(&mut self) -> bool {
+    pub fn has_exited(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }
 
     fn outcome(&mut self) -> Outcome {
-        wait_until("inlet exits", || self.has_ended());
+        wait_until("inlet exits", || self.has_exited());
         Outcome::new(self.child.wait().unwrap().code(), String::new(), self.log().to_string())
     }
 
@@ -279,7 +279,7 @@ impl Running {
     /// Waits until the process exits, and asserts that it succeeded.
     #[track_caller]
     pub fn finish(mut self) -> Log {
-        self.outcome().succeeded();
+        self.outcome().assert_success();
         self.log()
     }
 
@@ -290,7 +290,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningInlet {
     fn drop(&mut self) {
         self.child.kill().unwrap();
         self.child.wait().unwrap();

@@ -115,7 +115,7 @@ impl Log {
     }
 
     /// Whether a warning contains `text`. This is for tests of a warning's wording.
-    pub fn warned_of(&self, text: &str) -> bool {
+    pub fn warned_about(&self, text: &str) -> bool {
         self.warnings().any(|warning| warning.contains(text))
     }
 
@@ -125,7 +125,7 @@ impl Log {
     }
 }
 
-/// Prints a fatal error as the text log format does, so that `Outcome::failed` works with both formats.
+/// Prints a fatal error as the text log format does, so that `CompactionResult::assert_failure` works with both formats.
 impl Display for Log {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Line { raw, json, event } in &self.lines {

@@ -8,13 +8,13 @@ mod kafka;
 mod lake;
 mod log;
 mod mongo;
-mod piped;
+mod pipeline_fixture;
 mod processes;
 mod proxy;
 mod pulsar;
+mod reader_pool;
 mod readers;
 mod recorder;
-mod resident;
 mod secrets;
 mod servers;
 mod session;
@@ -29,31 +29,31 @@ use std::time::{Duration, Instant};
 pub use browser::{fetch, render};
 pub use database::Database;
 pub use disk::SmallDisk;
-pub use engines::{ViewReader, catalog_url, engine, readers};
-pub use kafka::{Kafka, PATIENCE, Sender};
-pub use lake::{Lake, Outcome, Running};
+pub use engines::{ViewReader, as_readers, catalog_url, engine_command};
+pub use kafka::{KAFKA_TIMEOUT, Kafka, Sender};
+pub use lake::{Lake, Outcome, RunningInlet};
 pub use log::{Event, Log, assert_never_diverged};
 pub use mongo::{Mongo, MongoCluster, MongoDatabase};
-pub use piped::Piped;
+pub use pipeline_fixture::PipelineFixture;
 pub use processes::free_port;
 pub use proxy::Proxy;
 pub use pulsar::{Pulsar, token_signed_with};
-pub use readers::{Reader, assert_filtered_equal, assert_mirrors, assert_rows, java_paimon, recopies};
+pub use readers::{Reader, assert_filtered_equal, assert_mirrors, assert_rows, causes_recopy, java_paimon};
 pub use recorder::Recorder;
-pub use secrets::{assert_no_secrets, files_below, find_secrets};
+pub use secrets::{assert_no_secrets, file_checksums, find_secrets};
 pub use servers::{Engine, Server, start_minio};
 pub use session::Session;
 
 pub const PASSWORD: &str = "hunter2-Zq";
 
-pub fn tool(path: &str) -> PathBuf {
+pub fn tool_path(path: &str) -> PathBuf {
     let tools = std::env::var("INLET_TEST_TOOLS").expect("run the tests with scripts/test, which fetches their tools");
     PathBuf::from(tools).join(path)
 }
 
 /// Returns a path in the project's root, which is where Cargo runs tests. A path that was compiled in could belong to
 /// another checkout that shares this target folder.
-pub fn project(path: &str) -> PathBuf {
+pub fn project_path(path: &str) -> PathBuf {
     std::env::current_dir().unwrap().join(path)
 }
 
@@ -85,8 +85,8 @@ pub fn block_on<T>(work: impl IntoFuture<Output = T>) -> T {
 /// Builds the command for a Java program in `tests/producers`, with the jars of one tool on its class path.
 pub fn java_producer(name: &str, jars: &str) -> Command {
     let mut java = Command::new("java");
-    java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp"]).arg(tool(jars).join("*"));
-    java.arg(project(&format!("tests/producers/{name}.java")));
+    java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp"]).arg(tool_path(jars).join("*"));
+    java.arg(project_path(&format!("tests/producers/{name}.java")));
     java
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use bson::{Document, doc};
 use mongodb::Client;
 
-use super::processes::{Process, as_owner, certified_folder, server_program, supervise};
+use super::processes::{Process, command_as_owner, folder_with_certificates, server_program, supervise};
 use super::{PASSWORD, block_on, free_port, output_of, wait_until};
 
 const TEST_COMMANDS: &str = "enableTestCommands=1";
@@ -53,9 +53,9 @@ impl MongoCluster {
 }
 
 fn launch(program: &str, options: &[&str]) -> (u16, Process) {
-    let (folder, port) = (certified_folder(), free_port());
+    let (folder, port) = (folder_with_certificates(), free_port());
     let files = "umask 077; cat data/server.key data/server.crt >server.pem; echo membersonly >keyfile";
-    output_of(as_owner(&folder, "sh").args(["-c", files]), "");
+    output_of(command_as_owner(&folder, "sh").args(["-c", files]), "");
     let settings = "--bind_ip 127.0.0.1 --keyFile keyfile \
         --tlsMode allowTLS --tlsCertificateKeyFile server.pem --tlsCAFile ca.pem --tlsAllowConnectionsWithoutCertificates";
     let sockets = folder.clone();

@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use super::{output_of, project, tool, wait_until};
+use super::{output_of, project_path, tool_path, wait_until};
 
 /// A script that runs a server until stdin closes, which happens even if the test process is killed. For each line on
 /// stdin, the script stops the server, runs the line as a shell command, and starts the server again.
@@ -51,14 +51,14 @@ pub fn new_folder() -> PathBuf {
     folder
 }
 
-pub fn as_owner(folder: &Path, program: impl AsRef<std::ffi::OsStr>) -> Command {
+pub fn command_as_owner(folder: &Path, program: impl AsRef<std::ffi::OsStr>) -> Command {
     let (mut command, owner) = (Command::new(program), folder.metadata().unwrap());
     command.current_dir(folder).env("HOME", folder).uid(owner.uid()).gid(owner.gid());
     command
 }
 
 /// Creates a certificate authority in `ca.pem`, and certificates signed by it for `localhost` and for a client.
-pub fn certify(folder: &Path) {
+pub fn create_certificates(folder: &Path) {
     for files in [
         "-subj /CN=authority -keyout ca.key -out ca.pem",
         "-subj /CN=localhost -keyout data/server.key -out data/server.crt -CA ca.pem -CAkey ca.key \
@@ -66,7 +66,10 @@ pub fn certify(folder: &Path) {
         "-subj /CN=client -keyout client.key -out client.crt -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE",
     ] {
         let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2".split(' ');
-        output_of(as_owner(folder, tool("postgres/bin/openssl")).args(request).args(files.split_whitespace()), "");
+        output_of(
+            command_as_owner(folder, tool_path("postgres/bin/openssl")).args(request).args(files.split_whitespace()),
+            "",
+        );
     }
 }
 
@@ -76,23 +79,23 @@ pub fn supervise(
     program: PathBuf,
     configure: impl FnOnce(&mut Command) -> &mut Command,
 ) -> Process {
-    let mut command = as_owner(&folder, "sh");
+    let mut command = command_as_owner(&folder, "sh");
     command.args(["-c", SUPERVISOR, "sh", signal]).arg(program).stdin(Stdio::piped());
     Process { supervisor: configure(&mut command).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), folder }
 }
 
-pub fn certified_folder() -> PathBuf {
+pub fn folder_with_certificates() -> PathBuf {
     let folder = new_folder();
-    output_of(as_owner(&folder, "mkdir").arg("data"), "");
-    certify(&folder);
+    output_of(command_as_owner(&folder, "mkdir").arg("data"), "");
+    create_certificates(&folder);
     folder
 }
 
 /// Starts a script from `tests/servers`. The script is copied first, because the server's user may not be allowed to
 /// read the project's folder.
 pub fn launch(name: &str, arguments: &[String]) -> Process {
-    let folder = certified_folder();
-    std::fs::copy(project("tests/servers").join(name), folder.join("start")).unwrap();
+    let folder = folder_with_certificates();
+    std::fs::copy(project_path("tests/servers").join(name), folder.join("start")).unwrap();
     supervise(folder, "KILL", "bash".into(), |command| command.arg("start").args(arguments))
 }
 
@@ -100,5 +103,5 @@ pub fn launch(name: &str, arguments: &[String]) -> Process {
 /// newest version that inlet supports.
 pub fn server_program(engine: &str, name: &str) -> PathBuf {
     let release = std::env::var("INLET_TEST_SERVERS").map(|release| format!("-{release}")).unwrap_or_default();
-    tool(&format!("{engine}{release}/bin/{name}"))
+    tool_path(&format!("{engine}{release}/bin/{name}"))
 }

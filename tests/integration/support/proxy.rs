@@ -36,9 +36,10 @@ impl Proxy {
                         let Ok(server) = TcpStream::connect(("127.0.0.1", target)) else { continue };
                         let copy = |socket: &TcpStream| socket.try_clone().unwrap();
                         sockets.extend([copy(&client), copy(&server)]);
-                        pump(copy(&client), copy(&server), Vec::new(), is_silent.clone());
-                        let addresses = spellings(target).into_iter().zip(spellings(port)).collect();
-                        pump(server, client, addresses, is_silent.clone());
+                        forward(copy(&client), copy(&server), Vec::new(), is_silent.clone());
+                        let addresses =
+                            advertised_addresses(target).into_iter().zip(advertised_addresses(port)).collect();
+                        forward(server, client, addresses, is_silent.clone());
                     }
                     State::Cut => {}
                     State::Throttling => drop(std::thread::spawn(move || ask_to_slow_down(client))),
@@ -48,12 +49,12 @@ impl Proxy {
         Self { port, state }
     }
 
-    /// Closes all connections, and drops new ones until `mend` is called. Returns how many connections there had been.
+    /// Closes all connections, and drops new ones until `restore` is called. Returns how many connections there had been.
     pub fn cut(&self) -> usize {
         self.close_all(State::Cut)
     }
 
-    /// Closes all connections, and answers new ones with S3's `SlowDown` error until `mend` is called.
+    /// Closes all connections, and answers new ones with S3's `SlowDown` error until `restore` is called.
     pub fn throttle(&self) {
         self.close_all(State::Throttling);
     }
@@ -64,7 +65,7 @@ impl Proxy {
         std::mem::take(is_silent).store(true, Ordering::Relaxed);
     }
 
-    pub fn mend(&self) {
+    pub fn restore(&self) {
         *self.state.lock().unwrap() = State::open();
     }
 
@@ -88,11 +89,11 @@ fn ask_to_slow_down(mut client: TcpStream) -> std::io::Result<()> {
 
 /// The forms in which Kafka and Pulsar advertise their own address to clients. The proxy replaces them with its
 /// address, or else the clients would bypass it.
-fn spellings(port: u16) -> [Vec<u8>; 2] {
+fn advertised_addresses(port: u16) -> [Vec<u8>; 2] {
     [[&b"127.0.0.1"[..], &i32::from(port).to_be_bytes()].concat(), format!("pulsar://localhost:{port}").into()]
 }
 
-fn pump(mut from: TcpStream, mut to: TcpStream, replacements: Vec<(Vec<u8>, Vec<u8>)>, is_silent: Arc<AtomicBool>) {
+fn forward(mut from: TcpStream, mut to: TcpStream, replacements: Vec<(Vec<u8>, Vec<u8>)>, is_silent: Arc<AtomicBool>) {
     to.set_nodelay(true).unwrap();
     std::thread::spawn(move || {
         let mut buffer = vec![0; 1 << 16];

@@ -11,7 +11,7 @@ use reqwest::Method;
 use serde_json::Value;
 
 use super::processes::{Process, launch};
-use super::{block_on, free_port, run_with_input, tool, wait_until};
+use super::{block_on, free_port, run_with_input, tool_path, wait_until};
 
 const SECRET: &str = "a key of at least thirty-two bytes";
 
@@ -25,7 +25,7 @@ pub struct Pulsar {
 
 pub fn token_signed_with(secret: &str) -> String {
     let claims = [r#"{"alg":"HS256"}"#, r#"{"sub":"admin"}"#].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part)).join(".");
-    let mut sign = Command::new(tool("postgres/bin/openssl"));
+    let mut sign = Command::new(tool_path("postgres/bin/openssl"));
     let signature = run_with_input(sign.args(["dgst", "-sha256", "-binary", "-hmac", secret]), &claims).stdout;
     format!("{claims}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
 }

@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use super::resident::Residents;
-use super::{Database, Lake, ViewReader, assert_never_diverged, output_of, project, tool};
+use super::reader_pool::ReaderPool;
+use super::{Database, Lake, ViewReader, assert_never_diverged, output_of, project_path, tool_path};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Reader {
@@ -22,13 +22,13 @@ type Request<'a> = (&'a str, Option<(&'a str, &'a str)>);
 
 /// The class path of the Java programs, compiled once.
 static JAVA_CLASSES: LazyLock<String> = LazyLock::new(|| {
-    let (folder, jars) = (concat!(env!("CARGO_TARGET_TMPDIR"), "/java"), tool("paimon/*"));
+    let (folder, jars) = (concat!(env!("CARGO_TARGET_TMPDIR"), "/java"), tool_path("paimon/*"));
     let mut javac = Command::new("javac");
     output_of(
         javac
             .args(["-proc:none", "-d", folder, "-cp"])
             .arg(&jars)
-            .args(["ReadTables", "WorkOnTables"].map(|name| project(&format!("tests/readers/{name}.java")))),
+            .args(["ReadTables", "WorkOnTables"].map(|name| project_path(&format!("tests/readers/{name}.java")))),
         "",
     );
     format!("{folder}:{}", jars.display())
@@ -41,8 +41,8 @@ fn java(class: &str) -> Command {
 }
 
 fn python(library: &str) -> Command {
-    let mut command = Command::new(tool("python/bin/python"));
-    command.arg(project("tests/readers/read_tables.py")).arg(library);
+    let mut command = Command::new(tool_path("python/bin/python"));
+    command.arg(project_path("tests/readers/read_tables.py")).arg(library);
     command
 }
 
@@ -62,14 +62,14 @@ impl Reader {
             let filter = filter.map(|(column, value)| format!("\t{column}\t{value}")).unwrap_or_default();
             format!("{database}\t{table}{filter}\n")
         };
-        static RESIDENTS: [Residents; 3] = [const { Residents::new() }; 3];
-        let ([pypaimon, rust, jvm], lines) = (&RESIDENTS, String::from_iter(requests.iter().map(line)));
+        static POOLS: [ReaderPool; 3] = [const { ReaderPool::new() }; 3];
+        let ([pypaimon, rust, jvm], lines) = (&POOLS, String::from_iter(requests.iter().map(line)));
         let answers = match self {
             Self::Inlet => return requests.iter().map(|request| query(lake, database, *request)).collect(),
-            Self::View(reader) => reader.answer(lake, &lines),
-            Self::Python => pypaimon.answer(|| python("pypaimon"), &lake.warehouse, &lines),
-            Self::Rust => rust.answer(|| python("pypaimon-rust"), &lake.warehouse, &lines),
-            Self::Java => jvm.answer(|| java("ReadTables"), &lake.warehouse, &lines),
+            Self::View(reader) => reader.run_requests(lake, &lines),
+            Self::Python => pypaimon.run_requests(|| python("pypaimon"), &lake.warehouse, &lines),
+            Self::Rust => rust.run_requests(|| python("pypaimon-rust"), &lake.warehouse, &lines),
+            Self::Java => jvm.run_requests(|| java("ReadTables"), &lake.warehouse, &lines),
         };
         answers.lines().map(|rows| serde_json::from_str(rows).unwrap()).collect()
     }
@@ -91,13 +91,13 @@ fn query(lake: &Lake, database: &str, (table, filter): Request) -> Vec<Value> {
     let condition = filter.map(|(column, value)| format!("WHERE {column} = '{value}'")).unwrap_or_default();
     let sql = format!("SELECT {} FROM \"{database}\".\"{table}\" {condition}", Vec::from_iter(selected).join(", "));
     let values = |line| serde_json::from_str::<serde_json::Map<_, _>>(line).unwrap().into_values().collect();
-    lake.try_sql(&sql, "jsonl").succeeded().stdout.lines().map(values).collect()
+    lake.try_sql(&sql, "jsonl").assert_success().stdout.lines().map(values).collect()
 }
 
 /// Normalizes the text of numbers, because each language prints floats differently.
-fn normal(value: &Value, kind: &str) -> Value {
+fn normalize(value: &Value, kind: &str) -> Value {
     match (value, kind.trim_start_matches("ARRAY ")) {
-        (Value::Array(items), _) => items.iter().map(|item| normal(item, kind)).collect(),
+        (Value::Array(items), _) => items.iter().map(|item| normalize(item, kind)).collect(),
         (Value::Number(number), _) => number.to_string().into(),
         (Value::String(text), "FLOAT") => format!("{:?}", text.parse::<f64>().unwrap() as f32).into(),
         (Value::String(text), "DOUBLE") => format!("{:?}", text.parse::<f64>().unwrap()).into(),
@@ -108,7 +108,7 @@ fn normal(value: &Value, kind: &str) -> Value {
 fn sorted(rows: &[Value], columns: &[(String, String)]) -> Vec<String> {
     let row = |row: &Value| {
         assert_eq!(row.as_array().unwrap().len(), columns.len());
-        Value::from_iter(columns.iter().enumerate().map(|(index, (_, kind))| normal(&row[index], kind))).to_string()
+        Value::from_iter(columns.iter().enumerate().map(|(index, (_, kind))| normalize(&row[index], kind))).to_string()
     };
     let mut rows: Vec<String> = rows.iter().map(row).collect();
     rows.sort();
@@ -195,7 +195,7 @@ pub fn assert_filtered_equal(lake: &Lake, database: &Database, readers: &[Reader
 /// Runs `sql`, syncs, and compares the lake with the source. Returns whether the run copied a table again or went back
 /// to a checkpoint.
 #[track_caller]
-pub fn recopies(lake: &Lake, database: &Database, sql: &str) -> bool {
+pub fn causes_recopy(lake: &Lake, database: &Database, sql: &str) -> bool {
     database.execute(sql);
     let log = lake.sync(&database.url(), &[]);
     println!("{log}");

@@ -13,15 +13,15 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn before(target: u16) -> Self {
+    pub fn in_front_of(target: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let recorder = Self { port: listener.local_addr().unwrap().port(), records: Records::default() };
         let records = recorder.records.clone();
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let server = TcpStream::connect(("127.0.0.1", target)).unwrap();
-                pass_on(server.try_clone().unwrap(), client.try_clone().unwrap(), records.clone());
-                pass_on(client, server, records.clone());
+                forward_and_record(server.try_clone().unwrap(), client.try_clone().unwrap(), records.clone());
+                forward_and_record(client, server, records.clone());
             }
         });
         recorder
@@ -32,7 +32,7 @@ impl Recorder {
     }
 }
 
-fn pass_on(mut from: TcpStream, mut to: TcpStream, records: Records) {
+fn forward_and_record(mut from: TcpStream, mut to: TcpStream, records: Records) {
     to.set_nodelay(true).unwrap();
     let index = {
         let mut records = records.lock().unwrap();

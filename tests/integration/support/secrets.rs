@@ -40,7 +40,7 @@ pub fn assert_no_secrets(folder: impl AsRef<Path>, secrets: &[&str]) {
 }
 
 /// Returns a checksum of each file below `folder`, to detect files that were added, removed or changed.
-pub fn files_below(folder: impl AsRef<Path>) -> BTreeMap<PathBuf, u32> {
+pub fn file_checksums(folder: impl AsRef<Path>) -> BTreeMap<PathBuf, u32> {
     let files = paths_below(folder.as_ref()).into_iter().filter(|path| path.is_file());
     files.map(|path| (path.clone(), crc32fast::hash(&fs::read(path).unwrap()))).collect()
 }

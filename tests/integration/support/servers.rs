@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, LazyLock, OnceLock};
 
-use super::processes::{Process, as_owner, certify, new_folder, server_program, supervise};
-use super::{PASSWORD, free_port, output_of, run_with_input, tool, wait_until};
+use super::processes::{Process, command_as_owner, create_certificates, new_folder, server_program, supervise};
+use super::{PASSWORD, free_port, output_of, run_with_input, tool_path, wait_until};
 
 const MYSQL_SETTINGS: &str = "--bind-address=127.0.0.1 --socket=socket --sync-binlog=0 --innodb-flush-log-at-trx-commit=0 \
     --default-time-zone=+05:45 --max-allowed-packet=1G --ssl-cert=server.crt --ssl-key=server.key --ssl-ca=../ca.pem \
@@ -51,11 +51,11 @@ impl Server {
     pub fn postgres(options: &[&str]) -> Arc<Server> {
         let (folder, port) = (new_folder(), free_port());
         let initdb = "-D data -U admin -A trust -E UTF8 --locale=C --no-sync".split(' ');
-        output_of(as_owner(&folder, server_program("postgres", "initdb")).args(initdb), "");
+        output_of(command_as_owner(&folder, server_program("postgres", "initdb")).args(initdb), "");
         let access = "host all admin 127.0.0.1/32 trust\nhostssl all +certified 127.0.0.1/32 scram-sha-256 clientcert=verify-ca\n\
                       host all all 127.0.0.1/32 scram-sha-256\n";
         std::fs::write(folder.join("data/pg_hba.conf"), access).unwrap();
-        certify(&folder);
+        create_certificates(&folder);
         // The unusual time zone and output formats show that inlet does not depend on the server's defaults.
         let settings = "-D data -h 127.0.0.1 --unix_socket_directories= --ssl=on --ssl_ca_file=../ca.pem --fsync=off --max_replication_slots=1000 \
                         --max_wal_senders=30 --timezone=Asia/Kathmandu --datestyle=SQL,DMY --bytea_output=escape";
@@ -69,22 +69,22 @@ impl Server {
 
     pub fn mysql(options: &[&str]) -> Arc<Server> {
         let base_options = |folder: &Path| {
-            ["--no-defaults".to_owned(), format!("--datadir={}/data", folder.display()), own_temporary_files(folder)]
+            ["--no-defaults".to_owned(), format!("--datadir={}/data", folder.display()), tmpdir_option(folder)]
         };
         // The data folder is initialized once and then copied, which is much faster. The process exists only so that
         // the folder is removed at the end.
         static INITIALIZED: OnceLock<Process> = OnceLock::new();
         let initialized = INITIALIZED.get_or_init(|| {
             let folder = new_folder();
-            let mut mysqld = as_owner(&folder, server_program("mysql", "mysqld"));
+            let mut mysqld = command_as_owner(&folder, server_program("mysql", "mysqld"));
             output_of(mysqld.args(base_options(&folder)).arg("--initialize-insecure"), "");
             // This file holds the server's UUID, which the copies must not share.
             std::fs::remove_file(folder.join("data/auto.cnf")).unwrap();
             supervise(folder, "KILL", "sleep".into(), |command| command.arg("infinity"))
         });
         let (folder, port) = (new_folder(), free_port());
-        output_of(as_owner(&folder, "cp").arg("-a").arg(initialized.folder.join("data")).arg("."), "");
-        certify(&folder);
+        output_of(command_as_owner(&folder, "cp").arg("-a").arg(initialized.folder.join("data")).arg("."), "");
+        create_certificates(&folder);
 
         let base_options = base_options(&folder);
         let process = supervise(folder, "KILL", server_program("mysql", "mysqld"), |command| {
@@ -98,15 +98,15 @@ impl Server {
     }
 
     pub fn mariadb(options: &[&str]) -> Arc<Server> {
-        let (folder, port, program) = (new_folder(), free_port(), tool("mariadb/usr/sbin/mariadbd"));
-        let (base, data) = (tool("mariadb/usr"), folder.join("data"));
+        let (folder, port, program) = (new_folder(), free_port(), tool_path("mariadb/usr/sbin/mariadbd"));
+        let (base, data) = (tool_path("mariadb/usr"), folder.join("data"));
         let base_options = [
             "--no-defaults".to_owned(),
             format!("--basedir={}", base.display()),
             format!("--datadir={}", data.display()),
-            own_temporary_files(&folder),
+            tmpdir_option(&folder),
         ];
-        let libraries = [("LD_LIBRARY_PATH", tool("mariadb/libraries"))];
+        let libraries = [("LD_LIBRARY_PATH", tool_path("mariadb/libraries"))];
         // This does the work of mariadb-install-db, which would need more packages. Debian has moved and renamed these
         // scripts.
         let script = |name: &str| {
@@ -119,9 +119,12 @@ impl Server {
             script(""),
             script("_data")
         );
-        output_of(as_owner(&folder, "mkdir").arg("data"), "");
-        output_of(as_owner(&folder, &program).args(&base_options).arg("--bootstrap").envs(libraries.clone()), &setup);
-        certify(&folder);
+        output_of(command_as_owner(&folder, "mkdir").arg("data"), "");
+        output_of(
+            command_as_owner(&folder, &program).args(&base_options).arg("--bootstrap").envs(libraries.clone()),
+            &setup,
+        );
+        create_certificates(&folder);
         let process = supervise(folder, "KILL", program, |command| {
             command
                 .args(base_options)
@@ -143,14 +146,14 @@ impl Server {
         // Debian names these folders after the architecture, and after Perl's version.
         let folders =
             |parent: PathBuf| std::fs::read_dir(parent).into_iter().flatten().map(|entry| entry.unwrap().path());
-        let native = folders(tool("percona/usr/lib")).find(|folder| folder.join("perl5").exists());
+        let native = folders(tool_path("percona/usr/lib")).find(|folder| folder.join("perl5").exists());
         let native = native.expect("run scripts/fetch-tools --slow");
-        let modules = folders(native.join("perl5")).chain([tool("percona/usr/share/perl5")]);
+        let modules = folders(native.join("perl5")).chain([tool_path("percona/usr/share/perl5")]);
         let mut perl = Command::new("perl");
         perl.env("PERL5LIB", std::env::join_paths(modules).unwrap())
-            .env("LD_LIBRARY_PATH", tool("percona/libraries"))
+            .env("LD_LIBRARY_PATH", tool_path("percona/libraries"))
             .env("MARIADB_PLUGIN_DIR", native.join("libmariadb3/plugin"))
-            .arg(tool("percona/usr/bin/pt-online-schema-change"))
+            .arg(tool_path("percona/usr/bin/pt-online-schema-change"))
             // With these two options, the tool connects only to this server.
             .args(["--no-version-check", "--recursion-method=none"])
             .args(["--execute", "--alter", alteration])
@@ -183,7 +186,7 @@ impl Server {
                 "mysql",
             ),
         };
-        let mut client = Command::new(tool(program));
+        let mut client = Command::new(tool_path(program));
         client.args(arguments.split(' ')).arg(format!("--port={}", self.port)).arg(database.unwrap_or(default));
         client.env("PGCLIENTENCODING", "UTF8").env("PGSSLMODE", "disable").env("PGGSSENCMODE", "disable");
         client
@@ -191,15 +194,15 @@ impl Server {
 }
 
 /// A MySQL or MariaDB server that starts deletes the temporary tables in its `tmpdir`, also those of other servers.
-fn own_temporary_files(folder: &Path) -> String {
+fn tmpdir_option(folder: &Path) -> String {
     format!("--tmpdir={}", folder.display())
 }
 
 /// Starts MinIO. Returns the process, and the environment variables that give access to its bucket `lake`.
 pub fn start_minio() -> (Process, Vec<(&'static str, String)>) {
     let (folder, address) = (new_folder(), format!("127.0.0.1:{}", free_port()));
-    output_of(as_owner(&folder, "mkdir").args(["-p", "data/lake"]), "");
-    let process = supervise(folder, "KILL", tool("minio/bin/minio"), |command| {
+    output_of(command_as_owner(&folder, "mkdir").args(["-p", "data/lake"]), "");
+    let process = supervise(folder, "KILL", tool_path("minio/bin/minio"), |command| {
         command.args(["server", "data", "--address", &address]).env("MINIO_ROOT_USER", "tester");
         command.env("MINIO_ROOT_PASSWORD", PASSWORD).env("MINIO_UPDATE", "off").env("MINIO_BROWSER", "off")
     });

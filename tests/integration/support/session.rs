@@ -39,6 +39,6 @@ impl Session {
             "SELECT count(*) FROM pg_stat_activity
              WHERE application_name = 'inlet' AND {pid} = ANY (pg_blocking_pids(pid)) AND query LIKE '%{statement}%'"
         );
-        wait_until(&format!("inlet waits in `{statement}`"), || database.as_administrator(&blocked) != "0");
+        wait_until(&format!("inlet waits in `{statement}`"), || database.execute_as_admin(&blocked) != "0");
     }
 }

@@ -22,7 +22,7 @@ impl Database {
     }
 
     /// The numbers of slots, publications and event triggers.
-    pub fn footprint(&self) -> [usize; 3] {
+    pub fn replication_object_counts(&self) -> [usize; 3] {
         let count = |catalog| self.execute(&format!("SELECT count(*) FROM {catalog}")).parse().unwrap();
         [self.slots().len(), count("pg_publication"), count("pg_event_trigger")]
     }
@@ -44,7 +44,7 @@ impl Lake {
         let command = remedy.split_once("`inlet ").unwrap().1.split_once('`').unwrap().0;
         let mut shell = std::process::Command::new("sh");
         shell.args(["-c", &format!("\"$0\" {command}"), env!("CARGO_BIN_EXE_inlet")]).env("PGPASSWORD", PASSWORD);
-        Outcome::of(shell.current_dir(&self.folder), "").succeeded();
+        Outcome::from_command(shell.current_dir(&self.folder), "").assert_success();
     }
 
     /// Makes a pipeline look as if version 0.1.0 had created it. This removes what later versions store about it, both

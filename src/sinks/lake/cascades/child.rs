@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 
-use crate::changelog::{Collation, Datum, Reference};
+use crate::changelog::{CascadingForeignKey, Collation, Datum};
 use crate::error::Result;
 use crate::table::read::{Condition, Filter, Scan};
 use crate::table::{Layout, Tree};
@@ -17,10 +17,10 @@ pub type Row = Arc<[Datum<'static>]>;
 pub struct Index {
     columns: Vec<usize>,
     /// The positions of `columns` within a [`Row`].
-    pub places: Vec<usize>,
+    pub positions: Vec<usize>,
     collations: Vec<Option<Arc<Collation>>>,
     /// The values that a replay has looked up in this index, keyed by their encoded form.
-    asked: HashMap<Vec<u8>, Vec<Datum<'static>>>,
+    requested: HashMap<Vec<u8>, Vec<Datum<'static>>>,
 }
 
 impl Index {
@@ -35,7 +35,7 @@ impl Index {
                 (Datum::Integer(value), _) => bytes.extend(value.to_le_bytes()),
                 (Datum::Float(value), _) => bytes.extend(value.0.to_le_bytes()),
                 (Datum::Decimal(value), _) => bytes.extend(value.to_le_bytes()),
-                (Datum::Text(text), Some(Some(collation))) => collation.weigh(text, bytes),
+                (Datum::Text(text), Some(Some(collation))) => collation.append_comparison_key(text, bytes),
                 (Datum::Text(text), _) => bytes.extend(text.as_bytes()),
                 (Datum::Bytes(value), _) => bytes.extend(value.as_ref()),
             }
@@ -44,9 +44,9 @@ impl Index {
         }
     }
 
-    pub fn of(&self, row: &[Datum]) -> Vec<u8> {
+    pub fn encode_row(&self, row: &[Datum]) -> Vec<u8> {
         let mut bytes = Vec::new();
-        self.encode(|part| row[self.places[part]].clone(), &mut bytes);
+        self.encode(|part| row[self.positions[part]].clone(), &mut bytes);
         bytes
     }
 
@@ -55,51 +55,57 @@ impl Index {
     fn filter(&self) -> Filter {
         let exact =
             self.columns.iter().enumerate().filter(|(part, _)| !matches!(self.collations.get(*part), Some(Some(_))));
-        let values = |part: usize| self.asked.values().map(|values| values[part].clone()).collect();
+        let values = |part: usize| self.requested.values().map(|values| values[part].clone()).collect();
         Filter(exact.map(|(part, column)| (*column, Condition::one_of(values(part)))).collect())
     }
 }
 
-pub struct Child {
+pub struct ChildTable {
     pub layout: Arc<Layout>,
     files: Tree,
     /// The columns that cascades need. A table without a key tracks all columns, because together they identify a row.
-    pub tracked: Vec<usize>,
+    pub tracked_columns: Vec<usize>,
     /// The first index is by the row's key, or by all of its values if the table has no key.
     pub indexes: Vec<Index>,
-    /// The stored rows that have been requested. The list is incomplete while `stale` is set.
-    pub stored: Vec<Row>,
+    /// The stored rows that have been requested. The list is incomplete while `needs_load` is set.
+    pub stored_rows: Vec<Row>,
     /// Whether more rows have been requested since the last [`load`](Self::load).
-    pub stale: bool,
+    pub needs_load: bool,
 }
 
-impl Child {
+impl ChildTable {
     pub fn new(layout: Arc<Layout>, files: Tree) -> Self {
         let identity = if layout.has_key() { layout.primary_key.clone() } else { layout.all_columns() };
-        let mut child =
-            Self { layout, files, tracked: Vec::new(), indexes: Vec::new(), stored: Vec::new(), stale: false };
+        let mut child = Self {
+            layout,
+            files,
+            tracked_columns: Vec::new(),
+            indexes: Vec::new(),
+            stored_rows: Vec::new(),
+            needs_load: false,
+        };
         child.add_index(identity, Vec::new());
         child
     }
 
     pub fn track(&mut self, columns: &[usize]) {
         for column in columns {
-            if !self.tracked.contains(column) {
-                self.tracked.push(*column);
+            if !self.tracked_columns.contains(column) {
+                self.tracked_columns.push(*column);
             }
         }
     }
 
     /// Returns the positions of these table columns within a [`Row`]. Untracked columns are omitted.
-    pub fn places(&self, columns: &[usize]) -> Vec<usize> {
-        columns.iter().filter_map(|column| self.tracked.iter().position(|tracked| tracked == column)).collect()
+    pub fn positions(&self, columns: &[usize]) -> Vec<usize> {
+        columns.iter().filter_map(|column| self.tracked_columns.iter().position(|tracked| tracked == column)).collect()
     }
 
-    pub fn index_of(&self, reference: &Reference) -> Option<usize> {
+    pub fn index_of(&self, reference: &CascadingForeignKey) -> Option<usize> {
         self.indexes.iter().skip(1).position(|index| index.columns == reference.columns).map(|found| found + 1)
     }
 
-    pub fn index_by(&mut self, reference: &Reference) {
+    pub fn ensure_index(&mut self, reference: &CascadingForeignKey) {
         if self.index_of(reference).is_none() {
             self.add_index(reference.columns.clone(), reference.collations.clone());
         }
@@ -107,31 +113,36 @@ impl Child {
 
     fn add_index(&mut self, columns: Vec<usize>, collations: Vec<Option<Arc<Collation>>>) {
         self.track(&columns);
-        self.indexes.push(Index { places: self.places(&columns), columns, collations, asked: HashMap::new() });
+        self.indexes.push(Index {
+            positions: self.positions(&columns),
+            columns,
+            collations,
+            requested: HashMap::new(),
+        });
     }
 
     /// Requests the rows that have `values` in the given index, for the next load. Returns the encoded values.
-    pub fn ask(&mut self, index: usize, values: &[Datum<'static>]) -> Vec<u8> {
+    pub fn request_rows(&mut self, index: usize, values: &[Datum<'static>]) -> Vec<u8> {
         let (index, mut encoded) = (&mut self.indexes[index], Vec::new());
         index.encode(|part| values[part].clone(), &mut encoded);
-        if !index.asked.contains_key(&encoded) {
-            index.asked.insert(encoded.clone(), values.to_vec());
-            self.stale = true;
+        if !index.requested.contains_key(&encoded) {
+            index.requested.insert(encoded.clone(), values.to_vec());
+            self.needs_load = true;
         }
         encoded
     }
 
     /// Reads the requested rows from the table's files. Returns false if there are more than `max_rows`.
     pub async fn load(&mut self, max_rows: usize) -> Result<bool> {
-        let asked = Vec::from_iter(self.indexes.iter().filter(|index| !index.asked.is_empty()));
+        let asked = Vec::from_iter(self.indexes.iter().filter(|index| !index.requested.is_empty()));
         let filter = if let [only] = asked[..] { only.filter() } else { Filter::default() };
-        let mut batches = Scan::plan(&self.layout, &self.files, self.tracked.clone(), filter)?.rows();
+        let mut batches = Scan::plan(&self.layout, &self.files, self.tracked_columns.clone(), filter)?.rows();
         let (mut stored, mut encoded) = (Vec::new(), Vec::new());
         while let Some(batch) = batches.try_next().await? {
             for row in 0..batch.num_rows() {
                 let mut wanted_by = |index: &&Index| {
-                    index.encode(|part| Datum::at(batch.column(index.places[part]), row), &mut encoded);
-                    index.asked.contains_key(&encoded)
+                    index.encode(|part| Datum::at(batch.column(index.positions[part]), row), &mut encoded);
+                    index.requested.contains_key(&encoded)
                 };
                 if asked.iter().any(&mut wanted_by) {
                     stored.push(batch.columns().iter().map(|column| Datum::at(column, row).into_owned()).collect());
@@ -141,7 +152,7 @@ impl Child {
                 return Ok(false);
             }
         }
-        (self.stored, self.stale) = (stored, false);
+        (self.stored_rows, self.needs_load) = (stored, false);
         Ok(true)
     }
 }

@@ -10,7 +10,7 @@ mod replay;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use self::child::Child;
+use self::child::ChildTable;
 use super::Tables;
 use super::flushes::Flushes;
 use super::lake_table::{LakeTable, Phase};
@@ -45,19 +45,19 @@ impl CascadeQueue {
     }
 
     pub fn push_rows(&mut self, table: TableId, batch: ChangeBatch) {
-        self.bytes += batch.memory() + batch.rows() * BYTES_PER_ROW;
+        self.bytes += batch.memory_bytes() + batch.rows() * BYTES_PER_ROW;
         self.steps.push(Step::Rows(table, batch));
     }
 
     pub fn push_cascade(&mut self, cascade: Cascade) {
-        self.bytes += cascade.causes.len() * BYTES_PER_ROW;
-        self.children.extend(cascade.references.iter().map(|reference| reference.child.clone()));
+        self.bytes += cascade.parent_changes.len() * BYTES_PER_ROW;
+        self.children.extend(cascade.foreign_keys.iter().map(|reference| reference.child.clone()));
         self.steps.push(Step::Cascade(cascade));
     }
 
     /// Removes the cascade's actions on detached tables. Fails if its effect on another table cannot be derived.
     pub fn prune(cascade: &mut Cascade, tables: &Tables) -> Result<()> {
-        for id in cascade.reached_tables().into_iter().cloned().collect::<Vec<_>>() {
+        for id in cascade.affected_tables().into_iter().cloned().collect::<Vec<_>>() {
             let Some(table) = tables.get(&id) else { continue };
             let engine = table.rows_layout()?.engine.kind;
             if engine != MergeEngine::Deduplicate && table.phase != Phase::Detached {
@@ -71,7 +71,7 @@ impl CascadeQueue {
                 check_comparable(cascade, &*table.rows_layout()?)?;
                 continue;
             }
-            let mut references = cascade.references.to_vec();
+            let mut references = cascade.foreign_keys.to_vec();
             if references.iter().any(|reference| reference.parent == id && reference.child != id) {
                 return Err(Error::diverged(
                     &id,
@@ -82,7 +82,7 @@ impl CascadeQueue {
                 .iter_mut()
                 .filter(|reference| reference.child == id)
                 .for_each(|reference| (reference.on_delete, reference.on_update) = (None, None));
-            cascade.references = references.into();
+            cascade.foreign_keys = references.into();
         }
         Ok(())
     }
@@ -100,8 +100,10 @@ impl CascadeQueue {
 /// Fails if a table option has turned a foreign key column into text, because no parent value would match that column.
 fn check_comparable(cascade: &Cascade, child: &Layout) -> Result<()> {
     let id = &child.folder.id;
-    for cause in cascade.causes.iter().filter(|cause| cascade.references[cause.reference].child == *id) {
-        for (value, column) in cause.old.iter().zip(&cascade.references[cause.reference].columns) {
+    for cause in
+        cascade.parent_changes.iter().filter(|cause| cascade.foreign_keys[cause.foreign_key_index].child == *id)
+    {
+        for (value, column) in cause.old.iter().zip(&cascade.foreign_keys[cause.foreign_key_index].columns) {
             let as_text = child.schema.fields.get(*column).filter(|field| field.data_type == DataType::String);
             if let Some(field) = as_text.filter(|_| !matches!(value, Datum::Null | Datum::Text(_))) {
                 return Err(Error::diverged(
@@ -119,11 +121,11 @@ fn check_comparable(cascade: &Cascade, child: &Layout) -> Result<()> {
 /// The result is correct for every row. A row that the log has changed since the copy began keeps its logged version.
 /// For any other row, the cascades give the same result no matter when the copy read the row.
 pub async fn correct_copy(id: &TableId, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
-    let deferred = table(tables, id)?.uncommitted.take_deferred_cascades();
+    let deferred = table_mut(tables, id)?.uncommitted.take_deferred_cascades();
     resolve(deferred.into_iter().map(Step::Cascade).collect(), RowSource::Copy, tables, flushes).await
 }
 
-fn table<'a>(tables: &'a mut Tables, id: &TableId) -> Result<&'a mut LakeTable> {
+fn table_mut<'a>(tables: &'a mut Tables, id: &TableId) -> Result<&'a mut LakeTable> {
     tables.get_mut(id).ok_or_else(|| Error::internal(format!("a cascade reaches the unknown table {id}")))
 }
 
@@ -131,11 +133,11 @@ fn table<'a>(tables: &'a mut Tables, id: &TableId) -> Result<&'a mut LakeTable> 
 async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
     let mut pending = vec![steps];
     while let Some(mut steps) = pending.pop() {
-        let (children, max_rows) = children(&steps, source, tables, flushes).await?;
+        let (children, max_rows) = child_tables(&steps, source, tables, flushes).await?;
         if children.is_empty() {
             for step in steps {
                 if let Step::Rows(id, batch) = step {
-                    table(tables, &id)?.push(source, batch)?;
+                    table_mut(tables, &id)?.push(source, batch)?;
                 }
             }
             continue;
@@ -143,14 +145,14 @@ async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flush
         match Job::spawn(replay::until_complete(steps.clone(), children, max_rows)).await? {
             Ok(replayed) => {
                 for (id, batch) in replayed.batches {
-                    let table = table(tables, &id)?;
+                    let table = table_mut(tables, &id)?;
                     match source {
                         RowSource::Log => table.push(source, batch)?,
                         RowSource::Copy => table.uncommitted.push_copy_corrections(batch),
                     }
                 }
                 for (id, cascade) in replayed.deferred {
-                    table(tables, &id)?.uncommitted.defer_cascade(cascade, max_rows)?;
+                    table_mut(tables, &id)?.uncommitted.defer_cascade(cascade, max_rows)?;
                 }
             }
             Err(_) if steps.len() > 1 => pending.extend([steps.split_off(steps.len() / 2), steps]),
@@ -162,33 +164,33 @@ async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flush
 
 /// Returns the child tables that the steps affect, in their state before the first step. Also returns the maximum
 /// number of their rows that a replay may hold in memory.
-async fn children(
+async fn child_tables(
     steps: &[Step],
     source: RowSource,
     tables: &mut Tables,
     flushes: &mut Flushes,
-) -> Result<(BTreeMap<TableId, Child>, usize)> {
+) -> Result<(BTreeMap<TableId, ChildTable>, usize)> {
     let references = steps.iter().flat_map(|step| match step {
-        Step::Cascade(cascade) => &cascade.references[..],
+        Step::Cascade(cascade) => &cascade.foreign_keys[..],
         Step::Rows(..) => &[],
     });
-    let (mut children, mut max_rows) = (BTreeMap::<TableId, Child>::new(), 0);
+    let (mut children, mut max_rows) = (BTreeMap::<TableId, ChildTable>::new(), 0);
     for reference in references.clone() {
         if !children.contains_key(&reference.child) {
             flushes.flush_table(tables, &reference.child).await?;
-            let table = table(tables, &reference.child)?;
+            let table = table_mut(tables, &reference.child)?;
             table.mask_deleted_rows().await?;
             let stored: Tree = match source {
                 RowSource::Copy => table.uncommitted.copied.files.clone(),
                 RowSource::Log if reference.awaits_copied_rows => table.uncommitted.logged.files.clone(),
-                RowSource::Log => table.flushed(),
+                RowSource::Log => table.flushed_files(),
             };
             max_rows = table.lake.cascade_bytes() * 2 / BYTES_PER_ROW;
-            children.insert(reference.child.clone(), Child::new(table.rows_layout()?, stored));
+            children.insert(reference.child.clone(), ChildTable::new(table.rows_layout()?, stored));
         }
     }
     for reference in references {
-        children.get_mut(&reference.child).into_iter().for_each(|child| child.index_by(reference));
+        children.get_mut(&reference.child).into_iter().for_each(|child| child.ensure_index(reference));
         children.get_mut(&reference.parent).into_iter().for_each(|parent| parent.track(&reference.parent_columns));
     }
     Ok((children, max_rows))

@@ -6,20 +6,20 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
-use super::{Bench, START, row, shape};
+use super::{Fixture, START, parse_schema, row};
 use crate::changelog::RowKind::{Delete, Insert};
 use crate::connector::CatchUp;
 use crate::storage::Folder;
-use crate::table::Moment;
+use crate::table::SnapshotSelector;
 use crate::units::MIB;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-async fn bench(key: &[&str], options: &str) -> Bench {
-    Bench::new(Folder::in_memory(), shape("id BIGINT, day DATE, at BIGINT", key), options, 64 * MIB).await
+async fn new_fixture(key: &[&str], options: &str) -> Fixture {
+    Fixture::new(Folder::in_memory(), parse_schema("id BIGINT, day DATE, at BIGINT", key), options, 64 * MIB).await
 }
 
-async fn ids(bench: &Bench, moment: Option<Moment>) -> Vec<i64> {
+async fn ids(bench: &Fixture, moment: Option<SnapshotSelector>) -> Vec<i64> {
     let mut ids = Vec::from_iter(bench.rows_at(moment).await.iter().map(|row| row["id"].as_i64().unwrap()));
     ids.sort_unstable();
     ids
@@ -28,36 +28,36 @@ async fn ids(bench: &Bench, moment: Option<Moment>) -> Vec<i64> {
 #[tokio::test]
 async fn each_day_gets_a_tag_of_its_end_and_only_the_newest_stay() {
     let options = "tag.automatic-creation=process-time tag.num-retained-max=2 sink.process-time-zone=Asia/Tokyo snapshot.num-retained.min=1";
-    let mut bench = bench(&["id"], options).await;
+    let mut bench = new_fixture(&["id"], options).await;
     for id in 0..12 {
         bench.write(&[(Insert, row(json!({"id": id})))]).await;
-        bench.checkpoint(CatchUp::Fully).await;
-        bench.wait(8 * HOUR);
+        bench.checkpoint(CatchUp::UntilIdle).await;
+        bench.advance_clock(8 * HOUR);
     }
     // The rows arrived at 09:00, 17:00 and 01:00 Tokyo time.
     assert_eq!(
         Vec::from_iter(bench.folder.tags.list().await.unwrap().into_iter().map(|tag| tag.name)),
         ["2100-01-03", "2100-01-04"]
     );
-    assert_eq!(ids(&bench, Some(Moment::Tag("2100-01-03".into()))).await, Vec::from_iter(0..8));
+    assert_eq!(ids(&bench, Some(SnapshotSelector::Tag("2100-01-03".into()))).await, Vec::from_iter(0..8));
     assert!(bench.folder.snapshots.ids().await.unwrap().len() <= 3);
 }
 
 #[tokio::test]
 async fn partitions_expire_by_their_value_and_take_rows_again() {
     for key in [&["day", "id"][..], &["id"], &[]] {
-        let mut bench = bench(key, "partition=day partition.expiration-time=2d bucket=-1").await;
+        let mut bench = new_fixture(key, "partition=day partition.expiration-time=2d bucket=-1").await;
         let on = |id: i64, day: &str| row(json!({"id": id, "day": day}));
         bench.write(&[(Insert, on(1, "2099-12-31")), (Insert, on(2, "2100-01-01"))]).await;
-        bench.checkpoint(CatchUp::Fully).await;
+        bench.checkpoint(CatchUp::UntilIdle).await;
         assert_eq!(ids(&bench, None).await, [1, 2]);
 
-        bench.wait(25 * HOUR);
-        bench.checkpoint(CatchUp::Enough).await;
+        bench.advance_clock(25 * HOUR);
+        bench.checkpoint(CatchUp::UntilWritable).await;
         assert_eq!(ids(&bench, None).await, [2]);
-        assert!(bench.latest().await.1.tree.hashes().count() <= 1);
+        assert!(bench.latest().await.1.tree.hash_indexes().count() <= 1);
         bench.write(&[(Delete, on(1, "2099-12-31")), (Insert, on(3, "2100-01-01"))]).await;
-        bench.checkpoint(CatchUp::Fully).await;
+        bench.checkpoint(CatchUp::UntilIdle).await;
         assert_eq!(ids(&bench, None).await, [2, 3]);
     }
 }
@@ -65,7 +65,8 @@ async fn partitions_expire_by_their_value_and_take_rows_again() {
 #[tokio::test]
 async fn records_expire_in_a_table_that_no_one_writes() {
     for mode in ["", "deletion-vectors.enabled=true", "changelog-producer=lookup"] {
-        let mut bench = bench(&["id"], &format!("record-level.expire-time=1d record-level.time-field=at {mode}")).await;
+        let mut bench =
+            new_fixture(&["id"], &format!("record-level.expire-time=1d record-level.time-field=at {mode}")).await;
         // Row 1 has its time in seconds and row 2 in milliseconds. Row 3 has no time, so it never expires. Row 4 has an
         // older version that would expire later than its current one.
         for rows in [
@@ -73,22 +74,22 @@ async fn records_expire_in_a_table_that_no_one_writes() {
             &[(4, json!(START))],
         ] {
             bench.write(&Vec::from_iter(rows.iter().map(|(id, at)| (Insert, row(json!({"id": id, "at": at})))))).await;
-            bench.checkpoint(CatchUp::Fully).await;
+            bench.checkpoint(CatchUp::UntilIdle).await;
         }
         for expected in [&[1, 2, 3, 4][..], &[2, 3], &[3]] {
             assert_eq!(ids(&bench, None).await, expected, "{mode}");
-            bench.wait(25 * HOUR);
-            bench.checkpoint(CatchUp::Fully).await;
+            bench.advance_clock(25 * HOUR);
+            bench.checkpoint(CatchUp::UntilIdle).await;
         }
     }
 }
 
 #[tokio::test]
 async fn the_files_of_a_killed_process_are_deleted_within_days() {
-    let mut bench = bench(&["id"], "").await;
+    let mut bench = new_fixture(&["id"], "").await;
     for id in 0..2 {
         bench.write(&[(Insert, row(json!({"id": id})))]).await;
-        bench.checkpoint(CatchUp::Fully).await;
+        bench.checkpoint(CatchUp::UntilIdle).await;
     }
     bench.write(&[(Insert, row(json!({"id": 9})))]).await;
     let record = bench.record.clone();
@@ -96,12 +97,12 @@ async fn the_files_of_a_killed_process_are_deleted_within_days() {
     bench.record = record;
     bench.restart().await;
 
-    let data_files = async |bench: &Bench| {
-        bench.warehouse.walk().await.unwrap().iter().filter(|file| file.name.starts_with("data-")).count()
+    let data_files = async |bench: &Fixture| {
+        bench.warehouse.list_recursively().await.unwrap().iter().filter(|file| file.name.starts_with("data-")).count()
     };
     assert_eq!(data_files(&bench).await, 3);
-    bench.wait(25 * HOUR);
-    bench.checkpoint(CatchUp::Fully).await;
+    bench.advance_clock(25 * HOUR);
+    bench.checkpoint(CatchUp::UntilIdle).await;
     assert_eq!((data_files(&bench).await, ids(&bench, None).await), (2, vec![0, 1]));
 }
 
@@ -109,34 +110,34 @@ async fn the_files_of_a_killed_process_are_deleted_within_days() {
 async fn partitions_expire_by_a_pattern_or_by_their_last_change() {
     let by_pattern = "partition.timestamp-pattern=$id/$at partition.timestamp-formatter=yyyyMMdd/HH";
     for (strategy, left) in [(by_pattern, &[23][..]), ("partition.expiration-strategy=update-time", &[10, 23])] {
-        let mut bench = bench(&[], &format!("partition=at,id partition.expiration-time=5h {strategy}")).await;
+        let mut bench = new_fixture(&[], &format!("partition=at,id partition.expiration-time=5h {strategy}")).await;
         bench.write(&[10, 23].map(|hour| (Insert, row(json!({"id": 20991231, "at": hour}))))).await;
         for expected in [left, &[]] {
-            bench.checkpoint(CatchUp::Fully).await;
+            bench.checkpoint(CatchUp::UntilIdle).await;
             assert_eq!(
                 Vec::from_iter(bench.rows_at(None).await.iter().map(|row| row["at"].as_i64().unwrap())),
                 expected
             );
-            bench.wait(6 * HOUR);
+            bench.advance_clock(6 * HOUR);
         }
     }
 }
 
 #[tokio::test]
 async fn idle_consumers_and_tags_expire_and_an_idle_table_is_compacted() {
-    let mut bench = bench(&["id"], "consumer.expiration-time=1d compaction.optimization-interval=2h sequence.field=at sequence.field.sort-order=descending").await;
+    let mut bench = new_fixture(&["id"], "consumer.expiration-time=1d compaction.optimization-interval=2h sequence.field=at sequence.field.sort-order=descending").await;
     bench.write(&[1, 2].map(|at| (Insert, row(json!({"id": 1, "at": at}))))).await;
-    bench.checkpoint(CatchUp::Fully).await;
+    bench.checkpoint(CatchUp::UntilIdle).await;
     let snapshot = bench.folder.snapshots.latest().await.unwrap().unwrap();
     bench.folder.tags.create("brief", &snapshot, Some(2 * HOUR)).await.unwrap();
-    bench.folder.consumers.hold("idle", snapshot.id).await.unwrap();
+    bench.folder.consumers.set_position("idle", snapshot.id).await.unwrap();
 
     for (tags, optimized) in [(1, false), (0, true)] {
-        bench.wait(HOUR * 3 / 2);
-        bench.checkpoint(CatchUp::Fully).await;
+        bench.advance_clock(HOUR * 3 / 2);
+        bench.checkpoint(CatchUp::UntilIdle).await;
         let (layout, version) = bench.latest().await;
         assert_eq!(
-            (bench.folder.tags.list().await.unwrap().len(), !layout.read_optimized(&version.tree).is_empty()),
+            (bench.folder.tags.list().await.unwrap().len(), !layout.read_optimized_files(&version.tree).is_empty()),
             (tags, optimized)
         );
     }
@@ -158,7 +159,7 @@ fn resident_kib() -> f64 {
 async fn files_commit_time_and_memory_level_off() {
     let (folder, mut random) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(0));
     let warehouse = Folder::open(folder.path().to_str().unwrap()).unwrap();
-    let mut bench = Bench::new(warehouse, shape("id BIGINT, at BIGINT", &["id"]), "", 512 * MIB).await;
+    let mut bench = Fixture::new(warehouse, parse_schema("id BIGINT, at BIGINT", &["id"]), "", 512 * MIB).await;
     // Orphans are identified by the files' real modification times, so the test clock must stay behind real time.
     bench.now.store(crate::environment::Environment::system().now().0 - 200 * HOUR.as_millis() as i64, super::Relaxed);
     let mut thousands = Vec::new();
@@ -167,14 +168,14 @@ async fn files_commit_time_and_memory_level_off() {
         for _ in 0..1000 {
             let change = |at| (Insert, row(json!({"id": random.random_range(0..20_000), "at": at})));
             bench.write(&Vec::from_iter((0..100).map(change))).await;
-            bench.wait(Duration::from_secs(10));
+            bench.advance_clock(Duration::from_secs(10));
             let began = Instant::now();
-            bench.checkpoint(CatchUp::Fully).await;
+            bench.checkpoint(CatchUp::UntilIdle).await;
             times.push(began.elapsed());
         }
         times.sort();
         let figures = [
-            bench.warehouse.walk().await.unwrap().len() as f64,
+            bench.warehouse.list_recursively().await.unwrap().len() as f64,
             times[500].as_secs_f64() * 1000.0,
             resident_kib() / 1024.0,
         ];

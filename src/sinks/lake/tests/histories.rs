@@ -10,15 +10,15 @@ use rand::{RngExt, SeedableRng};
 use serde_json::Value;
 
 use super::model::{COLUMNS, Engine, Model};
-use super::{Bench, Row, read, shape};
-use crate::changelog::{Alteration, Change, Column, DataType, Datum, Origin, RowKind, SizeEstimate};
+use super::{Fixture, Row, parse_schema, read};
+use crate::changelog::{Alteration, Change, Column, ColumnOrigin, DataType, Datum, RowKind, SizeEstimate};
 use crate::connector::CatchUp;
 use crate::storage::Folder;
-use crate::table::compact::{Depth, Resources, compact_table};
+use crate::table::compact::{CompactionMode, RewriteResources, compact_table};
 use crate::table::format::{CommitKind, Level, SnapshotId};
 use crate::table::maintenance::{Orphans, fsck, rescale};
 use crate::table::read::{Condition, Filter, Scan};
-use crate::table::{Layout, Placement, Producer, changes};
+use crate::table::{BucketMode, ChangelogProducer, Layout, changes};
 
 /// The memory budget. It is so small that the changes of one checkpoint take several flushes.
 const MEMORY: usize = 96 * 1024;
@@ -71,16 +71,16 @@ fn cases_without_key() -> impl Iterator<Item = Case> {
 }
 
 struct History {
-    bench: Bench,
+    bench: Fixture,
     model: Model,
     random: StdRng,
     /// The rows that a reader has rebuilt from the changelog, and the last snapshot that it has read.
-    follower: (Vec<Row>, SnapshotId),
+    changelog_reader: (Vec<Row>, SnapshotId),
     was_killed: bool,
 }
 
 /// Returns the rows as sorted JSON strings. Arrays are sorted too, because `collect` guarantees no order.
-fn in_order(rows: impl IntoIterator<Item = Row>) -> Vec<String> {
+fn sorted_json(rows: impl IntoIterator<Item = Row>) -> Vec<String> {
     let text = |mut row: Row| {
         row.values_mut().filter_map(Value::as_array_mut).for_each(|items| items.sort_by_key(Value::as_i64));
         row.values_mut().for_each(Value::sort_all_objects);
@@ -93,7 +93,7 @@ fn in_order(rows: impl IntoIterator<Item = Row>) -> Vec<String> {
 
 #[track_caller]
 fn assert_same(what: &str, found: impl IntoIterator<Item = Row>, expected: impl IntoIterator<Item = Row>) {
-    let (found, expected) = (in_order(found), in_order(expected));
+    let (found, expected) = (sorted_json(found), sorted_json(expected));
     let only =
         |these: &[String], those: &[String]| these.iter().find(|row| !those.contains(row)).cloned().unwrap_or_default();
     assert!(
@@ -118,13 +118,13 @@ impl History {
         );
         let is_partitioned = case.options.contains("partition=");
         let mut history = Self {
-            bench: Bench::new(Folder::in_memory(), shape(COLUMNS, case.key), &options, MEMORY).await,
+            bench: Fixture::new(Folder::in_memory(), parse_schema(COLUMNS, case.key), &options, MEMORY).await,
             model: Model::new(case.engine, is_partitioned, case.key == ["id"] && is_partitioned && !keeps_partition),
             random: StdRng::seed_from_u64(seed),
-            follower: (Vec::new(), SnapshotId(0)),
+            changelog_reader: (Vec::new(), SnapshotId(0)),
             was_killed: false,
         };
-        history.bench.folder.consumers.hold("follower", SnapshotId(1)).await.unwrap();
+        history.bench.folder.consumers.set_position("follower", SnapshotId(1)).await.unwrap();
         for _ in 0..steps {
             history.step().await;
             history.compare(case.engine).await;
@@ -134,8 +134,9 @@ impl History {
 
     async fn write(&mut self) {
         for _ in 0..self.random.random_range(1..3) {
-            let changes =
-                Vec::from_iter((0..self.random.random_range(1..40)).flat_map(|_| self.model.change(&mut self.random)));
+            let changes = Vec::from_iter(
+                (0..self.random.random_range(1..40)).flat_map(|_| self.model.random_change(&mut self.random)),
+            );
             self.bench.write(&changes).await;
         }
     }
@@ -161,66 +162,66 @@ impl History {
             self.bench.restart().await;
             self.was_killed = true;
         }
-        self.bench.wait(Duration::from_secs(60 * self.random.random_range(0..90)));
-        self.bench.checkpoint(if self.random.random() { CatchUp::Enough } else { CatchUp::Fully }).await;
-        self.meddle().await;
+        self.bench.advance_clock(Duration::from_secs(60 * self.random.random_range(0..90)));
+        self.bench.checkpoint(if self.random.random() { CatchUp::UntilWritable } else { CatchUp::UntilIdle }).await;
+        self.maybe_rescale_or_compact().await;
     }
 
     /// Sometimes rescales or compacts the table, as a command in another process would.
-    async fn meddle(&mut self) {
-        let (resources, choice) = (Resources::of(MEMORY), self.random.random_range(0..16));
+    async fn maybe_rescale_or_compact(&mut self) {
+        let (resources, choice) = (RewriteResources::for_memory_budget(MEMORY), self.random.random_range(0..16));
         if choice < 2 {
-            self.bench.checkpoint(CatchUp::Fully).await;
+            self.bench.checkpoint(CatchUp::UntilIdle).await;
         }
         let (layout, mut version) = self.bench.latest().await;
         match choice {
-            0 if matches!(layout.placement, Placement::Fixed(_)) => {
+            0 if matches!(layout.bucket_mode, BucketMode::Fixed(_)) => {
                 rescale(&layout, &mut version, self.random.random_range(1..4), &resources).await.unwrap();
                 self.bench.restart().await;
             }
             1 => {
-                compact_table(&layout, &mut version, Depth::Full, &resources).await.unwrap();
+                compact_table(&layout, &mut version, CompactionMode::Full, &resources).await.unwrap();
                 self.bench.restart().await;
             }
             2 if !layout.options.deletion_vectors => {
-                compact_table(&layout, &mut version, Depth::Full, &resources).await.unwrap()
+                compact_table(&layout, &mut version, CompactionMode::Full, &resources).await.unwrap()
             }
             _ => {}
         }
     }
 
-    async fn alter(&mut self, origins: Vec<Origin>) {
-        self.bench.apply(Change::Alter(Alteration { schema: Arc::new(self.bench.shape.clone()), origins })).await;
+    async fn alter(&mut self, origins: Vec<ColumnOrigin>) {
+        self.bench.apply(Change::Alter(Alteration { schema: Arc::new(self.bench.schema.clone()), origins })).await;
     }
 
     async fn add_column(&mut self, default: Option<i64>) {
         let (name, mut origins) =
-            (format!("extra{}", self.model.extras.len()), Origin::by_name(&self.bench.shape, |_| true));
+            (format!("extra{}", self.model.added_columns.len()), ColumnOrigin::by_name(&self.bench.schema, |_| true));
         self.model.add_column(&name, default);
-        self.bench.shape.columns.push(Column::new(name, DataType::BigInt));
-        origins.push(Origin::Value(default.map_or(Datum::Null, Datum::Integer)));
+        self.bench.schema.columns.push(Column::new(name, DataType::BigInt));
+        origins.push(ColumnOrigin::Value(default.map_or(Datum::Null, Datum::Integer)));
         self.alter(origins).await;
     }
 
     async fn widen(&mut self) {
         self.bench
-            .shape
+            .schema
             .columns
             .iter_mut()
             .filter(|column| column.data_type == DataType::Int)
             .for_each(|column| column.data_type = DataType::BigInt);
-        self.alter(Origin::by_name(&self.bench.shape, |_| true)).await;
+        self.alter(ColumnOrigin::by_name(&self.bench.schema, |_| true)).await;
     }
 
     /// Copies the table again. The process is killed in the middle of the copy, and a row is deleted while it runs.
     async fn copy(&mut self) {
         let alteration = Alteration {
-            schema: Arc::new(self.bench.shape.clone()),
-            origins: Origin::by_name(&self.bench.shape, |_| true),
+            schema: Arc::new(self.bench.schema.clone()),
+            origins: ColumnOrigin::by_name(&self.bench.schema, |_| true),
         };
         self.bench.apply(Change::CopyStarted { alteration, size: SizeEstimate::default() }).await;
         self.model.clear();
-        let rows = Vec::from_iter((0..30).map(|id| (RowKind::Insert, self.model.fresh_row(id, &mut self.random))));
+        let rows = Vec::from_iter((0..30).map(|id| (RowKind::Insert, self.model.random_row(id, &mut self.random))));
         self.bench.write(&[(RowKind::Delete, rows[29].1.clone())]).await;
         for chunk in rows.chunks(20) {
             self.bench.apply(Change::CopiedRows(self.bench.batch(chunk))).await;
@@ -229,7 +230,7 @@ impl History {
         }
         self.was_killed = true;
         rows[..29].iter().for_each(|(kind, row)| self.model.apply(*kind, row));
-        self.bench.apply(Change::CopiedAll).await;
+        self.bench.apply(Change::AllRowsCopied).await;
         self.bench.apply(Change::CopyFinished).await;
     }
 
@@ -254,56 +255,60 @@ impl History {
             );
         }
         let lowest = version.tree.files().map(|file| file.level).min().filter(|_| layout.has_key());
-        assert!(!layout.options.looks_up() || lowest != Some(Level::ZERO), "other readers miss level 0");
+        assert!(!layout.options.needs_lookup() || lowest != Some(Level::ZERO), "other readers miss level 0");
         assert!(
             layout.options.full_compaction_commits().is_none()
                 || lowest.is_none_or(|level| level == layout.options.top_level())
         );
 
-        self.follow().await;
-        let logs_merged_rows = matches!(layout.options.producer, Producer::Lookup | Producer::FullCompaction);
+        self.read_changelog().await;
+        let logs_merged_rows =
+            matches!(layout.options.changelog_producer, ChangelogProducer::Lookup | ChangelogProducer::FullCompaction);
         if logs_merged_rows || (engine.replaces_rows() && engine != Engine::SequenceField) {
-            assert_same("the changelog", self.follower.0.clone(), expected);
+            assert_same("the changelog", self.changelog_reader.0.clone(), expected);
         }
     }
 
     /// Applies each snapshot's changes as a consumer would. If the changes cannot be derived, it rereads all rows.
-    async fn follow(&mut self) {
-        let (folder, (rows, last)) = (&self.bench.folder, &mut self.follower);
+    async fn read_changelog(&mut self) {
+        let (folder, (rows, last)) = (&self.bench.folder, &mut self.changelog_reader);
         while let Some(snapshot) = folder.snapshots.get(last.next()).await.unwrap() {
             let layout = Layout::load(folder, snapshot.schema_id).await.unwrap();
-            let changes = match changes::of_snapshot(&layout, &snapshot).await {
+            let changes = match changes::snapshot_changes(&layout, &snapshot).await {
                 Ok(changes) => changes,
                 Err(error) => {
-                    let is_unknown =
-                        snapshot.commit_kind == CommitKind::Overwrite || changes::check_known(&layout).is_err();
+                    let is_unknown = snapshot.commit_kind == CommitKind::Overwrite
+                        || changes::check_changes_derivable(&layout).is_err();
                     assert!(is_unknown && !layout.has_changelog(), "{error}");
                     rows.clear();
                     changes::rows_at(&layout, &snapshot).await.unwrap()
                 }
             };
-            let knows_old_rows = matches!(layout.options.producer, Producer::Lookup | Producer::FullCompaction);
+            let knows_old_rows = matches!(
+                layout.options.changelog_producer,
+                ChangelogProducer::Lookup | ChangelogProducer::FullCompaction
+            );
             for (kind, row) in read(&layout.schema, changes).await {
                 let is_same = |old: &Row| {
                     if layout.has_key() { old["id"] == row["id"] } else { *old == row && kind == RowKind::Delete }
                 };
                 let old = rows.iter().position(is_same).map(|index| rows.swap_remove(index));
                 if knows_old_rows {
-                    assert_same("an old image", RowKind::retracts(kind as i8).then(|| row.clone()), old);
+                    assert_same("an old image", RowKind::is_retraction(kind as i8).then(|| row.clone()), old);
                 }
-                rows.extend(Some(row).filter(|_| !RowKind::retracts(kind as i8)));
+                rows.extend(Some(row).filter(|_| !RowKind::is_retraction(kind as i8)));
             }
             *last = snapshot.id;
         }
-        folder.consumers.hold("follower", last.next()).await.unwrap();
+        folder.consumers.set_position("follower", last.next()).await.unwrap();
     }
 
     async fn check_files(&mut self) {
-        self.bench.wait(Duration::from_secs(2 * 3600));
-        self.bench.checkpoint(CatchUp::Fully).await;
-        self.bench.checkpoint(CatchUp::Fully).await;
+        self.bench.advance_clock(Duration::from_secs(2 * 3600));
+        self.bench.checkpoint(CatchUp::UntilIdle).await;
+        self.bench.checkpoint(CatchUp::UntilIdle).await;
         let (layout, version) = self.bench.latest().await;
-        assert_eq!(fsck(&layout, &version, &Resources::of(MEMORY)).await.unwrap(), [""; 0]);
+        assert_eq!(fsck(&layout, &version, &RewriteResources::for_memory_budget(MEMORY)).await.unwrap(), [""; 0]);
         let orphans = Orphans::find(&layout, Duration::ZERO).await.unwrap().0;
         assert!(
             self.was_killed || orphans.is_empty(),
@@ -314,7 +319,7 @@ impl History {
 }
 
 /// Runs a sample of the cases, in which each option value occurs many times in different combinations.
-async fn run_share(share: usize) {
+async fn run_sample(share: usize) {
     for (nth, case) in cases().iter().enumerate().skip(6 * share).step_by(24) {
         History::run(case, nth as u64, 12).await;
     }
@@ -322,12 +327,12 @@ async fn run_share(share: usize) {
 
 #[tokio::test]
 async fn tables_with_a_key_equal_their_model() {
-    run_share(0).await;
+    run_sample(0).await;
 }
 
 #[tokio::test]
 async fn more_tables_with_a_key_equal_their_model() {
-    run_share(2).await;
+    run_sample(2).await;
 }
 
 #[tokio::test]

@@ -20,8 +20,8 @@ use serde_json::Value;
 
 use super::{LakeConfig, LakeSink, PROPERTIES_PREFIX, WAREHOUSE_KEY};
 use crate::changelog::{
-    Change, ChangeBatch, CheckpointId, Column, DataType, Datum, OldRows, RowKind, SavedState, TableId, TableSchema,
-    convert, write_json,
+    Change, ChangeBatch, CheckpointId, Column, DataType, Datum, OldRowCompleteness, RowKind, SavedState, TableId,
+    TableSchema, convert, write_json,
 };
 use crate::connector::{CatchUp, Maintenance, Sink, SinkContext};
 use crate::environment::{Environment, Millis};
@@ -30,7 +30,7 @@ use crate::settings::Block;
 use crate::storage::Folder;
 use crate::table::format::Schema;
 use crate::table::read::Scan;
-use crate::table::{Layout, Moment, TableFolder, Version};
+use crate::table::{Layout, SnapshotSelector, TableFolder, Version};
 
 /// A row as a map from column name to value. NULL values are omitted.
 type Row = BTreeMap<String, Value>;
@@ -39,14 +39,14 @@ type Row = BTreeMap<String, Value>;
 const START: i64 = 4_102_444_800_000;
 
 /// The test fixture: one table of one pipeline, driven by the calls that a session would make.
-struct Bench {
+struct Fixture {
     sink: LakeSink,
     config: LakeConfig,
     warehouse: Folder,
     folder: TableFolder,
     now: Arc<AtomicI64>,
     memory: usize,
-    shape: TableSchema,
+    schema: TableSchema,
     checkpoint: CheckpointId,
     record: Option<SavedState>,
 }
@@ -65,7 +65,7 @@ fn open_sink(config: &LakeConfig, warehouse: &Folder, env: &Environment, memory:
 }
 
 /// Parses a schema from a column list such as `id BIGINT, name STRING`.
-fn shape(columns: &str, key: &[&str]) -> TableSchema {
+fn parse_schema(columns: &str, key: &[&str]) -> TableSchema {
     let column = |text: &str| text.trim().split_once(' ').map(|(name, kind)| Column::new(name, kind.parse().unwrap()));
     let columns = Vec::from_iter(columns.split(',').filter_map(column));
     TableSchema {
@@ -78,7 +78,7 @@ fn row(json: Value) -> Row {
     json.as_object().unwrap().clone().into_iter().filter(|(_, value)| !value.is_null()).collect()
 }
 
-impl Bench {
+impl Fixture {
     /// `options` are separated by spaces.
     async fn new(warehouse: Folder, shape: TableSchema, options: &str, memory: usize) -> Self {
         let mut block = Block::new("sink");
@@ -100,7 +100,7 @@ impl Bench {
             folder,
             now,
             memory,
-            shape: shape.clone(),
+            schema: shape.clone(),
             checkpoint: CheckpointId(0),
             record: None,
         };
@@ -108,7 +108,7 @@ impl Bench {
         bench
     }
 
-    fn wait(&self, time: Duration) {
+    fn advance_clock(&self, time: Duration) {
         self.now.fetch_add(time.as_millis() as i64, Relaxed);
     }
 
@@ -123,9 +123,9 @@ impl Bench {
                 Arc::new(StringArray::from_iter(changes.iter().map(|(_, row)| row.get(&column.name).map(text))));
             convert(&texts, &DataType::String, &column.data_type).unwrap()
         };
-        let columns = self.shape.columns.iter().map(column).collect();
+        let columns = self.schema.columns.iter().map(column).collect();
         let mut batch = ChangeBatch::new(columns, changes.iter().map(|(kind, _)| *kind).collect());
-        batch.logged.old_rows = OldRows::Whole;
+        batch.log_metadata.old_rows = OldRowCompleteness::Whole;
         batch
     }
 
@@ -155,12 +155,12 @@ impl Bench {
         (Layout::latest(&self.folder).await.unwrap().unwrap(), Version::latest(&self.folder).await.unwrap())
     }
 
-    async fn rows_at(&self, moment: Option<Moment>) -> Vec<Row> {
+    async fn rows_at(&self, moment: Option<SnapshotSelector>) -> Vec<Row> {
         let (layout, mut version) = self.latest().await;
         if let Some(moment) = moment {
-            version = Version::of(&self.folder, self.folder.resolve(&moment).await.unwrap()).await.unwrap();
+            version = Version::load(&self.folder, self.folder.resolve_snapshot(&moment).await.unwrap()).await.unwrap();
         }
-        let rows = read(&layout.schema, Scan::everything(&layout, &version.tree).unwrap().inserts()).await;
+        let rows = read(&layout.schema, Scan::full(&layout, &version.tree).unwrap().inserts()).await;
         rows.into_iter().map(|(_, row)| row).collect()
     }
 }
@@ -171,7 +171,7 @@ async fn read(schema: &Schema, batches: BoxStream<'_, Result<ChangeBatch>>) -> V
         for (index, kind) in batch.kinds.iter().enumerate() {
             let values = schema.fields.iter().zip(&batch.columns).map(|(field, values)| {
                 let mut json = String::new();
-                write_json(&mut json, &Datum::with_elements(values, index), &field.data_type);
+                write_json(&mut json, &Datum::at_nested(values, index), &field.data_type);
                 (field.name.clone(), serde_json::from_str::<Value>(&json).unwrap())
             });
             changes.push((*kind, row(Value::Object(values.collect()))));

@@ -30,7 +30,7 @@ const AGGREGATES: [(&str, &str); 13] = [
 ];
 /// How many of the first entries of `AGGREGATES` support retraction.
 const RETRACTABLE: usize = 7;
-const KEYS: i64 = 40;
+const KEY_COUNT: i64 = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Engine {
@@ -113,16 +113,16 @@ impl Engine {
 pub struct Model {
     engine: Engine,
     /// Whether a key may move between partitions.
-    wanders: bool,
+    keys_change_partition: bool,
     is_partitioned: bool,
     pub rows: BTreeMap<i64, Row>,
     /// For each key, the rows that the source has inserted and may still retract.
-    given: BTreeMap<i64, Vec<Row>>,
+    source_rows: BTreeMap<i64, Vec<Row>>,
     /// The minimum sequence value for new rows of each removed key. Compaction forgets the sequence value of a removed
     /// row, so later rows must not have a lower one.
-    floors: BTreeMap<i64, i64>,
+    min_sequences: BTreeMap<i64, i64>,
     /// The columns that have been added.
-    pub extras: Vec<String>,
+    pub added_columns: Vec<String>,
 }
 
 fn number(row: &Row, column: &str) -> Option<i64> {
@@ -130,25 +130,25 @@ fn number(row: &Row, column: &str) -> Option<i64> {
 }
 
 impl Model {
-    pub fn new(engine: Engine, is_partitioned: bool, wanders: bool) -> Self {
+    pub fn new(engine: Engine, is_partitioned: bool, keys_change_partition: bool) -> Self {
         Self {
             engine,
-            wanders,
+            keys_change_partition,
             is_partitioned,
             rows: BTreeMap::new(),
-            given: BTreeMap::new(),
-            floors: BTreeMap::new(),
-            extras: Vec::new(),
+            source_rows: BTreeMap::new(),
+            min_sequences: BTreeMap::new(),
+            added_columns: Vec::new(),
         }
     }
 
     pub fn clear(&mut self) {
-        (self.rows, self.given) = Default::default();
+        (self.rows, self.source_rows) = Default::default();
     }
 
     pub fn add_column(&mut self, name: &str, default: Option<i64>) {
-        self.extras.push(name.into());
-        let sources = self.given.values_mut().flatten().filter(|_| self.engine.replaces_rows());
+        self.added_columns.push(name.into());
+        let sources = self.source_rows.values_mut().flatten().filter(|_| self.engine.replaces_rows());
         self.rows
             .values_mut()
             .chain(sources)
@@ -157,25 +157,25 @@ impl Model {
 
     pub fn expected(&self) -> Vec<Row> {
         if self.engine == WithoutKey {
-            self.given.values().flatten().cloned().collect()
+            self.source_rows.values().flatten().cloned().collect()
         } else {
             self.rows.values().cloned().collect()
         }
     }
 
-    pub fn fresh_row(&self, id: i64, random: &mut StdRng) -> Row {
+    pub fn random_row(&self, id: i64, random: &mut StdRng) -> Row {
         let mut small = || random.random_range(0..5i64);
-        let floor = self.floors.get(&id).copied().unwrap_or(0);
+        let floor = self.min_sequences.get(&id).copied().unwrap_or(0);
         let mut fresh = row(json!({
             "ts": floor + small(), "ts2": small(), "total": small() - 2, "factor": ([1, 2, 6, -1, 3][small() as usize]), "seen": "x",
             "low": small(), "high": small(), "first": small(), "earliest": small(), "last": small(), "note": small(),
             "log": small().to_string(), "every": small() > 0, "some": small() == 0, "bag": [small(), small()], "bunch": [small()],
             "dict": {small().to_string(): small().to_string()},
         }));
-        fresh.extend(self.extras.iter().map(|name| (name.clone(), small().into())));
-        let part = if self.wanders { small() } else { id } % 3;
+        fresh.extend(self.added_columns.iter().map(|name| (name.clone(), small().into())));
+        let part = if self.keys_change_partition { small() } else { id } % 3;
         fresh.retain(|name, _| {
-            small() > 0 || (name == "ts" && (self.engine == SequenceField || self.floors.contains_key(&id)))
+            small() > 0 || (name == "ts" && (self.engine == SequenceField || self.min_sequences.contains_key(&id)))
         });
         if !matches!(self.engine, Aggregation | AggregationRemoving) {
             fresh.remove("dict");
@@ -191,11 +191,11 @@ impl Model {
     }
 
     /// Generates one random source event, applies it to the model, and returns its row changes.
-    pub fn change(&mut self, random: &mut StdRng) -> Vec<(RowKind, Row)> {
-        let id = random.random_range(0..KEYS);
-        let (new, mut key) = (self.fresh_row(id, random), self.fresh_row(id, random));
-        key.retain(|name, _| name == "id" || (name == "part" && !self.wanders));
-        let given = self.given.entry(id).or_default();
+    pub fn random_change(&mut self, random: &mut StdRng) -> Vec<(RowKind, Row)> {
+        let id = random.random_range(0..KEY_COUNT);
+        let (new, mut key) = (self.random_row(id, random), self.random_row(id, random));
+        key.retain(|name, _| name == "id" || (name == "part" && !self.keys_change_partition));
+        let given = self.source_rows.entry(id).or_default();
         let keeps_many = matches!(self.engine, Aggregation | AggregationRemoving | SequenceGroups | WithoutKey);
         let old = (!given.is_empty() && (!keeps_many || given.len() > 2 || random.random_bool(0.6)))
             .then(|| given.swap_remove(random.random_range(0..given.len())));
@@ -221,20 +221,20 @@ impl Model {
         let (id, engine) = (number(change, "id").unwrap(), self.engine);
         let kind = if change.get("op").is_some_and(|op| op == "-D") { Delete } else { kind };
         let (adds, stored) = (matches!(kind, Insert | Update), self.rows.remove(&id));
-        self.given.entry(id).or_default().extend(adds.then(|| change.clone()));
+        self.source_rows.entry(id).or_default().extend(adds.then(|| change.clone()));
         let is_late = |column| stored.as_ref().is_some_and(|stored| number(change, column) < number(stored, column));
         let (late, stored_partition) =
             (is_late("ts"), stored.as_ref().filter(|_| self.is_partitioned).map(|stored| stored["part"].clone()));
         let merged = match (engine, kind) {
             (Aggregation, _) | (AggregationRemoving, Insert | Before | Update) => {
-                Some(aggregated(engine, stored, adds, change))
+                Some(merge_aggregates(engine, stored, adds, change))
             }
             (SequenceGroupsRemoving, Delete) if change.contains_key("ts") && !late => None,
-            (SequenceGroups | SequenceGroupsRemoving, _) => Some(grouped(stored, adds, change)),
+            (SequenceGroups | SequenceGroupsRemoving, _) => Some(merge_sequence_groups(stored, adds, change)),
             (_, Before) | (IgnoreDelete | FirstRow | PartialUpdate, Delete) => stored,
             (SequenceField, _) if late && change.contains_key("ts") => stored,
             (_, Delete) => {
-                self.floors
+                self.min_sequences
                     .insert(id, stored.and_then(|row| number(&row, "ts")).max(number(change, "ts")).unwrap_or(0));
                 None
             }
@@ -253,14 +253,16 @@ impl Model {
                 );
                 self.rows.insert(id, merged);
             }
-            None if engine == SequenceGroupsRemoving => drop(self.floors.insert(id, number(change, "ts").unwrap())),
-            None if engine == AggregationRemoving => drop(self.given.remove(&id)),
+            None if engine == SequenceGroupsRemoving => {
+                drop(self.min_sequences.insert(id, number(change, "ts").unwrap()))
+            }
+            None if engine == AggregationRemoving => drop(self.source_rows.remove(&id)),
             None => {}
         }
     }
 }
 
-fn grouped(stored: Option<Row>, adds: bool, change: &Row) -> Row {
+fn merge_sequence_groups(stored: Option<Row>, adds: bool, change: &Row) -> Row {
     let Some(mut merged) = stored else { return change.clone() };
     for (sequence, guarded) in [("ts", "note"), ("ts2", "last")] {
         if change.contains_key(sequence) && number(change, sequence) >= number(&merged, sequence) {
@@ -280,7 +282,7 @@ fn grouped(stored: Option<Row>, adds: bool, change: &Row) -> Row {
     merged
 }
 
-fn aggregated(engine: Engine, stored: Option<Row>, adds: bool, change: &Row) -> Row {
+fn merge_aggregates(engine: Engine, stored: Option<Row>, adds: bool, change: &Row) -> Row {
     let (is_first, mut merged) = (stored.is_none(), stored.unwrap_or_default());
     merged.remove("last");
     merged.entry("seen".into()).or_insert(0.into());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::gated_store::GatedStore;
-use super::{Bench, row, shape};
+use super::{Fixture, parse_schema, row};
 use crate::changelog::RowKind;
 use crate::connector::{CatchUp, Maintenance, Sink};
 use crate::storage::Folder;
@@ -14,7 +14,7 @@ use crate::table::maintenance::tag_and_expire;
 use crate::table::views::audit;
 use crate::units::MIB;
 
-async fn count(folder: &Folder, part: &str) -> usize {
+async fn count_files(folder: &Folder, part: &str) -> usize {
     folder.file_names().await.unwrap().iter().filter(|name| name.contains(part)).count()
 }
 
@@ -22,13 +22,13 @@ async fn count(folder: &Folder, part: &str) -> usize {
 async fn view_metadata_is_bounded_and_expires_with_its_snapshots() {
     const CHECKPOINTS: i64 = 120;
     let options = "inlet.views=iceberg,delta snapshot.num-retained.min=1";
-    let mut bench = Bench::new(Folder::in_memory(), shape("id BIGINT", &["id"]), options, 64 * MIB).await;
+    let mut bench = Fixture::new(Folder::in_memory(), parse_schema("id BIGINT", &["id"]), options, 64 * MIB).await;
     let table = bench.warehouse.child("shop.db").child("t");
     let [iceberg, log, vectors] = ["metadata", "_delta_log", "_delta_vectors"].map(|name| table.child(name));
     bench.write(&Vec::from_iter((0..1000).map(|id| (RowKind::Insert, row(json!({"id": id})))))).await;
     for id in 0..CHECKPOINTS {
         bench.write(&[(RowKind::Delete, row(json!({"id": id})))]).await;
-        bench.checkpoint(CatchUp::Enough).await;
+        bench.checkpoint(CatchUp::UntilWritable).await;
         bench.sink.finish_publishing().await.unwrap();
         if id % 50 == 25 {
             bench.restart().await;
@@ -37,17 +37,20 @@ async fn view_metadata_is_bounded_and_expires_with_its_snapshots() {
     let newest: Value = iceberg.read_json(&format!("v{CHECKPOINTS}.metadata.json")).await.unwrap().unwrap();
     let snapshots = newest["snapshots"].as_array().unwrap();
     let total = |name: &str| snapshots[snapshots.len() - 1]["summary"][name].as_str().unwrap().parse::<i64>().unwrap();
-    assert_eq!((snapshots.len(), count(&iceberg, ".metadata.json").await), (100, 100));
+    assert_eq!((snapshots.len(), count_files(&iceberg, ".metadata.json").await), (100, 100));
     assert_eq!(total("total-records") - total("total-position-deletes"), 1000 - CHECKPOINTS);
     assert!((2..8).contains(&total("total-delete-files")), "{}", total("total-delete-files"));
-    assert_eq!(count(&log, ".checkpoint.parquet").await, 12);
+    assert_eq!(count_files(&log, ".checkpoint.parquet").await, 12);
 
     // No expiry starts while an earlier one is under way.
-    bench.checkpoint(CatchUp::Fully).await;
-    bench.wait(Duration::from_secs(2 * 3600));
-    bench.checkpoint(CatchUp::Fully).await;
-    assert_eq!([count(&iceberg, "list-").await, count(&log, ".json").await, count(&vectors, "").await], [1, 1, 1]);
-    assert_eq!(count(&iceberg, "deletes-").await as i64, total("total-delete-files"));
+    bench.checkpoint(CatchUp::UntilIdle).await;
+    bench.advance_clock(Duration::from_secs(2 * 3600));
+    bench.checkpoint(CatchUp::UntilIdle).await;
+    assert_eq!(
+        [count_files(&iceberg, "list-").await, count_files(&log, ".json").await, count_files(&vectors, "").await],
+        [1, 1, 1]
+    );
+    assert_eq!(count_files(&iceberg, "deletes-").await as i64, total("total-delete-files"));
 }
 
 #[tokio::test]
@@ -55,8 +58,9 @@ async fn a_stalled_view_holds_back_expiry_and_no_checkpoint() {
     let store = GatedStore::default();
     let stall = store.gate.clone().lock_owned().await;
     let options = "inlet.views=iceberg snapshot.num-retained.max=1";
-    let mut bench = Bench::new(Folder::of_store(store), shape("id BIGINT", &["id"]), options, 64 * MIB).await;
-    let expire = async |bench: &Bench| {
+    let mut bench =
+        Fixture::new(Folder::from_store(store), parse_schema("id BIGINT", &["id"]), options, 64 * MIB).await;
+    let expire = async |bench: &Fixture| {
         let (layout, _) = bench.latest().await;
         tag_and_expire(&layout, layout.options.retention).await.unwrap();
         bench.folder.snapshots.ids().await.unwrap()

@@ -24,9 +24,9 @@ pub fn encode(value: &Datum, bytes: &mut Vec<u8>) {
         Datum::Integer(number) => fixed(INTEGER, &number.to_le_bytes()),
         Datum::Float(number) => fixed(FLOAT, &number.0.to_le_bytes()),
         Datum::Decimal(number) => fixed(DECIMAL, &number.to_le_bytes()),
-        Datum::Text(text) => put_counted(TEXT, text.as_bytes(), bytes),
-        Datum::Bytes(content) => put_counted(BYTES, content, bytes),
-        Datum::List(items) => put_counted(LIST, &encode_row(items), bytes),
+        Datum::Text(text) => put_length_prefixed(TEXT, text.as_bytes(), bytes),
+        Datum::Bytes(content) => put_length_prefixed(BYTES, content, bytes),
+        Datum::List(items) => put_length_prefixed(LIST, &encode_row(items), bytes),
     }
 }
 
@@ -36,7 +36,7 @@ pub fn encode_row(row: &[Datum]) -> Vec<u8> {
     bytes
 }
 
-pub fn put_counted(tag: u8, content: &[u8], bytes: &mut Vec<u8>) {
+pub fn put_length_prefixed(tag: u8, content: &[u8], bytes: &mut Vec<u8>) {
     bytes.push(tag);
     bytes.extend_from_slice(&(content.len() as u32).to_le_bytes());
     bytes.extend_from_slice(content);
@@ -57,9 +57,9 @@ fn take_value<'a>(input: &mut &'a [u8]) -> Option<Datum<'a>> {
         INTEGER => Datum::Integer(i64::from_le_bytes(take(input)?)),
         FLOAT => Datum::float(f64::from_le_bytes(take(input)?)),
         DECIMAL => Datum::Decimal(i128::from_le_bytes(take(input)?)),
-        TEXT => Datum::text(str::from_utf8(take_counted(input)?).ok()?),
-        BYTES => Datum::bytes(take_counted(input)?),
-        LIST => Datum::List(decode(take_counted(input)?).ok()?),
+        TEXT => Datum::text(str::from_utf8(take_length_prefixed(input)?).ok()?),
+        BYTES => Datum::bytes(take_length_prefixed(input)?),
+        LIST => Datum::List(decode(take_length_prefixed(input)?).ok()?),
         _ => return None,
     })
 }
@@ -68,8 +68,8 @@ fn take<const LENGTH: usize>(input: &mut &[u8]) -> Option<[u8; LENGTH]> {
     input.split_off(..LENGTH)?.try_into().ok()
 }
 
-/// Reads the length and the content that [`put_counted`] has written after the tag, and returns the content.
-pub fn take_counted<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+/// Reads the length and the content that [`put_length_prefixed`] has written after the tag, and returns the content.
+pub fn take_length_prefixed<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = u32::from_le_bytes(take(input)?);
     input.split_off(..length as usize)
 }

@@ -9,24 +9,24 @@ mod rows;
 mod store;
 
 pub use rows::ChildRows;
-pub use store::Store;
+pub use store::ChildRowStore;
 
 use super::StreamSink;
-use crate::changelog::{Action, BatchBuilder, Cascade, Cause, Datum, RowKind, TableId};
+use crate::changelog::{BatchBuilder, Cascade, Datum, ParentChange, ReferentialAction, RowKind, TableId};
 use crate::error::Result;
 
 impl StreamSink {
     /// Sends the row changes that a cascade has caused. It works depth first, as the source database does.
-    pub(super) async fn cascade(&mut self, cascade: &Cascade) -> Result<()> {
-        let mut causes = Vec::from_iter(cascade.causes.iter().rev().cloned());
+    pub(super) async fn send_cascade(&mut self, cascade: &Cascade) -> Result<()> {
+        let mut causes = Vec::from_iter(cascade.parent_changes.iter().rev().cloned());
         while let Some(cause) = causes.pop() {
-            let reference = &cascade.references[cause.reference];
+            let reference = &cascade.foreign_keys[cause.foreign_key_index];
             let action = if cause.new.is_some() { reference.on_update } else { reference.on_delete };
             let Some(action) = action.filter(|_| !cause.old.iter().any(Datum::is_null)) else { continue };
             let Some(table) = self.tables.get_mut(&reference.child) else { continue };
             let Some(children) = table.child_rows.as_mut().and_then(|rows| rows.children(reference, &cause)) else {
-                let rest = Cascade { references: cascade.references.clone(), causes: vec![cause] };
-                for child in rest.reached_tables() {
+                let rest = Cascade { foreign_keys: cascade.foreign_keys.clone(), parent_changes: vec![cause] };
+                for child in rest.affected_tables() {
                     self.mark_needs_copy(
                         child,
                         "a foreign key may have changed its rows, for which the source logs no rows",
@@ -35,8 +35,8 @@ impl StreamSink {
                 continue;
             };
             let values = match action {
-                Action::Cascade => cause.new,
-                Action::SetNull => Some(vec![Datum::Null; cause.old.len()]),
+                ReferentialAction::Cascade => cause.new,
+                ReferentialAction::SetNull => Some(vec![Datum::Null; cause.old.len()]),
             };
             let schema = table.schema.clone();
             let mut changes = BatchBuilder::new(&schema);
@@ -48,11 +48,11 @@ impl StreamSink {
                     new
                 });
                 add_change(&mut changes, &schema.key, &old, new.as_deref())?;
-                causes.extend(onward_causes(cascade, &reference.child, &old, new.as_deref()));
+                causes.extend(further_cascades(cascade, &reference.child, &old, new.as_deref()));
                 if (changes.is_full() || index + 1 == children.len())
                     && let Some(batch) = changes.finish()?
                 {
-                    self.rows(&reference.child, batch, false).await?;
+                    self.send_rows(&reference.child, batch, false).await?;
                 }
             }
         }
@@ -88,13 +88,13 @@ fn add_change(builder: &mut BatchBuilder, key: &[usize], old: &[Datum], new: Opt
 }
 
 /// Returns the further cascades that a change to one row of `table` causes, through the foreign keys that reference it.
-fn onward_causes(cascade: &Cascade, table: &TableId, old: &[Datum], new: Option<&[Datum]>) -> Vec<Cause> {
-    let references = cascade.references.iter().enumerate().filter(|(_, reference)| reference.parent == *table);
+fn further_cascades(cascade: &Cascade, table: &TableId, old: &[Datum], new: Option<&[Datum]>) -> Vec<ParentChange> {
+    let references = cascade.foreign_keys.iter().enumerate().filter(|(_, reference)| reference.parent == *table);
     let causes = references.map(|(index, reference)| {
         let values = |row: &[Datum]| {
             Vec::from_iter(reference.parent_columns.iter().map(|column| row[*column].clone().into_owned()))
         };
-        Cause { reference: index, old: values(old), new: new.map(values) }
+        ParentChange { foreign_key_index: index, old: values(old), new: new.map(values) }
     });
     causes.filter(|cause| cause.new.as_ref() != Some(&cause.old)).collect()
 }

@@ -7,13 +7,16 @@ use twox_hash::XxHash64;
 
 use super::add_row;
 use super::encoding::{decode, encode, encode_row};
-use crate::changelog::{Action, BatchBuilder, Cause, ChangeBatch, Collation, Datum, Reference, RowKind, TableSchema};
+use crate::changelog::{
+    BatchBuilder, CascadingForeignKey, ChangeBatch, Collation, Datum, ParentChange, ReferentialAction, RowKind,
+    TableSchema,
+};
 use crate::error::Result;
 use crate::sinks::stream::records::{Record, Row};
 
 /// The estimated memory for a row or a deleted parent's value, beyond its own bytes. It covers the slot, the
 /// allocation, and the entries in two indexes.
-const OVERHEAD: usize = 96;
+const ROW_OVERHEAD_BYTES: usize = 96;
 
 pub type EncodedRow = Arc<[u8]>;
 
@@ -47,7 +50,7 @@ struct Index {
     /// The referenced values of the parents that were deleted during the copy. Child rows that the copy read before
     /// such a delete may still arrive.
     deleted_parents: HashSet<Vec<u8>>,
-    on_delete: Option<Action>,
+    on_delete: Option<ReferentialAction>,
 }
 
 impl Index {
@@ -56,13 +59,13 @@ impl Index {
     }
 
     /// Encodes values as bytes. Values that the source database considers equal get the same bytes.
-    fn comparable<'a>(&self, values: impl Iterator<Item = &'a Datum<'a>>) -> Vec<u8> {
+    fn encode_comparable<'a>(&self, values: impl Iterator<Item = &'a Datum<'a>>) -> Vec<u8> {
         let mut bytes = Vec::new();
         for (position, value) in values.enumerate() {
             match (value, self.collations.get(position)) {
                 (Datum::Text(text), Some(Some(collation))) => {
                     let mut weights = Vec::new();
-                    collation.weigh(text, &mut weights);
+                    collation.append_comparison_key(text, &mut weights);
                     encode(&Datum::bytes(weights), &mut bytes);
                 }
                 _ => encode(value, &mut bytes),
@@ -72,7 +75,7 @@ impl Index {
     }
 
     fn value_of(&self, row: &[Datum]) -> Vec<u8> {
-        self.comparable(self.columns.iter().map(|column| &row[*column]))
+        self.encode_comparable(self.columns.iter().map(|column| &row[*column]))
     }
 
     fn entry(&self, row: &[Datum], slot: usize) -> (u64, usize) {
@@ -108,7 +111,7 @@ impl ChildRows {
     }
 
     /// Applies the records that are being sent. Returns false if a record omits values of a row that is not cached.
-    pub fn follow(&mut self, records: &[Record]) -> bool {
+    pub fn apply(&mut self, records: &[Record]) -> bool {
         let width = self.schema.columns.len();
         records.iter().all(|record| {
             let (old, new) = match *record {
@@ -138,9 +141,9 @@ impl ChildRows {
         for index in &mut self.indexes {
             index.entries.insert(index.entry(row, slot));
         }
-        self.bytes += encoded.len() + OVERHEAD;
+        self.bytes += encoded.len() + ROW_OVERHEAD_BYTES;
         self.slots[slot] = Some(encoded.clone());
-        self.note(Edit::Added(encoded));
+        self.record_edit(Edit::Added(encoded));
     }
 
     /// Removes the row that has the same key as `row`. If the table has no key, it removes one row that equals `row`.
@@ -152,12 +155,12 @@ impl ChildRows {
             index.entries.remove(&index.entry(&stored, slot));
         }
         self.free_slots.push(slot);
-        self.bytes -= encoded.len() + OVERHEAD;
-        self.note(Edit::Removed(encoded.clone()));
+        self.bytes -= encoded.len() + ROW_OVERHEAD_BYTES;
+        self.record_edit(Edit::Removed(encoded.clone()));
         Some(encoded)
     }
 
-    fn note(&mut self, edit: Edit) {
+    fn record_edit(&mut self, edit: Edit) {
         // Beyond this many edits, rewriting all rows is cheaper. It also frees the memory of the removed rows.
         let max_edits = self.count() + 1000;
         self.edits.take_if(|edits| self.stored_edits + edits.len() > 2 * max_edits || edits.len() > max_edits);
@@ -179,7 +182,11 @@ impl ChildRows {
     }
 
     /// Returns the rows that reference the parent row of `cause`, or `None` if they cannot be determined.
-    pub(super) fn children(&mut self, reference: &Reference, cause: &Cause) -> Option<Vec<EncodedRow>> {
+    pub(super) fn children(
+        &mut self,
+        reference: &CascadingForeignKey,
+        cause: &ParentChange,
+    ) -> Option<Vec<EncodedRow>> {
         if self.may_be_incomplete
             || reference.columns.is_empty()
             || (reference.awaits_copied_rows && cause.new.is_some())
@@ -188,15 +195,15 @@ impl ChildRows {
         }
         let index_number = self.index_for(reference)?;
         let index = &mut self.indexes[index_number];
-        let value = index.comparable(cause.old.iter());
+        let value = index.encode_comparable(cause.old.iter());
         if reference.awaits_copied_rows && index.deleted_parents.insert(value.clone()) {
             index.on_delete = reference.on_delete;
-            self.bytes += value.len() + OVERHEAD;
+            self.bytes += value.len() + ROW_OVERHEAD_BYTES;
         }
         Some(self.find(index_number, &value).filter_map(|slot| self.slots[slot].clone()).collect())
     }
 
-    fn index_for(&mut self, reference: &Reference) -> Option<usize> {
+    fn index_for(&mut self, reference: &CascadingForeignKey) -> Option<usize> {
         let address = |collation: &Option<Arc<Collation>>| collation.as_ref().map(Arc::as_ptr);
         let is_match = |index: &Index| {
             index.columns == reference.columns
@@ -228,7 +235,7 @@ impl ChildRows {
             );
             // A cached row came from the log, and may reference a new parent with the deleted parent's value.
             let is_cached = !missed.is_empty() && self.find(0, &self.indexes[0].value_of(&row)).next().is_some();
-            if !is_cached && missed.iter().all(|index| index.on_delete == Some(Action::SetNull)) {
+            if !is_cached && missed.iter().all(|index| index.on_delete == Some(ReferentialAction::SetNull)) {
                 missed.iter().flat_map(|index| &index.columns).for_each(|column| row[*column] = Datum::Null);
                 add_row(&mut current, &row, RowKind::Insert)?;
             }
@@ -239,13 +246,13 @@ impl ChildRows {
     /// Forgets the deleted parents. Call this after the last copied row has arrived.
     pub fn forget_missed_actions(&mut self) {
         for value in self.indexes.iter_mut().flat_map(|index| index.deleted_parents.drain()) {
-            self.bytes -= value.len() + OVERHEAD;
+            self.bytes -= value.len() + ROW_OVERHEAD_BYTES;
         }
     }
 
     /// Converts the rows to a new schema, with NULL in new columns. Returns `None` if a value would need a type
     /// conversion, or if deletes of parents are still waiting for copied rows.
-    pub fn reshaped(self, schema: &Arc<TableSchema>) -> Option<Self> {
+    pub fn with_schema(self, schema: &Arc<TableSchema>) -> Option<Self> {
         if self.schema == *schema {
             return Some(self);
         } else if self.indexes.iter().any(|index| !index.deleted_parents.is_empty()) {

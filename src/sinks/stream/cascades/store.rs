@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
-use super::encoding::{decode, put_counted, take_counted};
+use super::encoding::{decode, put_length_prefixed, take_length_prefixed};
 use super::rows::{ChildRows, Edit, EncodedRow};
 use crate::connector::SinkContext;
 use crate::environment::Environment;
@@ -18,16 +18,16 @@ use crate::storage::{Folder, escape_name};
 const ADDED: u8 = b'+';
 const REMOVED: u8 = b'-';
 /// When a table has this many files, all except the first are merged into one.
-const MOST_FILES: usize = 32;
+const MAX_FILES: usize = 32;
 
-pub struct Store {
+pub struct ChildRowStore {
     folder: Folder,
     /// The files that the next checkpoint does not name.
     obsolete: Vec<String>,
     env: Environment,
 }
 
-impl Store {
+impl ChildRowStore {
     pub fn new(context: &SinkContext) -> Self {
         let folder = context.warehouse.child("_inlet").child(&escape_name(context.pipeline)).child("child-rows");
         Self { folder, obsolete: Vec::new(), env: context.env.clone() }
@@ -65,9 +65,11 @@ impl Store {
             Some(edits) if edits.is_empty() => {}
             Some(edits) => {
                 let mut content = Vec::new();
-                if files.len() >= MOST_FILES {
+                if files.len() >= MAX_FILES {
                     for name in files.split_off(1) {
-                        content.extend(self.folder.read(&name).await?.ok_or_else(|| self.folder.missing(&name))?);
+                        content.extend(
+                            self.folder.read(&name).await?.ok_or_else(|| self.folder.missing_file_error(&name))?,
+                        );
                         self.obsolete.push(name);
                     }
                 }
@@ -116,7 +118,7 @@ fn compress<'a>(edits: impl Iterator<Item = (u8, &'a EncodedRow)>) -> Result<Vec
         encoder.include_checksum(true)?;
         for (tag, row) in edits {
             entry.clear();
-            put_counted(tag, row, &mut entry);
+            put_length_prefixed(tag, row, &mut entry);
             encoder.write_all(&entry)?;
         }
         encoder.finish()
@@ -129,7 +131,7 @@ fn replay(file: &[u8], width: usize, rows: &mut ChildRows) -> Option<()> {
     let content = zstd::decode_all(file).ok().filter(|_| !file.is_empty())?;
     let mut input = &content[..];
     while let Some(tag) = input.split_off_first() {
-        let row = decode(take_counted(&mut input)?).ok().filter(|row| row.len() == width)?;
+        let row = decode(take_length_prefixed(&mut input)?).ok().filter(|row| row.len() == width)?;
         match *tag {
             ADDED => rows.add(&row),
             _ => drop(rows.remove(&row)?),

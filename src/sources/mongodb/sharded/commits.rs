@@ -13,12 +13,12 @@ use crate::sources::mongodb::connection::Connection;
 
 /// The assumed maximum duration of a commit, for a user who may not see which commits are in progress.
 pub const ASSUMED_COMMIT_TIME: Duration = Duration::from_secs(2);
-const ASK_EVERY: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const REPORT_AFTER: Duration = Duration::from_secs(3);
 
 /// Whether the user has the privilege `inprog`, and so sees the commits of other users.
 pub async fn are_visible(connection: &Connection) -> Result<bool> {
-    match under_way(connection).await {
+    match commits_in_progress(connection).await {
         Err(error) if error.kind() == Kind::Unreachable => Err(error),
         answer => Ok(answer.is_ok()),
     }
@@ -26,20 +26,20 @@ pub async fn are_visible(connection: &Connection) -> Result<bool> {
 
 /// Returns when every commit that is under way now has ended on all of its shards.
 pub async fn wait_until_ended(connection: &Connection) -> Result<()> {
-    let (mut waiting, mut report_at) = (under_way(connection).await?, Some(Instant::now() + REPORT_AFTER));
+    let (mut waiting, mut report_at) = (commits_in_progress(connection).await?, Some(Instant::now() + REPORT_AFTER));
     while !waiting.is_empty() {
         if report_at.take_if(|time| *time <= Instant::now()).is_some() {
             InternalEvent::WaitingForShards.emit();
         }
-        sleep(ASK_EVERY).await;
-        let current = under_way(connection).await?;
+        sleep(POLL_INTERVAL).await;
+        let current = commits_in_progress(connection).await?;
         waiting.retain(|transaction| current.contains(transaction));
     }
     Ok(())
 }
 
 /// The session and the number of each transaction that a shard has prepared, or that a coordinator is committing.
-async fn under_way(connection: &Connection) -> Result<Vec<Document>> {
+async fn commits_in_progress(connection: &Connection) -> Result<Vec<Document>> {
     let pipeline = [
         doc! {"$currentOp": {"allUsers": true, "idleSessions": true}},
         doc! {"$match": {"$or": [
@@ -53,5 +53,5 @@ async fn under_way(connection: &Connection) -> Result<Vec<Document>> {
     ];
     let command = doc! {"aggregate": 1, "pipeline": pipeline.to_vec(), "cursor": {}};
     let read = async { connection.client.database("admin").run_cursor_command(command).await?.try_collect().await };
-    read.await.map_err(|error| connection.explain(error))
+    read.await.map_err(|error| connection.convert_error(error))
 }

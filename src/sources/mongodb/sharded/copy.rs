@@ -4,41 +4,41 @@ use std::sync::Arc;
 
 use bson::{Bson, RawDocument, RawDocumentBuf, doc};
 
-use super::groups::{Group, Groups};
+use super::groups::{IdGroup, IdGroups};
 use crate::changelog::{RowKind, TableId};
 use crate::error::Result;
 use crate::sources::database::CopyJob;
-use crate::sources::documents::{ID, malformed};
+use crate::sources::documents::{ID_FIELD, invalid_bson_error};
 use crate::sources::mongodb::collection::{Collection, id_of};
 use crate::sources::mongodb::connection::{Connection, from_base64};
-use crate::sources::mongodb::copy::{bound_at, chunk_query};
+use crate::sources::mongodb::copy::{chunk_bound_at, chunk_query};
 use crate::sources::mongodb::log::MongoLog;
 use crate::sources::mongodb::projection::Projection;
 
 /// When a document does not fit the schema, the schema is also extended for this many following ids, so that the copy
 /// does not restart for each new field.
-const IDS_TO_GROW_FOR: usize = 1000;
+const SCHEMA_LOOKAHEAD_IDS: usize = 1000;
 
 pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
-    let hidden_fields = job.masks.fields(&job.table);
+    let hidden_fields = job.masks.field_mask(&job.table);
     loop {
         let mut chunk = Chunk::open(&connection, &collection, &job).await?;
         let mut last_key = None;
         while let Some(group) = chunk.next().await? {
             for (ordinal, document) in group.documents.iter().enumerate() {
-                if !collection.append(
+                if !collection.try_append(
                     document,
                     ordinal,
                     RowKind::Insert,
                     hidden_fields.as_deref(),
                     &mut job.rows.builder,
                 )? {
-                    let grown = chunk.grow_for(&group).await?;
+                    let grown = chunk.widened_schema(&group).await?;
                     grown.columns.log_widening(&job.table, &collection.columns);
                     if let Some(key) = last_key.as_deref() {
-                        job.end_chunk(Some(bound_at(key)?)).await?;
+                        job.end_chunk(Some(chunk_bound_at(key)?)).await?;
                     }
-                    return job.outgrow(grown).await;
+                    return job.restart_with_schema(grown).await;
                 }
             }
             last_key = Some(group.key);
@@ -46,7 +46,7 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
                 job.send_rows().await?;
             }
         }
-        let upper = chunk.ends_at.as_deref().map(bound_at).transpose()?;
+        let upper = chunk.ends_at.as_deref().map(chunk_bound_at).transpose()?;
         if !job.end_chunk(upper).await? {
             return Ok(());
         }
@@ -58,9 +58,9 @@ struct Chunk<'a> {
     collection: &'a Collection,
     table: TableId,
     projection: Projection,
-    groups: Groups,
+    groups: IdGroups,
     /// The result of a second query for a single id. It replaces the group that the chunk's query returned for that id.
-    read_again: Option<Groups>,
+    reread_groups: Option<IdGroups>,
     documents_left: usize,
     /// The id at which the chunk reached its size limit. `None` if the collection ended first.
     ends_at: Option<RawDocumentBuf>,
@@ -68,30 +68,31 @@ struct Chunk<'a> {
 
 impl<'a> Chunk<'a> {
     async fn open(connection: &'a Connection, collection: &'a Collection, job: &CopyJob<MongoLog>) -> Result<Self> {
-        let projection = Projection::of(&job.table, &job.masks);
+        let projection = Projection::for_collection(&job.table, &job.masks);
         let mut query = chunk_query(collection, job, &projection, job.chunk_rows.into())?;
-        if let Some(bound) = &job.after {
-            query.insert("filter", doc! {ID: {"$ne": from_base64(&bound.concat())?.remove(ID)}});
+        if let Some(bound) = &job.resume_after {
+            query.insert("filter", doc! {ID_FIELD: {"$ne": from_base64(&bound.concat())?.remove(ID_FIELD)}});
         }
-        let batches = connection.cursor(&job.table.database, query).await.map_err(|error| connection.explain(error))?;
+        let batches =
+            connection.cursor(&job.table.database, query).await.map_err(|error| connection.convert_error(error))?;
         Ok(Self {
             connection,
             collection,
             table: job.table.clone(),
-            groups: Groups::new(batches, projection.clone()),
+            groups: IdGroups::new(batches, projection.clone()),
             projection,
-            read_again: None,
+            reread_groups: None,
             documents_left: job.chunk_rows as usize,
             ends_at: None,
         })
     }
 
-    async fn next(&mut self) -> Result<Option<Group>> {
+    async fn next(&mut self) -> Result<Option<IdGroup>> {
         loop {
-            if let Some(groups) = &mut self.read_again {
+            if let Some(groups) = &mut self.reread_groups {
                 match groups.next(self.connection).await? {
                     Some(group) => return Ok(Some(group)),
-                    None => self.read_again = None,
+                    None => self.reread_groups = None,
                 }
             }
             let Some(group) = self.groups.next(self.connection).await? else { return Ok(None) };
@@ -110,25 +111,25 @@ impl<'a> Chunk<'a> {
 
     async fn read_in_one_snapshot(&mut self, key: &RawDocument) -> Result<()> {
         let mut query = doc! {
-            "find": &self.table.table, "filter": {ID: {"$eq": Bson::try_from(id_of(key)?).map_err(malformed)?}},
+            "find": &self.table.table, "filter": {ID_FIELD: {"$eq": Bson::try_from(id_of(key)?).map_err(invalid_bson_error)?}},
             "readConcern": {"level": "snapshot", "afterClusterTime": self.collection.copied_from},
         };
         self.projection.apply_to(&mut query);
         let batches = self.connection.cursor(&self.table.database, query).await;
-        let batches = batches.map_err(|error| self.connection.explain(error))?;
-        self.read_again = Some(Groups::new(batches, self.projection.clone()));
+        let batches = batches.map_err(|error| self.connection.convert_error(error))?;
+        self.reread_groups = Some(IdGroups::new(batches, self.projection.clone()));
         Ok(())
     }
 
     /// Returns a schema that fits the documents of `rejected` and of the groups that follow it.
-    async fn grow_for(&mut self, rejected: &Group) -> Result<Collection> {
+    async fn widened_schema(&mut self, rejected: &IdGroup) -> Result<Collection> {
         let mut grown = self.collection.clone();
-        let mut grow = |group: &Group| {
+        let mut grow = |group: &IdGroup| {
             let mut documents = group.documents.iter().enumerate();
-            documents.try_for_each(|(ordinal, document)| grown.grow_for(document, ordinal, RowKind::Insert))
+            documents.try_for_each(|(ordinal, document)| grown.widen_for(document, ordinal, RowKind::Insert))
         };
         grow(rejected)?;
-        for _ in 0..IDS_TO_GROW_FOR {
+        for _ in 0..SCHEMA_LOOKAHEAD_IDS {
             let Some(group) = self.next().await? else { break };
             grow(&group)?;
         }

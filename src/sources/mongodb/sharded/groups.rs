@@ -11,7 +11,7 @@ use crate::sources::mongodb::collection::lake_key;
 use crate::sources::mongodb::connection::Connection;
 use crate::sources::mongodb::projection::Projection;
 
-pub struct Group {
+pub struct IdGroup {
     /// See [`lake_key`].
     pub key: RawDocumentBuf,
     /// The documents with this key, in the order of their bytes, so that the copy, the lookups and `verify` give each
@@ -19,36 +19,36 @@ pub struct Group {
     pub documents: Vec<RawDocumentBuf>,
 }
 
-pub struct Groups {
+pub struct IdGroups {
     batches: RawBatchCursor,
     projection: Projection,
     /// The groups that have not been returned yet. The last one may continue in the next batch.
-    received: VecDeque<Group>,
+    buffered: VecDeque<IdGroup>,
     is_exhausted: bool,
 }
 
-impl Groups {
+impl IdGroups {
     /// The query must sort by `_id`, and have this projection.
     pub fn new(batches: RawBatchCursor, projection: Projection) -> Self {
-        Self { batches, projection, received: VecDeque::new(), is_exhausted: false }
+        Self { batches, projection, buffered: VecDeque::new(), is_exhausted: false }
     }
 
-    pub async fn next(&mut self, connection: &Connection) -> Result<Option<Group>> {
-        while self.received.len() < 2 && !self.is_exhausted {
-            let Some(batch) = self.batches.try_next().await.map_err(|error| connection.explain(error))? else {
+    pub async fn next(&mut self, connection: &Connection) -> Result<Option<IdGroup>> {
+        while self.buffered.len() < 2 && !self.is_exhausted {
+            let Some(batch) = self.batches.try_next().await.map_err(|error| connection.convert_error(error))? else {
                 self.is_exhausted = true;
                 break;
             };
             for document in self.projection.documents(&batch)? {
                 let document = document?.to_owned();
                 let key = lake_key(&document)?;
-                match self.received.back_mut().filter(|group| group.key == key) {
+                match self.buffered.back_mut().filter(|group| group.key == key) {
                     Some(group) => group.documents.push(document),
-                    None => self.received.push_back(Group { key, documents: vec![document] }),
+                    None => self.buffered.push_back(IdGroup { key, documents: vec![document] }),
                 }
             }
         }
-        let Some(mut group) = self.received.pop_front() else { return Ok(None) };
+        let Some(mut group) = self.buffered.pop_front() else { return Ok(None) };
         group.documents.sort_by(|one, other| one.as_bytes().cmp(other.as_bytes()));
         Ok(Some(group))
     }

@@ -4,10 +4,10 @@ use super::cursor::Cursor;
 use super::definition::{self, ColumnDefinition, ForeignKey, Literal};
 
 #[derive(Debug, PartialEq)]
-pub enum Clause {
-    Add(ColumnDefinition, Option<Place>),
+pub enum AlterClause {
+    Add(ColumnDefinition, Option<ColumnPosition>),
     /// Gives the column of that name a new definition.
-    Change(String, ColumnDefinition, Option<Place>),
+    Change(String, ColumnDefinition, Option<ColumnPosition>),
     Rename(String, String),
     Drop(String),
     SetDefault(String, Option<Literal>),
@@ -25,13 +25,13 @@ pub enum Clause {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Place {
+pub enum ColumnPosition {
     First,
     After(String),
 }
 
 /// Clauses that leave columns and rows as they are, by their first words.
-const HARMLESS: &[&str] = &[
+const IGNORED_CLAUSES: &[&str] = &[
     "add index",
     "add key",
     "add unique",
@@ -53,7 +53,7 @@ const HARMLESS: &[&str] = &[
     "partition by",
     "remove partitioning",
 ];
-const HARMLESS_OPTIONS: &[&str] = &[
+const IGNORED_OPTIONS: &[&str] = &[
     "algorithm",
     "lock",
     "comment",
@@ -70,107 +70,109 @@ const HARMLESS_OPTIONS: &[&str] = &[
     "min_rows",
 ];
 /// Keywords that can appear where a column name is expected, but that start a different kind of clause.
-const NO_COLUMN: &[&str] = &["if", "partition", "period", "system", "vector", "primary", "foreign", "constraint"];
+const NON_COLUMN_KEYWORDS: &[&str] =
+    &["if", "partition", "period", "system", "vector", "primary", "foreign", "constraint"];
 
 /// Parses one clause and appends its effects to `clauses`. Returns `None` if the clause is not understood.
-pub(super) fn clause(mut cursor: Cursor, clauses: &mut Vec<Clause>) -> Option<()> {
+pub(super) fn parse_clause(mut cursor: Cursor, clauses: &mut Vec<AlterClause>) -> Option<()> {
     let cursor = &mut cursor;
     match () {
-        () if cursor.eat_any(HARMLESS) => return Some(()),
-        () if cursor.sees_any(&["add constraint", "add primary", "add foreign"]) => {
-            return constraint(*cursor, clauses);
+        () if cursor.eat_any(IGNORED_CLAUSES) => return Some(()),
+        () if cursor.peek_any(&["add constraint", "add primary", "add foreign"]) => {
+            return parse_constraint(*cursor, clauses);
         }
         () if cursor.eat_any(&["add column", "add"]) => {
-            let columns: Vec<Cursor> = match cursor.group() {
-                Some(group) => group.clauses().collect(),
+            let columns: Vec<Cursor> = match cursor.parenthesized() {
+                Some(group) => group.split_at_commas().collect(),
                 None => vec![Cursor { tokens: std::mem::take(&mut cursor.tokens), ..*cursor }],
             };
             for mut column in columns {
-                let (definition, place) = placed_column(&mut column).filter(|_| column.is_done())?;
-                clauses.push(Clause::Add(definition, place));
+                let (definition, place) = column_with_position(&mut column).filter(|_| column.is_done())?;
+                clauses.push(AlterClause::Add(definition, place));
             }
         }
         () if cursor.eat_any(&["modify column", "modify"]) => {
-            let (definition, place) = placed_column(cursor)?;
-            clauses.push(Clause::Change(definition.name.clone(), definition, place));
+            let (definition, place) = column_with_position(cursor)?;
+            clauses.push(AlterClause::Change(definition.name.clone(), definition, place));
         }
         () if cursor.eat_any(&["change column", "change"]) => {
-            let (old, (definition, place)) = (column_name(cursor)?, placed_column(cursor)?);
-            clauses.push(Clause::Change(old, definition, place));
+            let (old, (definition, place)) = (column_name(cursor)?, column_with_position(cursor)?);
+            clauses.push(AlterClause::Change(old, definition, place));
         }
         () if cursor.eat("rename column") => {
-            clauses.push(Clause::Rename(cursor.name().filter(|_| cursor.eat("to"))?, cursor.name()?))
+            clauses.push(AlterClause::Rename(cursor.name().filter(|_| cursor.eat("to"))?, cursor.name()?))
         }
         () if cursor.eat_any(&["rename index", "rename key"]) => {
-            clauses.push(Clause::DropIndex(cursor.name().filter(|_| cursor.eat("to") && cursor.name().is_some())?));
+            clauses
+                .push(AlterClause::DropIndex(cursor.name().filter(|_| cursor.eat("to") && cursor.name().is_some())?));
         }
-        () if cursor.eat("drop primary key") => clauses.push(Clause::DropIndex("PRIMARY".into())),
-        () if cursor.eat_any(&["drop index", "drop key"]) => clauses.push(Clause::DropIndex(cursor.name()?)),
-        () if cursor.eat("drop foreign key") => clauses.push(Clause::DropForeignKey(cursor.name()?)),
+        () if cursor.eat("drop primary key") => clauses.push(AlterClause::DropIndex("PRIMARY".into())),
+        () if cursor.eat_any(&["drop index", "drop key"]) => clauses.push(AlterClause::DropIndex(cursor.name()?)),
+        () if cursor.eat("drop foreign key") => clauses.push(AlterClause::DropForeignKey(cursor.name()?)),
         () if cursor.eat("drop constraint") => {
             let name = cursor.name()?;
-            clauses.extend([Clause::DropIndex(name.clone()), Clause::DropForeignKey(name)]);
+            clauses.extend([AlterClause::DropIndex(name.clone()), AlterClause::DropForeignKey(name)]);
         }
-        () if cursor.eat_any(&["drop column", "drop"]) => clauses.push(Clause::Drop(column_name(cursor)?)),
+        () if cursor.eat_any(&["drop column", "drop"]) => clauses.push(AlterClause::Drop(column_name(cursor)?)),
         () if cursor.eat_any(&["alter column", "alter"]) => {
             let name = column_name(cursor)?;
             if !cursor.eat_any(&["set visible", "set invisible"]) {
                 let sets = cursor.eat("set default");
                 let default = if sets {
-                    Some(definition::literal(cursor)?)
+                    Some(definition::parse_literal(cursor)?)
                 } else {
                     cursor.eat("drop default").then_some(None)?
                 };
-                clauses.push(Clause::SetDefault(name, default));
+                clauses.push(AlterClause::SetDefault(name, default));
             }
         }
-        () => options(cursor, clauses)?,
+        () => parse_table_options(cursor, clauses)?,
     }
     cursor.is_done().then_some(())
 }
 
 fn column_name(cursor: &mut Cursor) -> Option<String> {
-    if cursor.sees_any(NO_COLUMN) { None } else { cursor.name() }
+    if cursor.peek_any(NON_COLUMN_KEYWORDS) { None } else { cursor.name() }
 }
 
-fn placed_column(cursor: &mut Cursor) -> Option<(ColumnDefinition, Option<Place>)> {
+fn column_with_position(cursor: &mut Cursor) -> Option<(ColumnDefinition, Option<ColumnPosition>)> {
     column_name(&mut { *cursor })?;
-    let definition = definition::column(cursor)?;
+    let definition = definition::parse_column(cursor)?;
     let place = if cursor.eat("after") {
-        Some(Place::After(cursor.name()?))
+        Some(ColumnPosition::After(cursor.name()?))
     } else {
-        cursor.eat("first").then_some(Place::First)
+        cursor.eat("first").then_some(ColumnPosition::First)
     };
     Some((definition, place))
 }
 
-fn constraint(mut cursor: Cursor, clauses: &mut Vec<Clause>) -> Option<()> {
+fn parse_constraint(mut cursor: Cursor, clauses: &mut Vec<AlterClause>) -> Option<()> {
     cursor.eat("add");
-    let named = cursor.eat("constraint") && !cursor.sees_any(&["primary", "foreign", "unique", "check"]);
+    let named = cursor.eat("constraint") && !cursor.peek_any(&["primary", "foreign", "unique", "check"]);
     let name = if named { cursor.name() } else { None };
     match () {
         () if cursor.eat("foreign key") => {
-            clauses.extend(definition::foreign_key(cursor, name)?.map(Clause::AddForeignKey))
+            clauses.extend(definition::parse_foreign_key(cursor, name)?.map(AlterClause::AddForeignKey))
         }
-        () if cursor.eat("primary key") => clauses.push(Clause::AddPrimaryKey(cursor.columns()?)),
+        () if cursor.eat("primary key") => clauses.push(AlterClause::AddPrimaryKey(cursor.columns()?)),
         () => cursor.eat_any(&["unique", "check"]).then_some(())?,
     }
     Some(())
 }
 
 /// Parses table options, which follow each other without commas.
-fn options(cursor: &mut Cursor, clauses: &mut Vec<Clause>) -> Option<()> {
+fn parse_table_options(cursor: &mut Cursor, clauses: &mut Vec<AlterClause>) -> Option<()> {
     let (mut charset, mut collation) = (None, None);
     while !cursor.is_done() {
         cursor.eat("default");
         match () {
-            () if cursor.eat_any(HARMLESS_OPTIONS) => drop(cursor.setting()?),
-            () if cursor.eat_any(&["character set", "charset"]) => charset = Some(cursor.setting()?),
-            () if cursor.eat("collate") => collation = Some(cursor.setting()?),
-            () if cursor.eat("engine") && cursor.setting()? == "innodb" => clauses.push(Clause::UseInnoDb),
+            () if cursor.eat_any(IGNORED_OPTIONS) => drop(cursor.option_value()?),
+            () if cursor.eat_any(&["character set", "charset"]) => charset = Some(cursor.option_value()?),
+            () if cursor.eat("collate") => collation = Some(cursor.option_value()?),
+            () if cursor.eat("engine") && cursor.option_value()? == "innodb" => clauses.push(AlterClause::UseInnoDb),
             () => return None,
         }
     }
-    clauses.extend((charset.is_some() || collation.is_some()).then_some(Clause::Encoding { charset, collation }));
+    clauses.extend((charset.is_some() || collation.is_some()).then_some(AlterClause::Encoding { charset, collation }));
     Some(())
 }

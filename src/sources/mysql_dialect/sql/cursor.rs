@@ -14,8 +14,9 @@ impl<'a> Cursor<'a> {
     /// Consumes the space-separated words and symbols of `phrase` if they all come next. Returns whether they did.
     pub fn eat(&mut self, phrase: &str) -> bool {
         let mut rest = self.tokens;
-        let is_match =
-            |token: &Token, word: &str| token.is(word) || matches!(token, Token::Symbol(c) if word.chars().eq([*c]));
+        let is_match = |token: &Token, word: &str| {
+            token.is_keyword(word) || matches!(token, Token::Symbol(c) if word.chars().eq([*c]))
+        };
         let found = phrase.split(' ').all(|word| rest.split_off_first().is_some_and(|token| is_match(token, word)));
         self.tokens = if found { rest } else { self.tokens };
         found
@@ -26,7 +27,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Whether one of the phrases comes next. Consumes nothing.
-    pub fn sees_any(mut self, phrases: &[&str]) -> bool {
+    pub fn peek_any(mut self, phrases: &[&str]) -> bool {
         self.eat_any(phrases)
     }
 
@@ -34,19 +35,19 @@ impl<'a> Cursor<'a> {
         self.tokens.is_empty()
     }
 
-    pub fn token(&mut self) -> Option<&'a Token> {
+    pub fn next_token(&mut self) -> Option<&'a Token> {
         self.tokens.split_off_first()
     }
 
     pub fn name(&mut self) -> Option<String> {
-        self.token()?.name().map(String::from)
+        self.next_token()?.name().map(String::from)
     }
 
     /// Consumes an optional `=` and the name of a character set, a collation or an engine, which may also be written as
     /// a string literal.
-    pub fn setting(&mut self) -> Option<String> {
+    pub fn option_value(&mut self) -> Option<String> {
         self.eat("=");
-        match self.token()? {
+        match self.next_token()? {
             Token::Text(name) => Some(name.to_lowercase()),
             token => token.name().map(str::to_lowercase),
         }
@@ -58,7 +59,7 @@ impl<'a> Cursor<'a> {
         let table = if self.eat(".") { TableId::new(first, self.name()?) } else { TableId::new(self.database, first) };
         // Skips MariaDB's limits on waiting for the table's lock.
         if !self.eat("nowait") && self.eat("wait") {
-            self.token()?;
+            self.next_token()?;
         }
         Some(table)
     }
@@ -72,9 +73,10 @@ impl<'a> Cursor<'a> {
     }
 
     /// Consumes a parenthesized group, and returns a cursor over its contents.
-    pub fn group(&mut self) -> Option<Cursor<'a>> {
+    pub fn parenthesized(&mut self) -> Option<Cursor<'a>> {
         let mut depth = 0;
-        let end = self.tokens.iter().position(|token| deepen(&mut depth, token) <= 0).filter(|end| *end > 0)?;
+        let end =
+            self.tokens.iter().position(|token| update_paren_depth(&mut depth, token) <= 0).filter(|end| *end > 0)?;
         let tokens = &self.tokens.split_off(..=end)?[1..end];
         Some(Cursor { tokens, ..*self })
     }
@@ -86,18 +88,19 @@ impl<'a> Cursor<'a> {
             part.eat_any(&["asc", "desc"]);
             part.is_done().then_some(name)
         };
-        self.group()?.clauses().map(column).collect()
+        self.parenthesized()?.split_at_commas().map(column).collect()
     }
 
     /// Splits the remaining tokens at the commas that are outside parentheses.
-    pub fn clauses(self) -> impl Iterator<Item = Cursor<'a>> {
+    pub fn split_at_commas(self) -> impl Iterator<Item = Cursor<'a>> {
         let mut depth = 0;
-        let parts = self.tokens.split(move |token| deepen(&mut depth, token) == 0 && *token == Token::Symbol(','));
+        let parts =
+            self.tokens.split(move |token| update_paren_depth(&mut depth, token) == 0 && *token == Token::Symbol(','));
         parts.filter(|tokens| !tokens.is_empty()).map(move |tokens| Cursor { tokens, ..self })
     }
 }
 
-fn deepen(depth: &mut i32, token: &Token) -> i32 {
+fn update_paren_depth(depth: &mut i32, token: &Token) -> i32 {
     *depth += i32::from(*token == Token::Symbol('(')) - i32::from(*token == Token::Symbol(')'));
     *depth
 }

@@ -21,7 +21,7 @@ pub struct SqlMode(pub u64);
 impl SqlMode {
     /// Parses a comma-separated list of mode names, and keeps only the modes that affect tokenizing. Returns `None` for
     /// MariaDB's ORACLE mode, whose stored programs are in another language.
-    pub fn named(names: &str) -> Option<Self> {
+    pub fn from_names(names: &str) -> Option<Self> {
         let has = |name: &str| names.split(',').any(|listed| listed == name);
         (!has("ORACLE"))
             .then(|| Self(u64::from(has("ANSI_QUOTES")) << 2 | u64::from(has("NO_BACKSLASH_ESCAPES")) << 20))
@@ -51,7 +51,7 @@ impl Token {
         if let Self::Word(word) = self { Some(word) } else { None }
     }
 
-    pub fn is(&self, keyword: &str) -> bool {
+    pub fn is_keyword(&self, keyword: &str) -> bool {
         self.word().is_some_and(|word| word.eq_ignore_ascii_case(keyword))
     }
 
@@ -60,13 +60,15 @@ impl Token {
     }
 }
 
-pub fn tokens(sql: &str, mode: SqlMode) -> Vec<Token> {
+pub fn tokenize(sql: &str, mode: SqlMode) -> Vec<Token> {
     let in_word = |c: &char| c.is_ascii_alphanumeric() || !c.is_ascii() || matches!(c, '_' | '$');
     let (mut input, mut tokens) = (sql.chars().peekable(), Vec::new());
     while let Some(c) = input.next() {
         match c {
-            '`' | '"' if c == '`' || mode.has_ansi_quotes() => tokens.push(Token::Quoted(quoted(&mut input, c, false))),
-            '\'' | '"' => tokens.push(Token::Text(quoted(&mut input, c, mode.has_backslash_escapes()))),
+            '`' | '"' if c == '`' || mode.has_ansi_quotes() => {
+                tokens.push(Token::Quoted(read_quoted(&mut input, c, false)))
+            }
+            '\'' | '"' => tokens.push(Token::Text(read_quoted(&mut input, c, mode.has_backslash_escapes()))),
             '#' => skip_line(&mut input),
             '-' if input.peek() == Some(&'-') && input.clone().nth(1).is_none_or(char::is_whitespace) => {
                 skip_line(&mut input)
@@ -96,7 +98,7 @@ fn skip_line(input: &mut Peekable<Chars>) {
     while input.next().is_some_and(|c| c != '\n') {}
 }
 
-fn quoted(input: &mut Peekable<Chars>, quote: char, escapes: bool) -> String {
+fn read_quoted(input: &mut Peekable<Chars>, quote: char, escapes: bool) -> String {
     let mut text = String::new();
     while let Some(c) = input.next() {
         text.push(match c {

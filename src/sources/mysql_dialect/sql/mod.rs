@@ -8,8 +8,8 @@ mod lexer;
 mod statement;
 mod writes;
 
-pub use alter::{Clause, Place};
+pub use alter::{AlterClause, ColumnPosition};
 pub use definition::{ColumnDefinition, ForeignKey, Literal, TableDefinition};
-pub use lexer::{SqlMode, Token, tokens};
+pub use lexer::{SqlMode, Token, tokenize};
 pub use statement::{Statement, classify};
-pub use writes::{RoutineKind, Verb, Writes};
+pub use writes::{RoutineKind, WriteKind, Writes};

@@ -1,9 +1,9 @@
 //! Classifies a binlog statement by its effect on tables. For a statement that is not fully understood, only the names
 //! of its tables are extracted, and those tables are then copied again.
 
-use super::alter::{self, Clause};
+use super::alter::{self, AlterClause};
 use super::cursor::Cursor;
-use super::lexer::{SqlMode, Token, tokens};
+use super::lexer::{SqlMode, Token, tokenize};
 use super::writes::Writes;
 use crate::changelog::TableId;
 
@@ -11,14 +11,14 @@ use crate::changelog::TableId;
 pub enum Statement {
     Begin,
     Commit,
-    /// Undoes rows that are already in the binlog. `wholly` is true for a full rollback, which ends the transaction,
+    /// Undoes rows that are already in the binlog. `is_full` is true for a full rollback, which ends the transaction,
     /// and false for a rollback to a savepoint.
     Rollback {
-        wholly: bool,
+        is_full: bool,
     },
     XaStart,
     XaEnd(String),
-    XaVerdict {
+    XaCommitOrRollback {
         xid: String,
         committed: bool,
     },
@@ -29,7 +29,7 @@ pub enum Statement {
     Drop(Vec<TableId>),
     DropDatabase(String),
     Truncate(TableId),
-    Alter(TableId, Vec<Clause>),
+    Alter(TableId, Vec<AlterClause>),
     /// May have changed these tables in any way. `renames` is true if the tables or their columns may have been
     /// renamed. In `tables`, the old name of a renamed table is followed by its new one.
     Redefine {
@@ -39,15 +39,16 @@ pub enum Statement {
     /// Changes rows without logging them.
     Write(Writes),
     /// Drops or replaces a trigger, a view or a routine.
-    DropProgram,
+    DropStoredProgram,
     Grant,
     /// A statement that is not understood, with all the names in it in lower case.
     Unknown(Vec<String>),
     Unrelated,
 }
 
-const WRITES: &[&str] = &["insert", "replace", "update", "delete", "with", "select", "do", "call", "load", "import"];
-const UNRELATED: &[&str] =
+const WRITE_KEYWORDS: &[&str] =
+    &["insert", "replace", "update", "delete", "with", "select", "do", "call", "load", "import"];
+const UNRELATED_KEYWORDS: &[&str] =
     &["revoke", "flush", "analyze", "optimize", "savepoint", "release", "set", "install", "uninstall", "rename user"];
 /// The kinds of object that CREATE, ALTER and DROP can act on without changing a table's rows or columns.
 const OTHER_OBJECTS: &[&str] = &[
@@ -74,30 +75,30 @@ const OTHER_OBJECTS: &[&str] = &[
 
 /// Classifies a statement. `database` is the session's current database.
 pub fn classify(sql: &str, database: &str, mode: SqlMode) -> Statement {
-    let tokens = tokens(sql, mode);
+    let tokens = tokenize(sql, mode);
     let mut cursor = Cursor { tokens: &tokens, database };
     if cursor.eat("set statement") {
-        while cursor.token().is_some_and(|token| !token.is("for")) {}
+        while cursor.next_token().is_some_and(|token| !token.is_keyword("for")) {}
     }
     let names = || tokens.iter().filter_map(Token::name).map(str::to_lowercase);
-    match cursor.sees_any(WRITES) {
-        true => Statement::Write(Writes::of(cursor)),
-        false => read(cursor).unwrap_or_else(|| Statement::Unknown(names().collect())),
+    match cursor.peek_any(WRITE_KEYWORDS) {
+        true => Statement::Write(Writes::from_cursor(cursor)),
+        false => parse_statement(cursor).unwrap_or_else(|| Statement::Unknown(names().collect())),
     }
 }
 
-fn read(mut cursor: Cursor) -> Option<Statement> {
+fn parse_statement(mut cursor: Cursor) -> Option<Statement> {
     let xid = |cursor: Cursor| format!("{:?}", cursor.tokens);
     Some(match () {
-        () if cursor.is_done() || cursor.sees_any(UNRELATED) => Statement::Unrelated,
+        () if cursor.is_done() || cursor.peek_any(UNRELATED_KEYWORDS) => Statement::Unrelated,
         () if cursor.eat("grant") => Statement::Grant,
         () if cursor.eat("begin") => Statement::Begin,
         () if cursor.eat("commit") => Statement::Commit,
-        () if cursor.eat("rollback") => Statement::Rollback { wholly: cursor.is_done() },
+        () if cursor.eat("rollback") => Statement::Rollback { is_full: cursor.is_done() },
         () if cursor.eat("xa start") => Statement::XaStart,
         () if cursor.eat("xa end") => Statement::XaEnd(xid(cursor)),
-        () if cursor.eat("xa commit") => Statement::XaVerdict { xid: xid(cursor), committed: true },
-        () if cursor.eat("xa rollback") => Statement::XaVerdict { xid: xid(cursor), committed: false },
+        () if cursor.eat("xa commit") => Statement::XaCommitOrRollback { xid: xid(cursor), committed: true },
+        () if cursor.eat("xa rollback") => Statement::XaCommitOrRollback { xid: xid(cursor), committed: false },
         () if cursor.eat_any(&["create table if not exists", "create table"]) => {
             let table = cursor.table()?;
             Statement::Create { table, like: cursor.eat_any(&["like", "( like"]).then(|| cursor.table()).flatten() }
@@ -124,52 +125,56 @@ fn read(mut cursor: Cursor) -> Option<Statement> {
         () if cursor.eat_any(&["repair table", "repair tables", "create or replace table"]) => {
             Statement::Redefine { tables: cursor.tables()?, renames: false }
         }
-        () if cursor.eat_any(&["alter table", "alter online table"]) => alter(cursor, true)?,
+        () if cursor.eat_any(&["alter table", "alter online table"]) => parse_alter_table(cursor, true)?,
         // With IGNORE, the server deletes the rows that would fail the statement.
-        () if cursor.eat_any(&["alter ignore table", "alter online ignore table"]) => alter(cursor, false)?,
+        () if cursor.eat_any(&["alter ignore table", "alter online ignore table"]) => parse_alter_table(cursor, false)?,
         () if cursor.eat("drop index") => {
             cursor.eat("if exists");
             let index = cursor.name().filter(|_| cursor.eat("on"))?;
-            Statement::Alter(cursor.table()?, vec![Clause::DropIndex(index)])
+            Statement::Alter(cursor.table()?, vec![AlterClause::DropIndex(index)])
         }
-        () if cursor.sees_any(&["create", "alter", "drop"]) => {
-            let removes = cursor.sees_any(&["create or replace", "alter", "drop"]);
-            cursor.token();
-            let is_object = |token: &&Token| token.is("table") || OTHER_OBJECTS.iter().any(|object| token.is(object));
+        () if cursor.peek_any(&["create", "alter", "drop"]) => {
+            let removes = cursor.peek_any(&["create or replace", "alter", "drop"]);
+            cursor.next_token();
+            let is_object = |token: &&Token| {
+                token.is_keyword("table") || OTHER_OBJECTS.iter().any(|object| token.is_keyword(object))
+            };
             let object = cursor.tokens.iter().find(is_object)?;
-            if removes && ["view", "trigger", "procedure", "function", "package"].iter().any(|kind| object.is(kind)) {
-                return Some(Statement::DropProgram);
+            if removes
+                && ["view", "trigger", "procedure", "function", "package"].iter().any(|kind| object.is_keyword(kind))
+            {
+                return Some(Statement::DropStoredProgram);
             }
-            let replaces_index = object.is("index") && cursor.eat("or replace");
-            (!object.is("table") && !replaces_index).then_some(Statement::Unrelated)?
+            let replaces_index = object.is_keyword("index") && cursor.eat("or replace");
+            (!object.is_keyword("table") && !replaces_index).then_some(Statement::Unrelated)?
         }
         () => return None,
     })
 }
 
-fn alter(mut cursor: Cursor, mut understood: bool) -> Option<Statement> {
+fn parse_alter_table(mut cursor: Cursor, mut understood: bool) -> Option<Statement> {
     cursor.eat("if exists");
     let table = cursor.table()?;
     let (mut clauses, mut tables) = (Vec::new(), vec![table.clone()]);
-    for mut clause in cursor.clauses() {
+    for mut clause in cursor.split_at_commas() {
         // The unqualified parent of a foreign key is in the table's database. Other names are in the session's.
-        understood &= alter::clause(Cursor { database: &table.database, ..clause }, &mut clauses).is_some();
-        let renames = !clause.sees_any(&["rename column", "rename index", "rename key"]);
-        let moves_rows = clause.sees_any(&["exchange partition", "convert partition", "convert table"]);
+        understood &= alter::parse_clause(Cursor { database: &table.database, ..clause }, &mut clauses).is_some();
+        let renames = !clause.peek_any(&["rename column", "rename index", "rename key"]);
+        let moves_rows = clause.peek_any(&["exchange partition", "convert partition", "convert table"]);
         if renames && clause.eat_any(&["rename to", "rename as", "rename =", "rename"]) {
             tables.push(clause.table()?);
         } else if moves_rows {
-            while !clause.token()?.is("table") {}
+            while !clause.next_token()?.is_keyword("table") {}
             tables.push(clause.table()?);
         }
     }
-    let renames = cursor.tokens.iter().any(|token| token.is("rename") || token.is("change"));
+    let renames = cursor.tokens.iter().any(|token| token.is_keyword("rename") || token.is_keyword("change"));
     Some(if understood { Statement::Alter(table, clauses) } else { Statement::Redefine { tables, renames } })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Literal, Place};
+    use super::super::{ColumnPosition, Literal};
     use super::*;
 
     fn table(name: &str) -> TableId {
@@ -185,7 +190,7 @@ mod tests {
         let sql =
             "/* app */ alter TABLE `a``b` ADD x DECIMAL(9,2) DEFAULT -1.5 COMMENT 'a, b' AFTER id, ADD INDEX i (x, y)";
         let Statement::Alter(id, clauses) = classify(sql) else { panic!() };
-        let [Clause::Add(column, Some(Place::After(after)))] = &clauses[..] else { panic!() };
+        let [AlterClause::Add(column, Some(ColumnPosition::After(after)))] = &clauses[..] else { panic!() };
         assert_eq!((id, &**after, &column.default), (table("a`b"), "id", &Some(Literal::Number("-1.5".into()))));
         for clause in [
             "ADD x INT AS (1)",
@@ -217,7 +222,7 @@ mod tests {
             ),
             ("-- why\n/*!40000 TRUNCATE t */", Statement::Truncate(table("t"))),
             ("SET STATEMENT lock_wait_timeout = 1 FOR TRUNCATE t NOWAIT", Statement::Truncate(table("t"))),
-            ("DROP TRIGGER IF EXISTS t", Statement::DropProgram),
+            ("DROP TRIGGER IF EXISTS t", Statement::DropStoredProgram),
             ("FROBNICATE `T`", Statement::Unknown(names("frobnicate t"))),
             ("CREATE MAGIC TABLE t", Statement::Unknown(names("create magic table t"))),
             ("DROP /*!40005 TEMPORARY */ TABLE t", Statement::Unrelated),

@@ -5,11 +5,11 @@
 use std::collections::BTreeSet;
 
 use super::cursor::Cursor;
-use super::lexer::{SqlMode, Token, tokens};
+use super::lexer::{SqlMode, Token, tokenize};
 use crate::changelog::TableId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verb {
+pub enum WriteKind {
     Insert,
     Update,
     Delete,
@@ -24,7 +24,7 @@ pub enum RoutineKind {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Writes {
     /// Tables or views, each with what is done to its rows.
-    pub targets: BTreeSet<(TableId, Verb)>,
+    pub targets: BTreeSet<(TableId, WriteKind)>,
     /// Tables or views that follow a `FROM`.
     pub sources: BTreeSet<TableId>,
     /// Every called name that may be a stored routine.
@@ -33,11 +33,12 @@ pub struct Writes {
 
 const MODIFIERS: &[&str] = &["low_priority", "high_priority", "delayed", "quick", "ignore", "into"];
 /// The keywords that end a list of tables.
-const ENDS_OF_TABLES: &[&str] = &["where", "set", "select", "update", "delete", "returning", "limit", "group by"];
-const MOST_NESTED_JOINS: usize = 64;
+const TABLE_LIST_TERMINATORS: &[&str] =
+    &["where", "set", "select", "update", "delete", "returning", "limit", "group by"];
+const MAX_JOIN_DEPTH: usize = 64;
 /// Keywords, types and common built-in functions that a parenthesis follows. A stored function with such a name has to
 /// be called with its database.
-const BUILT_IN: &str = "abs all and any as avg between bigint binary by case cast ceil char char_length coalesce concat \
+const BUILT_IN_NAMES: &str = "abs all and any as avg between bigint binary by case cast ceil char char_length coalesce concat \
     concat_ws convert count curdate current_date current_timestamp current_user curtime date date_add date_format \
     date_sub datediff datetime day decimal distinct else elseif exists floor from from_unixtime greatest group_concat \
     having hex if ifnull in index insert int interval is join json_array json_extract json_object json_remove \
@@ -49,10 +50,10 @@ const BUILT_IN: &str = "abs all and any as avg between bigint binary by case cas
 impl Writes {
     /// Parses a statement or a body. Names without a database are in `database`.
     pub fn parse(sql: &str, database: &str, mode: SqlMode) -> Self {
-        Self::of(Cursor { tokens: &tokens(sql, mode), database })
+        Self::from_cursor(Cursor { tokens: &tokenize(sql, mode), database })
     }
 
-    pub(super) fn of(mut cursor: Cursor) -> Self {
+    pub(super) fn from_cursor(mut cursor: Cursor) -> Self {
         let mut writes = Self::default();
         let mut inserted = None;
         while !cursor.is_done() {
@@ -60,18 +61,21 @@ impl Writes {
             if cursor.eat_any(&["insert (", "replace (", "for update", "insert on", "update on", "delete on"]) {
                 continue;
             } else if cursor.eat("on duplicate key update") {
-                writes.add(inserted.clone(), &[Verb::Update]);
+                writes.add(inserted.clone(), &[WriteKind::Update]);
             } else if cursor.eat("into table") {
-                writes.add(cursor.table(), &[Verb::Insert, Verb::Update, Verb::Delete]);
-            } else if cursor.sees_any(&["insert", "replace"]) && !cursor.sees_any(&["replace into table"]) {
-                let replaces = cursor.token().is_some_and(|word| word.is("replace"));
+                writes.add(cursor.table(), &[WriteKind::Insert, WriteKind::Update, WriteKind::Delete]);
+            } else if cursor.peek_any(&["insert", "replace"]) && !cursor.peek_any(&["replace into table"]) {
+                let replaces = cursor.next_token().is_some_and(|word| word.is_keyword("replace"));
                 while cursor.eat_any(MODIFIERS) {}
                 inserted = cursor.table();
-                let verbs = [Verb::Insert, Verb::Update, Verb::Delete];
+                let verbs = [WriteKind::Insert, WriteKind::Update, WriteKind::Delete];
                 writes.add(inserted.clone(), if replaces { &verbs } else { &verbs[..1] });
-            } else if cursor.sees_any(&["update", "delete"]) {
-                let verb =
-                    if cursor.token().is_some_and(|word| word.is("update")) { Verb::Update } else { Verb::Delete };
+            } else if cursor.peek_any(&["update", "delete"]) {
+                let verb = if cursor.next_token().is_some_and(|word| word.is_keyword("update")) {
+                    WriteKind::Update
+                } else {
+                    WriteKind::Delete
+                };
                 while cursor.eat_any(MODIFIERS) {}
                 writes.add(table_list(cursor, 0), &[verb]);
             } else if cursor.eat("from") {
@@ -88,7 +92,7 @@ impl Writes {
         writes
     }
 
-    fn add(&mut self, tables: impl IntoIterator<Item = TableId>, verbs: &[Verb]) {
+    fn add(&mut self, tables: impl IntoIterator<Item = TableId>, verbs: &[WriteKind]) {
         for table in tables {
             self.targets.extend(verbs.iter().map(|verb| (table.clone(), *verb)));
         }
@@ -104,35 +108,35 @@ impl Writes {
 /// Consumes at least one token. If the tokens start a call that may be to a stored function, returns the function's
 /// name.
 fn take_name_or_call(cursor: &mut Cursor) -> Option<TableId> {
-    let first = cursor.token()?;
+    let first = cursor.next_token()?;
     let name = first.name()?;
     if cursor.eat(".") {
         let second = cursor.name()?;
-        return cursor.sees_any(&["("]).then(|| TableId::new(name, second));
+        return cursor.peek_any(&["("]).then(|| TableId::new(name, second));
     }
-    let is_stored = cursor.sees_any(&["("]) && !BUILT_IN.split(' ').any(|word| first.is(word));
+    let is_stored = cursor.peek_any(&["("]) && !BUILT_IN_NAMES.split(' ').any(|word| first.is_keyword(word));
     is_stored.then(|| TableId::new(cursor.database, name))
 }
 
 /// Returns the tables in a list with commas and joins, as in an UPDATE. Tables in subqueries are not included.
 fn table_list(mut cursor: Cursor, depth: usize) -> Vec<TableId> {
     let (mut tables, mut expects_table) = (Vec::new(), true);
-    while !cursor.is_done() && !cursor.sees_any(ENDS_OF_TABLES) && !cursor.sees_any(&[")"]) {
-        if cursor.sees_any(&["("]) {
-            let Some(group) = cursor.group() else { break };
+    while !cursor.is_done() && !cursor.peek_any(TABLE_LIST_TERMINATORS) && !cursor.peek_any(&[")"]) {
+        if cursor.peek_any(&["("]) {
+            let Some(group) = cursor.parenthesized() else { break };
             // The server joins no more tables than this limit, so deeper nesting can be ignored.
-            if std::mem::take(&mut expects_table) && depth < MOST_NESTED_JOINS {
+            if std::mem::take(&mut expects_table) && depth < MAX_JOIN_DEPTH {
                 tables.extend(table_list(group, depth + 1));
             }
         } else if cursor.eat_any(&[",", "join", "straight_join", "from", "{ oj"]) {
             expects_table = true;
         } else if cursor.eat("using") {
-            expects_table = !cursor.sees_any(&["("]);
+            expects_table = !cursor.peek_any(&["("]);
         } else if std::mem::take(&mut expects_table) {
             tables.extend(cursor.table());
-        } else if cursor.token() == Some(&Token::Symbol('.')) {
+        } else if cursor.next_token() == Some(&Token::Symbol('.')) {
             // After a dot, a keyword is a column's name.
-            cursor.token();
+            cursor.next_token();
         }
     }
     tables
@@ -149,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_written_is_told_from_what_is_read() {
+    fn written_tables_exclude_read_tables() {
         for (sql, expected) in [
             ("INSERT IGNORE INTO t(a) SELECT REPLACE(b, 'update x', '') FROM big FOR UPDATE", "Insert d.t"),
             ("insert o.`t` values (now()) on duplicate key update a = f(1)", "Insert o.t, Update o.t, Function d.f"),

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::environment::Millis;
 use crate::table::format::Settings;
 use crate::table::views::state::Provenance;
-use crate::table::views::steps::Effect;
+use crate::table::views::steps::CommitEffect;
 
 pub type PartitionValues = BTreeMap<String, Option<String>>;
 
@@ -29,8 +29,8 @@ pub struct Action {
 }
 
 impl Action {
-    pub fn commit_info(now: Millis, provenance: &Provenance, effect: Effect) -> Self {
-        let operation = if effect == Effect::Compaction { "OPTIMIZE" } else { "STREAMING UPDATE" };
+    pub fn commit_info(now: Millis, provenance: &Provenance, effect: CommitEffect) -> Self {
+        let operation = if effect == CommitEffect::Compaction { "OPTIMIZE" } else { "STREAMING UPDATE" };
         let mut info = Map::from_iter(provenance.properties().into_iter().map(|(key, value)| (key, value.into())));
         info.insert("timestamp".into(), now.0.into());
         info.insert("operation".into(), operation.into());
@@ -39,19 +39,19 @@ impl Action {
         Self { commit_info: Some(info), ..Self::default() }
     }
 
-    pub fn of_protocol(protocol: Protocol) -> Self {
+    pub fn from_protocol(protocol: Protocol) -> Self {
         Self { protocol: Some(protocol), ..Self::default() }
     }
 
-    pub fn of_metadata(metadata: Metadata) -> Self {
+    pub fn from_metadata(metadata: Metadata) -> Self {
         Self { meta_data: Some(metadata), ..Self::default() }
     }
 
-    pub fn of_add(add: Add) -> Self {
+    pub fn from_add(add: Add) -> Self {
         Self { add: Some(add), ..Self::default() }
     }
 
-    pub fn of_remove(remove: Remove) -> Self {
+    pub fn from_remove(remove: Remove) -> Self {
         Self { remove: Some(remove), ..Self::default() }
     }
 
@@ -100,7 +100,7 @@ pub struct Add {
     pub data_change: bool,
     pub stats: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub deletion_vector: Option<Descriptor>,
+    pub deletion_vector: Option<DeletionVectorDescriptor>,
 }
 
 impl Add {
@@ -121,11 +121,11 @@ pub struct Remove {
     partition_values: Option<PartitionValues>,
     size: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub deletion_vector: Option<Descriptor>,
+    pub deletion_vector: Option<DeletionVectorDescriptor>,
 }
 
 impl Remove {
-    pub fn of(add: &Add, now: Millis, data_change: bool) -> Self {
+    pub fn from_add(add: &Add, now: Millis, data_change: bool) -> Self {
         Self {
             path: add.path.clone(),
             deletion_timestamp: Some(now),
@@ -141,7 +141,7 @@ impl Remove {
 /// Where a deletion vector is.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Descriptor {
+pub struct DeletionVectorDescriptor {
     pub storage_type: String,
     pub path_or_inline_dv: String,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,6 +1,6 @@
 //! Expires the old versions of the Delta log, or removes the whole log.
 
-use super::log::{HINT, Listing, Log, folder_of, is_foreign, lacks_start};
+use super::log::{DeltaLog, LAST_CHECKPOINT_FILE, LogListing, is_foreign, is_missing_first_commits, log_folder};
 use super::vectors;
 use crate::error::Result;
 use crate::table::TableFolder;
@@ -10,17 +10,17 @@ use crate::table::views::state::Provenance;
 /// Expires old versions. `earliest` is the oldest Paimon snapshot to keep. If it is `None`, only the view's current
 /// state is kept.
 pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result<()> {
-    let folder = folder_of(table);
-    let listing = Listing::of(&folder).await?;
-    if lacks_start(table, &listing).await? {
+    let folder = log_folder(table);
+    let listing = LogListing::list(&folder).await?;
+    if is_missing_first_commits(table, &listing).await? {
         return Ok(());
     }
     let start = match earliest {
-        Some(_) => listing.oldest_start(),
+        Some(_) => listing.oldest_replay_checkpoint(),
         None => listing.checkpoints().next_back(),
     };
     let is_retained = |provenance: &Provenance| earliest.is_some_and(|earliest| provenance.snapshot >= earliest);
-    let mut oldest = Log::replay(&folder, &listing, start, is_retained).await?;
+    let mut oldest = DeltaLog::replay(&folder, &listing, start, is_retained).await?;
     let Some(version) = oldest.version.filter(|version| *version > 0 && oldest.is_ours()) else { return Ok(()) };
     oldest.write_checkpoint().await?;
     // Files are deleted oldest first, and a checkpoint before its commit, so that the log can still be replayed after
@@ -37,10 +37,10 @@ pub async fn remove(table: &TableFolder) -> Result<()> {
     if is_foreign(table).await? {
         return Ok(());
     }
-    let folder = folder_of(table);
-    folder.delete(HINT).await?;
-    for (_, name) in Listing::of(&folder).await?.0.iter().rev() {
+    let folder = log_folder(table);
+    folder.delete(LAST_CHECKPOINT_FILE).await?;
+    for (_, name) in LogListing::list(&folder).await?.0.iter().rev() {
         folder.delete(name).await?;
     }
-    vectors::folder_of(table).clear().await
+    vectors::vector_folder(table).clear().await
 }

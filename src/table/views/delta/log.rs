@@ -11,31 +11,31 @@ use crate::error::{Error, Kind, Result};
 use crate::storage::Folder;
 use crate::table::TableFolder;
 use crate::table::views::state::Provenance;
-use crate::table::views::{VIEW_PROPERTY, damaged};
+use crate::table::views::{VIEW_PROPERTY, corrupt_view_error};
 
 pub const LOG_FOLDER: &str = "_delta_log";
-pub const HINT: &str = "_last_checkpoint";
-const COMMIT: &str = ".json";
-const CHECKPOINT: &str = ".checkpoint.parquet";
+pub const LAST_CHECKPOINT_FILE: &str = "_last_checkpoint";
+const COMMIT_SUFFIX: &str = ".json";
+const CHECKPOINT_SUFFIX: &str = ".checkpoint.parquet";
 /// The minimum and the maximum number of commits between two checkpoints. Within that range, a checkpoint is due once
 /// the commits since the last one have as many actions as the checkpoint would have. This keeps the cost of writing
 /// proportional to the changes, and the cost of reading proportional to the size of the table.
 const COMMITS_PER_CHECKPOINT: [usize; 2] = [10, 100];
 
-pub fn folder_of(table: &TableFolder) -> Folder {
+pub fn log_folder(table: &TableFolder) -> Folder {
     table.root.child(LOG_FOLDER)
 }
 
-fn name_of(version: i64, suffix: &str) -> String {
+fn version_file_name(version: i64, suffix: &str) -> String {
     format!("{version:020}{suffix}")
 }
 
 /// The files of a log that belong to a version, oldest first.
 #[derive(PartialEq)]
-pub struct Listing(pub Vec<(i64, String)>);
+pub struct LogListing(pub Vec<(i64, String)>);
 
-impl Listing {
-    pub async fn of(folder: &Folder) -> Result<Self> {
+impl LogListing {
+    pub async fn list(folder: &Folder) -> Result<Self> {
         let versioned = |name: String| Some((name.split_once('.')?.0.parse().ok()?, name));
         let mut files = Vec::from_iter(folder.file_names().await?.into_iter().filter_map(versioned));
         files.sort_unstable();
@@ -43,7 +43,10 @@ impl Listing {
     }
 
     fn versions(&self, suffix: &str) -> impl DoubleEndedIterator<Item = i64> {
-        self.0.iter().filter(move |(version, name)| *name == name_of(*version, suffix)).map(|(version, _)| *version)
+        self.0
+            .iter()
+            .filter(move |(version, name)| *name == version_file_name(*version, suffix))
+            .map(|(version, _)| *version)
     }
 
     /// The first version of the consecutive commits that end with the newest one. A commit before a gap was written
@@ -54,23 +57,23 @@ impl Listing {
 
     pub fn checkpoints(&self) -> impl DoubleEndedIterator<Item = i64> {
         let first = self.first_version();
-        self.versions(CHECKPOINT).filter(move |version| Some(*version) >= first)
+        self.versions(CHECKPOINT_SUFFIX).filter(move |version| Some(*version) >= first)
     }
 
     /// The checkpoint from which to replay the oldest versions, or `None` to replay from the first commit. A checkpoint
     /// at a version below the minimum interval must have been written by an expiry. The commits before such a
     /// checkpoint may be late writes of a replaced process, so they are not replayed.
-    pub fn oldest_start(&self) -> Option<i64> {
+    pub fn oldest_replay_checkpoint(&self) -> Option<i64> {
         let first_due = COMMITS_PER_CHECKPOINT[0] as i64 - 1;
         self.checkpoints().next().filter(|version| *version < first_due || self.first_version() != Some(0))
     }
 
     pub fn commits(&self) -> impl DoubleEndedIterator<Item = i64> {
-        self.versions(COMMIT)
+        self.versions(COMMIT_SUFFIX)
     }
 }
 
-pub struct Log {
+pub struct DeltaLog {
     pub(super) folder: Folder,
     /// `None` before the first commit.
     pub(super) version: Option<i64>,
@@ -84,19 +87,19 @@ pub struct Log {
 }
 
 pub async fn newest_provenance(table: &TableFolder) -> Result<Option<Provenance>> {
-    let folder = folder_of(table);
-    let Some(version) = Listing::of(&folder).await?.commits().next_back() else { return Ok(None) };
-    Ok(read_actions(&folder, version, COMMIT).await?.iter().find_map(Action::provenance))
+    let folder = log_folder(table);
+    let Some(version) = LogListing::list(&folder).await?.commits().next_back() else { return Ok(None) };
+    Ok(read_actions(&folder, version, COMMIT_SUFFIX).await?.iter().find_map(Action::provenance))
 }
 
 /// Whether the log is inlet's and lacks its start. That happens when a paused process writes a commit or a checkpoint
 /// after the log was removed.
-pub(super) async fn lacks_start(table: &TableFolder, listing: &Listing) -> Result<bool> {
-    let folder = folder_of(table);
+pub(super) async fn is_missing_first_commits(table: &TableFolder, listing: &LogListing) -> Result<bool> {
+    let folder = log_folder(table);
     let is_our_remnant = match (listing.first_version(), listing.checkpoints().next()) {
         (Some(1..), None) => newest_provenance(table).await?.is_some(),
         (None, Some(version)) => {
-            let actions = read_actions(&folder, version, CHECKPOINT).await?;
+            let actions = read_actions(&folder, version, CHECKPOINT_SUFFIX).await?;
             actions
                 .iter()
                 .flat_map(|action| &action.meta_data)
@@ -104,16 +107,17 @@ pub(super) async fn lacks_start(table: &TableFolder, listing: &Listing) -> Resul
         }
         _ => false,
     };
-    Ok(is_our_remnant && Listing::of(&folder).await? == *listing)
+    Ok(is_our_remnant && LogListing::list(&folder).await? == *listing)
 }
 
 /// Whether the table's folder has another writer's log. An unreadable log counts as another writer's, unless its
 /// remaining files show that inlet wrote it.
 pub async fn is_foreign(table: &TableFolder) -> Result<bool> {
-    let is_ours = match Log::newest(table).await {
+    let is_ours = match DeltaLog::load_latest(table).await {
         Err(error) if error.kind() == Kind::Data => {
-            let listing = Listing::of(&folder_of(table)).await?;
-            async { Ok(newest_provenance(table).await?.is_some() || lacks_start(table, &listing).await?) }.await
+            let listing = LogListing::list(&log_folder(table)).await?;
+            async { Ok(newest_provenance(table).await?.is_some() || is_missing_first_commits(table, &listing).await?) }
+                .await
         }
         outcome => outcome.map(|log| log.is_ours()),
     };
@@ -124,30 +128,31 @@ pub async fn is_foreign(table: &TableFolder) -> Result<bool> {
 }
 
 async fn read_actions(folder: &Folder, version: i64, suffix: &str) -> Result<Vec<Action>> {
-    let name = name_of(version, suffix);
-    let mut lines = folder.read(&name).await?.ok_or_else(|| damaged(folder, &name, "the file is missing"))?;
-    if suffix == CHECKPOINT {
-        lines = checkpoint::decode(lines).map_err(|cause| damaged(folder, &name, cause))?.into();
+    let name = version_file_name(version, suffix);
+    let mut lines =
+        folder.read(&name).await?.ok_or_else(|| corrupt_view_error(folder, &name, "the file is missing"))?;
+    if suffix == CHECKPOINT_SUFFIX {
+        lines = checkpoint::decode(lines).map_err(|cause| corrupt_view_error(folder, &name, cause))?.into();
     }
     let actions = serde_json::Deserializer::from_slice(&lines).into_iter().collect::<Result<_, _>>();
-    actions.map_err(|cause| damaged(folder, &name, cause))
+    actions.map_err(|cause| corrupt_view_error(folder, &name, cause))
 }
 
 fn file_name(path: &str) -> String {
     percent_decode_str(path.rsplit('/').next().unwrap_or(path)).decode_utf8_lossy().into_owned()
 }
 
-impl Log {
-    pub(super) async fn newest(table: &TableFolder) -> Result<Self> {
-        let folder = folder_of(table);
-        let mut listing = Listing::of(&folder).await?;
+impl DeltaLog {
+    pub(super) async fn load_latest(table: &TableFolder) -> Result<Self> {
+        let folder = log_folder(table);
+        let mut listing = LogListing::list(&folder).await?;
         loop {
             let outcome = Self::replay(&folder, &listing, listing.checkpoints().next_back(), |_| false).await;
             if outcome.is_ok() {
                 return outcome;
             }
             // A concurrent expiry may have deleted some of the listed files, so retry if the listing has changed.
-            let before = std::mem::replace(&mut listing, Listing::of(&folder).await?);
+            let before = std::mem::replace(&mut listing, LogListing::list(&folder).await?);
             if before == listing {
                 return outcome;
             }
@@ -158,7 +163,7 @@ impl Log {
     /// holds, or else at the newest.
     pub(super) async fn replay(
         folder: &Folder,
-        listing: &Listing,
+        listing: &LogListing,
         checkpoint: Option<i64>,
         should_stop: impl Fn(&Provenance) -> bool,
     ) -> Result<Self> {
@@ -173,11 +178,11 @@ impl Log {
             actions_since_checkpoint: 0,
         };
         if let Some(version) = checkpoint {
-            log.apply(read_actions(folder, version, CHECKPOINT).await?);
-            log.provenance = read_actions(folder, version, COMMIT).await?.iter().find_map(Action::provenance);
+            log.apply(read_actions(folder, version, CHECKPOINT_SUFFIX).await?);
+            log.provenance = read_actions(folder, version, COMMIT_SUFFIX).await?.iter().find_map(Action::provenance);
         }
         while log.version < listing.commits().next_back() && !log.provenance.as_ref().is_some_and(&should_stop) {
-            log.advance(read_actions(folder, log.next_version(), COMMIT).await?);
+            log.advance(read_actions(folder, log.next_version(), COMMIT_SUFFIX).await?);
         }
         Ok(log)
     }
@@ -192,20 +197,21 @@ impl Log {
 
     /// Whether the newest commit that this process knows is still stored. If not, the next version number may be free
     /// only because that version has expired, or because the log has been recreated.
-    pub(super) async fn is_stored(&self) -> Result<bool> {
+    pub(super) async fn is_last_commit_stored(&self) -> Result<bool> {
         let Some(version) = self.version else { return Ok(false) };
-        let Some(lines) = self.folder.read(&name_of(version, COMMIT)).await? else { return Ok(false) };
+        let Some(lines) = self.folder.read(&version_file_name(version, COMMIT_SUFFIX)).await? else { return Ok(false) };
         let mut actions = serde_json::Deserializer::from_slice(&lines).into_iter::<Action>().map_while(Result::ok);
         Ok(actions.find_map(|action| action.provenance()) == self.provenance)
     }
 
     /// Whether the commit that was just created does not follow the one that this process knows. That can happen if the
     /// process was paused.
-    async fn came_too_late(&self) -> Result<bool> {
+    async fn is_late_commit(&self) -> Result<bool> {
         match self.version {
-            None => Ok(Listing::of(&self.folder).await?.commits().nth(1) > Some(1)),
+            None => Ok(LogListing::list(&self.folder).await?.commits().nth(1) > Some(1)),
             // An expiry leaves a checkpoint in place of what it deletes.
-            Some(version) => Ok(!self.is_stored().await? && !self.folder.has(&name_of(version + 1, CHECKPOINT)).await?),
+            Some(version) => Ok(!self.is_last_commit_stored().await?
+                && !self.folder.contains_file(&version_file_name(version + 1, CHECKPOINT_SUFFIX)).await?),
         }
     }
 
@@ -234,11 +240,11 @@ impl Log {
     pub(super) async fn commit(&mut self, actions: Vec<Action>) -> Result<bool> {
         let lines = actions.iter().map(|action| serde_json::to_string(action).map(|line| line + "\n"));
         let lines = lines.collect::<Result<String, _>>().map_err(Error::internal)?;
-        if !self.folder.create(&name_of(self.next_version(), COMMIT), lines).await? {
+        if !self.folder.create(&version_file_name(self.next_version(), COMMIT_SUFFIX), lines).await? {
             return Ok(false);
         }
-        if self.came_too_late().await? {
-            return self.folder.delete(&name_of(self.next_version(), COMMIT)).await.map(|()| false);
+        if self.is_late_commit().await? {
+            return self.folder.delete(&version_file_name(self.next_version(), COMMIT_SUFFIX)).await.map(|()| false);
         }
         self.advance(actions);
         let ([min_commits, max_commits], commits) = (COMMITS_PER_CHECKPOINT, self.commits_since_checkpoint);
@@ -251,13 +257,15 @@ impl Log {
     /// Writes a checkpoint of the present version, unless it has one, and updates the hint.
     pub(super) async fn write_checkpoint(&mut self) -> Result<()> {
         let Some(version) = self.version else { return Ok(()) };
-        let mut actions = Vec::from_iter(self.protocol.clone().map(Action::of_protocol));
-        actions.extend(self.metadata.clone().map(Action::of_metadata));
-        actions.extend(self.files.values().map(|add| Action::of_add(Add { data_change: false, ..add.clone() })));
+        let mut actions = Vec::from_iter(self.protocol.clone().map(Action::from_protocol));
+        actions.extend(self.metadata.clone().map(Action::from_metadata));
+        actions.extend(self.files.values().map(|add| Action::from_add(Add { data_change: false, ..add.clone() })));
         if self.commits_since_checkpoint > 0 {
             let bytes = checkpoint::encode(&actions).map_err(Error::internal)?;
-            if self.folder.create(&name_of(version, CHECKPOINT), bytes).await? && !self.is_stored().await? {
-                self.folder.delete(&name_of(version, CHECKPOINT)).await?;
+            if self.folder.create(&version_file_name(version, CHECKPOINT_SUFFIX), bytes).await?
+                && !self.is_last_commit_stored().await?
+            {
+                self.folder.delete(&version_file_name(version, CHECKPOINT_SUFFIX)).await?;
                 return Err(Error::unreachable(format!(
                     "the Delta log in {} changed while a checkpoint was being written",
                     self.folder
@@ -267,11 +275,13 @@ impl Log {
         (self.commits_since_checkpoint, self.actions_since_checkpoint) = (0, 0);
         let hinted = self
             .folder
-            .read(HINT)
+            .read(LAST_CHECKPOINT_FILE)
             .await?
             .and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok()?["version"].as_i64());
         if hinted < Some(version) {
-            self.folder.write(HINT, json!({"version": version, "size": actions.len()}).to_string()).await?;
+            self.folder
+                .write(LAST_CHECKPOINT_FILE, json!({"version": version, "size": actions.len()}).to_string())
+                .await?;
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::table::format::{Field, Schema};
 ///
 /// The names are left unchanged if a suffix would produce another column's name, as with `a`, `A` and `a_1`. DuckDB
 /// would then mix up the columns' values, or Spark their filters. It is better that both reject the table.
-pub fn distinct<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
+pub fn disambiguate<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
     let names = Vec::from_iter(names.cloned());
     let mut next_numbers = HashMap::<String, u32>::new();
     let mut distinct = Vec::new();
@@ -35,8 +35,8 @@ pub fn distinct<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
     distinct
 }
 
-pub fn of_columns(schema: &Schema) -> Vec<String> {
-    distinct(schema.fields.iter().map(|field| &field.name))
+pub fn column_names(schema: &Schema) -> Vec<String> {
+    disambiguate(schema.fields.iter().map(|field| &field.name))
 }
 
 /// Returns the first column of `schema` that Delta's readers would misread in a file written under `stored`.
@@ -44,33 +44,34 @@ pub fn of_columns(schema: &Schema) -> Vec<String> {
 /// The view relies on names and exact types. Delta has table features for column ids and for type widening. But common
 /// readers reject type widening, and return NULLs for a renamed column.
 pub fn first_misread_column(schema: &Schema, stored: &Schema) -> Option<usize> {
-    let old_names = of_columns(stored);
+    let old_names = column_names(stored);
     let is_read = |field: &Field, name: String| match stored.fields.iter().position(|old| old.id == field.id) {
         Some(index) => {
             let old = &stored.fields[index];
-            old_names[index] == name && old.data_type == field.data_type && old.inner_ids() == field.inner_ids()
+            old_names[index] == name && old.data_type == field.data_type && old.nested_ids() == field.nested_ids()
         }
         None => old_names.iter().all(|old| old.to_lowercase() != name.to_lowercase()),
     };
-    schema.fields.iter().zip(of_columns(schema)).position(|(field, name)| !is_read(field, name))
+    schema.fields.iter().zip(column_names(schema)).position(|(field, name)| !is_read(field, name))
 }
 
 /// Whether any column or member has another name in the view than in the files.
-pub fn are_mapped(schema: &Schema) -> bool {
-    any_differs(Vec::from_iter(schema.fields.iter().map(|field| (&field.name, &field.data_type))))
+pub fn needs_column_mapping(schema: &Schema) -> bool {
+    has_renamed_member(Vec::from_iter(schema.fields.iter().map(|field| (&field.name, &field.data_type))))
 }
 
-fn any_differs(members: Vec<(&String, &DataType)>) -> bool {
+fn has_renamed_member(members: Vec<(&String, &DataType)>) -> bool {
     let names = || members.iter().map(|(name, _)| *name);
-    distinct(names()).iter().ne(names()) || members.iter().any(|(_, data_type)| any_differs_inside(data_type))
+    disambiguate(names()).iter().ne(names())
+        || members.iter().any(|(_, data_type)| has_renamed_nested_member(data_type))
 }
 
-fn any_differs_inside(data_type: &DataType) -> bool {
+fn has_renamed_nested_member(data_type: &DataType) -> bool {
     match data_type {
-        DataType::Array(element) => any_differs_inside(element),
-        DataType::Map(parts) => parts.iter().any(any_differs_inside),
+        DataType::Array(element) => has_renamed_nested_member(element),
+        DataType::Map(parts) => parts.iter().any(has_renamed_nested_member),
         DataType::Row(members) => {
-            any_differs(Vec::from_iter(members.iter().map(|member| (&member.name, &member.data_type))))
+            has_renamed_member(Vec::from_iter(members.iter().map(|member| (&member.name, &member.data_type))))
         }
         _ => false,
     }
@@ -82,7 +83,7 @@ mod tests {
 
     #[test]
     fn later_columns_are_numbered_unless_the_number_is_ambiguous() {
-        let numbered = |names: &str| distinct(Vec::from_iter(names.split(' ').map(String::from)).iter()).join(" ");
+        let numbered = |names: &str| disambiguate(Vec::from_iter(names.split(' ').map(String::from)).iter()).join(" ");
         assert_eq!(numbered("id name Name NAME"), "id name Name_1 NAME_2");
         assert_eq!(numbered("a_1 a A"), "a_1 a A_2");
         assert_eq!(numbered("a A a_1"), "a A a_1");

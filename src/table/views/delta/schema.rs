@@ -8,32 +8,32 @@ use super::actions::{FileFormat, Metadata, Protocol};
 use super::names;
 use crate::changelog::DataType;
 use crate::table::Layout;
-use crate::table::format::{Part, Settings};
-use crate::table::views::{VIEW_PROPERTY, highest_id};
+use crate::table::format::{Settings, TypeNode};
+use crate::table::views::{VIEW_PROPERTY, highest_field_id};
 
 /// The table's columns, as the `schemaString` of its metadata.
-pub fn columns(layout: &Layout) -> String {
-    let members = layout.schema.fields.iter().map(|field| (&field.name, &field.data_type, field.as_part()));
-    struct_of(members.collect(), names::are_mapped(&layout.schema)).to_string()
+pub fn schema_string(layout: &Layout) -> String {
+    let members = layout.schema.fields.iter().map(|field| (&field.name, &field.data_type, field.type_node()));
+    struct_type(members.collect(), names::needs_column_mapping(&layout.schema)).to_string()
 }
 
 /// Returns a struct type. All of its fields are nullable, because NOT NULL would require a table feature and is of no
 /// use in a read-only view.
-fn struct_of(members: Vec<(&String, &DataType, Part)>, is_mapped: bool) -> Value {
-    let names = names::distinct(members.iter().map(|(name, ..)| *name));
+fn struct_type(members: Vec<(&String, &DataType, TypeNode)>, is_mapped: bool) -> Value {
+    let names = names::disambiguate(members.iter().map(|(name, ..)| *name));
     let fields = members.iter().zip(names).map(|((_, data_type, part), name)| {
         let metadata = match is_mapped {
             true => json!({"delta.columnMapping.id": part.id, "delta.columnMapping.physicalName": name}),
             false => json!({}),
         };
-        json!({"name": name, "type": type_of(data_type, part, is_mapped), "nullable": true, "metadata": metadata})
+        json!({"name": name, "type": delta_type(data_type, part, is_mapped), "nullable": true, "metadata": metadata})
     });
     json!({"type": "struct", "fields": Vec::from_iter(fields)})
 }
 
-fn type_of(data_type: &DataType, part: &Part, is_mapped: bool) -> Value {
-    let inner = part.inner();
-    let inner_type = |data_type, index: usize| inner.get(index).map(|part| type_of(data_type, part, is_mapped));
+fn delta_type(data_type: &DataType, part: &TypeNode, is_mapped: bool) -> Value {
+    let inner = part.children();
+    let inner_type = |data_type, index: usize| inner.get(index).map(|part| delta_type(data_type, part, is_mapped));
     match data_type {
         DataType::Array(element) => {
             json!({"type": "array", "elementType": inner_type(element, 0), "containsNull": true})
@@ -44,8 +44,8 @@ fn type_of(data_type: &DataType, part: &Part, is_mapped: bool) -> Value {
         }
         DataType::Row(members) => {
             let members =
-                members.iter().zip(part.inner()).map(|(member, part)| (&member.name, &member.data_type, part));
-            struct_of(members.collect(), is_mapped)
+                members.iter().zip(part.children()).map(|(member, part)| (&member.name, &member.data_type, part));
+            struct_type(members.collect(), is_mapped)
         }
         DataType::Decimal { precision, scale } => format!("decimal({precision},{scale})").into(),
         DataType::Boolean => "boolean".into(),
@@ -63,11 +63,11 @@ fn type_of(data_type: &DataType, part: &Part, is_mapped: bool) -> Value {
     }
 }
 
-fn has_wall_clock(data_type: &DataType) -> bool {
+fn has_timestamp_ntz(data_type: &DataType) -> bool {
     match data_type {
-        DataType::Array(element) => has_wall_clock(element),
-        DataType::Map(parts) => parts.iter().any(has_wall_clock),
-        DataType::Row(members) => members.iter().any(|member| has_wall_clock(&member.data_type)),
+        DataType::Array(element) => has_timestamp_ntz(element),
+        DataType::Map(parts) => parts.iter().any(has_timestamp_ntz),
+        DataType::Row(members) => members.iter().any(|member| has_timestamp_ntz(&member.data_type)),
         other => *other == DataType::Timestamp,
     }
 }
@@ -77,30 +77,30 @@ pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool
     let mut configuration = Settings::from([(VIEW_PROPERTY.into(), "true".into())]);
     configuration
         .extend(layout.options.deletion_vectors.then(|| ("delta.enableDeletionVectors".into(), "true".into())));
-    if names::are_mapped(schema) {
+    if names::needs_column_mapping(schema) {
         configuration.insert("delta.columnMapping.mode".into(), "id".into());
-        configuration.insert("delta.columnMapping.maxColumnId".into(), highest_id(layout).to_string());
+        configuration.insert("delta.columnMapping.maxColumnId".into(), highest_field_id(layout).to_string());
     }
-    let names = names::of_columns(schema);
+    let names = names::column_names(schema);
     let partition_columns =
         layout.partitioning.columns.iter().filter(|_| is_partitioned).map(|column| names[*column].clone());
     Metadata {
         id: before.map_or_else(|| env.uuid().to_string(), |metadata| metadata.id.clone()),
         format: FileFormat { provider: "parquet".into(), options: Settings::new() },
-        schema_string: columns(layout),
+        schema_string: schema_string(layout),
         partition_columns: partition_columns.collect(),
         created_time: before.map_or(Some(env.now()), |metadata| metadata.created_time),
         configuration,
     }
-    .guarded()
+    .into_read_only()
 }
 
 /// Returns the protocol that the table needs. A feature is never removed, because earlier versions still need it.
 pub fn protocol(layout: &Layout, before: Option<&Protocol>) -> Protocol {
     let needs = [
-        ("columnMapping", names::are_mapped(&layout.schema)),
+        ("columnMapping", names::needs_column_mapping(&layout.schema)),
         ("deletionVectors", layout.options.deletion_vectors),
-        ("timestampNtz", layout.schema.fields.iter().any(|field| has_wall_clock(&field.data_type))),
+        ("timestampNtz", layout.schema.fields.iter().any(|field| has_timestamp_ntz(&field.data_type))),
     ];
     let had = BTreeSet::from_iter(
         before.iter().flat_map(|protocol| protocol.reader_features.iter().flatten()).map(String::as_str),
@@ -109,5 +109,5 @@ pub fn protocol(layout: &Layout, before: Option<&Protocol>) -> Protocol {
     let features = Some(Vec::from_iter(features.map(|(name, _)| name.to_owned()))).filter(|names| !names.is_empty());
     let (min_reader_version, min_writer_version) = if features.is_some() { (3, 7) } else { (1, 2) };
     Protocol { min_reader_version, min_writer_version, reader_features: features.clone(), writer_features: features }
-        .guarded()
+        .into_read_only()
 }

@@ -4,45 +4,49 @@ use std::collections::{HashMap, HashSet};
 
 use uuid::Uuid;
 
-use super::actions::Descriptor;
+use super::actions::DeletionVectorDescriptor;
 use crate::error::{Error, Result};
 use crate::storage::{Folder, concurrently};
 use crate::table::TableFolder;
-use crate::table::format::{DataFile, Vector};
-use crate::table::views::state::{ViewState, by_bucket};
+use crate::table::format::{DataFile, DeletionVector};
+use crate::table::views::state::{ViewState, group_by_bucket};
 
 pub const VECTOR_FOLDER: &str = "_delta_vectors";
 /// How many leading bytes of a UUID hold the log version. The UUID's own version field comes right after them.
 const VERSION_BYTES: usize = 6;
 
-pub fn folder_of(table: &TableFolder) -> Folder {
+pub fn vector_folder(table: &TableFolder) -> Folder {
     table.root.child(VECTOR_FOLDER)
 }
 
-fn reference(id: Uuid) -> String {
+fn encoded_path(id: Uuid) -> String {
     format!("{VECTOR_FOLDER}{}", z85::encode(id))
 }
 
 /// Writes the deletion vectors of those files that have one. Returns where each vector is, by the name of its data
 /// file.
-pub async fn write(state: &ViewState<'_>, version: i64, files: &[&DataFile]) -> Result<HashMap<String, Descriptor>> {
+pub async fn write(
+    state: &ViewState<'_>,
+    version: i64,
+    files: &[&DataFile],
+) -> Result<HashMap<String, DeletionVectorDescriptor>> {
     let table = &state.layout.folder;
     let write = async |files: Vec<&DataFile>| {
-        let (vectors, bytes) = state.wide_vectors(&files).await?;
+        let (vectors, bytes) = state.encode_64_bit_vectors(&files).await?;
         let mut id = table.env.uuid().into_bytes();
         id[..VERSION_BYTES].copy_from_slice(&version.to_be_bytes()[8 - VERSION_BYTES..]);
         let id = Uuid::from_bytes(id);
-        folder_of(table).write(&format!("deletion_vector_{id}.bin"), bytes).await?;
-        let described = |vector: Vector| Descriptor {
+        vector_folder(table).write(&format!("deletion_vector_{id}.bin"), bytes).await?;
+        let described = |vector: DeletionVector| DeletionVectorDescriptor {
             storage_type: "u".into(),
-            path_or_inline_dv: reference(id),
+            path_or_inline_dv: encoded_path(id),
             offset: Some(vector.offset),
-            size_in_bytes: vector.length - Vector::FRAME,
+            size_in_bytes: vector.length - DeletionVector::FRAME_BYTES,
             cardinality: vector.masked_rows.unwrap_or(0),
         };
         Ok::<_, Error>(Vec::from_iter(vectors.into_iter().map(|(name, vector)| (name, described(vector)))))
     };
-    let buckets = by_bucket(files.iter().copied().filter(|file| file.vector.is_some()));
+    let buckets = group_by_bucket(files.iter().copied().filter(|file| file.deletion_vector.is_some()));
     Ok(concurrently(buckets.into_iter().map(write).collect()).await?.into_iter().flatten().collect())
 }
 
@@ -51,15 +55,15 @@ pub async fn write(state: &ViewState<'_>, version: i64, files: &[&DataFile]) -> 
 pub async fn delete_unneeded_files(
     table: &TableFolder,
     oldest: i64,
-    live: impl Iterator<Item = &Descriptor>,
+    live: impl Iterator<Item = &DeletionVectorDescriptor>,
 ) -> Result<()> {
     let (folder, live) =
-        (folder_of(table), HashSet::<_>::from_iter(live.map(|vector| vector.path_or_inline_dv.clone())));
+        (vector_folder(table), HashSet::<_>::from_iter(live.map(|vector| vector.path_or_inline_dv.clone())));
     let is_unneeded = |name: &&String| {
         let id =
             name.strip_prefix("deletion_vector_").and_then(|rest| Uuid::parse_str(rest.strip_suffix(".bin")?).ok());
         let version = |id: Uuid| (id.as_u128() >> (8 * (16 - VERSION_BYTES))) as i64;
-        id.is_some_and(|id| version(id) <= oldest && !live.contains(&reference(id)))
+        id.is_some_and(|id| version(id) <= oldest && !live.contains(&encoded_path(id)))
     };
     let names = folder.file_names().await?;
     concurrently(names.iter().filter(is_unneeded).map(|name| folder.delete(name)).collect()).await.map(drop)

@@ -9,7 +9,7 @@ use apache_avro::{Codec, Schema, Writer};
 use serde_json::{Value, json};
 
 use super::schema::partition_fields;
-use crate::changelog::{DataType, Datum, shortest_width};
+use crate::changelog::{DataType, Datum, twos_complement_width};
 use crate::table::Layout;
 use crate::table::format::avro::{optional, optional_field, record_schema, required_field};
 
@@ -27,7 +27,7 @@ fn with_id(id: i32, mut field: Value) -> Value {
 }
 
 /// A field that maps column ids to values. The field id of its values follows that of its keys.
-fn by_column(id: i32, name: &str, key_id: i32, kind: &str) -> Value {
+fn column_map_field(id: i32, name: &str, key_id: i32, kind: &str) -> Value {
     let pair = [required(key_id, "key", "int"), required(key_id + 1, "value", kind)];
     let items = record_schema(&format!("k{key_id}_v{}", key_id + 1), pair);
     nullable(id, name, json!({"type": "array", "logicalType": "map", "items": items}))
@@ -39,7 +39,7 @@ fn partition_name(id: i32) -> String {
 }
 
 fn decimal_width(precision: u8) -> usize {
-    shortest_width(10i128.pow(precision.into()) - 1)
+    twos_complement_width(10i128.pow(precision.into()) - 1)
 }
 
 fn partition_type(id: i32, data_type: &DataType) -> Value {
@@ -95,10 +95,10 @@ pub fn entry_schema(layout: &Layout, has_row_ids: bool) -> Value {
         required(102, "partition", record_schema("r102", partition)),
         required(103, "record_count", "long"),
         required(104, "file_size_in_bytes", "long"),
-        by_column(109, "value_counts", 119, "long"),
-        by_column(110, "null_value_counts", 121, "long"),
-        by_column(125, "lower_bounds", 126, "bytes"),
-        by_column(128, "upper_bounds", 129, "bytes"),
+        column_map_field(109, "value_counts", 119, "long"),
+        column_map_field(110, "null_value_counts", 121, "long"),
+        column_map_field(125, "lower_bounds", 126, "bytes"),
+        column_map_field(128, "upper_bounds", 129, "bytes"),
         nullable(143, "referenced_data_file", "string"),
     ];
     let of_version_3 = [(142, "first_row_id"), (144, "content_offset"), (145, "content_size_in_bytes")];

@@ -16,19 +16,19 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use roaring::RoaringBitmap;
 use serde_json::json;
 
-use super::manifest::{Deletes, Entry, Manifest, PATH_ID, Stamp, data_names};
+use super::manifest::{DeleteFile, Entry, FILE_PATH_FIELD_ID, Manifest, SnapshotIds, data_file_names};
 use crate::error::{Error, Result};
 use crate::storage::{Folder, concurrently};
 use crate::table::format::DataFile;
-use crate::table::views::damaged;
-use crate::table::views::state::{Files, ViewState, by_bucket};
+use crate::table::views::corrupt_view_error;
+use crate::table::views::state::{FilesByName, ViewState, group_by_bucket};
 
-const POSITION_ID: i32 = 2_147_483_545;
+const POSITION_FIELD_ID: i32 = 2_147_483_545;
 const PUFFIN_MAGIC: &[u8] = b"PFA1";
 const BATCH_ROWS: usize = 8192;
 
 /// The [identities](Entry::identity) of the entries that new ones replace.
-type Replaced = HashSet<(String, Option<String>)>;
+type ReplacedEntries = HashSet<(String, Option<String>)>;
 
 /// Writes the delete files of one Iceberg snapshot.
 pub struct DeleteWriter<'a> {
@@ -36,28 +36,30 @@ pub struct DeleteWriter<'a> {
     /// The state that the new snapshot will show.
     pub state: &'a ViewState<'a>,
     /// The data files of the previous snapshot.
-    pub before: &'a Files,
-    pub stamp: Stamp,
+    pub previous_files: &'a FilesByName,
+    pub snapshot_ids: SnapshotIds,
 }
 
 impl DeleteWriter<'_> {
     /// Writes deletes for each data file whose deletion vector has grown. `data` and `deletes` are the view's present
     /// manifests.
-    pub async fn write(&self, data: &[Manifest], deletes: &[Manifest]) -> Result<(Vec<Entry>, Replaced)> {
-        let listed = data_names(data);
-        let before = |file: &DataFile| self.before.get(&file.name).filter(|_| listed.contains(file.name.as_str()));
-        let has_grown =
-            |file: &&DataFile| file.vector.is_some() && before(file).is_none_or(|old| !old.is_masked_like(file));
+    pub async fn write(&self, data: &[Manifest], deletes: &[Manifest]) -> Result<(Vec<Entry>, ReplacedEntries)> {
+        let listed = data_file_names(data);
+        let before =
+            |file: &DataFile| self.previous_files.get(&file.name).filter(|_| listed.contains(file.name.as_str()));
+        let has_grown = |file: &&DataFile| {
+            file.deletion_vector.is_some() && before(file).is_none_or(|old| !old.has_same_masked_rows(file))
+        };
         let grown = Vec::from_iter(self.state.files.values().map(AsRef::as_ref).filter(has_grown));
         let mut earlier: HashMap<&str, Vec<&Entry>> = HashMap::new();
         deletes
             .iter()
-            .flat_map(|manifest| &manifest.live)
-            .for_each(|entry| earlier.entry(&entry.data).or_default().push(entry));
+            .flat_map(|manifest| &manifest.live_entries)
+            .for_each(|entry| earlier.entry(&entry.data_file).or_default().push(entry));
         let earlier_of = |file: &DataFile| earlier.get(file.name.as_str()).cloned().unwrap_or_default();
 
         if self.state.layout.options.views.iceberg_version > 2 {
-            let buckets = by_bucket(grown.iter().copied());
+            let buckets = group_by_bucket(grown.iter().copied());
             let added = concurrently(buckets.iter().map(|files| self.write_puffin(files)).collect()).await?;
             return Ok((added.concat(), grown.into_iter().flat_map(earlier_of).map(Entry::identity).collect()));
         }
@@ -68,7 +70,7 @@ impl DeleteWriter<'_> {
     }
 
     async fn write_puffin(&self, files: &[&DataFile]) -> Result<Vec<Entry>> {
-        let (vectors, framed) = self.state.wide_vectors(files).await?;
+        let (vectors, framed) = self.state.encode_64_bit_vectors(files).await?;
         // The magic number takes the place of the version byte.
         let (mut bytes, shift) = ([PUFFIN_MAGIC, &framed[1..]].concat(), PUFFIN_MAGIC.len() as i64 - 1);
         let placed = Vec::from_iter(files.iter().filter_map(|file| {
@@ -92,12 +94,12 @@ impl DeleteWriter<'_> {
             [PUFFIN_MAGIC, footer.as_bytes(), &(footer.len() as u32).to_le_bytes(), &flags, PUFFIN_MAGIC].concat(),
         );
         let (name, size) =
-            (self.stamp.new_file_name("vectors", "puffin", &self.state.layout.folder.env), bytes.len() as u64);
+            (self.snapshot_ids.new_file_name("vectors", "puffin", &self.state.layout.folder.env), bytes.len() as u64);
         self.folder.write(&name, bytes).await?;
-        let deletes = |blob, rows| Deletes { name: name.clone(), size, rows, blob: Some(blob) };
+        let deletes = |blob, rows| DeleteFile { name: name.clone(), size, rows, blob: Some(blob) };
         Ok(placed
             .into_iter()
-            .map(|(file, blob, rows)| Entry::added(file, Some(deletes(blob, rows)), self.stamp))
+            .map(|(file, blob, rows)| Entry::added(file, Some(deletes(blob, rows)), self.snapshot_ids))
             .collect())
     }
 
@@ -111,8 +113,8 @@ impl DeleteWriter<'_> {
         mut earlier: Vec<&'a Entry>,
     ) -> Result<(Option<Entry>, Vec<&'a Entry>)> {
         let (table, folder) = (&self.state.layout.folder, self.folder);
-        let rows = |entry: &Entry| entry.deletes.as_ref().map_or(0, |deletes| deletes.rows);
-        let mut positions = table.indexes.mask_of(file).await?;
+        let rows = |entry: &Entry| entry.delete_file.as_ref().map_or(0, |deletes| deletes.rows);
+        let mut positions = table.indexes.read_mask(file).await?;
         let mut count = positions.len() as i64 - earlier.iter().map(|entry| rows(entry)).sum::<i64>();
         earlier.sort_by_key(|entry| Reverse(rows(entry)));
         let mut replaced = Vec::new();
@@ -121,20 +123,21 @@ impl DeleteWriter<'_> {
             replaced.push(entry);
         }
         if let Some(before) = before.filter(|_| !earlier.is_empty()) {
-            positions -= table.indexes.mask_of(before).await?;
-            for Deletes { name, .. } in replaced.iter().filter_map(|entry| entry.deletes.as_ref()) {
-                let bytes = folder.read(name).await?.ok_or_else(|| damaged(folder, name, "the file is missing"))?;
-                positions |= decode_positions(bytes).map_err(|cause| damaged(folder, name, cause))?;
+            positions -= table.indexes.read_mask(before).await?;
+            for DeleteFile { name, .. } in replaced.iter().filter_map(|entry| entry.delete_file.as_ref()) {
+                let bytes =
+                    folder.read(name).await?.ok_or_else(|| corrupt_view_error(folder, name, "the file is missing"))?;
+                positions |= decode_positions(bytes).map_err(|cause| corrupt_view_error(folder, name, cause))?;
             }
         }
         if positions.is_empty() {
             return Ok((None, replaced));
         }
         let bytes = encode_positions(&self.state.url_of(file)?, &positions).map_err(Error::internal)?;
-        let name = self.stamp.new_file_name("deletes", "parquet", &self.state.layout.folder.env);
-        let deletes = Deletes { name, size: bytes.len() as u64, rows: positions.len() as i64, blob: None };
+        let name = self.snapshot_ids.new_file_name("deletes", "parquet", &self.state.layout.folder.env);
+        let deletes = DeleteFile { name, size: bytes.len() as u64, rows: positions.len() as i64, blob: None };
         folder.write(&deletes.name, bytes).await?;
-        Ok((Some(Entry::added(file, Some(deletes), self.stamp)), replaced))
+        Ok((Some(Entry::added(file, Some(deletes), self.snapshot_ids)), replaced))
     }
 }
 
@@ -143,7 +146,8 @@ fn encode_positions(url: &str, positions: &RoaringBitmap) -> ParquetResult<Vec<u
         Field::new(name, data_type, false)
             .with_metadata(HashMap::from([(PARQUET_FIELD_ID_META_KEY.to_owned(), id.to_string())]))
     };
-    let fields = vec![field("file_path", DataType::Utf8, PATH_ID), field("pos", DataType::Int64, POSITION_ID)];
+    let fields =
+        vec![field("file_path", DataType::Utf8, FILE_PATH_FIELD_ID), field("pos", DataType::Int64, POSITION_FIELD_ID)];
     let properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(Default::default()))
         .set_column_dictionary_enabled("pos".into(), false)

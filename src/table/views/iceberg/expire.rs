@@ -12,36 +12,36 @@ use super::manifest::Manifest;
 use crate::error::Result;
 use crate::storage::concurrently;
 use crate::table::format::SnapshotId;
-use crate::table::views::{ATTEMPTS, contended};
+use crate::table::views::{MAX_COMMIT_ATTEMPTS, commit_conflict_error};
 
-const FEWEST_VERSIONS: usize = 10;
+const MIN_METADATA_VERSIONS: usize = 10;
 
 /// Expires old snapshots. `earliest` is the oldest Paimon snapshot to keep. If it is `None`, only the view's current
 /// state is kept.
 pub async fn expire(folder: &MetadataFolder, earliest: Option<SnapshotId>) -> Result<()> {
     let earliest = earliest.unwrap_or(SnapshotId(i64::MAX));
-    for _ in 0..ATTEMPTS {
+    for _ in 0..MAX_COMMIT_ATTEMPTS {
         let Some((number, mut metadata)) =
-            folder.newest().await?.filter(|(_, metadata)| metadata.provenance().is_some())
+            folder.latest_metadata().await?.filter(|(_, metadata)| metadata.provenance().is_some())
         else {
             return Ok(());
         };
-        if !metadata.forget_before(earliest) || folder.commit(number + 1, &metadata).await? {
-            let first_version = number + 1 - metadata.snapshot_count().max(FEWEST_VERSIONS) as i64;
+        if !metadata.drop_snapshots_before(earliest) || folder.commit(number + 1, &metadata).await? {
+            let first_version = number + 1 - metadata.snapshot_count().max(MIN_METADATA_VERSIONS) as i64;
             return delete_unneeded_files(folder, earliest, metadata.sequence(), first_version).await;
         }
     }
-    Err(contended(&folder.files))
+    Err(commit_conflict_error(&folder.files))
 }
 
-pub(super) fn sequence_in(name: &str) -> Option<i64> {
+pub(super) fn sequence_in_name(name: &str) -> Option<i64> {
     let mut parts = name.split('-');
     parts.next().filter(|prefix| ["list", "manifest", "deletes", "vectors"].contains(prefix))?;
     parts.next()?.parse().ok()
 }
 
 /// The Paimon snapshot in the name of a manifest list. Other files have none in their names.
-fn snapshot_in(name: &str) -> Option<SnapshotId> {
+fn snapshot_in_name(name: &str) -> Option<SnapshotId> {
     name.strip_prefix("list-")?.split('.').nth(1)?.parse().ok().map(SnapshotId)
 }
 
@@ -52,13 +52,13 @@ async fn delete_unneeded_files(
     first_version: i64,
 ) -> Result<()> {
     let names = folder.files.file_names().await?;
-    let retained = names.iter().filter(|name| snapshot_in(name).is_some_and(|id| id >= earliest));
-    let oldest = retained.filter_map(|name| sequence_in(name)).fold(newest, i64::min);
+    let retained = names.iter().filter(|name| snapshot_in_name(name).is_some_and(|id| id >= earliest));
+    let oldest = retained.filter_map(|name| sequence_in_name(name)).fold(newest, i64::min);
     // A failed commit attempt may have left a second manifest list with the same sequence number.
     let mut needed = HashSet::new();
-    for list in names.iter().filter(|name| snapshot_in(name).is_some() && sequence_in(name) == Some(oldest)) {
-        for Manifest { name, live, .. } in Manifest::read_all(folder, list).await? {
-            needed.extend(live.into_iter().filter_map(|entry| Some(entry.deletes?.name)).chain([name]));
+    for list in names.iter().filter(|name| snapshot_in_name(name).is_some() && sequence_in_name(name) == Some(oldest)) {
+        for Manifest { name, live_entries, .. } in Manifest::read_all(folder, list).await? {
+            needed.extend(live_entries.into_iter().filter_map(|entry| Some(entry.delete_file?.name)).chain([name]));
         }
         needed.insert(list.clone());
     }
@@ -71,10 +71,10 @@ async fn delete_unneeded_files(
         folder.files.delete(name).await?;
     }
     let is_unneeded =
-        |name: &&String| sequence_in(name).is_some_and(|sequence| sequence <= oldest) && !needed.contains(*name);
+        |name: &&String| sequence_in_name(name).is_some_and(|sequence| sequence <= oldest) && !needed.contains(*name);
     // Manifest lists are deleted first, so that no list ever refers to a deleted manifest.
     let (lists, others): (Vec<_>, Vec<_>) =
-        names.iter().filter(is_unneeded).partition(|name| snapshot_in(name).is_some());
+        names.iter().filter(is_unneeded).partition(|name| snapshot_in_name(name).is_some());
     for unneeded in [lists, others] {
         concurrently(unneeded.into_iter().map(|name| folder.files.delete(name)).collect()).await?;
     }

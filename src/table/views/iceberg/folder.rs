@@ -3,22 +3,22 @@
 
 use serde::de::DeserializeOwned;
 
-use super::expire::sequence_in;
+use super::expire::sequence_in_name;
 use super::metadata::Metadata;
 use crate::error::{Kind, Result};
 use crate::storage::{Folder, concurrently};
 use crate::table::TableFolder;
-use crate::table::views::damaged;
+use crate::table::views::corrupt_view_error;
 
 pub const FOLDER: &str = "metadata";
-const HINT: &str = "version-hint.text";
+const VERSION_HINT_FILE: &str = "version-hint.text";
 /// The maximum number of metadata versions that are kept between expiries. A reader that has kept a table open looks
 /// for the versions after its own, and fails if its own version has been deleted.
-const MOST_VERSIONS: i64 = 100;
+const MAX_METADATA_VERSIONS: i64 = 100;
 
 /// Which folder the `metadata` folder is in.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Location {
+pub enum MetadataLocation {
     /// `<db>.db/<table>`, with the data.
     #[default]
     Table,
@@ -26,8 +26,8 @@ pub enum Location {
     Catalog,
 }
 
-impl Location {
-    pub const ALL: [Location; 2] = [Self::Table, Self::Catalog];
+impl MetadataLocation {
+    pub const ALL: [MetadataLocation; 2] = [Self::Table, Self::Catalog];
 }
 
 pub struct MetadataFolder {
@@ -45,12 +45,12 @@ pub(super) fn version_number(name: &str) -> Option<i64> {
 
 /// Whether a view gives this name to one of its files.
 fn is_own_file(name: &str) -> bool {
-    name == HINT || version_number(name).is_some() || sequence_in(name).is_some()
+    name == VERSION_HINT_FILE || version_number(name).is_some() || sequence_in_name(name).is_some()
 }
 
 impl MetadataFolder {
-    pub fn of(table: &TableFolder, location: Location) -> Self {
-        let root = if location == Location::Table { &table.root } else { &table.catalog_root };
+    pub fn for_table(table: &TableFolder, location: MetadataLocation) -> Self {
+        let root = if location == MetadataLocation::Table { &table.root } else { &table.catalog_root };
         Self { location: root.url(), files: root.child(FOLDER) }
     }
 
@@ -60,7 +60,7 @@ impl MetadataFolder {
 
     /// Whether readers find a table here.
     pub async fn exists(&self) -> Result<bool> {
-        Ok(self.hinted().await?.is_some())
+        Ok(self.hinted_version().await?.is_some())
     }
 
     /// The URL and the whole text of the newest version, for a catalog to serve.
@@ -68,18 +68,18 @@ impl MetadataFolder {
     /// Some engines delete the files below a table's `location` that its manifests do not list. They do so regardless
     /// of `gc.enabled`, and without a commit. So the returned document has the `metadata` folder as its location. This
     /// does not affect readers, because all paths are absolute.
-    pub async fn document(&self) -> Result<Option<(String, serde_json::Value)>> {
+    pub async fn catalog_document(&self) -> Result<Option<(String, serde_json::Value)>> {
         let Some((number, mut document)) = self.read_newest::<serde_json::Map<_, _>>().await? else { return Ok(None) };
         document.insert("location".into(), self.files.url().into());
         Ok(Some((self.url(&version_name(number)), document.into())))
     }
 
-    pub(super) async fn newest(&self) -> Result<Option<(i64, Metadata)>> {
+    pub(super) async fn latest_metadata(&self) -> Result<Option<(i64, Metadata)>> {
         self.read_newest().await
     }
 
-    async fn hinted(&self) -> Result<Option<i64>> {
-        Ok(self.files.read(HINT).await?.and_then(|bytes| str::from_utf8(&bytes).ok()?.trim().parse().ok()))
+    async fn hinted_version(&self) -> Result<Option<i64>> {
+        Ok(self.files.read(VERSION_HINT_FILE).await?.and_then(|bytes| str::from_utf8(&bytes).ok()?.trim().parse().ok()))
     }
 
     async fn read_version(&self, number: Option<i64>) -> Result<Option<(i64, bytes::Bytes)>> {
@@ -88,7 +88,7 @@ impl MetadataFolder {
     }
 
     async fn read_newest<T: DeserializeOwned>(&self) -> Result<Option<(i64, T)>> {
-        let mut found = self.read_version(self.hinted().await?).await?;
+        let mut found = self.read_version(self.hinted_version().await?).await?;
         if found.is_none() {
             let listed = self.files.file_names().await?.iter().filter_map(|name| version_number(name)).max();
             found = self.read_version(listed).await?;
@@ -97,7 +97,7 @@ impl MetadataFolder {
         while let Some(next) = self.read_version(Some(newest.0 + 1)).await? {
             newest = next;
         }
-        let unreadable = |error| damaged(&self.files, &version_name(newest.0), error);
+        let unreadable = |error| corrupt_view_error(&self.files, &version_name(newest.0), error);
         Ok(Some((newest.0, serde_json::from_slice(&newest.1).map_err(unreadable)?)))
     }
 
@@ -120,19 +120,19 @@ impl MetadataFolder {
         if number > 1 && self.table_uuid(number - 1).await?.as_ref() != Some(&metadata.table_uuid) {
             return self.files.delete(&version_name(number)).await.map(|()| false);
         }
-        if number > MOST_VERSIONS {
-            self.files.delete(&version_name(number - MOST_VERSIONS)).await?;
+        if number > MAX_METADATA_VERSIONS {
+            self.files.delete(&version_name(number - MAX_METADATA_VERSIONS)).await?;
         }
-        self.hint(number).await.map(|()| true)
+        self.write_version_hint(number).await.map(|()| true)
     }
 
     /// Writes the version hint. This may overwrite the hint for a newer version, and some readers trust the hint. So it
     /// keeps writing until the hint names the newest version.
-    pub(super) async fn hint(&self, mut number: i64) -> Result<()> {
+    pub(super) async fn write_version_hint(&self, mut number: i64) -> Result<()> {
         loop {
-            self.files.write(HINT, number.to_string()).await?;
+            self.files.write(VERSION_HINT_FILE, number.to_string()).await?;
             number += 1;
-            if !self.files.has(&version_name(number)).await? {
+            if !self.files.contains_file(&version_name(number)).await? {
                 return Ok(());
             }
         }
@@ -140,7 +140,7 @@ impl MetadataFolder {
 
     /// Whether another writer's table is here. Catalogs name their metadata versions differently from inlet.
     pub(super) async fn is_foreign(&self) -> Result<bool> {
-        match self.newest().await {
+        match self.latest_metadata().await {
             Ok(Some((_, metadata))) => Ok(!metadata.is_ours()),
             Ok(None) => {
                 let is_foreign_version = |name: &String| name.contains(".metadata.json") && !is_own_file(name);
@@ -157,7 +157,7 @@ impl MetadataFolder {
         if self.is_foreign().await? {
             return Ok(());
         }
-        self.files.delete(HINT).await?;
+        self.files.delete(VERSION_HINT_FILE).await?;
         let names = self.files.file_names().await?;
         let own_files = names.iter().filter(|name| is_own_file(name));
         let (versions, others): (Vec<_>, Vec<_>) = own_files.partition(|name| version_number(name).is_some());

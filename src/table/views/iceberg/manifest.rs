@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use apache_avro::types::Value;
 
-use super::schema::{self, single_value};
+use super::schema::{self, encode_single_value};
 use super::{MetadataFolder, avro};
 use crate::changelog::Datum;
 use crate::environment::Environment;
@@ -13,21 +13,21 @@ use crate::error::{Error, Result};
 use crate::storage::concurrently;
 use crate::table::format::DataFile;
 use crate::table::format::avro::{Fields, optional, read_values, record};
-use crate::table::views::damaged;
-use crate::table::views::state::{Files, ViewState};
-use crate::table::views::statistics::{Bounds, bounds};
+use crate::table::views::corrupt_view_error;
+use crate::table::views::state::{FilesByName, ViewState};
+use crate::table::views::statistics::{ColumnBounds, column_bounds};
 
 /// The id of the column of a position delete that names the data file.
-pub const PATH_ID: i32 = 2_147_483_546;
+pub const FILE_PATH_FIELD_ID: i32 = 2_147_483_546;
 
 /// The id and the sequence number of an Iceberg snapshot.
 #[derive(Clone, Copy)]
-pub struct Stamp {
+pub struct SnapshotIds {
     pub snapshot: i64,
     pub sequence: i64,
 }
 
-impl Stamp {
+impl SnapshotIds {
     /// A name for a new file of this snapshot. Expiry relies on the sequence number in it.
     pub fn new_file_name(self, prefix: &str, extension: &str, env: &Environment) -> String {
         format!("{prefix}-{}-{}.{extension}", self.sequence, env.uuid())
@@ -35,7 +35,7 @@ impl Stamp {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Status {
+pub enum EntryStatus {
     Existing = 0,
     Added = 1,
     Deleted = 2,
@@ -45,15 +45,15 @@ pub enum Status {
 #[derive(Clone)]
 pub struct Entry {
     /// The name of the data file.
-    pub data: String,
-    pub deletes: Option<Deletes>,
-    pub status: Status,
-    pub stamp: Stamp,
+    pub data_file: String,
+    pub delete_file: Option<DeleteFile>,
+    pub status: EntryStatus,
+    pub snapshot_ids: SnapshotIds,
     pub first_row_id: Option<i64>,
 }
 
 #[derive(Clone)]
-pub struct Deletes {
+pub struct DeleteFile {
     pub name: String,
     pub size: u64,
     pub rows: i64,
@@ -61,78 +61,91 @@ pub struct Deletes {
     pub blob: Option<[i64; 2]>,
 }
 
-impl Deletes {
-    pub fn own_size(&self) -> u64 {
+impl DeleteFile {
+    pub fn content_size(&self) -> u64 {
         self.blob.map_or(self.size, |[_, length]| length as u64)
     }
 }
 
 impl Entry {
-    pub fn added(file: &DataFile, deletes: Option<Deletes>, stamp: Stamp) -> Self {
-        Self { data: file.name.clone(), deletes, status: Status::Added, stamp, first_row_id: None }
+    pub fn added(file: &DataFile, delete_file: Option<DeleteFile>, snapshot_ids: SnapshotIds) -> Self {
+        Self { data_file: file.name.clone(), delete_file, status: EntryStatus::Added, snapshot_ids, first_row_id: None }
     }
 
     pub fn identity(&self) -> (String, Option<String>) {
-        (self.data.clone(), self.deletes.as_ref().map(|deletes| deletes.name.clone()))
+        (self.data_file.clone(), self.delete_file.as_ref().map(|deletes| deletes.name.clone()))
     }
 
     /// Returns `None` for an entry that says that its file was deleted.
     fn parse(entry: Fields) -> Result<Option<Self>, String> {
         let file = entry.record("data_file")?;
-        let (mut data, mut deletes) = (file_name(&file.string("file_path")?).to_owned(), None);
+        let (mut data_file, mut delete_file) = (file_name(&file.string("file_path")?).to_owned(), None);
         if file.long("content")? != 0 {
-            let name = std::mem::replace(&mut data, file_name(&file.string("referenced_data_file")?).to_owned());
+            let name = std::mem::replace(&mut data_file, file_name(&file.string("referenced_data_file")?).to_owned());
             let blob = file.long("content_offset").ok().zip(file.long("content_size_in_bytes").ok()).map(Into::into);
             let (size, rows) = (file.long("file_size_in_bytes")? as u64, file.long("record_count")?);
-            deletes = Some(Deletes { name, size, rows, blob });
+            delete_file = Some(DeleteFile { name, size, rows, blob });
         }
-        let stamp = Stamp { snapshot: entry.long("snapshot_id")?, sequence: entry.long("sequence_number")? };
-        let parsed =
-            Self { data, deletes, status: Status::Existing, stamp, first_row_id: file.long("first_row_id").ok() };
-        Ok((entry.long("status")? != Status::Deleted as i64).then_some(parsed))
+        let snapshot_ids =
+            SnapshotIds { snapshot: entry.long("snapshot_id")?, sequence: entry.long("sequence_number")? };
+        let parsed = Self {
+            data_file,
+            delete_file,
+            status: EntryStatus::Existing,
+            snapshot_ids,
+            first_row_id: file.long("first_row_id").ok(),
+        };
+        Ok((entry.long("status")? != EntryStatus::Deleted as i64).then_some(parsed))
     }
 }
 
 pub struct Manifest {
     pub name: String,
     /// The manifest's record in a manifest list.
-    listed: Value,
-    pub live: Vec<Entry>,
+    list_record: Value,
+    pub live_entries: Vec<Entry>,
 }
 
 pub fn file_name(url: &str) -> &str {
     url.rsplit('/').next().unwrap_or(url)
 }
 
-pub fn data_names(manifests: &[Manifest]) -> HashSet<&str> {
-    manifests.iter().flat_map(|manifest| &manifest.live).map(|entry| entry.data.as_str()).collect()
+pub fn data_file_names(manifests: &[Manifest]) -> HashSet<&str> {
+    manifests.iter().flat_map(|manifest| &manifest.live_entries).map(|entry| entry.data_file.as_str()).collect()
 }
 
 impl Manifest {
-    pub fn is_of_deletes(&self) -> bool {
-        Fields(&self.listed).long("content") != Ok(0)
+    pub fn is_delete_manifest(&self) -> bool {
+        Fields(&self.list_record).long("content") != Ok(0)
     }
 
     pub fn has_deleted_entries(&self) -> bool {
-        Fields(&self.listed).long("deleted_files_count") != Ok(0)
+        Fields(&self.list_record).long("deleted_files_count") != Ok(0)
     }
 
     pub async fn read_all(folder: &MetadataFolder, list: &str) -> Result<Vec<Self>> {
-        let read = async |listed: Value| {
-            let url = Fields(&listed).string("manifest_path").map_err(|cause| damaged(&folder.files, list, cause))?;
+        let read = async |list_record: Value| {
+            let url = Fields(&list_record)
+                .string("manifest_path")
+                .map_err(|cause| corrupt_view_error(&folder.files, list, cause))?;
             let name = file_name(&url).to_owned();
             let entries = read_records(folder, &name).await?;
             let live =
                 entries.iter().filter_map(|entry| Entry::parse(Fields(entry)).transpose()).collect::<Result<_, _>>();
-            Ok(Self { live: live.map_err(|cause: String| damaged(&folder.files, &name, cause))?, name, listed })
+            Ok(Self {
+                live_entries: live.map_err(|cause: String| corrupt_view_error(&folder.files, &name, cause))?,
+                name,
+                list_record,
+            })
         };
         concurrently(read_records(folder, list).await?.into_iter().map(read).collect()).await
     }
 }
 
 async fn read_records(folder: &MetadataFolder, name: &str) -> Result<Vec<Value>> {
-    let bytes = folder.files.read(name).await?.ok_or_else(|| damaged(&folder.files, name, "the file is missing"))?;
-    read_values(&bytes).map_err(|cause| damaged(&folder.files, name, cause))
+    let bytes =
+        folder.files.read(name).await?.ok_or_else(|| corrupt_view_error(&folder.files, name, "the file is missing"))?;
+    read_values(&bytes).map_err(|cause| corrupt_view_error(&folder.files, name, cause))
 }
 
 /// Writes the manifests and the manifest list of one Iceberg snapshot.
@@ -141,8 +154,8 @@ pub struct ManifestWriter<'a> {
     /// The state that the new snapshot will show.
     pub state: &'a ViewState<'a>,
     /// The data files of the previous snapshot.
-    pub before: &'a Files,
-    pub stamp: Stamp,
+    pub previous_files: &'a FilesByName,
+    pub snapshot_ids: SnapshotIds,
     /// The id of the first new row. Only format version 3 numbers rows.
     pub first_row_id: Option<i64>,
 }
@@ -150,19 +163,20 @@ pub struct ManifestWriter<'a> {
 impl ManifestWriter<'_> {
     /// The entries for the data files that these manifests lack, and the number of rows in those files.
     pub fn new_files(&self, manifests: &[Manifest]) -> (Vec<Entry>, i64) {
-        let (listed, mut rows) = (data_names(manifests), 0);
+        let (listed, mut rows) = (data_file_names(manifests), 0);
         let new = self.state.files.values().filter(|file| !listed.contains(file.name.as_str()));
         let entries = Vec::from_iter(new.map(|file| {
             let first_row_id = self.first_row_id.map(|first| first + rows);
             rows += file.rows;
-            Entry { first_row_id, ..Entry::added(file, None, self.stamp) }
+            Entry { first_row_id, ..Entry::added(file, None, self.snapshot_ids) }
         }));
         (entries, rows)
     }
 
     fn file_of(&self, entry: &Entry) -> Result<&DataFile> {
-        let file = self.state.files.get(&entry.data).or(self.before.get(&entry.data));
-        file.map(AsRef::as_ref).ok_or_else(|| damaged(&self.folder.files, "", format!("{} is unknown", entry.data)))
+        let file = self.state.files.get(&entry.data_file).or(self.previous_files.get(&entry.data_file));
+        file.map(AsRef::as_ref)
+            .ok_or_else(|| corrupt_view_error(&self.folder.files, "", format!("{} is unknown", entry.data_file)))
     }
 
     /// Writes an Avro file, and returns its size.
@@ -182,18 +196,18 @@ impl ManifestWriter<'_> {
     }
 
     pub async fn write_list(&self, manifests: &[Manifest], parent: Option<i64>) -> Result<String> {
-        let name = self.stamp.new_file_name(
+        let name = self.snapshot_ids.new_file_name(
             "list",
             &format!("{}.avro", self.state.provenance.snapshot),
             &self.state.layout.folder.env,
         );
         let mut properties = vec![
-            ("snapshot-id", self.stamp.snapshot.to_string()),
+            ("snapshot-id", self.snapshot_ids.snapshot.to_string()),
             ("parent-snapshot-id", parent.map_or("null".into(), |id| id.to_string())),
-            ("sequence-number", self.stamp.sequence.to_string()),
+            ("sequence-number", self.snapshot_ids.sequence.to_string()),
         ];
         properties.extend(self.first_row_id.map(|id| ("first-row-id", id.to_string())));
-        let records = manifests.iter().map(|manifest| manifest.listed.clone()).collect();
+        let records = manifests.iter().map(|manifest| manifest.list_record.clone()).collect();
         self.write_avro(&name, avro::list_schema(self.first_row_id.is_some()), properties, records).await?;
         Ok(name)
     }
@@ -201,8 +215,8 @@ impl ManifestWriter<'_> {
     /// Writes a manifest. Its entries must all be for data files, or all for delete files.
     pub async fn write_manifest(&self, entries: &[Entry]) -> Result<Manifest> {
         let layout = self.state.layout;
-        let name = self.stamp.new_file_name("manifest", "avro", &layout.folder.env);
-        let is_of_deletes = entries.iter().any(|entry| entry.deletes.is_some());
+        let name = self.snapshot_ids.new_file_name("manifest", "avro", &layout.folder.env);
+        let is_of_deletes = entries.iter().any(|entry| entry.delete_file.is_some());
         let properties = vec![
             ("schema", schema::schema(layout).to_string()),
             ("schema-id", layout.schema.id.to_string()),
@@ -212,29 +226,32 @@ impl ManifestWriter<'_> {
         ];
         let records = entries.iter().map(|entry| self.entry_record(entry)).collect::<Result<_>>()?;
         let size = self.write_avro(&name, avro::entry_schema(layout, self.first_row_id.is_some()), properties, records);
-        let listed = self.listing(&name, size.await?, is_of_deletes, entries)?;
-        let live = entries.iter().filter(|entry| entry.status != Status::Deleted).cloned().collect();
-        Ok(Manifest { name, listed, live })
+        let list_record = self.build_list_record(&name, size.await?, is_of_deletes, entries)?;
+        let live_entries = entries.iter().filter(|entry| entry.status != EntryStatus::Deleted).cloned().collect();
+        Ok(Manifest { name, list_record, live_entries })
     }
 
     fn entry_record(&self, entry: &Entry) -> Result<Value> {
         let (layout, file) = (self.state.layout, self.file_of(entry)?);
-        let (data_url, deletes) = (self.state.url_of(file)?, entry.deletes.as_ref());
+        let (data_url, deletes) = (self.state.url_of(file)?, entry.delete_file.as_ref());
         let (url, rows, size) = match deletes {
             Some(deletes) => (self.folder.url(&deletes.name), deletes.rows, deletes.size),
             None => (data_url.clone(), file.rows, file.size),
         };
         let blob = deletes.and_then(|deletes| deletes.blob);
-        let has_bounds = deletes.is_none() && entry.status != Status::Deleted;
-        let columns = if has_bounds { bounds(layout, file)? } else { Vec::new() };
+        let has_bounds = deletes.is_none() && entry.status != EntryStatus::Deleted;
+        let columns = if has_bounds { column_bounds(layout, file)? } else { Vec::new() };
         // Readers that do not know `referenced_data_file` match deletes to their file by these bounds.
-        let path = deletes.filter(|_| blob.is_none()).map(|_| (PATH_ID, Value::Bytes(data_url.clone().into())));
-        let by_column = |value: &dyn Fn(&Bounds) -> Option<Value>, more: Option<(i32, Value)>| {
+        let path =
+            deletes.filter(|_| blob.is_none()).map(|_| (FILE_PATH_FIELD_ID, Value::Bytes(data_url.clone().into())));
+        let by_column = |value: &dyn Fn(&ColumnBounds) -> Option<Value>, more: Option<(i32, Value)>| {
             let pairs = columns.iter().filter_map(|column| Some((column.field.id, value(column)?))).chain(more);
             let pairs = Vec::from_iter(pairs.map(|(id, value)| record([("key", Value::Int(id)), ("value", value)])));
             optional((!pairs.is_empty()).then_some(Value::Array(pairs)))
         };
-        let bound = |value: &Datum, column: &Bounds| single_value(value, &column.field.data_type).map(Value::Bytes);
+        let bound = |value: &Datum, column: &ColumnBounds| {
+            encode_single_value(value, &column.field.data_type).map(Value::Bytes)
+        };
         let long = |value: Option<i64>| optional(value.map(Value::Long));
         let mut fields = vec![
             ("content", Value::Int(deletes.is_some().into())),
@@ -254,30 +271,30 @@ impl ManifestWriter<'_> {
             fields.push(("content_offset", long(blob.map(|[offset, _]| offset))));
             fields.push(("content_size_in_bytes", long(blob.map(|[_, length]| length))));
         }
-        let last_touched = if entry.status == Status::Deleted { self.stamp } else { entry.stamp };
+        let last_touched = if entry.status == EntryStatus::Deleted { self.snapshot_ids } else { entry.snapshot_ids };
         Ok(record([
             ("status", Value::Int(entry.status as i32)),
             ("snapshot_id", long(Some(last_touched.snapshot))),
-            ("sequence_number", long(Some(entry.stamp.sequence))),
-            ("file_sequence_number", long(Some(entry.stamp.sequence))),
+            ("sequence_number", long(Some(entry.snapshot_ids.sequence))),
+            ("file_sequence_number", long(Some(entry.snapshot_ids.sequence))),
             ("data_file", record(fields)),
         ]))
     }
 
     /// Returns the manifest list's record for a manifest with these entries.
-    fn listing(&self, name: &str, size: i64, is_of_deletes: bool, entries: &[Entry]) -> Result<Value> {
+    fn build_list_record(&self, name: &str, size: i64, is_of_deletes: bool, entries: &[Entry]) -> Result<Value> {
         let (layout, mut partitions) = (self.state.layout, Vec::new());
         let (mut files, mut rows) = ([0; 3], [0; 3]);
         for entry in entries {
             let file = self.file_of(entry)?;
             files[entry.status as usize] += 1;
-            rows[entry.status as usize] += entry.deletes.as_ref().map_or(file.rows, |deletes| deletes.rows);
+            rows[entry.status as usize] += entry.delete_file.as_ref().map_or(file.rows, |deletes| deletes.rows);
             partitions.push(layout.partition_values(&file.bucket)?);
         }
         let summaries = schema::partition_fields(layout).enumerate().map(|(index, (_, field))| {
             let known = || partitions.iter().map(|values| &values[index]).filter(|value| !value.is_null());
             let bound = |value: Option<&Datum>| {
-                optional(value.and_then(|value| single_value(value, &field.data_type)).map(Value::Bytes))
+                optional(value.and_then(|value| encode_single_value(value, &field.data_type)).map(Value::Bytes))
             };
             record([
                 ("contains_null", Value::Boolean(known().count() < entries.len())),
@@ -286,24 +303,24 @@ impl ManifestWriter<'_> {
                 ("upper_bound", bound(known().reduce(|a, b| if b > a { b } else { a }))),
             ])
         });
-        let live = entries.iter().filter(|entry| entry.status != Status::Deleted);
+        let live = entries.iter().filter(|entry| entry.status != EntryStatus::Deleted);
         let mut fields = vec![
             ("manifest_path", Value::String(self.folder.url(name))),
             ("manifest_length", Value::Long(size)),
             ("partition_spec_id", Value::Int(0)),
             ("content", Value::Int(is_of_deletes.into())),
-            ("sequence_number", Value::Long(self.stamp.sequence)),
+            ("sequence_number", Value::Long(self.snapshot_ids.sequence)),
             (
                 "min_sequence_number",
-                Value::Long(live.map(|entry| entry.stamp.sequence).fold(self.stamp.sequence, i64::min)),
+                Value::Long(live.map(|entry| entry.snapshot_ids.sequence).fold(self.snapshot_ids.sequence, i64::min)),
             ),
-            ("added_snapshot_id", Value::Long(self.stamp.snapshot)),
-            ("added_files_count", Value::Int(files[Status::Added as usize])),
-            ("existing_files_count", Value::Int(files[Status::Existing as usize])),
-            ("deleted_files_count", Value::Int(files[Status::Deleted as usize])),
-            ("added_rows_count", Value::Long(rows[Status::Added as usize])),
-            ("existing_rows_count", Value::Long(rows[Status::Existing as usize])),
-            ("deleted_rows_count", Value::Long(rows[Status::Deleted as usize])),
+            ("added_snapshot_id", Value::Long(self.snapshot_ids.snapshot)),
+            ("added_files_count", Value::Int(files[EntryStatus::Added as usize])),
+            ("existing_files_count", Value::Int(files[EntryStatus::Existing as usize])),
+            ("deleted_files_count", Value::Int(files[EntryStatus::Deleted as usize])),
+            ("added_rows_count", Value::Long(rows[EntryStatus::Added as usize])),
+            ("existing_rows_count", Value::Long(rows[EntryStatus::Existing as usize])),
+            ("deleted_rows_count", Value::Long(rows[EntryStatus::Deleted as usize])),
             ("partitions", optional(Some(Value::Array(summaries.collect())))),
         ];
         let first_row_id = |id| ("first_row_id", optional((!is_of_deletes).then_some(Value::Long(id))));

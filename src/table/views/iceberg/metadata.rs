@@ -4,23 +4,23 @@ use rand::RngExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::manifest::{ManifestWriter, Stamp};
+use super::manifest::{ManifestWriter, SnapshotIds};
 use super::{MetadataFolder, schema};
 use crate::environment::{Environment, Millis};
 use crate::table::Layout;
 use crate::table::format::{Field, Settings, SnapshotId};
 use crate::table::views::state::Provenance;
-use crate::table::views::{VIEW_PROPERTY, highest_id};
+use crate::table::views::{VIEW_PROPERTY, highest_field_id};
 
 /// Each metadata version lists the snapshots of at most this many checkpoints. The files of older snapshots are kept
 /// for as long as their Paimon snapshots are.
-const MOST_CHECKPOINTS: usize = 100;
+const MAX_CHECKPOINTS: usize = 100;
 /// The limit for all snapshots, including the compactions and partial appends between the checkpoints.
-const MOST_SNAPSHOTS: usize = 3 * MOST_CHECKPOINTS;
+const MAX_SNAPSHOTS: usize = 3 * MAX_CHECKPOINTS;
 /// The name of the operation in the snapshot of a compaction.
-pub const REPLACE: &str = "replace";
+pub const REPLACE_OPERATION: &str = "replace";
 /// A summary key that marks a snapshot with the inserts of a checkpoint, but not yet its updates and deletes.
-pub const PARTIAL: &str = "inlet.partial";
+pub const PARTIAL_SUMMARY_KEY: &str = "inlet.partial";
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -71,11 +71,11 @@ impl Snapshot {
     }
 
     fn is_partial(&self) -> bool {
-        self.summary.contains_key(PARTIAL)
+        self.summary.contains_key(PARTIAL_SUMMARY_KEY)
     }
 
     fn ends_a_checkpoint(&self) -> bool {
-        !self.is_partial() && self.summary.get("operation").is_none_or(|operation| operation != REPLACE)
+        !self.is_partial() && self.summary.get("operation").is_none_or(|operation| operation != REPLACE_OPERATION)
     }
 }
 
@@ -100,7 +100,7 @@ impl Metadata {
         self.current_snapshot_id
     }
 
-    pub(super) fn current_list(&self) -> &str {
+    pub(super) fn current_manifest_list(&self) -> &str {
         self.current().map_or("", |snapshot| super::manifest::file_name(&snapshot.manifest_list))
     }
 
@@ -116,14 +116,14 @@ impl Metadata {
         self.next_row_id.unwrap_or(0)
     }
 
-    pub(super) fn next_stamp(&self, env: &Environment) -> Stamp {
+    pub(super) fn next_snapshot_ids(&self, env: &Environment) -> SnapshotIds {
         // The id is below 2^53, so that JSON readers that parse numbers as doubles read it exactly.
-        Stamp { snapshot: env.random().random_range(1..1 << 53), sequence: self.last_sequence_number + 1 }
+        SnapshotIds { snapshot: env.random().random_range(1..1 << 53), sequence: self.last_sequence_number + 1 }
     }
 
     /// Whether the current manifests can be reused under this layout. They cannot if the table has moved or a type has
     /// changed, because they hold absolute paths, and bounds and partition values in the old types.
-    pub(super) fn can_continue(&self, folder: &MetadataFolder, layout: &Layout) -> bool {
+    pub(super) fn can_reuse_manifests(&self, folder: &MetadataFolder, layout: &Layout) -> bool {
         let Some(before) =
             self.provenance().and_then(|provenance| layout.schemas().find(|schema| schema.id == provenance.schema))
         else {
@@ -140,7 +140,7 @@ impl Metadata {
 
     /// The next version of the metadata, with the snapshot that `writer` has written. Without a `parent`, the history
     /// starts afresh.
-    pub(super) fn followed_by(
+    pub(super) fn with_new_snapshot(
         mut self,
         writer: &ManifestWriter,
         parent: Option<i64>,
@@ -148,7 +148,7 @@ impl Metadata {
         summary: Settings,
         added_rows: i64,
     ) -> Self {
-        let (layout, Stamp { snapshot, sequence }) = (writer.state.layout, writer.stamp);
+        let (layout, SnapshotIds { snapshot, sequence }) = (writer.state.layout, writer.snapshot_ids);
         let (now, schema_id) = (layout.folder.env.now().max(Millis(self.last_updated_ms.0 + 1)), layout.schema.id.0);
         if parent.is_none() {
             self.snapshots.clear();
@@ -164,7 +164,7 @@ impl Metadata {
             first_row_id: writer.first_row_id,
             added_rows: writer.first_row_id.map(|_| added_rows),
         });
-        self.forget_the_oldest();
+        self.drop_excess_snapshots();
         self.schemas.retain(|schema| schema["schema-id"] != schema_id);
         self.schemas.push(schema::schema(layout));
         // `gc.enabled=false` makes Iceberg's own procedures refuse to delete files, which the Paimon table also uses.
@@ -174,7 +174,7 @@ impl Metadata {
             location: writer.folder.location.clone(),
             last_sequence_number: sequence,
             last_updated_ms: now,
-            last_column_id: self.last_column_id.max(highest_id(layout)),
+            last_column_id: self.last_column_id.max(highest_field_id(layout)),
             current_schema_id: schema_id,
             default_spec_id: 0,
             partition_specs: vec![schema::partition_spec(layout)],
@@ -188,29 +188,29 @@ impl Metadata {
             next_row_id: writer.first_row_id.map(|first| first + added_rows),
             ..self
         };
-        next.follow_snapshots();
+        next.sync_log_and_schemas();
         next
     }
 
-    fn forget_the_oldest(&mut self) {
+    fn drop_excess_snapshots(&mut self) {
         let mut ends = self.snapshots.iter().enumerate().rev().filter(|(_, snapshot)| snapshot.ends_a_checkpoint());
-        let first_kept = ends.nth(MOST_CHECKPOINTS).map_or(0, |(index, _)| index + 1);
-        self.snapshots.drain(..first_kept.max(self.snapshots.len().saturating_sub(MOST_SNAPSHOTS)));
+        let first_kept = ends.nth(MAX_CHECKPOINTS).map_or(0, |(index, _)| index + 1);
+        self.snapshots.drain(..first_kept.max(self.snapshots.len().saturating_sub(MAX_SNAPSHOTS)));
     }
 
     /// Drops the snapshots that were made from Paimon snapshots before `earliest`, except for the current one. Returns
     /// whether it has dropped any.
-    pub(super) fn forget_before(&mut self, earliest: SnapshotId) -> bool {
+    pub(super) fn drop_snapshots_before(&mut self, earliest: SnapshotId) -> bool {
         let (count, current) = (self.snapshots.len(), self.current_snapshot_id);
         let is_retained =
             |snapshot: &Snapshot| snapshot.provenance().is_some_and(|provenance| provenance.snapshot >= earliest);
         self.snapshots.retain(|snapshot| Some(snapshot.snapshot_id) == current || is_retained(snapshot));
-        self.follow_snapshots();
+        self.sync_log_and_schemas();
         self.snapshots.len() < count
     }
 
     /// Brings the snapshot log and the list of schemas in line with the snapshots.
-    fn follow_snapshots(&mut self) {
+    fn sync_log_and_schemas(&mut self) {
         let logged =
             |snapshot: &Snapshot| json!({"timestamp-ms": snapshot.timestamp_ms, "snapshot-id": snapshot.snapshot_id});
         // Time travel uses this log, and must never select a state in the middle of a checkpoint.

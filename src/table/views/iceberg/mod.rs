@@ -13,42 +13,45 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use folder::{Location, MetadataFolder};
+pub use folder::{MetadataFolder, MetadataLocation};
 
 use self::deletes::DeleteWriter;
 use self::expire::expire;
-use self::manifest::{Entry, Manifest, ManifestWriter, Status};
+use self::manifest::{Entry, EntryStatus, Manifest, ManifestWriter};
 use self::metadata::Metadata;
-use super::state::{Files, Progress, Provenance, ViewState};
-use super::steps::{Effect, Step, Target, Visibility};
-use super::{ATTEMPTS, Format, View, contended, foreign};
+use super::state::{FilesByName, Provenance, ViewProgress, ViewState};
+use super::steps::{CommitEffect, PublishStep, PublishTarget, Visibility};
+use super::{MAX_COMMIT_ATTEMPTS, View, ViewFormat, commit_conflict_error, foreign_table_error};
 use crate::error::Result;
 use crate::storage::{Folder, concurrently};
 use crate::table::format::{DataFile, Settings, SnapshotId};
 
 /// The maximum number of entries in a manifest. A manifest is rewritten when one of its files is removed, so this
 /// limits the cost of a removal.
-const MOST_ENTRIES: usize = 500;
+const MAX_MANIFEST_ENTRIES: usize = 500;
 /// A changed manifest with at most this many entries is merged with the new entries, instead of being rewritten alone.
-const FEW_ENTRIES: usize = 100;
+const SMALL_MANIFEST_ENTRIES: usize = 100;
 
-pub static FORMAT: Format = Format {
+pub static FORMAT: ViewFormat = ViewFormat {
     name: "iceberg",
-    described: "an Iceberg",
+    name_with_article: "an Iceberg",
     metadata_folder: folder::FOLDER,
     other_folders: &[],
     // If the view were kept, a catalog would continue to list the dropped table.
     outlives_table: false,
     first_misread_column: schema::first_misread_column,
     open: |table, options| {
-        Box::new(IcebergView { folder: MetadataFolder::of(table, options.iceberg_location), known: None })
+        Box::new(IcebergView {
+            folder: MetadataFolder::for_table(table, options.iceberg_location),
+            cached_snapshot: None,
+        })
     },
 };
 
 struct IcebergView {
     folder: MetadataFolder,
     /// The snapshot that this process wrote last. It is cached so that its manifests need not be read again.
-    known: Option<Contents>,
+    cached_snapshot: Option<SnapshotManifests>,
 }
 
 #[async_trait]
@@ -61,12 +64,12 @@ impl View for IcebergView {
         self.folder.is_foreign().await
     }
 
-    async fn publish(&mut self, target: &Target<'_>) -> Result<()> {
-        publish(&self.folder, target, &mut self.known).await
+    async fn publish(&mut self, target: &PublishTarget<'_>) -> Result<()> {
+        publish(&self.folder, target, &mut self.cached_snapshot).await
     }
 
-    async fn published(&self) -> Result<Option<Provenance>> {
-        Ok(self.folder.newest().await?.and_then(|(_, metadata)| metadata.provenance()))
+    async fn published_provenance(&self) -> Result<Option<Provenance>> {
+        Ok(self.folder.latest_metadata().await?.and_then(|(_, metadata)| metadata.provenance()))
     }
 
     async fn expire(&self, earliest: SnapshotId) -> Result<()> {
@@ -78,19 +81,21 @@ impl View for IcebergView {
     }
 
     #[cfg(test)]
-    async fn listed(&self) -> Result<Option<(Provenance, super::audit::Masked)>> {
+    async fn listed_files(&self) -> Result<Option<(Provenance, super::audit::MaskedRowCounts)>> {
         let folder = &self.folder;
-        let Some((_, metadata)) = folder.newest().await? else { return Ok(None) };
-        let mut masked = super::audit::Masked::new();
-        for entry in
-            Manifest::read_all(folder, metadata.current_list()).await?.into_iter().flat_map(|manifest| manifest.live)
+        let Some((_, metadata)) = folder.latest_metadata().await? else { return Ok(None) };
+        let mut masked = super::audit::MaskedRowCounts::new();
+        for entry in Manifest::read_all(folder, metadata.current_manifest_list())
+            .await?
+            .into_iter()
+            .flat_map(|manifest| manifest.live_entries)
         {
-            if let Some(deletes) = &entry.deletes
-                && !folder.files.has(&deletes.name).await?
+            if let Some(deletes) = &entry.delete_file
+                && !folder.files.contains_file(&deletes.name).await?
             {
-                return Err(folder.files.missing(&deletes.name));
+                return Err(folder.files.missing_file_error(&deletes.name));
             }
-            *masked.entry(entry.data).or_default() += entry.deletes.map_or(0, |deletes| deletes.rows);
+            *masked.entry(entry.data_file).or_default() += entry.delete_file.map_or(0, |deletes| deletes.rows);
         }
         Ok(metadata.provenance().map(|provenance| (provenance, masked)))
     }
@@ -98,41 +103,45 @@ impl View for IcebergView {
 
 /// What one Iceberg snapshot holds.
 #[derive(Default)]
-struct Contents {
+struct SnapshotManifests {
     snapshot: Option<i64>,
     manifests: Vec<Manifest>,
 }
 
-async fn publish(folder: &MetadataFolder, target: &Target<'_>, known: &mut Option<Contents>) -> Result<()> {
+async fn publish(
+    folder: &MetadataFolder,
+    target: &PublishTarget<'_>,
+    known: &mut Option<SnapshotManifests>,
+) -> Result<()> {
     let state = &target.state;
-    for _ in 0..ATTEMPTS {
-        let (number, mut metadata) = match folder.newest().await? {
-            Some((_, metadata)) if !metadata.is_ours() => return Err(foreign(&folder.files, &FORMAT)),
+    for _ in 0..MAX_COMMIT_ATTEMPTS {
+        let (number, mut metadata) = match folder.latest_metadata().await? {
+            Some((_, metadata)) if !metadata.is_ours() => return Err(foreign_table_error(&folder.files, &FORMAT)),
             Some(newest) => newest,
-            None if folder.is_foreign().await? => return Err(foreign(&folder.files, &FORMAT)),
+            None if folder.is_foreign().await? => return Err(foreign_table_error(&folder.files, &FORMAT)),
             None => (0, Metadata::new(&state.layout.folder.env)),
         };
         let progress = state.progress(metadata.provenance().as_ref()).await?;
-        let continues = metadata.can_continue(folder, state.layout);
-        let is_unrelated = number > 0 && matches!(progress, Progress::Unrelated);
+        let continues = metadata.can_reuse_manifests(folder, state.layout);
+        let is_unrelated = number > 0 && matches!(progress, ViewProgress::Unrelated);
         let (mut contents, mut steps) = match progress {
             // The process may have crashed after the last commit, but before writing its version hint.
-            Progress::UpToDate if continues || metadata.provenance().as_ref() != Some(&state.provenance) => {
-                return if number > 0 { folder.hint(number).await } else { Ok(()) };
+            ViewProgress::UpToDate if continues || metadata.provenance().as_ref() != Some(&state.provenance) => {
+                return if number > 0 { folder.write_version_hint(number).await } else { Ok(()) };
             }
-            Progress::Behind(snapshot) if continues => {
+            ViewProgress::Behind(snapshot) if continues => {
                 let contents = match known.take().filter(|known| known.snapshot == metadata.current_id()) {
                     Some(known) => known,
-                    None => Contents::load(folder, &metadata).await?,
+                    None => SnapshotManifests::load(folder, &metadata).await?,
                 };
-                let listed = manifest::data_names(&contents.manifests);
+                let listed = manifest::data_file_names(&contents.manifests);
                 let steps = target.steps_from(*snapshot, Visibility::Together, |name| listed.contains(name)).await?;
                 (contents, steps)
             }
-            _ => (Contents::default(), target.in_one_step(Visibility::Together)),
+            _ => (SnapshotManifests::default(), target.single_step(Visibility::Together)),
         };
         // All steps become visible in one metadata version, so only the last step is ever the table's current state.
-        let mut files = steps.listed().clone();
+        let mut files = steps.listed_files().clone();
         while let Some(step) = steps.next().await? {
             let published_before = metadata.provenance().map(|provenance| provenance.snapshot);
             let purged = target.version.last_purge();
@@ -145,12 +154,12 @@ async fn publish(folder: &MetadataFolder, target: &Target<'_>, known: &mut Optio
             return if is_unrelated { expire(folder, None).await } else { Ok(()) };
         }
     }
-    Err(contended(&folder.files))
+    Err(commit_conflict_error(&folder.files))
 }
 
-impl Contents {
+impl SnapshotManifests {
     async fn load(folder: &MetadataFolder, metadata: &Metadata) -> Result<Self> {
-        let manifests = Manifest::read_all(folder, metadata.current_list()).await?;
+        let manifests = Manifest::read_all(folder, metadata.current_manifest_list()).await?;
         Ok(Self { snapshot: metadata.current_id(), manifests })
     }
 }
@@ -160,45 +169,47 @@ impl Contents {
 /// manifest with an entry for a deleted file, because that entry reveals the file's partition values.
 async fn write_snapshot(
     folder: &MetadataFolder,
-    step: &Step<'_>,
+    step: &PublishStep<'_>,
     metadata: Metadata,
-    before: Contents,
-    files_before: &Files,
+    before: SnapshotManifests,
+    files_before: &FilesByName,
     purges: bool,
-) -> Result<(Metadata, Contents)> {
+) -> Result<(Metadata, SnapshotManifests)> {
     let (state, layout) = (&step.state, step.state.layout);
-    let stamp = metadata.next_stamp(&layout.folder.env);
+    let snapshot_ids = metadata.next_snapshot_ids(&layout.folder.env);
     let first_row_id = (layout.options.views.iceberg_version > 2).then(|| metadata.next_row_id());
-    let writer = ManifestWriter { folder, state, before: files_before, stamp, first_row_id };
-    let delete_writer = DeleteWriter { folder: &folder.files, state, before: files_before, stamp };
-    let (deletes, data): (Vec<_>, Vec<_>) = before.manifests.into_iter().partition(Manifest::is_of_deletes);
+    let writer = ManifestWriter { folder, state, previous_files: files_before, snapshot_ids, first_row_id };
+    let delete_writer = DeleteWriter { folder: &folder.files, state, previous_files: files_before, snapshot_ids };
+    let (deletes, data): (Vec<_>, Vec<_>) = before.manifests.into_iter().partition(Manifest::is_delete_manifest);
 
     let (added, added_rows) = writer.new_files(&data);
     let (new_deletes, replaced) = delete_writer.write(&data, &deletes).await?;
-    let is_gone = |entry: &Entry| !state.files.contains_key(&entry.data) || replaced.contains(&entry.identity());
+    let is_gone = |entry: &Entry| !state.files.contains_key(&entry.data_file) || replaced.contains(&entry.identity());
     let (mut manifests, mut groups) = (Vec::new(), Vec::new());
     for (old, added) in [(data, added), (deletes, new_deletes)] {
-        groups.extend(regroup(old, is_gone, purges, added, &mut manifests));
+        groups.extend(regroup_entries(old, is_gone, purges, added, &mut manifests));
     }
-    let chunks = groups.iter().flat_map(|group| group.chunks(MOST_ENTRIES));
+    let chunks = groups.iter().flat_map(|group| group.chunks(MAX_MANIFEST_ENTRIES));
     manifests.extend(concurrently(chunks.map(|entries| writer.write_manifest(entries)).collect()).await?);
     let list = writer.write_list(&manifests, before.snapshot).await?;
 
-    let mut summary = describe(step, files_before);
-    summary.extend(totals(state, &manifests).into_iter().chain(state.provenance.properties()));
-    let metadata = metadata.followed_by(&writer, before.snapshot, &list, summary, added_rows);
-    Ok((metadata, Contents { snapshot: Some(stamp.snapshot), manifests }))
+    let mut summary = operation_summary(step, files_before);
+    summary.extend(summary_totals(state, &manifests).into_iter().chain(state.provenance.properties()));
+    let metadata = metadata.with_new_snapshot(&writer, before.snapshot, &list, summary, added_rows);
+    Ok((metadata, SnapshotManifests { snapshot: Some(snapshot_ids.snapshot), manifests }))
 }
 
 /// Returns the part of a snapshot's summary that streaming readers rely on.
-fn describe(step: &Step, before: &Files) -> Settings {
+fn operation_summary(step: &PublishStep, before: &FilesByName) -> Settings {
     let operation = match step.effect {
-        Effect::Append | Effect::PartialAppend => "append",
-        Effect::Compaction => metadata::REPLACE,
-        Effect::Change => "overwrite",
+        CommitEffect::Append | CommitEffect::PartialAppend => "append",
+        CommitEffect::Compaction => metadata::REPLACE_OPERATION,
+        CommitEffect::Change => "overwrite",
     };
     let mut summary = Settings::from([("operation".into(), operation.into())]);
-    summary.extend((step.effect == Effect::PartialAppend).then(|| (metadata::PARTIAL.into(), "true".into())));
+    summary.extend(
+        (step.effect == CommitEffect::PartialAppend).then(|| (metadata::PARTIAL_SUMMARY_KEY.into(), "true".into())),
+    );
     for (verb, candidates, excluded) in [("added", &step.state.files, before), ("deleted", before, &step.state.files)] {
         let files: Vec<&Arc<DataFile>> =
             candidates.values().filter(|file| !excluded.contains_key(&file.name)).collect();
@@ -211,7 +222,7 @@ fn describe(step: &Step, before: &Files) -> Settings {
 /// Returns the entries of each manifest that has to be written, and adds the unchanged manifests to `kept`. A small
 /// manifest is merged into the new manifest once the new one has at least half as many entries. This way there are few
 /// manifests, and an entry is seldom rewritten.
-fn regroup(
+fn regroup_entries(
     manifests: Vec<Manifest>,
     is_gone: impl Fn(&Entry) -> bool,
     purges: bool,
@@ -219,19 +230,19 @@ fn regroup(
     kept: &mut Vec<Manifest>,
 ) -> Vec<Vec<Entry>> {
     let carried = |manifest: Manifest| {
-        let status = |entry: &Entry| if is_gone(entry) { Status::Deleted } else { Status::Existing };
-        Vec::from_iter(manifest.live.into_iter().map(|entry| Entry { status: status(&entry), ..entry }))
+        let status = |entry: &Entry| if is_gone(entry) { EntryStatus::Deleted } else { EntryStatus::Existing };
+        Vec::from_iter(manifest.live_entries.into_iter().map(|entry| Entry { status: status(&entry), ..entry }))
     };
     let is_touched =
-        |manifest: &Manifest| manifest.live.iter().any(&is_gone) || (purges && manifest.has_deleted_entries());
+        |manifest: &Manifest| manifest.live_entries.iter().any(&is_gone) || (purges && manifest.has_deleted_entries());
     let (touched, mut untouched): (Vec<_>, Vec<_>) =
-        manifests.into_iter().filter(|manifest| !manifest.live.is_empty()).partition(is_touched);
+        manifests.into_iter().filter(|manifest| !manifest.live_entries.is_empty()).partition(is_touched);
     let (mut groups, small): (Vec<_>, Vec<_>) =
-        touched.into_iter().map(carried).partition(|entries| entries.len() > FEW_ENTRIES);
+        touched.into_iter().map(carried).partition(|entries| entries.len() > SMALL_MANIFEST_ENTRIES);
     let mut joined = [added, small.concat()].concat();
-    untouched.sort_by_key(|manifest| Reverse(manifest.live.len()));
+    untouched.sort_by_key(|manifest| Reverse(manifest.live_entries.len()));
     while let Some(manifest) =
-        untouched.pop_if(|smallest| smallest.live.len() <= (2 * joined.len()).min(MOST_ENTRIES / 2))
+        untouched.pop_if(|smallest| smallest.live_entries.len() <= (2 * joined.len()).min(MAX_MANIFEST_ENTRIES / 2))
     {
         joined.extend(carried(manifest));
     }
@@ -241,10 +252,11 @@ fn regroup(
 }
 
 /// The totals in a snapshot's summary, by which engines plan their joins.
-fn totals(state: &ViewState, manifests: &[Manifest]) -> Settings {
-    let deletes =
-        Vec::from_iter(manifests.iter().flat_map(|manifest| &manifest.live).filter_map(|entry| entry.deletes.as_ref()));
-    let sizes = state.files.values().map(|file| file.size).chain(deletes.iter().map(|file| file.own_size()));
+fn summary_totals(state: &ViewState, manifests: &[Manifest]) -> Settings {
+    let deletes = Vec::from_iter(
+        manifests.iter().flat_map(|manifest| &manifest.live_entries).filter_map(|entry| entry.delete_file.as_ref()),
+    );
+    let sizes = state.files.values().map(|file| file.size).chain(deletes.iter().map(|file| file.content_size()));
     let totals = [
         ("records", state.files.values().map(|file| file.rows).sum::<i64>()),
         ("files-size", sizes.sum::<u64>() as i64),

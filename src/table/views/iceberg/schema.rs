@@ -2,16 +2,16 @@
 
 use serde_json::{Value, json};
 
-use crate::changelog::{DataType, Datum, shortest_width};
+use crate::changelog::{DataType, Datum, twos_complement_width};
 use crate::table::Layout;
-use crate::table::format::{Field, Part, Schema};
+use crate::table::format::{Field, Schema, TypeNode};
 
 pub const FIRST_PARTITION_ID: i32 = 1000;
 
 pub fn schema(layout: &Layout) -> Value {
     let fields = &layout.schema.fields;
     let column = |(index, field): (usize, &Field)| {
-        member(&field.name, &field.data_type, &field.as_part(), layout.primary_key.contains(&index))
+        field_json(&field.name, &field.data_type, &field.type_node(), layout.primary_key.contains(&index))
     };
     let key = || layout.primary_key.iter().map(|index| &fields[*index]);
     // Iceberg does not allow a floating-point column as an identifier field.
@@ -24,26 +24,28 @@ pub fn schema(layout: &Layout) -> Value {
     })
 }
 
-fn member(name: &str, data_type: &DataType, part: &Part, required: bool) -> Value {
-    json!({"id": part.id, "name": name, "required": required, "type": type_of(data_type, part)})
+fn field_json(name: &str, data_type: &DataType, part: &TypeNode, required: bool) -> Value {
+    json!({"id": part.id, "name": name, "required": required, "type": iceberg_type(data_type, part)})
 }
 
-fn type_of(data_type: &DataType, part: &Part) -> Value {
-    match (data_type, &part.inner()[..]) {
+fn iceberg_type(data_type: &DataType, part: &TypeNode) -> Value {
+    match (data_type, &part.children()[..]) {
         (DataType::Array(element), [inner]) => {
-            json!({"type": "list", "element-id": inner.id, "element-required": false, "element": type_of(element, inner)})
+            json!({"type": "list", "element-id": inner.id, "element-required": false, "element": iceberg_type(element, inner)})
         }
         (DataType::Map(types), [key, value]) => json!({
             "type": "map",
             "key-id": key.id,
-            "key": type_of(&types[0], key),
+            "key": iceberg_type(&types[0], key),
             "value-id": value.id,
             "value-required": false,
-            "value": type_of(&types[1], value),
+            "value": iceberg_type(&types[1], value),
         }),
         (DataType::Row(members), inner) => {
-            let members =
-                members.iter().zip(inner).map(|(column, part)| member(&column.name, &column.data_type, part, false));
+            let members = members
+                .iter()
+                .zip(inner)
+                .map(|(column, part)| field_json(&column.name, &column.data_type, part, false));
             json!({"type": "struct", "fields": Vec::from_iter(members)})
         }
         (DataType::Decimal { precision, scale }, _) => format!("decimal({precision}, {scale})").into(),
@@ -71,7 +73,7 @@ pub fn partition_spec(layout: &Layout) -> Value {
 }
 
 /// A value in Iceberg's binary form for single values, or `None` for NULL.
-pub fn single_value(value: &Datum, data_type: &DataType) -> Option<Vec<u8>> {
+pub fn encode_single_value(value: &Datum, data_type: &DataType) -> Option<Vec<u8>> {
     Some(match (value, data_type) {
         (Datum::Null | Datum::List(_), _) => return None,
         (Datum::Boolean(value), _) => vec![(*value).into()],
@@ -81,7 +83,7 @@ pub fn single_value(value: &Datum, data_type: &DataType) -> Option<Vec<u8>> {
         (Datum::Integer(value), _) => (*value as i32).to_le_bytes().into(),
         (Datum::Float(value), DataType::Float) => (value.0 as f32).to_le_bytes().into(),
         (Datum::Float(value), _) => value.0.to_le_bytes().into(),
-        (Datum::Decimal(value), _) => value.to_be_bytes()[16 - shortest_width(*value)..].into(),
+        (Datum::Decimal(value), _) => value.to_be_bytes()[16 - twos_complement_width(*value)..].into(),
         (Datum::Text(text), _) => text.as_bytes().into(),
         (Datum::Bytes(bytes), _) => bytes.to_vec(),
     })

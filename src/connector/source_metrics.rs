@@ -1,0 +1,103 @@
+//! The metrics that a source updates while it runs, and that the pipeline reports.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::environment::Millis;
+
+pub struct SourceMetrics {
+    /// The replication lag. It is negative while the lag is unknown.
+    lag_ms: AtomicI64,
+    dead_letters: AtomicU64,
+    held_log_bytes: Mutex<Option<u64>>,
+    nulled_values: Mutex<BTreeMap<String, u64>>,
+    polled_tables: Mutex<BTreeMap<String, String>>,
+    stale_tables: Mutex<BTreeSet<String>>,
+}
+
+impl Default for SourceMetrics {
+    fn default() -> Self {
+        Self {
+            lag_ms: AtomicI64::new(-1),
+            dead_letters: AtomicU64::default(),
+            held_log_bytes: Mutex::default(),
+            nulled_values: Mutex::default(),
+            polled_tables: Mutex::default(),
+            stale_tables: Mutex::default(),
+        }
+    }
+}
+
+impl SourceMetrics {
+    /// Sets the lag to the age of the transaction that the source has just read. `committed` is its commit time.
+    pub fn set_lag_from_commit(&self, committed: Millis, now: Millis) {
+        self.lag_ms.store(now.since(committed).as_millis() as i64, Ordering::Relaxed);
+    }
+
+    pub fn set_caught_up(&self) {
+        self.lag_ms.store(0, Ordering::Relaxed);
+    }
+
+    pub fn lag_ms(&self) -> Option<u64> {
+        self.lag_ms.load(Ordering::Relaxed).try_into().ok()
+    }
+
+    pub fn set_held_log_bytes(&self, bytes: Option<u64>) {
+        *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner) = bytes;
+    }
+
+    /// The size of the log that the source's server retains only because this pipeline needs it.
+    pub fn held_log_bytes(&self) -> Option<u64> {
+        *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Counts a dead letter. Returns whether it is the first in this session.
+    pub fn count_dead_letter(&self) -> bool {
+        self.dead_letters.fetch_add(1, Ordering::Relaxed) == 0
+    }
+
+    pub fn dead_letters(&self) -> u64 {
+        self.dead_letters.load(Ordering::Relaxed)
+    }
+
+    /// Counts a value that became NULL. Returns whether it is the column's first in this session.
+    pub fn count_nulled_value(&self, column: String) -> bool {
+        *self.lock_nulled_values().entry(column).and_modify(|count| *count += 1).or_insert(1) == 1
+    }
+
+    pub fn nulled_values(&self) -> BTreeMap<String, u64> {
+        self.lock_nulled_values().clone()
+    }
+
+    /// Replaces the list of tables for which the source's log omits some changes, and returns the previous list.
+    /// `remedies` maps each table's name to the statements that would remove or reduce that limitation.
+    pub fn set_polled_tables(&self, remedies: BTreeMap<String, String>) -> BTreeMap<String, String> {
+        std::mem::replace(&mut self.polled_tables.lock().unwrap_or_else(PoisonError::into_inner), remedies)
+    }
+
+    pub fn polled_tables(&self) -> BTreeMap<String, String> {
+        self.polled_tables.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Replaces the set of tables that are known to be out of date and are waiting for their next copy.
+    pub fn set_stale_tables(&self, tables: BTreeSet<String>) {
+        *self.stale_tables.lock().unwrap_or_else(PoisonError::into_inner) = tables;
+    }
+
+    pub fn stale_tables(&self) -> BTreeSet<String> {
+        self.stale_tables.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Resets the lag and the counts of dead letters and nulled values when a session starts. The counts of earlier
+    /// sessions are kept in the checkpoint from which the session resumes.
+    pub fn reset(&self) {
+        self.lag_ms.store(-1, Ordering::Relaxed);
+        self.dead_letters.store(0, Ordering::Relaxed);
+        self.lock_nulled_values().clear();
+    }
+
+    fn lock_nulled_values(&self) -> MutexGuard<'_, BTreeMap<String, u64>> {
+        self.nulled_values.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

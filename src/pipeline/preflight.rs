@@ -1,0 +1,223 @@
+//! The checks that decide whether a run may start. They come before the run fences another process or creates anything.
+//! `inlet check` makes the same checks.
+
+use std::collections::BTreeSet;
+
+use super::journal::{Binding, BoundSource, Journal, Record};
+use super::warehouse_copies::{self, Relation};
+use super::{Activity, Definition};
+use crate::connector::ServerResources;
+use crate::environment::Environment;
+use crate::error::{Error, Result};
+use crate::routing::plan;
+use crate::storage::Folder;
+
+/// The result of the checks, for a run that may start.
+pub struct PreflightResult {
+    /// The binding that the run is to store once it has taken the pipeline over.
+    pub(super) binding: Binding,
+    /// The location of the original warehouse, if this warehouse is a copy and this is the first run in the copy.
+    pub copied_from: Option<String>,
+    /// Whether the transforms, checks and routes were validated against the source's tables.
+    pub has_validated_rules: bool,
+}
+
+/// Fails if the run must not start. It changes nothing. If `warehouse` is `None`, it makes only the checks that need no
+/// warehouse.
+pub async fn run_preflight_checks(
+    definition: &Definition,
+    warehouse: Option<&Folder>,
+    env: &Environment,
+) -> Result<PreflightResult> {
+    let mut admission = PreflightResult { binding: Binding::default(), copied_from: None, has_validated_rules: false };
+    let (mut record, mut has_new_selection) = (None, false);
+    if let Some(warehouse) = warehouse {
+        let journal = Journal::new(warehouse, &definition.name);
+        record = journal.newest_record().await?;
+        let checker = PreflightChecker { definition, warehouse, env, journal, record: record.as_ref() };
+        checker.require_same_kinds().await?;
+        if let Some(footprint) = definition.source.server_resources() {
+            if record.is_some() {
+                admission.binding = checker.journal.binding().await?;
+            }
+            let binding = &mut admission.binding;
+            has_new_selection = binding.source.as_ref().is_some_and(|bound| bound.selection != definition.selection);
+            admission.copied_from = checker.update_binding(binding, footprint).await?;
+        }
+    }
+    let checkpoint = record.as_ref().filter(|record| record.source.is_some());
+    require_a_table(definition, checkpoint.is_none(), has_new_selection).await?;
+    // A checkpoint remembers hidden columns, which a run without any rules has to respect too.
+    let routing = checkpoint.and_then(|record| record.routing.as_ref());
+    if (definition.rules.has_table_rules() || routing.is_some())
+        && let Some(tables) = definition.source.list_tables().await?
+    {
+        plan(&tables, &definition.rules, (checkpoint.is_none(), routing), env).await?;
+        admission.has_validated_rules = true;
+    }
+    Ok(admission)
+}
+
+/// Fails if no table is selected, with two exceptions. A new pipeline without table patterns waits for the first table
+/// of an empty database. A pipeline that has run before continues when its tables are dropped or excluded.
+async fn require_a_table(definition: &Definition, is_first_run: bool, has_new_selection: bool) -> Result<()> {
+    let mut keys = definition.selection.keys();
+    let needs_table = match is_first_run {
+        true => definition.once || keys.any(|key| key != "database"),
+        false => has_new_selection && keys.any(|key| key == "tables" || key == "tables.glob"),
+    };
+    if let Some(database) = definition.source.inspector().filter(|_| needs_table)
+        && !database.has_selected_table().await?
+    {
+        return Err(Error::setup(format!("no table of {} is selected", definition.source.describe())).help(
+            "check the database's name, --tables and --exclude, the publication if one is given, and that the user may \
+             see the tables",
+        ));
+    }
+    Ok(())
+}
+
+/// A run that is about to start, with what the warehouse has stored under the name of its pipeline.
+struct PreflightChecker<'a> {
+    definition: &'a Definition,
+    warehouse: &'a Folder,
+    env: &'a Environment,
+    journal: Journal,
+    record: Option<&'a Record>,
+}
+
+impl PreflightChecker<'_> {
+    /// Fails if the name belongs to a pipeline with other types of source and sink.
+    async fn require_same_kinds(&self) -> Result<()> {
+        let (Some(record), Definition { name, source, sink, .. }) = (self.record, self.definition) else {
+            return Ok(());
+        };
+        match record.require_kinds(name, [source.kind(), sink.kind()]) {
+            Err(refusal) if record.source.is_some() || self.has_healthy_process(record).await? => Err(refusal),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a process runs the pipeline, and reaches its source.
+    async fn has_healthy_process(&self, record: &Record) -> Result<bool> {
+        let running = self.journal.heartbeats().running_processes(record, self.env).await?;
+        Ok(running.iter().any(|heartbeat| heartbeat.activity != Activity::Retrying))
+    }
+
+    /// Updates the binding for this run. If the warehouse is a new copy, returns the location of the original.
+    async fn update_binding(&self, binding: &mut Binding, footprint: &dyn ServerResources) -> Result<Option<String>> {
+        let Definition { source, selection, group, take_over, .. } = self.definition;
+        let group = group.as_ref().map(|group| format!("the consumer group {group}"));
+        let given = BoundSource {
+            address: source.describe(),
+            server_id: footprint.server_id().await?,
+            selection: selection.clone(),
+            names: footprint.user_named_resource().into_iter().chain(group).collect(),
+        };
+        let mut original = None;
+        if let Some(record) = self.record {
+            self.require_same_source(record, binding, &given, footprint).await?;
+            original = self.separate_if_copied(record, binding, &given.names, footprint).await?;
+        }
+        if *take_over {
+            binding.originals_names.retain(|name| !given.names.contains(name));
+        } else if let Some(name) = binding.originals_names.intersection(&given.names).next() {
+            return Err(Error::setup(format!("{} is a copy of a warehouse that uses {name}", self.warehouse)).help(
+                "give the copy another name for that; or, if it replaces the original, run once with --take-over",
+            ));
+        }
+        binding.source = Some(given);
+        self.require_ownership(binding, footprint).await.map(|()| original)
+    }
+
+    /// Fails if the run would mix the rows of two servers, or fence a process that reads another server or other
+    /// tables.
+    async fn require_same_source(
+        &self,
+        record: &Record,
+        binding: &mut Binding,
+        given: &BoundSource,
+        footprint: &dyn ServerResources,
+    ) -> Result<()> {
+        let Definition { name, source, take_over, group, .. } = self.definition;
+        let is_recognized = match &record.source {
+            Some(state) => footprint.recognizes_checkpoint(state).await?,
+            None => false,
+        };
+        let Some(bound) = binding.source.as_ref().filter(|_| !take_over) else { return Ok(()) };
+        let joins_group = group.is_some() && record.group.as_ref().map(|running| &running.name) == group.as_ref();
+        if bound.is_same_server(given) {
+            if bound.selection != given.selection && !joins_group && self.has_healthy_process(record).await? {
+                return Err(Error::setup(format!("the pipeline `{name}` is running with another selection of tables"))
+                    .help("to change its selection, stop it first; to run a second pipeline beside it, add --name"));
+            }
+            return Ok(());
+        }
+        let other = format!("another {}, {}", footprint.kind_of_server(), bound.address);
+        // A queue's pipeline that has read no message has no rows, so no rows can be mixed with those of another
+        // cluster.
+        let has_rows = record.report.changes > 0 || (record.source.is_some() && source.can_copy_again());
+        if has_rows && !is_recognized {
+            return Err(Error::setup(format!("the pipeline `{name}` was started on {other}")).help(
+                "check the source's address; to mirror this one too, use another warehouse; if it is the same source \
+                 at a new address, run once with --take-over",
+            ));
+        } else if self.has_healthy_process(record).await? {
+            // The given server may be a clone or a replica of the server that the running process reads.
+            return Err(Error::setup(format!("the pipeline `{name}` is running on {other}"))
+                .help("to mirror this one too, use another warehouse; after a failover, stop that process first"));
+        } else if record.source.is_none() {
+            // Any resources that an interrupted start has left on the other server become orphans, which `inlet check`
+            // finds.
+            binding.change_identity(record, &given.server_id);
+        }
+        Ok(())
+    }
+
+    /// If the warehouse is a copy of another, gives the pipeline a new identity and returns the location of the
+    /// original.
+    async fn separate_if_copied(
+        &self,
+        record: &Record,
+        binding: &mut Binding,
+        names: &BTreeSet<String>,
+        footprint: &dyn ServerResources,
+    ) -> Result<Option<String>> {
+        let original = match warehouse_copies::relation_to_original(
+            (&self.journal, record),
+            binding,
+            self.warehouse,
+            footprint,
+            self.env,
+        )
+        .await?
+        {
+            _ if self.definition.take_over => return Ok(None),
+            Relation::Same => return Ok(None),
+            // If a move were mistaken for a copy, the source would retain its log for a pipeline that no longer
+            // exists.
+            Relation::CopyOrMove(place) if footprint.retains_log() || !names.is_empty() => {
+                return Err(Error::setup(format!("{} was copied or moved from {place}", self.warehouse)).help(
+                    "if it replaces that warehouse, run once with --take-over; if it is a copy, run `inlet teardown` \
+                     on it first, which separates it from the original",
+                ));
+            }
+            Relation::Copy(place) | Relation::CopyOrMove(place) => place,
+        };
+        warehouse_copies::separate_from_original(binding, record, self.warehouse);
+        Ok(Some(original))
+    }
+
+    /// Fails if the run would use or drop something on the source that belongs to someone else.
+    async fn require_ownership(&self, binding: &Binding, footprint: &dyn ServerResources) -> Result<()> {
+        let state = self.record.and_then(|record| record.source.as_ref());
+        let owner = binding.owner(&self.journal, self.record);
+        let Err(refusal) = footprint.require_ownership(&owner, state, self.definition.take_over).await else {
+            return Ok(());
+        };
+        // A process that runs the pipeline may have advanced its slot since the record was read. In that case the
+        // refusal is ignored, because the source checks ownership again before it uses the slot.
+        let newest = self.journal.newest_record().await?.and_then(|record| record.source);
+        if newest.as_ref() == state { Err(refusal) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,79 @@
+//! Where a warehouse is, in a form that another machine can compare.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::Folder;
+
+/// For each URL scheme, the environment variables that select an endpoint or account other than the default.
+const ENDPOINT_VARIABLES: [(&str, &[&str]); 3] = [
+    ("s3", &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
+    ("az", &["AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"]),
+    ("gs", &["GOOGLE_BASE_URL"]),
+];
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct CanonicalLocation {
+    /// An absolute path without symbolic links, or the URL of a folder in an object store.
+    pub location: String,
+    /// The machine that the path is on, or the store that the URL is in.
+    pub host: String,
+}
+
+impl CanonicalLocation {
+    /// The place of a folder on this machine, which need not exist.
+    pub(super) fn on_disk(path: &Path) -> Self {
+        Self { location: resolve_symlinks(path).display().to_string(), host: hostname() }
+    }
+
+    /// The place of a folder in an object store. `origin` is the URL's scheme and bucket.
+    pub(super) fn in_store(url: &str, origin: &str) -> Self {
+        let scheme = origin.get(..2).unwrap_or_default();
+        let variables = ENDPOINT_VARIABLES.iter().filter(|(prefix, _)| *prefix == scheme).flat_map(|(_, names)| *names);
+        let endpoint = variables.into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
+        // An endpoint's URL may hold credentials.
+        let endpoint = endpoint.rsplit(['@', '/']).find(|part| !part.is_empty()).unwrap_or("the cloud");
+        Self { location: url.to_owned(), host: format!("{endpoint} ({scheme})") }
+    }
+
+    /// Opens the folder if it is a path on this machine, or is in the same store as the `given` warehouse. Otherwise
+    /// this returns `None`, so that a stored location never makes the process contact a store that the user has not
+    /// named.
+    pub fn open_if_same_host(&self, given: &Folder) -> Option<Folder> {
+        let is_local = !self.location.contains("://");
+        let host = if is_local { hostname() } else { given.canonical_location().host };
+        if self.host == host { Folder::open(&self.location).ok() } else { None }
+    }
+
+    /// Returns a digest of the location and a digest of the host, each of eight hexadecimal digits.
+    pub fn digests(&self) -> [String; 2] {
+        [&self.location, &self.host].map(|text| digest(text, 4))
+    }
+}
+
+impl Display for CanonicalLocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.location, self.host)
+    }
+}
+
+/// The first `bytes` of the text's SHA-256, in hexadecimal.
+pub fn digest(text: &str, bytes: usize) -> String {
+    Sha256::digest(text).iter().take(bytes).map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn hostname() -> String {
+    whoami::hostname().unwrap_or_else(|_| "localhost".into())
+}
+
+/// Resolves the symbolic links in the part of the path that exists.
+fn resolve_symlinks(path: &Path) -> PathBuf {
+    match (path.canonicalize(), path.parent(), path.file_name()) {
+        (Ok(resolved), ..) => resolved,
+        (Err(_), Some(parent), Some(name)) => resolve_symlinks(parent).join(name),
+        _ => path.to_owned(),
+    }
+}

@@ -1,0 +1,43 @@
+//! Every later version can open what a released version has stored.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::support::{Lake, Reader, output_of, project_path};
+
+/// The stored lake was left by a process that died just after a commit point, having read six of the events.
+#[test]
+fn a_lake_of_format_version_1_is_rolled_forward_and_resumed() {
+    let lake = Lake::new();
+    output_of(Command::new("cp").arg("-R").arg(project_path("tests/stored/1/lake")).arg(&lake.warehouse), "");
+    lake.sync(project_path("tests/stored/1/events.jsonl").to_str().unwrap(), &[]);
+    assert_eq!(lake.status()["changes"], 11);
+    assert_eq!(
+        lake.sql("SELECT id, status, carrier FROM shop.orders ORDER BY id"),
+        "101,shipped,post 102,new, 104,new,"
+    );
+    assert_eq!(Reader::Rust.read(&lake, "shop", &[("products", None)])[0].len(), 3);
+}
+
+/// The stored checkpoint has digests of the rules. A later version must not mistake the same rules for an edit.
+#[test]
+fn a_routed_pipeline_of_format_version_1_is_resumed() {
+    let lake = Lake::new();
+    output_of(Command::new("cp").arg("-R").arg(project_path("tests/stored/1/routed/.")).arg(lake.folder.path()), "");
+    let source = json!({"db": "shop", "table": "shard_1"});
+    lake.append("events.jsonl", [json!({"op": "c", "after": {"id": 3, "name": "d"}, "source": source})]);
+    lake.run(&["run", "pipeline.yaml", "--once"]).assert_success();
+    assert_eq!(lake.sql("SELECT * FROM sales.merged ORDER BY id"), "1,A,shard_1 2,B,shard_2 3,D,shard_1");
+}
+
+#[test]
+fn a_groups_records_and_a_failure_of_format_version_1_are_read() {
+    let lake = Lake::new();
+    output_of(Command::new("cp").arg("-R").arg(project_path("tests/stored/1/group")).arg(&lake.warehouse), "");
+    let status = lake.run(&["status", &lake.warehouse]).assert_success().stdout;
+    for part in ["stopped: failed.jsonl, line 2", "group       lake", "sums/0 at 3, sums/1 at 3", "1.02 KiB"] {
+        assert!(status.contains(part), "{part} in {status}");
+    }
+    assert_eq!(lake.sql("SELECT * FROM default.sums ORDER BY id"), "0,2 1,2 2,2");
+}
