@@ -8,7 +8,7 @@ use inlet::fuzz::Target;
 macro_rules! target {
     ($target:ident) => {
         libfuzzer_sys::fuzz_target!(
-            init: $crate::sow(env!("CARGO_BIN_NAME"), inlet::fuzz::$target).expect("cannot write the samples"),
+            init: $crate::write_corpus(env!("CARGO_BIN_NAME"), inlet::fuzz::$target).expect("cannot write the samples"),
             |input: &[u8]| {
                 (inlet::fuzz::$target.parse)(input);
             }
@@ -17,7 +17,7 @@ macro_rules! target {
 }
 
 /// Puts the target's samples where `cargo fuzz` keeps its corpus.
-pub fn sow(name: &str, target: Target) -> std::io::Result<()> {
+pub fn write_corpus(name: &str, target: Target) -> std::io::Result<()> {
     let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(name);
     std::fs::create_dir_all(&corpus)?;
     let mut samples = (target.samples)().into_iter().enumerate();

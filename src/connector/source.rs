@@ -86,7 +86,7 @@ pub struct SourceProperties {
     pub can_replay: bool,
     /// Whether the source ends by itself, once the tables are copied.
     pub is_bounded: bool,
-    /// The names in `metadata_columns.list`, which only transforms see.
+    /// The names in `metadata.list`, which only transforms see.
     pub metadata_columns: Vec<String>,
     pub naming: TableNaming,
     /// Whether `schema-change.enabled` lets changes of columns reach the sink.

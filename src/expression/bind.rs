@@ -9,7 +9,7 @@ use super::{Expression, ExpressionContext};
 use crate::changelog::{Column, DataType, Datum};
 use crate::error::{Error, Result, closest_match};
 
-/// The limit on [`Term::entries`]. `BETWEEN` and `CASE x` compute their operand more than once, so nesting them
+/// The limit on [`Term::steps`]. `BETWEEN` and `CASE x` compute their operand more than once, so nesting them
 /// multiplies the work.
 const MAX_STEPS: usize = 100_000;
 

@@ -15,7 +15,7 @@ use crate::changelog::{ChangeBatch, SavedState, TableId, TableSchema};
 use crate::connector::Inspection;
 use crate::error::{Error, Result};
 
-/// What one table of the sink should hold. The methods identify a source table by its index in [`Self::fill_sources`].
+/// What one table of the sink should hold. The methods identify a source table by its index in [`Self::sources`].
 pub struct ExpectedTable {
     pub id: TableId,
     pub schema: Arc<TableSchema>,

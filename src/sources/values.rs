@@ -20,7 +20,7 @@ pub enum BadValue {
 /// How to handle a value that its column's type cannot represent.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Misfit {
-    /// The value has a fixed replacement, as `infinity_misfit` and MySQL's zero date do.
+    /// The value has a fixed replacement, as `infinity` and MySQL's zero date do.
     Replaced(Datum<'static>),
     /// A wider type of the same kind can represent the value. The field is the value in that wider type.
     NeedsWiderType(Datum<'static>),
@@ -51,7 +51,7 @@ pub fn nearest_misfit(text: impl Into<String>, value: Datum<'static>) -> BadValu
     Misfit::Nearest { value, text: text.into() }.into()
 }
 
-/// The replacement for `-infinity` or `infinity_misfit`: the start of the year 1 or the end of the year 9999. Every reader
+/// The replacement for `-infinity` or `infinity`: the start of the year 1 or the end of the year 9999. Every reader
 /// supports that range.
 pub fn calendar_end(is_negative: bool, data_type: &DataType) -> Datum<'static> {
     Datum::Integer(match (is_negative, *data_type == DataType::Date) {
@@ -62,7 +62,7 @@ pub fn calendar_end(is_negative: bool, data_type: &DataType) -> Datum<'static> {
     })
 }
 
-/// What a database's decoder returns for `infinity_misfit` or `-infinity`.
+/// What a database's decoder returns for `infinity` or `-infinity`.
 pub fn infinity_misfit(is_negative: bool, data_type: &DataType) -> BadValue {
     Misfit::Replaced(calendar_end(is_negative, data_type)).into()
 }

@@ -163,7 +163,7 @@ async fn cross_partition_changes(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>
     Ok(read_pass(files_with_deletes, true).chain(read_pass(files, false)).boxed())
 }
 
-/// Reads the changes of a table with `sequence_columns.field`. A change that ranks below a stored version of its key has no
+/// Reads the changes of a table with `sequence.field`. A change that ranks below a stored version of its key has no
 /// effect, and is left out.
 async fn without_late_rows(
     layout: &Arc<Layout>,

@@ -125,7 +125,7 @@ impl Brokers {
     }
 
     /// Returns the first offset at or after `time` for each of `partitions`, in the same order. `time` may also be
-    /// `Offset::Beginning` or `Offset::SessionEnd`.
+    /// `Offset::Beginning` or `Offset::End`.
     pub fn offsets_at(&self, partitions: &[PartitionId], time: Offset) -> Result<Vec<Option<i64>>> {
         let asked = partition_list(partitions.iter().map(|(topic, number)| (topic.as_str(), *number, time)))?;
         self.extract_offsets(partitions, self.consumer.offsets_for_times(asked, TIMEOUT))

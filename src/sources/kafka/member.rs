@@ -2,7 +2,7 @@
 //!
 //! The consumer that joins the group reads no messages. A slow lake therefore cannot get it evicted, and reading can
 //! restart from a checkpoint without a rebalance. Correctness does not depend on the group's assignment being
-//! exclusive: see [`MemberTable::merge_progress`].
+//! exclusive: see [`Member::merge_progress`].
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};

@@ -26,7 +26,7 @@ pub(super) struct PlannedColumn {
     /// The type that the mapping chooses from the column's declaration alone.
     declared_choice: TypeChoice,
     pub adjustments: ColumnAdjustments,
-    /// How decoded values are converted. This follows from `declared` and `learned`.
+    /// How decoded values are converted. This follows from `declared_choice` and `adjustments`.
     pub conversion: Option<ValueConversion>,
 }
 

@@ -80,7 +80,7 @@ pub fn format_array(items: &[Datum], element: &DataType) -> String {
     text
 }
 
-/// Converts an `convert_hstore` from `"a"=>"1", "b"=>NULL`, to a map or to a JSON object.
+/// Converts an `hstore` from `"a"=>"1", "b"=>NULL`, to a map or to a JSON object.
 pub fn convert_hstore(mut text: &str, to: &DataType) -> Option<Datum<'static>> {
     let mut pairs = Vec::new();
     while !text.is_empty() {

@@ -91,7 +91,7 @@ pub async fn propagate(
 #[derive(Default)]
 struct CascadePlan {
     actions: Vec<TriggeredAction>,
-    /// The number of leading `hits` that the event itself triggers. The actions of earlier hits trigger the rest.
+    /// The number of leading `actions` that the event itself triggers. The actions of earlier hits trigger the rest.
     direct_action_count: usize,
     /// The tables for which an action cannot be derived, each with the cause.
     underivable: BTreeMap<TableId, String>,

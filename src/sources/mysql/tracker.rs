@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::events::InternalEvent;
 
 /// A table's schema as read from the catalog. The schema derived from the binlog must match it once the binlog has been
-/// read up to `at`, unless another statement changes the table before then.
+/// read up to `position`, unless another statement changes the table before then.
 struct ExpectedSchema {
     table: MySqlTable,
     check_at: FilePosition,

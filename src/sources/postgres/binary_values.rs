@@ -56,7 +56,7 @@ fn fixed_bytes<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
     bytes.try_into().map_err(|_| BadValue::Malformed)
 }
 
-/// Decodes a `decode_numeric`: a header with the first digit's weight and the sign, followed by digits in base 10,000.
+/// Decodes a `numeric`: a header with the first digit's weight and the sign, followed by digits in base 10,000.
 fn decode_numeric(bytes: &[u8], scale: u8) -> DecodeResult<'static> {
     let ([_count, weight, sign, _scale, digits @ ..], []) = bytes.as_chunks::<2>() else {
         return Err(BadValue::Malformed);

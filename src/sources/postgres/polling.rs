@@ -186,7 +186,7 @@ impl Poller {
         }
     }
 
-    /// Whether there is something to `compare_checksums` when the log has been read up to `position`.
+    /// Whether there is something to compare when the log has been read up to `position`.
     pub fn has_results(&mut self, position: Lsn) -> bool {
         self.round.as_mut().is_some_and(|round| round.has_results(position))
     }

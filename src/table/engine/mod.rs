@@ -257,7 +257,7 @@ impl Engine {
         self.groups.iter().filter(|group| group.removes_on_delete).map(|group| &group.sequence_columns[..])
     }
 
-    /// Compares two versions by their values in each of the `sequence_columns` columns. NULL is the oldest in either direction.
+    /// Compares two versions by their values in each of the `sequence_columns`. NULL is the oldest in either direction.
     pub fn compare_sequence_fields<'a, T: Borrow<Datum<'a>>>(&self, pairs: impl Iterator<Item = (T, T)>) -> Ordering {
         let by_column = pairs.map(|(a, b)| {
             let (a, b) = (a.borrow(), b.borrow());

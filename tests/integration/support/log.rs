@@ -125,7 +125,7 @@ impl Log {
     }
 }
 
-/// Prints a fatal error as the text log format does, so that `CompactionResult::assert_failure` works with both formats.
+/// Prints a fatal error as the text log format does, so that `Outcome::assert_failure` works with both formats.
 impl Display for Log {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Line { raw, json, event } in &self.lines {
