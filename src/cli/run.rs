@@ -82,6 +82,12 @@ pub struct Flags {
     /// Allow the run to replace the rows of a table, or to drop a replication slot, that this pipeline did not create
     #[arg(long)]
     pub take_over: bool,
+    /// The database has moved or was upgraded: bind the pipeline to this server, and copy its tables again
+    #[arg(long)]
+    pub accept_new_server: bool,
+    /// For Postgres and MySQL: copy tables from this replica, while the log comes from the source
+    #[arg(long, value_name = "URL")]
+    pub copy_from: Option<String>,
     /// The pipeline's identity in the warehouse [default: the source's database, topics or file]
     #[arg(long)]
     pub name: Option<String>,
@@ -156,6 +162,8 @@ impl Flags {
         set("pipeline", "name", self.name.as_deref());
         set("pipeline", "on-edit", self.on_edit.as_deref());
         set("pipeline", "take-over", self.take_over.then_some("true"));
+        set("pipeline", "accept-new-server", self.accept_new_server.then_some("true"));
+        set("source", "copy-from", self.copy_from.as_deref());
         set("pipeline", "once", self.once.then_some("true"));
         set("pipeline", "checkpoint-interval", self.checkpoint_interval.as_deref());
         set("pipeline", "memory", self.memory.as_deref());

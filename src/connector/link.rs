@@ -69,6 +69,12 @@ pub struct SourceContext {
     pub once: bool,
     /// Whether the user allows the source to drop a replication slot that the pipeline did not create.
     pub take_over: bool,
+    /// Whether the user allows the source to go on with another server, if it finds that `resume_state` is not from
+    /// this one.
+    pub accepts_new_server: bool,
+    /// Whether `resume_state` is from another server, which the user has replaced with this one. The source must keep
+    /// the state's tables, discard its log position, report the lost position, and copy every table again.
+    pub is_new_server: bool,
     /// Whether updates must include the old row, and deletes the whole row, if the log has these rows.
     pub needs_old_images: bool,
     /// Whether truncates reach the sink.
@@ -94,6 +100,8 @@ impl SourceContext {
             resume_state,
             once: true,
             take_over: false,
+            accepts_new_server: false,
+            is_new_server: false,
             needs_old_images: false,
             forwards_truncates: true,
             masks: Masks::default(),

@@ -31,6 +31,8 @@ pub struct Definition {
     pub once: bool,
     /// Whether the user allows the pipeline to replace a table, or to drop a replication slot, that it did not create.
     pub take_over: bool,
+    /// Whether the user allows the pipeline to go on with a server that its checkpoint is not from.
+    pub accepts_new_server: bool,
     pub group: Option<String>,
     pub listen: Option<Address>,
     pub access: Access,
@@ -89,6 +91,11 @@ impl Definition {
         sink_block.text("name");
         sink_block.reject_unknown_keys()?;
 
+        let accepts_new_server = PIPELINE_KEYS.read(&mut block, "accept-new-server", parse_flag)?;
+        if accepts_new_server && !source.can_copy_again() {
+            return Err(Error::usage("--accept-new-server needs a database, because messages cannot be copied again")
+                .help("for the same cluster at a new address, use --take-over; for another, use another warehouse"));
+        }
         if source.consumer_groups().is_none() || !sink.is_lake() {
             block.reject_key(
                 "group",
@@ -113,6 +120,7 @@ impl Definition {
             name: name.unwrap_or_else(|| source.default_name()),
             once: once || is_batch_mode || source.properties().is_bounded,
             take_over,
+            accepts_new_server,
             source,
             selection,
             rules,

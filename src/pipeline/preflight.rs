@@ -8,16 +8,19 @@ use super::warehouse_copies::{self, Relation};
 use super::{Activity, Definition};
 use crate::connector::ServerResources;
 use crate::environment::Environment;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::routing::plan;
 use crate::storage::Folder;
 
 /// The result of the checks, for a run that may start.
+#[derive(Default)]
 pub struct PreflightResult {
     /// The binding that the run is to store once it has taken the pipeline over.
     pub(super) binding: Binding,
     /// The location of the original warehouse, if this warehouse is a copy and this is the first run in the copy.
     pub copied_from: Option<String>,
+    /// Whether the checkpoint is from another server, which the user has replaced with this one.
+    pub is_new_server: bool,
     /// Whether the transforms, checks and routes were validated against the source's tables.
     pub has_validated_rules: bool,
 }
@@ -29,7 +32,7 @@ pub async fn run_preflight_checks(
     warehouse: Option<&Folder>,
     env: &Environment,
 ) -> Result<PreflightResult> {
-    let mut admission = PreflightResult { binding: Binding::default(), copied_from: None, has_validated_rules: false };
+    let mut admission = PreflightResult::default();
     let (mut record, mut has_new_selection) = (None, false);
     if let Some(warehouse) = warehouse {
         let journal = Journal::new(warehouse, &definition.name);
@@ -40,9 +43,9 @@ pub async fn run_preflight_checks(
             if record.is_some() {
                 admission.binding = checker.journal.binding().await?;
             }
-            let binding = &mut admission.binding;
-            has_new_selection = binding.source.as_ref().is_some_and(|bound| bound.selection != definition.selection);
-            admission.copied_from = checker.update_binding(binding, footprint).await?;
+            let bound = admission.binding.source.as_ref();
+            has_new_selection = bound.is_some_and(|bound| bound.selection != definition.selection);
+            checker.update_binding(&mut admission, footprint).await?;
         }
     }
     let checkpoint = record.as_ref().filter(|record| record.source.is_some());
@@ -77,6 +80,16 @@ async fn require_a_table(definition: &Definition, is_first_run: bool, has_new_se
     Ok(())
 }
 
+/// Which server a pipeline's checkpoint is from.
+#[derive(Clone, Copy, PartialEq)]
+enum CheckpointOrigin {
+    /// The given server, or one that it has succeeded in a failover or a restore.
+    ThisServer,
+    /// Another server, which the user has replaced with the given one.
+    ReplacedServer,
+    Unknown,
+}
+
 /// A run that is about to start, with what the warehouse has stored under the name of its pipeline.
 struct PreflightChecker<'a> {
     definition: &'a Definition,
@@ -104,8 +117,9 @@ impl PreflightChecker<'_> {
         Ok(running.iter().any(|heartbeat| heartbeat.activity != Activity::Retrying))
     }
 
-    /// Updates the binding for this run. If the warehouse is a new copy, returns the location of the original.
-    async fn update_binding(&self, binding: &mut Binding, footprint: &dyn ServerResources) -> Result<Option<String>> {
+    /// Updates the binding for this run, and notes whether the server is new and whether the warehouse is a new copy.
+    async fn update_binding(&self, admission: &mut PreflightResult, footprint: &dyn ServerResources) -> Result<()> {
+        let PreflightResult { binding, copied_from, is_new_server, .. } = admission;
         let Definition { source, selection, group, take_over, .. } = self.definition;
         let group = group.as_ref().map(|group| format!("the consumer group {group}"));
         let given = BoundSource {
@@ -114,10 +128,11 @@ impl PreflightChecker<'_> {
             selection: selection.clone(),
             names: footprint.user_named_resource().into_iter().chain(group).collect(),
         };
-        let mut original = None;
         if let Some(record) = self.record {
-            self.require_same_source(record, binding, &given, footprint).await?;
-            original = self.separate_if_copied(record, binding, &given.names, footprint).await?;
+            let origin = self.checkpoint_origin(record, binding, &given, footprint).await?;
+            *is_new_server = origin == CheckpointOrigin::ReplacedServer;
+            self.require_same_source(record, binding, (&given, origin), footprint).await?;
+            *copied_from = self.separate_if_copied(record, binding, &given.names, footprint).await?;
         }
         if *take_over {
             binding.originals_names.retain(|name| !given.names.contains(name));
@@ -127,7 +142,30 @@ impl PreflightChecker<'_> {
             ));
         }
         binding.source = Some(given);
-        self.require_ownership(binding, footprint).await.map(|()| original)
+        self.require_ownership(binding, *is_new_server, footprint).await
+    }
+
+    /// Fails if the checkpoint is certainly from another server, unless the user accepts the given server.
+    async fn checkpoint_origin(
+        &self,
+        record: &Record,
+        binding: &Binding,
+        given: &BoundSource,
+        footprint: &dyn ServerResources,
+    ) -> Result<CheckpointOrigin> {
+        let Some(state) = &record.source else { return Ok(CheckpointOrigin::Unknown) };
+        let has_bound_id = binding.source.as_ref().is_some_and(|bound| bound.server_id == given.server_id);
+        if has_bound_id && binding.is_from_replaced_server(record) {
+            return Ok(CheckpointOrigin::ReplacedServer);
+        }
+        let accepts = self.definition.accepts_new_server;
+        match footprint.recognizes_checkpoint(state).await {
+            Ok(true) => Ok(CheckpointOrigin::ThisServer),
+            Ok(false) if accepts && !has_bound_id => Ok(CheckpointOrigin::ReplacedServer),
+            Ok(false) => Ok(CheckpointOrigin::Unknown),
+            Err(refusal) if accepts && refusal.kind() == Kind::Setup => Ok(CheckpointOrigin::ReplacedServer),
+            Err(error) => Err(error),
+        }
     }
 
     /// Fails if the run would mix the rows of two servers, or fence a process that reads another server or other
@@ -136,14 +174,10 @@ impl PreflightChecker<'_> {
         &self,
         record: &Record,
         binding: &mut Binding,
-        given: &BoundSource,
+        (given, origin): (&BoundSource, CheckpointOrigin),
         footprint: &dyn ServerResources,
     ) -> Result<()> {
         let Definition { name, source, take_over, group, .. } = self.definition;
-        let is_recognized = match &record.source {
-            Some(state) => footprint.recognizes_checkpoint(state).await?,
-            None => false,
-        };
         let Some(bound) = binding.source.as_ref().filter(|_| !take_over) else { return Ok(()) };
         let joins_group = group.is_some() && record.group.as_ref().map(|running| &running.name) == group.as_ref();
         if bound.is_same_server(given) {
@@ -157,11 +191,15 @@ impl PreflightChecker<'_> {
         // A queue's pipeline that has read no message has no rows, so no rows can be mixed with those of another
         // cluster.
         let has_rows = record.report.changes > 0 || (record.source.is_some() && source.can_copy_again());
-        if has_rows && !is_recognized {
-            return Err(Error::setup(format!("the pipeline `{name}` was started on {other}")).help(
+        if has_rows && origin == CheckpointOrigin::Unknown {
+            let if_moved = match source.can_copy_again() {
+                true => "; if the database has moved or was upgraded, run once with --accept-new-server",
+                false => "",
+            };
+            return Err(Error::setup(format!("the pipeline `{name}` was started on {other}")).help(format!(
                 "check the source's address; to mirror this one too, use another warehouse; if it is the same source \
-                 at a new address, run once with --take-over",
-            ));
+                 at a new address, run once with --take-over{if_moved}"
+            )));
         } else if self.has_healthy_process(record).await? {
             // The given server may be a clone or a replica of the server that the running process reads.
             return Err(Error::setup(format!("the pipeline `{name}` is running on {other}"))
@@ -209,10 +247,17 @@ impl PreflightChecker<'_> {
     }
 
     /// Fails if the run would use or drop something on the source that belongs to someone else.
-    async fn require_ownership(&self, binding: &Binding, footprint: &dyn ServerResources) -> Result<()> {
+    async fn require_ownership(
+        &self,
+        binding: &Binding,
+        is_new_server: bool,
+        footprint: &dyn ServerResources,
+    ) -> Result<()> {
         let state = self.record.and_then(|record| record.source.as_ref());
+        // What the pipeline owned on the old server says nothing about the new one.
+        let own_state = state.filter(|_| !is_new_server);
         let owner = binding.owner(&self.journal, self.record);
-        let Err(refusal) = footprint.require_ownership(&owner, state, self.definition.take_over).await else {
+        let Err(refusal) = footprint.require_ownership(&owner, own_state, self.definition.take_over).await else {
             return Ok(());
         };
         // A process that runs the pipeline may have advanced its slot since the record was read. In that case the

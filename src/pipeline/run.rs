@@ -33,7 +33,8 @@ pub async fn run(
     stop: &CancellationToken,
 ) -> Result<()> {
     let Some(started) = stop.run_until_cancelled(take_over(definition, warehouse, env)).await else { return Ok(()) };
-    let (mut writer, PreflightResult { mut binding, copied_from, .. }) = started?;
+    let (mut writer, PreflightResult { mut binding, copied_from, is_new_server, .. }) = started?;
+    binding.set_server_replaced(is_new_server, &writer.newest);
     if definition.source.server_resources().is_some() {
         writer.journal.store_binding(&mut binding, warehouse).await?;
     }
@@ -55,7 +56,7 @@ pub async fn run(
     };
     let heartbeats = HeartbeatTask::start(&writer, &process, progress, env).await?;
     let is_fresh_start = writer.newest.source.is_none() || definition.source.properties().is_bounded;
-    let run = RunContext { definition, warehouse, owner: &owner, env, progress, stop };
+    let run = RunContext { definition, warehouse, owner: &owner, binding: &binding, env, progress, stop };
     let outcome = run_sessions(run, &mut writer, &mut membership).await;
     match membership {
         Some(membership) => membership.member.leave().await,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::journal::{Record, Writer};
+use super::journal::{Binding, Record, Writer};
 use super::membership::{GroupMembership, MemberCheckpoint};
 use super::table_states::{DueCopies, TableStates};
 use super::{Definition, Progress};
@@ -44,6 +44,7 @@ pub(super) struct RunContext<'a> {
     pub definition: &'a Definition,
     pub warehouse: &'a Folder,
     pub owner: &'a ResourceOwner,
+    pub binding: &'a Binding,
     pub env: &'a Environment,
     pub progress: &'a Progress,
     pub stop: &'a CancellationToken,
@@ -164,6 +165,8 @@ impl<'a> Session<'a> {
             resume_state: self.writer.newest.source.clone(),
             once: definition.once,
             take_over: definition.take_over,
+            accepts_new_server: definition.accepts_new_server,
+            is_new_server: self.run.binding.is_from_replaced_server(&self.writer.newest),
             needs_old_images: self.sink.wants_old_images() || self.rules.needs_old_images(),
             forwards_truncates: self.rules.follows_truncates(),
             masks: self.rules.masks_for_source(),

@@ -16,6 +16,7 @@ const BINDING_FILE: &str = "binding";
 /// folder.
 const MARKER_FILE: &str = "marker";
 const IDENTITY_BYTES: usize = 6;
+const STATE_DIGEST_BYTES: usize = 16;
 
 /// The default value stands for a pipeline that has not stored a binding yet.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +30,10 @@ pub struct Binding {
     pub source: Option<BoundSource>,
     /// Set in a copy of a warehouse: the original's [`BoundSource::names`], which the copy must not use.
     pub originals_names: BTreeSet<String>,
+    /// A digest of the source's state at the moment when the user accepted a new server. It lets the next run finish
+    /// the change of servers if this one ends before its first checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    replaced_state: Option<String>,
 }
 
 /// The source that the newest run was configured with.
@@ -59,6 +64,15 @@ impl Binding {
         self.identity = Some(digest(&format!("{} {reason}", self.identity(record)), IDENTITY_BYTES));
     }
 
+    /// Notes whether the source's state in `record` is from a server that the bound one has replaced.
+    pub fn set_server_replaced(&mut self, is_replaced: bool, record: &Record) {
+        self.replaced_state = state_digest(record).filter(|_| is_replaced);
+    }
+
+    pub fn is_from_replaced_server(&self, record: &Record) -> bool {
+        self.replaced_state.is_some() && self.replaced_state == state_digest(record)
+    }
+
     /// Without a `record`, the pipeline has never run and owns nothing.
     pub fn owner(&self, journal: &Journal, record: Option<&Record>) -> ResourceOwner {
         ResourceOwner {
@@ -68,6 +82,10 @@ impl Binding {
             folder: journal.folder.clone(),
         }
     }
+}
+
+fn state_digest(record: &Record) -> Option<String> {
+    record.source.as_ref().map(|state| digest(&serde_json::json!(state).to_string(), STATE_DIGEST_BYTES))
 }
 
 impl Journal {

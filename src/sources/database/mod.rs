@@ -50,6 +50,11 @@ use crate::error::Result;
 /// A reason to copy every table again.
 pub const SERVER_RESTORED_REASON: &str =
     "the server lacks changes that the lake already has, as it would after a restore from a backup";
+/// The reason to copy every table again after `--accept-new-server`.
+pub const NEW_SERVER_REASON: &str = "the pipeline has moved to a new server";
+/// The remedy for a checkpoint that is from another server.
+pub const OTHER_SERVER_HELP: &str = "check the source's address; to mirror this one too, use another warehouse; if the \
+                                     database has moved or was upgraded, run once with --accept-new-server";
 
 /// A table's definition as the source knows it at its position in the log. Checkpoints store it.
 pub trait SourceSchema: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {

@@ -1,5 +1,7 @@
 //! The configuration keys that all database sources have in common.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::CopyLimits;
@@ -26,6 +28,12 @@ pub struct ServerDialect {
 pub struct ServerConfig {
     pub hostname: String,
     pub port: u16,
+    /// The hosts after the first, if the settings list several. [`Self::each_host`] gives a way to connect to them.
+    pub other_hosts: Vec<(String, u16)>,
+    /// The client library's parameters that have no key of their own, with values that the source has checked.
+    pub parameters: BTreeMap<String, String>,
+    /// The replica that `copy-from` names. Apart from how to connect, its settings are those of the source.
+    pub copy_from: Option<Arc<ServerConfig>>,
     pub username: String,
     pub password: Option<Secret>,
     pub database: Option<String>,
@@ -68,6 +76,9 @@ impl ServerConfig {
         Ok(Self {
             hostname: block.required_text("hostname")?,
             port: port.unwrap_or(dialect.port),
+            other_hosts: Vec::new(),
+            parameters: BTreeMap::new(),
+            copy_from: None,
             username: block.required_text("username")?,
             password: block.text("password").or_else(|| std::env::var(dialect.password_variable).ok()).map(Secret),
             database: block.text("database"),
@@ -79,6 +90,16 @@ impl ServerConfig {
             metadata_columns: dialect.allowed_metadata.iter().filter(is_listed).map(ToString::to_string).collect(),
             reports_schema_changes: SERVER_KEYS.read(block, "schema-change.enabled", parse_flag)?,
         })
+    }
+
+    /// One configuration for each host, in the order of the settings. A connection goes only to `hostname`.
+    pub fn each_host(&self) -> Vec<Self> {
+        let hosts = std::iter::once((self.hostname.clone(), self.port)).chain(self.other_hosts.clone());
+        hosts.map(|(hostname, port)| Self { hostname, port, other_hosts: Vec::new(), ..self.clone() }).collect()
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        self.parameters.get(name).map(String::as_str)
     }
 
     pub fn wants_commit_times(&self) -> bool {

@@ -20,7 +20,9 @@ use crate::connector::masks::Masks;
 use crate::connector::{ChangeSender, SourceContext};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::sources::database::{CopyJob, LogReader, SERVER_RESTORED_REASON, Tables, saved_log_state};
+use crate::sources::database::{
+    CopyJob, LogReader, NEW_SERVER_REASON, OTHER_SERVER_HELP, SERVER_RESTORED_REASON, Tables, saved_log_state,
+};
 use crate::sources::documents::ID_FIELD;
 use crate::sources::mapping::TypeMapping;
 
@@ -46,7 +48,7 @@ pub struct MongoLog {
 
 fn wrong_deployment_error() -> Error {
     Error::setup("this pipeline was started on another MongoDB deployment: this one has none of its collections")
-        .help("check the source's address; to mirror this one, use another warehouse")
+        .help(OTHER_SERVER_HELP)
 }
 
 impl MongoLog {
@@ -83,7 +85,10 @@ impl MongoLog {
             env: start.env.clone(),
             connection,
         };
-        if log.was_server_restored(now).await? {
+        if start.is_new_server || (start.accepts_new_server && log.all_collections_replaced(&tables)) {
+            log.startup_listing = None;
+            log.reset_and_copy_all(&mut tables, NEW_SERVER_REASON).await?;
+        } else if log.was_server_restored(now).await? {
             log.reset_and_copy_all(&mut tables, SERVER_RESTORED_REASON).await?;
         } else if log.all_collections_replaced(&tables) {
             // No checkpoint may be taken until the stream has shown whether the collections were all dropped.
