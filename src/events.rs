@@ -41,6 +41,13 @@ pub enum InternalEvent {
     CopyFinished { table: String, rows: u64 },
     /// What inlet derived from the log has turned out to be wrong or incomplete. Only a new copy can repair the table.
     TableDiverged { table: String, cause: String },
+    /// A fault concerns only this table, so it is set aside while the others go on. A try that fails in the same way does
+    /// not repeat the event.
+    TableFailed { table: String, error: String, help: String },
+    /// Tables of this kind cannot be mirrored.
+    TableSkipped { table: String, reason: String },
+    /// A table that had failed or was skipped has been copied, and is current again.
+    TableRecovered { table: String },
     ColumnWidened { table: String, column: String, from: String, to: String },
     /// A schema change requires all of a lake table's files to be rewritten.
     RewriteStarted { table: String },
@@ -70,6 +77,8 @@ impl InternalEvent {
             Self::Retrying { .. }
             | Self::RecopyStarted { routine: false, .. }
             | Self::RecopyDeferred { .. }
+            | Self::TableFailed { .. }
+            | Self::TableSkipped { .. }
             | Self::RowsRescued { .. }
             | Self::FileIncomplete { .. }
             | Self::DocumentVersionsExpired { .. } => tracing::warn!(%json, "{self}"),
@@ -105,6 +114,11 @@ impl Display for InternalEvent {
             }
             Self::CopyFinished { table, rows } => write!(f, "copied {table}: {rows} rows"),
             Self::TableDiverged { table, cause } => write!(f, "{table} has diverged from its source: {cause}"),
+            Self::TableFailed { table, error, help } => {
+                write!(f, "{table} has failed and will be tried again, while the other tables go on: {error}; {help}")
+            }
+            Self::TableSkipped { table, reason } => write!(f, "{table} is skipped: {reason}"),
+            Self::TableRecovered { table } => write!(f, "{table} is no longer set aside"),
             Self::ColumnWidened { table, column, from, to } => write!(f, "{table}.{column} widens from {from} to {to}"),
             Self::RewriteStarted { table } => write!(f, "rewriting the files of {table}"),
             Self::RowsRescued { table, tag } => {

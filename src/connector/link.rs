@@ -1,13 +1,13 @@
 //! The channels between a running source and the pipeline. The source holds a [`Link`], and the pipeline holds a
 //! [`Control`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::sync::{mpsc, watch};
 
 use super::masks::{Masks, SchemaEvent, TableMasks};
-use super::{Backoff, Limits, ResourceOwner, SourceMetrics};
+use super::{Backoff, Limits, ResourceOwner, SetAside, SourceMetrics};
 use crate::changelog::{Alteration, BatchBuilder, Change, Position, SourceState, TableId, TableSchema};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -34,6 +34,9 @@ pub enum Message {
         table: TableId,
         is_followed: bool,
     },
+    /// The source passes over the table's changes from here on, even if this is the middle of a transaction. The table's
+    /// next change, if there is one, starts a new copy, drops the table or releases it.
+    SetAside(TableId, SetAside),
     /// A checkpoint may be taken here.
     Barrier {
         state: SourceState,
@@ -58,6 +61,11 @@ pub enum TableRequest {
     /// copy. One request has all the tables, because tables that share a target table should start their copies
     /// together.
     Copy(BTreeMap<TableId, String>),
+    /// Asks the source to stop following a table in which the pipeline has found a fault. If the source still follows
+    /// the table, it answers with [`Message::SetAside`].
+    SetAside(TableId, SetAside),
+    /// Asks the source to try these tables again, which are set aside.
+    Retry(BTreeSet<TableId>),
 }
 
 /// The settings and shared state that a source gets when it starts.
@@ -65,6 +73,8 @@ pub struct SourceContext {
     pub owner: ResourceOwner,
     pub pipeline: String,
     pub resume_state: Option<SourceState>,
+    /// The tables that are set aside. The source leaves them alone until a [`TableRequest::Retry`] names them.
+    pub set_aside: BTreeMap<TableId, SetAside>,
     /// Whether to stop at the current end of the source's log.
     pub once: bool,
     /// Whether the user allows the source to drop a replication slot that the pipeline did not create.
@@ -98,6 +108,7 @@ impl SourceContext {
             },
             pipeline: "test".into(),
             resume_state,
+            set_aside: BTreeMap::new(),
             once: true,
             take_over: false,
             accepts_new_server: false,
@@ -243,6 +254,10 @@ impl ChangeSender {
 
     pub async fn send_position_lost(&self) -> Result<()> {
         self.send(Message::PositionLost).await
+    }
+
+    pub async fn send_set_aside(&self, table: &TableId, cause: SetAside) -> Result<()> {
+        self.send(Message::SetAside(table.clone(), cause)).await
     }
 
     pub async fn answer_copy_request(&self, table: TableId, is_followed: bool) -> Result<()> {

@@ -14,11 +14,13 @@ pub mod masks;
 mod registry;
 mod selection;
 mod server_resources;
+mod set_aside;
 mod sink;
 mod sink_capabilities;
 mod source;
 mod source_metrics;
 mod table_snapshot;
+mod table_waits;
 mod warehouse;
 
 pub use backoff::Backoff;
@@ -33,6 +35,7 @@ pub use selection::{Globs, Patterns, Selection};
 pub use server_resources::{
     CheckpointLocation, ReplicationResources, ResourceOwner, ServerResources, WarehouseLocation,
 };
+pub use set_aside::SetAside;
 pub use sink::{Sink, SinkConfig, SinkContext};
 pub use sink_capabilities::{
     CatchUp, Maintenance, PARTITION_OPTION, RowRetention, STAGING_DATABASE, SinkCatalog, SinkTableInfo, Staging,
@@ -41,4 +44,5 @@ pub use sink_capabilities::{
 pub use source::{DiscoveredTable, Source, SourceCatalog, SourceProperties, TableNaming};
 pub use source_metrics::SourceMetrics;
 pub use table_snapshot::{SinkPhase, TableSize, TableSnapshot, TableState, ViewsStatus};
+pub use table_waits::{TableWait, TableWaits};
 pub use warehouse::{DryRun, ReopenedSink, TableMark, TableRules, Warehouse};

@@ -15,7 +15,8 @@ use crate::error::Result;
 /// - A barrier is sent only between transactions, after every change before its position and none after it.
 /// - When it is run again from a barrier's state, the source sends exactly what came after that barrier.
 /// - The source's server may discard its log only up to a position that the pipeline has acknowledged.
-/// - What cannot be expressed as changes is copied again, or ends the run with an error. It is never skipped.
+/// - What cannot be expressed as changes is copied again, sets its table aside, or ends the run with an error. It is
+///   never skipped silently.
 ///
 /// The last four methods return optional capabilities.
 #[async_trait]

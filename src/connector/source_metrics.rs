@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use super::TableWaits;
 use crate::environment::Millis;
 
 pub struct SourceMetrics {
@@ -14,6 +15,7 @@ pub struct SourceMetrics {
     nulled_values: Mutex<BTreeMap<String, u64>>,
     polled_tables: Mutex<BTreeMap<String, String>>,
     stale_tables: Mutex<BTreeSet<String>>,
+    pub waits: TableWaits,
 }
 
 impl Default for SourceMetrics {
@@ -25,6 +27,7 @@ impl Default for SourceMetrics {
             nulled_values: Mutex::default(),
             polled_tables: Mutex::default(),
             stale_tables: Mutex::default(),
+            waits: TableWaits::default(),
         }
     }
 }
@@ -95,6 +98,7 @@ impl SourceMetrics {
         self.lag_ms.store(-1, Ordering::Relaxed);
         self.dead_letters.store(0, Ordering::Relaxed);
         self.lock_nulled_values().clear();
+        self.waits.clear_all();
     }
 
     fn lock_nulled_values(&self) -> MutexGuard<'_, BTreeMap<String, u64>> {

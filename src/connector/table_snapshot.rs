@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::SetAside;
 use crate::changelog::TableId;
 use crate::environment::Millis;
 
@@ -26,6 +27,9 @@ pub struct TableSnapshot<State = TableState> {
     /// When the table's schema last changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema_changed: Option<Millis>,
+    /// Why the table is `failed` or `skipped`. Only the pipeline sets this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub set_aside: Option<SetAside>,
 }
 
 impl TableSnapshot<SinkPhase> {
@@ -40,12 +44,13 @@ impl TableSnapshot<SinkPhase> {
             views: None,
             size: None,
             schema_changed: None,
+            set_aside: None,
         }
     }
 
     pub fn with_state(self, state: TableState) -> TableSnapshot {
-        let Self { id, state: _, snapshot, schema, suggested_buckets, views, size, schema_changed } = self;
-        TableSnapshot { id, state, snapshot, schema, suggested_buckets, views, size, schema_changed }
+        let Self { id, state: _, snapshot, schema, suggested_buckets, views, size, schema_changed, set_aside } = self;
+        TableSnapshot { id, state, snapshot, schema, suggested_buckets, views, size, schema_changed, set_aside }
     }
 }
 
@@ -96,6 +101,10 @@ pub enum TableState {
     Recopying,
     /// Known to be behind its source, and waits for its next copy to start. This is reported, but never stored.
     Stale,
+    /// [Set aside](SetAside) because of a fault. It holds its contents of an earlier checkpoint, if it has had any.
+    Failed,
+    /// [Set aside](SetAside) because tables of its kind cannot be mirrored.
+    Skipped,
     /// Gone from the source. A tag holds its last contents for a while.
     Dropped,
     /// Rolled back, and not followed until it is copied again.
@@ -109,6 +118,8 @@ impl TableState {
             Self::Copying => "copying",
             Self::Recopying => "recopying",
             Self::Stale => "stale",
+            Self::Failed => "failed",
+            Self::Skipped => "skipped",
             Self::Dropped => "dropped",
             Self::Detached => "detached",
         }

@@ -26,7 +26,7 @@ pub use lease::{repair_table, with_maintenance_lease};
 pub use metrics::{Activity, ProcessMetrics, Sample};
 pub use ownership::{check_ownership, find_ownership_problems};
 pub use preflight::run_preflight_checks;
-pub use progress::{Progress, Report};
+pub use progress::{Progress, Report, SetAsideTable};
 pub use reported_state::reported_state;
 pub use run::run;
 pub use teardown::tear_down;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::journal::{Heartbeat, Record, SnapshotSet};
 use super::{Activity, ProcessMetrics};
 use crate::changelog::{Change, RowKind, TableId};
-use crate::connector::{Backoff, SourceMetrics};
+use crate::connector::{Backoff, SetAside, SourceMetrics};
 use crate::environment::Millis;
 use crate::error::Error;
 use crate::events::InternalEvent;
@@ -34,6 +34,9 @@ pub struct Report {
     /// The tables that are known to be behind their source, and wait for their next copy.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub stale_tables: BTreeSet<String>,
+    /// The source's tables that have failed or are skipped.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub set_aside: Vec<SetAsideTable>,
     /// Bad messages that went to the dead-letter table, over all runs.
     #[serde(default)]
     pub dead_letters: u64,
@@ -60,6 +63,17 @@ impl Report {
 pub struct CopyReport {
     pub rows: u64,
     pub estimated_rows: u64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct SetAsideTable {
+    /// The table's name at the source.
+    pub source: TableId,
+    /// The sink's tables that are behind because of it. There are none if the table has never been mirrored.
+    pub targets: Vec<TableId>,
+    pub cause: SetAside,
+    /// When the table was set aside. A try that fails does not change this.
+    pub since: Millis,
 }
 
 /// A handle that the pipeline writes to, and that other threads read.
@@ -122,6 +136,19 @@ impl Progress {
         }
     }
 
+    /// Replaces the list of the tables that are set aside.
+    pub(super) fn set_aside(&self, tables: Vec<SetAsideTable>) {
+        if let Some(report) = &mut *self.lock_report() {
+            report.set_aside = tables;
+        }
+    }
+
+    pub(super) fn forget_copy(&self, table: &TableId) {
+        if let Some(report) = &mut *self.lock_report() {
+            report.copies.remove(&table.to_string());
+        }
+    }
+
     pub fn metrics(&self) -> ProcessMetrics {
         self.lock_metrics().clone()
     }
@@ -130,6 +157,7 @@ impl Progress {
         let metrics = self.lock_metrics();
         let mut heartbeat = Heartbeat::new(process, writer, metrics.activity, now);
         heartbeat.error = metrics.error.clone();
+        heartbeat.waiting = self.source_metrics.waits.by_name();
         heartbeat.held_log_bytes = self.source_metrics.held_log_bytes();
         heartbeat.lag_ms = self.source_metrics.lag_ms().filter(|_| metrics.activity == Activity::Running);
         heartbeat.changes_per_second = metrics.samples.back().map_or(0, |sample| sample.changes_per_second);

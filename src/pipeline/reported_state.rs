@@ -20,6 +20,11 @@ pub(super) fn snapshot_set_entries(
 ) -> Result<Vec<TableSnapshot>> {
     let behind: BTreeSet<TableId> = tables_behind_source(record.routing.as_ref())?;
     let derive = |table: TableSnapshot<SinkPhase>| {
+        let has_left = matches!(table.state, SinkPhase::Dropped | SinkPhase::Detached);
+        let set_aside = record.report.set_aside.iter().find(|source| source.targets.contains(&table.id));
+        if let Some(source) = set_aside.filter(|_| !has_left) {
+            return TableSnapshot { set_aside: Some(source.cause.clone()), ..table.with_state(source.cause.state()) };
+        }
         let state = match table.state {
             SinkPhase::Live if behind.contains(&table.id) => TableState::Recopying,
             SinkPhase::Live => TableState::Current,
@@ -36,7 +41,7 @@ pub(super) fn snapshot_set_entries(
 /// The state that `inlet status` and the metrics show: that of the snapshot set, unless the table waits for a copy.
 pub fn reported_state(table: &TableSnapshot, report: &Report) -> TableState {
     match table.state {
-        TableState::Dropped | TableState::Detached => table.state,
+        TableState::Dropped | TableState::Detached | TableState::Failed | TableState::Skipped => table.state,
         _ if report.stale_tables.contains(&table.id.to_string()) => TableState::Stale,
         state => state,
     }

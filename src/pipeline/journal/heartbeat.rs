@@ -1,10 +1,12 @@
 //! The file that each process renews every few seconds, so that the lake alone tells whether a pipeline runs.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, Record};
+use crate::connector::TableWait;
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
 use crate::pipeline::Activity;
@@ -29,6 +31,9 @@ pub struct Heartbeat {
     pub lag_ms: Option<u64>,
     pub changes_per_second: u64,
     pub held_log_bytes: Option<u64>,
+    /// What tables are waiting for, by the source's `db.table`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub waiting: BTreeMap<String, TableWait>,
 }
 
 impl Heartbeat {
@@ -43,6 +48,7 @@ impl Heartbeat {
             lag_ms: None,
             changes_per_second: 0,
             held_log_bytes: None,
+            waiting: BTreeMap::new(),
         }
     }
 

@@ -213,6 +213,7 @@ impl LakeTable {
             }),
             size: self.stored.size(),
             schema_changed: layout.filter(|layout| layout.schema.id.0 > 0).map(|layout| layout.schema.time_millis),
+            set_aside: None,
         }))
     }
 

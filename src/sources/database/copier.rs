@@ -18,7 +18,7 @@ use crate::settings::{Block, KeySet};
 use crate::sources::rows::RowBuffer;
 use crate::units::parse_count;
 
-/// How many times a chunk is tried before its error ends the source.
+/// How many times a chunk is tried before its table fails.
 const MAX_CHUNK_ATTEMPTS: u32 = 4;
 /// The chunk size is halved after each interruption, at most this many times, so that a chunk can finish between two
 /// interruptions.
@@ -105,6 +105,7 @@ impl<L: LogReader> Copier<L> {
             job.resume_after = after.clone();
             job.excluded_columns = followed.excluded_columns.clone();
             job.restarts = copy.restarts;
+            job.waits = tables.gauges.waits.clone();
             let (copying, sender) = (log.copy(followed.source_schema.clone(), job), self.sender.clone());
             let job = Job::spawn(async move {
                 if let Err(error) = Job::spawn_reader(copying).await {
@@ -173,7 +174,7 @@ async fn retry<L: LogReader>(job: &JobId, error: Error, log: &mut L, tables: &mu
     };
     let failures = copy.failures + 1;
     if error.kind() != Kind::Data || failures == MAX_CHUNK_ATTEMPTS {
-        return Err(error.with_context(format!("cannot copy {id}")));
+        return tables.fail_table(id, error.with_context(format!("cannot copy {id}"))).await;
     }
     if copy.in_one_snapshot {
         log.copy_again(tables, id, &error.to_string()).await?;

@@ -11,8 +11,8 @@ use super::LogReader;
 use super::copier::Throttle;
 use super::copies::ChunkProgress;
 use crate::changelog::TableId;
-use crate::connector::KeyBound;
 use crate::connector::masks::Masks;
+use crate::connector::{KeyBound, TableWaits};
 use crate::error::{Error, Result};
 use crate::sources::rows::{DecodedRows, RowBuffer};
 
@@ -58,6 +58,8 @@ pub struct CopyJob<L: LogReader> {
     pub masks: Masks,
     /// How many copies of this table have been abandoned since the table was last complete.
     pub restarts: u32,
+    /// Where the job reports what it is waiting for. The wait ends with the job's next rows or chunk.
+    pub waits: TableWaits,
     id: JobId,
     messages: mpsc::Sender<JobMessage<L>>,
     throttle: Option<Arc<Throttle>>,
@@ -84,6 +86,7 @@ impl<L: LogReader> CopyJob<L> {
             excluded_columns: masks.excluded_columns(&id.table),
             masks,
             restarts: 0,
+            waits: TableWaits::default(),
             id,
             messages,
             throttle,
@@ -95,6 +98,7 @@ impl<L: LogReader> CopyJob<L> {
     pub async fn send_rows(&mut self) -> Result<()> {
         self.send_unsent().await?;
         let Some(rows) = self.rows.finish()? else { return Ok(()) };
+        self.waits.clear(&self.table);
         let due = self.throttle.as_ref().map(|throttle| throttle.reserve_rows(rows.batch.rows()));
         self.unsent = Some((rows, due));
         self.send_unsent().await
@@ -118,6 +122,7 @@ impl<L: LogReader> CopyJob<L> {
         if upper.is_some() && upper == self.resume_after {
             return Err(Error::internal("the server's chunk bounds do not advance"));
         }
+        self.waits.clear(&self.table);
         self.send_rows().await?;
         self.resume_after = self.remaining_chunk_starts.as_mut().map_or(upper, VecDeque::pop_front);
         let chunks = if self.resume_after.is_some() {

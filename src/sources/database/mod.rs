@@ -134,6 +134,15 @@ pub trait LogReader: Send + Sized + 'static {
     /// Starts a table's copy over, or drops the table if it is gone.
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()>;
 
+    /// Tries tables again that were set aside. For each one, the source now or later starts a copy, sets it aside again,
+    /// drops it if it is gone, or releases it if it is no longer selected. These tables are not followed.
+    async fn retry_tables(&mut self, tables: &mut Tables<Self>, ids: &[TableId]) -> Result<()> {
+        for id in ids {
+            self.copy_again(tables, id, "it was set aside").await?;
+        }
+        Ok(())
+    }
+
     /// Called before the copies that the pipeline has requested are started, with the reason for each.
     fn note_requested_copies(&mut self, _reasons: &BTreeMap<TableId, String>) {}
 

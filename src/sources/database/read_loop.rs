@@ -1,6 +1,8 @@
 //! The main loop of a database source. It handles the log and the copied chunks, and sends barriers, one step at a
 //! time.
 
+use std::collections::BTreeMap;
+
 use tokio::time::{Instant, sleep_until};
 
 use super::copier::{Copier, handle_message};
@@ -110,7 +112,23 @@ pub async fn truncate<L: LogReader>(log: &mut L, tables: &mut Tables<L>, id: &Ta
 
 /// Handles a request from the pipeline. The log must be between two transactions.
 async fn handle_table_request<L: LogReader>(request: TableRequest, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
-    let TableRequest::Copy(reasons) = request;
+    match request {
+        TableRequest::Copy(reasons) => start_requested_copies(reasons, log, tables).await,
+        TableRequest::SetAside(id, cause) if tables.get(&id).is_some() => tables.put_aside(&id, cause).await,
+        TableRequest::SetAside(..) => Ok(()),
+        TableRequest::Retry(ids) => {
+            let ids = Vec::from_iter(ids.into_iter().filter(|id| tables.get(id).is_none()));
+            tables.set_aside.retain(|id, _| ids.binary_search(id).is_err());
+            log.retry_tables(tables, &ids).await
+        }
+    }
+}
+
+async fn start_requested_copies<L: LogReader>(
+    reasons: BTreeMap<TableId, String>,
+    log: &mut L,
+    tables: &mut Tables<L>,
+) -> Result<()> {
     log.note_requested_copies(&reasons);
     for (id, reason) in reasons {
         // A source may have to postpone the copy. Marking the table first makes sure that the copy is not forgotten.

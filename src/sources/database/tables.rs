@@ -1,4 +1,5 @@
-//! The tables that a database source follows, and the operations on them: copy, alter, drop and release.
+//! The tables that a database source follows, and the operations on them: copy, alter, set aside, drop and
+//! release.
 //!
 //! Each operation updates what the source knows of the table, and notifies the pipeline. [`super::sending`] sends the
 //! rows.
@@ -13,8 +14,8 @@ use crate::changelog::{
     Alteration, CascadingForeignKey, Change, ColumnOrigin, SavedState, SizeEstimate, SourceState, TableId,
 };
 use crate::connector::masks::Masks;
-use crate::connector::{Backoff, ChangeSender, SourceContext, SourceMetrics};
-use crate::error::Result;
+use crate::connector::{Backoff, ChangeSender, SetAside, SourceContext, SourceMetrics};
+use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
 use crate::sources::mapping::{MappingPlan, TypeAdjustments, TypeMapping, TypesOutgrown};
 use crate::sources::rows::RowBuffer;
@@ -22,6 +23,8 @@ use crate::sources::rows::RowBuffer;
 pub struct Tables<L: LogReader> {
     pub(super) mapping: TypeMapping,
     pub(super) followed: BTreeMap<TableId, FollowedTable<L::SourceSchema>>,
+    /// The tables that are left alone until the pipeline asks to try them again. They are not among the `followed`.
+    pub(super) set_aside: BTreeMap<TableId, SetAside>,
     pub copies: Copies<L>,
     pub(super) output: ChangeSender,
     pub gauges: Arc<SourceMetrics>,
@@ -41,6 +44,7 @@ impl<L: LogReader> Tables<L> {
         let mut tables = Self {
             mapping,
             followed: BTreeMap::new(),
+            set_aside: start.set_aside.clone(),
             copies: Copies::new(),
             output,
             gauges: start.metrics.clone(),
@@ -52,7 +56,7 @@ impl<L: LogReader> Tables<L> {
         let Some(state) = &start.resume_state else { return Ok(tables) };
         let saved: SavedDatabaseState<L::SourceSchema> = state.details.read()?;
         tables.mapping = tables.mapping.with_saved_state(&saved.mapping);
-        for table in saved.tables {
+        for table in saved.tables.into_iter().filter(|table| !start.set_aside.contains_key(&table.id)) {
             let before = table.plan(&saved.mapping);
             let SavedTable { id, source_schema, copy, .. } = table;
             let same_columns = ColumnOrigin::by_name(&before.decoded_schema, |_| true);
@@ -127,6 +131,9 @@ impl<L: LogReader> Tables<L> {
     /// Follows a table from here on, without copying its existing rows. The schema must be valid for all of the log
     /// that is still to be read.
     pub async fn follow_without_copy(&mut self, id: &TableId, source_schema: L::SourceSchema) -> Result<()> {
+        if self.is_set_aside(id) {
+            return Ok(());
+        }
         InternalEvent::CopySkipped { table: id.to_string() }.emit();
         let plan = source_schema.plan(id, &self.mapping);
         let schema = plan.lake_schema.clone();
@@ -135,7 +142,7 @@ impl<L: LogReader> Tables<L> {
     }
 
     /// Starts or restarts a table's copy. From now on, the source must skip the table's changes from before the copy's
-    /// start.
+    /// start. Afterwards the table is followed, unless it is [set aside](Self::is_set_aside).
     pub async fn start_copy(
         &mut self,
         id: &TableId,
@@ -143,6 +150,10 @@ impl<L: LogReader> Tables<L> {
         size: SizeEstimate,
         reason: &str,
     ) -> Result<()> {
+        if self.is_set_aside(id) {
+            return Ok(());
+        }
+        self.gauges.waits.clear(id);
         let (is_polled, must_wait) = (new.is_polled(), self.backoff.defer_if_paused(id));
         let table = id.to_string();
         match self.source_schema(id) {
@@ -228,6 +239,35 @@ impl<L: LogReader> Tables<L> {
         self.output.send_position_lost().await
     }
 
+    /// Whether the table has failed or is skipped. Such a table is not followed, and starting its copy does nothing. When
+    /// its back-off pause ends, it stops being set aside and is passed to [`LogReader::retry_tables`].
+    pub fn is_set_aside(&self, id: &TableId) -> bool {
+        self.set_aside.contains_key(id)
+    }
+
+    /// Sets a table aside because of a fault that concerns only this table. The table need not be followed, and the log
+    /// may be in the middle of a transaction. An error that concerns the whole pipeline is returned instead.
+    pub async fn fail_table(&mut self, id: &TableId, error: Error) -> Result<()> {
+        match error.kind() {
+            Kind::Unreachable | Kind::Fenced | Kind::Leased | Kind::GroupConflict => Err(error),
+            _ => self.put_aside(id, SetAside::failed(&error)).await,
+        }
+    }
+
+    /// Sets a table aside because tables of its kind cannot be mirrored. The `reason` reads like "it is a view".
+    pub async fn skip_table(&mut self, id: &TableId, reason: impl Into<String>) -> Result<()> {
+        self.put_aside(id, SetAside::Skipped { reason: reason.into() }).await
+    }
+
+    pub(super) async fn put_aside(&mut self, id: &TableId, cause: SetAside) -> Result<()> {
+        if self.set_aside.get(id) == Some(&cause) {
+            return Ok(());
+        }
+        self.stop_following(id);
+        self.set_aside.insert(id.clone(), cause.clone());
+        self.output.send_set_aside(id, cause).await
+    }
+
     pub async fn drop_table(&mut self, id: &TableId) -> Result<()> {
         tracing::info!("{id} is gone from the source");
         self.remove_table(id, Change::Drop).await
@@ -240,12 +280,18 @@ impl<L: LogReader> Tables<L> {
 
     async fn remove_table(&mut self, id: &TableId, last_change: Change) -> Result<()> {
         self.send_rows(id).await?;
+        self.stop_following(id);
+        self.set_aside.remove(id);
+        self.mapping.forget_table(id);
+        self.output.send_change(id, last_change).await
+    }
+
+    fn stop_following(&mut self, id: &TableId) {
         self.followed.remove(id);
         self.copies.forget(id);
-        self.mapping.forget_table(id);
         self.backoff.forget(id);
+        self.gauges.waits.clear(id);
         self.schema_revision += 1;
-        self.output.send_change(id, last_change).await
     }
 
     /// Decodes the table's rows by this schema from now on. Rows that are not sent yet are dropped.
