@@ -37,12 +37,19 @@ struct ErrorDetails {
     kind: Kind,
     message: String,
     help: Option<String>,
+    statements: Vec<String>,
     table: Option<TableId>,
 }
 
 impl Error {
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self(Box::new(ErrorDetails { kind, message: message.to_string(), help: None, table: None }))
+        Self(Box::new(ErrorDetails {
+            kind,
+            message: message.to_string(),
+            help: None,
+            statements: Vec::new(),
+            table: None,
+        }))
     }
 
     pub fn usage(message: impl Display) -> Self {
@@ -77,6 +84,17 @@ impl Error {
         self
     }
 
+    /// Adds an SQL statement that applies the remedy, for `inlet check --script`.
+    pub fn fixed_by(mut self, statement: impl Display) -> Self {
+        self.0.statements.push(statement.to_string());
+        self
+    }
+
+    /// Sets a remedy that consists of running one SQL statement.
+    pub fn help_with_sql(self, statement: impl Display) -> Self {
+        self.help(format!("run `{statement}`")).fixed_by(statement)
+    }
+
     /// Sets the remedy, unless the error already has one.
     pub fn or_help(self, help: impl Display) -> Self {
         if self.0.help.is_some() { self } else { self.help(help) }
@@ -99,6 +117,10 @@ impl Error {
 
     pub fn remedy(&self) -> Option<&str> {
         self.0.help.as_deref()
+    }
+
+    pub fn statements(&self) -> &[String] {
+        &self.0.statements
     }
 }
 

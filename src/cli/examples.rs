@@ -18,7 +18,7 @@ pub const RUN: &str = "Examples:
 pub const CHECK: &str = "Examples:
   inlet check mysql://me@db:3306/shop
   inlet check postgres://me@db:5432/shop s3://bucket/lake
-  inlet check shop.yaml";
+  inlet check shop.yaml --script";
 
 pub const VERIFY: &str = "Examples:
   inlet verify postgres://me@db:5432/shop ./lake

@@ -25,7 +25,7 @@ mod warehouse;
 
 pub use backoff::Backoff;
 pub use descriptor::{ConnectorDefaults, SinkDescriptor, SourceDescriptor, UrlForm};
-pub use findings::{Finding, Findings};
+pub use findings::{Finding, Findings, Severity};
 pub use group::{Assignment, CommitScope, ConsumerGroups, GroupCommits, Member, MergedState, Role};
 pub use inspection::{InspectedTable, Inspection, Inspector, KeyBound, LogEndCheck, RangeScan, RangeStarts, ScanItem};
 pub use limits::Limits;

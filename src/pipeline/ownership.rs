@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Definition;
 use super::journal::Journal;
 use crate::changelog::{Alteration, Change, ColumnOrigin};
-use crate::connector::{Findings, Role, SinkContext};
+use crate::connector::{Finding, Findings, Role, SinkContext};
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::routing::{Router, RoutingContext};
@@ -21,7 +21,7 @@ pub async fn check_ownership(definition: &Definition, warehouse: &Folder, env: &
     if record.is_none_or(|record| record.source.is_none()) {
         find_ownership_problems(definition, warehouse, env, &mut findings).await?;
     }
-    findings.fail_on_first_problem()
+    findings.all.iter().try_for_each(Finding::fail_if_problem)
 }
 
 /// Records a problem for each table that a run would not be allowed to write.
@@ -60,7 +60,9 @@ pub async fn find_ownership_problems(
             let start = Change::CopyStarted { alteration, size: table.size };
             router.apply(table.id, start, &mut RoutingContext { rules: &rules, sink: sink.as_mut() }).await?;
         }
-        sink.into_refusals().into_values().for_each(|error| findings.problem(error));
+        for (id, error) in sink.into_refusals() {
+            findings.add(Finding::problem(error).about_table(id, "tables of the warehouse are not this pipeline's"));
+        }
         return Ok(());
     }
     // This source cannot list its tables in advance, so it may send changes for any table in the warehouse.

@@ -37,6 +37,8 @@ pub async fn plan(
         let start = Change::CopyStarted { alteration, size: *size };
         router.apply(id.clone(), start, &mut RoutingContext { rules, sink: &mut sink }).await?;
     }
+    // The error names the first table whose log lacks old rows, and has the statements for all such tables.
+    let mut lacks_old_rows: Option<Error> = None;
     for table in tables
         .iter()
         .filter(|table| !table.schema.key.is_empty() && (is_first_run || rules.transform(&table.id).is_some()))
@@ -51,9 +53,14 @@ pub async fn plan(
                 .map(|_| format!("the key ({})", mapping.schema.key_names().join(", ")));
             if let Some(needed_by) = key.or(mapping.program.soft_deletes.then(|| "SOFT_DELETE".into())) {
                 let error = Error::setup(format!("the log of {} lacks old rows, which {needed_by} needs", table.id));
-                return Err(error.help(remedy));
+                let error = lacks_old_rows.take().unwrap_or(error.help(remedy));
+                // A remedy with a <placeholder> is not a statement that can be run.
+                lacks_old_rows = Some(if remedy.contains(" <") { error } else { error.fixed_by(remedy) });
             }
         }
+    }
+    if let Some(error) = lacks_old_rows {
+        return Err(error);
     }
     for rule in rules.unmatched_patterns(&Vec::from_iter(tables.iter().map(|table| &table.id))) {
         tracing::warn!(

@@ -27,7 +27,7 @@ mod watchdog;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use advice::advise_on_types;
+pub use advice::{advise_on_missing_key, advise_on_types};
 use async_trait::async_trait;
 pub use copier::{COPY_KEYS, CopyLimits};
 pub use copy_job::CopyJob;

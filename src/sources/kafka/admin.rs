@@ -6,7 +6,7 @@ use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, Resource
 use rdkafka::client::DefaultClientContext;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use crate::connector::Findings;
+use crate::connector::{Finding, Findings};
 use crate::error::Result;
 use crate::kafka_client::{ErrorTracker, Properties};
 
@@ -41,12 +41,16 @@ pub async fn advise_on_retention(
         let policy = setting("cleanup.policy").unwrap_or("delete");
         if policy.contains("compact") && duration(COMPACTION_LAG) < Some(MIN_ADVISED_RETENTION) {
             let cause = format!("{topic} is compacted, so a pipeline that falls behind can miss deletes");
-            findings.warn(cause, raise(COMPACTION_LAG));
+            let plural_cause = "topics are compacted, so a pipeline that falls behind can miss deletes";
+            findings.add(Finding::warning(cause, raise(COMPACTION_LAG)).about_table(topic, plural_cause));
         }
         let Some(retention) = duration("retention.ms").filter(|_| policy.contains("delete")) else { continue };
         let text = format!("{topic} keeps its messages for {}", humantime::format_duration(retention));
         match retention < MIN_ADVISED_RETENTION {
-            true => findings.warn(format!("{text}; a longer stop loses some"), raise("retention.ms")),
+            true => findings.add(
+                Finding::warning(format!("{text}; a longer stop loses some"), raise("retention.ms"))
+                    .about_table(topic, "topics keep their messages so briefly that a stop can lose some"),
+            ),
             false => findings.pass(text),
         }
     }

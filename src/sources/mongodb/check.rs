@@ -9,7 +9,7 @@ use super::sharded::commits;
 use super::time::ClusterTime;
 use super::{catalog, stream};
 use crate::changelog::TableId;
-use crate::connector::Findings;
+use crate::connector::{Finding, Findings};
 use crate::error::Result;
 
 const MIN_OPLOG_WINDOW: Duration = Duration::from_secs(86_400);
@@ -35,20 +35,24 @@ pub async fn examine(connection: &Connection, findings: &mut Findings) -> Result
             "run `rs.printReplicationInfo()` as an administrator; it should cover your longest outage",
         ),
     }
-    let (collections, findings_before) = (catalog::list(connection).await?, findings.0.len());
+    let (collections, findings_before) = (catalog::list(connection).await?, findings.all.len());
     for id in collections.keys() {
         // The documents of a sharded collection are always read from the server.
         if !has_post_images(connection, id).await? && !catalog::may_be_sharded(connection, id).await {
             let [database, name] = [&id.database, &id.table].map(|name| serde_json::Value::from(name.as_str()));
-            findings.warn(
+            let warning = Finding::warning(
                 format!("{id} keeps no post-images, so updated documents are read from the server again"),
-                format!("run `db.getSiblingDB({database}).runCommand({{collMod: {name}, changeStreamPreAndPostImages: {{enabled: true}}}})`"),
+                format!(
+                    "run `db.getSiblingDB({database}).runCommand({{collMod: {name}, changeStreamPreAndPostImages: {{enabled: true}}}})`"
+                ),
             );
+            findings
+                .add(warning.about_table(id, "collections keep no post-images, so updated documents are read again"));
         }
     }
     if collections.is_empty() {
         findings.warn("no collection is selected", "check the database's name and the patterns");
-    } else if findings.0.len() == findings_before && !connection.is_sharded {
+    } else if findings.all.len() == findings_before && !connection.is_sharded {
         findings.pass(format!("each collection keeps post-images ({} in all)", collections.len()));
     }
     Ok(())

@@ -1,5 +1,5 @@
 //! Checks the requirements on the server and its tables, and gives advice beyond them. `inlet check` prints all
-//! findings, and a run stops at the first problem.
+//! findings, and a run stops at the first problem that is not about a single table.
 
 use std::time::Duration;
 
@@ -7,12 +7,11 @@ use super::catalog::CatalogTable;
 use super::charset::Charsets;
 use super::connection::{Connection, quote_identifier, quote_table};
 use super::position::{ExecutedSet, FilePosition};
-use super::table::MySqlTable;
 use super::{Config, catalog, replication, server_log};
 use crate::changelog::TableId;
-use crate::connector::Findings;
+use crate::connector::{Finding, Findings};
 use crate::error::{self, Error, Result};
-use crate::sources::database::{SourceSchema, advise_on_types};
+use crate::sources::database::{ServerConfig, SourceSchema, advise_on_missing_key, advise_on_types};
 
 /// `check` warns if the binlog is kept for less than this. A pipeline that stops on a Friday should still find its
 /// position on Monday.
@@ -23,10 +22,51 @@ fn persistent_set_scope(connection: &Connection) -> &'static str {
     if connection.is_mariadb { "GLOBAL" } else { "PERSIST" }
 }
 
-pub async fn examine(connection: &mut Connection, config: &Config, findings: &mut Findings) -> Result<()> {
-    check_server_requirements(connection, findings).await?;
-    advise_on_server(connection, findings).await?;
-    examine_tables(connection, config, findings).await
+pub async fn examine(config: &Config, findings: &mut Findings) -> Result<()> {
+    findings.encoding_statement = Some("SET NAMES utf8mb4");
+    let mut connection = match Connection::open(&config.server).await {
+        Ok(connection) => connection,
+        Err(error) => return examine_without_database(config, error, findings).await,
+    };
+    check_server_requirements(&mut connection, findings).await?;
+    advise_on_server(&mut connection, findings).await?;
+    examine_tables(&mut connection, config, findings).await?;
+    connection.close().await
+}
+
+/// A user without any privilege in the database cannot even connect to it. This reports the missing grant together with
+/// all else that the server needs. If connecting has failed for another reason, it returns that `error`.
+async fn examine_without_database(config: &Config, error: Error, findings: &mut Findings) -> Result<()> {
+    let Some(database) = config.server.database.as_deref().filter(|_| error.kind() == error::Kind::Setup) else {
+        return Err(error);
+    };
+    let Ok(mut connection) = Connection::open(&ServerConfig { database: None, ..config.server.clone() }).await else {
+        return Err(error);
+    };
+    let listed = connection.query_all::<String>(&format!("SHOW TABLES FROM {}", quote_identifier(database)), ()).await;
+    if listed.is_ok() || connection.last_error_is_missing_table() {
+        return Err(error);
+    }
+    let grant = database_grant(&mut connection, config).await?;
+    findings.problem(error.help(format!("check the database's name, and run `{grant}`")).fixed_by(grant));
+    check_server_requirements(&mut connection, findings).await?;
+    advise_on_server(&mut connection, findings).await?;
+    connection.close().await
+}
+
+/// The statement that lets the user read the present and the future tables of the database, or of all databases.
+async fn database_grant(connection: &mut Connection, config: &Config) -> Result<String> {
+    let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name = 'partial_revokes' AND Value = 'ON'";
+    let has_wildcards = connection.query_all::<mysql_async::Row>(sql, ()).await?.is_empty();
+    let databases = match config.server.database.as_deref() {
+        // In a grant on a whole database, the name is a pattern that could match other databases too.
+        Some(name) if has_wildcards => {
+            quote_identifier(&name.replace('\\', r"\\").replace('_', r"\_").replace('%', r"\%"))
+        }
+        Some(name) => quote_identifier(name),
+        None => "*".to_owned(),
+    };
+    Ok(format!("GRANT SELECT ON {databases}.* TO {}", connection.account().await?))
 }
 
 async fn check_server_requirements(connection: &mut Connection, findings: &mut Findings) -> Result<()> {
@@ -59,19 +99,16 @@ async fn check_server_requirements(connection: &mut Connection, findings: &mut F
     }
     match format.as_str() {
         "ROW" => findings.pass("binlog_format is ROW"),
-        _ => findings.problem(
-            Error::setup(format!("the server's binlog_format is {format}, so its log does not hold all rows")).help(
-                format!(
-                    "run `SET {} binlog_format = 'ROW'`, and reconnect the applications",
-                    persistent_set_scope(connection)
-                ),
-            ),
-        ),
+        _ => {
+            let set = format!("SET {} binlog_format = 'ROW'", persistent_set_scope(connection));
+            let cause = format!("the server's binlog_format is {format}, so its log does not hold all rows");
+            let help = format!("run `{set}`, and reconnect the applications");
+            findings.problem(Error::setup(cause).help(help).fixed_by(set));
+        }
     }
     if let Err(error) = check_access(connection).await {
-        let grant =
-            format!("run `GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {}`", connection.account().await?);
-        findings.problem(if error.kind() == error::Kind::Unreachable { error } else { error.help(grant) });
+        let grant = format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {}", connection.account().await?);
+        findings.problem(if error.kind() == error::Kind::Unreachable { error } else { error.help_with_sql(grant) });
         return Ok(());
     }
     findings.pass("the user may read the log");
@@ -99,75 +136,63 @@ async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) 
     match retention {
         Duration::ZERO => findings.pass("the server keeps its log until it is purged"),
         _ if retention >= MIN_RETENTION => findings.pass(text),
-        _ => findings.warn(
+        _ => findings.add(Finding::warning_with_sql(
             format!("{text}; after a longer stop, every table is copied again"),
-            format!("run `SET {} {keep_one_week}`", persistent_set_scope(connection)),
-        ),
+            format!("SET {} {keep_one_week}", persistent_set_scope(connection)),
+        )),
     }
     match server_log::full_row_image_statement(connection).await? {
-        Some(remedy) => findings.warn(
+        Some(remedy) => findings.add(Finding::warning_with_sql(
             "the log leaves unchanged columns out, which are then looked up in the lake",
-            format!("run `{remedy}`"),
-        ),
+            remedy,
+        )),
         None => findings.pass("binlog_row_image is FULL"),
     }
     if connection.is_mariadb || connection.query_one("SELECT @@gtid_mode = 'ON'", ()).await? {
         findings.pass("transactions have GTIDs");
     } else {
         let steps = ["OFF_PERMISSIVE", "ON_PERMISSIVE", "ON"].map(|mode| format!("SET PERSIST gtid_mode = {mode}"));
-        findings.warn(
+        let steps = format!("SET PERSIST enforce_gtid_consistency = ON; {}", steps.join("; "));
+        let warning = Finding::warning(
             "gtid_mode is not ON, so a pipeline cannot carry on from another server after a failover",
-            format!(
-                "run `SET PERSIST enforce_gtid_consistency = ON; {}`, each step on all replicas too",
-                steps.join("; ")
-            ),
+            format!("run `{steps}`, each step on all replicas too"),
         );
+        findings.add(warning.fixed_by(steps).needs_decision(true));
     }
     Ok(())
 }
 
 async fn examine_tables(connection: &mut Connection, config: &Config, findings: &mut Findings) -> Result<()> {
     let (charsets, account) = (Charsets::read(connection).await?, connection.account().await?);
-    let databases = config.server.database.as_deref().map_or("*".into(), quote_identifier);
-    let grant_advice = format!("run `GRANT SELECT ON {databases}.* TO {account}`");
+    let grant = database_grant(connection, config).await?;
     let tables = catalog::read(connection, config, None).await;
     let tables =
-        tables.map_err(|error| if error.kind() == error::Kind::Setup { error.help(&grant_advice) } else { error })?;
+        tables.map_err(|error| if error.kind() == error::Kind::Setup { error.help_with_sql(&grant) } else { error })?;
     // A table that is locked for a long time must not hold up the start.
     connection.execute("SET lock_wait_timeout = 1").await?;
-    let (mut plans, findings_before) = (Vec::new(), findings.0.len());
+    let (mut plans, findings_before) = (Vec::new(), findings.all.len());
     for (id, found) in &tables {
         if let Err(problem) = check_readable(connection, config, (id, found), &account).await {
-            findings.problem(problem);
+            findings.add(Finding::problem(problem).about_table(id, "tables cannot be read"));
         }
         match found.to_table(id, config, &charsets, ExecutedSet::Before(FilePosition::default())) {
             Ok(table) => {
-                match found.engine.enforces_keys() {
-                    true => advise_on_table(id, &table, findings),
-                    false => findings.warn(
-                        format!(
-                            "the binlog does not record the row changes of {id}, so it is copied again for every \
-                             change"
-                        ),
-                        format!("mirror the tables that hold its rows, and leave it out with --exclude '{id}'"),
-                    ),
-                }
-                if found.has_unreadable_foreign_keys {
-                    findings.warn(
-                        format!(
-                            "the user may not see the foreign keys of {id}, so any cascade into it has it copied again"
-                        ),
-                        format!("run `GRANT SHOW VIEW ON {} TO {account}`", quote_table(id)),
-                    );
-                }
+                advise_on_table(id, found, !table.key.is_empty(), &account, findings);
                 plans.push((id.clone(), table.plan(id, &config.server.mapping)));
             }
-            Err(refusal) => findings.problem(refusal),
+            Err(refusal) if found.has_ungranted_columns && !config.server.selection.columns.may_exclude_in(id) => {
+                let refusal = refusal.fixed_by(format!("GRANT SELECT ON {} TO {account}", quote_table(id)));
+                findings
+                    .add(Finding::problem(refusal).about_table(id, "tables have columns that the user may not read"));
+            }
+            Err(refusal) => findings.add(Finding::problem(refusal).about_table(id, "tables cannot be mirrored")),
         }
     }
     if tables.is_empty() {
-        findings.warn("no table is selected, or the user sees none", format!("check the patterns, or {grant_advice}"));
-    } else if findings.0.len() == findings_before {
+        let remedy = format!("check the patterns, or run `{grant}`");
+        let warning = Finding::warning("no table is selected, or the user sees none", remedy);
+        findings.add(warning.fixed_by(grant).needs_decision(true));
+    } else if findings.all.len() == findings_before {
         findings.pass(format!("each table can be read, and has a key ({} in all)", tables.len()));
     }
     advise_on_types(findings, &plans);
@@ -200,18 +225,29 @@ async fn check_readable(
     let error = error.with_context(format!("cannot read {id}"));
     match error.kind() {
         _ if connection.last_error_is_missing_table() => Ok(()),
-        error::Kind::Setup => Err(error.help(format!("run `GRANT {privilege} ON {table} TO {account}`"))),
+        error::Kind::Setup => Err(error.help_with_sql(format!("GRANT {privilege} ON {table} TO {account}"))),
         error::Kind::Data if selected == "*" => Err(error),
         _ => Ok(()),
     }
 }
 
-fn advise_on_table(id: &TableId, table: &MySqlTable, findings: &mut Findings) {
-    if table.key.is_empty() {
-        let key = "ADD COLUMN row_id BIGINT AUTO_INCREMENT PRIMARY KEY INVISIBLE";
-        findings.warn(
-            format!("{id} has no key, so it is copied in one snapshot, and each delete is a search"),
-            format!("run `ALTER TABLE {} {key}`", quote_table(id)),
+fn advise_on_table(id: &TableId, found: &CatalogTable, has_key: bool, account: &str, findings: &mut Findings) {
+    if !found.engine.enforces_keys() {
+        let warning = Finding::warning(
+            format!("the binlog does not record the row changes of {id}, so it is copied again for every change"),
+            format!("mirror the tables that hold its rows, and leave it out with --exclude '{id}'"),
         );
+        findings.add(warning.about_table(id, "tables have no row changes in the binlog, so each change costs a copy"));
+    } else if !has_key {
+        let key = "ADD COLUMN row_id BIGINT AUTO_INCREMENT PRIMARY KEY INVISIBLE";
+        advise_on_missing_key(findings, id, &format!("ALTER TABLE {} {key}", quote_table(id)));
+    }
+    if found.has_unreadable_foreign_keys {
+        let warning = Finding::warning_with_sql(
+            format!("the user may not see the foreign keys of {id}, so any cascade into it has it copied again"),
+            format!("GRANT SHOW VIEW ON {} TO {account}", quote_table(id)),
+        );
+        findings
+            .add(warning.about_table(id, "tables hide their foreign keys from the user, so a cascade costs a copy"));
     }
 }

@@ -103,9 +103,7 @@ impl Source for MySqlSource {
     }
 
     async fn run_all_checks(&self, findings: &mut Findings) -> Result<()> {
-        let mut connection = Connection::open(&self.0.server).await?;
-        check::examine(&mut connection, &self.0, findings).await?;
-        connection.close().await
+        check::examine(&self.0, findings).await
     }
 
     fn server_resources(&self) -> Option<&dyn ServerResources> {

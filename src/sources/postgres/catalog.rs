@@ -288,6 +288,11 @@ impl CatalogTable {
         }
     }
 
+    /// The statements that give the table the replica identity that it lacks, unless it needs a new key for that.
+    pub fn identity_statements(&self) -> Option<String> {
+        self.identity_remedy().filter(|_| self.may_log_whole_rows() || self.best_key().is_some())
+    }
+
     /// A number that changes when the catalog or the statistics show a change of `table` that the log does not deliver.
     pub fn activity_counter(&self, table: &PostgresTable) -> u64 {
         let of_member = |member: &MemberTable| {

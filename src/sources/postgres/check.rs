@@ -1,12 +1,11 @@
 //! Checks the requirements on the server and its tables, and gives advice beyond them.
 
+use super::check_tables::TableChecker;
 use super::config::StartupMode;
-use super::connection::{Connection, qualified_name, quote_identifier};
+use super::connection::{Connection, quote_identifier};
 use super::publication::Publication;
-use super::selection::SelectedTable;
 use super::{PostgresSource, guard, replication, start, stream};
-use crate::changelog::TableId;
-use crate::connector::Findings;
+use crate::connector::{Finding, Findings};
 use crate::error::{Error, Result};
 use crate::sources::database::{SourceSchema, advise_on_types};
 
@@ -31,74 +30,64 @@ impl PostgresSource {
             "logical" => findings.pass("wal_level is logical"),
             _ => findings.problem(
                 Error::setup(format!("the server's wal_level is {wal_level}, so it has no logical log to follow"))
-                    .help("run `ALTER SYSTEM SET wal_level = logical` and restart the server"),
+                    .help("run `ALTER SYSTEM SET wal_level = logical` and restart the server")
+                    .fixed_by("ALTER SYSTEM SET wal_level = logical"),
             ),
         }
         // Hosted servers have their own ways of granting replication, so the only reliable check is to try it.
-        findings.record_check("the user may read the log", replication::check_access(&self.config.server).await);
+        match replication::check_access(&self.config.server).await {
+            Ok(()) => findings.pass("the user may read the log"),
+            Err(error) => {
+                findings.problem(self.replication_grant(connection).await?.into_iter().fold(error, Error::fixed_by))
+            }
+        }
         if let Some(name) = self.config.publication.as_ref().filter(|_| !self.config.publication_is_optional) {
             let publication = Publication { name: name.clone(), ours: false };
-            return publication.require_existing(&publication.read(connection).await?);
-        }
-        self.check_readable(connection, findings).await
-    }
-
-    async fn check_readable(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
-        for (id, selected) in &self.first_run_selection(connection).await?.selected {
-            if let Err(refusal) = selected.require_access(id, &self.config.server) {
-                findings.problem(refusal);
+            if let Err(missing) = publication.require_existing(&publication.read(connection).await?) {
+                findings.problem(missing);
             }
         }
         Ok(())
     }
 
+    /// The statement that lets the user read the log, unless the user has that right already.
+    async fn replication_grant(&self, connection: &Connection) -> Result<Option<String>> {
+        let sql = "SELECT to_regrole('rds_replication') IS NOT NULL FROM pg_roles
+                   WHERE rolname = current_user AND NOT rolreplication AND NOT rolsuper";
+        let user = quote_identifier(&self.config.server.username);
+        Ok(connection.query_all(sql, &[]).await?.pop().map(|row| match row.get(0) {
+            true => format!("GRANT rds_replication TO {user}"),
+            false => format!("ALTER ROLE {user} REPLICATION"),
+        }))
+    }
+
     pub(super) async fn advise(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
+        findings.encoding_statement = Some("SET client_encoding = 'UTF8'");
         let given = start::given_publication(&self.config, None, connection).await?;
         let (is_given, selection) = (given.is_some(), self.first_run_selection(connection).await?);
-        if let Some(name) = given {
-            let publication = Publication { name, ours: false };
-            publication.require_all_changes(&selection.publication)?;
-            findings.pass(format!("the publication {} has every kind of change", publication.name));
-        }
-        if is_given && !self.config.publication_is_optional {
-            self.check_readable(connection, findings).await?;
-        }
         advise_on_release_and_standby(connection, findings).await?;
         self.advise_on_server(connection, is_given, findings).await?;
-        let (tables, mut plans, before) = (selection.selected, Vec::new(), findings.0.len());
+        let leaves_tables_out =
+            !selection.excluded.is_empty() || (selection.publication.exists && !selection.unpublished.is_empty());
+        let checker = TableChecker { connection, server: &self.config.server, publishes: !is_given, leaves_tables_out };
+        if let Some(name) = given {
+            let publication = Publication { name, ours: false };
+            if let Err(missing) = publication.require_existing(&selection.publication) {
+                return checker.examine_missing_publication(&publication.name, missing, findings).await;
+            }
+            let fact = format!("the publication {} has every kind of change", publication.name);
+            findings.record_check(fact, publication.require_all_changes(&selection.publication));
+        }
         selection.refusal_errors.into_iter().for_each(|refusal| findings.problem(refusal));
         for id in &selection.without_columns {
-            findings.warn(format!("{id} is left out until it has a column"), "add one, or drop the table");
+            let warning =
+                Finding::warning(format!("{id} is left out until it has a column"), "add one, or drop the table");
+            findings.add(warning.about_table(id, "tables are left out until they have a column"));
         }
-        for (id, selected) in &tables {
-            self.advise_on_access(connection, (id, selected), is_given, findings).await?;
-            if selected.catalog_table.readable
-                && let Err(refusal) = selected.require_readable(id, &self.config.server)
-            {
-                findings.problem(refusal);
-            }
-            let table = &selected.source_schema;
-            if let Some(limitation) = &selected.limitation {
-                let help = match &limitation.remedy {
-                    Some(remedy) => format!("run `{remedy}`"),
-                    None => format!("if the table is large and not needed, leave it out with --exclude '{id}'"),
-                };
-                findings.warn(limitation.describe(id), help);
-            } else if table.key.is_empty() {
-                let key = "ADD COLUMN row_id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY";
-                findings.warn(
-                    format!("{id} has no key, so it is copied in one snapshot, and each delete is a search"),
-                    format!("run `ALTER TABLE {} {key}`", qualified_name(id)),
-                );
-            }
-            plans.push((id.clone(), table.plan(id, &self.config.server.mapping)));
-        }
-        if tables.is_empty() {
-            findings.warn("no table is selected", "check the database's name, the patterns and the publication");
-        } else if findings.0.len() == before {
-            findings.pass(format!("each table has a key that its log carries ({} in all)", tables.len()));
-        }
-        advise_on_types(findings, &plans);
+        checker.examine(&selection.selected, findings).await?;
+        let plans = (selection.selected.iter())
+            .map(|(id, selected)| (id.clone(), selected.source_schema.plan(id, &self.config.server.mapping)));
+        advise_on_types(findings, &Vec::from_iter(plans));
         if !is_given {
             guard::advise(connection, findings).await?;
         }
@@ -112,20 +101,25 @@ impl PostgresSource {
                    FROM pg_replication_slots";
         let row = connection.query_one(sql, &[&self.config.slot]).await?;
         let (most, used, kept, maybe_own): (i64, i64, &str, i64) = (row.get(0), row.get(1), row.get(2), row.get(5));
-        let (full, raise) = (
-            format!("all {most} replication slots are in use"),
-            format!("run `ALTER SYSTEM SET max_replication_slots = {}` and restart the server", most + 5),
-        );
+        let full = format!("all {most} replication slots are in use");
+        let raise = format!("ALTER SYSTEM SET max_replication_slots = {}", most + 5);
+        let help = format!("run `{raise}` and restart the server");
         match most - used {
             free @ 1.. => findings.pass(format!("{free} of {most} replication slots are free")),
-            _ if maybe_own > 0 => findings.warn(format!("{full}, so no new pipeline can start"), raise),
-            _ => findings.problem(Error::setup(full).help(raise)),
+            _ if maybe_own > 0 => {
+                findings.add(Finding::warning(format!("{full}, so no new pipeline can start"), help).fixed_by(raise))
+            }
+            _ => findings.problem(Error::setup(full).help(help).fixed_by(raise)),
         }
         match kept {
-            "-1" if self.config.startup != StartupMode::Snapshot => findings.warn(
-                "a slot may hold any amount of log, so a pipeline that stays down fills the server's disk",
-                "choose a size that the disk can spare, as in `ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf()`",
-            ),
+            "-1" if self.config.startup != StartupMode::Snapshot => {
+                let limit = "ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf()";
+                let warning = Finding::warning(
+                    "a slot may hold any amount of log, so a pipeline that stays down fills the server's disk",
+                    format!("choose a size that the disk can spare, as in `{limit}`"),
+                );
+                findings.add(warning.fixed_by(limit).needs_decision(true));
+            }
             "-1" => {}
             _ => findings.pass(format!("a slot holds at most {kept} of log; past that, the tables are copied again")),
         }
@@ -133,35 +127,7 @@ impl PostgresSource {
             let (database, user) = (quote_identifier(row.get(4)), quote_identifier(&self.config.server.username));
             findings.problem(
                 Error::setup("the user may not create a publication")
-                    .help(format!("run `GRANT CREATE ON DATABASE {database} TO {user}`")),
-            );
-        }
-        Ok(())
-    }
-
-    async fn advise_on_access(
-        &self,
-        connection: &Connection,
-        (id, selected): (&TableId, &SelectedTable),
-        is_given: bool,
-        findings: &mut Findings,
-    ) -> Result<()> {
-        let sql = "SELECT pg_has_role(relowner, 'USAGE'), row_security_active(oid) FROM pg_class WHERE oid = $1";
-        let (rows, user) = (
-            connection.query_all(sql, &[&selected.source_schema.oid]).await?,
-            quote_identifier(&self.config.server.username),
-        );
-        let Some(row) = rows.first() else { return Ok(()) };
-        if !is_given && selected.catalog_table.is_publishable() && !row.get::<_, bool>(0) {
-            findings.problem(Error::setup(format!("the user does not own {id}, and so cannot publish it")).help(format!(
-                "run `ALTER TABLE {} OWNER TO {user}`; or have its owner create a publication, and add ?publication=NAME to the URL",
-                qualified_name(id)
-            )));
-        }
-        if row.get(1) {
-            findings.problem(
-                Error::setup(format!("row security would hide rows of {id} from the copy"))
-                    .help(format!("run `ALTER ROLE {user} BYPASSRLS`")),
+                    .help_with_sql(format!("GRANT CREATE ON DATABASE {database} TO {user}")),
             );
         }
         Ok(())

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use super::connection::Connection;
 use super::publication::LACKS_IDENTITY;
-use crate::connector::Findings;
+use crate::connector::{Finding, Findings};
 use crate::error::{Kind, Result};
 
 const INSTALL_SQL: &str = include_str!("guard.sql");
@@ -86,14 +86,18 @@ pub async fn advise(connection: &Connection, findings: &mut Findings) -> Result<
     match state(connection).await? {
         GuardState::Enabled => findings.pass("the event trigger inlet_guard keeps migrations from failing updates"),
         GuardState::Installable => findings.pass("the user may install the event trigger inlet_guard"),
-        GuardState::Disabled => findings.warn(
-            format!("the event trigger inlet_guard is disabled, so {RISK_WITHOUT_GUARD}"),
-            "have a superuser run `ALTER EVENT TRIGGER inlet_guard ENABLE ALWAYS`",
-        ),
-        GuardState::NeedsAdministrator => findings.warn(
-            format!("the user may not install the event trigger inlet_guard, so {RISK_WITHOUT_GUARD}"),
-            format!("in this database, have a superuser run `{}`", install_script()),
-        ),
+        GuardState::Disabled => {
+            let enable = "ALTER EVENT TRIGGER inlet_guard ENABLE ALWAYS";
+            let cause = format!("the event trigger inlet_guard is disabled, so {RISK_WITHOUT_GUARD}");
+            // Someone has disabled it on purpose.
+            let warning = Finding::warning(cause, format!("have a superuser run `{enable}`")).needs_decision(true);
+            findings.add(warning.fixed_by(enable));
+        }
+        GuardState::NeedsAdministrator => {
+            let cause = format!("the user may not install the event trigger inlet_guard, so {RISK_WITHOUT_GUARD}");
+            let remedy = format!("in this database, have a superuser run `{}`", install_script());
+            findings.add(Finding::warning(cause, remedy).fixed_by(install_script()));
+        }
     }
     Ok(())
 }

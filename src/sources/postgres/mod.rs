@@ -7,6 +7,7 @@ mod catalog;
 mod changes;
 mod check;
 mod check_round;
+mod check_tables;
 mod checksum;
 mod config;
 mod connection;

@@ -181,7 +181,7 @@ impl Publication {
                 "the publication {} leaves out some kinds of change",
                 quote_identifier(&self.name)
             ))
-            .help(format!("run `{}`", self.statement_for_all_changes()))),
+            .help_with_sql(self.statement_for_all_changes())),
         }
     }
 

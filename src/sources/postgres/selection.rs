@@ -110,10 +110,10 @@ impl SelectedTable {
             return Ok(());
         }
         let (schema, user) = (quote_identifier(&id.database), quote_identifier(&server.username));
-        Err(Error::setup(format!("permission denied: {user} may not read {id}")).help(format!(
-            "run `GRANT USAGE ON SCHEMA {schema} TO {user}; {}`, or leave the table out with --exclude",
-            self.grant_statement(id, server)
-        )))
+        let grants = [format!("GRANT USAGE ON SCHEMA {schema} TO {user}"), self.grant_statement(id, server)];
+        let error = Error::setup(format!("permission denied: {user} may not read {id}"))
+            .help(format!("run `{}`, or leave the table out with --exclude", grants.join("; ")));
+        Err(grants.into_iter().fold(error, Error::fixed_by))
     }
 
     /// Fails unless the user may read every column that is not excluded.
@@ -125,11 +125,13 @@ impl SelectedTable {
         }
         let user = quote_identifier(&server.username);
         let names = Vec::from_iter(unreadable.iter().map(|name| format!("{id}.{name}")));
-        Err(Error::setup(format!("permission denied: {user} may not read {}", names.join(", "))).help(format!(
-            "run `{}`, or add `--exclude-columns '{}'`",
-            self.grant_statement(id, server),
-            names.join(",")
-        )))
+        Err(Error::setup(format!("permission denied: {user} may not read {}", names.join(", ")))
+            .help(format!(
+                "run `{}`, or add `--exclude-columns '{}'`",
+                self.grant_statement(id, server),
+                names.join(",")
+            ))
+            .fixed_by(self.grant_statement(id, server)))
     }
 
     /// The `GRANT` statement that lets the user read the table's columns, except for the excluded ones.
@@ -212,7 +214,7 @@ impl TableSelection {
             return;
         } else if !is_followed && is_filtered {
             let refusal = Error::setup(format!("the publication {name} filters the rows or columns of {id}"));
-            self.refusal_errors.push(refusal.help(format!(
+            self.refusal_errors.push(refusal.fixed_by(unfilter()).help(format!(
                 "run `{}`, which publishes the whole table but for what --exclude-columns names, or leave it out with --exclude",
                 unfilter()
             )));

@@ -1,13 +1,13 @@
 //! `inlet check` reports whether a pipeline's source and warehouse are ready for a run, with a remedy for each problem.
 
+mod report;
+
 use super::definition::PipelineArguments;
 use super::output::print;
 use super::run::Flags;
-use crate::changelog::escape_control_chars;
-use crate::connector::{Finding, Findings};
+use crate::connector::Findings;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::logging::redact_passwords;
 use crate::pipeline::{Definition, find_ownership_problems, orphans, run_preflight_checks};
 use crate::storage::Folder;
 
@@ -24,9 +24,13 @@ pub struct Arguments {
     /// Check for a run that is given --take-over
     #[arg(long)]
     take_over: bool,
+    /// Print all remedies as one SQL script, for an administrator to run with psql or mysql
+    #[arg(long)]
+    script: bool,
 }
 
-pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Arguments, env: &Environment) -> Result<()> {
+pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
+    let Arguments { pipeline, tables, exclude, take_over, script } = arguments;
     let mut flags = Flags::default();
     (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
@@ -39,11 +43,23 @@ pub async fn execute(Arguments { pipeline, tables, exclude, take_over }: Argumen
         let outcome = warehouse.check_conditional_writes(&format!("_inlet-probe-{}", env.uuid())).await;
         findings.record_check(format!("{warehouse} can be written, and honours conditional writes"), outcome);
     }
-    print(&redact_passwords(&String::from_iter(findings.0.iter().map(render))))?;
-    match findings.problem_count() {
+    let groups = report::group(&findings);
+    print(&match script {
+        true => report::format_script(&groups, &definition.source.describe(), findings.encoding_statement),
+        false => report::format_report(&groups),
+    })?;
+    let help = if script {
+        "apply the remedies in the script, and check again"
+    } else if findings.all.iter().any(|finding| !finding.statements.is_empty()) {
+        "apply the remedies above, and check again; --script prints them as one SQL script"
+    } else {
+        "apply the remedies above, and check again"
+    };
+    match groups.iter().filter(|group| group.first.is_problem()).count() {
+        0 if script => Ok(()),
         0 => print("ready\n").map(drop),
-        count => Err(Error::setup(format!("not ready: {count} {}", if count == 1 { "problem" } else { "problems" }))
-            .help("apply the remedies above, and check again")),
+        1 => Err(Error::setup("not ready: 1 problem").help(help)),
+        count => Err(Error::setup(format!("not ready: {count} problems")).help(help)),
     }
 }
 
@@ -61,7 +77,7 @@ async fn examine_source(
     {
         findings.warn(cause, remedy);
     }
-    if findings.problem_count() > 0 {
+    if findings.has_problem() {
         return Ok(());
     }
     let admission = run_preflight_checks(definition, has_warehouse.then_some(warehouse), env).await?;
@@ -75,14 +91,4 @@ async fn examine_source(
         findings.pass("the transforms, checks and routes fit the tables");
     }
     if has_warehouse { find_ownership_problems(definition, warehouse, env, findings).await } else { Ok(()) }
-}
-
-fn render(finding: &Finding) -> String {
-    let (label, text, remedy) = match finding {
-        Finding::Passed(fact) => ("ok", fact.clone(), None),
-        Finding::Warning { cause, remedy } => ("warning", cause.clone(), Some(remedy.as_str())),
-        Finding::Problem(error) => ("problem", error.to_string(), error.remedy()),
-    };
-    let remedy = remedy.map(|remedy| format!("{:9}help: {}\n", "", escape_control_chars(remedy))).unwrap_or_default();
-    format!("{label:<9}{}\n{remedy}", escape_control_chars(&text))
 }
