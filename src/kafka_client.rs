@@ -11,9 +11,8 @@ use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, ClientContext};
 
 use crate::error::{Error, Result};
-use crate::settings::Block;
+use crate::settings::{Block, KeySet, Password, refused_password_error};
 
-pub const PASSWORD_VARIABLE: &str = "KAFKA_PASSWORD";
 pub const SERVERS_KEY: &str = "properties.bootstrap.servers";
 /// The header in which the sink counts how often it has emptied a table, as `<pipeline's identity>:<number>`.
 pub const GENERATION_HEADER: &CStr = c"inlet.generation";
@@ -31,6 +30,7 @@ const METADATA_TIMEOUTS_MS: [u64; 5] = [500, 1500, 3000, 5000, 5000];
 pub struct Properties {
     pub servers: String,
     values: BTreeMap<String, String>,
+    password: Password,
     /// The `security.protocol` to suggest for turning TLS off. It is set only if TLS is on by default, and not because
     /// the user chose a protocol.
     plaintext_protocol: Option<&'static str>,
@@ -39,7 +39,7 @@ pub struct Properties {
 impl Properties {
     /// Reads the properties from a block. The user may override `defaults`, but not `fixed`, because the delivery
     /// guarantees depend on the fixed properties.
-    pub fn parse(block: &mut Block, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> Result<Self> {
+    pub fn parse(block: &mut Block, keys: KeySet, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> Result<Self> {
         let servers = block.required_text(SERVERS_KEY)?;
         let mut values =
             BTreeMap::from_iter(defaults.iter().chain(fixed).map(|(key, value)| ((*key).into(), (*value).into())));
@@ -60,12 +60,16 @@ impl Properties {
         if ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().all(|variable| std::env::var_os(variable).is_none()) {
             values.insert("ssl.ca.location".into(), "probe".into());
         }
+        let mut password = Password::None;
         if let Some(username) = username {
-            let password = block.text("password").or_else(|| std::env::var(PASSWORD_VARIABLE).ok()).unwrap_or_default();
-            values.extend([("sasl.username".into(), username), ("sasl.password".into(), password)]);
+            password = Password::parse(block, keys, "password")?;
+            let fixed = if let Password::Fixed(secret) = &password { secret.0.clone() } else { String::new() };
+            values.extend([("sasl.username".into(), username), ("sasl.password".into(), fixed)]);
             values.insert("sasl.mechanism".into(), "PLAIN".into());
         }
-        block.reject_key("password", "it needs `username`")?;
+        for key in ["password", "password-file", "password-command"] {
+            block.reject_key(key, "it needs `username`")?;
+        }
         for setting in given {
             let refused = |cause: &str, help| {
                 setting.locate_error(Error::usage(format!("`properties.{}`: {cause}", setting.key)).help(help))
@@ -83,11 +87,25 @@ impl Properties {
             // These are two names for one property. If both were kept, it would be undefined which value applies.
             values.insert(setting.key.replace("sasl.mechanisms", "sasl.mechanism"), setting.value);
         }
-        Ok(Self { servers, values, plaintext_protocol })
+        Ok(Self { servers, values, password, plaintext_protocol })
     }
 
+    /// The properties, without a password that comes from a file or a command.
     pub fn config(&self) -> ClientConfig {
         self.values.clone().into_iter().collect()
+    }
+
+    /// The properties for a new client, with the current password.
+    pub async fn login_config(&self) -> Result<ClientConfig> {
+        let mut config = self.config();
+        if let Some(password) = self.password.read(&[]).await?.filter(|_| self.has_renewable_password()) {
+            config.set("sasl.password", password.0);
+        }
+        Ok(config)
+    }
+
+    pub fn has_renewable_password(&self) -> bool {
+        self.password.is_renewable()
     }
 
     pub fn creation_error(error: KafkaError) -> Error {
@@ -100,19 +118,24 @@ impl Properties {
 pub struct ErrorTracker {
     servers: String,
     plaintext_protocol: Option<&'static str>,
+    has_renewable_password: bool,
     recorded: Mutex<Option<(Code, String)>>,
 }
 
 /// Whether the broker has refused the client for a reason that the user must fix. A TLS error counts only if it
 /// mentions a certificate, because handshakes also fail while a broker restarts.
 fn is_access_refused(code: Code, reason: &str) -> bool {
-    let refused = [
-        Code::Authentication,
-        Code::SaslAuthenticationFailed,
-        Code::TopicAuthorizationFailed,
-        Code::ClusterAuthorizationFailed,
-    ];
-    refused.contains(&code) || (code == Code::SSL && reason.contains("certificate"))
+    is_login_refused(code, reason)
+        || matches!(code, Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed)
+        || (code == Code::SSL && reason.contains("certificate"))
+}
+
+/// librdkafka reports every failure during SASL with the same code. Only the text shows that the connection broke
+/// before the broker had answered.
+fn is_login_refused(code: Code, reason: &str) -> bool {
+    const BROKEN_CONNECTION: [&str; 4] = ["Broker transport failure", "Timed out", "Disconnected", "handle destroyed"];
+    matches!(code, Code::Authentication | Code::SaslAuthenticationFailed)
+        && !BROKEN_CONNECTION.iter().any(|words| reason.contains(words))
 }
 
 impl ErrorTracker {
@@ -120,6 +143,7 @@ impl ErrorTracker {
         Self {
             servers: properties.servers.clone(),
             plaintext_protocol: properties.plaintext_protocol,
+            has_renewable_password: properties.has_renewable_password(),
             recorded: Mutex::default(),
         }
     }
@@ -147,7 +171,8 @@ impl ErrorTracker {
 
     pub fn to_error(&self, code: Code, reason: &str) -> Error {
         if is_access_refused(code, reason) {
-            return Error::setup(format!("Kafka at {} refuses this client: {reason}", self.servers))
+            let may_pass = self.has_renewable_password && is_login_refused(code, reason);
+            return refused_password_error(format!("Kafka at {} refuses this client: {reason}", self.servers), may_pass)
                 .help("check the user, the password, the topics' ACLs, and the `sasl.` and `ssl.` properties");
         }
         let error = Error::unreachable(format!("cannot use Kafka at {}: {reason}", self.servers));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::run::{ColumnFlags, Flags};
+use super::run::{ColumnFlags, ConnectionFlags, Flags};
 use crate::error::{Error, Result};
 use crate::pipeline::Definition;
 use crate::registry::REGISTRY;
@@ -22,6 +22,8 @@ pub struct PipelineArguments {
     name: Option<String>,
     #[command(flatten)]
     columns: ColumnFlags,
+    #[command(flatten)]
+    connection: ConnectionFlags,
 }
 
 impl PipelineArguments {
@@ -36,6 +38,7 @@ impl PipelineArguments {
     pub fn definition(&self, warehouse: Option<&str>, mut flags: Flags) -> Result<Definition> {
         flags.name.clone_from(&self.name);
         flags.columns = self.columns.clone();
+        flags.connection = self.connection.clone();
         match (self.is_file(), self.warehouse.as_deref()) {
             (true, None) => load_pipeline_file(Path::new(&self.source), flags),
             (true, Some(_)) => {

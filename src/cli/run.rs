@@ -85,12 +85,25 @@ pub struct Flags {
     /// The database has moved or was upgraded: bind the pipeline to this server, and copy its tables again
     #[arg(long)]
     pub accept_new_server: bool,
-    /// For Postgres and MySQL: copy tables from this replica, while the log comes from the source
-    #[arg(long, value_name = "URL")]
-    pub copy_from: Option<String>,
+    #[command(flatten)]
+    pub connection: ConnectionFlags,
     /// The pipeline's identity in the warehouse [default: the source's database, topics or file]
     #[arg(long)]
     pub name: Option<String>,
+}
+
+/// The flags that say how to reach the source, which the commands that look at a pipeline take too.
+#[derive(clap::Args, Clone, Default)]
+pub struct ConnectionFlags {
+    /// For Postgres and MySQL: copy and verify tables from this replica, while the log comes from the source
+    #[arg(long, value_name = "URL")]
+    copy_from: Option<String>,
+    /// Read the source's password or token from this file, again for each connection
+    #[arg(long, value_name = "FILE")]
+    password_file: Option<String>,
+    /// Take the source's password or token from the output of this shell command, again for each connection
+    #[arg(long, value_name = "CMD")]
+    password_command: Option<String>,
 }
 
 /// The flags that hide columns, which the commands that look at a pipeline take too.
@@ -163,7 +176,9 @@ impl Flags {
         set("pipeline", "on-edit", self.on_edit.as_deref());
         set("pipeline", "take-over", self.take_over.then_some("true"));
         set("pipeline", "accept-new-server", self.accept_new_server.then_some("true"));
-        set("source", "copy-from", self.copy_from.as_deref());
+        set("source", "copy-from", self.connection.copy_from.as_deref());
+        set("source", "password-file", self.connection.password_file.as_deref());
+        set("source", "password-command", self.connection.password_command.as_deref());
         set("pipeline", "once", self.once.then_some("true"));
         set("pipeline", "checkpoint-interval", self.checkpoint_interval.as_deref());
         set("pipeline", "memory", self.memory.as_deref());

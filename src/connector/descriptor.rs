@@ -22,13 +22,19 @@ pub struct SourceDescriptor {
     pub build: fn(&mut Block, ConnectorDefaults) -> Result<Arc<dyn Source>>,
 }
 
+impl SourceDescriptor {
+    /// The environment variable that can hold the password or token. It is empty if the source has neither.
+    pub fn password_variable(&self) -> &'static str {
+        let mut defaults = self.keys.iter().flat_map(|keys| ["password", "token"].map(|key| keys.default_of(key)));
+        defaults.find(|variable| !variable.is_empty()).unwrap_or_default()
+    }
+}
+
 /// The form of the URL by which `inlet sync` names a source.
 pub struct UrlForm {
     /// The URL schemes, in lower case. The empty scheme stands for a location without `://`.
     pub schemes: &'static [&'static str],
     pub example: &'static str,
-    /// The environment variable that can hold the password. It is empty if the source has no password.
-    pub password_variable: &'static str,
     /// Takes the scheme and what follows `://`, and sets the keys that they stand for. No error may repeat a password.
     pub set_keys: fn(&mut Block, &str, &str) -> Result<()>,
 }

@@ -68,7 +68,7 @@ impl Registry {
         let mut block = Block::new("source");
         block.set("type", source.kind);
         (source.url.set_keys)(&mut block, &scheme, rest).map_err(with_examples)?;
-        Ok((block, source.url.password_variable))
+        Ok((block, source.password_variable()))
     }
 
     pub fn url_examples(&self) -> String {

@@ -46,6 +46,11 @@ impl Block {
         self.settings.push(Setting { key, value: value.into(), location: None });
     }
 
+    /// Returns a key's value, and leaves the key in the block.
+    pub fn peek(&self, key: &str) -> Option<&str> {
+        self.settings.iter().find(|setting| setting.key == key).map(|setting| setting.value.as_str())
+    }
+
     pub fn locate_error(&self, error: Error) -> Error {
         locate_error(self.location.as_deref(), error)
     }

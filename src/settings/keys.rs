@@ -1,7 +1,9 @@
 //! The keys that a pipeline file may have. The parser accepts only these keys, and takes their defaults from here. The
 //! reference page and the JSON Schema are generated from the same lists.
 
-use super::Block;
+use std::collections::BTreeMap;
+
+use super::{Block, one_of};
 use crate::error::{Error, Result};
 use crate::units::parse_flag;
 
@@ -33,6 +35,26 @@ impl KeySet {
     /// Takes a key out of the block and returns its text. If the key is missing or empty, this returns its default.
     pub fn text(self, block: &mut Block, key: &str) -> String {
         block.text(key).unwrap_or_else(|| self.default_of(key).to_owned())
+    }
+
+    pub fn contains(self, name: &str) -> bool {
+        self.iter().any(|key| key.name == name)
+    }
+
+    /// Takes all keys of this set out of the block, and checks their values against the words of their lines. Returns
+    /// the values by the part of the key after its first dot. Ignored keys are left out.
+    pub fn read_all(self, block: &mut Block) -> Result<BTreeMap<String, String>> {
+        let mut values = BTreeMap::new();
+        for key in self.iter() {
+            let value = match key.status {
+                KeyStatus::Refused => block.reject_key(key.name, key.description).map(|()| None)?,
+                _ if key.allowed_values.is_empty() => block.text(key.name),
+                _ => block.optional(key.name, one_of(&key.allowed_values))?.map(String::from),
+            };
+            let name = key.name.split_once('.').map_or(key.name, |(_, name)| name);
+            values.extend(value.filter(|_| key.status != KeyStatus::Ignored).map(|value| (name.to_owned(), value)));
+        }
+        Ok(values)
     }
 
     /// Parses a default that is written like `true; false in mirror mode`.

@@ -4,12 +4,14 @@
 mod block;
 mod keys;
 mod listen;
+mod password;
 mod reference;
 mod yaml;
 
 pub use block::{Block, Setting, choice, comma_separated, one_of};
 pub use keys::{BlockKeys, CHECK_KEYS, KeyCatalog, KeySet, PIPELINE_KEYS, TRANSFORM_KEYS};
 pub use listen::{Access, Address};
+pub use password::{PASSWORD_KEYS, Password, refused_password_error};
 pub use reference::{json_schema, reference_page};
 pub use yaml::{parse_yaml, render_yaml};
 

@@ -71,15 +71,9 @@ pub fn parse_yaml(
 
 /// Quotes a line of the file for an error message. The value is left out if it could be a secret.
 fn excerpt(line: &str, catalog: &KeyCatalog) -> String {
-    let is_plain = |key: &str| {
-        (key == "type" || catalog.has_key(key))
-            && !holds_secret(key, line)
-            && !["token", "listen.token", "hash-key"].contains(&key)
-    };
+    let is_plain = |key: &str| (key == "type" || catalog.has_key(key)) && !holds_secret(key, None);
     match line.trim().split_once(':') {
-        Some((key, _)) if is_plain(key.trim_start_matches("- ")) && key != "connection.options" => {
-            format!(", in `{}`", line.trim())
-        }
+        Some((key, _)) if is_plain(key.trim_start_matches("- ")) => format!(", in `{}`", line.trim()),
         Some((key, _)) => format!(", in `{key}: …`"),
         None => String::new(),
     }
@@ -209,7 +203,7 @@ pub fn render_yaml(blocks: &[Block], password_variable: &str) -> String {
     let rendered = blocks.iter().map(|block| {
         let lines = block.settings.iter().map(|setting| match setting.key.as_str() {
             key @ ("password" | "token") => format!("  {key}: ${{{password_variable}}}\n"),
-            key if holds_secret(key, &setting.value) => {
+            key if holds_secret(key, Some(&setting.value)) => {
                 let variable = key.trim_start_matches("properties.").to_ascii_uppercase().replace(['.', '-'], "_");
                 format!("  {}: ${{{variable}}}\n", render_scalar(key))
             }
@@ -221,13 +215,21 @@ pub fn render_yaml(blocks: &[Block], password_variable: &str) -> String {
 }
 
 /// Whether a setting may hold a secret. Client libraries have their own keys for secrets, and a URL or a list of
-/// options can contain one too.
-fn holds_secret(key: &str, value: &str) -> bool {
-    let names_secret = |text: &str, ends: &[&str]| ends.iter().any(|end| text.to_ascii_lowercase().ends_with(end));
-    let (options, words) = (key == "connection.options", ["password", "secret", "passphrase", "key.pem", ".config"]);
-    (!key.starts_with("table.") && names_secret(key, &words))
-        || (options && value.split(['&', '=', ':']).any(|name| names_secret(name, &["password", "secret", "token"])))
-        || (key.ends_with("url") && value.contains('@'))
+/// options can contain one too. `value` is `None` if the line could not be parsed, so that only the key is known.
+fn holds_secret(key: &str, value: Option<&str>) -> bool {
+    const SECRET_KEYS: [&str; 8] = ["password", "secret", "passphrase", "token", "hash-key", "_key", "key.pem", ".config"];
+    let ends_in = |text: &str, ends: &[&str]| ends.iter().any(|end| text.to_ascii_lowercase().ends_with(end));
+    let has_secret_option =
+        |text: &str| text.split(['?', '&', '=', ':']).any(|name| ends_in(name, &["password", "secret", "token"]));
+    match key {
+        "connection.options" => value.is_none_or(has_secret_option),
+        "password-command" => value.is_none(),
+        _ if key.starts_with("table.") => false,
+        _ if key.ends_with("url") || key == "copy-from" => {
+            value.is_none_or(|url| url.contains('@') || has_secret_option(url))
+        }
+        _ => ends_in(key, &SECRET_KEYS),
+    }
 }
 
 fn render_scalar(text: &str) -> String {
@@ -242,6 +244,24 @@ fn render_scalar(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_secret_is_neither_printed_nor_quoted() {
+        let catalog = crate::registry::REGISTRY.key_catalog();
+        for (key, value) in [
+            ("password", "sesame"),
+            ("hash-key", "sesame"),
+            ("listen.token", "sesame"),
+            ("copy-from", "postgres://me:sesame@replica"),
+            ("copy-from", "postgres://replica?password=sesame"),
+            ("connection.options", "tlsCertificateKeyFilePassword=sesame"),
+        ] {
+            let mut block = Block::new("source");
+            block.set(key, value);
+            assert!(!render_yaml(&[block], "PASSWORD").contains("sesame"), "{key}");
+            assert_eq!(excerpt(&format!("{key}: {value}"), &catalog), format!(", in `{key}: …`"));
+        }
+    }
 
     fn parse(text: &str) -> Result<Vec<Block>> {
         parse_yaml("p.yaml", text, &crate::registry::REGISTRY.key_catalog(), &|name| {

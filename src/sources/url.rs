@@ -1,24 +1,23 @@
 //! The parts of a URL that several sources read in the same way. No error here repeats a password.
 
 use percent_encoding::percent_decode_str;
-use url::Url;
 
 use crate::error::{Error, Result};
 use crate::settings::Block;
 
-/// URL parameters as each server's own tools spell them, and the key that each sets.
-const PARAMETERS: &[(&[&str], &str)] = &[
+/// The parameters that the URLs of Postgres and MySQL have in common, as either server's tools spell them, and the key
+/// that each sets.
+const SERVER_PARAMETERS: &[(&[&str], &str)] = &[
     (&["user"], "username"),
     (&["password"], "password"),
+    (&["password-file"], "password-file"),
     (&["host"], "hostname"),
     (&["port"], "port"),
+    (&["dbname", "database"], "database"),
     (&["sslmode", "ssl-mode", "sslMode"], "ssl.mode"),
     (&["sslrootcert", "ssl-ca"], "ssl.ca"),
     (&["sslcert", "ssl-cert"], "ssl.cert"),
     (&["sslkey", "ssl-key"], "ssl.key"),
-    (&["publication"], "publication.name"),
-    (&["slot"], "slot.name"),
-    (&["server-id"], "server-id"),
 ];
 
 /// The prefixes of inlet's own keys. They pick out inlet's parameters in a URL whose other parameters go to the client
@@ -40,15 +39,23 @@ const INLET_KEY_PREFIXES: &[&str] = &[
 pub struct UrlParts<'a> {
     pub user: &'a str,
     pub password: &'a str,
-    address: &'a str,
+    /// Everything after the credentials.
+    pub address: &'a str,
 }
 
 impl<'a> UrlParts<'a> {
-    /// Users often leave `/`, `#` and `@` unescaped in passwords, so the credentials end at the last `@` outside the
-    /// query parameters.
     pub fn split(rest: &'a str) -> Self {
+        Self::split_before_parameters(rest, |name| server_key(name).is_some() || is_inlet_key(name))
+    }
+
+    /// Users often leave `/`, `?`, `#` and `@` unescaped in passwords, so the credentials end at the last `@` outside
+    /// the query parameters. Without a path, a `?` starts the parameters only if `is_parameter` knows the next name.
+    pub fn split_before_parameters(rest: &'a str, is_parameter: impl Fn(&str) -> bool) -> Self {
         let in_parameters = |at: &usize| {
-            rest[..*at].split_once('?').is_some_and(|(path, query)| path.contains('/') && query.contains('='))
+            rest[..*at].match_indices('?').any(|(mark, _)| {
+                let is_after_path = rest[..mark].contains('/') && !rest[..mark].contains('?');
+                rest[mark + 1..*at].split_once('=').is_some_and(|(name, _)| is_after_path || is_parameter(name))
+            })
         };
         let at = rest.rmatch_indices('@').map(|(at, _)| at).find(|at| !in_parameters(at));
         let (credentials, address) = at.map_or(("", rest), |at| (&rest[..at], &rest[at + 1..]));
@@ -56,27 +63,16 @@ impl<'a> UrlParts<'a> {
         Self { user, password, address }
     }
 
-    /// Sets the keys of a database that has one host. Each of the `fallbacks` applies unless a URL parameter sets the
-    /// same key.
-    pub fn set_server_keys(&self, block: &mut Block, fallbacks: Vec<(&str, String)>) -> Result<()> {
-        let url = Url::parse(&format!("database://{}", self.address));
-        let url = url.map_err(|error| Error::usage(format!("the source URL is not valid: {error}")))?;
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let port = url.port().map(|port| port.to_string()).unwrap_or_default();
-        set_decoded(block, &[("hostname", host), ("port", &port)]);
+    /// Sets the keys for the credentials, the hosts and the database, where the URL has these parts. Returns the
+    /// decoded parameters, in which a `+` stands for itself.
+    pub fn set_server_keys(&self, block: &mut Block) -> Result<Vec<(String, String)>> {
+        let ClusterAddress { hosts, path, parameters } = self.address_parts();
+        let (names, ports): (Vec<_>, Vec<_>) = hosts.split(',').map(split_host).collect::<Result<_>>()?;
+        let ports = if ports.iter().all(|port| port.is_empty()) { String::new() } else { ports.join(",") };
+        set_decoded(block, &[("hostname", &names.join(",")), ("port", &ports)]);
         self.set_credentials(block);
-        set_decoded(block, &[("database", url.path().trim_matches('/'))]);
-        fallbacks.into_iter().for_each(|(key, value)| block.set(key, value));
-        for (name, value) in url.query_pairs() {
-            let Some((_, key)) = PARAMETERS.iter().find(|(names, _)| names.contains(&name.as_ref())) else {
-                let known = Vec::from_iter(PARAMETERS.iter().map(|(names, _)| names[0])).join(", ");
-                return Err(Error::usage(format!("the URL parameter `{name}` is not supported"))
-                    .help(format!("the parameters are {known}")));
-            };
-            block.set(*key, value);
-        }
-        require_part(block, "hostname", "host")?;
-        require_part(block, "username", "user")
+        set_decoded(block, &[("database", path)]);
+        Ok(parameters.into_iter().map(|(name, value)| (decode(name), decode(value))).collect())
     }
 
     pub fn set_credentials(&self, block: &mut Block) {
@@ -84,15 +80,41 @@ impl<'a> UrlParts<'a> {
     }
 
     pub fn cluster_address(&self) -> Result<ClusterAddress<'a>> {
+        let address = self.address_parts();
+        if address.hosts.is_empty() { Err(missing_part_error("host")) } else { Ok(address) }
+    }
+
+    fn address_parts(&self) -> ClusterAddress<'a> {
         let (place, query) = self.address.split_once('?').unwrap_or((self.address, ""));
         let (hosts, path) = place.split_once('/').unwrap_or((place, ""));
-        if hosts.is_empty() {
-            return Err(missing_part_error("host"));
-        }
         let pairs = query.split('&').filter(|pair| !pair.is_empty());
         let parameters = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, ""))).collect();
-        Ok(ClusterAddress { hosts, path: path.trim_matches('/'), parameters })
+        ClusterAddress { hosts, path: path.trim_matches('/'), parameters }
     }
+}
+
+/// Splits `host:port` or `[address]:port`. Either part may be empty.
+fn split_host(text: &str) -> Result<(&str, &str)> {
+    let invalid = |cause| Error::usage(format!("the source URL is not valid: {cause}"));
+    let (host, port) = match text.strip_prefix('[') {
+        Some(rest) => {
+            let (address, rest) = rest.split_once(']').ok_or_else(|| invalid("invalid IPv6 address"))?;
+            (address, rest.strip_prefix(':').unwrap_or(rest))
+        }
+        None => text.split_once(':').unwrap_or((text, "")),
+    };
+    if port.is_empty() || port.parse::<u16>().is_ok() { Ok((host, port)) } else { Err(invalid("invalid port number")) }
+}
+
+/// The key that a parameter of any database server's URL sets.
+pub fn server_key(parameter: &str) -> Option<&'static str> {
+    SERVER_PARAMETERS.iter().find(|(names, _)| names.contains(&parameter)).map(|(_, key)| *key)
+}
+
+/// `client` is the program whose parameters the URL takes.
+pub fn unknown_parameter_error(name: &str, client: &str) -> Error {
+    Error::usage(format!("the URL parameter `{name}` is not supported"))
+        .help(format!("remove it, or spell it as {client} does, like sslmode; in a password, write `&` as %26"))
 }
 
 /// The part after the credentials in a URL that may list several hosts, which `Url` cannot parse. It is still
@@ -120,7 +142,7 @@ pub fn is_inlet_key(name: &str) -> bool {
 
 /// Fails unless the URL has set `key`. `part` is the error message's name for the missing part of the URL.
 pub fn require_part(block: &Block, key: &str, part: &str) -> Result<()> {
-    if block.settings.iter().any(|setting| setting.key == key) { Ok(()) } else { Err(missing_part_error(part)) }
+    if block.peek(key).is_some() { Ok(()) } else { Err(missing_part_error(part)) }
 }
 
 fn missing_part_error(part: &str) -> Error {
@@ -152,6 +174,29 @@ mod tests {
             assert_eq!(value(&location, "password"), meant);
             assert_eq!(value(&location, "hostname"), "::1");
             assert_eq!(value(&location, "database"), "my shop");
+        }
+    }
+
+    #[test]
+    fn parameters_keep_a_plus_and_may_follow_the_host() {
+        for scheme in ["postgres", "mysql"] {
+            for place in ["db", "db:5", "db:5/shop", "other:pw@db"] {
+                let location = format!("{scheme}://{place}?user=me@corp&password=a+b%2B@c#d&dbname=shop");
+                let values = ["hostname", "username", "password", "database"].map(|key| value(&location, key));
+                assert_eq!(values, ["db", "me@corp", "a+b+@c#d", "shop"], "{location}");
+            }
+            assert_eq!(value(&format!("{scheme}://me:12?a=b@db/shop"), "password"), "12?a=b");
+        }
+    }
+
+    #[test]
+    fn hosts_may_be_lists_and_sockets() {
+        let several = "postgres://me@one,[::1]:5433,%2Frun%2Fpostgresql:6/shop";
+        assert_eq!([value(several, "hostname"), value(several, "port")], ["one,::1,/run/postgresql", ",5433,6"]);
+        assert_eq!(value("postgres:///shop?host=/run/pg&user=me", "hostname"), "/run/pg");
+        for socket in ["(/run/my.sock)/shop", "/run%2Fmy.sock/shop", "localhost/shop?socket=(/run/my.sock)"] {
+            let location = format!("mysql://me@{socket}");
+            assert_eq!([value(&location, "hostname"), value(&location, "database")], ["/run/my.sock", "shop"]);
         }
     }
 }

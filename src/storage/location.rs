@@ -4,7 +4,6 @@ use std::path::{Component, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use object_store::aws::AmazonS3Builder;
 use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::local::LocalFileSystem;
@@ -13,6 +12,7 @@ use object_store::{ObjectStore, RetryConfig};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
+use super::aws::s3_builder;
 use crate::error::{Error, Result, cause_chain};
 
 const LOCATION_HELP: &str = "a warehouse is a path, or a file://, s3://, gs:// or az:// URL";
@@ -52,7 +52,7 @@ impl Store {
                     || Error::usage(format!("{display_name} is not a local path")).help("write file:///path/to/lake");
                 return local_store(url.to_file_path().map_err(|()| not_local())?, display_name);
             }
-            "s3" | "s3a" => s3_builder().with_url(location).with_retry(retry).build().map(into_shared_store),
+            "s3" | "s3a" => s3_builder()?.with_url(location).with_retry(retry).build().map(into_shared_store),
             "gs" => GoogleCloudStorageBuilder::from_env()
                 .with_url(location)
                 .with_retry(retry)
@@ -71,15 +71,6 @@ impl Store {
 
 fn into_shared_store(store: impl ObjectStore) -> Arc<dyn ObjectStore> {
     Arc::new(store)
-}
-
-fn s3_builder() -> AmazonS3Builder {
-    // A user who configures an http:// endpoint has already chosen plain HTTP.
-    let plain = ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"]
-        .iter()
-        .any(|variable| std::env::var(variable).is_ok_and(|endpoint| endpoint.starts_with("http://")));
-    let builder = AmazonS3Builder::from_env();
-    if plain { builder.with_allow_http(true) } else { builder }
 }
 
 fn local_store(path: PathBuf, display_name: &str) -> Result<(Store, Path)> {

@@ -22,6 +22,7 @@ use crate::environment::Millis;
 use crate::error::{Error, Kind, Result, cause_chain};
 use crate::units::MIB;
 
+mod aws;
 mod canonical_location;
 mod leftovers;
 mod location;
@@ -272,7 +273,7 @@ impl Folder {
                 "a store takes paths of up to 1024 bytes: partition by shorter values, or use shorter names",
             ),
             true => {
-                (Kind::Unreachable, "check the bucket's name, its endpoint, and the credentials in the environment")
+                (Kind::Unreachable, "check the bucket's name, its endpoint, and the credentials in the environment or the profile")
             }
             false => (Kind::Setup, "check that the warehouse is a folder that this user may write, with free space"),
         };

@@ -63,7 +63,7 @@ impl KafkaConfig {
                 .map(|(tables, topic)| Ok((Patterns::parse(&tables)?, topic)))
                 .collect()
         })?;
-        let properties = Properties::parse(block, DEFAULT_PROPERTIES, FIXED_PROPERTIES)?;
+        let properties = Properties::parse(block, KEYS, DEFAULT_PROPERTIES, FIXED_PROPERTIES)?;
         let strategy = KEYS.read(block, "partition.strategy", one_of(&["all-to-zero", "hash-by-key"]))?;
         Ok(Self {
             hash: (strategy == "hash-by-key").then(|| partitioner_hash(&properties)).transpose()?,

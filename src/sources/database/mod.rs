@@ -18,6 +18,7 @@ mod copy_job;
 mod followed_table;
 mod inspect;
 mod read_loop;
+mod replica_config;
 mod saved_state;
 mod sending;
 mod server;

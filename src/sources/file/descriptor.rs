@@ -17,7 +17,6 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     url: UrlForm {
         schemes: &["", "file"],
         example: "a file or folder of JSON lines, or - for standard input",
-        password_variable: "",
         set_keys,
     },
     keys: &[KEYS, FORMAT_KEYS],

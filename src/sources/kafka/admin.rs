@@ -14,8 +14,8 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 const MIN_ADVISED_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 const COMPACTION_LAG: &str = "min.compaction.lag.ms";
 
-fn connect(properties: &Properties) -> Result<(AdminClient<DefaultClientContext>, AdminOptions)> {
-    let client = properties.config().create().map_err(Properties::creation_error)?;
+async fn connect(properties: &Properties) -> Result<(AdminClient<DefaultClientContext>, AdminOptions)> {
+    let client = properties.login_config().await?.create().map_err(Properties::creation_error)?;
     Ok((client, AdminOptions::new().request_timeout(Some(TIMEOUT))))
 }
 
@@ -25,7 +25,7 @@ pub async fn advise_on_retention(
     topics: impl Iterator<Item = &String>,
     findings: &mut Findings,
 ) -> Result<()> {
-    let (client, options) = connect(properties)?;
+    let (client, options) = connect(properties).await?;
     let requested = Vec::from_iter(topics.map(|topic| ResourceSpecifier::Topic(topic)));
     let described = client.describe_configs(&requested, &options);
     for resource in described.await.into_iter().flatten().flatten() {
@@ -59,7 +59,7 @@ pub async fn advise_on_retention(
 
 /// Returns false for a topic whose configuration the user may not read.
 pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> {
-    let (client, options) = connect(properties)?;
+    let (client, options) = connect(properties).await?;
     let described = client.describe_configs(&[ResourceSpecifier::Topic(topic)], &options).await;
     let resources = described.map_err(|error| ErrorTracker::new(properties).explain(&error))?;
     let mut policies =
@@ -69,7 +69,7 @@ pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> 
 
 /// Deletes a consumer group, and returns whether it existed.
 pub async fn delete_group(properties: &Properties, group: &str) -> Result<bool> {
-    let ((client, options), errors) = (connect(properties)?, ErrorTracker::new(properties));
+    let ((client, options), errors) = (connect(properties).await?, ErrorTracker::new(properties));
     match client.delete_groups(&[group], &options).await.map_err(|error| errors.explain(&error))?.pop() {
         Some(Ok(_)) => Ok(true),
         None | Some(Err((_, Code::GroupIdNotFound))) => Ok(false),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::KafkaSource;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
-use crate::kafka_client::{PASSWORD_VARIABLE, SERVERS_KEY};
-use crate::settings::{Block, KeySet};
+use crate::kafka_client::SERVERS_KEY;
+use crate::settings::{Block, KeySet, PASSWORD_KEYS};
 use crate::sources::formats::FORMAT_KEYS;
 use crate::sources::queue::QUEUE_KEYS;
 use crate::sources::url::{ClusterAddress, UrlParts, decode, is_inlet_key, set_topics};
@@ -19,10 +19,9 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     url: UrlForm {
         schemes: &["kafka", "redpanda"],
         example: "kafka://host:9092/topic",
-        password_variable: PASSWORD_VARIABLE,
         set_keys,
     },
-    keys: &[QUEUE_KEYS, KEYS, FORMAT_KEYS],
+    keys: &[PASSWORD_KEYS, QUEUE_KEYS, KEYS, FORMAT_KEYS],
     selection_keys: &["topic", "topic-pattern"],
     can_copy_again: false,
     build: |block, _| Ok(Arc::new(KafkaSource::parse(block)?)),

@@ -22,8 +22,9 @@ impl ServerResources for KafkaSource {
 
     async fn server_id(&self) -> Result<String> {
         let Self { properties, config } = self.clone();
+        let client = properties.login_config().await?;
         Job::spawn(async move {
-            let brokers = Brokers::connect(properties.config(), &properties)?;
+            let brokers = Brokers::connect(client, &properties)?;
             // The client learns the cluster's id from its first metadata response.
             brokers.topics(&config)?;
             Ok(brokers.consumer.client().fetch_cluster_id(TIMEOUT).unwrap_or_else(|| properties.servers.clone()))

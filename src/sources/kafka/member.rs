@@ -39,6 +39,7 @@ const FATAL_JOIN_ERRORS: [Code; 5] = [
 ];
 const POLL_TIMEOUT: Duration = Duration::from_millis(100);
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
+const LOGIN_PAUSE: Duration = Duration::from_secs(1);
 
 type Offsets = Vec<(PartitionId, i64)>;
 
@@ -78,25 +79,27 @@ pub struct KafkaMember {
 
 impl KafkaMember {
     pub(super) async fn join(source: KafkaSource, group: String, once: bool) -> Result<Self> {
-        let mut client = source.properties.config();
-        client.set("group.id", &group).set("auto.offset.reset", "latest");
-        for (key, value) in GROUP_DEFAULTS {
-            if client.get(key).is_none() {
-                client.set(key, value);
-            }
-        }
-        let (mut brokers, config) = (Brokers::connect(client, &source.properties)?, source.config.clone());
-        brokers.is_assigned = true;
-        let (brokers, config, end_offsets) = Job::spawn(async move {
+        let (brokers, config) = (connect_member(&source, &group).await?, source.config.clone());
+        let (brokers, end_offsets) = Job::spawn(async move {
             let end_offsets = if once { fetch_end_offsets(&brokers, &config)? } else { Vec::new() };
-            Ok((brokers, config, end_offsets))
+            Ok((brokers, end_offsets))
         })
         .await?;
-        let ((share_sender, assignments), (commits, to_commit)) = (watch::channel(None), mpsc::unbounded_channel());
+        let ((share_sender, assignments), (commits, mut to_commit)) = (watch::channel(None), mpsc::unbounded_channel());
         let empty_share =
             AssignedPartitions { partitions: BTreeSet::new(), is_leader: false, commits: commits.downgrade() };
-        let membership =
-            Job::spawn(async move { stay_in_group(&brokers, &config, empty_share, share_sender, to_commit) });
+        let (own_source, own_group) = (source.clone(), group.clone());
+        let membership = Job::spawn(async move {
+            let mut brokers = brokers;
+            while stay_in_group(&brokers, &own_source, &empty_share, &share_sender, &mut to_commit)? == Exit::LogInAgain {
+                tokio::time::sleep(LOGIN_PAUSE).await;
+                // If the password cannot be read now, the old client fails again. The reader reports the cause.
+                if let Ok(renewed) = connect_member(&own_source, &own_group).await {
+                    brokers = renewed;
+                }
+            }
+            Ok(())
+        });
         Ok(Self { source, group, end_offsets, assignments, commits, membership })
     }
 }
@@ -144,8 +147,21 @@ impl Member for KafkaMember {
     }
 }
 
+async fn connect_member(source: &KafkaSource, group: &str) -> Result<Brokers> {
+    let mut client = source.properties.login_config().await?;
+    client.set("group.id", group).set("auto.offset.reset", "latest");
+    for (key, value) in GROUP_DEFAULTS {
+        if client.get(key).is_none() {
+            client.set(key, value);
+        }
+    }
+    let mut brokers = Brokers::connect(client, &source.properties)?;
+    brokers.is_assigned = true;
+    Ok(brokers)
+}
+
 async fn read_assigned(source: KafkaSource, group: String, share: AssignedPartitions, link: Link) -> Result<()> {
-    let mut client = source.properties.config();
+    let mut client = source.properties.login_config().await?;
     client.set("group.id", group);
     let (brokers, config) = (Brokers::connect(client, &source.properties)?, source.config.clone());
     queue::run_read_loop(KafkaQueue::new(brokers, source, link.context.once, Some(share)), &config, link).await
@@ -160,15 +176,24 @@ fn fetch_end_offsets(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets>
     ids.into_iter().zip(ends).map(|(id, end)| Ok((id, end.ok_or_else(leaderless)?))).collect()
 }
 
+/// Why [`stay_in_group`] has returned.
+#[derive(PartialEq)]
+enum Exit {
+    Leave,
+    /// The brokers have refused a password that may have been renewed since. Only a new client can use the new one.
+    LogInAgain,
+}
+
 /// Keeps the consumer in its group, and publishes each assignment. Blocks until `commits` is closed. Connection errors
 /// are ignored here, because the reader reports them.
 fn stay_in_group(
     brokers: &Brokers,
-    config: &QueueConfig,
-    empty_share: AssignedPartitions,
-    shares: watch::Sender<Option<AssignedPartitions>>,
-    mut commits: mpsc::UnboundedReceiver<Offsets>,
-) -> Result<()> {
+    source: &KafkaSource,
+    empty_share: &AssignedPartitions,
+    shares: &watch::Sender<Option<AssignedPartitions>>,
+    commits: &mut mpsc::UnboundedReceiver<Offsets>,
+) -> Result<Exit> {
+    let config = &*source.config;
     let (mut topics, mut last_discovery) = (None::<Vec<String>>, None::<Instant>);
     loop {
         let mut assigned = None;
@@ -184,11 +209,14 @@ fn stay_in_group(
             }
             (topics, last_discovery) = (found.or(topics), Some(Instant::now()));
         }
-        if let Some(Err(error)) = brokers.consumer.poll(POLL_TIMEOUT)
-            && error.rdkafka_error_code().is_some_and(|code| FATAL_JOIN_ERRORS.contains(&code))
-        {
-            return Err(Error::setup(format!("cannot join the consumer group: {error}"))
-                .help("check the group's ACLs and session.timeout.ms, and that only inlet uses the group"));
+        if let Some(error) = brokers.consumer.poll(POLL_TIMEOUT).and_then(Result::err) {
+            let code = error.rdkafka_error_code();
+            if code.is_some_and(|code| FATAL_JOIN_ERRORS.contains(&code)) {
+                return Err(Error::setup(format!("cannot join the consumer group: {error}"))
+                    .help("check the group's ACLs and session.timeout.ms, and that only inlet uses the group"));
+            } else if code == Some(Code::Authentication) && source.properties.has_renewable_password() {
+                return Ok(if commits.is_closed() { Exit::Leave } else { Exit::LogInAgain });
+            }
         }
         if let Some(partitions) = brokers.consumer.context().take_assignment().or(assigned) {
             let is_leader =
@@ -202,7 +230,7 @@ fn stay_in_group(
             match commits.try_recv() {
                 Ok(offsets) => brokers.commit(&offsets, CommitMode::Async)?,
                 Err(mpsc::error::TryRecvError::Empty) => break,
-                Err(mpsc::error::TryRecvError::Disconnected) => return Ok(()),
+                Err(mpsc::error::TryRecvError::Disconnected) => return Ok(Exit::Leave),
             }
         }
     }

@@ -50,14 +50,15 @@ impl KafkaSource {
             _ => Err("`scan.startup.mode` and `scan.lost-position` decide this".into()),
         })?;
         Ok(Self {
-            properties: Properties::parse(block, DEFAULT_PROPERTIES, FIXED_PROPERTIES)?,
+            properties: Properties::parse(block, descriptor::KEYS, DEFAULT_PROPERTIES, FIXED_PROPERTIES)?,
             config: Arc::new(QueueConfig::parse(block, descriptor::KEYS)?),
         })
     }
 
     async fn topics(&self) -> Result<BTreeMap<String, i32>> {
         let Self { properties, config } = self.clone();
-        Job::spawn(async move { Brokers::connect(properties.config(), &properties)?.topics(&config) }).await
+        let client = properties.login_config().await?;
+        Job::spawn(async move { Brokers::connect(client, &properties)?.topics(&config) }).await
     }
 }
 
@@ -87,7 +88,7 @@ impl Source for KafkaSource {
     }
 
     async fn run(&self, link: Link) -> Result<()> {
-        let mut client = self.properties.config();
+        let mut client = self.properties.login_config().await?;
         if client.get("group.id").is_none() {
             client.set("group.id", default_group_id(&link.context.owner.identity));
         }

@@ -25,7 +25,7 @@ pub async fn reread(
     decoder: &mut Decoder,
     link: &Link,
 ) -> Result<()> {
-    let mut client = properties.config();
+    let mut client = properties.login_config().await?;
     if client.get("group.id").is_none() {
         client.set("group.id", default_group_id(&link.context.owner.identity));
     }

@@ -10,16 +10,16 @@ use bson::{Document, RawDocument, doc};
 use futures::TryStreamExt;
 use mongodb::Client;
 use mongodb::error::{Error as DriverError, ErrorKind};
-use mongodb::options::{AuthMechanism, ClientOptions, ServerAddress};
+use mongodb::options::{AuthMechanism, ClientOptions, RunCursorCommandOptions, ServerAddress};
 use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::descriptor::KEYS;
 use super::projection::omit_document;
 use super::time::ClusterTime;
-use super::{Config, PASSWORD_VARIABLE, stream};
+use super::{Config, stream};
 use crate::error::{Error, Result};
-use crate::settings::{Block, Secret, one_of};
+use crate::settings::{Block, Password, Secret, one_of, refused_password_error};
 use crate::sources::documents::invalid_bson_error;
 use crate::sources::tls::is_loopback;
 
@@ -46,7 +46,7 @@ pub struct Address {
     scheme: &'static str,
     hosts: String,
     username: Option<String>,
-    password: Option<Secret>,
+    password: Password,
     /// `None` for the whole deployment.
     pub database: Option<String>,
     /// The query part of a connection string, which can contain secrets.
@@ -62,20 +62,21 @@ impl Address {
                 false => Ok(hosts.to_owned()),
             })?,
             username: block.text("username"),
-            password: block.text("password").or_else(|| std::env::var(PASSWORD_VARIABLE).ok()).map(Secret),
+            password: Password::parse(block, KEYS, "password")?,
             database: block.text("database"),
             options: Secret(block.text("connection.options").unwrap_or_default()),
         })
     }
 
-    fn connection_string(&self) -> String {
+    async fn connection_string(&self) -> Result<String> {
+        let password = self.password.read(&[]).await?;
         let encoded = |text: &str| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
-        let password = self.password.as_ref().map(|password| format!(":{}", encoded(&password.0))).unwrap_or_default();
+        let password = password.map(|password| format!(":{}", encoded(&password.0))).unwrap_or_default();
         let credentials =
             self.username.as_ref().map(|name| format!("{}{password}@", encoded(name))).unwrap_or_default();
         let database = encoded(self.database.as_deref().unwrap_or_default());
         let query = if self.options.0.is_empty() { String::new() } else { format!("?{}", self.options.0) };
-        format!("{}://{credentials}{}/{database}{query}", self.scheme, self.hosts)
+        Ok(format!("{}://{credentials}{}/{database}{query}", self.scheme, self.hosts))
     }
 
     pub fn convert_error(&self, error: DriverError) -> Error {
@@ -85,7 +86,7 @@ impl Address {
             (ErrorKind::InvalidTlsConfig { .. }, _) => {
                 Error::setup(text).help("check tlsCAFile and tlsCertificateKeyFile")
             }
-            (ErrorKind::Authentication { .. }, _) => Error::setup(text)
+            (ErrorKind::Authentication { .. }, _) => refused_password_error(text, self.password.is_renewable())
                 .help("check the user and the password; a user of the admin database needs authSource=admin"),
             (_, Some(UNAUTHORIZED)) => Error::setup(text)
                 .help("log in as a user with the role `read` on the database, or `readAnyDatabase` for all"),
@@ -154,18 +155,30 @@ pub struct Connection {
     pub config: Arc<Config>,
     /// Whether the server is the router of a sharded cluster.
     pub is_sharded: bool,
+    /// Set if queries follow the user's `readPreference`. A secondary answers them only once it has reached this time.
+    secondary_reads_after: Option<ClusterTime>,
 }
 
 impl Connection {
     pub async fn open(config: &Arc<Config>) -> Result<Self> {
         let explain = |error| config.address.convert_error(error);
-        let mut options = ClientOptions::parse(config.address.connection_string()).await.map_err(explain)?;
+        let mut options = ClientOptions::parse(config.address.connection_string().await?).await.map_err(explain)?;
         refuse_cleartext_login(&options)?;
         options.server_selection_timeout.get_or_insert(TIMEOUT);
         options.app_name.get_or_insert("inlet".into());
         let client = Client::with_options(options).map_err(explain)?;
         let hello = client.database("admin").run_command(doc! {"hello": 1}).await.map_err(explain)?;
-        Ok(Self { client, config: config.clone(), is_sharded: hello.get_str("msg").ok() == Some("isdbgrid") })
+        let is_sharded = hello.get_str("msg").ok() == Some("isdbgrid");
+        Ok(Self { client, config: config.clone(), is_sharded, secondary_reads_after: None })
+    }
+
+    /// Returns a connection whose cursors follow the user's `readPreference`, and see every write made so far.
+    pub async fn with_read_preference(self) -> Result<Self> {
+        if self.client.selection_criteria().is_none() {
+            return Ok(self);
+        }
+        let now = self.cluster_time().await?;
+        Ok(Self { secondary_reads_after: Some(now), ..self })
     }
 
     pub fn convert_error(&self, error: DriverError) -> Error {
@@ -176,8 +189,13 @@ impl Connection {
         self.client.database(database).run_command(command).await.map_err(|error| self.convert_error(error))
     }
 
-    pub async fn cursor(&self, database: &str, command: Document) -> Result<RawBatchCursor, DriverError> {
-        self.client.database(database).run_cursor_command(command).batch().await
+    pub async fn cursor(&self, database: &str, mut command: Document) -> Result<RawBatchCursor, DriverError> {
+        let mut options = RunCursorCommandOptions::default();
+        if let (Some(time), Ok(concern)) = (self.secondary_reads_after, command.get_document_mut("readConcern")) {
+            concern.insert("afterClusterTime", time);
+            options.selection_criteria = self.client.selection_criteria().cloned();
+        }
+        self.client.database(database).run_cursor_command(command).with_options(options).batch().await
     }
 
     /// Returns the cluster time of the newest write. The change stream will reach this time even if nothing more is

@@ -41,6 +41,7 @@ pub fn chunk_query(
 }
 
 pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
+    let connection = connection.with_read_preference().await?;
     if connection.is_sharded {
         return sharded::copy::copy(connection, collection, job).await;
     }

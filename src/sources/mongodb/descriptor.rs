@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{MongoSource, PASSWORD_VARIABLE};
+use super::MongoSource;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
-use crate::settings::{Block, KeySet};
+use crate::settings::{Block, KeySet, PASSWORD_KEYS};
 use crate::sources::database::COPY_KEYS;
 use crate::sources::url::{ClusterAddress, UrlParts, is_inlet_key, set_decoded};
 
@@ -17,10 +17,9 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     url: UrlForm {
         schemes: &["mongodb", "mongodb+srv"],
         example: "mongodb://host/db",
-        password_variable: PASSWORD_VARIABLE,
         set_keys,
     },
-    keys: &[COPY_KEYS, KEYS],
+    keys: &[COPY_KEYS, PASSWORD_KEYS, KEYS],
     selection_keys: &["database"],
     can_copy_again: true,
     build: |block, defaults| Ok(Arc::new(MongoSource::parse(block, defaults)?)),

@@ -36,8 +36,6 @@ use crate::connector::{
 use crate::error::Result;
 use crate::settings::{Block, one_of};
 
-pub const PASSWORD_VARIABLE: &str = "MONGODB_PASSWORD";
-
 pub struct Config {
     address: Address,
     selection: Selection,

@@ -2,6 +2,7 @@
 
 use super::descriptor::KEYS;
 use super::startup_mode::{self, LogStart};
+use super::url::{CLIENT_KEYS, SCHEMES, read_url};
 use crate::changelog::{DataType, TableId};
 use crate::connector::ConnectorDefaults;
 use crate::error::Result;
@@ -12,11 +13,13 @@ use crate::sources::mysql_dialect::ColumnType;
 use crate::sources::tls::TlsMode;
 use crate::units::{parse_count, parse_flag};
 
-pub const PASSWORD_VARIABLE: &str = "MYSQL_PWD";
 const SYSTEM_DATABASES: [&str; 4] = ["mysql", "information_schema", "performance_schema", "sys"];
 const DIALECT: ServerDialect = ServerDialect {
-    port: 3306,
-    password_variable: PASSWORD_VARIABLE,
+    keys: KEYS,
+    parameter_keys: CLIENT_KEYS,
+    schemes: SCHEMES,
+    read_url,
+    takes_several_hosts: false,
     allowed_metadata: &["op_ts"],
     synonyms: &[("jdbc.properties.sslMode", "ssl.mode"), ("debezium.database.ssl.mode", "ssl.mode")],
 };
@@ -49,6 +52,7 @@ impl Config {
         block.optional("debezium.decimal.handling.mode", one_of(&["precise"]))?;
         block.optional("debezium.bigint.unsigned.handling.mode", one_of(&["precise"]))?;
         block.optional("debezium.binary.handling.mode", one_of(&["bytes"]))?;
+        server.read_copy_from(block, &DIALECT)?;
         let keeps_numbers =
             server.mapping.has(MappingRule::Tinyint1NotBool) || server.mapping.has(MappingRule::ToString);
         Ok(Self {
@@ -74,14 +78,14 @@ impl Config {
 }
 
 /// Derives the TLS mode from the three legacy flags that `sslMode` has replaced, in the same way as Connector/J.
-fn legacy_tls_mode(block: &mut Block) -> Result<TlsMode> {
+fn legacy_tls_mode(block: &mut Block) -> Result<Option<TlsMode>> {
     let used = KEYS.read(block, "jdbc.properties.useSSL", parse_flag)?;
     let required = KEYS.read(block, "jdbc.properties.requireSSL", parse_flag)?;
     let verified = KEYS.read(block, "jdbc.properties.verifyServerCertificate", parse_flag)?;
     Ok(match (used, required, verified) {
-        (false, ..) => TlsMode::Disable,
-        (_, _, true) => TlsMode::VerifyCa,
-        (_, true, _) => TlsMode::Require,
-        _ => TlsMode::Prefer,
+        (false, ..) => Some(TlsMode::Disable),
+        (_, _, true) => Some(TlsMode::VerifyCa),
+        (_, true, _) => Some(TlsMode::Require),
+        _ => None,
     })
 }

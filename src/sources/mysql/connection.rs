@@ -7,8 +7,9 @@ use mysql_async::{ClientIdentity, Conn, DriverError, OptsBuilder, Params, SslOpt
 
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
+use crate::settings::refused_password_error;
 use crate::sources::database::{Ping, ServerConfig};
-use crate::sources::tls::{CaSource, TlsMode};
+use crate::sources::tls::{TlsMode, handshake_help};
 
 /// These session settings make a query return values in the same form as the binlog. The long timeouts keep the
 /// connection open while a reader waits for a slow lake.
@@ -25,18 +26,23 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(server: &ServerConfig) -> Result<Self> {
+        let password = server.current_password().await?;
         let plain = OptsBuilder::default()
+            .socket(server.is_unix_socket().then_some(&server.hostname))
             .ip_or_hostname(&server.hostname)
             .tcp_port(server.port)
             .user(Some(&server.username))
-            .pass(server.password.as_ref().map(|password| &password.0))
+            .pass(password.map(|password| password.0))
             .db_name(server.database.as_ref())
             .prefer_socket(false)
             .stmt_cache_size(8)
             .max_allowed_packet(Some(MAX_PACKET_BYTES))
             .tcp_keepalive(Some(Duration::from_secs(30)));
         let connecting = async {
-            let conn = match Conn::new(plain.clone().ssl_opts(tls_options(server)?)).await {
+            // IAM tokens, PAM and LDAP need `mysql_clear_password`, which sends the password as it is.
+            let tls = tls_options(server)?;
+            let is_private = tls.is_some() || server.is_unix_socket();
+            let conn = match Conn::new(plain.clone().enable_cleartext_plugin(is_private).ssl_opts(tls)).await {
                 Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
                     if server.tls.mode == TlsMode::Prefer =>
                 {
@@ -44,19 +50,7 @@ impl Connection {
                 }
                 outcome => outcome,
             };
-            conn.map_err(|error| match error {
-                mysql_async::Error::Server(_) => convert_error(error),
-                mysql_async::Error::Driver(DriverError::CleartextPluginDisabled) => Error::setup(
-                    "MySQL asks for the password in the clear (mysql_clear_password), which inlet never sends",
-                )
-                .help("log in as a user that is identified by a password of the server's own, not by PAM or LDAP"),
-                other => match cause_chain(&other) {
-                    cause if cause.contains("certificate") || cause.contains("SSL") => {
-                        server.unreachable_error(cause).help("check ssl-mode and ssl-ca")
-                    }
-                    cause => server.unreachable_error(cause),
-                },
-            })
+            conn.map_err(|error| login_error(server, error))
         };
         let mut connection =
             Self { conn: server.with_connect_timeout(connecting).await?, is_mariadb: false, error_code: None };
@@ -127,9 +121,31 @@ impl Ping for Connection {
     }
 }
 
+fn login_error(server: &ServerConfig, error: mysql_async::Error) -> Error {
+    match error {
+        mysql_async::Error::Server(reply) if matches!(reply.code, 1045 | 1698) => {
+            refused_password_error(format!("MySQL says: {}", reply.message), server.password.is_renewable()).help(
+                "correct the user or the password, which may also come from MYSQL_PWD, --password-file or \
+                 --password-command",
+            )
+        }
+        error @ mysql_async::Error::Server(_) => convert_error(error),
+        mysql_async::Error::Driver(DriverError::CleartextPluginDisabled) => {
+            Error::setup("MySQL asks for the password in the clear (mysql_clear_password), and there is no TLS")
+                .help("turn on TLS in the server, and do not set ssl-mode=DISABLED")
+        }
+        other => match cause_chain(&other) {
+            cause if cause.contains("certificate") || cause.contains("SSL") => {
+                server.unreachable_error(&cause).help(handshake_help(&cause, "check ssl-mode and ssl-ca"))
+            }
+            cause => server.unreachable_error(cause),
+        },
+    }
+}
+
 fn tls_options(server: &ServerConfig) -> Result<Option<SslOpts>> {
     let tls = &server.tls;
-    if tls.mode == TlsMode::Disable {
+    if tls.mode == TlsMode::Disable || server.is_unix_socket() {
         return Ok(None);
     }
     // Validate the TLS files here, because the driver's own errors would not say which file is at fault.
@@ -137,10 +153,7 @@ fn tls_options(server: &ServerConfig) -> Result<Option<SslOpts>> {
     let identity =
         tls.client_identity.clone().map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
     let authorities = match &tls.ca {
-        Some(CaSource::File(path)) => vec![path.clone().into()],
-        Some(CaSource::System) => {
-            tls.load_ca_certificates()?.iter().map(|certificate| certificate.to_vec().into()).collect()
-        }
+        Some(_) => tls.load_ca_certificates()?.iter().map(|certificate| certificate.to_vec().into()).collect(),
         None => Vec::new(),
     };
     let options = SslOpts::default()
@@ -160,9 +173,8 @@ pub fn convert_error(error: mysql_async::Error) -> Error {
     let mysql_async::Error::Server(reply) = error else { return connection_lost(cause_chain(&error)) };
     let message = format!("MySQL says: {}", reply.message);
     match reply.code {
-        1045 | 1698 => {
-            Error::setup(message).help("correct the user or the password, which may also come from MYSQL_PWD")
-        }
+        // After the login, the server gives this code to a reader of the binlog that lacks the grant.
+        1045 => Error::setup(message).help(REPLICATION_GRANT),
         1044 | 1142 | 1143 => {
             Error::setup(message).help("check the database's name, and run `GRANT SELECT ON db.* TO user`")
         }

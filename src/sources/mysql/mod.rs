@@ -49,6 +49,7 @@ mod table;
 mod table_maps;
 mod tracker;
 mod unlogged;
+mod url;
 mod values;
 mod xa;
 

@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 
 use super::connection::Connection;
+use super::login::IS_INLET_SESSION;
 use crate::error::{Error, Result};
 use crate::sources::database::ServerConfig;
 
@@ -20,10 +21,12 @@ use crate::sources::database::ServerConfig;
 const POLL_INTERVAL: Duration = Duration::from_millis(150);
 /// Returns NULL if no session is blocked, true if a session waits for inlet's transaction, and false if it waits for a
 /// lock. inlet's own sessions do not count, because two of them would keep cancelling each other.
-const WAITERS_SQL: &str = "
+fn waiters_sql() -> String {
+    format!("
     SELECT bool_or(locktype = 'virtualxid') FROM pg_locks l
     WHERE CASE WHEN NOT granted AND locktype IN ('relation', 'object', 'virtualxid') THEN $1 = ANY (pg_blocking_pids(pid)) END
-      AND NOT EXISTS (SELECT FROM pg_stat_activity a WHERE a.pid = l.pid AND a.application_name = 'inlet')";
+      AND NOT EXISTS (SELECT FROM pg_stat_activity a WHERE a.pid = l.pid AND {IS_INLET_SESSION})")
+}
 
 /// What a blocked session is waiting for.
 #[derive(Clone, Copy, PartialEq)]
@@ -123,7 +126,7 @@ impl BlockingCanceller {
     async fn next_blocked_session(&self, pid: i32) -> Result<BlockedSession> {
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;
-            match self.monitor.connection().await?.query_one(WAITERS_SQL, &[&pid]).await?.get(0) {
+            match self.monitor.connection().await?.query_one(&waiters_sql(), &[&pid]).await?.get(0) {
                 Some(true) => return Ok(BlockedSession::WaitsForTransaction),
                 Some(false) => return Ok(BlockedSession::WaitsForLock),
                 None => {}

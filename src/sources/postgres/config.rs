@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::descriptor::KEYS;
+use super::url::{LIBPQ_KEYS, SCHEMES, read_url};
 use crate::connector::ConnectorDefaults;
 use crate::error::{Error, Result};
 use crate::settings::{Block, choice, one_of};
@@ -11,10 +12,12 @@ use crate::sources::mapping::{MappingRule, TypeMapping};
 use crate::sources::tls::TlsMode;
 use crate::units::parse_flag;
 
-pub const PASSWORD_VARIABLE: &str = "PGPASSWORD";
 const DIALECT: ServerDialect = ServerDialect {
-    port: 5432,
-    password_variable: PASSWORD_VARIABLE,
+    keys: KEYS,
+    parameter_keys: LIBPQ_KEYS,
+    schemes: SCHEMES,
+    read_url,
+    takes_several_hosts: true,
     allowed_metadata: &["op_ts", "table_name", "database_name", "schema_name"],
     synonyms: &[
         ("jdbc.properties.sslmode", "ssl.mode"),
@@ -53,11 +56,12 @@ pub struct Config {
 impl Config {
     pub fn parse(block: &mut Block, defaults: ConnectorDefaults) -> Result<Self> {
         let encrypts = KEYS.read(block, "jdbc.properties.ssl", parse_flag)?;
-        let tls_mode = if encrypts { TlsMode::VerifyFull } else { TlsMode::Prefer };
+        let tls_mode = encrypts.then_some(TlsMode::VerifyFull);
         let mut server = ServerConfig::parse(block, defaults, &DIALECT, tls_mode)?;
         let named = server.selection.catalog().map_err(|error| block.locate_error(error))?.map(String::from);
         server.database = Some(server.database.take().or(named).map_or_else(|| block.required_text("database"), Ok)?);
         read_handling_modes(block, &mut server.mapping)?;
+        server.read_copy_from(block, &DIALECT)?;
         if KEYS.read(block, "decoding.plugin.name", one_of(&["pgoutput", "decoderbufs"]))? == "decoderbufs" {
             tracing::info!("`decoding.plugin.name` has no effect in inlet, which reads with pgoutput");
         }

@@ -4,22 +4,21 @@
 use std::time::Duration;
 
 use postgres_protocol::escape::{escape_identifier, escape_literal};
-use tokio_postgres::config::SslMode;
-use tokio_postgres::tls::MakeTlsConnect;
+use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, Row, SimpleQueryMessage};
-use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::lsn::Lsn;
-use super::socket::{CLEARTEXT_REFUSED, Socket, cleartext_refusal, is_unix_socket};
+use super::login::{Login, application_name, client_error};
+use super::socket::{AlreadyNegotiated, Socket};
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Ping, ServerConfig};
-use crate::sources::tls::TlsMode;
 
 /// These settings give values the same text form on every server. With `row_security` off, a copy fails if a row-level
 /// security policy applies, instead of silently missing rows.
-pub const SESSION_SETTINGS: [(&str, &str); 13] = [
+const SESSION_SETTINGS: [(&str, &str); 14] = [
+    ("client_encoding", "UTF8"),
     ("DateStyle", "ISO,YMD"),
     ("IntervalStyle", "postgres"),
     ("TimeZone", "UTC"),
@@ -37,8 +36,14 @@ pub const SESSION_SETTINGS: [(&str, &str); 13] = [
     ("wal_sender_timeout", "60s"),
 ];
 /// Turns `transaction_timeout` off if the server has that setting. A plain `SET` would fail before version 17.
-pub const NO_TRANSACTION_TIMEOUT: &str =
+const NO_TRANSACTION_TIMEOUT: &str =
     "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
+
+/// The statements that every session starts with. The settings are not sent as start-up parameters, because proxies
+/// drop or refuse those.
+pub fn session_setup_sql() -> String {
+    String::from_iter(SESSION_SETTINGS.map(|(name, value)| format!("SET {name} = '{value}';"))) + NO_TRANSACTION_TIMEOUT
+}
 
 pub struct Connection {
     pub client: Client,
@@ -47,42 +52,34 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(server: &ServerConfig) -> Result<Self> {
-        let mut config = Config::new();
-        config.user(&server.username).application_name("inlet");
+        let (login, mut config) = (Login::read(server).await?, Config::new());
+        config.user(&server.username).application_name(application_name(server));
         config.dbname(server.database.as_deref().unwrap_or_default());
-        config.ssl_mode(match server.tls.mode {
-            // Postgres does not support TLS on a Unix socket, and `psql` does not ask for it there either.
-            _ if is_unix_socket(server) => SslMode::Disable,
-            TlsMode::Disable => SslMode::Disable,
-            TlsMode::Prefer => SslMode::Prefer,
-            _ => SslMode::Require,
-        });
-        if let Some(password) = &server.password {
+        // With these two, the driver leaves TLS to the socket.
+        config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
+        if server.parameter("channel_binding") == Some("require") {
+            config.channel_binding(ChannelBinding::Require);
+        }
+        if let Some(options) = server.parameter("options") {
+            config.options(options);
+        }
+        if let Some(password) = &login.password {
             config.password(&password.0);
         }
-        let mut tls = MakeRustlsConnect::new(server.tls.client_config()?);
-        let tls = MakeTlsConnect::<Socket>::make_tls_connect(&mut tls, &server.hostname).map_err(Error::usage)?;
         let refused = |error: tokio_postgres::Error| match (error.as_db_error(), cause_chain(&error)) {
-            (Some(reply), _) => server_error(reply.code().code(), reply.message(), &server.username),
+            (Some(reply), _) => login.server_error(reply.code().code(), reply.message(), &server.username),
             (None, cause) if cause.contains("password missing") => {
-                server_error("28P01", "the server asks for a password", "")
+                login.server_error("28P01", "the server asks for a password", "")
             }
-            (None, cause) if cause.contains(CLEARTEXT_REFUSED) => cleartext_refusal(server),
-            (None, cause) if cause.contains("TLS") => {
-                server.unreachable_error(cause).help("check sslmode and sslrootcert")
-            }
-            (None, cause) => server.unreachable_error(cause),
+            (None, cause) => client_error(server, &cause),
         };
-        let connecting = async {
-            let socket = Socket::connect(server).await.map_err(|error| server.unreachable_error(error))?;
-            config.connect_raw(socket, tls).await.map_err(refused)
-        };
+        let connecting =
+            async { config.connect_raw(Socket::connect(server).await?, AlreadyNegotiated).await.map_err(refused) };
         let (client, driver) = server.with_connect_timeout(connecting).await?;
         // The driver's result can be ignored: if the driver fails, so does the next call on the client.
         tokio::spawn(driver);
         let connection = Self { client, user: server.username.clone() };
-        let settings = String::from_iter(SESSION_SETTINGS.map(|(name, value)| format!("SET {name} = '{value}';")));
-        connection.execute(&(settings + NO_TRANSACTION_TIMEOUT)).await?;
+        connection.execute(&session_setup_sql()).await?;
         Ok(connection)
     }
 
@@ -161,7 +158,6 @@ pub fn connection_lost(cause: impl std::fmt::Display) -> Error {
 pub fn server_error(code: &str, message: &str, user: &str) -> Error {
     let (user, message) = (quote_identifier(user), format!("Postgres says: {message}"));
     match code {
-        "28P01" => Error::setup(message).help("correct the user or the password, which may also come from PGPASSWORD"),
         "28000" => {
             Error::setup(message).help("check that the role exists and may log in, and that pg_hba.conf admits it")
         }

@@ -6,19 +6,16 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256};
 use postgres_protocol::message::frontend;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
-use tokio::net::TcpStream;
-use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
-use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
-use super::connection::{NO_TRANSACTION_TIMEOUT, SESSION_SETTINGS, connection_lost, quote_identifier, server_error};
+use super::connection::{connection_lost, quote_identifier, server_error, session_setup_sql};
 use super::lsn::Lsn;
-use super::socket::{allows_cleartext_password, cleartext_refusal};
+use super::login::{AUTHENTICATION_OK, BINDING_REFUSED, CLEARTEXT_PASSWORD, Login, MD5_PASSWORD, METHOD_UNSUPPORTED, SASL, application_name, client_error};
+use super::socket::Socket;
 use crate::error::{Error, Result};
 use crate::sources::database::ServerConfig;
-use crate::sources::tls::TlsMode;
 
 const READ_AHEAD: usize = 256 * 1024;
 /// The server cannot allocate more than a gibibyte for one message.
@@ -26,13 +23,12 @@ const MAX_MESSAGE_BYTES: usize = (1 << 30) + 1024;
 /// Each status report to the server asks for a reply, so this much silence means that the connection is dead.
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
 const PACKET_BATCHING_PAUSE: Duration = Duration::from_millis(10);
-
-pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
+const SASL_CONTINUE: u32 = 11;
+const SASL_FINAL: u32 = 12;
 
 /// Buffers the messages that arrive from the server.
 pub struct MessageReader {
-    socket: ReadHalf<Box<dyn Socket>>,
+    socket: ReadHalf<Socket>,
     buffer: BytesMut,
     last_received_at: tokio::time::Instant,
     /// Whether any bytes have arrived since the last `PACKET_BATCHING_PAUSE` pause.
@@ -40,7 +36,7 @@ pub struct MessageReader {
     user: String,
 }
 
-pub type MessageWriter = WriteHalf<Box<dyn Socket>>;
+pub type MessageWriter = WriteHalf<Socket>;
 
 impl MessageReader {
     fn missing_bytes(&self) -> usize {
@@ -81,6 +77,11 @@ impl MessageReader {
     /// Takes the tag and the body of the next message, if the whole message has arrived. An error message from the
     /// server becomes an error.
     pub fn take(&mut self) -> Result<Option<(u8, Bytes)>> {
+        self.take_with(server_error)
+    }
+
+    /// `convert` gets the code and the text of an error message, and the user.
+    fn take_with(&mut self, convert: impl FnOnce(&str, &str, &str) -> Error) -> Result<Option<(u8, Bytes)>> {
         if self.missing_bytes() > 0 {
             return Ok(None);
         }
@@ -91,7 +92,7 @@ impl MessageReader {
         }
         let field = |kind: u8| body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(&[kind]));
         let text = |kind| String::from_utf8_lossy(field(kind).unwrap_or_default());
-        Err(server_error(&text(b'C'), &text(b'M'), &self.user))
+        Err(convert(&text(b'C'), &text(b'M'), &self.user))
     }
 
     /// Reads and discards input until the server closes the connection.
@@ -112,7 +113,20 @@ struct ReplicationConnection {
 
 impl ReplicationConnection {
     async fn open(server: &ServerConfig) -> Result<Self> {
-        let (socket, is_encrypted) = connect_socket(server).await?;
+        let login = Login::read(server).await?;
+        let mut connection = server.with_connect_timeout(Self::log_in(server, &login)).await?;
+        let setup = async {
+            connection.send(|out| frontend::query(&session_setup_sql(), out)).await?;
+            while connection.reader.next().await?.0 != b'Z' {}
+            Ok(())
+        };
+        server.with_connect_timeout(setup).await?;
+        Ok(connection)
+    }
+
+    async fn log_in(server: &ServerConfig, login: &Login) -> Result<Self> {
+        let socket = Socket::connect(server).await?;
+        let channel_binding = socket.channel_binding.clone();
         let (reading, socket) = tokio::io::split(socket);
         let reader = MessageReader {
             socket: reading,
@@ -121,53 +135,61 @@ impl ReplicationConnection {
             has_received_since_pause: false,
             user: server.username.clone(),
         };
-        let mut login = Self { reader, socket };
-        let parameters = [
+        let (mut connection, name) = (Self { reader, socket }, application_name(server));
+        let mut parameters = vec![
             ("user", server.username.as_str()),
             ("database", server.database.as_deref().unwrap_or_default()),
             ("replication", "database"),
-            ("application_name", "inlet"),
-            ("client_encoding", "UTF8"),
+            ("application_name", name.as_str()),
         ];
-        login.send(|out| frontend::startup_message(parameters.into_iter().chain(SESSION_SETTINGS), out)).await?;
-        login.log_in(server, is_encrypted).await?;
-        while login.reader.next().await?.0 != b'Z' {}
-        login.send(|out| frontend::query(NO_TRANSACTION_TIMEOUT, out)).await?;
-        while login.reader.next().await?.0 != b'Z' {}
-        Ok(login)
+        parameters.extend(server.parameter("options").map(|options| ("options", options)));
+        connection.send(|out| frontend::startup_message(parameters, out)).await?;
+        connection.authenticate(server, login, channel_binding).await?;
+        while connection.next_login_message(server, login).await?.0 != b'Z' {}
+        Ok(connection)
     }
 
-    async fn log_in(&mut self, server: &ServerConfig, is_encrypted: bool) -> Result<()> {
-        let password = server.password.as_ref().map_or(&[][..], |password| password.0.as_bytes());
-        let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
-        let scram_error =
-            |cause| Error::setup(format!("cannot log in to Postgres: {cause}")).help("check the password");
-        loop {
-            let (_, mut body) = self.reader.next().await?;
-            match body.try_get_u32().map_err(connection_lost)? {
-                0 => return Ok(()),
-                3 if !is_encrypted && !allows_cleartext_password(server) => return Err(cleartext_refusal(server)),
-                3 => self.send(|out| frontend::password_message(password, out)).await?,
-                5 => {
-                    let hash = md5_hash(
-                        server.username.as_bytes(),
-                        password,
-                        body.try_get_u32().map_err(connection_lost)?.to_be_bytes(),
-                    );
-                    self.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
-                }
-                10 => self.send(|out| frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)).await?,
-                11 => {
-                    scram.update(&body).map_err(scram_error)?;
-                    self.send(|out| frontend::sasl_response(scram.message(), out)).await?;
-                }
-                12 => scram.finish(&body).map_err(scram_error)?,
-                _ => {
-                    return Err(Error::setup("Postgres asks for a way to log in that is not supported")
-                        .help("use scram-sha-256"));
-                }
+    /// The socket has checked the server's first request. Every later one must be the next step of the same method.
+    async fn authenticate(&mut self, server: &ServerConfig, login: &Login, binding: Option<Vec<u8>>) -> Result<()> {
+        let password = login.password.as_ref().map_or(&[][..], |password| password.0.as_bytes());
+        let (method, mut body) = self.next_request(server, login, None).await?;
+        match method {
+            AUTHENTICATION_OK => return Ok(()),
+            CLEARTEXT_PASSWORD => self.send(|out| frontend::password_message(password, out)).await?,
+            MD5_PASSWORD => {
+                let salt = body.try_get_u32().map_err(connection_lost)?.to_be_bytes();
+                let hash = md5_hash(server.username.as_bytes(), password, salt);
+                self.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
             }
+            SASL => {
+                let (mechanism, binding) = choose_scram_mechanism(server, &body, binding)?;
+                let mut scram = ScramSha256::new(password, binding);
+                let failure = |cause: std::io::Error| server.unreachable_error(cause);
+                self.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out)).await?;
+                let (_, challenge) = self.next_request(server, login, Some(SASL_CONTINUE)).await?;
+                scram.update(&challenge).map_err(failure)?;
+                self.send(|out| frontend::sasl_response(scram.message(), out)).await?;
+                let (_, proof) = self.next_request(server, login, Some(SASL_FINAL)).await?;
+                scram.finish(&proof).map_err(failure)?;
+            }
+            _ => return Err(client_error(server, METHOD_UNSUPPORTED)),
         }
+        self.next_request(server, login, Some(AUTHENTICATION_OK)).await.map(drop)
+    }
+
+    /// Returns the code and the data of the next authentication request, which must have the `expected` code.
+    async fn next_request(&mut self, server: &ServerConfig, login: &Login, expected: Option<u32>) -> Result<(u32, Bytes)> {
+        let (tag, mut body) = self.next_login_message(server, login).await?;
+        match body.try_get_u32() {
+            Ok(code) if tag == b'R' && expected.is_none_or(|expected| expected == code) => Ok((code, body)),
+            _ => Err(server.unreachable_error("the server does not answer as Postgres would")),
+        }
+    }
+
+    async fn next_login_message(&mut self, server: &ServerConfig, login: &Login) -> Result<(u8, Bytes)> {
+        self.reader.fill().await.map_err(|error| client_error(server, &error.to_string()))?;
+        let message = self.reader.take_with(|code, message, user| login.server_error(code, message, user))?;
+        message.ok_or_else(|| Error::internal("a whole message was expected"))
     }
 
     async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
@@ -178,37 +200,25 @@ impl ReplicationConnection {
     }
 }
 
-/// Connects to the server, and also returns whether the connection is encrypted.
-async fn connect_socket(server: &ServerConfig) -> Result<(Box<dyn Socket>, bool)> {
-    let unreachable = |error| server.unreachable_error(error);
-    #[cfg(unix)]
-    if server.hostname.starts_with('/') {
-        let path = format!("{}/.s.PGSQL.{}", server.hostname, server.port);
-        return Ok((Box::new(tokio::net::UnixStream::connect(path).await.map_err(unreachable)?), false));
-    }
-    let mut tcp = TcpStream::connect((server.hostname.as_str(), server.port)).await.map_err(unreachable)?;
-    tcp.set_nodelay(true).map_err(unreachable)?;
-    if server.tls.mode == TlsMode::Disable {
-        return Ok((Box::new(tcp), false));
-    }
-    let mut request = BytesMut::new();
-    frontend::ssl_request(&mut request);
-    tcp.write_all(&request).await.map_err(unreachable)?;
-    match tcp.read_u8().await.map_err(unreachable)? {
-        b'S' => {
-            let mut tls = MakeRustlsConnect::new(server.tls.client_config()?);
-            let tls =
-                MakeTlsConnect::<TcpStream>::make_tls_connect(&mut tls, &server.hostname).map_err(Error::usage)?;
-            Ok((Box::new(tls.connect(tcp).await.map_err(unreachable)?), true))
-        }
-        _ if server.tls.mode == TlsMode::Prefer => Ok((Box::new(tcp), false)),
-        _ => Err(server.unreachable_error("the server offers no TLS")),
+/// Chooses among the `offered` mechanisms. `binding` is the hash of the server's certificate.
+fn choose_scram_mechanism(
+    server: &ServerConfig,
+    offered: &[u8],
+    binding: Option<Vec<u8>>,
+) -> Result<(&'static str, ChannelBinding)> {
+    let offers = |mechanism: &str| offered.split(|byte| *byte == 0).any(|name| name == mechanism.as_bytes());
+    match binding {
+        Some(hash) if offers(SCRAM_SHA_256_PLUS) => Ok((SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))),
+        _ if server.parameter("channel_binding") == Some("require") => Err(client_error(server, BINDING_REFUSED)),
+        _ if !offers(SCRAM_SHA_256) => Err(client_error(server, METHOD_UNSUPPORTED)),
+        Some(_) => Ok((SCRAM_SHA_256, ChannelBinding::unrequested())),
+        None => Ok((SCRAM_SHA_256, ChannelBinding::unsupported())),
     }
 }
 
 pub async fn check_access(server: &ServerConfig) -> Result<()> {
     let mut login =
-        server.with_connect_timeout(ReplicationConnection::open(server)).await.map_err(|error| match error.kind() {
+        ReplicationConnection::open(server).await.map_err(|error| match error.kind() {
             crate::error::Kind::Setup => {
                 let user = quote_identifier(&server.username);
                 error.help(format!("run `ALTER ROLE {user} REPLICATION` (on RDS, `GRANT rds_replication TO {user}`)"))
@@ -238,7 +248,7 @@ pub async fn start(
     publications: &[String],
     from: Lsn,
 ) -> Result<(MessageReader, MessageWriter)> {
-    let mut login = server.with_connect_timeout(ReplicationConnection::open(server)).await?;
+    let mut login = ReplicationConnection::open(server).await?;
     let (slot, names) = (quote_replication_name(slot), name_list(publications).replace('\'', "''"));
     let command =
         format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");

@@ -1,7 +1,6 @@
 //! Finds topics, and the broker that serves each.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use pulsar::message::proto::command_lookup_topic_response::LookupType;
@@ -9,11 +8,10 @@ use pulsar::message::proto::{AuthData, CommandGetTopicsOfNamespace, CommandLooku
 use tokio::sync::mpsc;
 use url::Url;
 
-use super::PASSWORD_VARIABLE;
 use super::connection::{Connection, Delivery, broker_error, command};
 use super::descriptor::KEYS;
 use crate::error::{Error, Result};
-use crate::settings::{Block, Secret};
+use crate::settings::{Block, Password, refused_password_error};
 use crate::sources::queue::QueueConfig;
 use crate::sources::tls::{Tls, TlsMode, is_loopback};
 
@@ -26,8 +24,7 @@ pub struct ServiceConfig {
     pub tls: Tls,
     /// The namespace in which the topic pattern is matched. It is also the default for topic names without a namespace.
     namespace: String,
-    token: Option<Secret>,
-    token_file: Option<PathBuf>,
+    token: Password,
 }
 
 impl ServiceConfig {
@@ -51,12 +48,12 @@ impl ServiceConfig {
                 block.reject_key("ssl.mode", "it needs a pulsar+ssl:// address, unless it is `disable`")?;
             }
         }
+        let token = Password::parse(block, KEYS, "token")?;
         Ok(Self {
             url,
-            tls: Tls::parse(block, TlsMode::VerifyFull)?,
+            tls: Tls::parse(block, KEYS, None)?,
             namespace: KEYS.text(block, "namespace"),
-            token: block.text("token").or_else(|| std::env::var(PASSWORD_VARIABLE).ok()).map(Secret),
-            token_file: block.text("token-file").map(PathBuf::from),
+            token: block.text("token-file").map_or(token, |path| Password::File(path.into())),
         })
     }
 
@@ -70,7 +67,7 @@ impl ServiceConfig {
             return Err(Error::setup(format!("Pulsar refers inlet to {url}, which has no TLS"))
                 .help("have the broker advertise a pulsar+ssl:// address"));
         }
-        let has_token = self.token_file.is_some() || self.token.as_ref().is_some_and(|token| !token.0.is_empty());
+        let has_token = self.token.is_renewable() || matches!(&self.token, Password::Fixed(token) if !token.0.is_empty());
         if has_token && self.tls.mode != TlsMode::Disable && !url.host_str().is_some_and(is_loopback) {
             return Err(Error::usage(format!("{url} has no TLS, so the token would be sent in the clear"))
                 .help("use the broker's pulsar+ssl:// address; or set ssl.mode=disable, to send it unencrypted"));
@@ -78,15 +75,14 @@ impl ServiceConfig {
         Ok(())
     }
 
-    /// Returns the credentials to log in with. The token file is read on every call, because the token may have been
-    /// renewed.
-    pub fn credentials(&self) -> Result<AuthData> {
-        let read = |path: &PathBuf| {
-            std::fs::read_to_string(path).map_err(|error| {
-                Error::setup(format!("cannot read {}: {error}", path.display())).help("correct token-file")
-            })
-        };
-        let token = self.token_file.as_ref().map(read).transpose()?.or(self.token.clone().map(|token| token.0));
+    /// The error for a broker that has refused the token.
+    pub fn refusal(&self, message: &str) -> Error {
+        refused_password_error(format!("Pulsar refuses: {message}"), self.token.is_renewable()).help("check the token")
+    }
+
+    /// Returns the credentials to log in with. The token is read on every call, because it may have been renewed.
+    pub async fn credentials(&self) -> Result<AuthData> {
+        let token = self.token.read(&[]).await?.map(|token| token.0);
         let method = if token.is_some() { Some("token") } else { self.tls.client_identity.as_ref().map(|_| "tls") };
         Ok(AuthData {
             auth_method_name: method.map(String::from),

@@ -117,6 +117,7 @@ impl Connection {
 
 async fn log_in(service: &ServiceConfig, url: &Url, proxied_broker: Option<&Url>) -> Result<Frames> {
     service.check_encryption(url)?;
+    let credentials = service.credentials().await?;
     let (host, encrypted) = (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "pulsar+ssl");
     let socket = TcpStream::connect((host, url.port().unwrap_or(if encrypted { 6651 } else { 6650 }))).await;
     let socket = socket
@@ -135,7 +136,7 @@ async fn log_in(service: &ServiceConfig, url: &Url, proxied_broker: Option<&Url>
         }
         false => Box::new(socket),
     };
-    let (mut frames, credentials) = (Framed::new(stream, Codec), service.credentials()?);
+    let mut frames = Framed::new(stream, Codec);
     let connect = proto::CommandConnect {
         client_version: concat!("inlet-", env!("CARGO_PKG_VERSION")).into(),
         protocol_version: Some(PROTOCOL_VERSION),
@@ -151,6 +152,9 @@ async fn log_in(service: &ServiceConfig, url: &Url, proxied_broker: Option<&Url>
         .map_err(|error| connection_error(url, error))?;
     match frames.next().await.transpose().map_err(|error| connection_error(url, error))?.map(|frame| frame.command) {
         Some(BaseCommand { connected: Some(_), .. }) => Ok(frames),
+        Some(BaseCommand { error: Some(error), .. }) if error.error == ServerError::AuthenticationError as i32 => {
+            Err(service.refusal(&error.message))
+        }
         Some(BaseCommand { error: Some(error), .. }) => Err(broker_error(Some(error.error), &error.message)),
         _ => Err(connection_error(url, "it ended the connection without a greeting")),
     }
@@ -185,7 +189,7 @@ async fn run_connection(
                 match frame.command.r#type() {
                     Type::Ping => command!(Pong, pong: proto::CommandPong {}),
                     Type::AuthChallenge => {
-                        let response = proto::CommandAuthResponse { response: Some(service.credentials()?), ..Default::default() };
+                        let response = proto::CommandAuthResponse { response: Some(service.credentials().await?), ..Default::default() };
                         command!(AuthResponse, auth_response: response)
                     }
                     Type::CloseConsumer => return Err(connection_error(url, "it has moved or closed a topic")),

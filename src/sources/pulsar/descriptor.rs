@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{PASSWORD_VARIABLE, PulsarSource};
+use super::PulsarSource;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
-use crate::settings::{Block, KeySet};
+use crate::settings::{Block, KeySet, PASSWORD_KEYS};
 use crate::sources::formats::FORMAT_KEYS;
 use crate::sources::queue::QUEUE_KEYS;
 use crate::sources::tls::TLS_KEYS;
@@ -19,10 +19,9 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     url: UrlForm {
         schemes: &["pulsar", "pulsar+ssl"],
         example: "pulsar://host:6650/topic",
-        password_variable: PASSWORD_VARIABLE,
         set_keys,
     },
-    keys: &[TLS_KEYS, QUEUE_KEYS, KEYS, FORMAT_KEYS],
+    keys: &[PASSWORD_KEYS, TLS_KEYS, QUEUE_KEYS, KEYS, FORMAT_KEYS],
     selection_keys: &["topic", "topic-pattern"],
     can_copy_again: false,
     build: |block, _| Ok(Arc::new(PulsarSource::parse(block)?)),

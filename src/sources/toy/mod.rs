@@ -20,7 +20,6 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     url: UrlForm {
         schemes: &["toy"],
         example: "toy://3",
-        password_variable: "",
         set_keys: |block, _scheme, rest| {
             block.set("up-to", rest);
             Ok(())
