@@ -20,6 +20,7 @@ x-environment: &environment
   AWS_ACCESS_KEY_ID: inlet
   AWS_SECRET_ACCESS_KEY: inlet-demo
   AWS_REGION: us-east-1
+  AWS_EC2_METADATA_DISABLED: "true"
 
 x-inlet: &inlet
   build: .

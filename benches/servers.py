@@ -156,4 +156,8 @@ def minio() -> Iterator[dict[str, str]]:
             "AWS_ACCESS_KEY_ID": user,
             "AWS_SECRET_ACCESS_KEY": password,
             "AWS_REGION": "us-east-1",
+            # No client may look for a cloud instance's credentials. Nothing listens on port 1.
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": "http://127.0.0.1:1",
+            "AWS_METADATA_ENDPOINT": "http://127.0.0.1:1",
         }

@@ -55,7 +55,8 @@ impl Profile {
         if let Some(profile) = SHARED.get() {
             return Ok(profile);
         }
-        let [region, metadata_endpoint] = [Key::Region, Key::MetadataEndpoint].map(|key| builder.get_config_value(&key));
+        let [region, metadata_endpoint] =
+            [Key::Region, Key::MetadataEndpoint].map(|key| builder.get_config_value(&key));
         let loading = std::thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             runtime.map_err(Error::internal)?.block_on(Self::load(region, metadata_endpoint))
@@ -68,7 +69,8 @@ impl Profile {
         // AWS's own chain of regions would ask the instance metadata service, which takes seconds where there is none.
         let regions = RegionProviderChain::first_try(region.map(Region::new)).or_else(ProfileFileRegionProvider::new());
         let region = regions.region().await.unwrap_or(Region::new(DEFAULT_REGION));
-        let config = aws_config::defaults(BehaviorVersion::latest()).region(region.clone()).no_credentials().load().await;
+        let config =
+            aws_config::defaults(BehaviorVersion::latest()).region(region.clone()).no_credentials().load().await;
         let mut chain = DefaultCredentialsChain::builder().region(region.clone());
         if let Some(endpoint) = metadata_endpoint {
             let client = aws_config::imds::Client::builder().endpoint(endpoint).map_err(|error| {

@@ -272,9 +272,10 @@ impl Folder {
                 Kind::Setup,
                 "a store takes paths of up to 1024 bytes: partition by shorter values, or use shorter names",
             ),
-            true => {
-                (Kind::Unreachable, "check the bucket's name, its endpoint, and the credentials in the environment or the profile")
-            }
+            true => (
+                Kind::Unreachable,
+                "check the bucket's name, its endpoint, and the credentials in the environment or the profile",
+            ),
             false => (Kind::Setup, "check that the warehouse is a folder that this user may write, with free space"),
         };
         Error::new(kind, format!("cannot {action} {self}/{name}: {}", cause_chain(error))).help(help)

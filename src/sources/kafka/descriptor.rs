@@ -16,11 +16,7 @@ pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "kafka",
     title: "Kafka",
-    url: UrlForm {
-        schemes: &["kafka", "redpanda"],
-        example: "kafka://host:9092/topic",
-        set_keys,
-    },
+    url: UrlForm { schemes: &["kafka", "redpanda"], example: "kafka://host:9092/topic", set_keys },
     keys: &[PASSWORD_KEYS, QUEUE_KEYS, KEYS, FORMAT_KEYS],
     selection_keys: &["topic", "topic-pattern"],
     can_copy_again: false,

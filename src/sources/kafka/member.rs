@@ -91,7 +91,8 @@ impl KafkaMember {
         let (own_source, own_group) = (source.clone(), group.clone());
         let membership = Job::spawn(async move {
             let mut brokers = brokers;
-            while stay_in_group(&brokers, &own_source, &empty_share, &share_sender, &mut to_commit)? == Exit::LogInAgain {
+            while stay_in_group(&brokers, &own_source, &empty_share, &share_sender, &mut to_commit)? == Exit::LogInAgain
+            {
                 tokio::time::sleep(LOGIN_PAUSE).await;
                 // If the password cannot be read now, the old client fails again. The reader reports the cause.
                 if let Ok(renewed) = connect_member(&own_source, &own_group).await {

@@ -14,11 +14,7 @@ pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "mongodb",
     title: "MongoDB",
-    url: UrlForm {
-        schemes: &["mongodb", "mongodb+srv"],
-        example: "mongodb://host/db",
-        set_keys,
-    },
+    url: UrlForm { schemes: &["mongodb", "mongodb+srv"], example: "mongodb://host/db", set_keys },
     keys: &[COPY_KEYS, PASSWORD_KEYS, KEYS],
     selection_keys: &["database"],
     can_copy_again: true,

@@ -14,11 +14,7 @@ pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "mysql",
     title: "MySQL",
-    url: UrlForm {
-        schemes: SCHEMES,
-        example: "mysql://user:password@host:3306/db",
-        set_keys,
-    },
+    url: UrlForm { schemes: SCHEMES, example: "mysql://user:password@host:3306/db", set_keys },
     keys: &[COPY_KEYS, SERVER_KEYS, PASSWORD_KEYS, TLS_KEYS, KEYS, CLIENT_KEYS],
     selection_keys: &["database"],
     can_copy_again: true,

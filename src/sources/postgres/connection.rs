@@ -8,8 +8,8 @@ use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, Row, SimpleQueryMessage};
 
-use super::lsn::Lsn;
 use super::login::{Login, application_name, client_error};
+use super::lsn::Lsn;
 use super::socket::{AlreadyNegotiated, Socket};
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};

@@ -14,11 +14,7 @@ pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "postgres",
     title: "Postgres",
-    url: UrlForm {
-        schemes: SCHEMES,
-        example: "postgres://user:password@host:5432/db",
-        set_keys,
-    },
+    url: UrlForm { schemes: SCHEMES, example: "postgres://user:password@host:5432/db", set_keys },
     keys: &[COPY_KEYS, SERVER_KEYS, PASSWORD_KEYS, TLS_KEYS, KEYS, LIBPQ_KEYS],
     selection_keys: &["database", "publication.name"],
     can_copy_again: true,

@@ -11,8 +11,11 @@ use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 
 use super::connection::{connection_lost, quote_identifier, server_error, session_setup_sql};
+use super::login::{
+    AUTHENTICATION_OK, BINDING_REFUSED, CLEARTEXT_PASSWORD, Login, MD5_PASSWORD, METHOD_UNSUPPORTED, SASL,
+    application_name, client_error,
+};
 use super::lsn::Lsn;
-use super::login::{AUTHENTICATION_OK, BINDING_REFUSED, CLEARTEXT_PASSWORD, Login, MD5_PASSWORD, METHOD_UNSUPPORTED, SASL, application_name, client_error};
 use super::socket::Socket;
 use crate::error::{Error, Result};
 use crate::sources::database::ServerConfig;
@@ -178,7 +181,12 @@ impl ReplicationConnection {
     }
 
     /// Returns the code and the data of the next authentication request, which must have the `expected` code.
-    async fn next_request(&mut self, server: &ServerConfig, login: &Login, expected: Option<u32>) -> Result<(u32, Bytes)> {
+    async fn next_request(
+        &mut self,
+        server: &ServerConfig,
+        login: &Login,
+        expected: Option<u32>,
+    ) -> Result<(u32, Bytes)> {
         let (tag, mut body) = self.next_login_message(server, login).await?;
         match body.try_get_u32() {
             Ok(code) if tag == b'R' && expected.is_none_or(|expected| expected == code) => Ok((code, body)),
@@ -208,7 +216,9 @@ fn choose_scram_mechanism(
 ) -> Result<(&'static str, ChannelBinding)> {
     let offers = |mechanism: &str| offered.split(|byte| *byte == 0).any(|name| name == mechanism.as_bytes());
     match binding {
-        Some(hash) if offers(SCRAM_SHA_256_PLUS) => Ok((SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))),
+        Some(hash) if offers(SCRAM_SHA_256_PLUS) => {
+            Ok((SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash)))
+        }
         _ if server.parameter("channel_binding") == Some("require") => Err(client_error(server, BINDING_REFUSED)),
         _ if !offers(SCRAM_SHA_256) => Err(client_error(server, METHOD_UNSUPPORTED)),
         Some(_) => Ok((SCRAM_SHA_256, ChannelBinding::unrequested())),
@@ -217,14 +227,13 @@ fn choose_scram_mechanism(
 }
 
 pub async fn check_access(server: &ServerConfig) -> Result<()> {
-    let mut login =
-        ReplicationConnection::open(server).await.map_err(|error| match error.kind() {
-            crate::error::Kind::Setup => {
-                let user = quote_identifier(&server.username);
-                error.help(format!("run `ALTER ROLE {user} REPLICATION` (on RDS, `GRANT rds_replication TO {user}`)"))
-            }
-            _ => error,
-        })?;
+    let mut login = ReplicationConnection::open(server).await.map_err(|error| match error.kind() {
+        crate::error::Kind::Setup => {
+            let user = quote_identifier(&server.username);
+            error.help(format!("run `ALTER ROLE {user} REPLICATION` (on RDS, `GRANT rds_replication TO {user}`)"))
+        }
+        _ => error,
+    })?;
     login.socket.write_all(TERMINATE).await.map_err(connection_lost)
 }
 

@@ -74,9 +74,11 @@ impl Slot<'_> {
     }
 
     async fn wait_for_reader(&self, ends_session: bool) -> Result<()> {
-        let sql = &format!("SELECT CASE WHEN $2 AND {IS_INLET_SESSION} AND a.usename = current_user
+        let sql = &format!(
+            "SELECT CASE WHEN $2 AND {IS_INLET_SESSION} AND a.usename = current_user
                                 AND a.datname = current_database() THEN pg_terminate_backend(a.pid) END
-                   FROM pg_replication_slots s JOIN pg_stat_activity a ON a.pid = s.active_pid WHERE s.slot_name = $1");
+                   FROM pg_replication_slots s JOIN pg_stat_activity a ON a.pid = s.active_pid WHERE s.slot_name = $1"
+        );
         for _ in 0..MAX_WAIT_ATTEMPTS {
             if self.connection.query_all(sql, &[&self.name, &ends_session]).await?.is_empty() {
                 return Ok(());

@@ -116,7 +116,8 @@ fn tls_connector(server: &ServerConfig) -> Result<TlsConnector> {
     let excluded = [(&TLS12, "ssl_min_protocol_version", "TLSv1.3"), (&TLS13, "ssl_max_protocol_version", "TLSv1.2")];
     let allowed = excluded.into_iter().filter(|(_, parameter, value)| server.parameter(parameter) != Some(*value));
     let versions = Vec::from_iter(allowed.map(|(version, ..)| version));
-    let revocation_lists = Vec::from_iter(["sslcrl", "sslcrldir"].into_iter().filter_map(|name| server.parameter(name)));
+    let revocation_lists =
+        Vec::from_iter(["sslcrl", "sslcrldir"].into_iter().filter_map(|name| server.parameter(name)));
     let mut config = tls.client_config_with(&versions, &revocation_lists)?;
     config.enable_sni = server.parameter("sslsni") != Some("0");
     // A server accepts a direct TLS connection only for this protocol.

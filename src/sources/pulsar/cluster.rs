@@ -67,7 +67,8 @@ impl ServiceConfig {
             return Err(Error::setup(format!("Pulsar refers inlet to {url}, which has no TLS"))
                 .help("have the broker advertise a pulsar+ssl:// address"));
         }
-        let has_token = self.token.is_renewable() || matches!(&self.token, Password::Fixed(token) if !token.0.is_empty());
+        let has_token =
+            self.token.is_renewable() || matches!(&self.token, Password::Fixed(token) if !token.0.is_empty());
         if has_token && self.tls.mode != TlsMode::Disable && !url.host_str().is_some_and(is_loopback) {
             return Err(Error::usage(format!("{url} has no TLS, so the token would be sent in the clear"))
                 .help("use the broker's pulsar+ssl:// address; or set ssl.mode=disable, to send it unencrypted"));

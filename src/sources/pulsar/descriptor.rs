@@ -16,11 +16,7 @@ pub const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "pulsar",
     title: "Pulsar",
-    url: UrlForm {
-        schemes: &["pulsar", "pulsar+ssl"],
-        example: "pulsar://host:6650/topic",
-        set_keys,
-    },
+    url: UrlForm { schemes: &["pulsar", "pulsar+ssl"], example: "pulsar://host:6650/topic", set_keys },
     keys: &[PASSWORD_KEYS, TLS_KEYS, QUEUE_KEYS, KEYS, FORMAT_KEYS],
     selection_keys: &["topic", "topic-pattern"],
     can_copy_again: false,

@@ -25,7 +25,6 @@ use crate::connector::{Findings, Link, ServerResources, Source, SourceDescriptor
 use crate::error::{Error, Result};
 use crate::settings::Block;
 
-
 pub struct PulsarSource {
     service: Arc<ServiceConfig>,
     subscription: Option<String>,

@@ -14,9 +14,20 @@ use tempfile::{NamedTempFile, TempDir};
 use super::log::LOG_SETTINGS;
 use super::{Database, Log, PASSWORD, block_on, run_with_input, wait_until};
 
+/// Keeps AWS's clients from looking for an instance's credentials. Nothing listens on port 1.
+const NO_METADATA_SERVICE: [(&str, &str); 3] = [
+    ("AWS_EC2_METADATA_DISABLED", "true"),
+    ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://127.0.0.1:1"),
+    ("AWS_METADATA_ENDPOINT", "http://127.0.0.1:1"),
+];
+
 fn inlet() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_inlet"));
-    command.env_remove("PGPASSWORD").env_remove("MYSQL_PWD").env("TZ", "America/St_Johns");
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("PG") || name.starts_with("AWS_")) {
+        command.env_remove(name);
+    }
+    // The caller's own password files and profiles must not be used.
+    command.env_remove("MYSQL_PWD").env("HOME", "/nonexistent").envs(NO_METADATA_SERVICE).env("TZ", "America/St_Johns");
     command
 }
 
