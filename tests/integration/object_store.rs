@@ -1,6 +1,11 @@
 //! A warehouse on S3, as MinIO serves it.
 
-use crate::support::{Database, Lake, start_minio};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
+use serde_json::json;
+
+use crate::support::{Database, Lake, PASSWORD, start_minio};
 
 #[test]
 fn a_warehouse_on_s3_is_written_compacted_fenced_and_read() {
@@ -27,4 +32,58 @@ fn a_warehouse_on_s3_is_written_compacted_fenced_and_read() {
 
     lake.environment.push(("AWS_SECRET_ACCESS_KEY", "wrong".into()));
     lake.try_sync(&database.url(), &[]).assert_failure(1, "s3://lake/some/prefix", "credentials");
+}
+
+/// Starts a stand-in for an instance's metadata service on loopback, which hands out MinIO's keys. Returns its URL.
+fn start_metadata_service() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let keys = json!({"Code": "Success", "AccessKeyId": "tester", "SecretAccessKey": PASSWORD, "Token": "",
+                      "Expiration": "2100-01-01T00:00:00Z"});
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let lines = BufReader::new(&client).lines().map(Result::unwrap);
+            let request = String::from_iter(lines.take_while(|line| !line.is_empty()));
+            let body = if request.contains("/role ") { keys.to_string() } else { "role".into() };
+            let headers = "Connection: close\r\nx-aws-ec2-metadata-token-ttl-seconds: 600";
+            write!(client, "HTTP/1.1 200 OK\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        }
+    });
+    url
+}
+
+#[test]
+fn credentials_come_from_a_profile_a_process_or_the_instance() {
+    let ((_minio, explicit), mut lake) = (start_minio(), Lake { warehouse: "s3://lake/chain".into(), ..Lake::new() });
+    let endpoint = explicit[0].1.clone();
+    let place = format!("region = us-east-1\nendpoint_url = {endpoint}");
+    lake.write(
+        "config",
+        &format!("[profile keys]\n{place}\n[profile process]\n{place}\ncredential_process = sh vault\n"),
+    );
+    lake.write("credentials", &format!("[keys]\naws_access_key_id = tester\naws_secret_access_key = {PASSWORD}\n"));
+    let printed = json!({"Version": 1, "AccessKeyId": "tester", "SecretAccessKey": PASSWORD});
+    lake.write("vault", &format!("echo >>calls; echo '{printed}'"));
+    let files = [("AWS_CONFIG_FILE", "config".to_owned()), ("AWS_SHARED_CREDENTIALS_FILE", "credentials".into())];
+    let with_profile = |name: &str| [&files[..], &[("AWS_PROFILE", name.to_owned())]].concat();
+
+    lake.append("rows.jsonl", [json!({"id": 1})]);
+    lake.environment = with_profile("process");
+    lake.sync("rows.jsonl", &[]);
+    assert_eq!(std::fs::read_to_string(lake.folder.path().join("calls")).unwrap(), "\n");
+
+    let service = start_metadata_service();
+    let on_instance = vec![
+        explicit[0].clone(),
+        ("AWS_EC2_METADATA_DISABLED", "false".into()),
+        ("AWS_METADATA_ENDPOINT", service.clone()),
+        ("AWS_EC2_METADATA_SERVICE_ENDPOINT", service),
+    ];
+    // Keys in the environment win over a profile, even over one that does not exist.
+    for environment in [with_profile("keys"), on_instance, [with_profile("missing"), explicit.clone()].concat()] {
+        lake.environment = environment;
+        assert_eq!(lake.sql("SELECT id FROM default.rows"), "1");
+    }
+    lake.environment = [with_profile("missing"), vec![explicit[0].clone()]].concat();
+    lake.try_sync("rows.jsonl", &[]).assert_failure(1, "credentials", "profile");
 }

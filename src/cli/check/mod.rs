@@ -24,15 +24,19 @@ pub struct Arguments {
     /// Check for a run that is given --take-over
     #[arg(long)]
     take_over: bool,
+    /// Check for a run that is given --accept-new-server
+    #[arg(long)]
+    accept_new_server: bool,
     /// Print all remedies as one SQL script, for an administrator to run with psql or mysql
     #[arg(long)]
     script: bool,
 }
 
 pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
-    let Arguments { pipeline, tables, exclude, take_over, script } = arguments;
+    let Arguments { pipeline, tables, exclude, take_over, accept_new_server, script } = arguments;
     let mut flags = Flags::default();
     (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
+    flags.accept_new_server = accept_new_server;
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
     let (warehouse, has_warehouse) =
         (Folder::open(&definition.warehouse_location)?, pipeline.is_file() || pipeline.warehouse.is_some());

@@ -91,6 +91,22 @@ impl Mongo {
         Arc::new(Self { port, client: connect(port, &format!("root:{PASSWORD}@")), process })
     }
 
+    /// Adds a member that never becomes the primary, to a set that [`Mongo::start`] has made.
+    pub fn add_secondary(&self) -> Self {
+        let (port, process) =
+            launch("mongod", &["--dbpath", "data", "--replSet", "rs0", "--wiredTigerCacheSizeGB", "0.5"]);
+        let mut config = self.run("admin", doc! {"replSetGetConfig": 1}).get_document("config").unwrap().clone();
+        let member = doc! {"_id": 1, "host": format!("localhost:{port}"), "priority": 0, "votes": 0};
+        config.get_array_mut("members").unwrap().push(member.into());
+        config.insert("version", config.get_i32("version").unwrap() + 1);
+        let unnamed = connect(port, "").database("admin");
+        let hello = || block_on(unnamed.run_command(doc! {"hello": 1}));
+        hello().unwrap();
+        self.run("admin", doc! {"replSetReconfig": config});
+        wait_until("the member is a secondary", || hello().is_ok_and(|hello| hello.get_bool("secondary").unwrap()));
+        Self { port, client: connect(port, &format!("root:{PASSWORD}@")), process }
+    }
+
     #[track_caller]
     pub fn run(&self, database: &str, command: Document) -> Document {
         let answer = block_on(self.client.database(database).run_command(command)).unwrap();
