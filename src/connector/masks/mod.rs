@@ -186,6 +186,16 @@ impl Masks {
         self.state().identities.insert(id.clone(), identity);
     }
 
+    /// Forgets the ids of all tables and columns, because they are those of another server. Masks then follow the names.
+    pub fn forget_identities(&self) {
+        let state = &mut *self.state();
+        state.identities.clear();
+        for (id, mask) in state.masks.iter_mut().filter(|(_, mask)| mask.identity.is_some()) {
+            Arc::make_mut(mask).identity = None;
+            state.changed.insert(id.clone());
+        }
+    }
+
     /// Records which tables share rows. Call this before sending the schemas of those tables.
     pub fn record_families(&self, families: impl IntoIterator<Item = TableFamily>) {
         self.state().families.extend(families.into_iter().map(|family| (family.parent.clone(), family)));

@@ -111,9 +111,9 @@ pub trait LogReader: Send + Sized + 'static {
 
     fn in_transaction(&self) -> bool;
 
-    /// Whether a check of polled tables is running, which may still ask for a copy. A run with `once` waits for the
-    /// check.
-    fn is_checking_polled_tables(&self) -> bool {
+    /// Whether the source may still start a copy by itself, because it is checking polled tables or because a table
+    /// waits for a lock. A run with `once` does not end before that.
+    fn may_start_copies(&self) -> bool {
         false
     }
 

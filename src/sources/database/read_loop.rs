@@ -44,7 +44,7 @@ pub async fn follow<L: LogReader>(
         if !log.in_transaction() {
             let copies_can_end = last_handover.as_ref().is_some_and(|mark| log.decoded_position() >= mark);
             let is_caught_up = stop_position.as_ref().is_some_and(|mark| log.decoded_position() >= mark)
-                && !log.is_checking_polled_tables();
+                && !log.may_start_copies();
             if request.is_some() || copies_can_end || (is_caught_up && tables.copies.is_empty()) {
                 while let Some(request) = requests.try_next_table_request() {
                     handle_table_request(request, &mut log, &mut tables).await?;
@@ -63,7 +63,7 @@ pub async fn follow<L: LogReader>(
                     log.reconcile_tables(&mut tables).await?;
                 }
                 let must_stop = request.take() == Some(BarrierRequest::Stop);
-                let last = must_stop || (is_caught_up && tables.copies.is_empty());
+                let last = must_stop || (is_caught_up && tables.copies.is_empty() && !log.may_start_copies());
                 let state = tables.checkpoint_state(&log)?;
                 tables.output.send_barrier(state, last).await?;
                 if !last {

@@ -13,12 +13,17 @@ use tokio::sync::OnceCell;
 
 use super::connection::Connection;
 use super::login::IS_INLET_SESSION;
+use super::locks::{self, TABLE_LOCK};
+use crate::changelog::TableId;
+use crate::connector::TableWaits;
 use crate::error::{Error, Result};
 use crate::sources::database::ServerConfig;
 
 /// How often to look for blocked sessions. This is well below the default `deadlock_timeout`, so a migration does not
 /// become the victim of a deadlock either.
 const POLL_INTERVAL: Duration = Duration::from_millis(150);
+/// A statement's own wait for a lock is looked for about once a second.
+const POLLS_PER_REPORT: u32 = 6;
 /// Returns NULL if no session is blocked, true if a session waits for inlet's transaction, and false if it waits for a
 /// lock. inlet's own sessions do not count, because two of them would keep cancelling each other.
 fn waiters_sql() -> String {
@@ -53,12 +58,17 @@ impl BlockingMonitor {
         Self { server, runtime: Handle::current(), connection: Arc::default() }
     }
 
-    pub fn server(&self) -> &ServerConfig {
+    pub fn server(&self) -> &Arc<ServerConfig> {
         &self.server
     }
 
     pub fn canceller(&self) -> BlockingCanceller {
-        BlockingCanceller { monitor: self.clone(), pid: OnceCell::new() }
+        BlockingCanceller { monitor: self.clone(), pid: OnceCell::new(), reports_to: None }
+    }
+
+    /// A canceller for the statements that read a table. It also reports when one of them waits for a lock.
+    pub fn canceller_for(&self, table: &TableId, waits: &TableWaits) -> BlockingCanceller {
+        BlockingCanceller { reports_to: Some((table.clone(), waits.clone())), ..self.canceller() }
     }
 
     /// The watcher's connection, which is never in a transaction. Only queries that cannot wait for a lock may run on
@@ -79,6 +89,7 @@ impl BlockingMonitor {
 pub struct BlockingCanceller {
     monitor: BlockingMonitor,
     pid: OnceCell<i32>,
+    reports_to: Option<(TableId, TableWaits)>,
 }
 
 impl BlockingCanceller {
@@ -124,12 +135,22 @@ impl BlockingCanceller {
     }
 
     async fn next_blocked_session(&self, pid: i32) -> Result<BlockedSession> {
+        let (mut polls, mut was_waiting) = (0u32, false);
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;
-            match self.monitor.connection().await?.query_one(&waiters_sql(), &[&pid]).await?.get(0) {
+            let connection = self.monitor.connection().await?;
+            match connection.query_one(&waiters_sql(), &[&pid]).await?.get(0) {
                 Some(true) => return Ok(BlockedSession::WaitsForTransaction),
                 Some(false) => return Ok(BlockedSession::WaitsForLock),
-                None => {}
+                None => polls = (polls + 1) % POLLS_PER_REPORT,
+            }
+            if let Some((table, waits)) = self.reports_to.as_ref().filter(|_| polls == 0) {
+                let blocker = locks::blocker_of_session(connection, pid).await?;
+                match (std::mem::replace(&mut was_waiting, blocker.is_some()), blocker) {
+                    (_, blocker @ Some(_)) => waits.set(table, TABLE_LOCK, blocker),
+                    (true, None) => waits.clear(table),
+                    (false, None) => {}
+                }
             }
         }
     }

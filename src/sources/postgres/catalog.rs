@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 
 use super::array_text;
-use super::connection::{Connection, quote_identifier};
+use super::connection::{Connection, qualified_name, quote_identifier};
+use super::locks::{Locks, is_lock_timeout};
 use super::lsn::Lsn;
 use super::publication::{Publication, PublicationState};
 use super::snapshot::Snapshot;
@@ -23,6 +24,8 @@ pub struct Catalog {
     pub tables: BTreeMap<TableId, CatalogTable>,
     pub publication: PublicationState,
     pub snapshot: Snapshot,
+    /// The other sessions' locks, as of just before that moment.
+    pub locks: Locks,
 }
 
 /// Why the log does not have all changes of a table.
@@ -48,6 +51,12 @@ pub struct CatalogTable {
     pub size: SizeEstimate,
     /// Whether the user may read at least one of the table's columns.
     pub readable: bool,
+    /// Whether a row security policy applies to the user.
+    pub hides_rows: bool,
+    /// Whether the user has the rights of the table's owner.
+    pub owned: bool,
+    /// The name of the table's owner, unless that role has all of the user's rights, as a superuser does.
+    owner: Option<String>,
     /// The transaction that last altered, truncated or rewrote the table.
     pub revision: u32,
     /// The unique indexes, the best one for a key first.
@@ -109,22 +118,25 @@ struct CatalogColumn {
 
 pub async fn read(connection: &Connection, server: &ServerConfig, publication: &Publication) -> Result<Catalog> {
     let mut attempts = 1..MAX_READ_ATTEMPTS;
-    let (rows, types, publication, snapshot) = loop {
+    let (rows, types, publication, snapshot, locks) = loop {
+        let (locks, replayed) = (Locks::read(connection, &publication.names()).await?, connection.replay_position().await?);
+        let locked = locks.unreadable_tables();
         connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
         let reading = async {
             Ok((
-                connection.query_all(TABLES_SQL, &[]).await?,
+                connection.query_all(TABLES_SQL, &[&locked]).await?,
                 TypeCatalog::read(connection).await?,
                 publication.read(connection).await?,
-                Snapshot::current(connection).await?,
+                Snapshot::current(connection, replayed).await?,
+                locks,
             ))
         };
         let read: Result<_> = reading.await;
         connection.execute("ROLLBACK").await?;
         match read {
             // The functions that print types and expressions ignore the snapshot, so they fail on an object that has
-            // just been dropped.
-            Err(error) if error.kind() == Kind::Data && attempts.next().is_some() => {}
+            // just been dropped or locked.
+            Err(error) if (error.kind() == Kind::Data || is_lock_timeout(&error)) && attempts.next().is_some() => {}
             read => break read?,
         }
     };
@@ -142,7 +154,7 @@ pub async fn read(connection: &Connection, server: &ServerConfig, publication: &
         }
         tables.insert(id, table);
     }
-    Ok(Catalog { tables, publication, snapshot })
+    Ok(Catalog { tables, publication, snapshot, locks })
 }
 
 impl CatalogTable {
@@ -276,6 +288,17 @@ impl CatalogTable {
             "OWNER TO <its table's owner>",
         )?;
         Some(LogLimitation { cause: "has a partition that this user may not publish", remedy: Some(remedy) })
+    }
+
+    /// The limitation of a table that inlet's `user` would have to publish, and does not own.
+    pub fn foreign_owner_limitation(&self, id: &TableId, user: &str) -> LogLimitation {
+        let user = quote_identifier(user);
+        let remedy = match &self.owner {
+            Some(owner) => format!("GRANT {} TO {user}", quote_identifier(owner)),
+            // Membership in a superuser's role would give far more than is needed.
+            None => format!("ALTER TABLE {} OWNER TO {user}", qualified_name(id)),
+        };
+        LogLimitation { cause: "cannot be published, because another role owns it", remedy: Some(remedy) }
     }
 
     /// If the log does not identify the row of an update or a delete, returns the statements that would fix that.

@@ -1,5 +1,5 @@
 -- Returns one JSON document for each table. `members` lists the relations that hold the table's rows: its partitions,
--- or the table itself and all tables that inherit from it.
+-- or the table itself and all tables that inherit from it. $1 has the oids of the tables that are locked exclusively.
 SELECT n.nspname::text, c.relname::text, json_build_object(
     'oid', c.oid::int8,
     'partitioned', c.relkind = 'p',
@@ -7,6 +7,9 @@ SELECT n.nspname::text, c.relname::text, json_build_object(
     'size', json_build_object('rows', coalesce(members.rows, 0), 'bytes', coalesce(members.bytes, 0)),
     'revision', c.xmin::text::int8,
     'readable', (has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT')) IS NOT FALSE,
+    'hides_rows', row_security_active(c.oid),
+    'owned', pg_has_role(c.relowner, 'USAGE') IS TRUE,
+    'owner', (SELECT rolname FROM pg_roles WHERE oid = c.relowner AND NOT pg_has_role(oid, current_user, 'MEMBER')),
     'columns_ever', c.relnatts,
     'server', current_setting('server_version_num')::int / 10000,
     'keys', (
@@ -30,7 +33,8 @@ SELECT n.nspname::text, c.relname::text, json_build_object(
             'cast', format_type(a.atttypid, a.atttypmod) || coalesce(' COLLATE ' || nullif(a.attcollation, 0)::regcollation, ''),
             'generation', (
                 SELECT json_build_object(
-                    'expression', coalesce(pg_get_expr(d.adbin, d.adrelid), ''),
+                    -- Printing an expression needs a lock on its table.
+                    'expression', coalesce(CASE WHEN c.oid <> ALL ($1::oid[]) THEN pg_get_expr(d.adbin, d.adrelid) END, ''),
                     'inputs', ARRAY(SELECT DISTINCT m[1]::int2 FROM regexp_matches(d.adbin::text, ':varattno (-?\d+)', 'g') m),
                     -- Dependencies on built-in objects are not recorded. Postgres 14 records a dependency for the
                     -- column, and later versions record it for the expression.

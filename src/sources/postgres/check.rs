@@ -3,8 +3,9 @@
 use super::check_tables::TableChecker;
 use super::config::StartupMode;
 use super::connection::{Connection, quote_identifier};
+use super::hosts::{Host, Instance};
 use super::publication::Publication;
-use super::{PostgresSource, guard, replication, start, stream};
+use super::{PostgresSource, copy_server, guard, replication, standby, start, stream};
 use crate::connector::{Finding, Findings};
 use crate::error::{Error, Result};
 use crate::sources::database::{SourceSchema, advise_on_types};
@@ -15,17 +16,15 @@ const OLDEST_VERSION: i32 = 14;
 const FIRST_FIXED_RELEASES: [i32; 4] = [140_018, 150_013, 160_009, 170_005];
 
 impl PostgresSource {
-    pub(super) async fn check_requirements(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
-        let settings = "SELECT current_setting('server_version_num')::int / 10000, current_setting('wal_level'), pg_is_in_recovery()";
-        let settings = connection.query_one(settings, &[]).await?;
-        let (version, wal_level): (i32, String) = (settings.get(0), settings.get(1));
-        if version < OLDEST_VERSION {
+    pub(super) async fn check_requirements(&self, host: &Host, findings: &mut Findings) -> Result<()> {
+        let Host { server, connection, instance: Instance { version, is_standby, .. } } = host;
+        if *version < OLDEST_VERSION {
             return Err(Error::setup(format!("Postgres {version} is not supported"))
                 .help(format!("use {OLDEST_VERSION} or newer")));
-        } else if settings.get(2) {
-            return Err(Error::setup("the server is a standby, which is not supported").help("sync from the primary"));
         }
-        findings.pass(format!("the server is a primary of Postgres {version}"));
+        let role = if *is_standby { "standby" } else { "primary" };
+        findings.pass(format!("the server is a {role} of Postgres {version}"));
+        let wal_level: String = connection.query_one("SELECT current_setting('wal_level')", &[]).await?.get(0);
         match wal_level.as_str() {
             "logical" => findings.pass("wal_level is logical"),
             _ => findings.problem(
@@ -35,7 +34,7 @@ impl PostgresSource {
             ),
         }
         // Hosted servers have their own ways of granting replication, so the only reliable check is to try it.
-        match replication::check_access(&self.config.server).await {
+        match replication::check_access(server).await {
             Ok(()) => findings.pass("the user may read the log"),
             Err(error) => {
                 findings.problem(self.replication_grant(connection).await?.into_iter().fold(error, Error::fixed_by))
@@ -78,7 +77,7 @@ impl PostgresSource {
             let fact = format!("the publication {} has every kind of change", publication.name);
             findings.record_check(fact, publication.require_all_changes(&selection.publication));
         }
-        selection.refusal_errors.into_iter().for_each(|refusal| findings.problem(refusal));
+        selection.refusals.into_values().for_each(|refusal| findings.problem(refusal));
         for id in &selection.without_columns {
             let warning =
                 Finding::warning(format!("{id} is left out until it has a column"), "add one, or drop the table");
@@ -92,6 +91,19 @@ impl PostgresSource {
             guard::advise(connection, findings).await?;
         }
         Ok(())
+    }
+
+    /// Checks the standby that the pipeline reads or copies from, and says what a failover would cost.
+    pub(super) async fn advise_on_standbys(&self, host: &Host, findings: &mut Findings) -> Result<()> {
+        let is_given = start::given_publication(&self.config, None, &host.connection).await?.is_some();
+        if let Err(refusal) = standby::require_followable(host, &self.config.server, is_given) {
+            findings.problem(refusal);
+        }
+        if let Some(replica) = &host.server.copy_from {
+            let outcome = copy_server::connect_to_replica(replica, host).await.map(drop);
+            findings.record_check("the replica for copies has the source's log", outcome);
+        }
+        standby::advise(host, findings).await
     }
 
     async fn advise_on_server(&self, connection: &Connection, is_given: bool, findings: &mut Findings) -> Result<()> {

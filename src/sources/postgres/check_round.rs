@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::blocking::{BlockedSession, BlockingCanceller};
 use super::checksum::{self, Checksum, ChecksumScan};
 use super::connection::Connection;
+use super::locks::{LOCK_TIMEOUT, is_lock_timeout};
 use super::lsn::Lsn;
 use super::session::Session;
 use super::snapshot::{Snapshot, Transaction};
@@ -28,7 +29,7 @@ pub enum CheckOutcome {
     Scanned(ChecksumScan),
     /// The table has been altered or dropped, or the user may not read it. The table's next copy will find the cause.
     Failed,
-    /// The check was cancelled because a migration was waiting for it.
+    /// The check was cancelled because a migration was waiting for it, or had the table locked.
     Interrupted,
 }
 
@@ -53,10 +54,11 @@ impl CheckRound {
         expected: BTreeMap<u32, Checksum>,
     ) -> Result<Self> {
         // Parallel scans are turned off, because the pauses between checks assume that a scan uses one process.
-        connection
-            .execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL max_parallel_workers_per_gather = 0")
-            .await?;
-        let snapshot = Snapshot::current(&connection).await?;
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ;
+             SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL lock_timeout = '{LOCK_TIMEOUT}'"
+        );
+        let snapshot = Snapshot::begin(&connection, &begin).await?;
         let end = session.connection.log_end().await?;
         let (sender, results) = mpsc::unbounded_channel();
         let watch = session.monitor.canceller();
@@ -135,6 +137,7 @@ async fn check_tables(
             while let [(id, table), rest @ ..] = tables {
                 let check = match checksum::scan(connection, id, table).await {
                     Ok(scan) => CheckOutcome::Scanned(scan),
+                    Err(error) if is_lock_timeout(&error) => CheckOutcome::Interrupted,
                     Err(error) if error.kind() == Kind::Unreachable => return Err(error),
                     Err(_) => CheckOutcome::Failed,
                 };

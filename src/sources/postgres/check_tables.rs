@@ -45,7 +45,9 @@ impl TableChecker<'_> {
             if let Err(refusal) = selected.require_readable(id, self.server) {
                 findings.add(Finding::problem(refusal).about_table(id, "tables may not be read by the user"));
             }
-            self.check_row_security(id, &selected.catalog_table, findings).await?;
+            if let Err(refusal) = selected.require_all_rows(id, self.server) {
+                findings.add(Finding::problem(refusal).about_table(id, "tables have row security that would hide rows"));
+            }
             let found = &selected.catalog_table;
             // A table that the user may not publish has a limitation for that reason, which would hide any other.
             let is_publishable = !self.publishes || self.check_ownership(id, found, findings).await?;
@@ -93,16 +95,6 @@ impl TableChecker<'_> {
 
     fn user(&self) -> String {
         quote_identifier(&self.server.username)
-    }
-
-    async fn check_row_security(&self, id: &TableId, found: &CatalogTable, findings: &mut Findings) -> Result<()> {
-        let sql = "SELECT FROM pg_class WHERE oid = $1 AND row_security_active(oid)";
-        if !self.connection.query_all(sql, &[&found.oid]).await?.is_empty() {
-            let problem = Error::setup(format!("row security would hide rows of {id} from the copy"))
-                .help_with_sql(format!("ALTER ROLE {} BYPASSRLS", self.user()));
-            findings.add(Finding::problem(problem).about_table(id, "tables have row security that would hide rows"));
-        }
-        Ok(())
     }
 
     /// Returns whether the user owns all that inlet has to publish of the table.

@@ -8,9 +8,11 @@ use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, Row, SimpleQueryMessage};
 
+use super::locks::LOCK_TIMEOUT_HELP;
 use super::login::{Login, application_name, client_error};
 use super::lsn::Lsn;
 use super::socket::{AlreadyNegotiated, Socket};
+use super::standby;
 use crate::changelog::TableId;
 use crate::error::{Error, Result, cause_chain};
 use crate::sources::database::{Ping, ServerConfig};
@@ -38,6 +40,9 @@ const SESSION_SETTINGS: [(&str, &str); 14] = [
 /// Turns `transaction_timeout` off if the server has that setting. A plain `SET` would fail before version 17.
 const NO_TRANSACTION_TIMEOUT: &str =
     "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
+
+/// The remedy for an object that the server does not find. It also marks such an error.
+pub const MISSING_OBJECT_HELP: &str = "check in the server's log what has dropped that object";
 
 /// The statements that every session starts with. The settings are not sent as start-up parameters, because proxies
 /// drop or refuse those.
@@ -106,9 +111,10 @@ impl Connection {
         }))
     }
 
-    /// Returns the current insert position of the WAL. Every transaction that has committed so far lies before it.
+    /// Returns the current insert position of the WAL. Every transaction that has committed so far lies before it. On
+    /// a standby, it is the position that has been replayed.
     pub async fn wal_insert_position(&self) -> Result<Lsn> {
-        self.query_one("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.get::<_, &str>(0).parse()
+        self.current_position("pg_current_wal_insert_lsn()").await
     }
 
     /// Returns a WAL position after every visible transaction. A replication stream reaches this position even if
@@ -116,10 +122,23 @@ impl Connection {
     pub async fn log_end(&self) -> Result<Lsn> {
         // A replication stream carries only flushed WAL. If some WAL is not flushed yet, the query emits an empty
         // logical message, whose commit causes a flush.
-        let sql =
-            "SELECT CASE WHEN pg_current_wal_flush_lsn() >= pg_current_wal_insert_lsn() THEN pg_current_wal_flush_lsn()
-                               ELSE pg_logical_emit_message(true, 'inlet', '') END::text";
-        self.query_one(sql, &[]).await?.get::<_, &str>(0).parse()
+        let sql = "CASE WHEN pg_current_wal_flush_lsn() >= pg_current_wal_insert_lsn() THEN pg_current_wal_flush_lsn()
+                        ELSE pg_logical_emit_message(true, 'inlet', '') END";
+        self.current_position(sql).await
+    }
+
+    async fn current_position(&self, on_primary: &str) -> Result<Lsn> {
+        let sql = format!("SELECT CASE WHEN NOT pg_is_in_recovery() THEN {on_primary} END::text");
+        match self.query_one(&sql, &[]).await?.get::<_, Option<String>>(0) {
+            Some(position) => position.parse(),
+            None => standby::settled_position(self).await,
+        }
+    }
+
+    /// On a standby, returns a position before which every transaction is visible. `None` on a primary.
+    pub async fn replay_position(&self) -> Result<Option<Lsn>> {
+        let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() END::text";
+        self.query_one(sql, &[]).await?.get::<_, Option<&str>>(0).map(str::parse).transpose()
     }
 
     /// Waits until `sql` returns no row.
@@ -165,9 +184,11 @@ pub fn server_error(code: &str, message: &str, user: &str) -> Error {
         "42501" => Error::setup(message).help(format!("grant {user} what docs/sources/postgres.md lists")),
         "53400" => Error::setup(message).help("raise max_replication_slots, or drop a slot that is no longer used"),
         "53300" => Error::unreachable(message).help("raise max_connections or max_wal_senders"),
+        "55P03" => Error::unreachable(message).help(LOCK_TIMEOUT_HELP),
+        "42704" => Error::data(message).help(MISSING_OBJECT_HELP),
         // These errors are worth a retry: broken connections, conflicts with other sessions, a lack of disk or memory,
         // shutdowns, and a removed WAL file.
-        _ if ["08", "40", "53100", "53200", "55006", "55P03", "57", "58P01"]
+        _ if ["08", "40", "53100", "53200", "55006", "57", "58P01"]
             .iter()
             .any(|class| code.starts_with(class)) =>
         {

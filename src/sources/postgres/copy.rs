@@ -5,22 +5,26 @@
 //! then resumes after the last row that was read.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::blocking::BlockingMonitor;
 use super::connection::{Connection, quote_literal};
 use super::copy_reader::{CopyReader, select_list};
+use super::copy_server::{CopyServer, CopySource};
 use super::log::PostgresLog;
 use super::polled_table::CopyResult;
 use super::snapshot_copy;
 use super::table::PostgresTable;
 use crate::connector::KeyBound;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::sources::database::CopyJob;
+
+/// The pause before a copy is tried again that a standby has interrupted.
+const PAUSE_AFTER_INTERRUPTION: Duration = Duration::from_secs(1);
 
 /// Copies a table. If `result` is given, the copy also computes the table's checksum and returns it there. Such a copy
 /// reads the table in one Postgres snapshot, as does the copy of a table without a key.
 pub async fn copy(
-    watcher: BlockingMonitor,
+    source: CopySource,
     mut table: Arc<PostgresTable>,
     mut job: CopyJob<PostgresLog>,
     result: Option<CopyResult>,
@@ -28,15 +32,31 @@ pub async fn copy(
     for column in Arc::make_mut(&mut table).columns.iter_mut() {
         column.excluded |= job.excluded_columns.contains(&column.name);
     }
-    let connection = Connection::open(watcher.server()).await?;
-    wait_for_writers(&connection, &table, &job).await?;
-    if table.key.is_empty() || result.is_some() {
-        return snapshot_copy::copy(&connection, &watcher, &table, job, result).await;
+    let server = CopyServer::open(source, &table, &job).await?;
+    let outcome = match table.key.is_empty() || result.is_some() {
+        true => snapshot_copy::copy(&server, &table, &mut job, result).await,
+        false => copy_chunks(&server, &table, &mut job).await.map(|()| None),
+    };
+    match outcome {
+        Ok(None) => Ok(()),
+        Ok(Some(reason)) => job.abandon(reason).await,
+        Err(error) if error.kind() == Kind::Unreachable && server.may_fail_alone() => {
+            tracing::info!("the read of {} was interrupted: {error}", job.table);
+            drop(server);
+            tokio::time::sleep(PAUSE_AFTER_INTERRUPTION).await;
+            job.abandon("the standby from which it was read has interrupted that, or has fallen behind").await
+        }
+        Err(error) => Err(error),
     }
-    let (key, columns) = (table.key_list(), select_list(&table));
+}
+
+async fn copy_chunks(server: &CopyServer, table: &PostgresTable, job: &mut CopyJob<PostgresLog>) -> Result<()> {
+    server.catch_up(job).await?;
+    let connection = server.connection();
+    let (key, columns) = (table.key_list(), select_list(table));
     let names = table.same_names_condition(&job.table, job.masks.is_active());
     let rows = format!("FROM {} WHERE {names}", table.relation_sql(&job.table));
-    let (watch, casts) = (watcher.canceller(), key_casts(&connection, &table).await?);
+    let (watch, casts) = (server.monitor.canceller_for(&job.table, &job.waits), key_casts(connection, table).await?);
     let compare = |operator: &str, bound: &Option<KeyBound>| match bound {
         Some(parts) => {
             let values = Vec::from_iter(parts.iter().zip(&casts).map(|(part, cast)| quote_literal(part) + cast));
@@ -47,17 +67,19 @@ pub async fn copy(
     loop {
         let mut above = compare(">", &job.resume_after);
         let last_key = format!("SELECT {key} {rows} AND {above} ORDER BY {key} OFFSET {} LIMIT 1", job.chunk_rows - 1);
-        let upper = watch.retry(&connection, || connection.first_row_as_text(&last_key)).await?;
+        let upper = watch.retry(connection, || connection.first_row_as_text(&last_key)).await?;
         let upper = upper.map(|parts| parts.into_iter().flatten().collect());
-        let (below, mut reader) = (compare("<=", &upper), CopyReader::new(&connection, &table));
+        server.require_no_promotion().await?;
+        let (below, mut reader) = (compare("<=", &upper), CopyReader::new(connection, table));
         loop {
             let query = format!("SELECT {columns} {rows} AND {above} AND {below} ORDER BY {key}");
-            if watch.run(&connection, reader.read(&query, &mut job)).await?.is_ok() {
+            if watch.run(connection, reader.read(&query, job)).await?.is_ok() {
                 break;
             } else if let last_read @ Some(_) = reader.last_key().await? {
                 above = compare(">", &last_read);
             }
         }
+        server.let_source_catch_up().await?;
         if !job.end_chunk(upper).await? {
             return Ok(());
         }
@@ -71,21 +93,4 @@ async fn key_casts(connection: &Connection, table: &PostgresTable) -> Result<Vec
     let sql = "SELECT CASE typcategory WHEN 'C' THEN '::' || format_type(oid, NULL) ELSE '' END
                FROM unnest($1::oid[]) WITH ORDINALITY key (oid, place) LEFT JOIN pg_type USING (oid) ORDER BY place";
     Ok(connection.query_all(sql, &[&types]).await?.iter().map(|row| row.get(0)).collect())
-}
-
-/// Waits until the transactions that are now writing to the table have ended.
-///
-/// Two kinds of transaction would otherwise be missing from both the replication stream and the copy. One wrote to the
-/// table before the table joined the publication. The other has its commit in the WAL, but is not yet visible. Both
-/// kinds still hold their lock on the table, so `pg_locks` shows them.
-async fn wait_for_writers(connection: &Connection, table: &PostgresTable, job: &CopyJob<PostgresLog>) -> Result<()> {
-    let writers = "SELECT virtualtransaction FROM pg_locks WHERE relation = ANY ($1) AND granted
-                   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-                   AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock', 'SIReadLock')";
-    let oids: Vec<u32> = table.storage.iter().map(|storage| storage.oid).chain([table.oid]).collect();
-    let running: Vec<String> = connection.query_all(writers, &[&oids]).await?.iter().map(|row| row.get(0)).collect();
-    let still_running = format!("{writers} AND virtualtransaction = ANY ($2)");
-    connection
-        .wait_while(&still_running, &[&oids, &running], &format!("transactions that write to {}", job.table))
-        .await
 }

@@ -15,11 +15,11 @@ use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
 use super::reconcile::Reconciler;
 use super::row_change::{self, RowChange};
-use super::session::Session;
+use super::session::{Session, is_about_table};
 use super::snapshot::{Transaction, wait_until_visible};
 use super::table::{GenerationExpression, PostgresTable, TableColumn};
 use crate::changelog::TableId;
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::sources::database::Tables;
 use crate::units::MIB;
 
@@ -63,18 +63,19 @@ impl PendingChanges {
         for (id, mut changes) in std::mem::take(self).changes {
             let Some(table) = tables.source_schema(&id).cloned() else { continue };
             match fill_generated_values(&reconciler.session, &id, &table, &mut changes, tables.needs_old_images).await {
-                Err(error) if error.kind() == Kind::Data => {
+                Err(error) if is_about_table(&error) => {
                     // The server's message can quote an input value, which a mask may hide.
                     let cause = if tables.masks().is_active() { String::new() } else { format!(" ({error})") };
                     let reason = format!("its generated columns cannot be computed{cause}");
                     reconciler.copy_again(tables, &id, &reason).await?;
+                    continue;
                 }
                 outcome => outcome?,
             }
             for waiting in &changes {
-                // If the schema has been replaced, the table is being copied from a later position, so the change is
-                // skipped.
-                if tables.source_schema(&id).is_some_and(|now| Arc::ptr_eq(now, &table)) {
+                // A change is skipped if the table is being copied from a later position, or is going to be.
+                let is_same = tables.source_schema(&id).is_some_and(|now| Arc::ptr_eq(now, &table));
+                if is_same && !tables.copies.awaits_start(&id) {
                     row_change::write(reconciler, tables, &id, &table, waiting.as_row_change()).await?;
                 }
             }

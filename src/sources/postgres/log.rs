@@ -11,14 +11,17 @@ use tokio::sync::watch;
 
 use super::changes::ChangeApplier;
 use super::config::Config;
-use super::connection::connection_lost;
+use super::connection::{MISSING_OBJECT_HELP, connection_lost};
 use super::copy;
+use super::copy_server::CopySource;
+use super::hosts::Host;
 use super::inheritance::families;
 use super::lsn::Lsn;
 use super::marker::LastCommitMarker;
 use super::pgoutput::{self, Message};
 use super::reconcile::Reconciler;
 use super::row_change::RowChange;
+use super::session::Session;
 use super::slot::Slot;
 use super::snapshot::{Snapshot, Transaction};
 use super::start::{self, LogState};
@@ -45,11 +48,13 @@ pub struct PostgresLog {
     state: LogState,
     env: Environment,
     last_identity_check: Instant,
+    /// The tables' [`Tables::schema_revision`] when [`LogState::queried_at`] was last updated.
+    queried_revision: u64,
 }
 
 impl PostgresLog {
     pub async fn open(
-        config: &Config,
+        (config, host): (&Config, Host),
         start: &SourceContext,
         began: &OnceLock<Lsn>,
         output: ChangeSender,
@@ -60,9 +65,11 @@ impl PostgresLog {
             output.masks().record_families(families(saved.iter().map(|(id, table)| (id, &**table))));
         }
         let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
-        let (reconciler, state, position) = start::prepare(config, start, began, &mut tables).await?;
+        let queried_revision = tables.schema_revision;
+        let (reconciler, state, position) = start::prepare(config, host, start, began, &mut tables).await?;
+        let server = &reconciler.session.server;
         let stream =
-            ReplicationStream::start(&config.server, &state.slot, &state.publication.names(), position, acknowledged)
+            ReplicationStream::start(server, &state.slot, &state.publication.names(), position, acknowledged)
                 .await?;
         let mut log = Self {
             reconciler,
@@ -73,6 +80,7 @@ impl PostgresLog {
             state,
             env: start.env.clone(),
             last_identity_check: Instant::now(),
+            queried_revision,
         };
         log.start_checks(&tables).await?;
         Ok((log, tables))
@@ -117,10 +125,8 @@ impl PostgresLog {
                 // Version 18 only warns of a missing publication, where earlier versions fail. The warning is
                 // recognized by the name of the server routine, which is the same in every language.
                 Some((b'N', notice)) if memchr::memmem::find(&notice, b"\0RLoadPublications\0").is_some() => {
-                    return Err(Error::setup(
-                        "the server leaves changes out, because the publication did not exist then",
-                    )
-                    .help("run `inlet teardown`; the next run copies the tables again"));
+                    let cause = format!("the publication {} did not exist then", self.state.publication.name);
+                    return Err(Error::data(cause).help(MISSING_OBJECT_HELP));
                 }
                 Some(_) => continue,
                 None => break,
@@ -155,6 +161,18 @@ impl PostgresLog {
         Ok(())
     }
 
+    /// Gives up a slot whose log begins before the publication was created. The server cannot decode that part, so the
+    /// next session creates a new slot, and copies the tables again.
+    async fn abandon_slot(&self, cause: Error) -> Result<()> {
+        if self.state.slot_is_adopted == Some(true) {
+            return Err(cause.help("run `inlet teardown --take-over`; the next run copies the tables again"));
+        }
+        let slot = Slot { connection: &self.reconciler.session.connection, name: &self.state.slot };
+        slot.terminate_own_reader().await?;
+        slot.remove().await?;
+        Err(Error::unreachable(cause).help("run inlet again, which copies the tables again"))
+    }
+
     fn transaction(&self) -> Result<Transaction> {
         self.transaction.ok_or_else(|| Error::internal("the server sent a change outside a transaction"))
     }
@@ -179,7 +197,9 @@ impl LogReader for PostgresLog {
             if error.kind() != Kind::Unreachable {
                 self.reconciler.check_publication().await?;
             }
-            return Err(error);
+            let lacks_publication = error.remedy() == Some(MISSING_OBJECT_HELP)
+                && error.to_string().contains(&self.state.publication.name);
+            return if lacks_publication { self.abandon_slot(error).await } else { Err(error) };
         }
         self.stream.confirm(&self.reconciler.session.connection, self.position, self.transaction.is_some()).await?;
         // This code also runs while the stream is idle, because the server answers a status report every second.
@@ -188,6 +208,9 @@ impl LogReader for PostgresLog {
                 self.reconcile_catalog(tables).await?;
             }
             self.last_identity_check = Instant::now();
+        }
+        if self.transaction.is_none() && self.reconciler.postponed.is_retry_due() {
+            self.reconcile_catalog(tables).await?;
         }
         if self.transaction.is_none() && self.reconciler.poller.has_results(self.position) {
             self.changes.flush(&mut self.reconciler, tables).await?;
@@ -202,8 +225,8 @@ impl LogReader for PostgresLog {
         self.transaction.is_some()
     }
 
-    fn is_checking_polled_tables(&self) -> bool {
-        self.reconciler.poller.is_checking()
+    fn may_start_copies(&self) -> bool {
+        self.reconciler.poller.is_checking() || !self.reconciler.postponed.is_empty()
     }
 
     fn decoded_position(&self) -> &Lsn {
@@ -215,7 +238,11 @@ impl LogReader for PostgresLog {
     }
 
     async fn reconcile_tables(&mut self, tables: &mut Tables<Self>) -> Result<()> {
-        let slot = Slot { connection: &self.reconciler.session.connection, name: &self.state.slot };
+        let Session { connection, instance, .. } = &self.reconciler.session;
+        if instance.is_standby && connection.replay_position().await?.is_none() {
+            return Err(Error::unreachable("the standby has been promoted").help("run inlet again"));
+        }
+        let slot = Slot { connection, name: &self.state.slot };
         tables.gauges.set_held_log_bytes(slot.retained_bytes().await?);
         if !self.reconciler.ids_by_oid.values().any(|id| tables.copies.is_copying(id)) {
             self.reconciler.poller.note_end_of_copies();
@@ -224,6 +251,17 @@ impl LogReader for PostgresLog {
         if !self.reconciler.poller.is_once_run() && self.reconciler.may_poll(tables) {
             self.start_checks(tables).await?;
         }
+        let is_copying = self.reconciler.ids_by_oid.values().any(|id| tables.copies.is_copying(id));
+        if is_copying || self.queried_revision != tables.schema_revision {
+            self.state.queried_at = self.reconciler.session.connection.wal_insert_position().await?;
+            self.queried_revision = tables.schema_revision;
+        }
+        Ok(())
+    }
+
+    async fn retry_tables(&mut self, _: &mut Tables<Self>, ids: &[TableId]) -> Result<()> {
+        // The reconciliation before the next barrier finds what has become of these tables.
+        self.reconciler.retried.extend(ids.iter().cloned());
         Ok(())
     }
 
@@ -246,7 +284,8 @@ impl LogReader for PostgresLog {
 
     fn copy(&self, table: Arc<PostgresTable>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
         let result = table.is_polled.then(|| self.reconciler.poller.copy_result(table.oid));
-        copy::copy(self.reconciler.session.monitor.clone(), table, job, result).boxed()
+        let Session { monitor, instance, .. } = &self.reconciler.session;
+        copy::copy(CopySource { monitor: monitor.clone(), instance: instance.clone() }, table, job, result).boxed()
     }
 
     fn position(&self) -> Position {
@@ -254,7 +293,10 @@ impl LogReader for PostgresLog {
     }
 
     fn log_state(&self) -> serde_json::Value {
-        serde_json::json!(LogState { checksums: self.reconciler.poller.checksums(), ..self.state.clone() })
+        let (checksums, mut admitted) = (self.reconciler.poller.checksums(), self.reconciler.admitted.clone());
+        // inlet's own publications filter no table.
+        admitted.retain(|_| !self.state.publication.ours);
+        serde_json::json!(LogState { checksums, admitted, ..self.state.clone() })
     }
 
     async fn close(self) -> Result<()> {

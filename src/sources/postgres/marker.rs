@@ -8,7 +8,7 @@ use super::pgoutput::{self, Message};
 use super::replication::name_list;
 use super::slot::Slot;
 use crate::environment::Millis;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The last commit that the stream has sent. The default value means that it has sent none.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -26,7 +26,14 @@ pub async fn is_server_restored(
     marker: Option<LastCommitMarker>,
 ) -> Result<bool> {
     if position > slot.connection.wal_insert_position().await? {
-        return Ok(true);
+        return match slot.connection.replay_position().await? {
+            // After a restart, a standby accepts connections before it has replayed all that it had replayed before.
+            Some(replayed) => Err(Error::unreachable(format!(
+                "the standby has replayed its log only up to {replayed}, and the pipeline has read it up to {position}"
+            ))
+            .help("let the standby catch up")),
+            None => Ok(true),
+        };
     }
     // A restored slot is never ahead of the restored log, so any lost commits lie between the slot's position and
     // `position`.

@@ -14,15 +14,20 @@ mod config;
 mod connection;
 mod copy;
 mod copy_reader;
+mod copy_server;
 mod description;
 mod descriptor;
 mod enum_labels;
+mod failover;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod generated;
 mod guard;
 mod holdings;
+mod hosts;
 mod inheritance;
+mod leftover_slots;
+mod locks;
 mod log;
 mod login;
 mod lsn;
@@ -33,7 +38,9 @@ mod pgoutput;
 mod polled_changes;
 mod polled_table;
 mod polling;
+mod postponed;
 mod publication;
+mod publisher;
 mod reconcile;
 mod replication;
 mod row_change;
@@ -45,10 +52,12 @@ mod slot;
 mod snapshot;
 mod snapshot_copy;
 mod socket;
+mod standby;
 mod start;
 mod stream;
 mod table;
 mod text_values;
+mod timeline;
 mod types;
 mod url;
 
@@ -61,6 +70,8 @@ use futures::FutureExt;
 
 use self::config::{Config, StartupMode};
 use self::connection::Connection;
+use self::copy_server::CopySource;
+use self::hosts::{Host, Hosts};
 use self::log::PostgresLog;
 use self::lsn::Lsn;
 use self::publication::Publication;
@@ -72,18 +83,28 @@ use crate::connector::{
     ConnectorDefaults, DiscoveredTable, Findings, Inspection, Inspector, Link, LogEndCheck, ServerResources, Source,
     SourceCatalog, SourceDescriptor, SourceProperties, TableNaming,
 };
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::settings::Block;
 
 pub struct PostgresSource {
     config: Config,
+    hosts: Hosts,
     /// The end of the log when this process first read it.
     first_log_end: OnceLock<Lsn>,
 }
 
 impl PostgresSource {
     pub fn parse(block: &mut Block, defaults: ConnectorDefaults) -> Result<Self> {
-        Config::parse(block, defaults).map(|config| Self { config, first_log_end: OnceLock::new() })
+        let config = Config::parse(block, defaults)?;
+        Ok(Self { hosts: Hosts::new(config.server.clone()), config, first_log_end: OnceLock::new() })
+    }
+
+    /// Connects to the host that the pipeline reads. `state` is that of its checkpoint, if that is known.
+    async fn connect(&self, state: Option<&SourceState>) -> Result<Host> {
+        match state {
+            Some(state) => self.hosts.choose(Some(&saved_log_state(state)?)).await,
+            None => self.hosts.any().await,
+        }
     }
 
     /// The tables that a first run would select.
@@ -115,24 +136,43 @@ impl Source for PostgresSource {
 
     async fn check(&self) -> Result<()> {
         let mut findings = Findings::default();
-        let outcome = self.check_requirements(&Connection::open(&self.config.server).await?, &mut findings).await;
+        let outcome = self.check_requirements(&self.connect(None).await?, &mut findings).await;
         findings.fail_on_first_problem().and(outcome)
     }
 
     async fn run_all_checks(&self, findings: &mut Findings) -> Result<()> {
-        let connection = Connection::open(&self.config.server).await?;
-        self.check_requirements(&connection, findings).await?;
-        self.advise(&connection, findings).await
+        let host = self.connect(None).await?;
+        self.check_requirements(&host, findings).await?;
+        self.advise(&host.connection, findings).await?;
+        self.advise_on_standbys(&host, findings).await
     }
 
     async fn run(&self, link: Link) -> Result<()> {
         let Link { context, output, requests, acknowledged } = link;
+        let state = context.resume_state.as_ref().filter(|_| !context.is_new_server);
+        let saved: Option<LogState> = state.map(saved_log_state).transpose()?;
+        let host = self.hosts.choose(saved.as_ref()).await?;
+        let (server, instance) = (host.server.clone(), host.instance.clone());
+        let mut watched = Host::reconnect(server.clone(), &instance).await?.connection;
         let work = async {
             let (log, tables) =
-                PostgresLog::open(&self.config, &context, &self.first_log_end, output, acknowledged).await?;
-            database::follow(log, tables, requests, &context, self.config.server.copy_limits).await
+                PostgresLog::open((&self.config, host), &context, &self.first_log_end, output, acknowledged).await?;
+            tokio::select! {
+                biased;
+                outcome = database::follow(log, tables, requests, &context, server.copy_limits) => outcome,
+                never = leftover_slots::keep_dropping(&self.config.server, &instance, &context.owner) => match never {},
+            }
         };
-        database::with_watchdog(&mut Connection::open(&self.config.server).await?, work).await
+        match database::with_watchdog(&mut watched, work).await {
+            // During a failover, a connection can lead to another server than the session's, which refuses its work.
+            Err(error) if matches!(error.kind(), Kind::Setup | Kind::Data) => {
+                match Host::reconnect(server, &instance).await {
+                    Err(change) if change.kind() == Kind::Unreachable => Err(change),
+                    _ => Err(error),
+                }
+            }
+            outcome => outcome,
+        }
     }
 
     fn server_resources(&self) -> Option<&dyn ServerResources> {
@@ -164,7 +204,7 @@ impl Source for PostgresSource {
 #[async_trait]
 impl SourceCatalog for PostgresSource {
     async fn list_tables(&self) -> Result<Vec<DiscoveredTable>> {
-        let connection = Connection::open(&self.config.server).await?;
+        let connection = self.connect(None).await?.connection;
         let TableSelection { mut selected, filtered, .. } = self.first_run_selection(&connection).await?;
         selected.extend(filtered);
         let families = inheritance::families(selected.iter().map(|(id, selected)| (id, &selected.source_schema)));
@@ -187,17 +227,17 @@ impl SourceCatalog for PostgresSource {
 #[async_trait]
 impl Inspector for PostgresSource {
     async fn has_selected_table(&self) -> Result<bool> {
-        let selection = self.first_run_selection(&Connection::open(&self.config.server).await?).await?;
+        let selection = self.first_run_selection(&self.connect(None).await?.connection).await?;
         // A table that is refused or has no columns counts too, because the run reports a more specific problem for it.
         Ok(!selection.selected.is_empty()
-            || !selection.refusal_errors.is_empty()
+            || !selection.refusals.is_empty()
             || !selection.without_columns.is_empty())
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
-        let (server, connection) = (self.config.server.clone(), Connection::open(&self.config.server).await?);
+        let Host { server, connection, instance } = self.connect(Some(state)).await?;
         let saved: LogState = saved_log_state(state)?;
-        start::checked_system_id(&self.config, Some(&saved), &connection).await?;
+        instance.require_system_of(&saved)?;
         let followed = start::saved_tables(state)?;
         let names = followed.keys().cloned().collect();
         let excluded = |id: &_, catalog_table: &_| selection::excluded_by_globs(&server, id, catalog_table);
@@ -209,8 +249,8 @@ impl Inspector for PostgresSource {
             )
         };
         let (catalog, limits) = (selected.iter().map(listed).collect(), server.copy_limits);
-        let watcher = blocking::BlockingMonitor::new(server);
-        let read = move |table, job| copy::copy(watcher.clone(), table, job, None).boxed();
+        let source = CopySource { monitor: blocking::BlockingMonitor::new(server), instance };
+        let read = move |table, job| copy::copy(source.clone(), table, job, None).boxed();
         let mut inspection = database::inspect(state, catalog, limits, read)?;
         // A table is read without its child tables until the pipeline knows of them.
         for (id, inspected) in &mut inspection.tables {
@@ -225,8 +265,8 @@ impl Inspector for PostgresSource {
         Ok(inspection)
     }
 
-    async fn log_end(&self, _: &SourceState) -> Result<LogEndCheck> {
-        let end = Connection::open(&self.config.server).await?.log_end().await?;
+    async fn log_end(&self, state: &SourceState) -> Result<LogEndCheck> {
+        let end = self.connect(Some(state)).await?.connection.log_end().await?;
         Ok(Box::new(move |state| Ok(state.position.0.parse::<Lsn>()? >= end)))
     }
 }

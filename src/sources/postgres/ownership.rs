@@ -45,6 +45,8 @@ pub struct SlotOwnership<'a> {
     /// The checkpoint's state, unless the slot and the publications that it names are those of another warehouse.
     pub saved: Option<LogState>,
     pub position: Option<Lsn>,
+    /// Whether the checkpoint is from another server, so that its position says nothing about this server's slots.
+    pub is_on_new_server: bool,
     may_adopt: bool,
     take_over: bool,
 }
@@ -62,7 +64,8 @@ impl<'a> SlotOwnership<'a> {
         };
         let saved = state.map(saved_log_state).transpose()?.filter(is_own);
         let position = state.map(|state| state.position.0.parse()).transpose()?;
-        Ok(Self { owner, saved, position, may_adopt: config.startup == StartupMode::CommittedOffset, take_over })
+        let may_adopt = config.startup == StartupMode::CommittedOffset;
+        Ok(Self { owner, saved, position, is_on_new_server: false, may_adopt, take_over })
     }
 
     pub async fn origin(&self, slot: &Slot<'_>) -> Result<SlotOrigin> {
@@ -85,7 +88,8 @@ impl<'a> SlotOwnership<'a> {
     /// Whether the slot can be the one that the checkpoint refers to. A slot that was created again under the same name
     /// starts after the checkpoint.
     fn matches_checkpoint(&self, state: &SlotState) -> bool {
-        state.uses_pgoutput && state.confirmed_position.zip(self.position).is_some_and(|(slot, lake)| slot <= lake)
+        let is_not_ahead = state.confirmed_position.zip(self.position).is_some_and(|(slot, lake)| slot <= lake);
+        state.uses_pgoutput && is_not_ahead && !self.is_on_new_server
     }
 
     /// Fails unless a run may use the slot or replace it.
@@ -116,7 +120,7 @@ impl<'a> SlotOwnership<'a> {
                 .help("choose another name with ?slot=NAME (slot.name)"));
             }
             SlotOrigin::Adopted => "has to be created anew, and this pipeline did not create it",
-            _ if self.saved.as_ref().is_some_and(|saved| saved.slot == name) => {
+            _ if self.saved.as_ref().is_some_and(|saved| saved.slot == name) && !self.is_on_new_server => {
                 "is past this pipeline's checkpoint, so another program has read it or created it anew"
             }
             _ => "exists, and this pipeline did not create it",

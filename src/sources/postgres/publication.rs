@@ -88,6 +88,17 @@ pub struct PublicationEntry {
     pub partition_root: Option<u32>,
 }
 
+/// An entry that is to be added to one of inlet's own publications, or removed from it.
+pub struct EntryChange {
+    /// The table that needs the change. The entry can be that of one of its partitions or children.
+    pub table: TableId,
+    pub oid: u32,
+    pub published: PublicationKind,
+    pub is_addition: bool,
+    /// Whether another session is known to hold a lock that the change needs.
+    pub is_blocked: bool,
+}
+
 impl PublicationEntry {
     pub fn is_filtered(&self) -> bool {
         self.has_row_filter || self.columns.is_some()
@@ -163,6 +174,13 @@ impl Publication {
         Ok(self.ours && !connection.query_all(&missing_identity_query(listed), &[&self.name]).await?.is_empty())
     }
 
+    /// Waits while `pg_restore` is connected to the database. With `--clean` it drops the publications first and
+    /// creates them last, and it fails if they exist by then.
+    pub async fn wait_for_restore(connection: &Connection) -> Result<()> {
+        let sql = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'pg_restore'";
+        connection.wait_while(sql, &[], "pg_restore to finish").await
+    }
+
     pub fn require_existing(&self, contents: &PublicationState) -> Result<()> {
         let name = quote_identifier(&self.name);
         match contents.exists {
@@ -208,44 +226,26 @@ impl Publication {
         connection.execute(&format!("DROP PUBLICATION IF EXISTS {names}")).await
     }
 
-    /// Adds a table. With [`PublicationKind::AllChanges`], this does nothing if the table has lost its replica identity in
-    /// the meantime.
-    pub async fn add_table(
+    /// Adds or removes the table with the change's oid, whatever its current name is. Does nothing if the table has been
+    /// dropped, or if it has lost the replica identity that [`PublicationKind::AllChanges`] needs.
+    pub async fn alter(
         &self,
         connection: &Connection,
         watch: &BlockingCanceller,
-        table: u32,
-        published: PublicationKind,
-    ) -> Result<()> {
-        let remedy = "make this user the table's owner or a member of the owning role (`GRANT owner TO user`)";
-        self.alter(connection, watch, table, published, true).await.map_err(|error| add_permission_help(error, remedy))
-    }
-
-    pub async fn remove_table(
-        &self,
-        connection: &Connection,
-        watch: &BlockingCanceller,
-        table: u32,
-        published: PublicationKind,
-    ) -> Result<()> {
-        self.alter(connection, watch, table, published, false).await
-    }
-
-    /// Adds or removes the table with this oid, whatever its current name is. Does nothing if the table has been
-    /// dropped.
-    async fn alter(
-        &self,
-        connection: &Connection,
-        watch: &BlockingCanceller,
-        table: u32,
-        published: PublicationKind,
-        add: bool,
+        change: &EntryChange,
+        lock_timeout: &str,
     ) -> Result<()> {
         let mut attempts = 1..MAX_ALTER_ATTEMPTS;
-        while let Err(error) = watch.retry(connection, || self.alter_once(connection, table, published, add)).await {
+        while let Err(error) = watch.retry(connection, || self.alter_once(connection, change, lock_timeout)).await {
             connection.execute("ROLLBACK").await?;
             if error.kind() != Kind::Data || attempts.next().is_none() {
-                return Err(error);
+                let remedy = format!(
+                    "make this user the owner of the table and of the publication {}, or a member of the owning roles \
+                     (`GRANT owner TO user`)",
+                    self.name_for(change.published)
+                );
+                let verb = if change.is_addition { "publish" } else { "stop publishing" };
+                return Err(add_permission_help(error, &remedy).with_context(format!("cannot {verb} {}", change.table)));
             }
         }
         Ok(())
@@ -253,13 +253,8 @@ impl Publication {
 
     /// Altering a publication locks it, and the guard needs that lock within a migration. So the table is locked first,
     /// and the publication only for one round trip.
-    async fn alter_once(
-        &self,
-        connection: &Connection,
-        table: u32,
-        published: PublicationKind,
-        add: bool,
-    ) -> Result<()> {
+    async fn alter_once(&self, connection: &Connection, change: &EntryChange, lock_timeout: &str) -> Result<()> {
+        let EntryChange { oid: table, published, is_addition: add, .. } = *change;
         let (publication, needs_identity) = (self.name_for(published), add && published == PublicationKind::AllChanges);
         // This query returns a row only while the change still has to be made. The row has the table's name, and
         // whether this user may lock the table.
@@ -274,7 +269,7 @@ impl Publication {
         let parameters: [&(dyn ToSql + Sync); 4] = [&table, &publication, &add, &needs_identity];
         let Some(row) = connection.query_all(&pending, &parameters).await?.pop() else { return Ok(()) };
         let name: &str = row.get(0);
-        let mut begin = "BEGIN ISOLATION LEVEL READ COMMITTED;".to_owned();
+        let mut begin = format!("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{lock_timeout}';");
         if row.get(1) {
             begin += &format!("LOCK ONLY {name} IN SHARE UPDATE EXCLUSIVE MODE;");
             if needs_identity {

@@ -2,21 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-
-use tokio::sync::OnceCell;
+use std::time::Instant;
 
 use super::catalog::CatalogTable;
-use super::guard;
 use super::inheritance::families;
+use super::locks::{Locks, is_lock_timeout};
 use super::log::PostgresLog;
 use super::lsn::Lsn;
 use super::polling::Poller;
+use super::postponed::PostponedCopies;
 use super::publication::Publication;
+use super::publisher::Publisher;
 use super::schema_diff::diff_schemas;
 use super::selection::{self, SelectedTable, TableSelection};
 use super::session::Session;
 use super::slot::Slot;
-use super::table::{PostgresTable, TableColumn};
+use super::table::{PostgresTable, TableColumn, UNKNOWN_OID};
 use crate::changelog::{Change, ColumnOrigin, Datum, TableId};
 use crate::error::{Error, Result};
 use crate::sources::database::{SourceSchema, Tables};
@@ -24,8 +25,7 @@ use crate::sources::database::{SourceSchema, Tables};
 /// Keeps the followed tables and inlet's own publications consistent with the catalog.
 pub struct Reconciler {
     pub session: Session,
-    /// Set once the run has installed the guard, or has found that installing it is unnecessary or not allowed.
-    guard_installed: OnceCell<()>,
+    pub publisher: Publisher,
     publication: Publication,
     /// The version of the publication that the slot has been read under.
     publication_version: String,
@@ -36,31 +36,52 @@ pub struct Reconciler {
     /// The last transaction that the log has shown to truncate each table, by oid.
     pub truncated_by: BTreeMap<u32, u32>,
     pub poller: Poller,
-
+    pub postponed: PostponedCopies,
+    /// The tables that were set aside, and that the pipeline wants to have tried again.
+    pub retried: BTreeSet<TableId>,
+    /// The tables that are followed, or were until they were set aside. A given publication may filter them.
+    pub admitted: BTreeSet<TableId>,
     /// The warnings about individual tables from the last reconciliation. The next reconciliation does not repeat them.
     logged_warnings: BTreeSet<String>,
 }
 
 impl Reconciler {
-    pub fn new(session: Session, publication: Publication, publication_version: String, poller: Poller) -> Self {
+    pub fn new(session: Session, publisher: Publisher, publication_version: String, poller: Poller) -> Self {
         Self {
             session,
-            guard_installed: OnceCell::new(),
-            publication,
+            publication: publisher.publication.clone(),
+            publisher,
             publication_version,
             ids_by_oid: BTreeMap::new(),
             ancestors: BTreeMap::new(),
             truncated_by: BTreeMap::new(),
             poller,
-
+            postponed: PostponedCopies::default(),
+            retried: BTreeSet::new(),
+            admitted: BTreeSet::new(),
             logged_warnings: BTreeSet::new(),
         }
     }
 
-    /// Publishes the selected tables. Fails if one of them cannot be published or read.
-    pub async fn publish_selected(&self, tables: &Tables<PostgresLog>) -> Result<()> {
+    /// Publishes the selected tables, before a slot is created. A first run fails if the user owns none of them, because
+    /// the whole database would then be polled.
+    pub async fn publish_selected(&self, tables: &Tables<PostgresLog>, is_first_run: bool) -> Result<()> {
         let selected = self.select_and_publish(tables).await?.selected;
-        selected.iter().try_for_each(|(id, selected)| selected.require_readable(id, &self.session.server))
+        if let Some((id, first)) = selected.first_key_value()
+            && is_first_run
+            && selected.values().all(|selected| selected.is_unpublishable)
+        {
+            first.require_access(id, &self.session.server)?;
+            let remedy = first.limitation.as_ref().and_then(|limitation| limitation.remedy.as_deref());
+            return Err(Error::setup(format!("cannot publish {id}: the user owns none of the selected tables")).help(
+                format!(
+                    "run `{}`, so that the user counts as the owner; or have an administrator create a publication, \
+                     and add ?publication=NAME to the URL",
+                    remedy.unwrap_or_default()
+                ),
+            ));
+        }
+        self.publisher.finish_background_changes().await
     }
 
     /// Follows the selected tables without copying them, from now on or from a slot's position. The next reconciliation
@@ -70,16 +91,18 @@ impl Reconciler {
         tables: &mut Tables<PostgresLog>,
         from: Option<(&Slot<'_>, Lsn)>,
     ) -> Result<()> {
-        let selected = self.select_and_publish(tables).await?.selected;
+        let TableSelection { selected, locks, .. } = self.select_and_publish(tables).await?;
         let (copied_from, redefined) = match from {
             Some((slot, position)) => (position, slot.redefined_tables(&self.publication.name).await?),
             None => (self.session.connection.wal_insert_position().await?, Vec::new()),
         };
         // The log alone cannot keep a polled table up to date, so such a table needs a copy.
-        for (id, SelectedTable { source_schema, .. }) in selected
-            .into_iter()
-            .filter(|(_, selected)| !selected.source_schema.is_polled && !selected.awaits_publication_entry)
-        {
+        let can_follow = |SelectedTable { catalog_table, source_schema, awaits_publication_entry, .. }: &SelectedTable| {
+            let lacks_expressions =
+                catalog_table.has_generated_columns() && locks.blocker_of_reading(&[source_schema.oid]).is_some();
+            !source_schema.is_polled && !awaits_publication_entry && !lacks_expressions
+        };
+        for (id, SelectedTable { source_schema, .. }) in selected.into_iter().filter(|(_, table)| can_follow(table)) {
             match redefined.contains(&source_schema.oid) {
                 true => tracing::warn!("{id} is copied, because it may have been altered since the slot's position"),
                 false => tables.follow_without_copy(&id, PostgresTable { copied_from, ..source_schema }).await?,
@@ -118,12 +141,12 @@ impl Reconciler {
         decoded: Lsn,
         gap: Option<&str>,
     ) -> Result<()> {
-        let selection = self.select_and_publish(tables).await?;
+        let began = Instant::now();
+        let mut selection = self.select_and_publish(tables).await?;
         self.warn_about_tables(tables, &selection, gap.is_some());
-        let TableSelection { selected, excluded, snapshot, .. } = selection;
-        for id in tables.ids().iter().filter(|id| !selected.contains_key(id)) {
-            if excluded.contains(id) { tables.release_table(id).await? } else { tables.drop_table(id).await? }
-        }
+        self.remove_and_set_aside(tables, &mut selection).await?;
+        let TableSelection { selected, snapshot, locks, .. } = selection;
+        let mut earlier_reasons = self.postponed.take(&tables.gauges.waits, began.elapsed());
         self.rebuild_oid_maps(&selected);
         self.session.catalog_snapshot = snapshot;
         self.session.has_masks = tables.masks().is_active();
@@ -135,14 +158,15 @@ impl Reconciler {
         selected.sort_by_cached_key(|(id, selected)| {
             !tables.masks().has_known_mask(id, selected.source_schema.identity().as_ref())
         });
-        for (id, selected) in selected {
-            if selected.awaits_publication_entry {
-                // The table has changed while it was being published. The next reconciliation publishes and copies it.
-                tables.mark_needs_copy(&id);
+        for (id, mut selected) in selected {
+            if tables.is_set_aside(&id) {
                 continue;
             }
             let reason = match (tables.source_schema(&id).cloned(), gap) {
-                (Some(known), None) => self.apply_schema_changes(tables, &id, &known, &selected, decoded).await?,
+                (Some(known), None) => {
+                    selected.source_schema.fill_in_expressions(&known);
+                    self.apply_schema_changes(tables, &id, &known, &selected, decoded).await?
+                }
                 _ => gap.or(Some("it is new")),
             };
             let is_due = may_poll
@@ -151,12 +175,47 @@ impl Reconciler {
                 && (self.poller.is_once_run() || tables.backoff.pause_end(&id).is_none())
                 && tables.source_schema(&id).is_some_and(|table| !self.poller.is_copied_in_once_run(table));
             if let Some(reason) = reason.or(is_due.then_some("it has changed in a way that the log does not show")) {
-                self.start_copy(tables, &id, selected, reason).await?;
+                let earlier_reason = earlier_reasons.remove(&id);
+                self.start_copy(tables, &id, (selected, &locks), earlier_reason.as_deref().unwrap_or(reason)).await?;
             }
         }
-        let stale =
-            self.ids_by_oid.iter().filter(|(oid, id)| self.poller.is_stale(**oid) && !tables.copies.is_copying(id));
+        self.retried.retain(|id| self.postponed.contains(id) && tables.get(id).is_none());
+        self.admitted.retain(|id| tables.is_set_aside(id) || self.retried.contains(id));
+        self.admitted.extend(tables.ids());
+        let is_stale = |oid: u32, id: &TableId| {
+            self.postponed.contains(id) || (self.poller.is_stale(oid) && !tables.copies.is_copying(id))
+        };
+        let stale = self.ids_by_oid.iter().filter(|(oid, id)| is_stale(**oid, id) && tables.get(id).is_some());
         tables.gauges.set_stale_tables(stale.map(|(_, id)| id.to_string()).collect());
+        Ok(())
+    }
+
+    /// Drops or releases the tables that are no longer selected, and sets aside those that cannot be mirrored.
+    async fn remove_and_set_aside(
+        &self,
+        tables: &mut Tables<PostgresLog>,
+        selection: &mut TableSelection,
+    ) -> Result<()> {
+        let refusals = std::mem::take(&mut selection.refusals);
+        let TableSelection { selected, excluded, unpublished, without_columns, .. } = selection;
+        for id in BTreeSet::from_iter(tables.ids().iter().chain(&self.retried)) {
+            let stays_skipped = without_columns.contains(id) && tables.get(id).is_none();
+            if excluded.contains(id) || unpublished.contains(id) {
+                tables.release_table(id).await?;
+            } else if !selected.contains_key(id) && !refusals.contains_key(id) && !stays_skipped {
+                tables.drop_table(id).await?;
+            }
+        }
+        for id in without_columns.iter() {
+            if !tables.is_set_aside(id) {
+                tables.skip_table(id, "it has no columns").await?;
+            }
+        }
+        for (id, refusal) in refusals {
+            if !tables.is_set_aside(&id) && !excluded.contains(&id) {
+                tables.fail_table(&id, refusal).await?;
+            }
+        }
         Ok(())
     }
 
@@ -200,8 +259,12 @@ impl Reconciler {
 
     /// Tells the user which tables are left out or polled, and why.
     fn warn_about_tables(&mut self, tables: &Tables<PostgresLog>, selection: &TableSelection, is_fresh_start: bool) {
-        let TableSelection { selected, excluded, unpublished, without_columns, .. } = selection;
-        let limitations = selected.iter().filter_map(|(id, selected)| Some((id, selected.limitation.as_ref()?)));
+        let TableSelection { selected, excluded, unpublished, refusals, .. } = selection;
+        let can_copy = |(id, selected): &(&TableId, &SelectedTable)| {
+            !tables.is_set_aside(id) && selected.require_copyable(id, &self.session.server).is_ok()
+        };
+        let limitations =
+            selected.iter().filter(can_copy).filter_map(|(id, selected)| Some((id, selected.limitation.as_ref()?)));
         let remedies =
             limitations.clone().filter_map(|(id, limitation)| Some((id.to_string(), limitation.remedy.clone()?)));
         tables.gauges.set_polled_tables(remedies.collect());
@@ -210,10 +273,10 @@ impl Reconciler {
             Some(remedy) => format!("{}; to avoid that, run `{remedy}`", limitation.describe(id)),
             None => limitation.describe(id),
         }));
-        notices.extend(without_columns.iter().map(|id| format!("{id} is left out until it has a column")));
+        notices.extend(refusals.iter().filter(|(id, _)| excluded.contains(id)).map(|(_, error)| error.to_string()));
         let followed = selected.iter().filter(|(id, _)| tables.source_schema(id).is_some());
         notices.extend(
-            followed.filter_map(|(id, selected)| selected.require_readable(id, &self.session.server).err()).map(
+            followed.filter_map(|(id, selected)| selected.require_copyable(id, &self.session.server).err()).map(
                 |refusal| {
                     format!("{refusal}, so the table's next copy will fail; {}", refusal.remedy().unwrap_or_default())
                 },
@@ -243,6 +306,8 @@ impl Reconciler {
     ) -> Result<Option<&'static str>> {
         if tables.copies.tables_needing_copy().contains(id) {
             return Ok(Some(tables.copies.reason_for_copy(id)));
+        } else if now.awaits_publication_entry {
+            return Ok(Some("it was not in the publication for a while"));
         }
         let (mut table, origins) = match diff_schemas(
             known,
@@ -278,8 +343,11 @@ impl Reconciler {
             let is_empty = || async {
                 self.session.connection.query_one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await
             };
-            let empty = self.session.canceller.retry(&self.session.connection, is_empty).await?;
-            if added.file != added.oid || !empty.get::<_, bool>(0) {
+            let is_empty: bool = match self.session.canceller.retry(&self.session.connection, is_empty).await {
+                Err(error) if is_lock_timeout(&error) => false,
+                row => row?.get(0),
+            };
+            if added.file != added.oid || !is_empty {
                 return Ok(Some("a partition or a child table was added, and may have brought rows"));
             }
         }
@@ -301,17 +369,12 @@ impl Reconciler {
 
     /// Starts a table's copy over, whatever the catalog says of it.
     pub async fn copy_again(&mut self, tables: &mut Tables<PostgresLog>, id: &TableId, reason: &str) -> Result<()> {
+        let TableSelection { mut selected, locks, .. } = self.select_and_publish(tables).await?;
         let same_table = |selected: &SelectedTable| {
             tables.source_schema(id).is_some_and(|known| known.oid == selected.source_schema.oid)
         };
-        match self
-            .select_and_publish(tables)
-            .await?
-            .selected
-            .remove(id)
-            .filter(|selected| same_table(selected) && !selected.awaits_publication_entry)
-        {
-            Some(selected) => self.start_copy(tables, id, selected, reason).await,
+        match selected.remove(id).filter(same_table) {
+            Some(selected) => self.start_copy(tables, id, (selected, &locks), reason).await,
             // The table has been dropped, renamed or altered, which the next reconciliation will see.
             None => {
                 tables.mark_needs_copy(id);
@@ -320,18 +383,24 @@ impl Reconciler {
         }
     }
 
+    /// Starts a table's copy, or postpones it. A table that cannot be copied fails.
     async fn start_copy(
         &mut self,
         tables: &mut Tables<PostgresLog>,
         id: &TableId,
-        selected: SelectedTable,
+        (selected, locks): (SelectedTable, &Locks),
         reason: &str,
     ) -> Result<()> {
-        selected.require_readable(id, &self.session.server)?;
+        if let Err(refusal) = selected.require_copyable(id, &self.session.server) {
+            return tables.fail_table(id, refusal).await;
+        } else if self.postponed.postpone_if_blocked(tables, id, (&selected, locks), reason) {
+            return Ok(());
+        }
         // If the old table was dropped and another has taken its name, the drop is still sent. The pipeline decides
         // what happens to the rows of a dropped table.
         if let Some(known) =
             tables.source_schema(id).map(|known| known.oid).filter(|oid| *oid != selected.source_schema.oid)
+            && known != UNKNOWN_OID
             && self.session.connection.query_all("SELECT FROM pg_class WHERE oid = $1", &[&known]).await?.is_empty()
         {
             tables.send(id, Change::Drop).await?;
@@ -354,21 +423,21 @@ impl Reconciler {
     /// Reads the catalog, selects the tables, and updates inlet's own publications to match the selection.
     async fn select_and_publish(&self, tables: &Tables<PostgresLog>) -> Result<TableSelection> {
         let (Session { connection, canceller, server, .. }, publication) = (&self.session, &self.publication);
-        let followed = BTreeSet::from_iter(tables.ids());
+        let followed = BTreeSet::from_iter(tables.ids().into_iter().chain(self.admitted.iter().cloned()));
         let excluded = |id: &TableId, found: &CatalogTable| excluded_columns(tables, id, found);
         let read = || selection::read(connection, server, publication, &followed, &excluded);
         let mut selection = canceller.retry(connection, read).await?;
         self.require_same_publication(&selection.publication.version)?;
         if publication.ours {
-            self.guard_installed.get_or_try_init(|| guard::install(connection)).await?;
-            if selection.publish(connection, canceller, server, publication).await? {
+            self.publisher.install_guard(connection).await?;
+            let changes = selection.entry_changes(server, |id| tables.is_set_aside(id));
+            let (has_changed, refusals) = self.publisher.apply(&self.session, changes).await?;
+            if has_changed {
                 selection = canceller.retry(connection, read).await?;
             }
+            selection.refusals.extend(refusals);
         }
-        match selection.refusal_errors.pop() {
-            Some(refusal) => Err(refusal),
-            None => Ok(selection),
-        }
+        Ok(selection)
     }
 
     /// Fails if the publication has been altered or recreated. This explains a stream error, because the stream fails

@@ -265,3 +265,37 @@ pub async fn start(
     while login.reader.next().await?.0 != b'W' {}
     Ok((login.reader, login.socket))
 }
+
+/// Runs one replication command on a connection of its own, and returns the values of its first row, if it has one.
+pub async fn query(server: &ServerConfig, command: &str) -> Result<Vec<String>> {
+    let mut login = ReplicationConnection::open(server).await?;
+    login.send(|out| frontend::query(command, out)).await?;
+    let mut values = None;
+    loop {
+        match login.reader.next().await? {
+            (b'D', row) if values.is_none() => values = row_values(&row),
+            (b'Z', _) => break,
+            _ => {}
+        }
+    }
+    // The server has few processes for replication, so this one has to end before the next connection asks for one.
+    login.socket.write_all(TERMINATE).await.map_err(connection_lost)?;
+    login.socket.flush().await.map_err(connection_lost)?;
+    login.reader.discard_all().await;
+    Ok(values.unwrap_or_default())
+}
+
+/// Parses a `DataRow` message. NULL becomes an empty string.
+fn row_values(mut row: &[u8]) -> Option<Vec<String>> {
+    let count = row.try_get_u16().ok()?;
+    let value = |_| {
+        let length = usize::try_from(row.try_get_i32().ok()?).unwrap_or(0);
+        Some(String::from_utf8_lossy(row.split_off(..length)?).into_owned())
+    };
+    (0..count).map(value).collect()
+}
+
+/// Has the standbys of Postgres 17 and later keep a copy of an existing slot.
+pub async fn enable_failover(server: &ServerConfig, slot: &str) -> Result<()> {
+    query(server, &format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", quote_replication_name(slot))).await.map(drop)
+}

@@ -3,11 +3,12 @@
 use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
 use super::reconcile::Reconciler;
+use super::session::is_about_table;
 use super::snapshot::Transaction;
 use super::table::PostgresTable;
 use super::text_values;
 use crate::changelog::{Datum, OldRowCompleteness, RowKind, TableId};
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::sources::database::Tables;
 use crate::sources::rows::RowBuffer;
 
@@ -46,8 +47,8 @@ pub async fn write(
         && tables.copies.must_reread_row(id, key_changed)
     {
         reread = match reconciler.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
-            Err(error) if error.kind() == Kind::Data => {
-                return reconciler.copy_again(tables, id, "it changed while it was being read").await;
+            Err(error) if is_about_table(&error) => {
+                return reconciler.copy_again(tables, id, "it was changed or locked while it was being read").await;
             }
             outcome => Some(outcome?),
         };

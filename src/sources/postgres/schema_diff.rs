@@ -27,8 +27,12 @@ pub fn diff_schemas(
     let was_unpublished = known.listing != now.listing
         || (known.schema_listing.is_some() && known.schema_listing != now.schema_listing)
         || has_lost(|old, new| old.listing == new.listing);
+    let was_dropped = |column: &TableColumn| column.number <= known.columns_ever && known.column(column.number).is_none();
     match () {
         () if known.oid != now.oid => return Err("another table has taken its name"),
+        () if now.columns_ever < known.columns_ever || now.columns.iter().any(was_dropped) => {
+            return Err("the server has lost a change of its columns");
+        }
         () if known.has_children != now.has_children => return Err("it has gained its first child, or lost its last"),
         () if known.is_polled && !now.is_polled => return Err("the log has all of its changes from here on"),
         () if !known.is_polled && now.is_polled => return Err("the log may have missed some of its changes"),

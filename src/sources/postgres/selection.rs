@@ -3,10 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::blocking::BlockingCanceller;
 use super::catalog::{self, Catalog, CatalogTable, LogLimitation};
 use super::connection::{Connection, qualified_name, quote_identifier};
-use super::publication::{Publication, PublicationEntry, PublicationKind, PublicationState};
+use super::locks::Locks;
+use super::publication::{EntryChange, Publication, PublicationEntry, PublicationKind, PublicationState};
 use super::snapshot::Snapshot;
 use super::table::{PostgresTable, TableColumn};
 use crate::changelog::TableId;
@@ -21,6 +21,8 @@ pub struct SelectedTable {
     pub limitation: Option<LogLimitation>,
     /// Whether inlet's own publications still lack an entry for the table, so that the log would miss its changes.
     pub awaits_publication_entry: bool,
+    /// Whether the table is polled because the user may not add it to inlet's own publications.
+    pub is_unpublishable: bool,
 }
 
 /// The tables of the database at one moment, grouped by what the pipeline does with them.
@@ -33,13 +35,14 @@ pub struct TableSelection {
     /// Tables that the patterns select but that have no columns. A lake table needs at least one column.
     pub without_columns: BTreeSet<TableId>,
     /// An error for each table that a given publication has only in part. It is unclear what the lake should hold of
-    /// such a table.
-    pub refusal_errors: Vec<Error>,
+    /// such a table. A run adds the tables whose entries in inlet's own publications the server has refused to change.
+    pub refusals: BTreeMap<TableId, Error>,
     /// The refused tables that the publication filters. They are kept so that the user's rules for their columns are
     /// not reported as matching nothing.
     pub filtered: BTreeMap<TableId, SelectedTable>,
     pub publication: PublicationState,
     pub snapshot: Snapshot,
+    pub locks: Locks,
 }
 
 /// Names the columns of a table that the server must not be asked for.
@@ -61,16 +64,17 @@ pub async fn read(
     followed: &BTreeSet<TableId>,
     excluded: ExcludedColumnsFn<'_>,
 ) -> Result<TableSelection> {
-    let Catalog { tables, publication: contents, snapshot } = catalog::read(connection, server, publication).await?;
+    let Catalog { tables, publication: contents, snapshot, locks } = catalog::read(connection, server, publication).await?;
     let mut selection = TableSelection {
         selected: BTreeMap::new(),
         excluded: BTreeSet::new(),
         unpublished: BTreeSet::new(),
         without_columns: BTreeSet::new(),
-        refusal_errors: Vec::new(),
+        refusals: BTreeMap::new(),
         filtered: BTreeMap::new(),
         publication: contents,
         snapshot,
+        locks,
     };
     for (id, mut found) in tables {
         if !server.selection.includes(&id) {
@@ -81,7 +85,8 @@ pub async fn read(
         if !found.has_columns() {
             selection.without_columns.insert(id);
         } else if publication.ours {
-            selection.selected.insert(id, select_in_own_publication(found, &selection.publication));
+            let selected = select_in_own_publication(&id, found, &selection.publication, &server.username);
+            selection.selected.insert(id, selected);
         } else {
             let is_followed = followed.contains(&id);
             selection.add_from_given_publication(publication, id, found, is_followed);
@@ -101,7 +106,7 @@ impl SelectedTable {
         let mut generations = source_schema.columns.iter().filter_map(TableColumn::needed_generation);
         source_schema.ignores_log =
             source_schema.is_polled && generations.any(|generation| source_schema.excludes_input_of(generation));
-        Self { catalog_table, source_schema, limitation, awaits_publication_entry: false }
+        Self { catalog_table, source_schema, limitation, awaits_publication_entry: false, is_unpublishable: false }
     }
 
     /// Fails if the user may read nothing of the table.
@@ -134,6 +139,20 @@ impl SelectedTable {
             .fixed_by(self.grant_statement(id, server)))
     }
 
+    /// Fails unless a copy would get all of the table's rows, with every column that is not excluded.
+    pub fn require_copyable(&self, id: &TableId, server: &ServerConfig) -> Result<()> {
+        self.require_readable(id, server).and(self.require_all_rows(id, server))
+    }
+
+    /// Fails if a row security policy applies to the user.
+    pub fn require_all_rows(&self, id: &TableId, server: &ServerConfig) -> Result<()> {
+        match self.catalog_table.hides_rows {
+            true => Err(Error::setup(format!("row security would hide rows of {id} from the copy"))
+                .help_with_sql(format!("ALTER ROLE {} BYPASSRLS", quote_identifier(&server.username)))),
+            false => Ok(()),
+        }
+    }
+
     /// The `GRANT` statement that lets the user read the table's columns, except for the excluded ones.
     fn grant_statement(&self, id: &TableId, server: &ServerConfig) -> String {
         let unreadable = self.catalog_table.unreadable_columns();
@@ -149,7 +168,9 @@ impl SelectedTable {
     /// partitioned table whose next partition would have none.
     pub fn wanted_entries(&self) -> Vec<(u32, PublicationKind)> {
         let Self { catalog_table, source_schema, .. } = self;
-        if !source_schema.partitioned {
+        if self.is_unpublishable {
+            Vec::new()
+        } else if !source_schema.partitioned {
             let is_whole = !source_schema.is_polled || source_schema.applies_updates_from_log();
             let published = if is_whole { PublicationKind::AllChanges } else { PublicationKind::Inserts };
             let members = catalog_table
@@ -170,9 +191,22 @@ impl SelectedTable {
     }
 }
 
-fn select_in_own_publication(found: CatalogTable, contents: &PublicationState) -> SelectedTable {
+fn select_in_own_publication(
+    id: &TableId,
+    found: CatalogTable,
+    contents: &PublicationState,
+    user: &str,
+) -> SelectedTable {
     let limitation = found.log_limitation().or_else(|| found.unowned_partition_limitation());
     let mut selected = SelectedTable::new(found, limitation);
+    // A table that was given to another role keeps the entry that it has.
+    let lacks_own_entry =
+        |key: &(u32, PublicationKind)| key.0 == selected.source_schema.oid && !contents.entries.contains_key(key);
+    if !selected.catalog_table.owned && selected.wanted_entries().iter().any(lacks_own_entry) {
+        selected.limitation = Some(selected.catalog_table.foreign_owner_limitation(id, user));
+        selected.is_unpublishable = true;
+        (selected.source_schema.is_polled, selected.source_schema.ignores_log) = (true, true);
+    }
     if !selected.source_schema.is_polled {
         let listing = |key: &(u32, PublicationKind)| {
             contents.entries.get(key).filter(|entry| !entry.is_filtered()).map(|entry| entry.oid)
@@ -214,7 +248,7 @@ impl TableSelection {
             return;
         } else if !is_followed && is_filtered {
             let refusal = Error::setup(format!("the publication {name} filters the rows or columns of {id}"));
-            self.refusal_errors.push(refusal.fixed_by(unfilter()).help(format!(
+            self.refusals.insert(id.clone(), refusal.fixed_by(unfilter()).help(format!(
                 "run `{}`, which publishes the whole table but for what --exclude-columns names, or leave it out with --exclude",
                 unfilter()
             )));
@@ -254,48 +288,45 @@ impl TableSelection {
                 .is_some_and(|root| self.selected.values().all(|selected| selected.source_schema.oid != root))
             {
                 let cause = format!("the publication {name} sends the partition {} as a table of its own", entry.table);
-                self.refusal_errors.push(Error::setup(cause).help(format!(
+                self.refusals.insert(entry.table.clone(), Error::setup(cause).help(format!(
                     "publish its parent, and run `ALTER PUBLICATION {name} SET (publish_via_partition_root = true)`"
                 )));
             }
         }
     }
 
-    /// Gives inlet's own publications the entries that the selected tables need, and no others. Returns whether they
-    /// had to be changed.
-    pub async fn publish(
-        &self,
-        connection: &Connection,
-        watch: &BlockingCanceller,
-        server: &ServerConfig,
-        publication: &Publication,
-    ) -> Result<bool> {
+    /// The changes that give inlet's own publications the entries that the selected tables need, and no others. A table
+    /// that cannot be copied, or for which `is_set_aside` is true, gets no new entry.
+    pub fn entry_changes(&self, server: &ServerConfig, is_set_aside: impl Fn(&TableId) -> bool) -> Vec<EntryChange> {
         // A child table can be wanted both for itself and for its parent. It goes into the publication that has more
         // kinds of change.
         let mut wanted = BTreeMap::new();
         for (id, selected) in &self.selected {
+            let may_add = !is_set_aside(id) && selected.require_copyable(id, server).is_ok();
             for (oid, published) in selected.wanted_entries() {
-                let widest = wanted.entry(oid).or_insert((published, id, selected));
-                widest.0 = published.max(widest.0);
+                let (widest, user) = wanted.entry(oid).or_insert((published, None));
+                *widest = published.max(*widest);
+                *user = user.or(may_add.then_some((id, selected)));
             }
         }
-        let mut has_changed = false;
-        // Entries are removed first, before any step that may fail. The application cannot update a table that has lost
-        // its replica identity while its updates are published.
-        for (&(oid, published), entry) in &self.publication.entries {
-            if entry.is_filtered() || wanted.get(&oid).is_none_or(|wanted| wanted.0 != published) {
-                publication.remove_table(connection, watch, oid, published).await?;
-                has_changed = true;
+        let change = |table: &TableId, (oid, published): (u32, PublicationKind), is_addition, members: &[u32]| {
+            let blocker = self.locks.blocker_of_publishing(&[oid]).or(self.locks.blocker_of_reading(members));
+            EntryChange { table: table.clone(), oid, published, is_addition, is_blocked: blocker.is_some() }
+        };
+        let mut changes = Vec::new();
+        // Entries are removed first. The application cannot update a table that has lost its replica identity while its
+        // updates are published.
+        for (&key, entry) in &self.publication.entries {
+            if entry.is_filtered() || wanted.get(&key.0).is_none_or(|wanted| wanted.0 != key.1) {
+                changes.push(change(&entry.table, key, false, &[]));
             }
         }
-        for (oid, (published, id, selected)) in wanted {
-            if self.publication.entries.get(&(oid, published)).is_none_or(PublicationEntry::is_filtered) {
-                selected.require_readable(id, server)?;
-                let added = publication.add_table(connection, watch, oid, published).await;
-                added.map_err(|error| error.with_context(format!("cannot publish {id}")))?;
-                has_changed = true;
+        for (oid, (published, user)) in wanted {
+            let is_missing = self.publication.entries.get(&(oid, published)).is_none_or(PublicationEntry::is_filtered);
+            if let Some((id, selected)) = user.filter(|_| is_missing) {
+                changes.push(change(id, (oid, published), true, &selected.source_schema.relation_oids()));
             }
         }
-        Ok(has_changed)
+        changes
     }
 }

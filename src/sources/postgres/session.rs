@@ -4,15 +4,19 @@ use std::sync::Arc;
 
 use super::blocking::{BlockingCanceller, BlockingMonitor};
 use super::connection::{Connection, quote_literal};
+use super::hosts::{Host, Instance};
+use super::locks::is_lock_timeout;
 use super::pgoutput::Cell;
 use super::snapshot::{Snapshot, Transaction, wait_until_visible};
 use super::table::{PostgresTable, TableColumn};
 use crate::changelog::TableId;
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use crate::sources::database::ServerConfig;
 
 pub struct Session {
+    /// The settings, with only the host that the session reads.
     pub server: Arc<ServerConfig>,
+    pub instance: Instance,
     pub connection: Connection,
     /// Cancels a statement on `connection` if it blocks another session. Statements that lock a table run under it.
     pub canceller: BlockingCanceller,
@@ -24,10 +28,11 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(server: Arc<ServerConfig>, connection: Connection) -> Self {
+    pub fn new(Host { server, connection, instance }: Host) -> Self {
         let monitor = BlockingMonitor::new(server.clone());
         Self {
             server,
+            instance,
             connection,
             canceller: monitor.canceller(),
             monitor,
@@ -60,4 +65,10 @@ impl Session {
         let sql = format!("SELECT {columns} FROM {relation} WHERE {names} AND ({}) = ({key})", table.key_list());
         self.canceller.retry(connection, || connection.first_row_as_text(&sql)).await
     }
+}
+
+/// Whether an error of a query for a table's values is about that table: it was altered or is locked, or the user may
+/// no longer read it. A new copy then waits for the lock, or finds the cause.
+pub fn is_about_table(error: &Error) -> bool {
+    matches!(error.kind(), Kind::Data | Kind::Setup) || is_lock_timeout(error)
 }

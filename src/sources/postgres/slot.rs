@@ -23,6 +23,8 @@ pub struct SlotState {
     pub is_lost: bool,
     /// Whether standbys keep a copy of the slot, as they can from Postgres 17 on.
     pub is_failover: bool,
+    /// Whether the server is a standby, and the slot is its copy of the primary's. It cannot be read before a promotion.
+    pub is_synchronized_copy: bool,
     /// The position that the slot's last reader has confirmed. `None` while the slot is being created.
     pub confirmed_position: Option<Lsn>,
     /// How many bytes of log the server retains for the slot.
@@ -32,7 +34,9 @@ pub struct SlotState {
 const SLOT_STATES_SQL: &str = "
     SELECT slot_name::text, database IS NOT DISTINCT FROM current_database(), plugin IS NOT DISTINCT FROM 'pgoutput',
            active, wal_status IS NOT DISTINCT FROM 'lost', to_jsonb(s) ->> 'failover' IS NOT DISTINCT FROM 'true',
-           confirmed_flush_lsn::text, pg_wal_lsn_diff(pg_current_wal_lsn(), restart_lsn)::int8
+           confirmed_flush_lsn::text,
+           (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END - restart_lsn)::int8,
+           pg_is_in_recovery() AND to_jsonb(s) ->> 'synced' IS NOT DISTINCT FROM 'true'
     FROM pg_replication_slots s WHERE slot_name = $1 OR ($1 IS NULL AND database = current_database())";
 
 /// The slot of this name, or all slots of the connection's database.
@@ -44,6 +48,7 @@ async fn read_states(connection: &Connection, name: Option<&str>) -> Result<Vec<
             is_active: row.get(3),
             is_lost: row.get(4),
             is_failover: row.get(5),
+            is_synchronized_copy: row.get(8),
             confirmed_position: row.get::<_, Option<&str>>(6).map(str::parse).transpose()?,
             retained_bytes: row.get::<_, Option<i64>>(7).map(|bytes| bytes.max(0).unsigned_abs()),
         };

@@ -9,10 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
-use super::blocking::{BlockedSession, BlockingMonitor};
+use super::blocking::BlockedSession;
 use super::checksum::{ChecksumScan, row_hash_sql};
 use super::connection::{Connection, qualified_name, quote_identifier};
 use super::copy_reader::{CopyReader, select_list};
+use super::copy_server::CopyServer;
 use super::log::PostgresLog;
 use super::polled_table::CopyResult;
 use super::snapshot::Snapshot;
@@ -26,7 +27,7 @@ const BEGIN_SQL: &str = "
     BEGIN ISOLATION LEVEL REPEATABLE READ;
     SET LOCAL synchronize_seqscans = off; SET LOCAL max_parallel_workers_per_gather = 0;
     SET LOCAL enable_seqscan = on; SET LOCAL enable_indexonlyscan = off;
-    SAVEPOINT unlocked;";
+    SAVEPOINT unlocked";
 /// Returns a row for the named table and for each of its partitions and children. A row has the oid, whether the
 /// relation is foreign, and strings that describe its file and columns.
 const LAYOUT_SQL: &str = "
@@ -39,29 +40,37 @@ const LAYOUT_SQL: &str = "
         WHERE attrelid = c.oid AND attnum > 0 AND attname = ANY ($2::text[]) AND c.oid = to_regclass($1))
     FROM tree JOIN pg_class c USING (oid) GROUP BY c.oid, c.relkind";
 
-/// Copies a table. With a `result`, it also computes the table's checksum.
+/// Copies a table. With a `result`, it also computes the table's checksum. Returns the reason if the copy has to start
+/// over.
 pub async fn copy(
-    connection: &Connection,
-    watcher: &BlockingMonitor,
+    server: &CopyServer,
     table: &PostgresTable,
-    mut job: CopyJob<PostgresLog>,
+    job: &mut CopyJob<PostgresLog>,
     result: Option<CopyResult>,
-) -> Result<()> {
-    let (id, watch) = (job.table.clone(), watcher.canceller());
-    let relation = table.relation_sql(&id);
+) -> Result<Option<&'static str>> {
+    let (id, connection) = (job.table.clone(), server.connection());
+    let (watch, relation) = (server.monitor.canceller_for(&id, &job.waits), table.relation_sql(&id));
     // After a rewrite, the table looks empty to an older snapshot, so the lock is taken before the snapshot. The lock
     // blocks no writes. A user with only column grants can take the lock only with a query, and so has to check for a
-    // rewrite afterwards.
-    let may_lock = "SELECT has_table_privilege($1::oid, 'SELECT') IS TRUE";
+    // rewrite afterwards. The same goes for a standby, on which an exact snapshot can take several transactions.
+    let may_lock = "SELECT has_table_privilege($1::oid, 'SELECT') IS TRUE AND NOT pg_is_in_recovery()";
     let mut is_locked: bool = connection.query_one(may_lock, &[&table.oid]).await?.get(0);
-    let begin = match is_locked {
-        true => format!("{BEGIN_SQL} LOCK {relation} IN ACCESS SHARE MODE"),
-        false => format!("BEGIN; {}; COMMIT; {BEGIN_SQL}", table.locking_query(&id)),
-    };
     let layout = loop {
+        server.wait_until_close(job).await?;
         let start = async {
-            connection.execute(&begin).await?;
-            job.take_snapshot(Snapshot::current(connection)).await
+            let lock = match is_locked {
+                true => format!("{BEGIN_SQL}; LOCK {relation} IN ACCESS SHARE MODE"),
+                false => table.locking_query(&id),
+            };
+            connection.execute(&lock).await?;
+            let take = async {
+                server.catch_up_briefly().await?;
+                match is_locked {
+                    true => Snapshot::current(connection, None).await,
+                    false => Snapshot::begin(connection, BEGIN_SQL).await,
+                }
+            };
+            job.take_snapshot(take).await
         };
         match watch.run(connection, start).await? {
             Ok(()) => break ScanLayout::read(connection, &id, table).await?,
@@ -79,7 +88,7 @@ pub async fn copy(
         let read_rest = async {
             if !is_locked {
                 connection.execute(&table.locking_query(&id)).await?;
-                let now = ScanLayout::read(watcher.connection().await?, &id, table).await?;
+                let now = ScanLayout::read(server.monitor.connection().await?, &id, table).await?;
                 if !layout.has_same_rows_as(&now, connection).await? {
                     return Ok(Some("a migration changed it during its copy"));
                 }
@@ -91,7 +100,7 @@ pub async fn copy(
                 }
                 read => format!("(SELECT {names} FROM {relation} OFFSET {read}) rest"),
             };
-            reader.read(&format!("SELECT {columns} FROM {rest} WHERE {condition}"), &mut job).await.map(|()| None)
+            reader.read(&format!("SELECT {columns} FROM {rest} WHERE {condition}"), job).await.map(|()| None)
         };
         match watch.run(connection, read_rest).await? {
             Ok(abandon_reason) => break abandon_reason,
@@ -104,9 +113,10 @@ pub async fn copy(
     };
     // The transaction ends first, because a slow lake can keep the last rows waiting.
     connection.execute("ROLLBACK").await?;
-    if let Some(reason) = abandon_reason {
-        return job.abandon(reason).await;
+    if abandon_reason.is_some() {
+        return Ok(abandon_reason);
     }
+    server.let_source_catch_up().await?;
     if let Some(result) = result {
         result.get_or_init(|| ChecksumScan {
             checksum: reader.checksum,
@@ -114,7 +124,7 @@ pub async fn copy(
             ended_at: Instant::now(),
         });
     }
-    job.end_chunk(None).await.map(drop)
+    job.end_chunk(None).await.map(|_| None)
 }
 
 /// Everything besides the snapshot that determines which rows a scan returns, and in which order.

@@ -1,29 +1,34 @@
 //! Starts a run: chooses the slot and the publication, and prepares the tables for the stream's start position.
 
-use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
 use super::checksum::Checksum;
 use super::config::{Config, StartupMode};
 use super::connection::Connection;
-use super::holdings;
+use super::failover::{self, Resumption};
+use super::hosts::{self, Host};
+use super::locks::LOCK_TIMEOUT;
 use super::log::PostgresLog;
 use super::lsn::Lsn;
-use super::marker::{LastCommitMarker, is_server_restored};
+use super::marker::LastCommitMarker;
 use super::names::{PipelineObjectName, is_name_of_pipeline, pipeline_object_name, slot_name_with_location};
 use super::ownership::{SlotOrigin, SlotOwnership};
 use super::polling::Poller;
 use super::publication::{self, Publication};
+use super::publisher::Publisher;
 use super::reconcile::Reconciler;
 use super::session::Session;
 use super::slot::{self, Slot};
-use super::table::PostgresTable;
+use super::standby::{self, FIRST_FAILOVER_SLOT_VERSION};
+use super::table::{PostgresTable, UNKNOWN_OID};
+use super::{holdings, timeline};
 use crate::changelog::{SourceState, TableId};
 use crate::connector::SourceContext;
-use crate::error::{Error, Result};
-use crate::sources::database::{SERVER_RESTORED_REASON, Tables, saved_log_state};
+use crate::error::Result;
+use crate::sources::database::{NEW_SERVER_REASON, SERVER_RESTORED_REASON, Tables, saved_log_state};
 
 /// The state of the log reader that a checkpoint stores.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,6 +43,16 @@ pub struct LogState {
     /// Whether another program has created the slot. If this is missing, it is inferred from the startup mode.
     #[serde(default)]
     pub slot_is_adopted: Option<bool>,
+    /// Whether the slot was created on a standby. That standby may have been promoted since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub slot_is_from_standby: bool,
+    /// The primary's timeline. It is `None` for a standby, whose timeline can change while it is read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<u32>,
+    /// The lake has nothing from a copy or from the catalog that was committed after this position. Queries are ahead of
+    /// the log, and can see transactions that a failover loses.
+    #[serde(default)]
+    pub queried_at: Lsn,
     pub publication: Publication,
     /// The version of the publication. If the version has changed, the publication may have left changes out for a
     /// while.
@@ -48,6 +63,9 @@ pub struct LogState {
     /// The checksum of each polled table's rows in the lake, by oid.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub checksums: BTreeMap<u32, Checksum>,
+    /// [`Reconciler::admitted`], if the publication is a given one.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub admitted: BTreeSet<TableId>,
 }
 
 /// The tables that a checkpoint follows.
@@ -70,15 +88,25 @@ pub fn saved_tables(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTab
 /// the stream is to start.
 pub async fn prepare(
     config: &Config,
+    host: Host,
     start: &SourceContext,
     began: &OnceLock<Lsn>,
     tables: &mut Tables<PostgresLog>,
 ) -> Result<(Reconciler, LogState, Lsn)> {
-    let connection = Connection::open(&config.server).await?;
     let saved: Option<LogState> = start.resume_state.as_ref().map(saved_log_state).transpose()?;
-    let ownership = SlotOwnership::new(config, &start.owner, start.resume_state.as_ref(), start.take_over)?;
-    let mut state = initial_state(config, &ownership, saved.as_ref(), &connection).await?;
-    let slot = Slot { connection: &connection, name: &state.slot };
+    let mut ownership = SlotOwnership::new(config, &start.owner, start.resume_state.as_ref(), start.take_over)?;
+    if let Some(saved) = &saved {
+        let is_accepted = start.accepts_new_server && saved.system != host.instance.system;
+        ownership.is_on_new_server = start.is_new_server || is_accepted;
+        match ownership.is_on_new_server {
+            true => forget_oids(tables),
+            false => host.instance.require_system_of(saved)?,
+        }
+    }
+    let mut state = initial_state(config, &ownership, saved.as_ref(), &host).await?;
+    let primary = primary_for_standby(config, &host, &state, saved.is_none()).await?;
+    let slot = Slot { connection: &host.connection, name: &state.slot };
+    failover::require_no_synchronized_copy(config, &slot, &host.instance, &start.owner).await?;
     let is_saved_slot = rename_slot_if_moved(&ownership, &slot).await?;
     let origin = ownership.require_usable(&slot).await?;
     if is_saved_slot || ownership.may_drop(origin) {
@@ -86,81 +114,166 @@ pub async fn prepare(
     } else {
         slot.wait_until_free().await?;
     }
-    // An administrator may have created the slot as a failover slot. A replacement keeps that property.
-    let fails_over = slot.state().await?.is_some_and(|state| state.is_failover);
-    let version = prepare_publication(&state.publication, (&slot, origin), saved.is_none()).await?;
-    holdings::record_warehouse(&connection, &start.owner, &state.slot).await?;
+    let publisher = Publisher::new(state.publication.clone(), config.server.clone());
+    let writable = primary.as_ref().filter(|_| state.publication.ours).unwrap_or(&host);
+    let version = prepare_publication(&state.publication, &writable.connection, (&slot, origin), saved.as_ref()).await?;
+    if state.publication.ours {
+        holdings::record_warehouse(&writable.connection, &start.owner, &state.slot).await?;
+    }
+    if let Some(primary) = primary.as_ref().filter(|_| state.publication.ours) {
+        publisher.install_guard(&primary.connection).await?;
+        if state.publication.read(&host.connection).await?.version != version {
+            standby::wait_for_replay(&host.connection, primary.connection.log_end().await?).await?;
+        }
+    }
     let is_altered =
         saved.as_ref().and_then(|saved| saved.publication_version.as_ref()).is_some_and(|saved| *saved != version);
     state.publication_version = Some(version.clone());
 
-    let now = connection.wal_insert_position().await?;
+    let now = host.connection.wal_insert_position().await?;
     let once = start.once.then(|| *began.get_or_init(|| now));
-    let poller = Poller::new(&state.checksums, once);
-    let mut reconciler =
-        Reconciler::new(Session::new(config.server.clone(), connection), state.publication.clone(), version, poller);
-    let slot = Slot { connection: &reconciler.session.connection, name: &state.slot };
-    let resume = ownership.position;
+    let mut reconciler = Reconciler::new(Session::new(host), publisher, version, Poller::new(&state.checksums, once));
+    reconciler.admitted.clone_from(&state.admitted);
+    let Session { connection, server, instance, .. } = &reconciler.session;
+    let slot = Slot { connection, name: &state.slot };
+    let fails_over =
+        instance.version >= FIRST_FAILOVER_SLOT_VERSION && !instance.is_standby && config.startup != StartupMode::Snapshot;
+    state.slot_is_adopted = Some(origin == SlotOrigin::Adopted);
+
+    let earlier_timeline = state.timeline.take();
+    if !instance.is_standby {
+        state.timeline = Some(timeline::current(server).await?);
+    }
+    let fork = match earlier_timeline.zip(state.timeline).filter(|(earlier, now)| earlier != now) {
+        Some((earlier, now)) => Some(timeline::fork(server, earlier, now).await?),
+        None => None,
+    };
     let is_same = is_saved_slot
         && matches!(origin, SlotOrigin::Own | SlotOrigin::Adopted)
+        && !ownership.is_on_new_server
         && ownership.saved.as_ref().is_some_and(|saved| saved.publication == state.publication);
-    state.slot_is_adopted = Some(origin == SlotOrigin::Adopted);
-    let (slot_is_intact, restored) = match resume {
-        Some(position) if is_same && !is_altered && slot.can_stream_from(position).await? => {
-            (true, is_server_restored(&slot, &state.publication.names(), position, state.marker).await?)
-        }
-        _ => (false, false),
+    let resume = ownership.position;
+    let resumption = match resume {
+        Some(position) if is_same && !is_altered => failover::resumption(&slot, &state, position, fork).await?,
+        _ => Resumption::SlotIsLost,
     };
-    if !slot_is_intact || restored {
-        state.marker = Some(LastCommitMarker::default());
-    }
-    let (position, gap) = match resume {
-        Some(position) if slot_is_intact && !restored => (position, None),
-        None if config.startup == StartupMode::CommittedOffset => {
+    let (position, gap) = match (resumption, resume) {
+        (Resumption::From(position), _) => {
+            if fails_over && origin == SlotOrigin::Own {
+                failover::enable_failover(server, &slot).await?;
+            }
+            if let Some(fork) = fork.filter(|fork| *fork < state.queried_at) {
+                failover::discard_queried_after(fork, tables);
+            }
+            (position, None)
+        }
+        (_, None) if config.startup == StartupMode::CommittedOffset => {
             let position = slot.confirmed_position().await?;
             reconciler.follow_without_copy(tables, Some((&slot, position))).await?;
+            (state.marker, state.slot_is_from_standby) = (Some(LastCommitMarker::default()), instance.is_standby);
             (position, None)
         }
         _ => {
             // Every check that can refuse the run comes before a slot is dropped or created.
             ownership.require_droppable(&slot, origin)?;
-            reconciler.publish_selected(tables).await?;
+            reconciler.publish_selected(tables, resume.is_none()).await?;
             if resume.is_some() && config.startup != StartupMode::Snapshot {
                 tables.note_lost_position().await?;
             }
-            let create = || async {
-                slot.remove().await?;
-                ownership.create(&slot, fails_over).await
-            };
-            // Creating a slot waits for running transactions, while a concurrent index build would wait for the
-            // statement's snapshot. So the statement is cancelled and retried if it blocks another session.
-            let position = reconciler.session.canceller.retry(&reconciler.session.connection, create).await?;
+            let position = create_slot(&reconciler.session, &ownership, (&slot, fails_over), primary.as_ref()).await?;
+            (state.marker, state.slot_is_from_standby) = (Some(LastCommitMarker::default()), instance.is_standby);
             state.slot_is_adopted = Some(false);
             let gap = match config.startup {
                 StartupMode::LatestOffset if resume.is_none() => {
                     reconciler.follow_without_copy(tables, None).await.map(|()| None)?
                 }
                 StartupMode::Snapshot => Some("a pipeline in snapshot or batch mode copies the tables on every run"),
+                _ if ownership.is_on_new_server => Some(NEW_SERVER_REASON),
                 _ if resume.is_some() && ownership.saved.is_none() => Some("the slot belongs to another warehouse"),
-                _ if restored => Some(SERVER_RESTORED_REASON),
+                _ if resumption == Resumption::ServerIsRestored => Some(SERVER_RESTORED_REASON),
                 _ if is_altered => Some("the publication was altered or replaced, so the log may have a gap"),
                 _ => Some("the replication slot or its publication was lost, so the log has a gap"),
             };
             (position, gap)
         }
     };
+    connection.execute(&format!("SET lock_timeout = '{LOCK_TIMEOUT}'")).await?;
     reconciler.reconcile(tables, Lsn::default(), gap).await?;
     Ok((reconciler, state, position))
 }
 
+/// Makes the tables and their masks match the catalog by name, because their oids are those of another server.
+fn forget_oids(tables: &mut Tables<PostgresLog>) {
+    for id in tables.ids() {
+        if let Some(table) = tables.get_mut(&id) {
+            Arc::make_mut(&mut table.source_schema).oid = UNKNOWN_OID;
+        }
+    }
+    tables.masks().forget_identities();
+}
+
+/// If the host is a standby, checks that its log can be read, and connects to its primary if the settings list that.
+async fn primary_for_standby(
+    config: &Config,
+    host: &Host,
+    state: &LogState,
+    is_first_run: bool,
+) -> Result<Option<Host>> {
+    match standby::require_followable(host, &config.server, !state.publication.ours) {
+        // A pipeline that has run at this address may be meeting a standby only for a few seconds.
+        Err(refusal) if !is_first_run => return Err(standby::as_passing(refusal)),
+        outcome => outcome?,
+    }
+    if !host.instance.is_standby || config.server.other_hosts.is_empty() {
+        return Ok(None);
+    }
+    match hosts::primary_of(&host.instance, &config.server).await {
+        Err(_) if !state.publication.ours => Ok(None),
+        primary => primary.map(Some),
+    }
+}
+
+/// Creates the slot anew, and returns where it starts. `primary` is the primary of a standby, if it is known.
+async fn create_slot(
+    session: &Session,
+    ownership: &SlotOwnership<'_>,
+    (slot, fails_over): (&Slot<'_>, bool),
+    primary: Option<&Host>,
+) -> Result<Lsn> {
+    let create = || async {
+        slot.remove().await?;
+        ownership.create(slot, fails_over).await
+    };
+    // Creating a slot waits for running transactions, while a concurrent index build would wait for the statement's
+    // snapshot. So the statement is cancelled and retried if it blocks another session.
+    let creating = session.canceller.retry(&session.connection, create);
+    let Some(Host { connection: primary, .. }) = primary else {
+        if session.instance.is_standby {
+            tracing::info!("if the primary is idle, the standby needs `SELECT pg_log_standby_snapshot()` to be run there");
+        }
+        return creating.await;
+    };
+    // The slot must start after the tables were published.
+    standby::wait_for_replay(&session.connection, primary.log_end().await?).await?;
+    tokio::select! {
+        position = creating => position,
+        Err(error) = standby::keep_logging_running_transactions(primary) => Err(error),
+    }
+}
+
 /// Checks or creates the publication, and returns its version. inlet's own publications are recreated if their settings
-/// have been changed.
+/// have been changed. The connection leads to the primary if they are inlet's own.
 async fn prepare_publication(
     publication: &Publication,
+    connection: &Connection,
     (slot, origin): (&Slot<'_>, SlotOrigin),
-    is_first_run: bool,
+    saved: Option<&LogState>,
 ) -> Result<String> {
-    let contents = publication.read(slot.connection).await?;
+    let mut contents = publication.read(connection).await?;
+    if saved.is_some_and(|saved| saved.publication_version.as_ref() != Some(&contents.version)) {
+        Publication::wait_for_restore(connection).await?;
+        contents = publication.read(connection).await?;
+    }
     match publication.ours {
         true if contents.is_as_created => {}
         true => {
@@ -168,49 +281,47 @@ async fn prepare_publication(
             if origin == SlotOrigin::Own {
                 slot.remove().await?;
             }
-            publication.drop_if_exists(slot.connection).await?;
-            publication.create(slot.connection).await?;
-            return Ok(publication.read(slot.connection).await?.version);
+            publication.drop_if_exists(connection).await?;
+            publication.create(connection).await?;
+            return Ok(publication.read(connection).await?.version);
         }
-        false if is_first_run => publication.require_all_changes(&contents)?,
+        false if saved.is_none() => publication.require_all_changes(&contents)?,
         false => publication.require_existing(&contents)?,
     }
     Ok(contents.version)
-}
-
-/// Returns a string that identifies the cluster and the database. Fails if it differs from the one in the `saved`
-/// state.
-pub async fn checked_system_id(config: &Config, saved: Option<&LogState>, connection: &Connection) -> Result<String> {
-    let system: String =
-        connection.query_one("SELECT system_identifier::text FROM pg_control_system()", &[]).await?.get(0);
-    let system = format!("{system}/{}", config.server.database.as_deref().unwrap_or_default());
-    if saved.is_some_and(|saved| saved.system != system) {
-        return Err(Error::setup("this pipeline was started on another Postgres server or database")
-            .help("check the source's address; to mirror this one too, use another warehouse"));
-    }
-    Ok(system)
 }
 
 async fn initial_state(
     config: &Config,
     ownership: &SlotOwnership<'_>,
     saved: Option<&LogState>,
-    connection: &Connection,
+    Host { connection, instance, .. }: &Host,
 ) -> Result<LogState> {
-    let (system, identity) = (checked_system_id(config, saved, connection).await?, &ownership.owner.identity);
-    let checksums = saved.map(|saved| saved.checksums.clone()).unwrap_or_default();
-    let (marker, saved) = (saved.and_then(|saved| saved.marker), saved.map(|saved| &saved.publication));
-    let given = given_publication(config, saved, connection).await?;
+    let (identity, saved_publication) = (&ownership.owner.identity, saved.map(|saved| &saved.publication));
+    let given = given_publication(config, saved_publication, connection).await?;
     let name = given
-        .or(saved.filter(|saved| !saved.ours).map(|saved| saved.name.clone()))
+        .or(saved_publication.filter(|saved| !saved.ours).map(|saved| saved.name.clone()))
         .unwrap_or_else(|| pipeline_object_name(identity));
     let publication = Publication { ours: name == pipeline_object_name(identity), name };
     let slot = match user_chosen_slot(config, ownership) {
         Some(name) => name,
         None => own_slot_name(ownership, &publication, connection).await?,
     };
-    let (identity, slot_is_adopted) = (Some(identity.clone()), None);
-    Ok(LogState { system, identity, slot, slot_is_adopted, publication, publication_version: None, marker, checksums })
+    let on_this_server = saved.filter(|_| !ownership.is_on_new_server);
+    Ok(LogState {
+        system: instance.system.clone(),
+        identity: Some(identity.clone()),
+        slot,
+        slot_is_adopted: None,
+        slot_is_from_standby: on_this_server.is_some_and(|saved| saved.slot_is_from_standby),
+        timeline: on_this_server.and_then(|saved| saved.timeline),
+        queried_at: on_this_server.map(|saved| saved.queried_at).unwrap_or_default(),
+        publication,
+        publication_version: None,
+        marker: on_this_server.and_then(|saved| saved.marker),
+        checksums: on_this_server.map(|saved| saved.checksums.clone()).unwrap_or_default(),
+        admitted: saved.map(|saved| saved.admitted.clone()).unwrap_or_default(),
+    })
 }
 
 /// The slot's name, if a user has chosen it, for this run or an earlier one. A bounded run never uses such a slot.

@@ -12,8 +12,12 @@ use crate::connector::masks::CatalogIds;
 use crate::sources::database::SourceSchema;
 use crate::sources::mapping::DeclaredType;
 
+/// No table has this oid.
+pub const UNKNOWN_OID: u32 = 0;
+
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct PostgresTable {
+    /// It is [`UNKNOWN_OID`] if the schema was read from another server.
     pub oid: u32,
     pub partitioned: bool,
     /// Whether other tables inherit from this table. Such a table includes their rows, has no key, and is polled.
@@ -135,6 +139,24 @@ impl PostgresTable {
     /// pipeline does not know of yet could repeat a key.
     pub fn relation_sql(&self, id: &TableId) -> String {
         format!("{}{}", if self.partitioned || self.has_children { "" } else { "ONLY " }, qualified_name(id))
+    }
+
+    /// The oids of the table and of its partitions or children.
+    pub fn relation_oids(&self) -> Vec<u32> {
+        self.storage.iter().map(|storage| storage.oid).chain([self.oid]).collect()
+    }
+
+    /// Takes over the expressions of generated columns from an earlier schema. The catalog cannot show them while the
+    /// table is locked. If one has changed, the first read after the lock finds that, and the table is copied.
+    pub fn fill_in_expressions(&mut self, known: &Self) {
+        for column in &mut self.columns {
+            let earlier = known.column(column.number).and_then(|column| column.generation.as_ref());
+            if let Some((generation, earlier)) = column.generation.as_mut().zip(earlier)
+                && generation.expression.is_empty()
+            {
+                generation.expression.clone_from(&earlier.expression);
+            }
+        }
     }
 
     /// Returns a query that takes the locks needed to read the table. Unlike `LOCK`, it needs only a grant on some

@@ -1,0 +1,199 @@
+//! The server from which a copy or `inlet verify` reads a table: the source, or the replica that `copy-from` names.
+//!
+//! A copy relies on seeing every transaction that the log reader has passed over. So a replica is read only once it has
+//! replayed the source's log up to its present end, on the source's own timeline.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::blocking::BlockingMonitor;
+use super::connection::Connection;
+use super::hosts::{self, Host, Instance};
+use super::locks::SESSION_NAME_SQL;
+use super::log::PostgresLog;
+use super::table::PostgresTable;
+use super::{standby, timeline};
+use crate::error::{Error, Kind, Result};
+use crate::sources::database::{CopyJob, ServerConfig};
+
+/// How long a copy that has progress to lose waits for its replica to come back, before its table fails.
+const REPLICA_RESTART_TIME: Duration = Duration::from_secs(60);
+/// The longest that the log is paused for a replica to catch up with it.
+const MAX_LOG_PAUSE: Duration = Duration::from_secs(3);
+const REPLICA_HELP: &str = "give --copy-from a running standby of the source, or leave the option out";
+
+/// What a copy needs to know of its session.
+#[derive(Clone)]
+pub struct CopySource {
+    pub monitor: BlockingMonitor,
+    pub instance: Instance,
+}
+
+pub struct CopyServer {
+    host: Host,
+    pub monitor: BlockingMonitor,
+    /// The connection to the source, if `host` is another server.
+    source: Option<Connection>,
+}
+
+impl CopyServer {
+    /// Connects, and waits until the server shows every change of the table that the log will not deliver.
+    pub async fn open(source: CopySource, table: &PostgresTable, job: &CopyJob<PostgresLog>) -> Result<Self> {
+        let host = Host::reconnect(source.monitor.server().clone(), &source.instance).await?;
+        wait_for_writers(&host, table, job).await?;
+        let replica = match &host.server.copy_from {
+            // A standby has no rows of an unlogged table.
+            Some(replica) if !has_unlogged_rows(&host.connection, table).await? => {
+                Some(connect_patiently(replica, &host, job).await?)
+            }
+            _ => None,
+        };
+        Ok(match replica.filter(|replica| replica.instance != host.instance) {
+            Some(replica) => {
+                let monitor = BlockingMonitor::new(replica.server.clone());
+                Self { host: replica, monitor, source: Some(host.connection) }
+            }
+            None => Self { host, monitor: source.monitor, source: None },
+        })
+    }
+
+    pub fn connection(&self) -> &Connection {
+        &self.host.connection
+    }
+
+    pub fn is_standby(&self) -> bool {
+        self.host.instance.is_standby
+    }
+
+    /// Whether an error of the connection says nothing about the log's connection. The copy is then tried again, and the
+    /// other tables go on. A standby cancels the queries that hold up its replay.
+    pub fn may_fail_alone(&self) -> bool {
+        self.is_standby() || self.source.is_some()
+    }
+
+    /// Waits until a replica has everything that the source shows now.
+    pub async fn catch_up(&self, job: &CopyJob<PostgresLog>) -> Result<()> {
+        if self.source.is_some() {
+            job.waits.set(&job.table, format!("the replica {} to catch up", self.host.address()), None);
+            self.wait_for_source_position().await?;
+            job.waits.clear(&job.table);
+        }
+        Ok(())
+    }
+
+    /// Waits until a replica is so close behind the source that the log can be paused for it.
+    pub async fn wait_until_close(&self, job: &CopyJob<PostgresLog>) -> Result<()> {
+        loop {
+            let began = Instant::now();
+            self.catch_up(job).await?;
+            if began.elapsed() < MAX_LOG_PAUSE / 2 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Like [`Self::catch_up`], for a caller that has paused the log. Fails if the replica takes long.
+    pub async fn catch_up_briefly(&self) -> Result<()> {
+        let is_late = |_| Error::unreachable("the replica has fallen behind");
+        timeout(MAX_LOG_PAUSE, self.wait_for_source_position()).await.map_err(is_late)?
+    }
+
+    /// Waits until the source has everything that was read here. A source that is a standby can be behind the replica,
+    /// and the table must not be published before the log has reached the rows that were copied.
+    pub async fn let_source_catch_up(&self) -> Result<()> {
+        match &self.source {
+            Some(source) if source.replay_position().await?.is_some() => {
+                standby::wait_for_replay(source, self.connection().log_end().await?).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn wait_for_source_position(&self) -> Result<()> {
+        if let Some(source) = &self.source {
+            standby::wait_for_replay(self.connection(), source.log_end().await?).await?;
+        }
+        self.require_no_promotion().await
+    }
+
+    /// Fails if the replica has been promoted, because its rows are then no longer the source's.
+    pub async fn require_no_promotion(&self) -> Result<()> {
+        if self.source.is_some() && self.is_standby() && self.connection().replay_position().await?.is_none() {
+            return Err(Error::unreachable("the replica has been promoted"));
+        }
+        Ok(())
+    }
+}
+
+/// Connects to the replica. Fails unless its log is the log of `source`.
+pub async fn connect_to_replica(replica: &Arc<ServerConfig>, source: &Host) -> Result<Host> {
+    let replica = hosts::replica(replica).await?;
+    let (own, other) = (&replica.instance, &source.instance);
+    let cause = if own == other {
+        // A failover has made the replica the source.
+        return Ok(replica);
+    } else if own.system != other.system {
+        "has another cluster or database than the source"
+    } else if !own.is_standby && !other.is_standby {
+        "is not a standby"
+    } else if timeline::current(&replica.server).await? != timeline::current(&source.server).await? {
+        "is on another timeline than the source, as a standby is that still follows an old primary"
+    } else {
+        return Ok(replica);
+    };
+    Err(Error::setup(format!("the replica {} {cause}", replica.address())).help(REPLICA_HELP))
+}
+
+/// A replica that cannot be used fails the table, and not the connection to the source.
+async fn connect_patiently(replica: &Arc<ServerConfig>, source: &Host, job: &CopyJob<PostgresLog>) -> Result<Host> {
+    let began = Instant::now();
+    loop {
+        match connect_to_replica(replica, source).await {
+            Ok(replica) => return Ok(replica),
+            Err(_) if job.resume_after.is_some() && began.elapsed() < REPLICA_RESTART_TIME => {
+                job.waits.set(&job.table, "the replica to come back", None);
+                sleep(Duration::from_secs(1)).await;
+            }
+            Err(error) if error.kind() == Kind::Unreachable => {
+                return Err(Error::setup(format!("cannot reach the replica: {error}")).help(REPLICA_HELP));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+async fn has_unlogged_rows(connection: &Connection, table: &PostgresTable) -> Result<bool> {
+    let sql = "SELECT FROM pg_class WHERE oid = ANY ($1) AND relpersistence = 'u'";
+    Ok(!connection.query_all(sql, &[&table.relation_oids()]).await?.is_empty())
+}
+
+/// Waits until the transactions that are now writing to the table have ended.
+///
+/// Two kinds of transaction would otherwise be missing from both the replication stream and the copy. One wrote to the
+/// table before the table joined the publication. The other has its commit in the WAL, but is not yet visible. Both
+/// kinds still hold their lock on the table, so `pg_locks` shows them. A standby does not know of these locks, so it
+/// waits for all transactions.
+async fn wait_for_writers(host: &Host, table: &PostgresTable, job: &CopyJob<PostgresLog>) -> Result<()> {
+    let Host { connection, instance, .. } = host;
+    if instance.is_standby {
+        job.waits.set(&job.table, "the transactions that are running on the primary", None);
+        standby::wait_for_running_transactions(connection).await?;
+    } else {
+        let writers = format!(
+            "SELECT virtualtransaction, {SESSION_NAME_SQL} FROM pg_locks l WHERE relation = ANY ($1) AND granted
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+             AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'ShareUpdateExclusiveLock', 'SIReadLock')"
+        );
+        let (oids, is_running) = (table.relation_oids(), format!("{writers} AND virtualtransaction = $2"));
+        for writer in connection.query_all(&writers, &[&oids]).await? {
+            let (transaction, session): (String, String) = (writer.get(0), writer.get(1));
+            job.waits.set(&job.table, "a transaction that has a write lock on the table", Some(session));
+            let what = format!("transactions that write to {}", job.table);
+            connection.wait_while(&is_running, &[&oids, &transaction], &what).await?;
+        }
+    }
+    job.waits.clear(&job.table);
+    Ok(())
+}
