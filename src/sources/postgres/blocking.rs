@@ -12,8 +12,8 @@ use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 
 use super::connection::Connection;
-use super::login::IS_INLET_SESSION;
 use super::locks::{self, TABLE_LOCK};
+use super::login::IS_INLET_SESSION;
 use crate::changelog::TableId;
 use crate::connector::TableWaits;
 use crate::error::{Error, Result};

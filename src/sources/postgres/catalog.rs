@@ -119,7 +119,8 @@ struct CatalogColumn {
 pub async fn read(connection: &Connection, server: &ServerConfig, publication: &Publication) -> Result<Catalog> {
     let mut attempts = 1..MAX_READ_ATTEMPTS;
     let (rows, types, publication, snapshot, locks) = loop {
-        let (locks, replayed) = (Locks::read(connection, &publication.names()).await?, connection.replay_position().await?);
+        let (locks, replayed) =
+            (Locks::read(connection, &publication.names()).await?, connection.replay_position().await?);
         let locked = locks.unreadable_tables();
         connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
         let reading = async {

@@ -46,7 +46,8 @@ impl TableChecker<'_> {
                 findings.add(Finding::problem(refusal).about_table(id, "tables may not be read by the user"));
             }
             if let Err(refusal) = selected.require_all_rows(id, self.server) {
-                findings.add(Finding::problem(refusal).about_table(id, "tables have row security that would hide rows"));
+                findings
+                    .add(Finding::problem(refusal).about_table(id, "tables have row security that would hide rows"));
             }
             let found = &selected.catalog_table;
             // A table that the user may not publish has a limitation for that reason, which would hide any other.

@@ -188,10 +188,7 @@ pub fn server_error(code: &str, message: &str, user: &str) -> Error {
         "42704" => Error::data(message).help(MISSING_OBJECT_HELP),
         // These errors are worth a retry: broken connections, conflicts with other sessions, a lack of disk or memory,
         // shutdowns, and a removed WAL file.
-        _ if ["08", "40", "53100", "53200", "55006", "57", "58P01"]
-            .iter()
-            .any(|class| code.starts_with(class)) =>
-        {
+        _ if ["08", "40", "53100", "53200", "55006", "57", "58P01"].iter().any(|class| code.starts_with(class)) => {
             Error::unreachable(message).help("check the server's log")
         }
         _ => Error::data(message).help("check the server's log"),

@@ -45,7 +45,8 @@ impl Locks {
                     AND objid IN (SELECT oid FROM pg_publication WHERE pubname = ANY ($1)))
              ORDER BY NOT granted, mode <> 'AccessExclusiveLock'"
         );
-        let lock = |row: &tokio_postgres::Row| Lock { table: row.get(0), is_exclusive: row.get(1), session: row.get(2) };
+        let lock =
+            |row: &tokio_postgres::Row| Lock { table: row.get(0), is_exclusive: row.get(1), session: row.get(2) };
         Ok(Self(connection.query_all(&sql, &[&publications]).await?.iter().map(lock).collect()))
     }
 

@@ -69,8 +69,7 @@ impl PostgresLog {
         let (reconciler, state, position) = start::prepare(config, host, start, began, &mut tables).await?;
         let server = &reconciler.session.server;
         let stream =
-            ReplicationStream::start(server, &state.slot, &state.publication.names(), position, acknowledged)
-                .await?;
+            ReplicationStream::start(server, &state.slot, &state.publication.names(), position, acknowledged).await?;
         let mut log = Self {
             reconciler,
             changes: ChangeApplier::default(),
@@ -163,7 +162,7 @@ impl PostgresLog {
 
     /// Gives up a slot whose log begins before the publication was created. The server cannot decode that part, so the
     /// next session creates a new slot, and copies the tables again.
-    async fn abandon_slot(&self, cause: Error) -> Result<()> {
+    async fn abandon_slot(&mut self, cause: Error) -> Result<()> {
         if self.state.slot_is_adopted == Some(true) {
             return Err(cause.help("run `inlet teardown --take-over`; the next run copies the tables again"));
         }
@@ -197,8 +196,8 @@ impl LogReader for PostgresLog {
             if error.kind() != Kind::Unreachable {
                 self.reconciler.check_publication().await?;
             }
-            let lacks_publication = error.remedy() == Some(MISSING_OBJECT_HELP)
-                && error.to_string().contains(&self.state.publication.name);
+            let lacks_publication =
+                error.remedy() == Some(MISSING_OBJECT_HELP) && error.to_string().contains(&self.state.publication.name);
             return if lacks_publication { self.abandon_slot(error).await } else { Err(error) };
         }
         self.stream.confirm(&self.reconciler.session.connection, self.position, self.transaction.is_some()).await?;

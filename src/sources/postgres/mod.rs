@@ -229,9 +229,7 @@ impl Inspector for PostgresSource {
     async fn has_selected_table(&self) -> Result<bool> {
         let selection = self.first_run_selection(&self.connect(None).await?.connection).await?;
         // A table that is refused or has no columns counts too, because the run reports a more specific problem for it.
-        Ok(!selection.selected.is_empty()
-            || !selection.refusals.is_empty()
-            || !selection.without_columns.is_empty())
+        Ok(!selection.selected.is_empty() || !selection.refusals.is_empty() || !selection.without_columns.is_empty())
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {

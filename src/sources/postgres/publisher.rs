@@ -12,11 +12,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::blocking::{BlockingCanceller, BlockingMonitor};
 use super::connection::Connection;
+use super::guard;
 use super::hosts::{self, Host, Instance};
 use super::locks::is_lock_timeout;
 use super::publication::{EntryChange, Publication};
 use super::session::Session;
-use super::guard;
 use crate::changelog::TableId;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::ServerConfig;
@@ -72,7 +72,8 @@ impl Publisher {
         if background.is_none() && !deferred.is_empty() {
             deferred.sort_by_key(|change| change.is_blocked);
             let server = if session.instance.is_standby { &self.all_hosts } else { &session.server };
-            let task = apply_in_background(self.publication.clone(), server.clone(), session.instance.clone(), deferred);
+            let task =
+                apply_in_background(self.publication.clone(), server.clone(), session.instance.clone(), deferred);
             *background = Some(AbortOnDropHandle::new(tokio::spawn(task)));
         }
         Ok((has_changed, refusals))
@@ -121,7 +122,8 @@ async fn apply_in_background(
     };
     let (canceller, mut refusals) = (BlockingMonitor::new(primary.server.clone()).canceller(), Refusals::new());
     for change in changes {
-        let outcome = attempt(&publication, (&primary.connection, &canceller), &change, BACKGROUND_LOCK_TIMEOUT).await?;
+        let outcome =
+            attempt(&publication, (&primary.connection, &canceller), &change, BACKGROUND_LOCK_TIMEOUT).await?;
         if let Attempt::Refused(error) = outcome {
             refusals.insert(change.table, error);
         }

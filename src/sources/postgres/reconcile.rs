@@ -97,11 +97,12 @@ impl Reconciler {
             None => (self.session.connection.wal_insert_position().await?, Vec::new()),
         };
         // The log alone cannot keep a polled table up to date, so such a table needs a copy.
-        let can_follow = |SelectedTable { catalog_table, source_schema, awaits_publication_entry, .. }: &SelectedTable| {
-            let lacks_expressions =
-                catalog_table.has_generated_columns() && locks.blocker_of_reading(&[source_schema.oid]).is_some();
-            !source_schema.is_polled && !awaits_publication_entry && !lacks_expressions
-        };
+        let can_follow =
+            |SelectedTable { catalog_table, source_schema, awaits_publication_entry, .. }: &SelectedTable| {
+                let lacks_expressions =
+                    catalog_table.has_generated_columns() && locks.blocker_of_reading(&[source_schema.oid]).is_some();
+                !source_schema.is_polled && !awaits_publication_entry && !lacks_expressions
+            };
         for (id, SelectedTable { source_schema, .. }) in selected.into_iter().filter(|(_, table)| can_follow(table)) {
             match redefined.contains(&source_schema.oid) {
                 true => tracing::warn!("{id} is copied, because it may have been altered since the slot's position"),

@@ -27,7 +27,8 @@ pub fn diff_schemas(
     let was_unpublished = known.listing != now.listing
         || (known.schema_listing.is_some() && known.schema_listing != now.schema_listing)
         || has_lost(|old, new| old.listing == new.listing);
-    let was_dropped = |column: &TableColumn| column.number <= known.columns_ever && known.column(column.number).is_none();
+    let was_dropped =
+        |column: &TableColumn| column.number <= known.columns_ever && known.column(column.number).is_none();
     match () {
         () if known.oid != now.oid => return Err("another table has taken its name"),
         () if now.columns_ever < known.columns_ever || now.columns.iter().any(was_dropped) => {

@@ -64,7 +64,8 @@ pub async fn read(
     followed: &BTreeSet<TableId>,
     excluded: ExcludedColumnsFn<'_>,
 ) -> Result<TableSelection> {
-    let Catalog { tables, publication: contents, snapshot, locks } = catalog::read(connection, server, publication).await?;
+    let Catalog { tables, publication: contents, snapshot, locks } =
+        catalog::read(connection, server, publication).await?;
     let mut selection = TableSelection {
         selected: BTreeMap::new(),
         excluded: BTreeSet::new(),
@@ -288,9 +289,12 @@ impl TableSelection {
                 .is_some_and(|root| self.selected.values().all(|selected| selected.source_schema.oid != root))
             {
                 let cause = format!("the publication {name} sends the partition {} as a table of its own", entry.table);
-                self.refusals.insert(entry.table.clone(), Error::setup(cause).help(format!(
-                    "publish its parent, and run `ALTER PUBLICATION {name} SET (publish_via_partition_root = true)`"
-                )));
+                self.refusals.insert(
+                    entry.table.clone(),
+                    Error::setup(cause).help(format!(
+                        "publish its parent, and run `ALTER PUBLICATION {name} SET (publish_via_partition_root = true)`"
+                    )),
+                );
             }
         }
     }

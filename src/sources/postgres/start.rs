@@ -116,8 +116,9 @@ pub async fn prepare(
     }
     let publisher = Publisher::new(state.publication.clone(), config.server.clone());
     let writable = primary.as_ref().filter(|_| state.publication.ours).unwrap_or(&host);
-    let version = prepare_publication(&state.publication, &writable.connection, (&slot, origin), saved.as_ref()).await?;
-    if state.publication.ours {
+    let version =
+        prepare_publication(&state.publication, &writable.connection, (&slot, origin), saved.as_ref()).await?;
+    if !writable.instance.is_standby {
         holdings::record_warehouse(&writable.connection, &start.owner, &state.slot).await?;
     }
     if let Some(primary) = primary.as_ref().filter(|_| state.publication.ours) {
@@ -136,8 +137,9 @@ pub async fn prepare(
     reconciler.admitted.clone_from(&state.admitted);
     let Session { connection, server, instance, .. } = &reconciler.session;
     let slot = Slot { connection, name: &state.slot };
-    let fails_over =
-        instance.version >= FIRST_FAILOVER_SLOT_VERSION && !instance.is_standby && config.startup != StartupMode::Snapshot;
+    let fails_over = instance.version >= FIRST_FAILOVER_SLOT_VERSION
+        && !instance.is_standby
+        && config.startup != StartupMode::Snapshot;
     state.slot_is_adopted = Some(origin == SlotOrigin::Adopted);
 
     let earlier_timeline = state.timeline.take();
@@ -249,7 +251,9 @@ async fn create_slot(
     let creating = session.canceller.retry(&session.connection, create);
     let Some(Host { connection: primary, .. }) = primary else {
         if session.instance.is_standby {
-            tracing::info!("if the primary is idle, the standby needs `SELECT pg_log_standby_snapshot()` to be run there");
+            tracing::info!(
+                "if the primary is idle, the standby needs `SELECT pg_log_standby_snapshot()` to be run there"
+            );
         }
         return creating.await;
     };
