@@ -1,5 +1,7 @@
 //! A table's columns and key.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
 use super::DataType;
@@ -120,4 +122,12 @@ pub fn is_unfit_column(column: &Column) -> bool {
 /// Whether Paimon reserves this name for one of its system columns.
 pub fn is_reserved_name(name: &str) -> bool {
     name.starts_with("_KEY_") || name == "_SEQUENCE_NUMBER" || name == "_VALUE_KIND"
+}
+
+/// Gives a name that Paimon reserves one more leading underscore. So that different names stay different, a name that
+/// could collide with such an escaped name gets one too.
+#[inline]
+pub fn escape_reserved_name(name: &str) -> Cow<'_, str> {
+    let underscores = name.len() - name.trim_start_matches('_').len();
+    if underscores > 0 && is_reserved_name(&name[underscores - 1..]) { format!("_{name}").into() } else { name.into() }
 }

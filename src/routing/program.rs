@@ -9,7 +9,7 @@ use super::masked_columns::{MaskedColumns, WildcardColumn};
 use super::scope::Scope;
 use super::transform::{Located, Transform};
 use super::unfit::UnfitProjection;
-use crate::changelog::{Column, DataType, TableId, TableSchema};
+use crate::changelog::{Column, DataType, TableId, TableSchema, escape_reserved_name, is_reserved_name};
 use crate::connector::masks::TableMask;
 use crate::error::{Error, Result, closest_match};
 use crate::expression::{Expression, ProjectionItem, Syntax};
@@ -166,7 +166,12 @@ impl TransformProgram {
                 .map(Output::Computed)
         };
         let staged_key = source.key.iter().map(staged).collect::<Result<_>>()?;
-        let schema = TableSchema { columns, key };
+        let mut schema = TableSchema { columns, key };
+        // Documents get escaped names when they are decoded. A table without a reserved name keeps all of its names.
+        let has_reserved_name = schema.columns.iter().any(|column| is_reserved_name(&column.name));
+        if has_reserved_name && rules.is_for_lake && rules.source_has_catalog {
+            schema.columns.iter_mut().for_each(|column| column.name = escape_reserved_name(&column.name).into_owned());
+        }
         Ok(Self {
             id: id.clone(),
             schema: if schema == **source { source.clone() } else { Arc::new(schema) },

@@ -9,7 +9,7 @@ use bson::{Bson, Decimal128, RawBsonRef};
 
 pub use self::json::{parse_document, relaxed_json};
 use super::columns::{Cell, IdKind};
-use crate::changelog::{DataType, Datum, is_reserved_name};
+use crate::changelog::{DataType, Datum, escape_reserved_name};
 use crate::error::{Error, Result};
 
 pub const ID_FIELD: &str = "_id";
@@ -66,10 +66,7 @@ fn uuid(value: RawBsonRef) -> Option<uuid::Uuid> {
 /// that could collide with such an escaped name.
 #[inline]
 pub fn column_name(field: &str) -> Cow<'_, str> {
-    let word = field.trim_start_matches('_');
-    let underscores = field.len() - word.len();
-    let needs_escape = word.is_empty() || (underscores > 0 && is_reserved_name(&field[underscores - 1..]));
-    if needs_escape { format!("_{field}").into() } else { field.into() }
+    if field.bytes().all(|byte| byte == b'_') { format!("_{field}").into() } else { escape_reserved_name(field) }
 }
 
 pub fn id_kind(id: RawBsonRef) -> IdKind {
