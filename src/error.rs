@@ -39,6 +39,7 @@ struct ErrorDetails {
     help: Option<String>,
     statements: Vec<String>,
     table: Option<TableId>,
+    stops_pipeline: bool,
 }
 
 impl Error {
@@ -49,6 +50,7 @@ impl Error {
             help: None,
             statements: Vec::new(),
             table: None,
+            stops_pipeline: false,
         }))
     }
 
@@ -104,6 +106,18 @@ impl Error {
     pub fn with_context(mut self, context: impl Display) -> Self {
         self.0.message = format!("{context}: {}", self.0.message);
         self
+    }
+
+    /// Marks an error that must end the run even if it arises from the change of one table. Either the user has asked for
+    /// that, or the cause affects the other tables too.
+    pub fn stops_pipeline(mut self) -> Self {
+        self.0.stops_pipeline = true;
+        self
+    }
+
+    /// Whether setting a table aside is enough, if a change of that table has caused this error.
+    pub fn is_table_fault(&self) -> bool {
+        matches!(self.0.kind, Kind::Usage | Kind::Setup | Kind::Data) && !self.0.stops_pipeline
     }
 
     pub fn kind(&self) -> Kind {

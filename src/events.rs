@@ -38,6 +38,8 @@ pub enum InternalEvent {
     RecopyStarted { table: String, reason: String, routine: bool },
     /// A table has needed so many copies lately that the next one has to wait.
     RecopyDeferred { table: String, reason: String },
+    /// The connection of a table's copy has failed, while the log is still being read. The copy goes on after the pause.
+    CopyRetrying { table: String, error: String, pause: String },
     CopyFinished { table: String, rows: u64 },
     /// What inlet derived from the log has turned out to be wrong or incomplete. Only a new copy can repair the table.
     TableDiverged { table: String, cause: String },
@@ -77,6 +79,7 @@ impl InternalEvent {
             Self::Retrying { .. }
             | Self::RecopyStarted { routine: false, .. }
             | Self::RecopyDeferred { .. }
+            | Self::CopyRetrying { .. }
             | Self::TableFailed { .. }
             | Self::TableSkipped { .. }
             | Self::RowsRescued { .. }
@@ -112,6 +115,7 @@ impl Display for InternalEvent {
             Self::RecopyDeferred { table, reason } => {
                 write!(f, "{table} has needed repeated copies, so the next one is delayed: {reason}")
             }
+            Self::CopyRetrying { error, pause, .. } => write!(f, "{error}; trying again in {pause}"),
             Self::CopyFinished { table, rows } => write!(f, "copied {table}: {rows} rows"),
             Self::TableDiverged { table, cause } => write!(f, "{table} has diverged from its source: {cause}"),
             Self::TableFailed { table, error, help } => {

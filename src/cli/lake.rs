@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::changelog::{SavedState, TableId};
-use crate::connector::{Globs, TableMark, TableSnapshot, TableState};
+use crate::connector::{SetAside, Globs, TableMark, TableSnapshot, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result, closest_match};
 use crate::pipeline::journal::Journal;
@@ -23,6 +23,8 @@ pub struct Lake {
     /// For each table that is in no snapshot set yet: the pipeline that may be in the middle of the table's first
     /// checkpoint.
     pending_owners: BTreeMap<TableId, String>,
+    /// The source's tables that are set aside and have no lake table, each with the cause.
+    unmirrored: BTreeMap<TableId, SetAside>,
 }
 
 impl Lake {
@@ -35,9 +37,11 @@ impl Lake {
         if tables.is_empty() && journals.is_empty() {
             return Err(empty_warehouse_error(warehouse));
         }
-        let mut owners = BTreeMap::new();
+        let (mut owners, mut unmirrored) = (BTreeMap::new(), BTreeMap::new());
         for journal in journals {
-            for table in journal.newest_snapshot_set().await?.map_or_else(Vec::new, |set| set.tables) {
+            let Some(set) = journal.newest_snapshot_set().await? else { continue };
+            unmirrored.extend(set.unmirrored.into_iter().map(|table| (table.source, table.cause)));
+            for table in set.tables {
                 tables.insert(table.id.clone(), pin_for_table(&table, &journal.name));
                 owners.insert(table.id, (journal.name.clone(), table.state));
             }
@@ -46,7 +50,16 @@ impl Lake {
             catalog: Catalog { warehouse: warehouse.clone(), env: env.clone(), tables: Arc::new(tables), as_of: None },
             owners,
             pending_owners: BTreeMap::new(),
+            unmirrored,
         })
+    }
+
+    /// The catalog for queries. It also has the tables that could not be mirrored, so that a query on one says why.
+    pub fn query_catalog(&self) -> Catalog {
+        let unmirrored = self.unmirrored.iter().map(|(id, cause)| (id.clone(), unmirrored_pin(id, cause)));
+        let mut tables = BTreeMap::from_iter(unmirrored);
+        tables.extend(self.catalog.tables.iter().map(|(id, pin)| (id.clone(), pin.clone())));
+        Catalog { tables: Arc::new(tables), ..self.catalog.clone() }
     }
 
     /// Also finds the owners of the tables that no snapshot set names yet. A command needs this if it must not overlap
@@ -159,6 +172,14 @@ pub fn empty_warehouse_error(warehouse: &Folder) -> Error {
         .help("check the location; `inlet sync` creates a warehouse")
 }
 
+fn unmirrored_pin(id: &TableId, cause: &SetAside) -> TablePin {
+    let help = match cause {
+        SetAside::Failed { help, .. } => help.clone(),
+        SetAside::Skipped { .. } => "query it at the source".into(),
+    };
+    TablePin::Unreadable { cause: format!("{id} is not mirrored: {}", cause.text()), help }
+}
+
 fn pin_for_table(table: &TableSnapshot, pipeline: &str) -> TablePin {
     let id = &table.id;
     match (table.state, table.snapshot.map(SnapshotId).zip(table.schema.map(SchemaId))) {
@@ -169,6 +190,12 @@ fn pin_for_table(table: &TableSnapshot, pipeline: &str) -> TablePin {
         (TableState::Detached, _) => TablePin::Latest {
             warning: Some(format!("{id} was rolled back, and does not follow its source until `inlet recopy`")),
         },
+        (_, None) if let Some(cause) = &table.set_aside => unmirrored_pin(id, cause),
+        (_, Some((snapshot, schema))) if let Some(cause) = &table.set_aside => {
+            let outcome = if table.state == TableState::Failed { "has failed" } else { "is skipped" };
+            let warning = format!("{id} {outcome}, so its rows are older than those of the other tables: {}", cause.text());
+            TablePin::At { snapshot, schema, warning: Some(warning) }
+        }
         (TableState::Copying, _) | (_, None) => TablePin::Unreadable {
             cause: format!("the first copy of {id} is unfinished"),
             help: format!("let the pipeline `{pipeline}` run; `inlet status` shows how far it is"),

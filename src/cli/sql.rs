@@ -61,7 +61,7 @@ enum Format {
 pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let lake = Lake::open(&Folder::open(&arguments.warehouse)?, env).await?;
     let mut batches =
-        query::execute(Catalog { as_of: arguments.moment.moment(), ..lake.catalog }, &arguments.query).await?;
+        query::execute(Catalog { as_of: arguments.moment.moment(), ..lake.query_catalog() }, &arguments.query).await?;
     let schema = batches.schema();
     let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
     let (mut table, mut text) = (Vec::new(), String::new());

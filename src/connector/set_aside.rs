@@ -25,6 +25,13 @@ impl SetAside {
         Self::Failed { error: redact_passwords(&error.to_string()), help: redact_passwords(help) }
     }
 
+    /// The error or the reason.
+    pub fn text(&self) -> &str {
+        match self {
+            Self::Failed { error: text, .. } | Self::Skipped { reason: text } => text,
+        }
+    }
+
     pub fn state(&self) -> TableState {
         match self {
             Self::Failed { .. } => TableState::Failed,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 
 use super::{
-    GroupCommits, Maintenance, Role, RowRetention, SinkCatalog, SinkPhase, Staging, TableRules, TableSnapshot,
+    GroupCommits, Maintenance, Role, RowRetention, SinkCatalog, SinkPhase, SinkTableInfo, Staging, TableRules, TableSnapshot,
     Warehouse,
 };
 use crate::changelog::{Change, CheckpointId, SavedState, TableId};
@@ -62,7 +62,9 @@ pub struct SinkContext<'a> {
 ///   die at any moment. `recover` must then finish the commit from that state alone, and must be harmless if the commit
 ///   has already finished.
 /// - After `recover`, the source sends again whatever came after that position.
-/// - After an error the sink is dropped, and a new one recovers.
+/// - After an error the sink is dropped, and a new one recovers. The exception is an error of `apply` that
+///   [is the fault of its table](Error::is_table_fault). If the source is a database, `roll_back` follows, and the other
+///   tables go on.
 ///
 /// Only the first four methods are required. The last five return optional capabilities.
 #[async_trait]
@@ -99,6 +101,13 @@ pub trait Sink: Send {
     /// table back to the last checkpoint, and report it here once. Called after `apply` and `check_rows`.
     fn take_diverged(&mut self) -> Option<(TableId, Error)> {
         None
+    }
+
+    /// Discards what the table has received since the last checkpoint, and its unfinished copy, as far as readers have not
+    /// seen them. The table's next change starts a copy, drops it or releases it. Returns what is left of the table, or
+    /// `None` if the pipeline has never committed it.
+    async fn roll_back(&mut self, _table: &TableId) -> Result<Option<SinkTableInfo>> {
+        Ok(Some(SinkTableInfo::default()))
     }
 
     /// Tells a sink without [`Staging`] that the copy that is starting adds to the table's rows, and does not replace

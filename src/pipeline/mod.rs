@@ -1,7 +1,7 @@
 //! The engine. It moves changes from one source to one sink, and takes checkpoints that survive any crash.
 //!
 //! Start reading at [`run`], which runs one [`session`] after another. The [`journal`] stores the checkpoints, and
-//! [`table_states`] decides which tables are copied again.
+//! [`table_states`] decides which tables are copied again, and which are set aside.
 
 mod definition;
 mod heartbeat_task;
@@ -17,6 +17,7 @@ mod reported_state;
 mod retries;
 mod run;
 mod session;
+mod set_aside;
 mod table_states;
 mod teardown;
 mod warehouse_copies;

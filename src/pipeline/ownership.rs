@@ -54,7 +54,7 @@ pub async fn find_ownership_problems(
         let mut rules = new_router().recover(routing, &definition.rules, sink.as_mut())?;
         rules.update_masks(rules.masks_for_source().masks_for_catalog(&tables)?);
         let mut router = new_router();
-        for table in tables {
+        for table in tables.into_iter().filter(|table| !rules.is_withheld(&table.id)) {
             let alteration =
                 Alteration { origins: ColumnOrigin::by_name(&table.schema, |_| true), schema: table.schema };
             let start = Change::CopyStarted { alteration, size: table.size };

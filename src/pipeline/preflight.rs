@@ -55,7 +55,8 @@ pub async fn run_preflight_checks(
     if (definition.rules.has_table_rules() || routing.is_some())
         && let Some(tables) = definition.source.list_tables().await?
     {
-        plan(&tables, &definition.rules, (checkpoint.is_none(), routing), env).await?;
+        let set_aside = checkpoint.iter().flat_map(|record| &record.report.set_aside).map(|table| &table.source);
+        plan(&tables, &definition.rules, (checkpoint.is_none(), routing), &Vec::from_iter(set_aside), env).await?;
         admission.has_validated_rules = true;
     }
     Ok(admission)

@@ -12,6 +12,7 @@ use super::membership::GroupMembership;
 use super::preflight::{PreflightResult, run_preflight_checks};
 use super::retries::{Retries, Retry};
 use super::session::{RunContext, SessionEnd, run_session};
+use super::set_aside::require_no_failure;
 use super::table_states::TableStates;
 use super::teardown::clean_up;
 use super::{Activity, Definition, Progress, check_ownership};
@@ -170,7 +171,7 @@ async fn run_sessions(
 }
 
 /// Ends a run that has caught up or was stopped. If the source only copies its tables and has finished, this also
-/// removes what the pipeline created on the source's server.
+/// removes what the pipeline created on the source's server. A run that has caught up fails if one of its tables has.
 async fn finish(run: RunContext<'_>, writer: &mut Writer) -> Result<()> {
     let source = &run.definition.source;
     if let Some(footprint) =
@@ -178,5 +179,6 @@ async fn finish(run: RunContext<'_>, writer: &mut Writer) -> Result<()> {
     {
         footprint.tear_down(run.owner, writer.newest.source.as_ref(), false).await?;
     }
-    writer.record_end_of_pipe().await
+    writer.record_end_of_pipe().await?;
+    if run.stop.is_cancelled() { Ok(()) } else { require_no_failure(&writer.newest.report.set_aside) }
 }

@@ -9,11 +9,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::journal::{Binding, Record, Writer};
 use super::membership::{GroupMembership, MemberCheckpoint};
-use super::table_states::{DueCopies, TableStates};
-use super::{Definition, Progress};
-use crate::changelog::{SourceState, TableId};
+use super::table_states::{CopyStep, DueCopies, TableStates};
+use super::{Definition, Progress, SetAsideTable};
+use crate::changelog::{Change, SourceState, TableId};
 use crate::connector::{
-    Assignment, BarrierRequest, CatchUp, Control, Link, Message, ResourceOwner, Role, Sink, SinkContext, SourceContext,
+    Assignment, BarrierRequest, CatchUp, Control, Link, Message, ResourceOwner, Role, SetAside, Sink, SinkContext, SourceContext,
     TableRequest,
 };
 use crate::environment::{Environment, Job};
@@ -50,6 +50,12 @@ pub(super) struct RunContext<'a> {
     pub stop: &'a CancellationToken,
 }
 
+impl RunContext<'_> {
+    pub fn ends_by_itself(&self) -> bool {
+        self.definition.once || self.definition.source.properties().is_bounded
+    }
+}
+
 /// Runs one session. `diverged` has the sink's tables whose divergence has ended an earlier session, each with the
 /// reason.
 pub(super) async fn run_session(
@@ -59,7 +65,7 @@ pub(super) async fn run_session(
     tables: &mut TableStates,
     diverged: &BTreeMap<TableId, String>,
 ) -> Result<SessionEnd> {
-    tables.begin_session();
+    tables.begin_session(&writer.newest.report.set_aside);
     let mut assignment = None;
     if let Some(membership) = &mut membership {
         match run.stop.run_until_cancelled(membership.begin_session(writer)).await {
@@ -116,6 +122,10 @@ impl<'a> Session<'a> {
         })?;
         let mut router = Router::new(&definition.name, env, progress.source_metrics.clone());
         let rules = router.recover(record.routing.as_ref(), &definition.rules, sink.as_mut())?;
+        for table in &record.report.set_aside {
+            router.note_set_aside(table.source.clone());
+            progress.forget_copy(&table.source);
+        }
         sink.recover(record.sink.as_ref()).await?;
         let mut session = Self { run, writer, membership, tables, router, rules, sink, source_tables: BTreeSet::new() };
         session.commit().await?;
@@ -151,8 +161,8 @@ impl<'a> Session<'a> {
         Ok(SessionEnd::Done)
     }
 
-    /// Starts the source on its own thread. The request for all needed copies is queued first, so the source starts
-    /// these copies before it reads any of its log.
+    /// Starts the source on its own thread. The requests for all needed copies and tries are queued first, so the source
+    /// serves them before it reads any of its log.
     fn start_source(
         &mut self,
         assignment: Option<Assignment>,
@@ -163,6 +173,7 @@ impl<'a> Session<'a> {
             owner: owner.clone(),
             pipeline: definition.name.clone(),
             resume_state: self.writer.newest.source.clone(),
+            set_aside: self.tables.set_aside_tables().map(|table| (table.source.clone(), table.cause.clone())).collect(),
             once: definition.once,
             take_over: definition.take_over,
             accepts_new_server: definition.accepts_new_server,
@@ -175,7 +186,8 @@ impl<'a> Session<'a> {
             metrics: progress.source_metrics.clone(),
             backoff: progress.backoff.clone(),
         });
-        if let Some(request) = self.due_copy_request(DueCopies::All, diverged.clone()) {
+        let copies = self.due_copy_request(DueCopies::All, diverged.clone());
+        for request in copies.into_iter().chain(self.tables.request_retries()) {
             control.queue_table_request(request);
         }
         let source = definition.source.clone();
@@ -243,7 +255,7 @@ impl<'a> Session<'a> {
                         checkpoints.reset_after(interval.saturating_sub(took).max(took));
                     }
                     Some(message) => {
-                        self.handle_message(message).await?;
+                        self.handle_message(message, control).await?;
                         if self.skip_diverged_tables().await? {
                             control.request_barrier(BarrierRequest::Checkpoint);
                         }
@@ -255,7 +267,7 @@ impl<'a> Session<'a> {
     }
 
     /// Handles any message but a barrier.
-    async fn handle_message(&mut self, message: Message) -> Result<()> {
+    async fn handle_message(&mut self, message: Message, control: &Control) -> Result<()> {
         let (rules, sink) = (&mut self.rules, self.sink.as_mut());
         match message {
             Message::Resumed(table, schema, masks) => {
@@ -270,17 +282,25 @@ impl<'a> Session<'a> {
                 self.router.resume(&mut RoutingContext { rules, sink }).await?;
                 rules.update_masks(changed);
             }
+            Message::Change(table, change) if self.tables.passes_over(&table, &change) => {}
+            // A cascade changes other tables, and a table that has left the source cannot be tried again. So their errors
+            // end the session.
+            Message::Change(table, change @ (Change::Cascade(_) | Change::Drop | Change::Release)) => {
+                self.apply_change(&table, change).await?;
+            }
             Message::Change(table, change) => {
-                self.run.definition.limits.check_change(&mut self.source_tables, &table, &change)?;
-                self.tables.observe(&table, &change);
-                if !rules.is_withheld(&table) {
-                    self.run.progress.observe(&table, &change);
+                if let Err(error) = self.apply_change(&table, change).await {
+                    self.fail_table(table, error, control).await?;
                 }
-                self.router.apply(table, change, &mut RoutingContext { rules, sink }).await?;
             }
+            Message::Widened(table, _) if self.tables.is_set_aside(&table) => {}
             Message::Widened(table, alteration) => {
-                self.router.widen(table, alteration, &mut RoutingContext { rules, sink }).await?;
+                let widened = self.router.widen(table.clone(), alteration, &mut RoutingContext { rules, sink }).await;
+                if let Err(error) = widened {
+                    self.fail_table(table, error, control).await?;
+                }
             }
+            Message::SetAside(table, cause) => self.set_aside(table, cause, true).await?,
             Message::PositionLost => sink.keep_committed_rows().await?,
             Message::CopyRequestAnswered { table, is_followed } => self.tables.record_copy_answer(table, is_followed),
             Message::Barrier { .. } => return Err(Error::internal("a barrier was taken for a change")),
@@ -288,7 +308,45 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Takes a checkpoint, and asks the source for the copies that are `due`. Returns how long the checkpoint took.
+    async fn apply_change(&mut self, table: &TableId, change: Change) -> Result<()> {
+        self.run.definition.limits.check_change(&mut self.source_tables, table, &change)?;
+        self.run.progress.observe(table, &change);
+        let step = CopyStep::of(&change);
+        let context = &mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() };
+        self.router.apply(table.clone(), change, context).await?;
+        self.tables.observe(table, step);
+        Ok(())
+    }
+
+    /// Sets aside a table whose change could not be applied. Returns the error if that is not enough.
+    async fn fail_table(&mut self, table: TableId, error: Error, control: &Control) -> Result<()> {
+        let definition = self.run.definition;
+        // At a pipeline's very first start, a setting that does not fit a table is a mistake in the user's command.
+        let is_refusal = error.kind() == Kind::Usage && self.writer.newest.source.is_none();
+        if !error.is_table_fault() || is_refusal || !definition.source.can_copy_again() {
+            return Err(error);
+        }
+        let cause = SetAside::failed(&error);
+        self.set_aside(table.clone(), cause.clone(), false).await?;
+        // Each record lists these tables, so a runaway source must not be able to add to them without end.
+        definition.limits.check_tables(&table, self.tables.set_aside_tables().count())?;
+        control.queue_table_request(TableRequest::SetAside(table, cause));
+        control.request_barrier(BarrierRequest::Checkpoint);
+        Ok(())
+    }
+
+    /// Passes over the table's changes from now on. `is_confirmed` says whether the source has stopped following it.
+    async fn set_aside(&mut self, source: TableId, cause: SetAside, is_confirmed: bool) -> Result<()> {
+        let context = &mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() };
+        let targets = self.router.set_aside(&source, context).await?;
+        self.source_tables.remove(&source);
+        self.run.progress.forget_copy(&source);
+        self.tables.set_aside(SetAsideTable { source, targets, cause, since: self.run.env.now() }, is_confirmed);
+        Ok(())
+    }
+
+    /// Takes a checkpoint, and asks the source for the copies and tries that are `due`. Returns how long the checkpoint
+    /// took.
     async fn handle_barrier(&mut self, state: SourceState, due: DueCopies, control: &Control) -> Result<Duration> {
         let began = Instant::now();
         self.router.resume(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
@@ -302,7 +360,9 @@ impl<'a> Session<'a> {
         self.tables.record_checkpoint();
         self.run.progress.record_checkpoint(self.run.env.now(), took);
         control.acknowledge(&position);
-        if let Some(request) = request.filter(|_| !self.run.stop.is_cancelled()) {
+        // A run that is meant to end tries each table once, at its start.
+        let retries = (!self.run.ends_by_itself()).then(|| self.tables.request_retries()).flatten();
+        for request in request.into_iter().chain(retries).filter(|_| !self.run.stop.is_cancelled()) {
             control.queue_table_request(request);
             control.request_barrier(BarrierRequest::Checkpoint);
         }
@@ -339,6 +399,7 @@ impl<'a> Session<'a> {
     async fn checkpoint(&mut self, state: SourceState) -> Result<()> {
         let routing = self.router.prepare(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
         let sink = Some(self.sink.prepare(self.writer.newest.id.next()).await?);
+        self.run.progress.set_aside(self.tables.set_aside_tables().cloned().collect());
         let report = self.run.progress.report().unwrap_or_default();
         if let Some(membership) = &mut self.membership {
             let own = MemberCheckpoint { state, routing, report };
@@ -350,7 +411,9 @@ impl<'a> Session<'a> {
             };
         }
         let (newest, source) = (&self.writer.newest, Some(state));
-        if (&source, &routing, &sink) == (&newest.source, &newest.routing, &newest.sink) {
+        if (&source, &routing, &sink) == (&newest.source, &newest.routing, &newest.sink)
+            && report.set_aside == newest.report.set_aside
+        {
             return Ok(());
         }
         let record = Record { source, routing, sink, report, ..newest.clone() };

@@ -1,4 +1,5 @@
-//! The state of each of the source's tables. It decides when the source is asked for a new copy of a table.
+//! The state of each of the source's tables. It decides when the source is asked for a new copy of a table, and
+//! whose changes are passed over.
 //!
 //! ```text
 //!            routing or the sink           the copy              the source
@@ -8,16 +9,23 @@
 //!    │   │ the source starts a copy by itself            │ the source answers
 //!    │   ▼                                               │
 //!   Copying ◄────────────────────────────────────────────┘
+//!    ▲
+//!    │ a try succeeds
+//!    │
+//!   SetAside ◄──── from any state: the table fails, or the source skips it
 //! ```
 //!
-//! These states do not have to survive a crash. When routing or the sink finds that a table needs a copy, it stores
-//! that need in the same record as the position at which the table fell behind. The need stays in the records until the
-//! start of the copy is stored. So a lost request is simply made again.
+//! Each record lists the tables that are set aside. The other states do not have to survive a crash. When routing or the
+//! sink finds that a table needs a copy, it stores that need in the same record as the position at which the table fell
+//! behind. The need stays in the records until the start of the copy is stored. So a lost request is simply made again.
 
 use std::collections::BTreeMap;
 
+use super::SetAsideTable;
+use super::set_aside::SetAsideTables;
 use crate::changelog::{Change, TableId};
 use crate::connector::{Backoff, TableRequest};
+use crate::events::InternalEvent;
 use crate::routing::NeedsCopy;
 
 enum State {
@@ -31,6 +39,36 @@ enum State {
     Copying { chunks: u64 },
     /// The source has answered that it does not follow the table, so it is not asked again.
     NotFollowed,
+    /// The table has failed or is skipped, and its changes are passed over until the source starts a new copy.
+    SetAside {
+        /// Whether the source has stopped following the table.
+        is_confirmed: bool,
+    },
+}
+
+/// What a change means for the copy of its table.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CopyStep {
+    Started,
+    Rows,
+    ChunkEnded,
+    Finished,
+    /// The table was dropped or released.
+    TableLeft,
+    None,
+}
+
+impl CopyStep {
+    pub fn of(change: &Change) -> Self {
+        match change {
+            Change::CopyStarted { .. } => Self::Started,
+            Change::CopiedRows(_) => Self::Rows,
+            Change::ChunkCopied | Change::AllRowsCopied => Self::ChunkEnded,
+            Change::CopyFinished => Self::Finished,
+            Change::Drop | Change::Release => Self::TableLeft,
+            Change::Schema(_) | Change::Alter(_) | Change::Rows(_) | Change::Cascade(_) | Change::Truncate => Self::None,
+        }
+    }
 }
 
 /// Selects which of the needed copies are requested now.
@@ -56,11 +94,51 @@ pub(super) struct TableStates {
     has_finished_copy: bool,
     /// Whether a checkpoint of this session has advanced a copy, or has had no unfinished copy.
     has_progressed: bool,
+    /// The causes and the tries of the tables that are set aside. This is kept across sessions.
+    set_aside: SetAsideTables,
 }
 
 impl TableStates {
-    pub fn begin_session(&mut self) {
-        *self = Self { max_stored_chunks: std::mem::take(&mut self.max_stored_chunks), ..Self::default() };
+    /// Resets the states to those of a record, which lists the tables that are `set_aside`.
+    pub fn begin_session(&mut self, set_aside: &[SetAsideTable]) {
+        let states = set_aside.iter().map(|table| (table.source.clone(), State::SetAside { is_confirmed: true }));
+        *self = Self {
+            states: states.collect(),
+            max_stored_chunks: std::mem::take(&mut self.max_stored_chunks),
+            set_aside: std::mem::take(&mut self.set_aside),
+            ..Self::default()
+        };
+        self.set_aside.restore(set_aside);
+    }
+
+    pub fn is_set_aside(&self, table: &TableId) -> bool {
+        matches!(self.states.get(table), Some(State::SetAside { .. }))
+    }
+
+    /// Whether the change belongs to a table that is set aside, and does not end that state. A cascade is never passed
+    /// over, because it changes other tables.
+    pub fn passes_over(&self, table: &TableId, change: &Change) -> bool {
+        self.is_set_aside(table)
+            && !matches!(change, Change::CopyStarted { .. } | Change::Drop | Change::Release | Change::Cascade(_))
+    }
+
+    /// Sets a table aside. `is_confirmed` says whether the source has already stopped following it.
+    pub fn set_aside(&mut self, table: SetAsideTable, is_confirmed: bool) {
+        self.max_stored_chunks.remove(&table.source);
+        self.states.insert(table.source.clone(), State::SetAside { is_confirmed });
+        self.set_aside.insert(table);
+    }
+
+    /// The tables that the next record is to list as set aside.
+    pub fn set_aside_tables(&self) -> impl Iterator<Item = &SetAsideTable> {
+        self.set_aside.reported()
+    }
+
+    /// The request to try those tables again whose pause has ended, if there are any. The caller must send it.
+    pub fn request_retries(&mut self) -> Option<TableRequest> {
+        let states = &self.states;
+        let due = self.set_aside.take_due(|table| matches!(states.get(table), Some(State::SetAside { .. })));
+        (!due.is_empty()).then_some(TableRequest::Retry(due))
     }
 
     /// Notes that the session has resumed the table's unfinished copy.
@@ -69,38 +147,41 @@ impl TableStates {
         self.set_unless_requested(table, State::Copying { chunks });
     }
 
-    pub fn observe(&mut self, table: &TableId, change: &Change) {
-        match change {
-            Change::CopyStarted { .. } => self.set_unless_requested(table, State::Copying { chunks: 0 }),
-            Change::ChunkCopied | Change::AllRowsCopied => {
+    /// Notes a change that the sink has accepted.
+    pub fn observe(&mut self, table: &TableId, step: CopyStep) {
+        match step {
+            CopyStep::Started => self.set_unless_requested(table, State::Copying { chunks: 0 }),
+            CopyStep::Rows => self.set_aside.note_copied_rows(table),
+            CopyStep::ChunkEnded => {
                 if let Some(State::Copying { chunks }) = self.states.get_mut(table) {
                     *chunks += 1;
                 }
+                self.set_aside.note_copied_rows(table);
             }
-            Change::CopyFinished | Change::Drop | Change::Release => {
-                self.has_finished_copy |= matches!(change, Change::CopyFinished);
+            CopyStep::Finished | CopyStep::TableLeft => {
+                if self.set_aside.remove(table) && step == CopyStep::Finished {
+                    InternalEvent::TableRecovered { table: table.to_string() }.emit();
+                }
+                self.has_finished_copy |= step == CopyStep::Finished;
                 self.max_stored_chunks.remove(table);
                 self.set_unless_requested(table, State::Current);
             }
-            Change::Schema(_)
-            | Change::Alter(_)
-            | Change::Rows(_)
-            | Change::CopiedRows(_)
-            | Change::Cascade(_)
-            | Change::Truncate => {}
+            CopyStep::None => {}
         }
     }
 
     /// Records the source's answer to a request. A table that the source follows is being copied from now on.
     pub fn record_copy_answer(&mut self, table: TableId, is_followed: bool) {
-        self.states.insert(table, if is_followed { State::Copying { chunks: 0 } } else { State::NotFollowed });
+        if !self.is_set_aside(&table) {
+            self.states.insert(table, if is_followed { State::Copying { chunks: 0 } } else { State::NotFollowed });
+        }
     }
 
     /// Replaces the set of tables that need a copy.
     pub fn set_needed_copies(&mut self, needs: BTreeMap<TableId, NeedsCopy>) {
         self.states.retain(|_, state| !matches!(state, State::Current | State::NeedsCopy(_)));
         for (table, need) in needs {
-            if !matches!(self.states.get(&table), Some(State::Requested | State::NotFollowed)) {
+            if !matches!(self.states.get(&table), Some(State::Requested | State::NotFollowed | State::SetAside { .. })) {
                 self.states.insert(table, State::NeedsCopy(need));
             }
         }
@@ -123,7 +204,7 @@ impl TableStates {
     }
 
     pub fn awaits_answer(&self) -> bool {
-        self.states.values().any(|state| matches!(state, State::Requested))
+        self.states.values().any(|state| matches!(state, State::Requested | State::SetAside { is_confirmed: false }))
     }
 
     /// Notes that a checkpoint has stored all that was observed so far.
@@ -159,18 +240,10 @@ impl TableStates {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
-    use crate::changelog::{Alteration, SizeEstimate};
 
     fn orders() -> TableId {
         TableId::new("shop", "orders")
-    }
-
-    fn copy_started() -> Change {
-        let alteration = Alteration { schema: Arc::default(), origins: Vec::new() };
-        Change::CopyStarted { alteration, size: SizeEstimate::default() }
     }
 
     /// Says that the table needs a copy, and returns whether the source is asked for one.
@@ -190,7 +263,7 @@ mod tests {
     fn the_source_is_not_asked_again_before_it_has_answered_or_after_it_has_declined() {
         let mut tables = TableStates::default();
         assert!(is_requested(&mut tables, true, DueCopies::All));
-        tables.observe(&orders(), &copy_started());
+        tables.observe(&orders(), CopyStep::Started);
         assert!(tables.awaits_answer() && !is_requested(&mut tables, true, DueCopies::All));
         tables.record_copy_answer(orders(), true);
         assert!(is_requested(&mut tables, true, DueCopies::All));
@@ -202,15 +275,15 @@ mod tests {
     fn a_copy_is_stuck_unless_a_checkpoint_has_more_of_it_than_any_before() {
         let mut tables = TableStates::default();
         let mut is_stuck_after = |starts_over: bool, chunks: usize| {
-            tables.begin_session();
+            tables.begin_session(&[]);
             tables.resume_copy(&orders());
             if starts_over {
-                tables.observe(&orders(), &copy_started());
+                tables.observe(&orders(), CopyStep::Started);
             }
-            (0..chunks).for_each(|_| tables.observe(&orders(), &Change::ChunkCopied));
+            (0..chunks).for_each(|_| tables.observe(&orders(), CopyStep::ChunkEnded));
             tables.record_checkpoint();
             // No checkpoint stores this one.
-            tables.observe(&orders(), &Change::ChunkCopied);
+            tables.observe(&orders(), CopyStep::ChunkEnded);
             tables.are_copies_stuck()
         };
         assert!(!is_stuck_after(true, 3));

@@ -110,7 +110,8 @@ impl SchemaChangeBehavior {
         match self.allows(event) {
             true if self.mode == SchemaChangeMode::Exception => {
                 Err(Error::data(format!("{what}, and `schema.change.behavior` is `exception`"))
-                    .help("set it to `evolve`, `lenient` or `ignore`, and run the pipeline again"))
+                    .help("set it to `evolve`, `lenient` or `ignore`, and run the pipeline again")
+                    .stops_pipeline())
             }
             admitted => Ok(admitted),
         }

@@ -53,9 +53,6 @@ impl Router {
             }
             self.graph.targets.insert(target.id.clone(), target);
         }
-        for id in rules.masks.keys().filter(|id| rules.is_withheld(id)) {
-            self.graph.sources.entry(id.clone()).or_default();
-        }
         Ok(rules)
     }
 

@@ -166,6 +166,7 @@ impl TransformProgram {
         let row = if key.is_empty() { "a row".into() } else { format!("the row ({key})") };
         Error::data(format!("{row} of {} fails the check `{check}`", self.id))
             .help("correct the check, or the row and then `inlet recopy` the table; `on-failure: dead-letter` diverts such rows")
+            .stops_pipeline()
     }
 
     /// Whether a filter needs a value that the log may have left out of this old row.
@@ -266,7 +267,10 @@ impl TransformProgram {
     }
 
     pub fn missing_old_row_error(&self, needed_by: &str) -> Error {
-        Error::data(format!("a change of {} lacks its old row, which {needed_by} needs", self.id)).help(WHOLE_ROWS_HELP)
+        let cause = format!("a change of {} lacks its old row, which {needed_by} needs", self.id);
+        let error = Error::data(cause).help(WHOLE_ROWS_HELP);
+        // A new copy would not mark the deleted row, so a table that was set aside would come back wrong.
+        if self.soft_deletes { error.stops_pipeline() } else { error }
     }
 }
 

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::lineage::Lineage;
 use super::program::TransformProgram;
-use super::target::Target;
+use super::target::{Target, set_input_aside};
 use super::{RoutingContext, Rules};
 use crate::changelog::{Alteration, TableId};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct SourceTable {
-    /// `None` while the current rules cannot be bound to the columns that the table was resumed with.
+    /// `None` while the table is set aside, or the current rules cannot be bound to the columns that it was resumed with.
     pub program: Option<Arc<TransformProgram>>,
     pub targets: Vec<TableId>,
 }
@@ -99,6 +99,37 @@ impl RouteGraph {
         };
         let index = target.inputs.find_or_add(source);
         target.inputs[index].suspend(to, &format!("it goes to {to} now"), context).await
+    }
+
+    /// Stops routing a source table until its next copy starts. Returns the targets that lack its changes from now on.
+    pub async fn set_aside(&mut self, source: &TableId, context: &mut RoutingContext<'_>) -> Result<Vec<TableId>> {
+        let (mut behind, mut routes) = (Vec::new(), Vec::new());
+        for id in self.sources.remove(source).map(|table| table.targets).unwrap_or_default() {
+            // If the target could not be opened, the sink may still have claimed its table.
+            let target = self.targets.entry(id.clone()).or_insert_with(|| Target::new(&id));
+            if !set_input_aside(target, source, context).await? {
+                self.targets.remove(&id);
+                continue;
+            }
+            routes.extend(target.inputs.position(source).map(|_| id.clone()));
+            behind.push(id);
+        }
+        if !routes.is_empty() {
+            self.sources.insert(source.clone(), SourceTable { program: None, targets: routes });
+        }
+        Ok(behind)
+    }
+
+    /// Gives a table that was set aside the routes of the current rules, which the user may have edited meanwhile.
+    pub async fn update_routes(&mut self, source: &TableId, context: &mut RoutingContext<'_>) -> Result<()> {
+        let wanted = context.rules.targets(source);
+        let Some(table) = self.sources.get_mut(source).filter(|table| table.program.is_none()) else { return Ok(()) };
+        let previous = std::mem::replace(&mut table.targets, wanted.clone());
+        for removed in previous.iter().filter(|target| !wanted.contains(target)) {
+            tracing::warn!("{source} no longer goes to {removed}, which keeps the rows that it has");
+            self.remove_route(source, removed, false, context).await.map_err(Error::stops_pipeline)?;
+        }
+        Ok(())
     }
 
     /// Removes a source table from the inputs of the target `id`.

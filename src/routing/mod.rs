@@ -86,17 +86,28 @@ impl Router {
         }
     }
 
+    /// Records a table that the last checkpoint lists as set aside. The source does not resume it.
+    pub fn note_set_aside(&mut self, id: TableId) {
+        self.resumed.add_set_aside(id);
+    }
+
     /// Binds the tables that [`Self::note_resumed`] has recorded to the current rules. Each table is bound once, so a
     /// repeated call does nothing.
     pub async fn resume(&mut self, context: &mut RoutingContext<'_>) -> Result<()> {
-        std::mem::take(&mut self.resumed).bind(&mut self.graph, context).await
+        std::mem::take(&mut self.resumed).bind(&mut self.graph, context).await.map_err(Error::stops_pipeline)
+    }
+
+    /// Stops routing a source table until its next copy starts. This may follow a call that has failed because of the
+    /// table. Returns the sink's tables that lack the table's changes from now on.
+    pub async fn set_aside(&mut self, id: &TableId, context: &mut RoutingContext<'_>) -> Result<Vec<TableId>> {
+        self.resume(context).await?;
+        self.graph.set_aside(id, context).await
     }
 
     pub async fn apply(&mut self, id: TableId, change: Change, context: &mut RoutingContext<'_>) -> Result<()> {
         self.resume(context).await?;
         match change {
             change if id == self.source_dead_letter_table => context.sink.apply(id, change).await?,
-            _ if context.rules.is_withheld(&id) => drop(self.graph.sources.remove(&id)),
             Change::Rows(batch) => self.write(&id, batch, false, context).await?,
             Change::CopiedRows(batch) => self.write(&id, batch, true, context).await?,
             Change::Cascade(cascade) => self.cascades.apply(id, cascade, &mut self.graph, context).await?,
@@ -109,6 +120,7 @@ impl Router {
             }
             Change::Alter(alteration) => self.alter(&id, alteration, AlterCause::SchemaChange, context).await?,
             Change::CopyStarted { alteration, size } => {
+                self.graph.update_routes(&id, context).await?;
                 let (program, lineage) = self.graph.bind(&id, alteration, context.rules)?;
                 for target in self.graph.targets_of(&id) {
                     let target = self.graph.open_target(&target, &program, true, context).await?;
@@ -144,9 +156,6 @@ impl Router {
     /// `_unfit`. The targets follow such a change regardless of `schema.change.behavior`.
     pub async fn widen(&mut self, id: TableId, alteration: Alteration, context: &mut RoutingContext<'_>) -> Result<()> {
         self.resume(context).await?;
-        if context.rules.is_withheld(&id) {
-            return Ok(());
-        }
         self.alter(&id, alteration, AlterCause::Widening, context).await
     }
 
@@ -164,7 +173,7 @@ impl Router {
         let now = self.env.now();
         let rows = program.run(batch, now.0)?;
         for diverted in &rows.report.dead_letters {
-            self.dead_letters.write(&program, diverted, now, context.sink).await?;
+            self.dead_letters.write(&program, diverted, now, context.sink).await.map_err(Error::stops_pipeline)?;
         }
         for target in self.graph.targets_of(id) {
             let (target, index) = self.graph.target_and_input(id, &target)?;

@@ -19,7 +19,8 @@ pub struct PlannedTable {
 
 /// Returns the tables that the sink would get, or the first mistake in the rules for these source tables.
 ///
-/// `stored` is the router's part of the newest checkpoint.
+/// `stored` is the router's part of the newest checkpoint. The tables that are `set_aside` are left out, because their
+/// faults must not keep the other tables from starting.
 ///
 /// This also checks that the source's log has old rows where the rules need them. After the first run, only tables with
 /// a transform are checked, because an existing table's key may lack the columns of `partition.key`.
@@ -27,12 +28,14 @@ pub async fn plan(
     tables: &[DiscoveredTable],
     rules: &Rules,
     (is_first_run, stored): (bool, Option<&SavedState>),
+    set_aside: &[&TableId],
     env: &Environment,
 ) -> Result<Vec<PlannedTable>> {
     let (mut rules, _) = rules.restore_from(stored)?;
     rules.update_masks(rules.masks_for_source().masks_for_catalog(tables)?);
     let (rules, mut router, mut sink) = (&rules, Router::new("", env, Arc::default()), DiscardingSink);
-    for DiscoveredTable { id, schema, size, .. } in tables {
+    let routed = tables.iter().filter(|table| !set_aside.contains(&&table.id) && !rules.is_withheld(&table.id));
+    for DiscoveredTable { id, schema, size, .. } in routed {
         let alteration = Alteration { schema: schema.clone(), origins: ColumnOrigin::by_name(schema, |_| true) };
         let start = Change::CopyStarted { alteration, size: *size };
         router.apply(id.clone(), start, &mut RoutingContext { rules, sink: &mut sink }).await?;

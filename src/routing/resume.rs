@@ -13,23 +13,26 @@ use crate::error::Result;
 /// The source tables that resume from the last checkpoint, with their columns. All of them are collected before any is
 /// bound, because one table's new target may be another table's old target.
 #[derive(Default)]
-pub struct ResumedTables(Vec<(TableId, Arc<TableSchema>)>);
+pub struct ResumedTables {
+    followed: Vec<(TableId, Arc<TableSchema>)>,
+    set_aside: Vec<TableId>,
+}
 
 impl ResumedTables {
     pub fn add(&mut self, id: TableId, schema: Arc<TableSchema>) {
-        self.0.push((id, schema));
+        self.followed.push((id, schema));
+    }
+
+    pub fn add_set_aside(&mut self, id: TableId) {
+        self.set_aside.push(id);
     }
 
     /// Gives each table its program, and the routes that the current rules ask for.
     pub async fn bind(self, graph: &mut RouteGraph, context: &mut RoutingContext<'_>) -> Result<()> {
         self.restore_exact_mirrors(graph);
         let rules = context.rules;
-        for (id, schema) in self.0 {
+        for (id, schema) in self.followed {
             let (previous, wanted) = (graph.targets_of(&id), rules.targets(&id));
-            if rules.is_withheld(&id) && previous.is_empty() {
-                graph.sources.remove(&id);
-                continue;
-            }
             for removed in previous.iter().filter(|target| !wanted.contains(target)) {
                 tracing::warn!("{id} no longer goes to {removed}, which keeps the rows that it has");
                 graph.remove_route(&id, removed, false, context).await?;
@@ -48,13 +51,17 @@ impl ResumedTables {
             }
             graph.sources.insert(id, SourceTable { program, targets: wanted });
         }
+        // The checkpoint may hold the start of a copy by which one of these tables was being tried again.
+        for id in &self.set_aside {
+            graph.set_aside(id, context).await?;
+        }
         Ok(())
     }
 
     /// A checkpoint does not store a target that is an exact mirror of its source table. So if the checkpoint has no
     /// route for a table, that table went to the target of the same name. This restores those targets.
     fn restore_exact_mirrors(&self, graph: &mut RouteGraph) {
-        for (id, schema) in Vec::from_iter(self.0.iter().filter(|(id, _)| !graph.sources.contains_key(id))) {
+        for (id, schema) in Vec::from_iter(self.followed.iter().filter(|(id, _)| !graph.sources.contains_key(id))) {
             let target = graph.targets.entry(id.clone()).or_insert_with(|| Target::with_schema(id, schema.clone()));
             target.inputs.add_live(id);
             graph.sources.insert(id.clone(), SourceTable { program: None, targets: vec![id.clone()] });

@@ -46,7 +46,7 @@ pub struct Rules {
     pub(super) source_has_catalog: bool,
     /// Whether partition columns are added to the primary key, as in Flink CDC.
     adds_partition_to_key: bool,
-    is_for_lake: bool,
+    pub(super) is_for_lake: bool,
     /// The sink's `partition.key`, by `db.table`.
     partitions: BTreeMap<String, Vec<String>>,
     /// Whether the sink's block or a transform says how the rows of a key are combined.
@@ -153,7 +153,7 @@ impl Rules {
         self.masks.get(source).map(AsRef::as_ref)
     }
 
-    /// Whether a table is not routed at all, because its key would reveal a hidden column.
+    /// Whether a table cannot be routed, because its mask could not be applied to its last schema.
     pub fn is_withheld(&self, source: &TableId) -> bool {
         self.mask(source).is_some_and(|mask| mask.is_withheld)
     }
@@ -205,9 +205,6 @@ impl Rules {
     }
 
     pub(super) fn targets(&self, source: &TableId) -> Vec<TableId> {
-        if self.is_withheld(source) {
-            return Vec::new();
-        }
         let name = self.name_parts(source);
         let max_routes = if self.takes_first_route { 1 } else { usize::MAX };
         let mut names = Vec::from_iter(self.routes.iter().filter_map(|route| route.target(&name)).take(max_routes));

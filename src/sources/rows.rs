@@ -92,5 +92,5 @@ pub fn malformed_value_error(table: &TableId, schema: &TableSchema, column: usiz
 
 fn column_error(table: &TableId, schema: &TableSchema, column: usize, cause: &str) -> Error {
     Error::data(format!("the column {} of {table} {cause}", schema.columns[column].name))
-        .help("leave the table out with --exclude for one run and correct the value; it is then copied afresh")
+        .help("correct the value at the source; the table is then copied again")
 }

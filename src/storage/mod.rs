@@ -278,7 +278,9 @@ impl Folder {
             ),
             false => (Kind::Setup, "check that the warehouse is a folder that this user may write, with free space"),
         };
-        Error::new(kind, format!("cannot {action} {self}/{name}: {}", cause_chain(error))).help(help)
+        let error = Error::new(kind, format!("cannot {action} {self}/{name}: {}", cause_chain(error))).help(help);
+        // A disk that is full or read-only is so for all tables.
+        if self.is_remote() { error } else { error.stops_pipeline() }
     }
 
     pub fn corrupt_file_error(&self, name: &str, cause: impl Display) -> Error {

@@ -27,10 +27,10 @@ use tokio::sync::{Mutex, Semaphore};
 use self::pipeline_watch::{PipelineWatch, no_checkpoint_yet};
 use self::reader::TableReader;
 use crate::changelog::TableId;
-use crate::connector::{Inspection, Inspector, TableMark, TableState};
+use crate::connector::{SetAside, Inspection, Inspector, TableMark, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::pipeline::{Definition, with_maintenance_lease};
+use crate::pipeline::{Definition, SetAsideTable, with_maintenance_lease};
 use crate::registry::REGISTRY;
 use crate::routing::{ExpectedTable, expected_tables};
 use crate::storage::Folder;
@@ -85,6 +85,21 @@ pub struct Report {
     pub may_lag: bool,
 }
 
+/// The verdicts on the lake's tables whose sources are set aside, and on those sources that have no lake table.
+fn verdicts_on_set_aside(tables: &[SetAsideTable]) -> BTreeMap<TableId, Verdict> {
+    let mut verdicts = BTreeMap::new();
+    for SetAsideTable { source, targets, cause, .. } in tables {
+        for id in targets.iter().chain(targets.is_empty().then_some(source)) {
+            let verdict = match cause {
+                SetAside::Failed { error, help } => Verdict::Failed(format!("{source} has failed: {error}; {help}")),
+                SetAside::Skipped { reason } => Verdict::Skipped(reason.clone()),
+            };
+            verdicts.insert(id.clone(), verdict);
+        }
+    }
+    verdicts
+}
+
 pub struct Verifier<'a> {
     definition: &'a Definition,
     warehouse: &'a Folder,
@@ -122,6 +137,8 @@ impl<'a> Verifier<'a> {
                 .inspect(record.source.as_ref().ok_or_else(no_checkpoint_yet)?)
                 .await?;
             let mut tables = expected_tables(&self.definition.rules, record.routing.as_ref(), &mut inspection)?;
+            let set_aside = verdicts_on_set_aside(&record.report.set_aside);
+            tables.retain(|table| !set_aside.contains_key(&table.id));
             tables.retain(|table| {
                 to_retry.as_ref().map_or(is_wanted(&table.id), |to_retry| to_retry.contains_key(&table.id))
             });
@@ -156,6 +173,9 @@ impl<'a> Verifier<'a> {
                 report.tables.insert(id, outcome);
             }
             report.unfollowed_tables = inspection.unfollowed_tables.into_iter().filter(&is_wanted).collect();
+            report.unfollowed_tables.retain(|id| record.report.set_aside.iter().all(|table| table.source != *id));
+            let set_aside = set_aside.into_iter().filter(|(id, _)| is_wanted(id));
+            report.tables.extend(set_aside.map(|(id, verdict)| (id, Outcome { verdict, repair: None })));
             to_retry = Some(next);
         }
         report.may_lag = self.watch.has_lagged();

@@ -13,7 +13,7 @@ use crate::cli::lake::Lake;
 use crate::cli::sql::MomentFlags;
 use crate::connector::TableState;
 use crate::error::{Error, Result};
-use crate::query::Catalog;
+use crate::query::{Catalog, TablePin};
 use crate::storage::ListedFile;
 use crate::table::compact::{ClusterOrder, CompactionMode, RewriteResources, cluster, compact_table};
 use crate::table::consumers::is_pipeline_consumer;
@@ -256,6 +256,9 @@ pub fn check_not_copying(lake: &Lake, id: &TableId) -> Result<()> {
     match lake.state(id) {
         Some(TableState::Copying | TableState::Recopying) => Err(Error::setup(format!("a copy of {id} is unfinished"))
             .help("let its pipeline run; `inlet status` shows how far it is")),
+        // The pipeline may be trying the table again, with a copy.
+        Some(TableState::Failed | TableState::Skipped) => Err(Error::setup(format!("{id} is set aside"))
+            .help("`inlet status` shows why; remove the cause, or leave the table out of its pipeline with --exclude")),
         _ => Ok(()),
     }
 }
@@ -309,7 +312,7 @@ impl Fsck {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
         let (resources, mut damaged) = (RewriteResources::for_memory_budget(self.budget.memory), Vec::new());
         let catalog = Catalog { as_of: self.moment.moment(), ..lake.catalog.clone() };
-        let has_rows = |id: &&TableId| !matches!(lake.state(id), Some(TableState::Copying | TableState::Dropped));
+        let has_rows = |id: &&TableId| !matches!(lake.catalog.tables.get(*id), Some(TablePin::Unreadable { .. }));
         for id in lake.matching_tables(self.several.tables.as_deref())?.into_iter().filter(has_rows) {
             let checked = async {
                 let Some((layout, version)) = catalog.open(id).await? else { return Ok((0, Vec::new())) };

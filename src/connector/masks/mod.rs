@@ -29,7 +29,7 @@ pub use table_mask::{CatalogIds, HiddenColumn, RuleMatch, TableMask, TableMasks,
 use tracing::subscriber::NoSubscriber;
 
 use self::decide::MaskInputs;
-use self::review::compute_checked_mask;
+use self::review::review_mask;
 use self::unmatched::KnownTables;
 use super::DiscoveredTable;
 use crate::changelog::{ColumnOrigin, TableId, TableSchema};
@@ -227,7 +227,8 @@ impl Masks {
         state.masks.contains_key(id) || state.masks.values().any(has_number)
     }
 
-    /// Gives a table the mask for its new schema. Fails if the rules cannot be applied to it.
+    /// Gives a table the mask for its new schema. Fails if the rules cannot be applied to it. The mask is kept even then,
+    /// so that its columns are still hidden if the table is mirrored later.
     pub fn observe_schema(&self, id: &TableId, schema: &Arc<TableSchema>, schema_event: SchemaEvent) -> Result<()> {
         let state = &mut *self.state();
         if (self.rules.is_empty() && state.masks.is_empty()) || self.rules.is_exempt(id) {
@@ -235,21 +236,29 @@ impl Masks {
         }
         state.record_found_fields(id);
         let identity = state.identities.get(id);
-        let mask = compute_checked_mask(&MaskInputs { rules: &self.rules, state, id, schema, identity, schema_event })?;
+        let decision = MaskInputs { rules: &self.rules, state, id, schema, identity, schema_event };
+        let mut mask = decision.compute_mask();
+        let verdict = review_mask(&decision, &mask);
+        mask.is_withheld = verdict.is_err();
         if self.rules.has_catalog || mask.hidden.is_empty() {
             state.field_masks.remove(id);
         } else {
             state.field_masks.insert(id.clone(), Arc::new(FieldMask::new(id, schema, &mask, &self.rules)?));
         }
         let previous = state.masks.get(id);
-        if previous.map_or(mask.is_worth_storing(), |previous| **previous != mask) {
+        if previous.map_or(mask.is_withheld || mask.is_worth_storing(), |previous| **previous != mask) {
             state.masks.insert(id.clone(), Arc::new(mask));
             state.changed.insert(id.clone());
         }
         state.schemas.insert(id.clone(), schema.clone());
         state.has_initial_tables |= matches!(schema_event, SchemaEvent::Resumed);
         state.are_rules_checked = false;
-        Ok(())
+        verdict
+    }
+
+    /// Whether the table's mask could not be applied to its last schema.
+    pub fn is_withheld(&self, id: &TableId) -> bool {
+        self.state().masks.get(id).is_some_and(|mask| mask.is_withheld)
     }
 
     /// Called before each checkpoint. For a source without a catalog, it fails if a rule matches nothing and seems to
@@ -278,7 +287,9 @@ impl Masks {
         tracing::subscriber::with_default(NoSubscriber::new(), || {
             tables.iter().try_for_each(|DiscoveredTable { id, schema, identity, .. }| {
                 identity.iter().for_each(|identity| self.record_identity(id, identity.clone()));
-                self.observe_schema(id, schema, SchemaEvent::Discovered)
+                // A table that has already failed because of its mask must not keep the others from starting.
+                let has_failed = self.is_withheld(id);
+                self.observe_schema(id, schema, SchemaEvent::Discovered).or_else(|error| has_failed.then_some(()).ok_or(error))
             })
         })?;
         let partly_seen = Vec::from_iter(tables.iter().filter(|table| table.has_unseen_columns).map(|table| &table.id));

@@ -1,6 +1,5 @@
 //! Refuses a mask that cannot be applied, and warns about a column that is hidden although no rule names it.
 
-use super::SchemaEvent;
 use super::decide::MaskInputs;
 use super::rules::missing_hash_key;
 use super::table_mask::{HiddenColumn, RuleMatch, TableMask, Treatment};
@@ -17,15 +16,11 @@ pub fn how_to_reveal(id: &TableId, column: &str, can_copy_again: bool) -> String
     )
 }
 
-/// Computes the table's mask. Fails if the run cannot continue with that mask.
-pub fn compute_checked_mask(decision: &MaskInputs) -> Result<TableMask> {
+/// Fails if the table cannot be mirrored with this mask.
+pub fn review_mask(decision: &MaskInputs, mask: &TableMask) -> Result<()> {
     refuse_shadowed_rules(decision)?;
     let (MaskInputs { rules, id, schema, .. }, own) = (decision, decision.previous_mask());
-    let (mut mask, key) = (decision.compute_mask(), schema.key_names());
-    let was_withheld = own.is_some_and(|own| own.is_withheld);
-    // A table that is not mirrored stays so after an `ALTER`, because only a new copy can bring the rows that were
-    // skipped.
-    let mut is_withheld = was_withheld && matches!(decision.schema_event, SchemaEvent::Altered(_));
+    let key = schema.key_names();
     let is_excluded = |column: &Column| {
         mask.masked_before_transform()
             .any(|(name, hidden)| *name == column.name && hidden.treatment == Treatment::Exclude)
@@ -40,14 +35,12 @@ pub fn compute_checked_mask(decision: &MaskInputs) -> Result<TableMask> {
             false => last_column.filter(|last| last.name == *name).map(|_| "is all that is left of its table"),
         };
         if let Some(why_needed) = why_needed.filter(|_| *treatment == Treatment::Exclude) {
-            let cause = format!("{id}.{name} {why_needed}, so it cannot be left out");
-            let help = format!("name it in `--hash-columns` instead, or exclude the table; {}", reveal());
-            if !rules.can_copy_again || !(was_withheld || decision.is_added_later()) {
-                return Err(Error::usage(cause).help(help));
-            } else if should_warn {
-                tracing::warn!("{id} is not mirrored: {cause} as {table}.{column} is; {help}");
+            let mut cause = format!("{id}.{name} {why_needed}, so it cannot be left out");
+            if (table, column) != (*id, name) {
+                cause += &format!(" as {table}.{column} is");
             }
-            is_withheld = true;
+            let help = format!("name it in `--hash-columns` instead, or exclude the table; {}", reveal());
+            return Err(Error::usage(cause).help(help));
         } else if *treatment == Treatment::Hash && rules.hash_key.is_none() {
             return Err(missing_hash_key(id, name));
         } else if should_warn && rules.columns.treatment(id, name).is_none() {
@@ -58,8 +51,7 @@ pub fn compute_checked_mask(decision: &MaskInputs) -> Result<TableMask> {
     if let Some(table) = mask.transform_of.as_ref().filter(|table| table != id && previous_transform != Some(table)) {
         tracing::warn!("{id} gets the transform of {table}, which it seems to come from, until it has its own");
     }
-    mask.is_withheld = is_withheld;
-    Ok(mask)
+    Ok(())
 }
 
 /// Only the first transform that matches a table applies. This fails if a later transform would hide a column that the

@@ -17,7 +17,7 @@ pub use binding::{Binding, BoundSource};
 pub use heartbeat::{Heartbeat, Heartbeats};
 pub(super) use writer::Writer;
 
-use super::Report;
+use super::{Report, SetAsideTable};
 use crate::changelog::{CheckpointId, Position, SavedState, SourceState};
 use crate::connector::TableSnapshot;
 use crate::environment::{Environment, Millis};
@@ -109,6 +109,9 @@ pub struct SnapshotSet {
     pub id: CheckpointId,
     pub position: Option<Position>,
     pub tables: Vec<TableSnapshot>,
+    /// The source's tables that are set aside, and that the sink does not have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unmirrored: Vec<SetAsideTable>,
 }
 
 /// The folder of one pipeline. Anyone may read it, but records are appended only by a [`Writer`].

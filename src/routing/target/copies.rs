@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::staged::StagedCopy;
 use super::{InputPhase, Target};
 use crate::changelog::{Alteration, Change, SizeEstimate};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::routing::RoutingContext;
 use crate::routing::behavior::SchemaChangeMode;
 use crate::routing::column_mapping::ColumnMapping;
@@ -69,7 +69,8 @@ impl Target {
             let alteration = mapping.staged_alteration(new.origins, self.combines_rows);
             StagedCopy::new(&program.id, &self.id)
                 .apply(Change::CopyStarted { alteration, size }, context.sink)
-                .await?;
+                .await
+                .map_err(Error::stops_pipeline)?;
         } else if replaces {
             self.inputs[index].release_staged_copy(&self.id, context.sink).await?;
         } else {
@@ -206,7 +207,7 @@ impl Target {
         }
         for index in 0..self.inputs.len() {
             if std::mem::take(&mut self.inputs[index].is_copied) {
-                self.merge_staged_copy(index, context).await?;
+                self.merge_staged_copy(index, context).await.inspect_err(|_| self.is_partly_changed = true)?;
                 self.inputs[index].phase = InputPhase::Live;
             }
         }

@@ -3,6 +3,7 @@
 mod columns;
 mod copies;
 mod inputs;
+mod set_aside;
 mod staged;
 mod stored;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use arrow::array::BooleanArray;
 use arrow::compute::filter;
 pub use inputs::{InputPhase, RouteInput};
+pub use set_aside::set_input_aside;
 
 use self::columns::TargetColumns;
 use self::inputs::RouteInputs;
@@ -53,6 +55,8 @@ pub struct Target {
     /// The estimated size of the copy that has just started. It becomes `None` as soon as anything else is sent to the
     /// sink.
     empty_copy_size: Option<SizeEstimate>,
+    /// Whether the sink has failed in the middle of a change, so that only a rollback makes the table usable again.
+    is_partly_changed: bool,
 }
 
 impl Target {
@@ -66,6 +70,7 @@ impl Target {
             keeps_deleted_rows: false,
             combines_rows: false,
             empty_copy_size: None,
+            is_partly_changed: false,
         }
     }
 
@@ -170,7 +175,7 @@ impl Target {
             OnEdit::Stop if !is_unpublished => {
                 let help = "run the pipeline with the file or the flags that it had, or accept the edit: `--on-edit recopy` \
                             copies the table again, and `--on-edit keep` leaves its rows as they are";
-                input.refusal = Some(Error::usage(&cause).help(help));
+                input.refusal = Some(Error::usage(&cause).help(help).stops_pipeline());
             }
             _ => {}
         }
@@ -385,7 +390,9 @@ impl Target {
 
     async fn send(&mut self, change: Change, context: &mut RoutingContext<'_>) -> Result<()> {
         self.empty_copy_size = None;
-        context.sink.apply(self.id.clone(), change).await
+        // The sink checks a batch of rows before it takes any of them.
+        let is_atomic = matches!(change, Change::Rows(_) | Change::CopiedRows(_));
+        context.sink.apply(self.id.clone(), change).await.inspect_err(|_| self.is_partly_changed |= !is_atomic)
     }
 }
 

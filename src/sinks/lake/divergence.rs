@@ -17,7 +17,7 @@ impl LakeSink {
     pub(super) async fn stay_in_budget(&mut self) -> Result<()> {
         let budget = self.lake.buffer_bytes().saturating_sub(self.cascades.bytes());
         while let Err(error) = self.flushes.stay_in_budget(&mut self.tables, budget).await {
-            self.confine_divergence(error)?;
+            self.confine_divergence(error).map_err(Error::stops_pipeline)?;
         }
         Ok(())
     }

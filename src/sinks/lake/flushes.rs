@@ -12,7 +12,7 @@ use super::uncommitted::RowSource;
 use super::{LakeContext, Tables};
 use crate::changelog::TableId;
 use crate::environment::Job;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::table::write::{self, FillContext, FlushContext, FlushInput};
 use crate::table::{Layout, Tree};
 
@@ -139,7 +139,8 @@ impl Flushes {
         }
         let Some(table) = tables.get_mut(&flushed.table) else { return Ok(()) };
         if table.uncommitted.epoch == flushed.epoch {
-            table.uncommitted.add_flushed(flushed.source, flushed.written?);
+            // The caller may be applying a change of another table, which must not be set aside for this error.
+            table.uncommitted.add_flushed(flushed.source, flushed.written.map_err(Error::stops_pipeline)?);
             table.schedule.may_need_compaction |= table.phase == Phase::Copying;
         } else if let Ok(written) = flushed.written {
             table.uncommitted.obsolete.add_tree(&flushed.layout, &written.files);

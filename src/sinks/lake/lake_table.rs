@@ -161,6 +161,26 @@ impl LakeTable {
         self.phase = Phase::Released;
     }
 
+    /// Goes back to the last checkpoint, and abandons an unfinished copy. Returns the table's columns, or `None` if it has
+    /// left the pipeline. A table that the pipeline has never committed is released, so that it is claimed anew.
+    pub async fn roll_back(&mut self) -> Result<Option<TableSchema>> {
+        if matches!(self.phase, Phase::Dropped | Phase::Released) {
+            return Ok(None);
+        }
+        self.commits = CommitQueue::default();
+        self.revert_to_committed();
+        let Some(layout) = &self.stored.layout else {
+            self.phase = Phase::Released;
+            return Ok(None);
+        };
+        self.phase = match self.phase {
+            _ if !self.lake.has_created(layout, &self.stored.version).await? => Phase::Released,
+            Phase::Detached => Phase::Detached,
+            _ => Phase::Live,
+        };
+        Ok((self.phase != Phase::Released).then(|| layout.schema.table_schema()))
+    }
+
     /// Discards the uncommitted rows and starts staging a copy. A copy replaces all rows, so it may change anything,
     /// even the key and the number of buckets. The uncommitted schemas are kept, because the next schema takes its
     /// column ids from them.

@@ -292,6 +292,14 @@ impl Sink for LakeSink {
         self.diverged.pop_first()
     }
 
+    async fn roll_back(&mut self, id: &TableId) -> Result<Option<SinkTableInfo>> {
+        self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
+        self.diverged.remove(id);
+        let Some(table) = self.tables.get_mut(id) else { return Ok(None) };
+        let schema = table.roll_back().await?;
+        Ok(schema.map(|schema| SinkTableInfo { schema: Some(schema), combines_rows: false }))
+    }
+
     async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<SavedState> {
         self.require_no_divergence()?;
         self.views.finish_for_leaving_tables(&self.tables).await?;

@@ -261,21 +261,8 @@ impl StreamSink {
         }
         Ok(())
     }
-}
 
-#[async_trait]
-impl Sink for StreamSink {
-    async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
-        self.output.open().await?;
-        self.may_have_unknown_tables = state.is_some();
-        for table in SavedState::read_or_default::<Vec<StreamTable>>(state)? {
-            self.resume(table).await?;
-        }
-        self.limit_child_rows();
-        self.child_store.delete_orphans(self.tables.values()).await
-    }
-
-    async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
+    async fn send_change(&mut self, id: TableId, change: Change) -> Result<()> {
         match (change, self.tables.get_mut(&id)) {
             (Change::Schema(schema), _) => self.set_schema(&id, schema).await?,
             (Change::Alter(alteration), table) => {
@@ -315,6 +302,24 @@ impl Sink for StreamSink {
             | (Change::AllRowsCopied | Change::CopyFinished | Change::Drop | Change::Release, None) => {}
         }
         Ok(())
+    }
+}
+
+#[async_trait]
+impl Sink for StreamSink {
+    async fn recover(&mut self, state: Option<&SavedState>) -> Result<()> {
+        self.output.open().await?;
+        self.may_have_unknown_tables = state.is_some();
+        for table in SavedState::read_or_default::<Vec<StreamTable>>(state)? {
+            self.resume(table).await?;
+        }
+        self.limit_child_rows();
+        self.child_store.delete_orphans(self.tables.values()).await
+    }
+
+    async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
+        // All tables share one output, and what it has sent cannot be rolled back.
+        self.send_change(id, change).await.map_err(Error::stops_pipeline)
     }
 
     async fn prepare(&mut self, _: CheckpointId) -> Result<SavedState> {

@@ -11,15 +11,20 @@ use super::copies::ChunkProgress;
 use super::copy_job::{JobEvent, JobId, JobMessage};
 use super::{CopyJob, LogReader, Tables};
 use crate::changelog::{Change, TableId};
-use crate::connector::ConnectorDefaults;
+use crate::connector::{ConnectorDefaults, SetAside};
 use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
+use crate::events::InternalEvent;
 use crate::settings::{Block, KeySet};
 use crate::sources::rows::RowBuffer;
 use crate::units::parse_count;
 
 /// How many times a chunk is tried before its table fails.
 const MAX_CHUNK_ATTEMPTS: u32 = 4;
+/// The same limit if the copy's connection fails. The pauses double, and add up to a minute. A table that fails loses the
+/// chunks that it has, so a short shortage of connections must not make it fail.
+const MAX_CONNECTION_ATTEMPTS: u32 = 8;
+const FIRST_CONNECTION_PAUSE: Duration = Duration::from_millis(500);
 /// The chunk size is halved after each interruption, at most this many times, so that a chunk can finish between two
 /// interruptions.
 const MAX_CHUNK_HALVINGS: u32 = 8;
@@ -107,7 +112,11 @@ impl<L: LogReader> Copier<L> {
             job.restarts = copy.restarts;
             job.waits = tables.gauges.waits.clone();
             let (copying, sender) = (log.copy(followed.source_schema.clone(), job), self.sender.clone());
+            let pause = copy.pause;
             let job = Job::spawn(async move {
+                if !pause.is_zero() {
+                    tokio::time::sleep(pause).await;
+                }
                 if let Err(error) = Job::spawn_reader(copying).await {
                     // The send fails only if the source has ended, and then nobody needs the error.
                     let _ = sender.send((id, JobEvent::Failed(error))).await;
@@ -136,6 +145,7 @@ pub(super) async fn handle_message<L: LogReader>(
         JobEvent::Progress(chunks) => {
             copy.chunks = chunks;
             copy.failures = 0;
+            copy.pause = Duration::ZERO;
             if copy.chunks == ChunkProgress::Done {
                 tables.copies.needs_planning = true;
                 tables.send(table, Change::AllRowsCopied).await?;
@@ -161,27 +171,37 @@ pub(super) async fn handle_message<L: LogReader>(
     Ok(())
 }
 
-/// Retries a failed job. DDL can fail a query and still leave the table as it was, for example if the table is rebuilt,
-/// or is renamed and then renamed back.
+/// Retries a failed job, or sets its table aside.
+///
+/// DDL can fail a query and still leave the table as it was, for example if the table is rebuilt, or is renamed and then
+/// renamed back. A copy's connection can fail while the log's works, for example if the server has no connection left.
 async fn retry<L: LogReader>(job: &JobId, error: Error, log: &mut L, tables: &mut Tables<L>) -> Result<()> {
     let id = &job.table;
-    if error.kind() == Kind::Data {
-        log.reconcile_table(id, tables).await?;
-    }
-    // The review may have dropped the table, or started its copy over.
+    let max_attempts = match error.kind() {
+        Kind::Data => log.reconcile_table(id, tables).await.map(|()| MAX_CHUNK_ATTEMPTS)?,
+        // If the server itself is gone, this query fails too, and ends the session.
+        Kind::Unreachable => log.end_position().await.map(|_| MAX_CONNECTION_ATTEMPTS)?,
+        _ => 1,
+    };
+    // The reconciliation may have dropped the table, or started its copy over.
     let Some(copy) = tables.copies.by_table.get(id).filter(|copy| copy.generation == job.generation) else {
         return Ok(());
     };
-    let failures = copy.failures + 1;
-    if error.kind() != Kind::Data || failures == MAX_CHUNK_ATTEMPTS {
-        return tables.fail_table(id, error.with_context(format!("cannot copy {id}"))).await;
+    let (failures, error) = (copy.failures + 1, error.with_context(format!("cannot copy {id}")));
+    if failures >= max_attempts {
+        return tables.put_aside(id, SetAside::failed(&error)).await;
     }
     if copy.in_one_snapshot {
         log.copy_again(tables, id, &error.to_string()).await?;
     }
     tables.copies.replace_job(id);
-    if let Some(copy) = tables.copies.by_table.get_mut(id) {
-        copy.failures = failures;
+    let Some(copy) = tables.copies.by_table.get_mut(id) else { return Ok(()) };
+    copy.failures = failures;
+    if error.kind() == Kind::Unreachable {
+        copy.pause = FIRST_CONNECTION_PAUSE * 2u32.pow(failures - 1);
+        let pause = humantime::format_duration(copy.pause).to_string();
+        InternalEvent::CopyRetrying { table: id.to_string(), error: error.to_string(), pause }.emit();
+        tables.gauges.waits.set(id, "a connection for its copy", None);
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 //! published.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +33,8 @@ pub(super) struct TableCopy<L: LogReader> {
     pub handover: Option<L::LogPosition>,
     /// How many times the job has failed since it last completed a chunk.
     pub failures: u32,
+    /// How long the next job waits before it connects, after the connection of the last one has failed.
+    pub pause: Duration,
     /// How many copies of the table have been abandoned since the table was last complete.
     pub restarts: u32,
     /// How many times the job was interrupted because another statement needed the table's lock.
@@ -60,6 +63,7 @@ impl<L: LogReader> TableCopy<L> {
             chunks,
             handover: None,
             failures: 0,
+            pause: Duration::ZERO,
             restarts: 0,
             interruptions: 0,
             deferred_reason: None,

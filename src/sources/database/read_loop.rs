@@ -66,6 +66,7 @@ pub async fn follow<L: LogReader>(
                 let last = must_stop || (is_caught_up && tables.copies.is_empty() && !log.may_start_copies());
                 let state = tables.checkpoint_state(&log)?;
                 tables.output.send_barrier(state, last).await?;
+                tables.is_first_start = false;
                 if !last {
                     continue;
                 }

@@ -71,7 +71,11 @@ impl<L: LogReader> Tables<L> {
         let is_skipped = self.copies.outgrown_tables.contains(id) || self.copies.is_deferred(id);
         let Some(table) = self.followed.get_mut(id).filter(|_| !is_skipped) else { return Ok(()) };
         let before = table.plan.lake_schema.clone();
-        let converted = table.plan.convert(&rows, is_copied, &self.gauges)?;
+        let converted = match table.plan.convert(&rows, is_copied, &self.gauges) {
+            Ok(converted) => converted,
+            Err(error) if error.is_table_fault() => return self.fail_table(id, error).await,
+            Err(error) => return Err(error),
+        };
         let schema = table.plan.lake_schema.clone();
         let batch = match converted {
             Ok(batch) if Arc::ptr_eq(&before, &schema) => batch,
@@ -109,7 +113,8 @@ impl<L: LogReader> Tables<L> {
         }
         self.schema_revision += 1;
         let origins = ColumnOrigin::by_name(&schema, |name| before.column(name).is_some());
-        self.output.send_widened(id, Alteration { schema, origins }).await
+        let sent = self.output.send_widened(id, Alteration { schema, origins }).await;
+        self.fail_if_refused(id, sent).await
     }
 
     /// Stops sending the rows of a table whose values have outgrown its types. The source's loop starts the table's new

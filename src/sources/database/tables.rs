@@ -35,6 +35,9 @@ pub struct Tables<L: LogReader> {
     pub schema_revision: u64,
     /// How many rows were added since the size of all unsent rows was last measured.
     pub(super) rows_since_measuring: u32,
+    /// Whether the pipeline has yet to get its very first barrier. Until then, a rule that does not fit a table is a
+    /// mistake in the user's command, and stops the run.
+    pub(super) is_first_start: bool,
 }
 
 impl<L: LogReader> Tables<L> {
@@ -52,11 +55,15 @@ impl<L: LogReader> Tables<L> {
             needs_old_images: start.needs_old_images,
             schema_revision: 0,
             rows_since_measuring: 0,
+            is_first_start: start.resume_state.is_none(),
         };
         let Some(state) = &start.resume_state else { return Ok(tables) };
         let saved: SavedDatabaseState<L::SourceSchema> = state.details.read()?;
         tables.mapping = tables.mapping.with_saved_state(&saved.mapping);
-        for table in saved.tables.into_iter().filter(|table| !start.set_aside.contains_key(&table.id)) {
+        for table in saved.tables {
+            if tables.is_set_aside(&table.id) || tables.masks().is_withheld(&table.id) {
+                continue;
+            }
             let before = table.plan(&saved.mapping);
             let SavedTable { id, source_schema, copy, .. } = table;
             let same_columns = ColumnOrigin::by_name(&before.decoded_schema, |_| true);
@@ -283,13 +290,13 @@ impl<L: LogReader> Tables<L> {
         self.stop_following(id);
         self.set_aside.remove(id);
         self.mapping.forget_table(id);
+        self.backoff.forget(id);
         self.output.send_change(id, last_change).await
     }
 
     fn stop_following(&mut self, id: &TableId) {
         self.followed.remove(id);
         self.copies.forget(id);
-        self.backoff.forget(id);
         self.gauges.waits.clear(id);
         self.schema_revision += 1;
     }
@@ -308,9 +315,17 @@ impl<L: LogReader> Tables<L> {
 
     /// Sends a followed table's new schema. While it is being sent, the masks decide which of its columns are excluded.
     async fn send_schema(&mut self, id: &TableId, change: Change) -> Result<()> {
-        self.output.send_change(id, change).await?;
+        let sent = self.output.send_change(id, change).await;
         self.refresh_excluded_columns(id);
-        Ok(())
+        self.fail_if_refused(id, sent).await
+    }
+
+    /// Sets the table aside if the masks have refused the schema that was `sent`.
+    pub(super) async fn fail_if_refused(&mut self, id: &TableId, sent: Result<()>) -> Result<()> {
+        match sent {
+            Err(error) if error.is_table_fault() && !self.is_first_start => self.fail_table(id, error).await,
+            other => other,
+        }
     }
 
     fn refresh_excluded_columns(&mut self, id: &TableId) {

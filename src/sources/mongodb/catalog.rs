@@ -1,19 +1,29 @@
 //! Lists the collections of a deployment, and reads their statistics.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bson::{Document, doc};
 use futures::TryStreamExt;
 
 use super::connection::Connection;
 use crate::changelog::{SizeEstimate, TableId};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 const SYSTEM_DATABASES: [&str; 3] = ["admin", "config", "local"];
 
 /// Collections with their UUIDs. A collection keeps its UUID when it is renamed, but gets a new one when it is
 /// recreated.
 pub type CollectionUuids = BTreeMap<TableId, String>;
+
+pub const TIME_SERIES_REASON: &str = "it is a time series, whose changes the server does not stream";
+
+/// The selected collections. Views are left out, because they hold no documents of their own.
+#[derive(Default)]
+pub struct Listing {
+    pub collections: CollectionUuids,
+    /// These cannot be mirrored, and are not among the `collections`.
+    pub time_series: BTreeSet<TableId>,
+}
 
 pub fn is_selected(connection: &Connection, id: &TableId) -> bool {
     let config = &connection.config;
@@ -25,42 +35,49 @@ pub fn is_selected(connection: &Connection, id: &TableId) -> bool {
     in_scope && !id.table.starts_with("system.") && config.selection.includes(id)
 }
 
-/// Lists the selected collections.
+/// Lists the selected collections that can be mirrored.
 pub async fn list(connection: &Connection) -> Result<CollectionUuids> {
+    Ok(list_all(connection).await?.collections)
+}
+
+pub async fn list_all(connection: &Connection) -> Result<Listing> {
     let databases = match &connection.config.address.database {
         Some(database) => vec![database.clone()],
         None => connection.client.list_database_names().await.map_err(|error| connection.convert_error(error))?,
     };
-    let mut listing = CollectionUuids::new();
+    let mut listing = Listing::default();
     for database in databases.iter().filter(|name| !SYSTEM_DATABASES.contains(&name.as_str())) {
-        listing.extend(list_in(connection, database, doc! {}).await?);
+        let found = list_in(connection, database, doc! {}).await?;
+        listing.collections.extend(found.collections);
+        listing.time_series.extend(found.time_series);
     }
     Ok(listing)
 }
 
 pub async fn uuid_of(connection: &Connection, id: &TableId) -> Result<Option<String>> {
-    Ok(list_in(connection, &id.database, doc! {"name": &id.table}).await?.remove(id))
+    Ok(list_one(connection, id).await?.collections.remove(id))
 }
 
-async fn list_in(connection: &Connection, database: &str, filter: Document) -> Result<CollectionUuids> {
+pub async fn list_one(connection: &Connection, id: &TableId) -> Result<Listing> {
+    list_in(connection, &id.database, doc! {"name": &id.table}).await
+}
+
+async fn list_in(connection: &Connection, database: &str, filter: Document) -> Result<Listing> {
     let read = async {
         let command = doc! {"listCollections": 1, "filter": filter};
         connection.client.database(database).run_cursor_command(command).await?.try_collect::<Vec<Document>>().await
     };
-    let mut listing = CollectionUuids::new();
+    let mut listing = Listing::default();
     for entry in read.await.map_err(|error| connection.convert_error(error))? {
         let id = TableId::new(database, entry.get_str("name").unwrap_or_default());
         match entry.get_str("type").unwrap_or_default() {
             _ if !is_selected(connection, &id) => {}
             "view" => {}
-            "timeseries" => {
-                return Err(Error::setup(format!("{id} is a time series, whose changes the server does not stream"))
-                    .help("leave it out with --exclude"));
-            }
+            "timeseries" => drop(listing.time_series.insert(id)),
             _ => {
                 let uuid = entry.get_document("info").ok().and_then(|info| info.get("uuid"));
                 let bytes = if let Some(bson::Bson::Binary(uuid)) = uuid { &uuid.bytes[..] } else { &[] };
-                listing.insert(id, uuid::Uuid::from_slice(bytes).unwrap_or_default().to_string());
+                listing.collections.insert(id, uuid::Uuid::from_slice(bytes).unwrap_or_default().to_string());
             }
         }
     }

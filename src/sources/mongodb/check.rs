@@ -35,7 +35,11 @@ pub async fn examine(connection: &Connection, findings: &mut Findings) -> Result
             "run `rs.printReplicationInfo()` as an administrator; it should cover your longest outage",
         ),
     }
-    let (collections, findings_before) = (catalog::list(connection).await?, findings.all.len());
+    let catalog::Listing { collections, time_series } = catalog::list_all(connection).await?;
+    for id in time_series {
+        findings.warn(format!("{id} is skipped: {}", catalog::TIME_SERIES_REASON), "leave it out with --exclude");
+    }
+    let findings_before = findings.all.len();
     for id in collections.keys() {
         // The documents of a sharded collection are always read from the server.
         if !has_post_images(connection, id).await? && !catalog::may_be_sharded(connection, id).await {

@@ -74,9 +74,12 @@ pub async fn write_document(
 }
 
 fn bad_document_error(id: &TableId, error: Error) -> Error {
-    error.with_context(id).or_help(
-        "leave the collection out with --exclude for one run and correct the document; it is then copied afresh",
-    )
+    error.with_context(id).or_help("correct or delete the document; the collection is then copied again")
+}
+
+/// Sets a collection aside if its changes cannot be read. Returns the error if it is not the collection's fault.
+pub async fn fail_collection(tables: &mut Tables<MongoLog>, id: &TableId, error: Error) -> Result<()> {
+    if error.is_table_fault() { tables.fail_table(id, error).await } else { Err(error) }
 }
 
 impl MongoLog {
@@ -99,8 +102,10 @@ impl MongoLog {
             if let Some((from, to)) = id.as_ref().zip(table_id(event.renamed_to)) {
                 tables.masks().record_ancestor(from, &to);
             }
-            if let Some(id) = id.as_ref().filter(|id| self.needs_event(id, event.time, tables)) {
-                self.apply_event(id, &event, tables).await?;
+            if let Some(id) = id.as_ref().filter(|id| self.needs_event(id, event.time, tables))
+                && let Err(error) = self.apply_event(id, &event, tables).await
+            {
+                fail_collection(tables, id, error).await?;
             }
             if let Some(target) = table_id(event.renamed_to).filter(|id| self.needs_event(id, event.time, tables)) {
                 self.copy_again(tables, &target, "another collection was renamed to it").await?;
@@ -124,7 +129,9 @@ impl MongoLog {
     /// `needs_listing` if the collection is selected but not followed yet.
     fn needs_event(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
         let collection = tables.source_schema(id);
-        self.needs_listing |= collection.is_none() && !self.needs_listing && catalog::is_selected(&self.connection, id);
+        if collection.is_none() && !self.needs_listing {
+            self.needs_listing = catalog::is_selected(&self.connection, id) && !tables.is_set_aside(id);
+        }
         collection.is_some_and(|collection| time > collection.copied_from)
     }
 

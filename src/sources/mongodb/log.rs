@@ -237,8 +237,9 @@ impl LogReader for MongoLog {
             self.reconcile_table(&id, tables).await?;
         }
         if std::mem::take(&mut self.needs_listing) {
-            for id in catalog::list(&self.connection).await?.into_keys() {
-                if tables.source_schema(&id).is_none() {
+            let listing = catalog::list_all(&self.connection).await?;
+            for id in listing.collections.into_keys().chain(listing.time_series) {
+                if tables.source_schema(&id).is_none() && !tables.is_set_aside(&id) {
                     self.copy_again(tables, &id, "it is new").await?;
                 }
             }
@@ -260,7 +261,11 @@ impl LogReader for MongoLog {
         // Read the time before the UUID, so that the stream reports everything that happens to the collection
         // afterwards.
         let copied_from = self.connection.cluster_time().await?;
-        let Some(uuid) = catalog::uuid_of(&self.connection, id).await? else {
+        let mut listing = catalog::list_one(&self.connection, id).await?;
+        if listing.time_series.contains(id) {
+            return tables.skip_table(id, catalog::TIME_SERIES_REASON).await;
+        }
+        let Some(uuid) = listing.collections.remove(id) else {
             return if tables.source_schema(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
         };
         let whole_documents = self.connection.config.whole_documents;
@@ -276,6 +281,20 @@ impl LogReader for MongoLog {
         self.log_excluded_fields(id);
         self.lookups.cancel_all(id);
         self.refresh_sharding(tables, id).await;
+        Ok(())
+    }
+
+    async fn retry_tables(&mut self, tables: &mut Tables<Self>, ids: &[TableId]) -> Result<()> {
+        for id in ids {
+            if !catalog::is_selected(&self.connection, id) {
+                tables.release_table(id).await?;
+                continue;
+            }
+            self.copy_again(tables, id, "it was set aside").await?;
+            if tables.get(id).is_none() && !tables.is_set_aside(id) {
+                tables.drop_table(id).await?;
+            }
+        }
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use mongodb::raw_batch_cursor::RawBatchCursor;
 use super::catalog;
 use super::collection::{id_of, lake_key};
 use super::connection::Connection;
-use super::events::write_document;
+use super::events::{fail_collection, write_document};
 use super::log::MongoLog;
 use super::projection::Projection;
 use super::sharded::groups::IdGroups;
@@ -75,7 +75,9 @@ impl Lookups {
                 bytes += key.len();
                 wanted.push((key, kind));
                 if bytes > MAX_ID_BYTES_PER_QUERY || nth + 1 == count {
-                    self.fetch(&id, &wanted, time, connection, tables).await?;
+                    if let Err(error) = self.fetch(&id, &wanted, time, connection, tables).await {
+                        fail_collection(tables, &id, error).await?;
+                    }
                     (wanted, bytes) = (Vec::new(), 0);
                 }
             }

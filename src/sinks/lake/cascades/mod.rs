@@ -93,7 +93,8 @@ impl CascadeQueue {
 
     /// Replays the queue, and moves the queued changes and the derived changes into their tables' buffers.
     pub async fn resolve(&mut self, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
-        resolve(std::mem::take(self).steps, RowSource::Log, tables, flushes).await
+        // The queue holds the changes of several tables, and an error loses them all.
+        resolve(std::mem::take(self).steps, RowSource::Log, tables, flushes).await.map_err(Error::stops_pipeline)
     }
 }
 
