@@ -30,7 +30,8 @@ pub use numeral::{NumberSpelling, Numeral};
 pub use precision::{DigitCounts, MAX_EXACT_DOUBLE_INTEGER, MAX_PRECISION};
 pub use saved_state::SavedState;
 pub use schema::{
-    Column, DEAD_LETTER_DATABASE, DeclaredSize, TableSchema, UNFIT_COLUMN, escape_reserved_name, is_reserved_name, is_unfit_column,
+    Column, DEAD_LETTER_DATABASE, DeclaredSize, TableSchema, UNFIT_COLUMN, escape_reserved_name, is_reserved_name,
+    is_unfit_column,
 };
 pub use text::{
     array_to_text, escape_control_chars, hex, value_to_text, write_json, write_json_string, write_separated,

@@ -11,7 +11,8 @@ pub async fn execute(definition: &Definition, env: &Environment) -> Result<()> {
     let text = match definition.source.list_tables().await? {
         Some(tables) if tables.is_empty() => "no table is selected\n".into(),
         Some(tables) => {
-            Vec::from_iter(plan(&tables, &definition.rules, (true, None), &[], env).await?.iter().map(describe)).join("\n")
+            Vec::from_iter(plan(&tables, &definition.rules, (true, None), &[], env).await?.iter().map(describe))
+                .join("\n")
         }
         None => format!(
             "the file is valid; the tables of {} are known only once it is read\n",

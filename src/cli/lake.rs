@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::changelog::{SavedState, TableId};
-use crate::connector::{SetAside, Globs, TableMark, TableSnapshot, TableState};
+use crate::connector::{Globs, SetAside, TableMark, TableSnapshot, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result, closest_match};
 use crate::pipeline::journal::Journal;
@@ -193,7 +193,8 @@ fn pin_for_table(table: &TableSnapshot, pipeline: &str) -> TablePin {
         (_, None) if let Some(cause) = &table.set_aside => unmirrored_pin(id, cause),
         (_, Some((snapshot, schema))) if let Some(cause) = &table.set_aside => {
             let outcome = if table.state == TableState::Failed { "has failed" } else { "is skipped" };
-            let warning = format!("{id} {outcome}, so its rows are older than those of the other tables: {}", cause.text());
+            let warning =
+                format!("{id} {outcome}, so its rows are older than those of the other tables: {}", cause.text());
             TablePin::At { snapshot, schema, warning: Some(warning) }
         }
         (TableState::Copying, _) | (_, None) => TablePin::Unreadable {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 
 use super::{
-    GroupCommits, Maintenance, Role, RowRetention, SinkCatalog, SinkPhase, SinkTableInfo, Staging, TableRules, TableSnapshot,
-    Warehouse,
+    GroupCommits, Maintenance, Role, RowRetention, SinkCatalog, SinkPhase, SinkTableInfo, Staging, TableRules,
+    TableSnapshot, Warehouse,
 };
 use crate::changelog::{Change, CheckpointId, SavedState, TableId};
 use crate::environment::Environment;

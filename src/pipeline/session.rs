@@ -13,8 +13,8 @@ use super::table_states::{CopyStep, DueCopies, TableStates};
 use super::{Definition, Progress, SetAsideTable};
 use crate::changelog::{Change, SourceState, TableId};
 use crate::connector::{
-    Assignment, BarrierRequest, CatchUp, Control, Link, Message, ResourceOwner, Role, SetAside, Sink, SinkContext, SourceContext,
-    TableRequest,
+    Assignment, BarrierRequest, CatchUp, Control, Link, Message, ResourceOwner, Role, SetAside, Sink, SinkContext,
+    SourceContext, TableRequest,
 };
 use crate::environment::{Environment, Job};
 use crate::error::{Error, Kind, Result};
@@ -173,7 +173,11 @@ impl<'a> Session<'a> {
             owner: owner.clone(),
             pipeline: definition.name.clone(),
             resume_state: self.writer.newest.source.clone(),
-            set_aside: self.tables.set_aside_tables().map(|table| (table.source.clone(), table.cause.clone())).collect(),
+            set_aside: self
+                .tables
+                .set_aside_tables()
+                .map(|table| (table.source.clone(), table.cause.clone()))
+                .collect(),
             once: definition.once,
             take_over: definition.take_over,
             accepts_new_server: definition.accepts_new_server,

@@ -66,7 +66,9 @@ impl CopyStep {
             Change::ChunkCopied | Change::AllRowsCopied => Self::ChunkEnded,
             Change::CopyFinished => Self::Finished,
             Change::Drop | Change::Release => Self::TableLeft,
-            Change::Schema(_) | Change::Alter(_) | Change::Rows(_) | Change::Cascade(_) | Change::Truncate => Self::None,
+            Change::Schema(_) | Change::Alter(_) | Change::Rows(_) | Change::Cascade(_) | Change::Truncate => {
+                Self::None
+            }
         }
     }
 }
@@ -181,7 +183,8 @@ impl TableStates {
     pub fn set_needed_copies(&mut self, needs: BTreeMap<TableId, NeedsCopy>) {
         self.states.retain(|_, state| !matches!(state, State::Current | State::NeedsCopy(_)));
         for (table, need) in needs {
-            if !matches!(self.states.get(&table), Some(State::Requested | State::NotFollowed | State::SetAside { .. })) {
+            if !matches!(self.states.get(&table), Some(State::Requested | State::NotFollowed | State::SetAside { .. }))
+            {
                 self.states.insert(table, State::NeedsCopy(need));
             }
         }

@@ -10,12 +10,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::audit::{rows_in_lake, rows_in_source};
-use super::database::{KEYED_TABLE, KEYLESS_TABLE, Statement};
+use super::database::{KEYED_TABLE, KEYLESS_TABLE, Statement, UNSTORABLE_COLUMN};
 use super::process::Process;
 use super::world::{Effect, World};
 use crate::cli::{Lake, execute_on};
 use crate::connector::TableState;
 use crate::error::{Error, Kind, Result};
+use crate::pipeline::journal::Journal;
 use crate::pipeline::{self, Definition, Progress};
 use crate::registry::REGISTRY;
 use crate::settings::Block;
@@ -52,23 +53,49 @@ const COMMANDS: [&str; 10] = [
 /// The table options of one simulation.
 type Options = Arc<[String]>;
 
-/// Runs the workload. If `phantoms` is set, the log also has changes of rows that never existed, so that a table
-/// diverges.
-pub async fn run_workload(world: &Arc<World>, phantoms: bool) {
+/// What the application does besides its ordinary work.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Trouble {
+    None,
+    /// The log has changes of rows that never existed, so that a table diverges.
+    Phantoms,
+    /// Tables get faults that the source or the sink finds, and lose them again.
+    TableFaults,
+}
+
+/// The options under which the sink cannot store the [`UNSTORABLE_COLUMN`].
+pub fn unstorable_column_options() -> [String; 2] {
+    [KEYED_TABLE, KEYLESS_TABLE].map(|table| format!("shop.{table}:inlet.type.{UNSTORABLE_COLUMN}=INT"))
+}
+
+/// Gives a table a fault or removes one, in the middle of a transaction that changes both tables.
+fn change_a_fault(world: &World) {
+    use Statement::*;
+    let statement = world.random_choice(&[Revoke, Grant, Grant, AddUnstorableColumn, DropUnstorableColumn]);
+    let rows = [(KEYED_TABLE, ChangeRow), (KEYLESS_TABLE, ChangeRow)];
+    let fault = [(world.random_choice(&[KEYED_TABLE, KEYLESS_TABLE]), statement)];
+    world.database.execute(world, &[&rows[..], &fault[..], &rows[..]].concat());
+}
+
+pub async fn run_workload(world: &Arc<World>, trouble: Trouble) {
     let both = &[KEYED_TABLE, KEYLESS_TABLE][..];
-    let names = if phantoms {
+    let names = if trouble != Trouble::None {
         both
     } else {
         world.random_choice(&[&[KEYED_TABLE][..], &[KEYED_TABLE], &[KEYLESS_TABLE], both])
     };
-    let options = Options::from([
+    let mut options = vec![
         format!("shop.{KEYED_TABLE}:{}", world.random_choice(&LAYOUTS)),
         format!("inlet.views={}", world.random_choice(&["none", "none", "iceberg", "delta"])),
         format!("snapshot.num-retained.max={}", world.random_choice(&[1, 2, 4])),
         "snapshot.num-retained.min=1".into(),
         "num-sorted-run.compaction-trigger=2".into(),
         "manifest.merge-min-count=4".into(),
-    ]);
+    ];
+    if trouble == Trouble::TableFaults {
+        options.extend(unstorable_column_options());
+    }
+    let options = Options::from(options);
     let fault_rate = world.random_choice(&[10, 30, 60, 120]);
     world.record("story", Effect::Note(format!("{}; {fault_rate} faults in 10,000 calls", options.join(" "))));
     world.set_fault_rate(fault_rate);
@@ -77,10 +104,13 @@ pub async fn run_workload(world: &Arc<World>, phantoms: bool) {
     let application = async {
         for _ in 0..TRANSACTIONS {
             world.database.execute_at_random(world, names);
-            if phantoms && world.random_below(3) == 0 {
+            if trouble == Trouble::Phantoms && world.random_below(3) == 0 {
                 world
                     .database
                     .execute(world, &[(KEYED_TABLE, Statement::ChangeRow), (KEYLESS_TABLE, Statement::Phantom)]);
+            }
+            if trouble == Trouble::TableFaults && world.random_below(3) > 0 {
+                change_a_fault(world);
             }
             let longest = world.random_choice(&[300, 2000, 5000]);
             sleep(world.random_millis(0..longest)).await;
@@ -97,6 +127,9 @@ pub async fn run_workload(world: &Arc<World>, phantoms: bool) {
         );
         // A request that its caller has abandoned may still take effect, so wait for all such requests.
         sleep(Duration::from_secs(5)).await;
+        if trouble == Trouble::TableFaults {
+            remove_faults(world, &options).await?;
+        }
         catch_up_and_verify(world, &options).await
     };
     match timeout(TIME_LIMIT, Box::pin(workload)).await {
@@ -211,6 +244,30 @@ async fn run_random_queries(world: &Arc<World>, is_over: &CancellationToken) {
         };
         process.run(query).await;
     }
+}
+
+/// Reads the rest of the log while the tables still have their faults, and then removes the faults. That run must end with
+/// an error exactly if it leaves a table failed.
+async fn remove_faults(world: &Arc<World>, options: &Options) -> Result<()> {
+    let process = Process::new(world, "pipeline with faults".into());
+    let definition = definition(&process, options, Vec::new(), true);
+    let outcome = run_pipeline(&process, definition, &CancellationToken::new()).await;
+    let record = Journal::new(&process.warehouse(), "shop").newest_record().await?;
+    let failed = record.map(|record| record.report.set_aside).unwrap_or_default();
+    let source = world.database.transaction_at(world.database.end_position());
+    let is_failed = |id| failed.iter().any(|table| table.source == *id);
+    match outcome {
+        Err(error) if failed.is_empty() || error.kind() != Kind::Data => return Err(error),
+        Ok(()) if !failed.is_empty() => return Err(Error::data("the run has succeeded although a table has failed")),
+        _ if source.state.iter().any(|(id, table)| !table.is_readable && !is_failed(id)) => {
+            return Err(Error::data("a table that cannot be read has not failed"));
+        }
+        _ => {}
+    }
+    for table in [KEYED_TABLE, KEYLESS_TABLE] {
+        world.database.execute(world, &[(table, Statement::Grant), (table, Statement::DropUnstorableColumn)]);
+    }
+    Ok(())
 }
 
 async fn catch_up_and_verify(world: &Arc<World>, options: &Options) -> Result<()> {

@@ -193,11 +193,42 @@ impl Audit<'_> {
             require(position_of(&record) >= position_of(before), || "the position has gone back".into())?;
             self.fenced_writers.extend((before.writer != record.writer).then(|| before.writer.clone()));
         }
+        // A table that is set aside is copied again later, which would hide any damage too.
+        for table in &record.report.set_aside {
+            let has_cause = self.world.database.has_had_fault(&table.source);
+            require(has_cause, || format!("{} has no fault, but: {}", table.source, table.cause.text()))?;
+        }
         self.records.insert(record.id.0, record);
         Ok(())
     }
 
+    /// A table is `failed` exactly if the record lists it. It then says why, and holds rows that the source had between two
+    /// transactions. [`Self::check_snapshot`] sees to it that these rows do not change.
+    async fn check_failed_tables(&mut self, set: &SnapshotSet) -> Result<()> {
+        let Some(record) = self.records.get(&set.id.0) else { return Ok(()) };
+        let listed = BTreeSet::from_iter(record.report.set_aside.iter().map(|table| table.source.clone()));
+        let last_position = position_of(record).unwrap_or(0);
+        for table in set.tables.iter().filter(|table| table.state != TableState::Dropped) {
+            let (id, is_failed) = (&table.id, table.state == TableState::Failed);
+            require(is_failed == listed.contains(id) && is_failed == table.set_aside.is_some(), || {
+                format!("{id} is {:?}, and the record lists {listed:?}", table.state)
+            })?;
+            let Some(snapshot) = table.snapshot.filter(|_| is_failed) else { continue };
+            let folder = self.folder(&id.table);
+            let snapshot = folder.snapshots.last_before_next_checkpoint(SnapshotId(snapshot)).await?;
+            let schema = snapshot.schema_id;
+            let found = fixed_columns(&self.snapshot_rows(&folder, snapshot, schema).await?);
+            let is_at =
+                |position| fixed_columns(&rows_in_source(self.world, id, position).unwrap_or_default()) == found;
+            require((0..=last_position).any(is_at), || {
+                format!("{id} has failed with rows that it never had: {found:?}")
+            })?;
+        }
+        Ok(())
+    }
+
     async fn check_snapshot_set(&mut self, set: SnapshotSet) -> Result<()> {
+        self.check_failed_tables(&set).await?;
         for table in set.tables.iter().filter(|table| table.state == TableState::Current) {
             let (id, position) = (&table.id, set.position.as_ref().unwrap().0.parse().unwrap());
             let folder = self.folder(&id.table);

@@ -14,6 +14,8 @@ pub const KEYED_TABLE: &str = "orders";
 pub const KEYLESS_TABLE: &str = "ledger";
 /// The columns that no schema change touches. Each version of a row has a different `stamp`.
 pub const FIXED_COLUMNS: [&str; 3] = ["id", "stamp", "part"];
+/// A text column that the pipeline is told to store as a number, so the sink refuses each of its values but NULL.
+pub const UNSTORABLE_COLUMN: &str = "unstorable";
 const KEY_COUNT: usize = 12;
 
 pub type Row = Vec<Datum<'static>>;
@@ -25,6 +27,8 @@ pub struct Table {
     /// The position of the table's last change of schema.
     pub schema_revision: usize,
     pub rows: Vec<Row>,
+    /// Whether the pipeline's user may read the table.
+    pub is_readable: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -41,6 +45,10 @@ pub enum LogEntry {
     /// The log has a change of a row that the table never had, so a lake that follows it diverges. It is a delete, or in a
     /// table with a key an update that leaves a value out.
     Phantom(Row),
+    /// The pipeline's user loses the right to read the table.
+    Revoke,
+    /// The user gets that right back.
+    Grant,
 }
 
 /// What the application does to one table.
@@ -52,13 +60,20 @@ pub(super) enum Statement {
     Alter,
     ChangeRow,
     Phantom,
+    Revoke,
+    Grant,
+    AddUnstorableColumn,
+    DropUnstorableColumn,
 }
 
-/// The point at which the database breaks every connection.
+/// The point at which the database breaks connections.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DisconnectPoint {
     AtStartOfCopy,
+    /// All connections break during each copy.
     DuringCopy,
+    /// Only the copy's own connection breaks.
+    CopyConnection,
 }
 
 #[derive(Clone, Default)]
@@ -110,6 +125,12 @@ impl Database {
     pub fn has_logged_phantom(&self, table: &TableId) -> bool {
         let is_phantom = |(id, step): &(TableId, LogEntry)| id == table && matches!(step, LogEntry::Phantom(_));
         self.log.borrow().iter().any(|transaction| transaction.entries.iter().any(is_phantom))
+    }
+
+    /// Whether the table has ever had a fault for which it may be set aside.
+    pub fn has_had_fault(&self, id: &TableId) -> bool {
+        let is_faulty = |table: &Table| !table.is_readable || table.schema.column(UNSTORABLE_COLUMN).is_some();
+        self.log.borrow().iter().any(|transaction| transaction.state.get(id).is_some_and(is_faulty))
     }
 
     pub(super) fn break_connections(&self, breakage: DisconnectPoint) {
@@ -175,6 +196,15 @@ impl Database {
                     row[0] = Datum::Integer(KEY_COUNT as i64);
                     LogEntry::Phantom(row)
                 }
+                (Statement::Revoke | Statement::Grant, Some(table)) => {
+                    table.is_readable = matches!(statement, Statement::Grant);
+                    if table.is_readable { LogEntry::Grant } else { LogEntry::Revoke }
+                }
+                (Statement::AddUnstorableColumn | Statement::DropUnstorableColumn, Some(table)) => {
+                    let is_wanted = matches!(statement, Statement::AddUnstorableColumn);
+                    let Some(origins) = table.set_unstorable_column(world, is_wanted, position) else { continue };
+                    LogEntry::Alter(origins)
+                }
             };
             entries.push((id, step));
         }
@@ -197,7 +227,7 @@ impl Table {
         let columns =
             FIXED_COLUMNS.into_iter().zip(types).map(|(name, data_type)| Column::new(name, data_type)).collect();
         let schema = TableSchema { columns, key: Vec::from_iter(has_key.then_some(0)) };
-        let mut table = Self { schema, schema_revision, rows: Vec::new() };
+        let mut table = Self { schema, schema_revision, rows: Vec::new(), is_readable: true };
         (0..world.random_below(2 * KEY_COUNT)).for_each(|_| drop(table.change_a_row(world)));
         table
     }
@@ -221,6 +251,28 @@ impl Table {
         });
         self.rows.extend(new.clone());
         LogEntry::Row { old, new }
+    }
+
+    /// Adds or drops the [`UNSTORABLE_COLUMN`]. Returns `None` if there is nothing to do.
+    fn set_unstorable_column(&mut self, world: &World, is_wanted: bool, position: usize) -> Option<Vec<ColumnOrigin>> {
+        let mut origins = ColumnOrigin::by_name(&self.schema, |_| true);
+        match self.schema.columns.iter().position(|column| column.name == UNSTORABLE_COLUMN) {
+            None if is_wanted => {
+                // With a default of NULL, the table fails only at a later row.
+                let default = if world.random_below(2) == 0 { Datum::Null } else { Datum::text("text") };
+                self.rows.iter_mut().for_each(|row| row.push(default.clone()));
+                origins.push(ColumnOrigin::Value(default));
+                self.schema.columns.push(Column::new(UNSTORABLE_COLUMN, DataType::String));
+            }
+            Some(index) if !is_wanted => {
+                self.rows.iter_mut().for_each(|row| drop(row.remove(index)));
+                origins.remove(index);
+                self.schema.columns.remove(index);
+            }
+            _ => return None,
+        }
+        self.schema_revision = position;
+        Some(origins)
     }
 
     fn alter(&mut self, world: &World, position: usize) -> Vec<ColumnOrigin> {

@@ -17,6 +17,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
+use actors::Trouble;
 pub use process::Process;
 use world::World;
 
@@ -48,8 +49,13 @@ fn simulate(seed: u64) -> (Vec<String>, Result<(), String>) {
     block_on(async {
         let world = World::new(seed);
         // A new copy would hide any damage that a fault has done to the lake, so only one seed in ten makes a table
-        // diverge.
-        actors::run_workload(&world, seed % 10 == 9).await;
+        // diverge, and two in ten make tables fail.
+        let trouble = match seed % 10 {
+            9 => Trouble::Phantoms,
+            3 | 8 => Trouble::TableFaults,
+            _ => Trouble::None,
+        };
+        actors::run_workload(&world, trouble).await;
         let history = world.take_history();
         let verdict = audit::check(&world, &history).await;
         (history.iter().map(ToString::to_string).collect(), verdict)

@@ -1,4 +1,5 @@
-//! Short, fixed scenarios without random faults. Each tests one property of copying a table again.
+//! Short, fixed scenarios without random faults. Each tests one property of copying a table again, or of setting it
+//! aside.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::actors::{definition, run_command, run_pipeline};
+use super::actors::{definition, run_command, run_pipeline, unstorable_column_options};
 use super::audit::{self, rows_in_lake, rows_in_source};
 use super::database::{DisconnectPoint, KEYED_TABLE, KEYLESS_TABLE, Statement};
 use super::world::{Effect, Event, World};
@@ -48,7 +49,7 @@ fn merging_routes() -> Vec<Block> {
 
 async fn run(world: &Arc<World>, routes: Vec<Block>, once: bool, stop: &CancellationToken) -> Result<()> {
     let process = Process::new(world, "pipeline".into());
-    let definition = definition(&process, &[], routes, once);
+    let definition = definition(&process, &unstorable_column_options(), routes, once);
     timeout(Duration::from_secs(900), Box::pin(run_pipeline(&process, definition, stop))).await.expect("it never ends")
 }
 
@@ -194,6 +195,86 @@ fn a_run_with_once_gives_up_on_a_copy_that_always_fails_although_the_log_goes_on
             assert_eq!((error.kind(), connection_count(&history)), (Kind::Unreachable, 6));
             // Each session has stored a checkpoint, which alone must not count as progress.
             assert!(snapshot_sets(&history).len() > 6);
+        });
+    }
+}
+
+async fn state_of(world: &Arc<World>, table: &str) -> Option<TableState> {
+    let process = Process::new(world, "reader".into());
+    Lake::open(&process.warehouse(), &process.env).await.unwrap().state(&id(table))
+}
+
+/// Long enough for the longest pause before a try, and for the copy after it.
+const RECOVERY_TIME: Duration = Duration::from_secs(90);
+
+#[test]
+fn a_failed_table_keeps_its_rows_while_the_other_goes_on_and_is_copied_once_the_cause_is_gone() {
+    use Statement::*;
+    let pairs = [(KEYED_TABLE, KEYLESS_TABLE), (KEYLESS_TABLE, KEYED_TABLE)];
+    let faults = [(Revoke, Grant), (AddUnstorableColumn, DropUnstorableColumn)];
+    for ((failing, other), (fault, remedy)) in pairs.into_iter().flat_map(|pair| faults.map(|fault| (pair, fault))) {
+        block_on(async {
+            let (world, stop) = (world_with(&[KEYED_TABLE, KEYLESS_TABLE]), CancellationToken::new());
+            let application = async {
+                sleep(CATCH_UP_TIME).await;
+                let rows = [(failing, ChangeRow); 12];
+                world.database.execute(&world, &[&rows[..], &[(failing, fault), (other, ChangeRow)], &rows].concat());
+                sleep(RECOVERY_TIME).await;
+                world.database.execute(&world, &[(other, ChangeRow)]);
+                sleep(Duration::from_secs(3)).await;
+                assert_eq!(state_of(&world, failing).await, Some(TableState::Failed));
+                assert_matches_sources(&world, other, &[other]).await;
+                world.database.execute(&world, &[(failing, remedy)]);
+                sleep(RECOVERY_TIME).await;
+                stop.cancel();
+            };
+            futures::join!(run(&world, Vec::new(), false, &stop), application).0.unwrap();
+            let history = world.take_history();
+            assert_eq!(connection_count(&history), 1);
+            audit::check(&world, &history).await.unwrap();
+            assert_matches_sources(&world, failing, &[failing]).await;
+        });
+    }
+}
+
+#[test]
+fn a_merged_table_follows_its_other_sources_while_one_has_failed() {
+    block_on(async {
+        let (world, never) = (world_with(&[KEYLESS_TABLE, JOURNAL_TABLE]), CancellationToken::new());
+        world.database.execute(&world, &[(JOURNAL_TABLE, Statement::Revoke)]);
+        assert_eq!(run(&world, merging_routes(), true, &never).await.unwrap_err().kind(), Kind::Data);
+        for _ in 0..2 {
+            world.database.execute(&world, &[(JOURNAL_TABLE, Statement::Grant)]);
+            run(&world, merging_routes(), true, &never).await.unwrap();
+            assert_matches_sources(&world, "merged", &[KEYLESS_TABLE, JOURNAL_TABLE]).await;
+
+            let process = Process::new(&world, "reader".into());
+            let last_good = rows_in_source(&world, &id(JOURNAL_TABLE), world.database.end_position()).unwrap();
+            let statements = [Statement::Revoke, Statement::ChangeRow].map(|statement| (JOURNAL_TABLE, statement));
+            world.database.execute(&world, &statements);
+            world.database.execute(&world, &[(KEYLESS_TABLE, Statement::ChangeRow)]);
+            assert_eq!(run(&world, merging_routes(), true, &never).await.unwrap_err().kind(), Kind::Data);
+            let lake = Lake::open(&process.warehouse(), &process.env).await.unwrap();
+            assert_eq!(lake.state(&id("merged")), Some(TableState::Failed));
+            let (layout, version) = lake.catalog.open(&id("merged")).await.unwrap().unwrap();
+            let mut expected = rows_in_source(&world, &id(KEYLESS_TABLE), world.database.end_position()).unwrap();
+            expected.extend(last_good);
+            expected.sort();
+            assert_eq!(rows_in_lake(&layout, &version).await.unwrap(), expected);
+        }
+    });
+}
+
+#[test]
+fn a_copy_whose_own_connection_always_breaks_fails_its_table_and_leaves_the_log_connected() {
+    for table in [KEYED_TABLE, KEYLESS_TABLE] {
+        block_on(async {
+            let world = world_with(&[table]);
+            world.database.break_connections(DisconnectPoint::CopyConnection);
+            let error = run(&world, Vec::new(), true, &CancellationToken::new()).await.unwrap_err();
+            let history = world.take_history();
+            assert_eq!((error.kind(), connection_count(&history)), (Kind::Data, 1));
+            assert_eq!(snapshot_sets(&history).pop().unwrap().unmirrored[0].source, id(table));
         });
     }
 }

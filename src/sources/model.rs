@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
@@ -55,8 +56,8 @@ impl Source for ModelSource {
         let (limits, mapping) = (CopyLimits::parse(&mut block, defaults)?, TypeMapping::parse(&mut block, true)?);
         let mut tables = Tables::open(output, &context, mapping).await?;
         let resumed = context.resume_state.as_ref().map(|state| state.position.0.parse().unwrap());
-        let mut log =
-            ModelLog { decoded_position: resumed.unwrap_or(process.database().end_position()), process, step: 0 };
+        let decoded_position = resumed.unwrap_or(process.database().end_position());
+        let mut log = ModelLog { decoded_position, process, step: 0, is_disconnected: Arc::default() };
         for id in self.0.database().transaction_at(log.decoded_position).state.keys().filter(|_| resumed.is_none()) {
             log.copy_again(&mut tables, id, "").await?;
         }
@@ -94,6 +95,12 @@ struct ModelLog {
     decoded_position: usize,
     /// How many steps of the next transaction are decoded.
     step: usize,
+    /// Set by a copy that finds that all connections have broken.
+    is_disconnected: Arc<AtomicBool>,
+}
+
+fn unreadable_error(id: &TableId) -> Error {
+    Error::setup(format!("the user may not read {id}")).help("grant the privilege")
 }
 
 fn append(rows: &mut RowBuffer, row: &Row, kind: RowKind) -> Result<()> {
@@ -131,7 +138,8 @@ impl ModelLog {
         match (step, source_schema) {
             (_, Some(source_schema)) if position <= source_schema.copied_from => Ok(()),
             (LogEntry::Replace, _) => self.copy_again(tables, id, "it was replaced").await,
-            (_, None) => Ok(()),
+            (_, None) | (LogEntry::Grant, _) => Ok(()),
+            (LogEntry::Revoke, _) => tables.fail_table(id, unreadable_error(id)).await,
             (LogEntry::Drop, _) => tables.drop_table(id).await,
             (LogEntry::Truncate, _) => truncate(self, tables, id).await,
             (LogEntry::Alter(_), _) if tables.copies.is_copying(id) => {
@@ -196,6 +204,9 @@ impl LogReader for ModelLog {
     }
 
     async fn end_position(&mut self) -> Result<usize> {
+        if self.is_disconnected.load(Relaxed) {
+            return Err(Error::unreachable("the connection broke"));
+        }
         self.process.call(1, |process| process.database().end_position()).await
     }
 
@@ -213,8 +224,21 @@ impl LogReader for ModelLog {
         let Some(table) = self.process.database().transaction_at(copied_from).state.get(id).cloned() else {
             return if tables.source_schema(id).is_some() { tables.drop_table(id).await } else { Ok(()) };
         };
+        if !table.is_readable {
+            return tables.fail_table(id, unreadable_error(id)).await;
+        }
         let source_schema = ModelSchema { schema: table.schema, revision: table.schema_revision, copied_from };
         tables.start_copy(id, source_schema, SizeEstimate::default(), reason).await
+    }
+
+    async fn retry_tables(&mut self, tables: &mut Tables<Self>, ids: &[TableId]) -> Result<()> {
+        for id in ids {
+            self.copy_again(tables, id, "it was set aside").await?;
+            if tables.get(id).is_none() && !tables.is_set_aside(id) {
+                tables.drop_table(id).await?;
+            }
+        }
+        Ok(())
     }
 
     fn note_requested_copies(&mut self, reasons: &BTreeMap<TableId, String>) {
@@ -226,7 +250,7 @@ impl LogReader for ModelLog {
     }
 
     fn copy(&self, source_schema: Arc<ModelSchema>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
-        Box::pin(copy(self.process.clone(), source_schema, job))
+        Box::pin(copy(self.process.clone(), self.is_disconnected.clone(), source_schema, job))
     }
 
     fn position(&self) -> Position {
@@ -242,21 +266,31 @@ impl LogReader for ModelLog {
     }
 }
 
-async fn copy(process: Process, source_schema: Arc<ModelSchema>, mut job: CopyJob<ModelLog>) -> Result<()> {
+async fn copy(
+    process: Process,
+    is_disconnected: Arc<AtomicBool>,
+    source_schema: Arc<ModelSchema>,
+    mut job: CopyJob<ModelLog>,
+) -> Result<()> {
     let (id, key) = (job.table.clone(), |row: &Row| if let Datum::Integer(key) = row[0] { key } else { i64::MAX });
     let query = async || {
         // The query is slow enough for transactions and checkpoints to happen during a copy.
         tokio::time::sleep(std::time::Duration::from_millis(400)).await;
         let position = process.call(4, |process| process.database().end_position()).await?;
         let table = process.database().transaction_at(position).state.get(&id).cloned();
+        if table.as_ref().is_some_and(|table| !table.is_readable) {
+            return Err(unreadable_error(&id));
+        }
         let table = table.filter(|table| table.schema_revision == source_schema.revision);
         table.map(|table| (position, table.rows)).ok_or_else(|| Error::data("the table has changed"))
     };
     if let Err(error) = process.database().check_connection(DisconnectPoint::DuringCopy) {
         // The failure comes late enough for a checkpoint to happen first.
         tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+        is_disconnected.store(true, Relaxed);
         return Err(error);
     }
+    process.database().check_connection(DisconnectPoint::CopyConnection)?;
     if source_schema.schema.key.is_empty() {
         let mut seen = Vec::new();
         let take = async {

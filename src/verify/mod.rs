@@ -27,7 +27,7 @@ use tokio::sync::{Mutex, Semaphore};
 use self::pipeline_watch::{PipelineWatch, no_checkpoint_yet};
 use self::reader::TableReader;
 use crate::changelog::TableId;
-use crate::connector::{SetAside, Inspection, Inspector, TableMark, TableState};
+use crate::connector::{Inspection, Inspector, SetAside, TableMark, TableState};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::{Definition, SetAsideTable, with_maintenance_lease};

@@ -289,7 +289,8 @@ impl Masks {
                 identity.iter().for_each(|identity| self.record_identity(id, identity.clone()));
                 // A table that has already failed because of its mask must not keep the others from starting.
                 let has_failed = self.is_withheld(id);
-                self.observe_schema(id, schema, SchemaEvent::Discovered).or_else(|error| has_failed.then_some(()).ok_or(error))
+                self.observe_schema(id, schema, SchemaEvent::Discovered)
+                    .or_else(|error| has_failed.then_some(()).ok_or(error))
             })
         })?;
         let partly_seen = Vec::from_iter(tables.iter().filter(|table| table.has_unseen_columns).map(|table| &table.id));

@@ -177,7 +177,8 @@ impl Writer {
         let (folder, id) = (&self.journal.folder, self.newest.id);
         let position = self.newest.source.as_ref().map(|source| source.position.clone());
         let tables = snapshot_set_entries(&self.newest, tables)?;
-        let unmirrored = self.newest.report.set_aside.iter().filter(|table| table.targets.is_empty()).cloned().collect();
+        let unmirrored =
+            self.newest.report.set_aside.iter().filter(|table| table.targets.is_empty()).cloned().collect();
         let set = SnapshotSet { version: FORMAT_VERSION, id, position, tables, unmirrored };
         // A set that an earlier attempt left for this record shows the same rows.
         folder.create_json(&format!("{SNAPSHOT_SET_PREFIX}{id}"), &set).await?;
