@@ -27,6 +27,7 @@ mod errors;
 mod exactly_once;
 mod exactly_once_keyless;
 mod examples;
+mod failed_tables;
 mod fencing;
 mod files;
 mod flink_cases;

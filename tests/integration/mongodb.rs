@@ -142,10 +142,6 @@ fn chunks_follow_the_index_of_any_kind_of_collection() {
         ["9", "9", "8"]
     );
     assert_eq!(lake.status()["tables"].as_array().unwrap().len(), 3);
-
-    database.run(doc! {"create": "series", "timeseries": {"timeField": "at"}});
-    lake.try_sync(&url, &[]).assert_failure(1, "series is a time series", "--exclude");
-    lake.sync(&url, &["--exclude", "series"]);
 }
 
 #[test]
