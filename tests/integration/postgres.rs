@@ -76,7 +76,8 @@ fn a_refused_start_leaves_no_slot() {
 fn a_table_is_mirrored_only_while_it_has_a_column() {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute("CREATE TABLE t (); INSERT INTO t DEFAULT VALUES;");
-    assert!(lake.sync(&database.url(), &[]).warned_about("public.t is left out until it has a column"));
+    lake.sync(&database.url(), &[]);
+    assert_eq!(lake.status()["tables"][0]["state"], "skipped");
     causes_recopy(&lake, &database, "ALTER TABLE t ADD n INT DEFAULT 1");
     database.execute("ALTER TABLE t DROP n");
     lake.sync(&database.url(), &[]);

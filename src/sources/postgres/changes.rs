@@ -213,7 +213,10 @@ impl ChangeApplier {
         }
         let has_generated_columns = table.columns.first().is_some_and(|column| column.cast.is_some());
         if !has_generated_columns {
-            return row_change::write(reconciler, tables, &id, table, change).await;
+            return match row_change::write(reconciler, tables, &id, table, change).await {
+                Err(error) if error.is_table_fault() => tables.fail_table(&id, error).await,
+                outcome => outcome,
+            };
         }
         self.awaiting_generated.push(id, &change);
         if self.awaiting_generated.is_full() { self.flush(reconciler, tables).await } else { Ok(()) }

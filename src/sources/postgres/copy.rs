@@ -5,7 +5,6 @@
 //! then resumes after the last row that was read.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::connection::{Connection, quote_literal};
 use super::copy_reader::{CopyReader, select_list};
@@ -15,11 +14,8 @@ use super::polled_table::CopyResult;
 use super::snapshot_copy;
 use super::table::PostgresTable;
 use crate::connector::KeyBound;
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::sources::database::CopyJob;
-
-/// The pause before a copy is tried again that a standby has interrupted.
-const PAUSE_AFTER_INTERRUPTION: Duration = Duration::from_secs(1);
 
 /// Copies a table. If `result` is given, the copy also computes the table's checksum and returns it there. Such a copy
 /// reads the table in one Postgres snapshot, as does the copy of a table without a key.
@@ -33,20 +29,12 @@ pub async fn copy(
         column.excluded |= job.excluded_columns.contains(&column.name);
     }
     let server = CopyServer::open(source, &table, &job).await?;
-    let outcome = match table.key.is_empty() || result.is_some() {
-        true => snapshot_copy::copy(&server, &table, &mut job, result).await,
-        false => copy_chunks(&server, &table, &mut job).await.map(|()| None),
-    };
-    match outcome {
-        Ok(None) => Ok(()),
-        Ok(Some(reason)) => job.abandon(reason).await,
-        Err(error) if error.kind() == Kind::Unreachable && server.may_fail_alone() => {
-            tracing::info!("the read of {} was interrupted: {error}", job.table);
-            drop(server);
-            tokio::time::sleep(PAUSE_AFTER_INTERRUPTION).await;
-            job.abandon("the standby from which it was read has interrupted that, or has fallen behind").await
-        }
-        Err(error) => Err(error),
+    if !table.key.is_empty() && result.is_none() {
+        return copy_chunks(&server, &table, &mut job).await;
+    }
+    match snapshot_copy::copy(&server, &table, &mut job, result).await? {
+        Some(reason) => job.abandon(reason).await,
+        None => Ok(()),
     }
 }
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::blocking::BlockingMonitor;
 use super::connection::Connection;
@@ -15,11 +15,9 @@ use super::locks::SESSION_NAME_SQL;
 use super::log::PostgresLog;
 use super::table::PostgresTable;
 use super::{standby, timeline};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::sources::database::{CopyJob, ServerConfig};
 
-/// How long a copy that has progress to lose waits for its replica to come back, before its table fails.
-const REPLICA_RESTART_TIME: Duration = Duration::from_secs(60);
 /// The longest that the log is paused for a replica to catch up with it.
 const MAX_LOG_PAUSE: Duration = Duration::from_secs(3);
 const REPLICA_HELP: &str = "give --copy-from a running standby of the source, or leave the option out";
@@ -46,7 +44,7 @@ impl CopyServer {
         let replica = match &host.server.copy_from {
             // A standby has no rows of an unlogged table.
             Some(replica) if !has_unlogged_rows(&host.connection, table).await? => {
-                Some(connect_patiently(replica, &host, job).await?)
+                Some(connect_to_replica(replica, &host).await?)
             }
             _ => None,
         };
@@ -61,16 +59,6 @@ impl CopyServer {
 
     pub fn connection(&self) -> &Connection {
         &self.host.connection
-    }
-
-    pub fn is_standby(&self) -> bool {
-        self.host.instance.is_standby
-    }
-
-    /// Whether an error of the connection says nothing about the log's connection. The copy is then tried again, and the
-    /// other tables go on. A standby cancels the queries that hold up its replay.
-    pub fn may_fail_alone(&self) -> bool {
-        self.is_standby() || self.source.is_some()
     }
 
     /// Waits until a replica has everything that the source shows now.
@@ -96,7 +84,7 @@ impl CopyServer {
 
     /// Like [`Self::catch_up`], for a caller that has paused the log. Fails if the replica takes long.
     pub async fn catch_up_briefly(&self) -> Result<()> {
-        let is_late = |_| Error::unreachable("the replica has fallen behind");
+        let is_late = |_| Error::unreachable("the replica has fallen behind").help("let the replica catch up");
         timeout(MAX_LOG_PAUSE, self.wait_for_source_position()).await.map_err(is_late)?
     }
 
@@ -120,8 +108,9 @@ impl CopyServer {
 
     /// Fails if the replica has been promoted, because its rows are then no longer the source's.
     pub async fn require_no_promotion(&self) -> Result<()> {
-        if self.source.is_some() && self.is_standby() && self.connection().replay_position().await?.is_none() {
-            return Err(Error::unreachable("the replica has been promoted"));
+        let was_standby = self.source.is_some() && self.host.instance.is_standby;
+        if was_standby && self.connection().replay_position().await?.is_none() {
+            return Err(Error::unreachable("the replica has been promoted").help(REPLICA_HELP));
         }
         Ok(())
     }
@@ -129,7 +118,7 @@ impl CopyServer {
 
 /// Connects to the replica. Fails unless its log is the log of `source`.
 pub async fn connect_to_replica(replica: &Arc<ServerConfig>, source: &Host) -> Result<Host> {
-    let replica = hosts::replica(replica).await?;
+    let replica = hosts::replica(replica).await.map_err(|error| error.with_context("cannot read the replica"))?;
     let (own, other) = (&replica.instance, &source.instance);
     let cause = if own == other {
         // A failover has made the replica the source.
@@ -139,29 +128,13 @@ pub async fn connect_to_replica(replica: &Arc<ServerConfig>, source: &Host) -> R
     } else if !own.is_standby && !other.is_standby {
         "is not a standby"
     } else if timeline::current(&replica.server).await? != timeline::current(&source.server).await? {
-        "is on another timeline than the source, as a standby is that still follows an old primary"
+        // After a failover, it takes a standby a moment to follow the new primary.
+        let cause = format!("the replica {} is on another timeline than the source", replica.address());
+        return Err(Error::unreachable(cause).help("make it follow the present primary, or leave --copy-from out"));
     } else {
         return Ok(replica);
     };
     Err(Error::setup(format!("the replica {} {cause}", replica.address())).help(REPLICA_HELP))
-}
-
-/// A replica that cannot be used fails the table, and not the connection to the source.
-async fn connect_patiently(replica: &Arc<ServerConfig>, source: &Host, job: &CopyJob<PostgresLog>) -> Result<Host> {
-    let began = Instant::now();
-    loop {
-        match connect_to_replica(replica, source).await {
-            Ok(replica) => return Ok(replica),
-            Err(_) if job.resume_after.is_some() && began.elapsed() < REPLICA_RESTART_TIME => {
-                job.waits.set(&job.table, "the replica to come back", None);
-                sleep(Duration::from_secs(1)).await;
-            }
-            Err(error) if error.kind() == Kind::Unreachable => {
-                return Err(Error::setup(format!("cannot reach the replica: {error}")).help(REPLICA_HELP));
-            }
-            Err(error) => return Err(error),
-        }
-    }
 }
 
 async fn has_unlogged_rows(connection: &Connection, table: &PostgresTable) -> Result<bool> {

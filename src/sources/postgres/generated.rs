@@ -76,7 +76,10 @@ impl PendingChanges {
                 // A change is skipped if the table is being copied from a later position, or is going to be.
                 let is_same = tables.source_schema(&id).is_some_and(|now| Arc::ptr_eq(now, &table));
                 if is_same && !tables.copies.awaits_start(&id) {
-                    row_change::write(reconciler, tables, &id, &table, waiting.as_row_change()).await?;
+                    match row_change::write(reconciler, tables, &id, &table, waiting.as_row_change()).await {
+                        Err(error) if error.is_table_fault() => tables.fail_table(&id, error).await?,
+                        outcome => outcome?,
+                    }
                 }
             }
         }

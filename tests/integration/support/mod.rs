@@ -9,6 +9,7 @@ mod lake;
 mod log;
 mod mongo;
 mod pipeline_fixture;
+mod postgres_cluster;
 mod processes;
 mod proxy;
 mod pulsar;

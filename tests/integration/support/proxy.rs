@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ const SLOW_DOWN: &str = "<Error><Code>SlowDown</Code></Error>";
 
 pub struct Proxy {
     pub port: u16,
+    target: Arc<AtomicU16>,
     state: Arc<Mutex<State>>,
 }
 
@@ -29,8 +30,11 @@ impl Proxy {
     pub fn to(target: u16) -> Self {
         let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(State::open())));
         let (port, shared) = (listener.local_addr().unwrap().port(), state.clone());
+        let target = Arc::new(AtomicU16::new(target));
+        let current_target = target.clone();
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
+                let target = current_target.load(Ordering::Relaxed);
                 match &mut *shared.lock().unwrap() {
                     State::Open { sockets, is_silent } => {
                         let Ok(server) = TcpStream::connect(("127.0.0.1", target)) else { continue };
@@ -46,7 +50,12 @@ impl Proxy {
                 }
             }
         });
-        Self { port, state }
+        Self { port, target, state }
+    }
+
+    /// Forwards new connections to another port, as an address does that is moved in a failover.
+    pub fn lead_to(&self, target: u16) {
+        self.target.store(target, Ordering::Relaxed);
     }
 
     /// Closes all connections, and drops new ones until `restore` is called. Returns how many connections there had been.

@@ -49,22 +49,23 @@ impl Server {
     }
 
     pub fn postgres(options: &[&str]) -> Arc<Server> {
-        let (folder, port) = (new_folder(), free_port());
-        let initdb = "-D data -U admin -A trust -E UTF8 --locale=C --no-sync".split(' ');
-        output_of(command_as_owner(&folder, server_program("postgres", "initdb")).args(initdb), "");
-        let access = "host all admin 127.0.0.1/32 trust\nhostssl all +certified 127.0.0.1/32 scram-sha-256 clientcert=verify-ca\n\
-                      host all all 127.0.0.1/32 scram-sha-256\n";
-        std::fs::write(folder.join("data/pg_hba.conf"), access).unwrap();
+        let program = server_program("postgres", "postgres");
+        let server = Self::start_postgres(new_postgres_folder(&program, &[]), program, options);
+        server.execute("CREATE ROLE certified");
+        server
+    }
+
+    /// Starts the server whose data is in the subfolder `data` of `folder`.
+    pub(super) fn start_postgres(folder: PathBuf, program: PathBuf, options: &[&str]) -> Arc<Server> {
         create_certificates(&folder);
         // The unusual time zone and output formats show that inlet does not depend on the server's defaults.
         let settings = "-D data -h 127.0.0.1 --unix_socket_directories= --ssl=on --ssl_ca_file=../ca.pem --fsync=off --max_replication_slots=1000 \
                         --max_wal_senders=30 --timezone=Asia/Kathmandu --datestyle=SQL,DMY --bytea_output=escape";
-        let process = supervise(folder, "QUIT", server_program("postgres", "postgres"), |command| {
+        let port = free_port();
+        let process = supervise(folder, "QUIT", program, |command| {
             command.args(settings.split_whitespace()).args(["-p", &port.to_string()]).args(options)
         });
-        let server = Self::ready(Engine::Postgres, port, process);
-        server.execute("CREATE ROLE certified");
-        server
+        Self::ready(Engine::Postgres, port, process)
     }
 
     pub fn mysql(options: &[&str]) -> Arc<Server> {
@@ -191,6 +192,17 @@ impl Server {
         client.env("PGCLIENTENCODING", "UTF8").env("PGSSLMODE", "disable").env("PGGSSENCMODE", "disable");
         client
     }
+}
+
+/// Returns a new folder with an empty cluster in `data`. `program` is the path of the server that is to run it.
+pub(super) fn new_postgres_folder(program: &Path, initdb_options: &[&str]) -> PathBuf {
+    let (folder, initdb) = (new_folder(), "-D data -U admin -A trust -E UTF8 --locale=C --no-sync".split(' '));
+    output_of(command_as_owner(&folder, program.with_file_name("initdb")).args(initdb).args(initdb_options), "");
+    let access = "local all admin trust\nhost all,replication admin 127.0.0.1/32 trust\n\
+                  hostssl all +certified 127.0.0.1/32 scram-sha-256 clientcert=verify-ca\n\
+                  host all all 127.0.0.1/32 scram-sha-256\n";
+    std::fs::write(folder.join("data/pg_hba.conf"), access).unwrap();
+    folder
 }
 
 /// A MySQL or MariaDB server that starts deletes the temporary tables in its `tmpdir`, also those of other servers.
