@@ -74,9 +74,10 @@ fn an_address_that_leads_to_the_standby_before_its_promotion_costs_no_copy() {
 fn a_failover_that_loses_only_the_log_of_other_databases_costs_no_copy() {
     let cluster = Cluster::start(&[]);
     cluster.standby.server.stop_receiving();
-    let end = cluster.primary.server.execute(
-        "CREATE TABLE elsewhere AS SELECT generate_series(1, 100000);\nSELECT pg_current_wal_flush_lsn()",
-    );
+    let end = cluster
+        .primary
+        .server
+        .execute("CREATE TABLE elsewhere AS SELECT generate_series(1, 100000);\nSELECT pg_current_wal_flush_lsn()");
     let has_passed = format!("SELECT confirmed_flush_lsn >= '{}' FROM pg_replication_slots WHERE failover", end.trim());
     wait_until("the lake is ahead of the standby", || cluster.primary.execute(&has_passed) == "t");
     cluster.fail_over();

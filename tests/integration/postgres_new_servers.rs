@@ -12,7 +12,9 @@ fn restore(database: &Database, archive: &std::path::Path, options: &[&str]) {
 fn pg_restore_with_clean_succeeds_under_a_running_pipeline_which_goes_on() {
     let (database, lake) = (Database::new(Server::postgres_17()).with_one_row(), Lake::new());
     // The check slows the restore down, so that inlet notices the missing publication in the middle of it.
-    database.execute("CREATE TABLE slow (id INT PRIMARY KEY CHECK (pg_sleep(1) IS NOT NULL)); INSERT INTO slow VALUES (1), (2)");
+    database.execute(
+        "CREATE TABLE slow (id INT PRIMARY KEY CHECK (pg_sleep(1) IS NOT NULL)); INSERT INTO slow VALUES (1), (2)",
+    );
     let running = lake.start_sync(&database.url(), &[]);
     lake.wait_for("SELECT * FROM public.t", "1");
     let archive = database.dump();

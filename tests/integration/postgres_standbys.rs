@@ -108,7 +108,8 @@ fn copies_and_verify_read_a_replica_once_it_has_caught_up() {
     drop(load);
     assert_never_diverged(&running.stop());
     lake.sync(&primary.url(), &flags);
-    let rows_read = "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_user_tables WHERE relname <> 'quick'";
+    let rows_read =
+        "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_user_tables WHERE relname <> 'quick'";
     assert_eq!(primary.execute(rows_read), "0");
     assert_mirrors(&lake, &primary, &[Reader::Inlet]);
 }

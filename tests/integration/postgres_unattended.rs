@@ -161,7 +161,8 @@ impl Year<'_> {
         self.shared.is_failing_over.store(true, Ordering::Relaxed);
         self.addresses[0].cut();
         // pg_upgrade refuses a slot that has changes left to send.
-        let drop_slot = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE failover AND NOT active";
+        let drop_slot =
+            "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE failover AND NOT active";
         wait_until("the slot is dropped", || {
             self.primary.execute_as_admin(drop_slot);
             self.primary.slots().is_empty()

@@ -66,7 +66,9 @@ impl Server {
     /// Makes this standby miss everything that its primary writes from now on.
     pub fn stop_receiving(&self) {
         self.configure("primary_conninfo", "");
-        wait_until("the standby is cut off", || self.execute("SELECT count(*) FROM pg_stat_wal_receiver").trim() == "0");
+        wait_until("the standby is cut off", || {
+            self.execute("SELECT count(*) FROM pg_stat_wal_receiver").trim() == "0"
+        });
     }
 
     pub fn promote(&self) {
@@ -132,7 +134,13 @@ impl Lake {
     /// What `status` says of a table in the schema `public`, or null.
     pub fn public_table(&self, name: &str) -> serde_json::Value {
         let (status, name) = (self.status(), format!("public.{name}"));
-        status["tables"].as_array().into_iter().flatten().find(|table| table["name"] == name).cloned().unwrap_or_default()
+        status["tables"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|table| table["name"] == name)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// Waits until `status` gives a table in the schema `public` this state, and returns what it says of the table.
