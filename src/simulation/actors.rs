@@ -13,6 +13,7 @@ use super::audit::{rows_in_lake, rows_in_source};
 use super::database::{KEYED_TABLE, KEYLESS_TABLE, Statement, UNSTORABLE_COLUMN};
 use super::process::Process;
 use super::world::{Effect, World};
+use crate::changelog::TableId;
 use crate::cli::{Lake, execute_on};
 use crate::connector::TableState;
 use crate::error::{Error, Kind, Result};
@@ -255,7 +256,7 @@ async fn remove_faults(world: &Arc<World>, options: &Options) -> Result<()> {
     let record = Journal::new(&process.warehouse(), "shop").newest_record().await?;
     let failed = record.map(|record| record.report.set_aside).unwrap_or_default();
     let source = world.database.transaction_at(world.database.end_position());
-    let is_failed = |id| failed.iter().any(|table| table.source == *id);
+    let is_failed = |id: &TableId| failed.iter().any(|table| table.source == *id);
     match outcome {
         Err(error) if failed.is_empty() || error.kind() != Kind::Data => return Err(error),
         Ok(()) if !failed.is_empty() => return Err(Error::data("the run has succeeded although a table has failed")),
