@@ -29,9 +29,11 @@ pub struct Pipeline {
     pub name: String,
     pub source: String,
     pub state: State,
+    /// Whether any process runs the pipeline. This is also true while it is retrying.
     pub running: bool,
     /// The error that made the pipeline retry or stop.
     pub trouble: Option<String>,
+    /// The name of the group, if several processes share the pipeline through `--group`.
     pub group: Option<String>,
     pub processes: usize,
     pub checkpoint: CheckpointId,
@@ -40,12 +42,15 @@ pub struct Pipeline {
     pub position: Option<String>,
     /// For a stopped pipeline, this and `held_log_bytes` are as of its last checkpoint.
     pub lag_ms: Option<u64>,
+    /// The size of the log that the source's server retains only for this pipeline.
     pub held_log_bytes: Option<u64>,
     pub changes: u64,
     pub changes_per_second: u64,
     pub dead_letters: u64,
+    /// How many values became NULL because no lake type holds them, by `db.table.column`.
     pub nulled_values: BTreeMap<String, u64>,
-    /// Whether each hidden column is hashed or excluded, by the source's `db.table.column`.
+    /// The columns that masks hide, each with whether it is hashed or excluded. The key is the column's name in the
+    /// source, as `db.table.column`.
     pub hidden_columns: BTreeMap<String, Treatment>,
     pub warnings: Vec<String>,
     pub tables: Vec<Table>,
@@ -58,16 +63,20 @@ pub struct Table {
     pub snapshot: Option<i64>,
     pub copied_rows: Option<u64>,
     pub estimated_rows: Option<u64>,
-    /// Whether the table is polled because the log lacks some of its changes, and `remedy` would fix that.
+    /// Whether the log lacks some of the table's changes, usually its updates and deletes, and `remedy` would fix that.
+    /// Such a table is polled: its checksum is compared with the source's, and it is copied again if they differ.
     pub inserts_only: bool,
     /// The SQL statements that would make the source log all of the table's changes.
     pub remedy: Option<String>,
     /// A better number of buckets, if the table's buckets have outgrown their target size.
     pub suggested_buckets: Option<u64>,
+    /// The status of the table's Iceberg and Delta metadata, if it has any.
     pub views: Option<ViewsStatus>,
     pub size: Option<TableSize>,
+    /// When the table's schema last changed, in RFC 3339 format.
     pub schema_changed: Option<String>,
-    /// The tags that keep the table's rows from before a lost position. A restored source may lack these rows.
+    /// The tags that keep the rows that the table had when the pipeline lost its position in the source's log. If the
+    /// source was restored from a backup, it may lack these rows.
     pub rescue_tags: BTreeSet<String>,
 }
 
@@ -99,7 +108,8 @@ impl Pipeline {
         };
         let is_torn_down =
             alive.is_empty() && final_heartbeat.is_some_and(|heartbeat| heartbeat.activity == Activity::TornDown);
-        let held = alive.iter().filter_map(|heartbeat| heartbeat.held_log_bytes).max().or(report.held_log_bytes);
+        let held_log_bytes =
+            alive.iter().filter_map(|heartbeat| heartbeat.held_log_bytes).max().or(report.held_log_bytes);
         // An unreadable routing state is ignored here. It stops the pipeline, and the pipeline reports that error.
         let masks = MaskReport::from_state(record.routing.as_ref(), REGISTRY.can_copy_again(&record.source_type))
             .unwrap_or_default();
@@ -123,7 +133,7 @@ impl Pipeline {
                 State::Retrying => None,
                 State::Stopped => report.lag_ms,
             },
-            held_log_bytes: held.filter(|_| !is_torn_down),
+            held_log_bytes: held_log_bytes.filter(|_| !is_torn_down),
             changes: report.changes,
             changes_per_second: alive.iter().map(|heartbeat| heartbeat.changes_per_second).sum(),
             dead_letters: report.dead_letters,

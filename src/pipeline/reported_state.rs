@@ -9,11 +9,11 @@ use crate::connector::{SinkPhase, TableSnapshot, TableState};
 use crate::error::Result;
 use crate::routing::tables_behind_source;
 
-/// Returns the entries for the snapshot set of `record`. `tables` is what the sink has reported after committing that
-/// record.
+/// Returns the entries for the snapshot set of the checkpoint `record`. A snapshot set lists the snapshot and the state
+/// of each table at one checkpoint. `tables` is what the sink has reported after committing that checkpoint.
 ///
-/// The routing state is read from the record and not from a router. A command that holds a maintenance lease publishes
-/// snapshot sets too, and it has no router.
+/// The routing state says which tables wait for the copy of a source table. It is read from the record and not from a
+/// running router, because maintenance commands publish snapshot sets too, and they have no router.
 pub(super) fn snapshot_set_entries(
     record: &Record,
     tables: Vec<TableSnapshot<SinkPhase>>,
@@ -33,7 +33,8 @@ pub(super) fn snapshot_set_entries(
     Ok(tables.into_iter().map(derive).collect())
 }
 
-/// The state that `inlet status` and the metrics show: that of the snapshot set, unless the table waits for a copy.
+/// Returns the state that `inlet status` and the metrics show. This is the state in the snapshot set, except that a
+/// table that `report` lists as behind its source is `Stale`, unless it is dropped or detached.
 pub fn reported_state(table: &TableSnapshot, report: &Report) -> TableState {
     match table.state {
         TableState::Dropped | TableState::Detached => table.state,

@@ -53,7 +53,7 @@ pub struct Arguments {
     schemas: bool,
 }
 
-struct Reader {
+struct ChangePrinter {
     arguments: Arguments,
     folder: TableFolder,
     layout: Arc<Layout>,
@@ -77,25 +77,25 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let stop = CancellationToken::new();
     let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));
     let consumer = arguments.consumer.as_ref().map(|name| Consumer::new(&folder, name)).transpose()?;
-    let mut reader = Reader { arguments, folder, layout, consumer };
-    let outcome = stop.run_until_cancelled(reader.run()).await.unwrap_or(Ok(()));
-    outcome.and(reader.confirm().await)
+    let mut printer = ChangePrinter { arguments, folder, layout, consumer };
+    let outcome = stop.run_until_cancelled(printer.run()).await.unwrap_or(Ok(()));
+    outcome.and(printer.confirm().await)
 }
 
-impl Reader {
+impl ChangePrinter {
     async fn run(&mut self) -> Result<()> {
         let end = match &self.arguments.to {
             Some(to) => Some(self.resolve_snapshot_id(to).await?),
             None if self.arguments.follow => None,
             None => Some(self.folder.snapshots.latest().await?.map_or(SnapshotId(0), |newest| newest.id)),
         };
-        let (start, with_rows) = self.starting_point(end).await?;
+        let (start, snapshot_to_print_in_full) = self.starting_point(end).await?;
         if self.arguments.from.is_some() && end.is_some_and(|end| end < start) {
             return Err(Error::usage(format!("--from is snapshot {start}, after the last one to read"))
                 .help("name an earlier one"));
         }
         let mut last = self.folder.snapshots.get(start).await?;
-        if let Some(snapshot) = with_rows {
+        if let Some(snapshot) = snapshot_to_print_in_full {
             if let Some(consumer) = &self.consumer {
                 consumer.hold_initial_snapshot(start).await?;
             }
@@ -148,7 +148,8 @@ impl Reader {
         Ok((snapshot.id, Some(snapshot)))
     }
 
-    /// Resolves a tag or a snapshot's number. A snapshot that is given by its number may have expired.
+    /// Resolves a tag or a snapshot's number. A number is accepted even if its snapshot has expired. With `--follow`,
+    /// it is also accepted if its snapshot does not exist yet.
     async fn resolve_snapshot_id(&self, version: &str) -> Result<SnapshotId> {
         let newest = self.folder.snapshots.latest().await?.map_or(0, |newest| newest.id.0);
         match (self.folder.tags.get(version).await?, version.parse()) {
@@ -157,10 +158,11 @@ impl Reader {
         }
     }
 
-    /// Fails if `next` has expired, or what has been printed was rolled back.
-    async fn check_history(&self, last: Option<&Snapshot>, next: SnapshotId, is_found: bool) -> Result<()> {
-        let (id, ids) = (&self.folder.id, if is_found { None } else { self.folder.snapshots.retained_ids().await? });
-        let stored = match last {
+    /// Fails if the snapshot `next` has expired, or if a rollback has removed or replaced `last`, the snapshot before
+    /// it. `next_exists` says whether the caller has found `next`.
+    async fn check_history(&self, last: Option<&Snapshot>, next: SnapshotId, next_exists: bool) -> Result<()> {
+        let (id, ids) = (&self.folder.id, if next_exists { None } else { self.folder.snapshots.retained_ids().await? });
+        let last_is_unchanged = match last {
             Some(last) => self
                 .folder
                 .snapshots
@@ -172,7 +174,7 @@ impl Reader {
         let cause = match ids {
             Some(ids) if *ids.start() > next.0 => format!("snapshot {next} of {id} has expired"),
             Some(ids) if last.is_some_and(|last| last.id.0 > *ids.end()) => format!("{id} was rolled back"),
-            _ if stored == Some(false) => format!("{id} was rolled back"),
+            _ if last_is_unchanged == Some(false) => format!("{id} was rolled back"),
             _ => return Ok(()),
         };
         Err(Error::data(cause)
@@ -186,18 +188,20 @@ impl Reader {
         Ok(self.layout.clone())
     }
 
-    /// Returns false once the reader has closed the pipe.
+    /// Tells the consumer, if there is one, that all snapshots before `next` have been printed. Returns false once the
+    /// program that reads stdout has closed the pipe.
     async fn advance(&mut self, next: SnapshotId) -> Result<bool> {
         let Some(consumer) = &mut self.consumer else { return Ok(true) };
         consumer.advance(next).await
     }
 
+    /// Saves the consumer's position after the last printed lines, if the program that reads stdout is still running.
     async fn confirm(&mut self) -> Result<()> {
         let Some(consumer) = &mut self.consumer else { return Ok(()) };
         consumer.confirm().await
     }
 
-    /// Returns false once the reader has closed the pipe.
+    /// Prints the changes as JSON lines. Returns false once the program that reads stdout has closed the pipe.
     async fn print(&mut self, snapshot: &Snapshot, mut changes: ChangeStream) -> Result<bool> {
         let mut lines = JsonLinesFormatter::new(
             &self.folder.id,

@@ -29,6 +29,7 @@ pub const FUNCTIONS: &[Function] = &[
     ),
 ];
 
+/// Builds `HASH(value)`, which hashes the value with the pipeline's secret `hash-key`.
 fn keyed_hash(call: &mut Call) -> Result<Term> {
     let missing = || Error::usage("HASH needs a key").help("set `hash-key` in the pipeline block, or INLET_HASH_KEY");
     let key = call.context.hash_key.as_ref().filter(|key| !key.0.is_empty()).ok_or_else(missing)?;
@@ -47,6 +48,7 @@ fn random_uuid(call: &mut Call) -> Term {
     })
 }
 
+/// Builds `UUID(value)`, which derives a version 3 UUID from the MD5 digest of the value.
 fn name_based_uuid(call: &mut Call) -> Result<Term> {
     string_function(vec![call.text_or_bytes(0)?], |row| {
         Ok(uuid::Builder::from_md5_bytes(Md5::digest(row.bytes(0)).into()).into_uuid().to_string().into())

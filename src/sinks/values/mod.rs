@@ -26,12 +26,14 @@ const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 #[derive(Clone)]
 struct Values {
     print_enabled: bool,
+    /// Whether a table is printed again in full when its rows have changed without row events.
     resend_enabled: bool,
 }
 
 impl Values {
     fn parse(block: &mut Block) -> Result<Self> {
         let resend_enabled = parse_resend_enabled(block)?;
+        // This key of Flink CDC is accepted only with the value `false`, which has no effect.
         block.optional("error.on.schema.change", one_of(&["false"]))?;
         Ok(Self { print_enabled: KEYS.read(block, "print.enabled", parse_flag)?, resend_enabled })
     }

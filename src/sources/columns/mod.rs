@@ -16,8 +16,8 @@ use crate::events::InternalEvent;
 pub struct InferredSchema {
     pub key: Vec<String>,
     pub columns: IndexMap<String, InferredColumn>,
-    /// For a table of documents, the kind of the first `_id` that was seen. Ids of this kind are stored as plain
-    /// values.
+    /// For a table of documents, the kind of the first `_id` that was seen. Ids of this kind are stored like any other
+    /// value. Ids of other kinds are stored as Extended JSON text, so that different ids stay different.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plain_ids: Option<IdKind>,
 }
@@ -33,12 +33,12 @@ pub enum IdKind {
     Other,
 }
 
-/// Finds an entry by name. The index `guess` is tried first, because rows usually list their members in the same order.
+/// Finds an entry by name. The index `hint` is tried first, because rows usually list their fields in the same order.
 #[inline(always)]
-pub fn find_with_hint<'a, T>(named: &'a IndexMap<String, T>, guess: usize, name: &str) -> Option<(usize, &'a T)> {
-    match named.get_index(guess) {
-        Some((known, found)) if known == name => Some((guess, found)),
-        _ => named.get_full(name).map(|(index, _, found)| (index, found)),
+pub fn find_with_hint<'a, T>(entries: &'a IndexMap<String, T>, hint: usize, name: &str) -> Option<(usize, &'a T)> {
+    match entries.get_index(hint) {
+        Some((known, found)) if known == name => Some((hint, found)),
+        _ => entries.get_full(name).map(|(index, _, found)| (index, found)),
     }
 }
 
@@ -56,11 +56,12 @@ impl InferredSchema {
         TableSchema { columns: self.columns.iter().map(column).collect(), key }
     }
 
-    /// Returns where each column's values come from in the rows that were written with the columns `before`. A column
-    /// that has held only nulls is treated as a new column when it gets a type, which avoids rewriting the table's
-    /// files.
+    /// Returns, for each column, what the existing rows hold in it once the schema has changed from `before` to `self`.
+    /// A column that has held only nulls is treated as a new column when it gets a type, which avoids rewriting the
+    /// table's files.
     pub fn origins(&self, before: &InferredSchema) -> Vec<ColumnOrigin> {
         let origin = |(name, new): (&String, &InferredColumn)| match before.columns.get(name) {
+            // A numeric column has become text. Its numbers are converted to the text that the source wrote for them.
             Some(old) if let Some(spelling) = old.spelling().filter(|_| new.data_type == Some(DataType::String)) => {
                 ColumnOrigin::Numbers(name.clone(), spelling)
             }

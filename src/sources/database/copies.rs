@@ -1,5 +1,5 @@
 //! The progress of each table's copy: which chunks have been read, and at which log position the table may be
-//! published.
+//! published. That position is called the copy's *handover*. A *job* is the task that reads one table's chunks.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,22 +32,22 @@ pub(super) struct TableCopy<L: LogReader> {
     pub handover: Option<L::LogPosition>,
     /// How many times the job has failed since it last completed a chunk.
     pub failures: u32,
-    /// How many copies of the table have been abandoned since the table was last complete.
+    /// How many copies of the table have been abandoned since a copy of it last finished.
     pub restarts: u32,
     /// How many times the job was interrupted because another statement needed the table's lock.
     pub interruptions: u32,
-    /// The reason for the copy, while the copy waits for a back-off pause to end. The copy starts over after the pause.
-    /// Until then it reads no chunks, and the table's changes in the log are skipped.
+    /// Why the table is copied. This is set only while the copy waits for a back-off pause to end. The copy starts over
+    /// after the pause. Until then it reads no chunks, and the table's changes in the log are skipped.
     pub deferred_reason: Option<String>,
     /// Whether the whole table is read in one snapshot of the source, and not in chunks.
     pub in_one_snapshot: bool,
     pub snapshot: Option<L::Snapshot>,
-    /// Whether a foreign-key cascade has reached the table. The sink has yet to apply the cascade to the chunks, and
-    /// checkpoints do not store it.
+    /// Whether a foreign-key cascade has affected the table during this copy. The sink has yet to apply the cascade to
+    /// the chunks, and checkpoints do not store the cascade.
     pub has_cascade: bool,
-    /// Whether the log has delivered a row with absent values for this table.
+    /// Whether the log has delivered a partial row for this table, which is a row that lacks some columns' values.
     pub has_partial_rows: bool,
-    /// Why the table needs a new copy, if the cause is a change of its lake types.
+    /// Why the table needs a new copy, if the cause is that its columns need other types in the lake.
     pub retype_reason: Option<&'static str>,
     /// Whether the sink has been sent any rows of the table since the copy began or was resumed.
     pub has_sent_rows: bool,
@@ -73,7 +73,7 @@ impl<L: LogReader> TableCopy<L> {
     }
 
     /// Returns the progress that a checkpoint stores. A copy that a later run could not resume is stored as
-    /// [`ChunkProgress::NeedsCopy`].
+    /// [`ChunkProgress::NeedsCopy`]. `is_key_hidden` says whether a mask hides a column of the table's key.
     pub fn progress_to_save(&self, is_key_hidden: bool) -> ChunkProgress {
         match self.chunks {
             _ if self.in_one_snapshot || self.deferred_reason.is_some() => ChunkProgress::NeedsCopy,
@@ -90,7 +90,8 @@ pub struct Copies<L: LogReader> {
     pub(super) by_table: BTreeMap<TableId, TableCopy<L>>,
     /// Whether the jobs and the handovers have to be planned again.
     pub(super) needs_planning: bool,
-    /// The tables whose values have outgrown their types. The source's loop starts their new copies at once.
+    /// The tables with a value that its column's type in the lake cannot hold. The loop that reads the log starts their
+    /// new copies at once.
     pub(super) outgrown_tables: BTreeSet<TableId>,
     last_generation: u64,
 }
@@ -128,8 +129,9 @@ impl<L: LogReader> Copies<L> {
         self.by_table.get(id)?.snapshot.as_ref()
     }
 
-    /// Whether a changed row with absent values has to be read from the source, because the copy may lack it. The copy
-    /// can miss a row whose key changes under both the old and the new key.
+    /// Whether a partial row from the log has to be read in full from the source, because the copied chunks may lack
+    /// that row. If the row's key has changed, this is so even after the last chunk, because the chunks may have missed
+    /// the row both under its old key and under its new key.
     ///
     /// If the row has to be read, the handover is planned again, so that it lies after that read.
     pub fn must_reread_row(&mut self, id: &TableId, key_changed: bool) -> bool {
@@ -141,18 +143,18 @@ impl<L: LogReader> Copies<L> {
         true
     }
 
-    /// Records that a cascade has reached the table. The copy then starts over if the process ends before the last
-    /// chunk.
+    /// Records that a foreign-key cascade has affected the table. The copy then starts over if the process ends before
+    /// the last chunk.
     pub fn note_cascade(&mut self, id: &TableId) {
         if let Some(copy) = self.by_table.get_mut(id) {
             copy.has_cascade = true;
         }
     }
 
-    /// Records a row with absent values. Returns false if the table's copy has already had a cascade.
+    /// Records that the log has delivered a partial row. Returns false if the table's copy has already had a cascade.
     ///
-    /// A copy can handle partial rows or cascades, but not both. A cascade may delete a row that the copy read ahead of
-    /// the log, and only a whole row can restore it.
+    /// A copy can handle partial rows or cascades, but not both. A chunk may hold a version of a row that is newer
+    /// than the cascade. If the cascade deletes that row, only a later change with all of its values can restore it.
     pub fn note_partial_row(&mut self, id: &TableId) -> bool {
         self.by_table.get_mut(id).is_none_or(|copy| {
             copy.has_partial_rows = true;
@@ -219,13 +221,13 @@ impl<L: LogReader> Copies<L> {
             .values()
             .filter(|copy| copy.chunks != ChunkProgress::NeedsCopy && copy.deferred_reason.is_none());
         let handovers: Option<Vec<L::LogPosition>> = running.map(|copy| copy.handover.clone()).collect();
-        Ok(handovers.and_then(|marks| marks.into_iter().max()))
+        Ok(handovers.and_then(|positions| positions.into_iter().max()))
     }
 
     /// Removes the copies whose handover the log has `reached`, and returns their tables.
     pub(super) fn take_finished(&mut self, reached: &L::LogPosition) -> Vec<TableId> {
         let finished =
-            self.by_table.extract_if(.., |_, copy| copy.handover.as_ref().is_some_and(|mark| reached >= mark));
+            self.by_table.extract_if(.., |_, copy| copy.handover.as_ref().is_some_and(|handover| reached >= handover));
         let finished = Vec::from_iter(finished.map(|(id, _)| id));
         self.needs_planning |= !finished.is_empty();
         finished

@@ -20,16 +20,16 @@ use crate::table::key_prefix::{PREFIX_BYTES, prefix_of};
 use crate::table::read::Projection;
 use crate::table::{ChangelogProducer, Layout};
 
-/// The memory that a flush needs for each row besides the row itself: its slot, its bucket, its sequence number and
-/// kind, and its key.
+/// The memory that a flush needs for each row besides the row itself: its [`SortEntry`], its bucket, its sequence
+/// number and kind (9 bytes), and its key (estimated at 24 bytes).
 pub const BYTES_PER_ROW: usize = size_of::<SortEntry>() + size_of::<BucketRef>() + 9 + 24;
 
 /// One row in the array that is sorted. Most keys differ within the prefix, so most comparisons need not read the whole
 /// key.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct SortEntry {
-    /// The first bytes of the key. After `SortedWriteState::sort`, adjacent slots have equal prefixes only if their keys are
-    /// equal.
+    /// The first bytes of the key. If any key is longer than this, [`SortedWriteState::sort`] replaces the prefix with
+    /// the key's ordinal. So after the sort, two entries have equal prefixes only if their keys are equal.
     prefix: (u64, u64),
     batch: u32,
     row: u32,
@@ -49,7 +49,9 @@ impl SortEntry {
 /// The data that the writers of all buckets share.
 struct SortedWriteState {
     layout: Arc<Layout>,
+    /// The changes as they were buffered.
     records: Vec<SequencedBatch>,
+    /// The same changes in the form in which data files store them. See [`to_stored_batch`].
     data_batches: Vec<RecordBatch>,
     /// The rows for the changelog, or `None` if the flush writes none.
     changelog_batches: Option<Vec<RecordBatch>>,
@@ -67,12 +69,12 @@ pub async fn write_sorted(
     rows_per_batch: usize,
     flushed: &mut FlushResult,
 ) -> Result<()> {
-    for (batch, targets) in records.iter_mut().zip(&mut assignments.row_buckets) {
-        locality::group_by_bucket(batch, targets)?;
+    for (batch, row_buckets) in records.iter_mut().zip(&mut assignments.row_buckets) {
+        locality::group_by_bucket(batch, row_buckets)?;
     }
     let batches = records.iter().map(|batch| batch.to_run_batch(layout)).collect::<Result<Vec<_>>>()?;
     let keys = batches.iter().map(|batch| layout.sortable_keys(batch.columns())).collect::<Result<Vec<_>>>()?;
-    let buckets = sort_entries_by_bucket(&keys, &std::mem::take(&mut assignments.row_buckets));
+    let buckets = group_entries_by_bucket(&keys, &std::mem::take(&mut assignments.row_buckets));
     let shared = Arc::new(SortedWriteState {
         layout: layout.clone(),
         data_batches: records.iter().map(|batch| to_stored_batch(layout, batch)).collect::<Result<_>>()?,
@@ -85,8 +87,8 @@ pub async fn write_sorted(
         row_group_bytes: context.row_group_bytes,
     });
     let threads = context.threads.clamp(1, buckets.len().max(1));
-    let writes = Vec::from_iter(buckets.into_iter().map(|(target, slots)| {
-        let write = shared.clone().write(assignments.bucket(target), slots);
+    let writes = Vec::from_iter(buckets.into_iter().map(|(bucket, entries)| {
+        let write = shared.clone().write(assignments.bucket(bucket), entries);
         async move { if threads > 1 { Job::spawn(write).await } else { write.await } }
     }));
     let (mut written, mut all_runs) = (stream::iter(writes).buffer_unordered(threads), Vec::new());
@@ -98,39 +100,39 @@ pub async fn write_sorted(
     Ok(())
 }
 
-fn sort_entries_by_bucket(keys: &[Rows], targets: &[Vec<BucketRef>]) -> BTreeMap<BucketRef, Vec<SortEntry>> {
+fn group_entries_by_bucket(keys: &[Rows], row_buckets: &[Vec<BucketRef>]) -> BTreeMap<BucketRef, Vec<SortEntry>> {
     let mut counts = BTreeMap::<BucketRef, usize>::new();
-    for same_bucket in targets.iter().flat_map(|targets| targets.chunk_by(BucketRef::eq)) {
+    for same_bucket in row_buckets.iter().flat_map(|row_buckets| row_buckets.chunk_by(BucketRef::eq)) {
         *counts.entry(same_bucket[0]).or_default() += same_bucket.len();
     }
     let mut buckets =
-        BTreeMap::from_iter(counts.into_iter().map(|(target, count)| (target, Vec::with_capacity(count))));
-    for (batch, (keys, targets)) in keys.iter().zip(targets).enumerate() {
-        let mut slots = keys.iter().enumerate().map(|(row, key)| SortEntry::new(key.data(), batch, row));
-        for same_bucket in targets.chunk_by(BucketRef::eq) {
-            buckets.entry(same_bucket[0]).or_default().extend(slots.by_ref().take(same_bucket.len()));
+        BTreeMap::from_iter(counts.into_iter().map(|(bucket, count)| (bucket, Vec::with_capacity(count))));
+    for (batch, (keys, row_buckets)) in keys.iter().zip(row_buckets).enumerate() {
+        let mut entries = keys.iter().enumerate().map(|(row, key)| SortEntry::new(key.data(), batch, row));
+        for same_bucket in row_buckets.chunk_by(BucketRef::eq) {
+            buckets.entry(same_bucket[0]).or_default().extend(entries.by_ref().take(same_bucket.len()));
         }
     }
     buckets
 }
 
 impl SortedWriteState {
-    /// Returns the bucket's changelog and its runs.
-    async fn write(self: Arc<Self>, bucket: Bucket, mut slots: Vec<SortEntry>) -> Result<[Vec<Arc<DataFile>>; 2]> {
-        self.sort(&mut slots);
+    /// Sorts and writes one bucket. Returns its changelog files and its data files.
+    async fn write(self: Arc<Self>, bucket: Bucket, mut entries: Vec<SortEntry>) -> Result<[Vec<Arc<DataFile>>; 2]> {
+        self.sort(&mut entries);
         let writer = || RunWriter::new(&self.layout, bucket.clone(), Level::ZERO, self.row_group_bytes);
         let mut changelog = writer().for_changelog();
         if let Some(batches) = &self.changelog_batches {
-            for slots in slots.chunks(self.rows_per_batch) {
-                changelog.write(&gather(batches, &Vec::from_iter(slots.iter().map(SortEntry::row_index)))?).await?;
+            for entries in entries.chunks(self.rows_per_batch) {
+                changelog.write(&gather(batches, &Vec::from_iter(entries.iter().map(SortEntry::row_index)))?).await?;
             }
         }
         let changelog = changelog.finish().await?;
 
-        let (projection, mut slots) = (Projection::all_columns(&self.layout), &slots[..]);
+        let (projection, mut entries) = (Projection::all_columns(&self.layout), &entries[..]);
         let (mut merged, mut residuals) = (writer(), writer());
-        while !slots.is_empty() {
-            let (rows, residual_rows) = self.merge_next_batch(&projection, &mut slots)?;
+        while !entries.is_empty() {
+            let (rows, residual_rows) = self.merge_next_batch(&projection, &mut entries)?;
             merged.write(&rows).await?;
             residuals.write(&residual_rows).await?;
         }
@@ -138,32 +140,36 @@ impl SortedWriteState {
     }
 
     /// Sorts by key, and leaves the versions of a key in log order.
-    fn sort(&self, slots: &mut [SortEntry]) {
-        let Some(keys) = &self.long_keys else { return slots.sort_unstable() };
-        let key = |slot: &SortEntry| keys[slot.batch as usize].row(slot.row as usize);
-        slots.sort_unstable_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| (key(a), a).cmp(&(key(b), b))));
-        for (nth, versions) in (0..).zip(slots.chunk_by_mut(|a, b| a.prefix == b.prefix && key(a) == key(b))) {
-            versions.iter_mut().for_each(|slot| slot.prefix = (0, nth));
+    fn sort(&self, entries: &mut [SortEntry]) {
+        let Some(keys) = &self.long_keys else { return entries.sort_unstable() };
+        let key = |entry: &SortEntry| keys[entry.batch as usize].row(entry.row as usize);
+        entries.sort_unstable_by(|a, b| a.prefix.cmp(&b.prefix).then_with(|| (key(a), a).cmp(&(key(b), b))));
+        for (ordinal, versions) in (0..).zip(entries.chunk_by_mut(|a, b| a.prefix == b.prefix && key(a) == key(b))) {
+            versions.iter_mut().for_each(|entry| entry.prefix = (0, ordinal));
         }
     }
 
-    /// Merges as many keys from the front of `slots` as fill one batch. Returns the merged rows and their residuals.
+    /// Merges the versions of as many keys as fill one batch, and removes them from the front of `entries`. Returns the
+    /// merged rows and their [residuals](crate::table::engine), which are the retractions and deletes that still have
+    /// to be applied to older versions in other files.
     fn merge_next_batch(
         &self,
         projection: &Projection,
-        slots: &mut &[SortEntry],
+        entries: &mut &[SortEntry],
     ) -> Result<(RecordBatch, RecordBatch)> {
         let (mut merger, mut versions, mut rows) =
             (Merger::new(projection, &self.data_batches, MergeExtent::NewerVersions), Vec::new(), Vec::new());
         let is_stored = |(batch, row): &RowIndex| {
             row_kinds::is_stored(&self.layout, RowKind::from_stored(self.records[*batch].kinds.value(*row)))
         };
-        let skips_some = self.layout.has_changelog() && !row_kinds::is_stored(&self.layout, RowKind::Before);
-        for key in slots.chunk_by(|a, b| a.prefix == b.prefix).take(self.rows_per_batch) {
-            *slots = &slots[key.len()..];
+        // The old rows of updates may have been buffered only for the changelog.
+        let skips_old_rows = self.layout.has_changelog() && !row_kinds::is_stored(&self.layout, RowKind::Before);
+        for same_key in entries.chunk_by(|a, b| a.prefix == b.prefix).take(self.rows_per_batch) {
+            *entries = &entries[same_key.len()..];
             versions.clear();
-            versions
-                .extend(key.iter().map(SortEntry::row_index).filter(|row_index| !skips_some || is_stored(row_index)));
+            versions.extend(
+                same_key.iter().map(SortEntry::row_index).filter(|row_index| !skips_old_rows || is_stored(row_index)),
+            );
             if !versions.is_empty() {
                 rows.push(merger.merge(&mut versions)?);
             }
@@ -173,6 +179,7 @@ impl SortedWriteState {
     }
 }
 
+/// Returns the batch as data files store it. The values that the merge engine must not find in a delete become NULL.
 fn to_stored_batch(layout: &Layout, batch: &SequencedBatch) -> Result<RecordBatch> {
     let mut batch = batch.clone();
     for column in layout.all_columns().into_iter().filter(|column| layout.engine.is_null_in_deletes(*column)) {

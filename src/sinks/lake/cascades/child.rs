@@ -1,4 +1,5 @@
-//! A child table of a foreign key, with the subset of its stored rows that a replay has requested.
+//! A child table of a foreign key, with the subset of its stored rows that a replay has requested. A replay
+//! applies the queued changes and cascades in memory, as the [parent module](super) describes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::error::Result;
 use crate::table::read::{Condition, Filter, Scan};
 use crate::table::{Layout, Tree};
 
-/// A row, reduced to the values of the [tracked](Child::tracked) columns.
+/// A row, reduced to the values of the [tracked](ChildTable::tracked_columns) columns.
 pub type Row = Arc<[Datum<'static>]>;
 
 /// A way to find rows: by their key, or by a foreign key.
@@ -25,10 +26,11 @@ pub struct Index {
 
 impl Index {
     /// Encodes values as bytes. Values that the source database considers equal get the same bytes.
-    pub fn encode<'a>(&self, mut value: impl FnMut(usize) -> Datum<'a>, bytes: &mut Vec<u8>) {
+    /// `value_at(n)` must return the value for the index's `n`-th column.
+    pub fn encode<'a>(&self, mut value_at: impl FnMut(usize) -> Datum<'a>, bytes: &mut Vec<u8>) {
         bytes.clear();
         for part in 0..self.columns.len() {
-            let (start, value) = (bytes.len(), value(part));
+            let (start, value) = (bytes.len(), value_at(part));
             match (&value, self.collations.get(part)) {
                 (Datum::Null | Datum::List(_), _) => {}
                 (Datum::Boolean(value), _) => bytes.push((*value).into()),
@@ -53,10 +55,10 @@ impl Index {
     /// Returns a filter that skips the files that contain none of the requested values. The filter ignores columns with
     /// a collation, because values that are equal under a collation can be far apart in byte order.
     fn filter(&self) -> Filter {
-        let exact =
+        let without_collation =
             self.columns.iter().enumerate().filter(|(part, _)| !matches!(self.collations.get(*part), Some(Some(_))));
         let values = |part: usize| self.requested.values().map(|values| values[part].clone()).collect();
-        Filter(exact.map(|(part, column)| (*column, Condition::one_of(values(part)))).collect())
+        Filter(without_collation.map(|(part, column)| (*column, Condition::one_of(values(part)))).collect())
     }
 }
 
@@ -101,13 +103,14 @@ impl ChildTable {
         columns.iter().filter_map(|column| self.tracked_columns.iter().position(|tracked| tracked == column)).collect()
     }
 
-    pub fn index_of(&self, reference: &CascadingForeignKey) -> Option<usize> {
-        self.indexes.iter().skip(1).position(|index| index.columns == reference.columns).map(|found| found + 1)
+    /// Returns the position in `indexes` of the index on the columns of this foreign key.
+    pub fn index_of(&self, foreign_key: &CascadingForeignKey) -> Option<usize> {
+        self.indexes.iter().skip(1).position(|index| index.columns == foreign_key.columns).map(|found| found + 1)
     }
 
-    pub fn ensure_index(&mut self, reference: &CascadingForeignKey) {
-        if self.index_of(reference).is_none() {
-            self.add_index(reference.columns.clone(), reference.collations.clone());
+    pub fn ensure_index(&mut self, foreign_key: &CascadingForeignKey) {
+        if self.index_of(foreign_key).is_none() {
+            self.add_index(foreign_key.columns.clone(), foreign_key.collations.clone());
         }
     }
 
@@ -134,8 +137,8 @@ impl ChildTable {
 
     /// Reads the requested rows from the table's files. Returns false if there are more than `max_rows`.
     pub async fn load(&mut self, max_rows: usize) -> Result<bool> {
-        let asked = Vec::from_iter(self.indexes.iter().filter(|index| !index.requested.is_empty()));
-        let filter = if let [only] = asked[..] { only.filter() } else { Filter::default() };
+        let used_indexes = Vec::from_iter(self.indexes.iter().filter(|index| !index.requested.is_empty()));
+        let filter = if let [only] = used_indexes[..] { only.filter() } else { Filter::default() };
         let mut batches = Scan::plan(&self.layout, &self.files, self.tracked_columns.clone(), filter)?.rows();
         let (mut stored, mut encoded) = (Vec::new(), Vec::new());
         while let Some(batch) = batches.try_next().await? {
@@ -144,7 +147,7 @@ impl ChildTable {
                     index.encode(|part| Datum::at(batch.column(index.positions[part]), row), &mut encoded);
                     index.requested.contains_key(&encoded)
                 };
-                if asked.iter().any(&mut wanted_by) {
+                if used_indexes.iter().any(&mut wanted_by) {
                     stored.push(batch.columns().iter().map(|column| Datum::at(column, row).into_owned()).collect());
                 }
             }

@@ -35,10 +35,11 @@ use crate::table::{Layout, SnapshotSelector, TableFolder, Version};
 /// A row as a map from column name to value. NULL values are omitted.
 type Row = BTreeMap<String, Value>;
 
-/// 2100-01-01, which is after every file's real time.
+/// The time at which the test clock starts, in Unix milliseconds. It is 2100-01-01, so that it is later than the
+/// modification time of every file, which comes from the real clock.
 const START: i64 = 4_102_444_800_000;
 
-/// The test fixture: one table of one pipeline, driven by the calls that a session would make.
+/// A lake sink with one table. The tests call the sink in the same way as a running pipeline does.
 struct Fixture {
     sink: LakeSink,
     config: LakeConfig,
@@ -48,6 +49,7 @@ struct Fixture {
     memory: usize,
     schema: TableSchema,
     checkpoint: CheckpointId,
+    /// The state that the sink returned for the last prepared checkpoint. `restart` recovers from it.
     record: Option<SavedState>,
 }
 
@@ -79,8 +81,8 @@ fn row(json: Value) -> Row {
 }
 
 impl Fixture {
-    /// `options` are separated by spaces.
-    async fn new(warehouse: Folder, shape: TableSchema, options: &str, memory: usize) -> Self {
+    /// Opens a sink and gives it the table's schema. `options` holds table options as `key=value`, separated by spaces.
+    async fn new(warehouse: Folder, schema: TableSchema, options: &str, memory: usize) -> Self {
         let mut block = Block::new("sink");
         block.set(WAREHOUSE_KEY, "unused");
         for (key, value) in options.split_whitespace().map(|option| option.split_once('=').unwrap()) {
@@ -93,19 +95,19 @@ impl Fixture {
             open_sink(&config, &warehouse, &env, memory),
             TableFolder::new(&warehouse, &TableId::new("shop", "t"), &env),
         );
-        let mut bench = Self {
+        let mut fixture = Self {
             sink,
             config,
             warehouse,
             folder,
             now,
             memory,
-            schema: shape.clone(),
+            schema: schema.clone(),
             checkpoint: CheckpointId(0),
             record: None,
         };
-        bench.apply(Change::Schema(Arc::new(shape))).await;
-        bench
+        fixture.apply(Change::Schema(Arc::new(schema))).await;
+        fixture
     }
 
     fn advance_clock(&self, time: Duration) {
@@ -155,10 +157,11 @@ impl Fixture {
         (Layout::latest(&self.folder).await.unwrap().unwrap(), Version::latest(&self.folder).await.unwrap())
     }
 
-    async fn rows_at(&self, moment: Option<SnapshotSelector>) -> Vec<Row> {
+    async fn rows_at(&self, selector: Option<SnapshotSelector>) -> Vec<Row> {
         let (layout, mut version) = self.latest().await;
-        if let Some(moment) = moment {
-            version = Version::load(&self.folder, self.folder.resolve_snapshot(&moment).await.unwrap()).await.unwrap();
+        if let Some(selector) = selector {
+            version =
+                Version::load(&self.folder, self.folder.resolve_snapshot(&selector).await.unwrap()).await.unwrap();
         }
         let rows = read(&layout.schema, Scan::full(&layout, &version.tree).unwrap().inserts()).await;
         rows.into_iter().map(|(_, row)| row).collect()
