@@ -1,6 +1,6 @@
 //! The clock, randomness and threads.
 //!
-//! Code takes the time and random numbers from an [`Environment`] that is passed in, so that a test can fix both.
+//! Code takes the time and random numbers from an [`Environment`] that is passed in, so that a test can control both.
 
 use std::future::Future;
 use std::pin::Pin;
@@ -106,6 +106,7 @@ impl<T: Send + 'static> Job<T> {
         })
     }
 
+    /// Runs the job as an ordinary task and not on its own thread, so that a simulation test stays deterministic.
     #[cfg(test)]
     fn spawn_on_current_runtime(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
         let stop = CancellationToken::new();

@@ -1,4 +1,4 @@
-//! `inlet sql`.
+//! The command `inlet sql`, which runs one query on a warehouse and prints the result.
 
 use arrow::array::{Array, AsArray, RecordBatch, StructArray};
 use arrow::datatypes::DataType;
@@ -42,6 +42,7 @@ pub struct MomentFlags {
 }
 
 impl MomentFlags {
+    /// Returns the snapshot that `--snapshot`, `--tag` or `--at` selects, or `None` if none of these flags is given.
     pub fn moment(self) -> Option<SnapshotSelector> {
         self.snapshot
             .map(|id| SnapshotSelector::Snapshot(SnapshotId(id)))
@@ -64,23 +65,24 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
         query::execute(Catalog { as_of: arguments.moment.moment(), ..lake.catalog }, &arguments.query).await?;
     let schema = batches.schema();
     let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
-    let (mut table, mut text) = (Vec::new(), String::new());
+    let (mut table_rows, mut text) = (Vec::new(), String::new());
     if arguments.format == Format::Csv {
         text = csv_line(names.iter().map(|name| Some(name.to_string())));
     }
     while let Some(batch) = batches.try_next().await.map_err(query::from_datafusion_error)? {
         for row in cells(&batch, if arguments.format == Format::Jsonl { json_cells } else { plain_cells })? {
             match arguments.format {
-                Format::Table => table.push(row.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect()),
+                Format::Table => table_rows.push(row.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect()),
                 Format::Csv => text += &csv_line(row),
                 Format::Jsonl => text += &(json_object(names.iter().zip(row)) + "\n"),
             }
         }
+        // `print` returns false once the reader of stdout has closed the pipe.
         if !print(&std::mem::take(&mut text))? {
             return Ok(());
         }
     }
-    print(&if arguments.format == Format::Table { format_table(&names, table) } else { text }).map(drop)
+    print(&if arguments.format == Format::Table { format_table(&names, table_rows) } else { text }).map(drop)
 }
 
 /// The text of each value of an array, or `None` for NULL.
@@ -91,6 +93,7 @@ fn cells(batch: &RecordBatch, render: fn(&dyn Array) -> Result<RenderedColumn>) 
     Ok((0..batch.num_rows()).map(|row| columns.iter_mut().map(|column| column[row].take()).collect()).collect())
 }
 
+/// Renders each value as text for the table and CSV formats. Lists, maps and structs are rendered as JSON.
 fn plain_cells(array: &dyn Array) -> Result<RenderedColumn> {
     if matches!(array.data_type(), DataType::List(_) | DataType::Map(..) | DataType::Struct(_)) {
         return json_cells(array);
@@ -100,7 +103,7 @@ fn plain_cells(array: &dyn Array) -> Result<RenderedColumn> {
     Ok((0..array.len()).map(|row| present(row).then(|| formatter.value(row).to_string())).collect())
 }
 
-/// Numbers keep all their digits. NaN and the infinities, which JSON lacks, become strings.
+/// Renders each value as JSON. Numbers keep all their digits. NaN and the infinities, which JSON lacks, become strings.
 fn json_cells(array: &dyn Array) -> Result<RenderedColumn> {
     if let Some(lists) = array.as_list_opt::<i32>() {
         let items = |list: arrow::array::ArrayRef| {
@@ -122,10 +125,10 @@ fn json_cells(array: &dyn Array) -> Result<RenderedColumn> {
         };
         return Ok((0..rows.len()).map(|index| rows.is_valid(index).then(|| row(index))).collect());
     }
-    let literal = array.data_type().is_numeric() || *array.data_type() == DataType::Boolean;
+    let is_unquoted = array.data_type().is_numeric() || *array.data_type() == DataType::Boolean;
     let render = |text: String| match text.as_str() {
-        "inf" | "-inf" if literal => json_string(&text.replace("inf", "Infinity")),
-        _ if literal && text != "NaN" => text,
+        "inf" | "-inf" if is_unquoted => json_string(&text.replace("inf", "Infinity")),
+        _ if is_unquoted && text != "NaN" => text,
         _ => json_string(&text),
     };
     Ok(plain_cells(array)?.into_iter().map(|cell| cell.map(render)).collect())
@@ -141,7 +144,7 @@ fn json_string(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// NULL is an empty field, and the empty text a quoted one.
+/// Formats one line of CSV. NULL is written as an empty field, and an empty string is written as `""`.
 fn csv_line(cells: impl IntoIterator<Item = Option<String>>) -> String {
     let field = |cell: Option<String>| match cell {
         Some(text) if text.is_empty() || text.contains([',', '"', '\n', '\r']) => {

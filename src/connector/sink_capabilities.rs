@@ -15,13 +15,16 @@ pub type TableOptions = BTreeMap<String, String>;
 /// The option that names a table's partition columns, with commas between them.
 pub const PARTITION_OPTION: &str = "partition";
 
-/// The database that staged copies are written to. No reader sees it.
+/// The database that staged copies are written to. A staged copy holds the copied rows of a source table until the copy
+/// is complete and is merged into its target table. No reader of the sink sees this database.
 pub const STAGING_DATABASE: &str = "staged copies";
 
-/// The capability to keep tables that have options, and that may exist before the pipeline writes to them.
+/// The capability of a sink that has a catalog. Its tables have options, and may exist before the pipeline writes to
+/// them.
 #[async_trait]
 pub trait SinkCatalog: Send {
-    /// Sets options for a table, in addition to those in the sink's block. This may be called before `recover`.
+    /// Sets options for a table, in addition to those in the `sink` block of the pipeline file. This may be called
+    /// before [`Sink::recover`].
     fn set_table_options(&mut self, table: &TableId, options: TableOptions);
 
     /// Sets these options as `set_table_options` does, and returns what the sink knows about the table.
@@ -37,8 +40,8 @@ pub struct SinkTableInfo {
     pub combines_rows: bool,
 }
 
-/// The capability to hold a copy in the database [`STAGING_DATABASE`], and to read it back. A staged copy is never published. It
-/// is released once its rows have been merged into their target table.
+/// The capability to hold a copy of a source table in the database [`STAGING_DATABASE`], and to read it back. Readers
+/// never see a staged copy. The sink discards it once its rows have been merged into their target table.
 #[async_trait]
 pub trait Staging: Send {
     /// Reads the current rows of a staged copy, or of any other table, as inserts.
@@ -48,7 +51,7 @@ pub trait Staging: Send {
 /// The capability to keep rows that a table no longer has.
 #[async_trait]
 pub trait RowRetention: Send {
-    /// Permanently keeps the rows that the table's next truncate, drop or copy removes.
+    /// Permanently keeps the rows that the table's next truncate or drop removes, or that its next copy replaces.
     fn keep_replaced_rows(&mut self, table: &TableId);
 
     /// Permanently keeps the committed rows of all tables. The source may have gone back in time, as after a restore
@@ -68,8 +71,9 @@ pub trait Maintenance: Send {
     /// Waits for background work until the condition `until` is met.
     async fn catch_up(&mut self, until: CatchUp) -> Result<()>;
 
-    /// Waits until all readers can see what has been committed. For example, a lake publishes its views in the
-    /// background. This is called before the sink is dropped, even after a failed call or a cancelled `catch_up`.
+    /// Waits until all readers can see what has been committed. For example, a lake writes the metadata of its Iceberg
+    /// and Delta views in the background. This is called before the sink is dropped, even if another of the sink's
+    /// methods has failed or `catch_up` was cancelled.
     async fn finish_publishing(&mut self) -> Result<()>;
 }
 
@@ -82,7 +86,8 @@ pub enum CatchUp {
     UntilIdle,
 }
 
-/// Each of these methods calls the capability's method of the same name, if the sink has that capability.
+/// Apart from `can_stage`, each of these methods calls the capability's method of the same name, if the sink has that
+/// capability.
 impl dyn Sink + '_ {
     pub fn set_table_options(&mut self, table: &TableId, options: TableOptions) {
         if let Some(catalog) = self.catalog() {
@@ -104,14 +109,14 @@ impl dyn Sink + '_ {
     }
 
     pub fn keep_replaced_rows(&mut self, table: &TableId) {
-        if let Some(history) = self.row_retention() {
-            history.keep_replaced_rows(table);
+        if let Some(retention) = self.row_retention() {
+            retention.keep_replaced_rows(table);
         }
     }
 
     pub async fn keep_committed_rows(&mut self) -> Result<()> {
-        let Some(history) = self.row_retention() else { return Ok(()) };
-        history.keep_committed_rows().await
+        let Some(retention) = self.row_retention() else { return Ok(()) };
+        retention.keep_committed_rows().await
     }
 
     pub async fn wait_for_maintenance(&mut self) {
@@ -134,6 +139,7 @@ impl dyn Sink + '_ {
         maintenance.finish_publishing().await
     }
 
+    /// Calls [`super::GroupCommits::renumber`], and fails if a consumer group cannot write to this sink.
     pub async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, CommitScope)> {
         let commits = self.group_commits().ok_or_else(|| Error::internal("this sink cannot be written by a group"))?;
         commits.renumber(checkpoint, refresh).await

@@ -1,4 +1,4 @@
-//! Which source tables go to which targets.
+//! Records which source tables are written to which targets. A target is a table in the sink.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct SourceTable {
-    /// `None` while the current rules cannot be bound to the columns that the table was resumed with.
+    /// The table's transform, compiled for its columns. It is `None` while the current rules cannot be compiled for the
+    /// columns that were restored from the checkpoint.
     pub program: Option<Arc<TransformProgram>>,
     pub targets: Vec<TableId>,
 }
@@ -44,8 +45,8 @@ impl RouteGraph {
         Ok((target, index.ok_or_else(|| Error::internal(format!("{source} does not feed {id}")))?))
     }
 
-    /// Binds a program to a source table's new columns and stores it. Returns the program, and how its outputs relate
-    /// to the outputs of the previous program.
+    /// Compiles a source table's transform for its new columns, and stores the resulting program. Returns the program,
+    /// and how its output columns relate to those of the previous program.
     pub fn bind(
         &mut self,
         source: &TableId,
@@ -62,25 +63,29 @@ impl RouteGraph {
         Ok((program, lineage))
     }
 
-    /// Returns the target `id`, which `program` is about to write to, and creates it if it is new.
+    /// Returns the target `id`, which `program` is about to write to, and creates it if it is new. `starts_copy` says
+    /// whether the source table is about to be copied into the target.
     pub async fn open_target(
         &mut self,
         id: &TableId,
         program: &Arc<TransformProgram>,
-        is_copied: bool,
+        starts_copy: bool,
         context: &mut RoutingContext<'_>,
     ) -> Result<&mut Target> {
-        if self.targets.get(id).is_none_or(|target| is_copied || target.inputs.position(&program.id).is_none()) {
-            let known = context.sink.inspect(id, context.rules.table_options(&program.id)).await?;
+        if self.targets.get(id).is_none_or(|target| starts_copy || target.inputs.position(&program.id).is_none()) {
+            let table_info = context.sink.inspect(id, context.rules.table_options(&program.id)).await?;
             match self.targets.get_mut(id) {
-                Some(target) => target.combines_rows = known.combines_rows,
-                None => drop(self.targets.insert(id.clone(), Target::open(id, program, known, is_copied, context)?)),
+                Some(target) => target.combines_rows = table_info.combines_rows,
+                None => {
+                    drop(self.targets.insert(id.clone(), Target::open(id, program, table_info, starts_copy, context)?))
+                }
             }
         }
         self.target(id)
     }
 
-    /// Adds a resumed source table to the inputs of another target, after an edit of the routes.
+    /// Adds a source table that was restored from the checkpoint to the inputs of the target `to`, after the user has
+    /// edited the routes. If the source can copy the table again, its changes are discarded until that copy starts.
     pub async fn add_route(
         &mut self,
         source: &TableId,
@@ -101,7 +106,8 @@ impl RouteGraph {
         target.inputs[index].suspend(to, &format!("it goes to {to} now"), context).await
     }
 
-    /// Removes a source table from the inputs of the target `id`.
+    /// Removes a source table from the inputs of the target `id`. `is_dropped` is true if the source has dropped the
+    /// table, and false if the table is merely no longer routed there.
     pub async fn remove_route(
         &mut self,
         source: &TableId,

@@ -1,8 +1,8 @@
 //! Maps the source's columns to those of the lake table, where the two differ.
 //!
-//! The columns can differ in two ways. First, an aggregate function, a view or the option `inlet.type.<column>` can
-//! require another type. Second, when messages are written to a table that another writer has created, the table keeps
-//! its own columns, with their order and their types.
+//! The columns can differ in two ways. First, an aggregate function, an Iceberg or Delta view of the table, or the
+//! option `inlet.type.<column>` can require another type. Second, when messages are written to a table that another
+//! writer has created, the table keeps its own columns, with their order and their types.
 
 use std::sync::Arc;
 
@@ -22,34 +22,37 @@ pub struct ColumnMapper<'a> {
     pub id: &'a TableId,
     /// The table's current layout, if it has a schema.
     pub layout: Option<&'a Layout>,
-    /// Whether the table mirrors one of a database, instead of collecting messages.
+    /// Whether the source is a database, whose tables can be copied again, and not a queue or a file of messages.
     pub is_mirror: bool,
 }
 
 impl ColumnMapper<'_> {
-    /// The table's schema, if its columns take precedence over the source's. A mirror always follows its source.
+    /// Returns the table's schema if its columns take precedence over the source's. They do if another writer has
+    /// created the table, unless the source is a database.
     fn overriding_schema(&self) -> Option<&Schema> {
         self.layout.map(|layout| layout.schema.as_ref()).filter(|schema| is_adopted(schema) && !self.is_mirror)
     }
 
     /// Returns the columns and the key that the table gets for this source schema, before options change any type.
     pub fn with_table_columns(&self, source: &Alteration) -> Result<Alteration> {
-        let Some(own) = self.overriding_schema() else { return Ok(source.clone()) };
-        let (mut schema, source_key) = (own.table_schema(), source.schema.key_names());
-        let same_key =
-            source_key.len() == own.primary_keys.len() && source_key.iter().all(|name| own.primary_keys.contains(name));
+        let Some(existing) = self.overriding_schema() else { return Ok(source.clone()) };
+        let (mut schema, source_key) = (existing.table_schema(), source.schema.key_names());
+        let same_key = source_key.len() == existing.primary_keys.len()
+            && source_key.iter().all(|name| existing.primary_keys.contains(name));
         if !source_key.is_empty() && !same_key {
-            let (id, table_key) = (self.id, own.primary_keys.join(","));
+            let (id, table_key) = (self.id, existing.primary_keys.join(","));
             return Err(Error::data(format!(
                 "the key of {id} is ({}), not ({})",
-                own.primary_keys.join(", "),
+                existing.primary_keys.join(", "),
                 source_key.join(", ")
             ))
             .help(format!("name it with --primary-key {id}:{table_key}")));
         }
-        schema.columns.extend(source.schema.columns.iter().filter(|column| own.field(&column.name).is_none()).cloned());
+        schema
+            .columns
+            .extend(source.schema.columns.iter().filter(|column| existing.field(&column.name).is_none()).cloned());
         Ok(Alteration {
-            origins: ColumnOrigin::by_name(&schema, |name| own.field(name).is_some()),
+            origins: ColumnOrigin::by_name(&schema, |name| existing.field(name).is_some()),
             schema: Arc::new(schema),
         })
     }
@@ -60,24 +63,25 @@ impl ColumnMapper<'_> {
         for (index, (column, origin)) in schema.columns.iter_mut().zip(&mut alteration.origins).enumerate() {
             let stored = self.layout.and_then(|layout| layout.schema.field(&column.name));
             let is_key = alteration.schema.key.contains(&index);
-            let asked = required_type(column, stored.map(|field| &field.data_type), is_key, options);
+            let required = required_type(column, stored.map(|field| &field.data_type), is_key, options);
             // If a column has only had NULLs so far, a message source reports it as new once it learns the column's
             // type. The table may already have that column.
             let is_new = *origin == ColumnOrigin::Value(Datum::Null) && !self.is_mirror;
-            if asked.is_some() && stored.is_some() && is_new {
+            if required.is_some() && stored.is_some() && is_new {
                 *origin = ColumnOrigin::Column(column.name.clone());
             }
-            let asked = asked.unwrap_or(column.data_type.clone());
-            let given = std::mem::replace(
+            let required = required.unwrap_or(column.data_type.clone());
+            let source_type = std::mem::replace(
                 &mut column.data_type,
-                if options.views.is_enabled() { storable_type(&asked) } else { asked },
+                if options.views.is_enabled() { storable_type(&required) } else { required },
             );
             if let ColumnOrigin::Value(value) = origin
-                && given != column.data_type
+                && source_type != column.data_type
             {
-                let converted = convert(&constant_array(value, &given, 1)?, &given, &column.data_type);
-                let within = |error: Error| error.with_context(format!("the default of {}.{}", self.id, column.name));
-                *value = Datum::at_nested(&converted.map_err(within)?, 0).into_owned();
+                let converted = convert(&constant_array(value, &source_type, 1)?, &source_type, &column.data_type);
+                let name_column =
+                    |error: Error| error.with_context(format!("the default of {}.{}", self.id, column.name));
+                *value = Datum::at_nested(&converted.map_err(name_column)?, 0).into_owned();
             }
         }
         Ok(Alteration { schema: Arc::new(schema), ..alteration })
@@ -95,6 +99,7 @@ impl ColumnMapper<'_> {
         }
         for (values, field) in batch.columns.iter_mut().zip(fields) {
             if layout.options.columns.get(&field.name).is_some_and(|options| options.is_count) {
+                // The aggregate function `count` is stored as a sum, so each value becomes 1 and each NULL becomes 0.
                 let ones = Int64Array::from_iter_values((0..values.len()).map(|row| values.is_valid(row).into()));
                 *values = Arc::new(ones) as ArrayRef;
             }
@@ -107,9 +112,10 @@ impl ColumnMapper<'_> {
                 })?;
             }
         }
+        // A NULL in the batch is not a missing key value if it stands for a value that an update left unchanged.
         let is_given = |row: usize, column: usize| {
             batch.columns[column].is_valid(row)
-                || batch.unchanged_values.iter().any(|absent| (absent.row, absent.column) == (row, column))
+                || batch.unchanged_values.iter().any(|unchanged| (unchanged.row, unchanged.column) == (row, column))
         };
         match layout.primary_key.iter().find(|column| {
             batch.columns[**column].null_count() > 0 && !(0..batch.rows()).all(|row| is_given(row, **column))
@@ -132,8 +138,8 @@ fn reorder_by_name(batch: ChangeBatch, source: &TableSchema, layout: &Layout) ->
             None => new_null_array(&field.data_type.to_arrow(), batch.rows()),
         }
     });
-    let moved = |absent: &UnchangedValue| {
-        Some(UnchangedValue { column: layout.schema.position(&source.columns[absent.column].name)?, ..*absent })
+    let moved = |unchanged: &UnchangedValue| {
+        Some(UnchangedValue { column: layout.schema.position(&source.columns[unchanged.column].name)?, ..*unchanged })
     };
     ChangeBatch {
         columns: columns.collect(),

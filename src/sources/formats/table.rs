@@ -27,7 +27,7 @@ pub struct MessageTable {
     pub state: TableState,
     pub is_selected: bool,
     is_key_configured: bool,
-    /// The declarations for which the columns have already been added and widened.
+    /// The column types that a message's schema declared, and for which the table's columns were last added or widened.
     applied_declarations: SharedDeclarations,
     output: TableOutput,
     warnings: BTreeSet<String>,
@@ -35,13 +35,13 @@ pub struct MessageTable {
 
 impl MessageTable {
     pub fn new(id: TableId, mut state: TableState, config: &FormatConfig) -> Self {
-        let named = TableId::new(state.named_database.as_ref().unwrap_or(&id.database), &id.table);
-        let configured = config.configured_key(&[&id, &named]);
+        let id_in_messages = TableId::new(state.named_database.as_ref().unwrap_or(&id.database), &id.table);
+        let configured = config.configured_key(&[&id, &id_in_messages]);
         state.columns.key = configured.cloned().unwrap_or(state.columns.key);
         Self {
             id,
             state,
-            is_selected: config.selection.includes(&named),
+            is_selected: config.selection.includes(&id_in_messages),
             is_key_configured: configured.is_some(),
             applied_declarations: None,
             output: TableOutput::default(),
@@ -69,12 +69,15 @@ impl MessageTable {
         message: &Message<'_>,
         context: &MessageContext<'_>,
     ) -> Result<()> {
+        // inlet's own sink numbers its messages by generation, and starts a new generation when it empties the table.
+        // A message of an earlier generation is skipped.
         if let Some(generation) = message.generation
             && !self.enter_generation(generation, context).await?
         {
             return Ok(());
         }
-        // This is declared before `event`, which borrows from it if the row's key value comes from the message key.
+        // This holds the key column's name and value, if the row lacks them and the message key provides them. It is
+        // declared before `event`, which then borrows from it.
         let key_member;
         let mut event = event;
         if event.is_plain_row && event.key.is_none() && !self.has_columns() {
@@ -83,6 +86,7 @@ impl MessageTable {
         let new_key = check_key(&self.id, &self.state.columns, self.is_key_configured, &event)?;
         let key_columns = new_key.as_ref().unwrap_or(&self.state.columns.key);
         let mut key_form = self.state.key_form;
+        // `Action::Create` is only a placeholder here. Each arm either returns or sets the action again.
         match std::mem::replace(&mut event.action, Action::Create) {
             Action::PlainRow(row) => {
                 let (id, state, is_key_configured) = (&self.id, &self.state, self.is_key_configured);
@@ -92,7 +96,8 @@ impl MessageTable {
                 let member = key_member.as_ref().map(|(name, json)| (name.clone(), json.as_str()));
                 event.action = Action::Rows(Vec::from_iter(reader.row_change(row, member)?));
             }
-            // The connector looks documents up, so this document must have been deleted already. Its delete follows.
+            // Debezium has sent whole MongoDB documents with this table's updates before. It omits the document only if
+            // that has been deleted since, so the update can be skipped: a message with the delete follows.
             Action::PartialUpdate(_) if self.state.has_whole_updates => return Ok(()),
             Action::PartialUpdate(change) => event.action = Action::Rows(vec![change?]),
             Action::Incomplete(error) => return Err(error),
@@ -118,7 +123,8 @@ impl MessageTable {
         Ok(())
     }
 
-    /// Records the facts about these rows that determine how later messages are handled.
+    /// Records what later messages need to know about these rows: whether they are plain rows, whether an update held
+    /// a whole document, their topic and their time.
     #[inline]
     fn record_row_facts(&mut self, first: &RowChange, event: &Event, message: &Message) {
         let state = &mut self.state;
@@ -164,15 +170,16 @@ impl MessageTable {
             .filter(|new| self.applied_declarations.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new)));
         declared.map_or(Ok(()), |declared| converter.apply_declarations(declared))?;
         let rows = converter.convert_rows(changes)?;
-        let grown = if let Cow::Owned(grown) = converter.columns { Some(grown) } else { None };
-        if let Some(grown) = grown {
-            check_key_types(current, &grown)?;
-            grown.log_widening(&self.id, current);
-            let origins = grown.origins(current);
+        // The columns are owned only if the table is new, or if the converter has added or widened a column.
+        let changed = if let Cow::Owned(changed) = converter.columns { Some(changed) } else { None };
+        if let Some(changed) = changed {
+            check_key_types(current, &changed)?;
+            changed.log_widening(&self.id, current);
+            let origins = changed.origins(current);
             Box::pin(self.output.send_columns(
                 &self.id,
                 &mut self.state.columns,
-                Some((grown, origins)),
+                Some((changed, origins)),
                 context.output,
             ))
             .await?;

@@ -1,4 +1,4 @@
-//! The keys and the URLs of the `mongodb` source.
+//! Registers the `mongodb` source, with its configuration keys and the form of its URLs.
 
 use std::sync::Arc;
 
@@ -27,14 +27,16 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
 };
 inventory::submit!(&DESCRIPTOR);
 
+/// Translates a source URL into configuration keys of `block`. `rest` is the part of the URL after `://`.
 fn set_keys(block: &mut Block, scheme: &str, rest: &str) -> Result<()> {
     let url = UrlParts::split(rest);
     let ClusterAddress { hosts, path, parameters } = url.cluster_address()?;
     url.set_credentials(block);
+    // The default scheme is left unset, because `set_decoded` skips empty values.
     let scheme = if scheme == KEYS.default_of("scheme") { "" } else { scheme };
     set_decoded(block, &[("scheme", scheme), ("hosts", hosts), ("database", path)]);
-    let (own, for_driver): (Vec<_>, Vec<_>) = parameters.into_iter().partition(|(name, _)| is_inlet_key(name));
-    set_decoded(block, &own);
+    let (for_inlet, for_driver): (Vec<_>, Vec<_>) = parameters.into_iter().partition(|(name, _)| is_inlet_key(name));
+    set_decoded(block, &for_inlet);
     if !for_driver.is_empty() {
         let options = Vec::from_iter(for_driver.iter().map(|(name, value)| format!("{name}={value}")));
         block.set("connection.options", options.join("&"));

@@ -21,17 +21,22 @@ pub struct LogState {
     /// The name of the server whose log was read. See [`server_log::server_name`].
     pub server: String,
     pub executed: ExecutedSet,
-    /// The foreign keys of tables that are not followed, and that a cascade can pass through.
+    /// The foreign keys of tables that the pipeline does not capture, but through which a cascading delete or update
+    /// can reach a captured table.
     pub unfollowed_keys: BTreeSet<ForeignKeyEdge>,
     /// The XA transactions that are neither committed nor rolled back yet, by their id.
     pub prepared: BTreeMap<String, BufferedXaEvents>,
+    /// The binlog file and offset that were read last. They reveal a server that was restored from an older backup.
     #[serde(rename = "landmark")]
     pub marker: Option<LastCommitMarker>,
-    /// What the server had replicated when its tables were last copied, if it does not log what it replicates.
+    /// How far the server had replicated from another server when its tables were last copied. This is set only if the
+    /// server does not write replicated changes to its own binlog.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replicated: Option<ReplicationTrace>,
+    /// The tables whose rows can change without row events in the binlog, such as MERGE and MEMORY tables.
     #[serde(default)]
     pub unlogged: UnloggedChanges,
+    /// This is set if logged statements were analyzed with a catalog that is newer than the position in `executed`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub catalog_lead: Option<NewerCatalog>,
 }
@@ -42,7 +47,7 @@ pub struct SourceServer<'a> {
     pub connection: &'a mut Connection,
     pub name: String,
     pub has_gtids: bool,
-    /// The id under which inlet reads the log.
+    /// The server id that inlet presents as a replica when it reads the binlog.
     pub reader_id: u32,
 }
 
@@ -50,18 +55,18 @@ impl SourceServer<'_> {
     /// Returns the state that the run starts with. If the log has a gap after the `saved` state, the run starts at the
     /// log's present end instead, and the second value says why every table has to be copied again.
     pub async fn resume(mut self, mut saved: Option<LogState>) -> Result<(LogState, Option<String>)> {
-        // The server may have been restarted with a filter since the process began.
+        // The server may have been restarted with `binlog-do-db` or `binlog-ignore-db` since this process began.
         server_log::require_unfiltered_log(self.connection).await?;
-        let logs_all = replication::logs_replica_updates(self.connection).await?;
-        if !logs_all && replication::is_running(self.connection).await? {
+        let logs_replica_updates = replication::logs_replica_updates(self.connection).await?;
+        if !logs_replica_updates && replication::is_running(self.connection).await? {
             return Err(replication::unlogged_replica_error(self.connection, Kind::Unreachable));
         }
         let trace = ReplicationTrace::read(self.connection).await?;
         let gap = match &mut saved {
-            Some(saved) => self.find_gap(saved, &trace, logs_all).await?,
+            Some(saved) => self.find_gap(saved, &trace, logs_replica_updates).await?,
             None => None,
         };
-        let (server, replicated) = (self.name, (!logs_all).then_some(trace));
+        let (server, replicated) = (self.name, (!logs_replica_updates).then_some(trace));
         let state = match saved.filter(|_| gap.is_none()) {
             Some(saved) => LogState { server, replicated, ..saved },
             None => LogState {
@@ -78,18 +83,19 @@ impl SourceServer<'_> {
         Ok((state, gap))
     }
 
+    /// Returns why the binlog lacks changes that were made after the `saved` state, or `None` if it has them all.
     async fn find_gap(
         &mut self,
         saved: &mut LogState,
         trace: &ReplicationTrace,
-        logs_all: bool,
+        logs_replica_updates: bool,
     ) -> Result<Option<String>> {
         let same_server = saved.server == self.name;
-        // The marker names a file, and each server has files of its own.
+        // The marker names a binlog file, so it means nothing on another server.
         saved.marker.take_if(|_| !same_server);
         let has_unlogged_changes = match saved.replicated.as_ref().filter(|_| same_server) {
             Some(earlier) => trace.has_advanced_since(earlier),
-            None => !logs_all && trace.may_be_ahead_of(&saved.executed),
+            None => !logs_replica_updates && trace.may_be_ahead_of(&saved.executed),
         };
         if let Some(marker) = &saved.marker
             && marker.is_missing_from_log(self.connection, &self.config.server, self.reader_id).await?

@@ -13,13 +13,14 @@ use crate::connector::ResourceOwner;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::saved_log_state;
 
-/// The file beside the checkpoints that holds an [`SlotCreationIntent`].
+/// The file beside the checkpoints that holds a [`SlotCreationIntent`].
 const INTENT_FILE: &str = "new-slot";
 
 /// Records that the pipeline is about to create a slot under a name that the user chose. If the process dies before a
 /// checkpoint names the slot, this record shows the next process that the slot is the pipeline's own.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct SlotCreationIntent {
+    /// The [`ResourceOwner::identity`] of the pipeline.
     identity: String,
     slot: String,
     /// The position of the newest checkpoint. The intent is ignored once there is a later checkpoint.
@@ -31,7 +32,8 @@ pub enum SlotOrigin {
     Absent,
     /// The pipeline has created the slot.
     Own,
-    /// Another program has created the slot, and the pipeline reads it because of `committed-offset`.
+    /// Another program has created the slot, and the pipeline reads it because its startup mode is or was
+    /// `committed-offset`.
     Adopted,
     /// Another program has created the slot, or has read it past the pipeline's checkpoint.
     Foreign,
@@ -42,10 +44,13 @@ pub enum SlotOrigin {
 /// What a pipeline may do with slots, as of its newest checkpoint.
 pub struct SlotOwnership<'a> {
     pub owner: &'a ResourceOwner,
-    /// The checkpoint's state, unless the slot and the publications that it names are those of another warehouse.
+    /// The log state in the newest checkpoint. It is `None` if there is no checkpoint, or if this warehouse is a copy
+    /// and the state names the slot and the publications of the original.
     pub saved: Option<LogState>,
     pub position: Option<Lsn>,
+    /// Whether the startup mode is `committed-offset`, which allows reading a slot that another program has created.
     may_adopt: bool,
+    /// Whether `--take-over` was given, which allows dropping a slot that another program has created.
     take_over: bool,
 }
 
@@ -73,8 +78,8 @@ impl<'a> SlotOwnership<'a> {
             return Ok(SlotOrigin::Own);
         }
         Ok(match self.saved.as_ref().filter(|saved| saved.slot == slot.name && self.matches_checkpoint(&state)) {
-            // An adopted slot that has lost its log is of no use to any program, so the pipeline may treat it as its
-            // own.
+            // If the server has discarded WAL that an adopted slot needs, the slot is of no use to any program, so the
+            // pipeline may treat it as its own.
             Some(saved) if saved.slot_is_adopted.unwrap_or(self.may_adopt) && !state.is_lost => SlotOrigin::Adopted,
             Some(_) => SlotOrigin::Own,
             None if self.may_adopt && self.position.is_none() => SlotOrigin::Adopted,
@@ -85,7 +90,8 @@ impl<'a> SlotOwnership<'a> {
     /// Whether the slot can be the one that the checkpoint refers to. A slot that was created again under the same name
     /// starts after the checkpoint.
     fn matches_checkpoint(&self, state: &SlotState) -> bool {
-        state.uses_pgoutput && state.confirmed_position.zip(self.position).is_some_and(|(slot, lake)| slot <= lake)
+        state.uses_pgoutput
+            && state.confirmed_position.zip(self.position).is_some_and(|(slot, checkpoint)| slot <= checkpoint)
     }
 
     /// Fails unless a run may use the slot or replace it.
@@ -127,13 +133,14 @@ impl<'a> SlotOwnership<'a> {
         ))
     }
 
-    /// Creates a slot that is absent, and returns where it starts.
-    pub async fn create(&self, slot: &Slot<'_>, fails_over: bool) -> Result<Lsn> {
+    /// Creates a slot that does not exist yet, and returns where it starts. `is_failover` makes it a failover slot,
+    /// which Postgres can synchronize to standbys.
+    pub async fn create(&self, slot: &Slot<'_>, is_failover: bool) -> Result<Lsn> {
         if is_name_of_pipeline(slot.name, self.owner) {
-            return slot.create(fails_over).await;
+            return slot.create(is_failover).await;
         }
         self.owner.folder.write(INTENT_FILE, serde_json::json!(self.intent(slot.name)).to_string()).await?;
-        let created = slot.create(fails_over).await;
+        let created = slot.create(is_failover).await;
         // If the connection was lost, the server may still have created the slot, so the intent is kept.
         if created.as_ref().is_err_and(|error| error.kind() != Kind::Unreachable) {
             self.delete_intent().await?;

@@ -21,9 +21,10 @@ use crate::changelog::child_fields;
 use crate::table::Layout;
 use crate::table::format::TypeNode;
 
-/// A key in the file's footer. Its value is the offset at which the row groups end, and their CRC-32. The Parquet
-/// library writes no checksums for pages.
+/// A key in the file's footer. Its value is the offset at which the row groups end, and the CRC-32 of all bytes before
+/// that offset. inlet adds it because the Parquet library writes no checksums for pages.
 pub const CHECKSUM_KEY: &str = "inlet.crc32";
+/// Paimon gives a `_KEY_` column the field id of its table column plus this number.
 const KEY_FIELD_ID_BASE: i32 = i32::MAX / 2;
 /// Pages are small, because a lookup by key decodes one page of each column in each sorted run.
 const ROWS_PER_PAGE: usize = 4096;
@@ -59,15 +60,17 @@ impl ParquetFile {
         }
 
         let fields = &layout.schema.fields;
-        let system = layout
+        // A file of a table with a primary key starts with Paimon's system columns: the `_KEY_` columns, the sequence
+        // number and the row kind. A file of a table without a key has none, so `first_value_index` is 0.
+        let system_ids = layout
             .trimmed_key
             .iter()
             .map(|index| KEY_FIELD_ID_BASE + fields[*index].id)
             .chain([i32::MAX - 1, i32::MAX - 2]);
-        let system = system.take(layout.first_value_index()).map(|id| TypeNode::for_field(id, &Value::Null));
-        let parts = system.chain(fields.iter().map(|field| field.type_node()));
+        let system_nodes = system_ids.take(layout.first_value_index()).map(|id| TypeNode::for_field(id, &Value::Null));
+        let nodes = system_nodes.chain(fields.iter().map(|field| field.type_node()));
         let fields_with_ids =
-            Vec::from_iter(first.schema().fields().iter().zip(parts).map(|(field, part)| with_field_ids(field, &part)));
+            Vec::from_iter(first.schema().fields().iter().zip(nodes).map(|(field, node)| with_field_ids(field, &node)));
         let options = ArrowWriterOptions::new()
             .with_properties(properties.build())
             .with_skip_arrow_metadata(true)
@@ -111,27 +114,29 @@ impl ParquetFile {
     }
 }
 
-fn with_field_ids(field: &Field, field_part: &TypeNode) -> Field {
-    let inside = field_part.children();
-    let part =
-        |field: &Field, index: usize| inside.get(index).map_or(field.clone(), |part| with_field_ids(field, part));
+/// Returns `field` with the Parquet field id of `node`. Its nested fields get the ids of the node's children.
+fn with_field_ids(field: &Field, node: &TypeNode) -> Field {
+    let children = node.children();
+    let child_with_ids =
+        |field: &Field, index: usize| children.get(index).map_or(field.clone(), |child| with_field_ids(field, child));
     let data_type = match field.data_type() {
-        Arrow::List(element) => Arrow::List(Arc::new(part(element, 0))),
+        Arrow::List(element) => Arrow::List(Arc::new(child_with_ids(element, 0))),
         Arrow::Map(entry, sorted) => {
-            let parts = child_fields(entry.data_type());
-            let entry =
-                Field::clone(entry).with_data_type(Arrow::Struct(vec![part(&parts[0], 0), part(&parts[1], 1)].into()));
+            let key_and_value = child_fields(entry.data_type());
+            let entry = Field::clone(entry).with_data_type(Arrow::Struct(
+                vec![child_with_ids(&key_and_value[0], 0), child_with_ids(&key_and_value[1], 1)].into(),
+            ));
             Arrow::Map(Arc::new(entry), *sorted)
         }
         Arrow::Struct(members) => {
-            Arrow::Struct(members.iter().enumerate().map(|(index, member)| part(member, index)).collect())
+            Arrow::Struct(members.iter().enumerate().map(|(index, member)| child_with_ids(member, index)).collect())
         }
         other => other.clone(),
     };
     field
         .clone()
         .with_data_type(data_type)
-        .with_metadata(HashMap::from([(PARQUET_FIELD_ID_META_KEY.to_owned(), field_part.id.to_string())]))
+        .with_metadata(HashMap::from([(PARQUET_FIELD_ID_META_KEY.to_owned(), node.id.to_string())]))
 }
 
 /// Whether a sample of the column has many repeated values. A dictionary for mostly distinct values costs time and
