@@ -65,7 +65,7 @@ impl SinkConfig for Values {
 }
 
 fn stdout_error(error: std::io::Error) -> Error {
-    Error::setup(format!("cannot print the events: {error}")).help("check where stdout leads")
+    Error::setup(format!("cannot print the events: {error}")).help("check the file or pipe that stdout is redirected to")
 }
 
 #[async_trait]

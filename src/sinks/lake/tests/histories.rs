@@ -71,7 +71,7 @@ fn cases_without_key() -> impl Iterator<Item = Case> {
 }
 
 struct History {
-    bench: Fixture,
+    fixture: Fixture,
     model: Model,
     random: StdRng,
     /// The rows that a reader has rebuilt from the changelog, and the last snapshot that it has read.
@@ -118,13 +118,13 @@ impl History {
         );
         let is_partitioned = case.options.contains("partition=");
         let mut history = Self {
-            bench: Fixture::new(Folder::in_memory(), parse_schema(COLUMNS, case.key), &options, MEMORY).await,
+            fixture: Fixture::new(Folder::in_memory(), parse_schema(COLUMNS, case.key), &options, MEMORY).await,
             model: Model::new(case.engine, is_partitioned, case.key == ["id"] && is_partitioned && !keeps_partition),
             random: StdRng::seed_from_u64(seed),
             changelog_reader: (Vec::new(), SnapshotId(0)),
             was_killed: false,
         };
-        history.bench.folder.consumers.set_position("follower", SnapshotId(1)).await.unwrap();
+        history.fixture.folder.consumers.set_position("follower", SnapshotId(1)).await.unwrap();
         for _ in 0..steps {
             history.step().await;
             history.compare(case.engine).await;
@@ -137,7 +137,7 @@ impl History {
             let changes = Vec::from_iter(
                 (0..self.random.random_range(1..40)).flat_map(|_| self.model.random_change(&mut self.random)),
             );
-            self.bench.write(&changes).await;
+            self.fixture.write(&changes).await;
         }
     }
 
@@ -148,7 +148,7 @@ impl History {
             1 => self.add_column(Some(7)).await,
             2 => self.widen().await,
             3 => {
-                self.bench.apply(Change::Truncate).await;
+                self.fixture.apply(Change::Truncate).await;
                 self.model.clear();
             }
             4 => self.copy().await,
@@ -158,12 +158,12 @@ impl History {
             self.write().await;
         }
         if self.random.random_bool(0.1) {
-            self.bench.prepare().await;
-            self.bench.restart().await;
+            self.fixture.prepare().await;
+            self.fixture.restart().await;
             self.was_killed = true;
         }
-        self.bench.advance_clock(Duration::from_secs(60 * self.random.random_range(0..90)));
-        self.bench.checkpoint(if self.random.random() { CatchUp::UntilWritable } else { CatchUp::UntilIdle }).await;
+        self.fixture.advance_clock(Duration::from_secs(60 * self.random.random_range(0..90)));
+        self.fixture.checkpoint(if self.random.random() { CatchUp::UntilWritable } else { CatchUp::UntilIdle }).await;
         self.maybe_rescale_or_compact().await;
     }
 
@@ -171,17 +171,17 @@ impl History {
     async fn maybe_rescale_or_compact(&mut self) {
         let (resources, choice) = (RewriteResources::for_memory_budget(MEMORY), self.random.random_range(0..16));
         if choice < 2 {
-            self.bench.checkpoint(CatchUp::UntilIdle).await;
+            self.fixture.checkpoint(CatchUp::UntilIdle).await;
         }
-        let (layout, mut version) = self.bench.latest().await;
+        let (layout, mut version) = self.fixture.latest().await;
         match choice {
             0 if matches!(layout.bucket_mode, BucketMode::Fixed(_)) => {
                 rescale(&layout, &mut version, self.random.random_range(1..4), &resources).await.unwrap();
-                self.bench.restart().await;
+                self.fixture.restart().await;
             }
             1 => {
                 compact_table(&layout, &mut version, CompactionMode::Full, &resources).await.unwrap();
-                self.bench.restart().await;
+                self.fixture.restart().await;
             }
             2 if !layout.options.deletion_vectors => {
                 compact_table(&layout, &mut version, CompactionMode::Full, &resources).await.unwrap()
@@ -191,52 +191,52 @@ impl History {
     }
 
     async fn alter(&mut self, origins: Vec<ColumnOrigin>) {
-        self.bench.apply(Change::Alter(Alteration { schema: Arc::new(self.bench.schema.clone()), origins })).await;
+        self.fixture.apply(Change::Alter(Alteration { schema: Arc::new(self.fixture.schema.clone()), origins })).await;
     }
 
     async fn add_column(&mut self, default: Option<i64>) {
         let (name, mut origins) =
-            (format!("extra{}", self.model.added_columns.len()), ColumnOrigin::by_name(&self.bench.schema, |_| true));
+            (format!("extra{}", self.model.added_columns.len()), ColumnOrigin::by_name(&self.fixture.schema, |_| true));
         self.model.add_column(&name, default);
-        self.bench.schema.columns.push(Column::new(name, DataType::BigInt));
+        self.fixture.schema.columns.push(Column::new(name, DataType::BigInt));
         origins.push(ColumnOrigin::Value(default.map_or(Datum::Null, Datum::Integer)));
         self.alter(origins).await;
     }
 
     async fn widen(&mut self) {
-        self.bench
+        self.fixture
             .schema
             .columns
             .iter_mut()
             .filter(|column| column.data_type == DataType::Int)
             .for_each(|column| column.data_type = DataType::BigInt);
-        self.alter(ColumnOrigin::by_name(&self.bench.schema, |_| true)).await;
+        self.alter(ColumnOrigin::by_name(&self.fixture.schema, |_| true)).await;
     }
 
     /// Copies the table again. The process is killed in the middle of the copy, and a row is deleted while it runs.
     async fn copy(&mut self) {
         let alteration = Alteration {
-            schema: Arc::new(self.bench.schema.clone()),
-            origins: ColumnOrigin::by_name(&self.bench.schema, |_| true),
+            schema: Arc::new(self.fixture.schema.clone()),
+            origins: ColumnOrigin::by_name(&self.fixture.schema, |_| true),
         };
-        self.bench.apply(Change::CopyStarted { alteration, size: SizeEstimate::default() }).await;
+        self.fixture.apply(Change::CopyStarted { alteration, size: SizeEstimate::default() }).await;
         self.model.clear();
         let rows = Vec::from_iter((0..30).map(|id| (RowKind::Insert, self.model.random_row(id, &mut self.random))));
-        self.bench.write(&[(RowKind::Delete, rows[29].1.clone())]).await;
+        self.fixture.write(&[(RowKind::Delete, rows[29].1.clone())]).await;
         for chunk in rows.chunks(20) {
-            self.bench.apply(Change::CopiedRows(self.bench.batch(chunk))).await;
-            self.bench.prepare().await;
-            self.bench.restart().await;
+            self.fixture.apply(Change::CopiedRows(self.fixture.batch(chunk))).await;
+            self.fixture.prepare().await;
+            self.fixture.restart().await;
         }
         self.was_killed = true;
         rows[..29].iter().for_each(|(kind, row)| self.model.apply(*kind, row));
-        self.bench.apply(Change::AllRowsCopied).await;
-        self.bench.apply(Change::CopyFinished).await;
+        self.fixture.apply(Change::AllRowsCopied).await;
+        self.fixture.apply(Change::CopyFinished).await;
     }
 
     async fn compare(&mut self, engine: Engine) {
-        let ((layout, version), expected) = (self.bench.latest().await, self.model.expected());
-        assert_same("a scan", self.bench.rows_at(None).await, expected.clone());
+        let ((layout, version), expected) = (self.fixture.latest().await, self.model.expected());
+        assert_same("a scan", self.fixture.rows_at(None).await, expected.clone());
 
         let id = self.random.random_range(0..40);
         for (column, name) in [(0, "id"), (5, "total")].map(|(column, name)| (column, name.to_owned())) {
@@ -271,7 +271,7 @@ impl History {
 
     /// Applies each snapshot's changes as a consumer would. If the changes cannot be derived, it rereads all rows.
     async fn read_changelog(&mut self) {
-        let (folder, (rows, last)) = (&self.bench.folder, &mut self.changelog_reader);
+        let (folder, (rows, last)) = (&self.fixture.folder, &mut self.changelog_reader);
         while let Some(snapshot) = folder.snapshots.get(last.next()).await.unwrap() {
             let layout = Layout::load(folder, snapshot.schema_id).await.unwrap();
             let changes = match changes::snapshot_changes(&layout, &snapshot).await {
@@ -304,10 +304,10 @@ impl History {
     }
 
     async fn check_files(&mut self) {
-        self.bench.advance_clock(Duration::from_secs(2 * 3600));
-        self.bench.checkpoint(CatchUp::UntilIdle).await;
-        self.bench.checkpoint(CatchUp::UntilIdle).await;
-        let (layout, version) = self.bench.latest().await;
+        self.fixture.advance_clock(Duration::from_secs(2 * 3600));
+        self.fixture.checkpoint(CatchUp::UntilIdle).await;
+        self.fixture.checkpoint(CatchUp::UntilIdle).await;
+        let (layout, version) = self.fixture.latest().await;
         assert_eq!(fsck(&layout, &version, &RewriteResources::for_memory_budget(MEMORY)).await.unwrap(), [""; 0]);
         let orphans = Orphans::find(&layout, Duration::ZERO).await.unwrap().0;
         assert!(

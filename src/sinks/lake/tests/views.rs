@@ -22,16 +22,16 @@ async fn count_files(folder: &Folder, part: &str) -> usize {
 async fn view_metadata_is_bounded_and_expires_with_its_snapshots() {
     const CHECKPOINTS: i64 = 120;
     let options = "inlet.views=iceberg,delta snapshot.num-retained.min=1";
-    let mut bench = Fixture::new(Folder::in_memory(), parse_schema("id BIGINT", &["id"]), options, 64 * MIB).await;
-    let table = bench.warehouse.child("shop.db").child("t");
+    let mut fixture = Fixture::new(Folder::in_memory(), parse_schema("id BIGINT", &["id"]), options, 64 * MIB).await;
+    let table = fixture.warehouse.child("shop.db").child("t");
     let [iceberg, log, vectors] = ["metadata", "_delta_log", "_delta_vectors"].map(|name| table.child(name));
-    bench.write(&Vec::from_iter((0..1000).map(|id| (RowKind::Insert, row(json!({"id": id})))))).await;
+    fixture.write(&Vec::from_iter((0..1000).map(|id| (RowKind::Insert, row(json!({"id": id})))))).await;
     for id in 0..CHECKPOINTS {
-        bench.write(&[(RowKind::Delete, row(json!({"id": id})))]).await;
-        bench.checkpoint(CatchUp::UntilWritable).await;
-        bench.sink.finish_publishing().await.unwrap();
+        fixture.write(&[(RowKind::Delete, row(json!({"id": id})))]).await;
+        fixture.checkpoint(CatchUp::UntilWritable).await;
+        fixture.sink.finish_publishing().await.unwrap();
         if id % 50 == 25 {
-            bench.restart().await;
+            fixture.restart().await;
         }
     }
     let newest: Value = iceberg.read_json(&format!("v{CHECKPOINTS}.metadata.json")).await.unwrap().unwrap();
@@ -43,9 +43,9 @@ async fn view_metadata_is_bounded_and_expires_with_its_snapshots() {
     assert_eq!(count_files(&log, ".checkpoint.parquet").await, 12);
 
     // No expiry starts while an earlier one is under way.
-    bench.checkpoint(CatchUp::UntilIdle).await;
-    bench.advance_clock(Duration::from_secs(2 * 3600));
-    bench.checkpoint(CatchUp::UntilIdle).await;
+    fixture.checkpoint(CatchUp::UntilIdle).await;
+    fixture.advance_clock(Duration::from_secs(2 * 3600));
+    fixture.checkpoint(CatchUp::UntilIdle).await;
     assert_eq!(
         [count_files(&iceberg, "list-").await, count_files(&log, ".json").await, count_files(&vectors, "").await],
         [1, 1, 1]
@@ -58,27 +58,27 @@ async fn a_stalled_view_holds_back_expiry_and_no_checkpoint() {
     let store = GatedStore::default();
     let stall = store.gate.clone().lock_owned().await;
     let options = "inlet.views=iceberg snapshot.num-retained.max=1";
-    let mut bench =
+    let mut fixture =
         Fixture::new(Folder::from_store(store), parse_schema("id BIGINT", &["id"]), options, 64 * MIB).await;
-    let expire = async |bench: &Fixture| {
-        let (layout, _) = bench.latest().await;
+    let expire = async |fixture: &Fixture| {
+        let (layout, _) = fixture.latest().await;
         tag_and_expire(&layout, layout.options.retention).await.unwrap();
-        bench.folder.snapshots.ids().await.unwrap()
+        fixture.folder.snapshots.ids().await.unwrap()
     };
 
     let mut checkpoints = Vec::new();
     for id in 0..10 {
-        bench.write(&[(RowKind::Insert, row(json!({"id": id})))]).await;
-        bench.prepare().await;
-        let committed = tokio::time::timeout(Duration::from_secs(60), bench.sink.commit()).await;
+        fixture.write(&[(RowKind::Insert, row(json!({"id": id})))]).await;
+        fixture.prepare().await;
+        let committed = tokio::time::timeout(Duration::from_secs(60), fixture.sink.commit()).await;
         checkpoints.push(committed.expect("the checkpoint waits for the view").unwrap()[0].snapshot.unwrap());
     }
-    let (layout, version) = bench.latest().await;
+    let (layout, version) = fixture.latest().await;
     assert_eq!(audit::check(&layout).await.unwrap(), []);
-    assert_eq!(expire(&bench).await[0], checkpoints[0]);
+    assert_eq!(expire(&fixture).await[0], checkpoints[0]);
 
     drop(stall);
-    bench.sink.finish_publishing().await.unwrap();
-    assert_eq!(expire(&bench).await, checkpoints[9..]);
+    fixture.sink.finish_publishing().await.unwrap();
+    assert_eq!(expire(&fixture).await, checkpoints[9..]);
     assert_eq!(audit::check(&layout).await.unwrap(), [version.id().unwrap()]);
 }
