@@ -111,12 +111,12 @@ fn read_changes(
     files: Vec<Arc<DataFile>>,
     choose: impl Fn(&DataFile, RecordBatch) -> Result<RecordBatch> + Send + 'static,
 ) -> ChangeStream {
-    let (pieces, layout) =
+    let (run_batches, layout) =
         (FileReader::read_run(&Projection::all_columns(layout), files, Pruning::ByKey), layout.clone());
-    let changes = pieces.map(move |piece| {
-        let piece = piece?;
-        let file = piece.origin.ok_or_else(|| Error::internal("rows are from no file"))?.0;
-        Ok(to_change_batch(&layout, &choose(&file, piece.batch)?, layout.schema.fields.len()))
+    let changes = run_batches.map(move |run_batch| {
+        let run_batch = run_batch?;
+        let file = run_batch.origin.ok_or_else(|| Error::internal("rows are from no file"))?.0;
+        Ok(to_change_batch(&layout, &choose(&file, run_batch.batch)?, layout.schema.fields.len()))
     });
     changes.boxed()
 }
@@ -131,12 +131,13 @@ async fn cross_partition_changes(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>
     let files_with_deletes = Vec::from_iter(files.iter().filter(|file| with_deletes.contains(&file.bucket)).cloned());
     for file in &files_with_deletes {
         let keys = Arc::new(Projection::new(layout, Vec::new(), Default::default()));
-        let (mut pieces, deleted_keys) = (
+        let (mut run_batches, deleted_keys) = (
             FileReader::read_run(&keys, vec![file.clone()], Pruning::ByKey),
             deleted_keys.entry(file.bucket.clone()).or_default(),
         );
-        while let Some(piece) = pieces.try_next().await? {
-            for (key, kind) in layout.sortable_keys(piece.batch.columns())?.iter().zip(row_kinds(layout, &piece.batch))
+        while let Some(run_batch) = run_batches.try_next().await? {
+            for (key, kind) in
+                layout.sortable_keys(run_batch.batch.columns())?.iter().zip(row_kinds(layout, &run_batch.batch))
             {
                 _ = if RowKind::is_retraction(*kind) {
                     deleted_keys.insert(key.data().into())
@@ -206,7 +207,7 @@ async fn next_winners((mut merge, projection): WinnerStreamState) -> Result<Opti
         if layout.options.needs_lookup() {
             drop_superseded_versions(&step, &mut versions);
         }
-        winners.extend(Some(merger.merge(&mut versions)?).filter(|(piece, _)| *piece < step.first_lookup_batch));
+        winners.extend(Some(merger.merge(&mut versions)?).filter(|(batch, _)| *batch < step.first_lookup_batch));
     }
     let batches = merger.finish()?;
     let rows = if winners.is_empty() { batches[0].slice(0, 0) } else { gather(&batches, &winners)? };

@@ -1,4 +1,4 @@
-//! Turns the first bytes of a [sortable](super::Layout::sortable) key into a number. Most comparisons of keys are
+//! Turns the first bytes of a [sortable](super::Layout::sortable_keys) key into a number. Most comparisons of keys are
 //! decided by comparing these numbers alone.
 
 pub const PREFIX_BYTES: usize = size_of::<u128>();

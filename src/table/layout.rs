@@ -54,7 +54,7 @@ pub struct Layout {
     bucket_key_types: Vec<DataType>,
     pub(super) history: SchemaHistory,
     key_converter: RowConverter,
-    /// The layout in which a copy is staged, or `None` if copies are staged in this layout itself.
+    /// The layout in which a copy of the source table is staged, or `None` if copies are staged in this layout itself.
     staging: Option<Arc<Layout>>,
 }
 

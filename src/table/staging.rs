@@ -1,5 +1,5 @@
-//! The simpler layout in which a copy is staged. Merge engines, changelog producers and the expiry of records see only
-//! the finished copy.
+//! The simpler layout in which a copy of a source table is staged, that is, written to files that no snapshot lists
+//! yet. Merge engines, changelog producers and the expiry of records see only the finished copy.
 
 use super::format::Schema;
 use super::{BucketMode, Layout, OptionScope, Options};

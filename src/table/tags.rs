@@ -31,8 +31,8 @@ const TIME_RETAINED_FIELD: &str = "tagTimeRetained";
 pub enum ReplacedRetention {
     #[default]
     AWeek,
-    /// A week, but no tag is created if the table has received [`MAX_COPY_TAGS_PER_DAY`] such tags in the last day. This
-    /// is for repeated copies, which may happen at every checkpoint.
+    /// A week, but no tag is created if the table has received [`MAX_COPY_TAGS_PER_DAY`] such tags in the last day.
+    /// This is for repeated copies, which may happen at every checkpoint.
     AWeekUnlessFrequent,
     Forever,
 }

@@ -46,9 +46,9 @@ impl Tree {
         found == vectors.len()
     }
 
-    /// Makes each of `hashes` the hash index of its bucket. Returns the indexes that were replaced.
-    pub fn set_hash_indexes(&mut self, hashes: impl IntoIterator<Item = IndexFile>) -> Vec<IndexFile> {
-        hashes.into_iter().filter_map(|file| self.hash_indexes.insert(file.bucket.clone(), file)).collect()
+    /// Makes each of `indexes` the hash index of its bucket. Returns the indexes that were replaced.
+    pub fn set_hash_indexes(&mut self, indexes: impl IntoIterator<Item = IndexFile>) -> Vec<IndexFile> {
+        indexes.into_iter().filter_map(|file| self.hash_indexes.insert(file.bucket.clone(), file)).collect()
     }
 
     pub fn hash_indexes(&self) -> impl Iterator<Item = &IndexFile> {

@@ -12,8 +12,8 @@ use crate::table::read::{FileReader, Projection, Pruning};
 use crate::table::write::RunWriter;
 use crate::table::{BucketMode, Layout};
 
-pub fn needs_compaction(layout: &Layout, files: &[Arc<DataFile>], depth: CompactionMode) -> bool {
-    !pick_file_groups(layout, files, depth).is_empty()
+pub fn needs_compaction(layout: &Layout, files: &[Arc<DataFile>], mode: CompactionMode) -> bool {
+    !pick_file_groups(layout, files, mode).is_empty()
 }
 
 /// Compacts some of one bucket's files, and returns the entries that put the result in their place. The entries become
@@ -21,19 +21,19 @@ pub fn needs_compaction(layout: &Layout, files: &[Arc<DataFile>], depth: Compact
 pub async fn compact(
     layout: Arc<Layout>,
     files: Vec<Arc<DataFile>>,
-    depth: CompactionMode,
+    mode: CompactionMode,
     row_group_bytes: usize,
 ) -> Result<Vec<ManifestEntry>> {
     let mut entries = Vec::new();
-    for mut inputs in pick_file_groups(&layout, &files, depth) {
+    for mut inputs in pick_file_groups(&layout, &files, mode) {
         inputs.sort_by_key(|file| file.min_sequence);
         let writer = RunWriter::new(&layout, inputs[0].bucket.clone(), Level::ZERO, row_group_bytes);
         let mut writer = writer.with_first_sequence(inputs[0].min_sequence);
         entries.extend(inputs.iter().cloned().map(ManifestEntry::Delete));
         inputs.retain(|file| file.live_rows() > 0);
-        let mut pieces = FileReader::read_run(&Projection::all_columns(&layout), inputs, Pruning::ByKey);
-        while let Some(piece) = pieces.try_next().await? {
-            writer.write(&piece.batch).await?;
+        let mut run_batches = FileReader::read_run(&Projection::all_columns(&layout), inputs, Pruning::ByKey);
+        while let Some(run_batch) = run_batches.try_next().await? {
+            writer.write(&run_batch.batch).await?;
         }
         let compacted =
             |file| ManifestEntry::Add(Arc::new(DataFile { is_compacted: true, ..Arc::unwrap_or_clone(file) }));
@@ -48,13 +48,13 @@ fn live_size(file: &DataFile) -> u64 {
 
 /// Chooses the sets of files to merge. If the bucket keeps its rows in arrival order, each set consists of adjacent
 /// files.
-fn pick_file_groups(layout: &Layout, files: &[Arc<DataFile>], depth: CompactionMode) -> Vec<Vec<Arc<DataFile>>> {
+fn pick_file_groups(layout: &Layout, files: &[Arc<DataFile>], mode: CompactionMode) -> Vec<Vec<Arc<DataFile>>> {
     let (mut files, target) = (files.to_vec(), layout.options.target_file_size);
     match layout.bucket_mode {
         BucketMode::Unbucketed => files.sort_by_key(|file| live_size(file)),
         _ => files.sort_by_key(|file| Reverse(file.min_sequence)),
     }
-    match depth {
+    match mode {
         CompactionMode::Due => due_file_groups(layout, files),
         CompactionMode::Stale => Vec::new(),
         CompactionMode::Full => {

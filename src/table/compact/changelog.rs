@@ -112,7 +112,7 @@ fn bucket_rows(
     let (projection, layout, target) = (Projection::all_columns(layout), layout.clone(), target.clone());
     let batches = stream::iter(sections(&layout, tree.bucket(bucket))?)
         .flat_map(move |section| Merge::rows(&projection, section));
-    let pieces = batches.map(move |batch| {
+    let run_batches = batches.map(move |batch| {
         let batch = without_deletes(&layout, batch?)?;
         let (key_and_system, values) = batch.columns().split_at(layout.first_value_index());
         let columns = target.schema.fields.iter().map(|field| -> ArrayRef {
@@ -129,5 +129,5 @@ fn bucket_rows(
         )?;
         Ok(RunBatch { batch, level, origin: None })
     });
-    Ok(pieces.try_filter(|piece| future::ready(piece.batch.num_rows() > 0)).boxed())
+    Ok(run_batches.try_filter(|run_batch| future::ready(run_batch.batch.num_rows() > 0)).boxed())
 }

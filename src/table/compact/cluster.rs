@@ -46,18 +46,18 @@ pub async fn cluster(
     }
     let columns = column_positions(&layout.schema, "--order-by", &ordering.columns)
         .map_err(|cause| refuse(cause).help("name its columns"))?;
-    let (base, mut outcomes) = (version.id(), Vec::new());
+    let (base, mut results) = (version.id(), Vec::new());
     for (_, files) in version.tree.buckets() {
-        let curve = SortKeyEncoder::from_files(layout, files, &columns, ordering.is_z_order).await?;
-        outcomes.push(CompactionResult::from(sort_bucket(layout, files, curve, resources).await?));
+        let encoder = SortKeyEncoder::from_files(layout, files, &columns, ordering.is_z_order).await?;
+        results.push(CompactionResult::from(sort_bucket(layout, files, encoder, resources).await?));
     }
-    commit_compactions(layout, version, base, outcomes).await
+    commit_compactions(layout, version, base, results).await
 }
 
 async fn sort_bucket(
     layout: &Arc<Layout>,
     files: &[Arc<DataFile>],
-    mut curve: SortKeyEncoder,
+    mut encoder: SortKeyEncoder,
     resources: &RewriteResources,
 ) -> Result<Vec<ManifestEntry>> {
     let (scratch, mut spilled, mut buffer) = (scratch_layout(layout)?, Tree::default(), WriteBuffer::default());
@@ -74,7 +74,7 @@ async fn sort_bucket(
     };
     while let Some(batch) = batches.try_next().await? {
         let (columns, kinds) =
-            ([batch.columns(), &[curve.sort_keys(&batch)?]].concat(), vec![RowKind::Insert; batch.num_rows()]);
+            ([batch.columns(), &[encoder.sort_keys(&batch)?]].concat(), vec![RowKind::Insert; batch.num_rows()]);
         buffer.push(ChangeBatch::new(columns, kinds), Sequence::COPIED);
         if buffer.memory() > resources.buffer_bytes {
             spilled.add_tree(&flush(std::mem::take(&mut buffer)).await?.files);
@@ -142,17 +142,17 @@ impl SortKeyEncoder {
         columns: &[usize],
         is_z_order: bool,
     ) -> Result<Self> {
-        let axis = |column: &usize| {
+        let sort_column = |column: &usize| {
             Ok(SortColumn {
                 column: *column,
                 order: sort_key_converter([&layout.schema.fields[*column].data_type])?,
                 sample: Vec::new(),
             })
         };
-        let mut curve =
-            Self { sort_columns: columns.iter().map(axis).collect::<Result<_>>()?, is_z_order, encoded_rows: 0 };
+        let mut encoder =
+            Self { sort_columns: columns.iter().map(sort_column).collect::<Result<_>>()?, is_z_order, encoded_rows: 0 };
         if !is_z_order {
-            return Ok(curve);
+            return Ok(encoder);
         }
         let sample_rate =
             (SAMPLED_VALUES as f64 / files.iter().map(|file| file.live_rows()).sum::<i64>() as f64).min(1.0);
@@ -160,26 +160,28 @@ impl SortKeyEncoder {
             Scan::plan(layout, &files.iter().cloned().collect(), columns.to_vec(), Filter::default())?.rows();
         let mut random = layout.folder.env.random();
         while let Some(batch) = batches.try_next().await? {
-            for (SortColumn { order, sample, .. }, values) in curve.sort_columns.iter_mut().zip(batch.columns()) {
+            for (SortColumn { order, sample, .. }, values) in encoder.sort_columns.iter_mut().zip(batch.columns()) {
                 let values = order.convert_columns(std::slice::from_ref(values))?;
                 sample
                     .extend(values.iter().filter(|_| random.random_bool(sample_rate)).map(|value| value.data().into()));
             }
         }
-        curve.sort_columns.iter_mut().for_each(|axis| axis.sample.sort());
-        Ok(curve)
+        encoder.sort_columns.iter_mut().for_each(|sort_column| sort_column.sample.sort());
+        Ok(encoder)
     }
 
     /// Returns each row's sort key, as bytes. Each key ends with a counter, so that equal rows get distinct keys.
     fn sort_keys(&mut self, batch: &RecordBatch) -> Result<ArrayRef> {
-        let encoded =
-            self.sort_columns.iter().map(|axis| axis.order.convert_columns(&[batch.column(axis.column).clone()]));
+        let encoded = self
+            .sort_columns
+            .iter()
+            .map(|sort_column| sort_column.order.convert_columns(&[batch.column(sort_column.column).clone()]));
         let encoded = encoded.collect::<Result<Vec<_>, _>>()?;
         let sort_keys = (self.encoded_rows..).zip(0..batch.num_rows()).map(|(count, row)| {
             let values = encoded.iter().map(|values| values.row(row).data());
             let mut sort_key = match self.is_z_order {
                 true => interleave_bits(&Vec::from_iter(
-                    values.zip(&self.sort_columns).map(|(value, axis)| axis.rank(value)),
+                    values.zip(&self.sort_columns).map(|(value, sort_column)| sort_column.rank(value)),
                 )),
                 false => values.flatten().copied().collect(),
             };

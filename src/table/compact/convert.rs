@@ -71,8 +71,8 @@ impl Conversion {
         combine_staged(&self.to, &self.write(&tree, input, None, &resources).await?, &Tree::default())
     }
 
-    /// Converts the staged files of a running copy, whose table must have a key. The logged changes keep their deletes,
-    /// and still outrank the copied rows.
+    /// Converts the uncommitted ("staged") files of a running copy of a source table, which must have a key. The logged
+    /// changes keep their deletes, and still outrank the copied rows.
     pub async fn run_staged(self, copied: Tree, logged: Tree, resources: RewriteResources) -> Result<[Tree; 2]> {
         Ok([
             self.write(&copied, FlushInput::Rewrite, Some(Sequence::COPIED), &resources).await?,
@@ -158,8 +158,8 @@ pub fn combine_staged(layout: &Layout, copied: &Tree, logged: &Tree) -> Result<T
     let mut tree: Tree = logged.files().map(|file| at_level(file, Level::ZERO)).collect();
     for (_, files) in copied.buckets() {
         let one_run = layout.has_key() && sections(layout, files)?.iter().all(|section| section.runs.len() == 1);
-        // If compaction looks up stored rows (see `Options::needs_lookup`), the levels above 0 must not hold a duplicate
-        // key or a delete.
+        // If compaction looks up stored rows (see `Options::needs_lookup`), the levels above 0 must not hold a
+        // duplicate key or a delete.
         let level = |file: &DataFile| match layout.options.needs_lookup() {
             true if !one_run || files.iter().any(|file| file.delete_rows != Some(0)) => Level::ZERO,
             _ if one_run => layout.options.top_level(),

@@ -67,10 +67,10 @@ impl Compaction {
         Self { includes_oldest: false, ..self }
     }
 
-    /// How many of the [`RewriteResources::assignments`] this compaction takes.
+    /// How many of the [`RewriteResources::shares`] this compaction takes.
     pub fn shares(&self, layout: &Layout) -> u32 {
-        let consulted = self.older_files.iter().filter(|_| layout.options.needs_lookup());
-        let bytes: u64 = self.inputs.iter().chain(consulted).map(|file| file.size).sum();
+        let lookup_files = self.older_files.iter().filter(|_| layout.options.needs_lookup());
+        let bytes: u64 = self.inputs.iter().chain(lookup_files).map(|file| file.size).sum();
         if bytes < SMALL_COMPACTION_BYTES && layout.folder.root.is_remote() { 1 } else { SHARES_PER_THREAD }
     }
 }
@@ -101,7 +101,7 @@ impl RewriteResources {
         Self {
             buffer_bytes: memory / 8,
             row_group_bytes,
-            max_runs: max_runs,
+            max_runs,
             threads,
             shares,
             free_shares: Arc::new(Semaphore::new(shares)),

@@ -43,7 +43,7 @@ impl CompactionResult {
         garbage.add_indexes(&layout.folder, self.vectors.values().map(|vector| vector.file.clone()));
     }
 
-    /// Whether the outcome can be committed on top of `tree`: its inputs must be unchanged, and each level that it adds
+    /// Whether this result can be committed on top of `tree`: its inputs must be unchanged, and each level that it adds
     /// to must stay one sorted run.
     fn is_valid_for(&self, layout: &Layout, tree: &Tree) -> bool {
         let unchanged = self
@@ -61,37 +61,37 @@ impl CompactionResult {
     }
 }
 
-/// Commits the outcomes that are still valid as one snapshot, and deletes the files of the others. `base` is the
+/// Commits the results that are still valid as one snapshot, and deletes the files of the others. `base` is the
 /// snapshot that the compactions started from. Returns whether all were committed.
 pub async fn commit_compactions(
     layout: &Layout,
     version: &mut Version,
     base: Option<SnapshotId>,
-    mut outcomes: Vec<CompactionResult>,
+    mut results: Vec<CompactionResult>,
 ) -> Result<bool> {
     let mut all_committed = true;
     // A search for orphans that came after `base` may have deleted the new files.
     let is_untouched_by_orphan_search = |inherited: &Settings| {
         inherited.get(ORPHAN_CLEANUP_PROPERTY).and_then(|id| id.parse().ok()) <= base.map(|id| id.0)
     };
-    outcomes.retain(|outcome| !outcome.entries.is_empty());
-    while !outcomes.is_empty() {
-        let entries = Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.entries.clone()));
+    results.retain(|result| !result.entries.is_empty());
+    while !results.is_empty() {
+        let entries = Vec::from_iter(results.iter().flat_map(|result| result.entries.clone()));
         let changelog =
-            Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.changelog.clone()).map(ManifestEntry::Add));
+            Vec::from_iter(results.iter().flat_map(|result| result.changelog.clone()).map(ManifestEntry::Add));
         let commit = Commit {
             manifest: layout.write_manifest(&entries).await?,
             changelog: layout
                 .write_manifest(&changelog)
                 .await?
                 .map(|manifest| (manifest, changelog.iter().map(|entry| entry.file().rows).sum())),
-            vectors: outcomes.iter().flat_map(|outcome| outcome.vectors.clone()).collect(),
+            vectors: results.iter().flat_map(|result| result.vectors.clone()).collect(),
             entries,
             ..Commit::for_maintenance(CommitKind::Compact)
         };
         let is_valid = |version: &Version, inherited: &Settings| {
             is_untouched_by_orphan_search(inherited)
-                && outcomes.iter().all(|outcome| outcome.is_valid_for(layout, &version.tree))
+                && results.iter().all(|result| result.is_valid_for(layout, &version.tree))
         };
         if version.commit_while(layout, &commit, is_valid).await? {
             break;
@@ -106,9 +106,9 @@ pub async fn commit_compactions(
                 .chain(commit.changelog.map(|changelog| changelog.0))
                 .map(|manifest| manifest.name),
         );
-        outcomes
-            .extract_if(.., |outcome| cleaned || !outcome.is_valid_for(layout, &version.tree))
-            .for_each(|outcome| outcome.discard(layout, &mut garbage));
+        results
+            .extract_if(.., |result| cleaned || !result.is_valid_for(layout, &version.tree))
+            .for_each(|result| result.discard(layout, &mut garbage));
         garbage.delete().await?;
         all_committed = false;
     }

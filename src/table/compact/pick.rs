@@ -34,16 +34,15 @@ pub fn pick_compaction(
     layout: &Layout,
     bucket: &Bucket,
     files: &[Arc<DataFile>],
-    depth: CompactionMode,
+    mode: CompactionMode,
     resources: &RewriteResources,
 ) -> Result<Option<Compaction>> {
     let (runs, options) = (runs(files), &layout.options);
     let level_zero_runs = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
     let top_level = runs.iter().map(|run| run.level).fold(options.top_level(), Level::max);
-    let (lifetime, now) = (RecordExpiry::for_layout(layout), layout.folder.env.now());
-    let has_expired = || {
-        files.iter().any(|file| lifetime.as_ref().is_some_and(|lifetime| lifetime.has_expired_records(layout, file)))
-    };
+    let (expiry, now) = (RecordExpiry::for_layout(layout), layout.folder.env.now());
+    let has_expired =
+        || files.iter().any(|file| expiry.as_ref().is_some_and(|expiry| expiry.has_expired_records(layout, file)));
     let is_overdue = |file: &Arc<DataFile>| {
         file.level < top_level
             && options.optimization_interval.is_some_and(|interval| now.since(file.created) >= interval)
@@ -52,7 +51,7 @@ pub fn pick_compaction(
         let has_deletes = file.deletion_vector.is_some() || file.delete_rows.is_some_and(|count| count > 0);
         file.level < top_level || has_deletes || layout.history.has_dropped_values(file)
     };
-    let wanted = match depth {
+    let wanted = match mode {
         CompactionMode::Due => due_run_count(options, &runs)
             .max((options.needs_lookup() && !level_zero_runs.is_empty()).then_some(level_zero_runs.len())),
         CompactionMode::Stale => (has_expired() || files.iter().any(is_overdue)).then_some(runs.len()),

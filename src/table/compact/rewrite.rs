@@ -50,30 +50,30 @@ impl Compaction {
         let writer = |level| RunWriter::new(&layout, self.bucket.clone(), level, row_group_bytes);
         let residual_level = Level(self.output_level.0 + i32::from(self.output_level > Level::ZERO));
         let mut writers = [writer(self.output_level), writer(residual_level), writer(Level::ZERO).for_changelog()];
-        let mut outcome = CompactionResult::default();
+        let mut result = CompactionResult::default();
         for section in sections(&layout, &self.inputs)? {
             let has_new_rows = section.files().any(|file| file.level < rewrite.first_old_level);
-            let consulted = if rewrite.uses_lookup && has_new_rows {
+            let lookup_files = if rewrite.uses_lookup && has_new_rows {
                 overlapping_files(&layout, &section, &self.older_files)?
             } else {
                 Vec::new()
             };
-            let needs_rows = !consulted.is_empty() || (rewrite.writes_changelog && has_new_rows);
+            let needs_rows = !lookup_files.is_empty() || (rewrite.writes_changelog && has_new_rows);
             if let Some(file) =
                 rewrite.movable_file(&section).filter(|_| !needs_rows && self.output_level > Level::ZERO)
             {
                 // The files of a level must not overlap, so no new file may span the keys of the moved one.
                 writers[0].end_file().await?;
                 if file.level != self.output_level {
-                    outcome.entries.extend([
+                    result.entries.extend([
                         ManifestEntry::Delete(file.clone()),
                         ManifestEntry::Add(at_level(file, self.output_level)),
                     ]);
                 }
                 continue;
             }
-            outcome.entries.extend(section.files().cloned().map(ManifestEntry::Delete));
-            let mut merge = rewrite.start_merge(section, consulted).await?;
+            result.entries.extend(section.files().cloned().map(ManifestEntry::Delete));
+            let mut merge = rewrite.start_merge(section, lookup_files).await?;
             while let Some(step) = merge.next_step().await? {
                 for (writer, batch) in writers.iter_mut().zip(rewrite.merge_step(&step)?) {
                     if let Some(batch) = batch {
@@ -83,24 +83,24 @@ impl Compaction {
             }
         }
         let [rows, residuals, changelog] = writers;
-        outcome
+        result
             .entries
             .extend(rows.finish().await?.into_iter().chain(residuals.finish().await?).map(ManifestEntry::Add));
-        outcome.changelog = changelog.finish().await?;
+        result.changelog = changelog.finish().await?;
         if !rewrite.masks.is_empty() {
             for file in &self.older_files {
                 if let Some(mask) = rewrite.masks.get_mut(&file.name) {
                     *mask |= layout.folder.indexes.read_mask(file).await?;
                 }
             }
-            outcome.vectors = layout
+            result.vectors = layout
                 .folder
                 .indexes
                 .write_vectors(rewrite.masks, self.older_files.iter(), layout.options.uses_64_bit_vectors)
                 .await?;
-            outcome.masked_files = self.older_files;
+            result.masked_files = self.older_files;
         }
-        Ok(outcome)
+        Ok(result)
     }
 }
 
@@ -133,8 +133,7 @@ impl Rewrite {
     /// The section's only file, if that can go to the output level without being rewritten.
     fn movable_file<'a>(&self, section: &'a Section) -> Option<&'a Arc<DataFile>> {
         let file = section.files().next().filter(|_| section.files().count() == 1)?;
-        let expires =
-            self.record_expiry.as_ref().is_some_and(|lifetime| lifetime.has_expired_records(&self.layout, file));
+        let expires = self.record_expiry.as_ref().is_some_and(|expiry| expiry.has_expired_records(&self.layout, file));
         let is_clean = file.delete_rows == Some(0)
             && file.deletion_vector.is_none()
             && !expires
@@ -150,18 +149,21 @@ impl Rewrite {
         self.layout.engine.kind.combines_versions() || !self.layout.engine.sequence_columns.is_empty()
     }
 
-    /// Starts a merge of the section, which also looks its keys up in the `consulted` files.
-    async fn start_merge(&self, section: Section, mut consulted: Vec<Arc<DataFile>>) -> Result<Merge> {
+    /// Starts a merge of the section, which also looks its keys up in `lookup_files`.
+    async fn start_merge(&self, section: Section, mut lookup_files: Vec<Arc<DataFile>>) -> Result<Merge> {
         let layout = &self.layout;
         let level_zero_files = Vec::from_iter(section.files().filter(|file| file.level == Level::ZERO).cloned());
-        let filter =
-            if consulted.is_empty() { Filter::default() } else { filter_on_keys_of(layout, level_zero_files).await? };
+        let filter = if lookup_files.is_empty() {
+            Filter::default()
+        } else {
+            filter_on_keys_of(layout, level_zero_files).await?
+        };
         let shows_old_rows = self.writes_changelog && layout.engine.kind != MergeEngine::FirstRow;
         let projection = Projection::new(layout, layout.all_columns(), filter);
         let projection = Arc::new(projection.with_only_keys(!shows_old_rows && !self.merges_stored_versions()));
         let mut merge = Merge::for_section(&self.projection, section);
-        consulted.sort_by_key(|file| file.level);
-        for level in consulted.chunk_by(|a, b| a.level == b.level) {
+        lookup_files.sort_by_key(|file| file.level);
+        for level in lookup_files.chunk_by(|a, b| a.level == b.level) {
             let in_order = sections(layout, level)?.iter().flat_map(Section::files).cloned().collect();
             merge.add_lookup_run(FileReader::read_run(&projection, in_order, Pruning::ByKey));
         }
@@ -173,7 +175,7 @@ impl Rewrite {
         let (layout, projection) = (self.layout.clone(), self.projection.clone());
         let mut merger = Merger::new(&projection, &step.batches, self.extent);
         let (mut merged, mut versions) = (Vec::new(), Vec::new());
-        let is_consulted = |row_index: &RowIndex| row_index.0 >= step.first_lookup_batch;
+        let is_looked_up = |row_index: &RowIndex| row_index.0 >= step.first_lookup_batch;
         for key in step.versions_by_key() {
             key.clone_into(&mut versions);
             if !self.uses_lookup && !self.writes_changelog {
@@ -182,17 +184,17 @@ impl Rewrite {
             }
             let is_new = key.iter().any(|row_index| step.level(*row_index) < self.first_old_level);
             if self.uses_lookup {
-                versions.retain(|row_index| is_new || !is_consulted(row_index));
+                versions.retain(|row_index| is_new || !is_looked_up(row_index));
                 drop_superseded_versions(step, &mut versions);
             }
             let before = versions.iter().copied().find(|row_index| step.level(*row_index) >= self.first_old_level);
             let keeps_first = layout.engine.kind == MergeEngine::FirstRow && before.is_some();
-            match before.filter(is_consulted) {
+            match before.filter(is_looked_up) {
                 Some(_) if keeps_first => continue,
                 Some(row_index) => self.mask_row(step, row_index),
                 None => {}
             }
-            versions.retain(|row_index| !is_consulted(row_index) || self.merges_stored_versions());
+            versions.retain(|row_index| !is_looked_up(row_index) || self.merges_stored_versions());
             merged.push((before, merger.merge(&mut versions)?, is_new && !keeps_first));
         }
 
@@ -206,7 +208,7 @@ impl Rewrite {
                 && self
                     .record_expiry
                     .as_ref()
-                    .is_some_and(|lifetime| lifetime.is_expired(&layout, &batches[after.0], after.1));
+                    .is_some_and(|expiry| expiry.is_expired(&layout, &batches[after.0], after.1));
             rows.extend(Some(after).filter(|after| !expires && (is_live(after) || !self.drops_deletes)));
             if self.writes_changelog && (is_new || expires) {
                 transitions.push(Transition {
@@ -224,9 +226,9 @@ impl Rewrite {
         ])
     }
 
-    fn mask_row(&mut self, step: &MergeStep, (piece, row): RowIndex) {
+    fn mask_row(&mut self, step: &MergeStep, (batch, row): RowIndex) {
         let Some((file, positions)) =
-            step.run_batches[piece].origin.as_ref().filter(|_| self.layout.options.deletion_vectors)
+            step.run_batches[batch].origin.as_ref().filter(|_| self.layout.options.deletion_vectors)
         else {
             return;
         };

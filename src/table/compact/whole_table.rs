@@ -15,12 +15,12 @@ use crate::table::{Garbage, Layout, Tree, Version, append};
 
 const MAX_CONFLICTS: usize = 20;
 
-/// Compacts the table as far as `depth` says, and commits the result. Each round over the buckets is one snapshot, so
+/// Compacts the table as far as `mode` says, and commits the result. Each round over the buckets is one snapshot, so
 /// the changelog has the delete and the insert of a row that moves between buckets in the same snapshot.
 pub async fn compact_table(
     layout: &Arc<Layout>,
     version: &mut Version,
-    depth: CompactionMode,
+    mode: CompactionMode,
     resources: &RewriteResources,
 ) -> Result<()> {
     // A bucket is done once it has been fully compacted. It is not compacted again, because a busy writer could
@@ -28,11 +28,11 @@ pub async fn compact_table(
     let (mut done, mut conflicts) = (HashSet::new(), 0);
     loop {
         let base = version.id();
-        let committed = match compact_round(layout, &version.tree, &done, depth, true, resources).await {
-            Ok((outcomes, _)) if outcomes.is_empty() => return Ok(()),
-            Ok((outcomes, finished)) => {
-                let committed = commit_compactions(layout, version, base, outcomes).await?;
-                done.extend(finished.into_iter().filter(|_| committed && depth != CompactionMode::Due));
+        let committed = match compact_round(layout, &version.tree, &done, mode, true, resources).await {
+            Ok((results, _)) if results.is_empty() => return Ok(()),
+            Ok((results, finished)) => {
+                let committed = commit_compactions(layout, version, base, results).await?;
+                done.extend(finished.into_iter().filter(|_| committed && mode != CompactionMode::Due));
                 committed
             }
             // Another writer may have compacted the inputs, which may then have expired.
@@ -62,13 +62,13 @@ pub async fn compact_uncommitted(
 ) -> Result<()> {
     let mut done = HashSet::new();
     loop {
-        let (outcomes, finished) = compact_round(layout, tree, &done, CompactionMode::Full, false, resources).await?;
-        if outcomes.is_empty() {
+        let (results, finished) = compact_round(layout, tree, &done, CompactionMode::Full, false, resources).await?;
+        if results.is_empty() {
             return Ok(());
         }
-        for outcome in outcomes {
-            replaced.add_replaced(layout, &outcome.entries);
-            tree.apply(outcome.entries);
+        for result in results {
+            replaced.add_replaced(layout, &result.entries);
+            tree.apply(result.entries);
         }
         done.extend(finished);
     }
@@ -79,14 +79,14 @@ async fn compact_round(
     layout: &Arc<Layout>,
     tree: &Tree,
     done: &HashSet<Bucket>,
-    depth: CompactionMode,
+    mode: CompactionMode,
     writes_changelog: bool,
     resources: &RewriteResources,
 ) -> Result<(Vec<CompactionResult>, Vec<Bucket>)> {
     let (mut jobs, mut finished, row_group_bytes) = (Vec::new(), Vec::new(), resources.row_group_bytes);
     for (bucket, files) in tree.buckets().filter(|(bucket, _)| !done.contains(bucket)) {
-        let picked = if layout.has_key() { pick_compaction(layout, bucket, files, depth, resources)? } else { None };
-        if picked.is_none() && (layout.has_key() || !append::needs_compaction(layout, files, depth)) {
+        let picked = if layout.has_key() { pick_compaction(layout, bucket, files, mode, resources)? } else { None };
+        if picked.is_none() && (layout.has_key() || !append::needs_compaction(layout, files, mode)) {
             continue;
         }
         finished.extend(picked.as_ref().is_none_or(|picked| picked.includes_oldest).then(|| bucket.clone()));
@@ -95,7 +95,7 @@ async fn compact_round(
         jobs.push(resources.run_with_shares(shares, async move {
             match picked {
                 Some(picked) => Compaction { writes_changelog, ..picked }.run(layout, row_group_bytes).await,
-                None => append::compact(layout, files, depth, row_group_bytes).await.map(CompactionResult::from),
+                None => append::compact(layout, files, mode, row_group_bytes).await.map(CompactionResult::from),
             }
         }));
     }

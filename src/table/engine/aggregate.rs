@@ -153,8 +153,9 @@ impl Aggregate {
         Ok(())
     }
 
-    /// Retracts a value from the aggregate. `is_whole` says that the merge includes the oldest version of the key.
-    pub fn retract<'a>(&self, from: &mut Accumulator<'a>, input: Datum<'a>, is_whole: bool) -> Result<()> {
+    /// Retracts a value from the aggregate. `includes_oldest` says that the merge includes the oldest version of the
+    /// key.
+    pub fn retract<'a>(&self, from: &mut Accumulator<'a>, input: Datum<'a>, includes_oldest: bool) -> Result<()> {
         self.check_retraction(&input).map_err(|[cause, help]| Error::data(cause).help(help))?;
         match self.function {
             _ if self.options.ignores_retractions => {}
@@ -162,7 +163,7 @@ impl Aggregate {
             _ if input.is_null() => {}
             AggregateFunction::LastNonNullValue => (from.value, from.residual) = (Datum::Null, input),
             AggregateFunction::Sum => from.value = self.compute(&from.value, Operation::Subtract, &input)?,
-            AggregateFunction::Product => self.retract_factor(from, input, is_whole)?,
+            AggregateFunction::Product => self.retract_factor(from, input, includes_oldest)?,
             _ => self.retract_items(from, input.items()),
         }
         Ok(())
@@ -170,16 +171,16 @@ impl Aggregate {
 
     /// Retracts a factor from a product. Any part of the factor that came from an older version outside this merge
     /// becomes a residual, so that no division leaves a remainder.
-    fn retract_factor<'a>(&self, from: &mut Accumulator<'a>, factor: Datum<'a>, is_whole: bool) -> Result<()> {
+    fn retract_factor<'a>(&self, from: &mut Accumulator<'a>, factor: Datum<'a>, includes_oldest: bool) -> Result<()> {
         let shared = match (&from.value, &factor) {
             (Datum::Null, _) => None,
-            (Datum::Integer(current), Datum::Integer(factor)) if !is_whole => {
+            (Datum::Integer(current), Datum::Integer(factor)) if !includes_oldest => {
                 Some(Datum::Integer(common_divisor(*current, *factor)))
             }
             (current, _) => {
                 let round_trip =
                     self.compute(&self.compute(current, Operation::Divide, &factor)?, Operation::Multiply, &factor);
-                (is_whole || round_trip.is_ok_and(|round_trip| round_trip == *current)).then(|| factor.clone())
+                (includes_oldest || round_trip.is_ok_and(|round_trip| round_trip == *current)).then(|| factor.clone())
             }
         };
         let mut rest = factor;

@@ -24,14 +24,14 @@ pub struct Fold<'a> {
     pub row: Vec<Accumulator<'a>>,
     /// Whether the oldest version of the key is among those merged. If so, the merge does exactly what Java Paimon
     /// does.
-    is_whole: bool,
+    includes_oldest: bool,
     is_empty: bool,
     has_insert: bool,
     is_removed: bool,
 }
 
 impl<'a> Fold<'a> {
-    pub fn new(engine: &'a Engine, columns: &'a [usize], is_whole: bool) -> Self {
+    pub fn new(engine: &'a Engine, columns: &'a [usize], includes_oldest: bool) -> Self {
         let position_of = |column: &usize| columns.iter().position(|other| other == column);
         let sequences =
             engine.groups.iter().map(|group| group.sequence_columns.iter().filter_map(position_of).collect()).collect();
@@ -42,7 +42,7 @@ impl<'a> Fold<'a> {
             sequences,
             recencies: Vec::new(),
             row,
-            is_whole,
+            includes_oldest,
             is_empty: true,
             has_insert: false,
             is_removed: false,
@@ -55,7 +55,8 @@ impl<'a> Fold<'a> {
     }
 
     pub fn kind(&self) -> RowKind {
-        let was_never_inserted = self.is_whole && self.engine.kind == MergeEngine::PartialUpdate && !self.has_insert;
+        let was_never_inserted =
+            self.includes_oldest && self.engine.kind == MergeEngine::PartialUpdate && !self.has_insert;
         if self.is_removed || was_never_inserted { RowKind::Delete } else { RowKind::Insert }
     }
 
@@ -63,7 +64,7 @@ impl<'a> Fold<'a> {
     pub fn add(&mut self, kind: RowKind, value: impl Fn(usize) -> Datum<'a>) -> Result<bool> {
         let (engine, retracts) = (self.engine, RowKind::is_retraction(kind as i8));
         let partial = engine.kind == MergeEngine::PartialUpdate;
-        if std::mem::take(&mut self.is_empty) && retracts && partial && self.is_whole {
+        if std::mem::take(&mut self.is_empty) && retracts && partial && self.includes_oldest {
             self.start_from(&value);
         }
         self.is_removed = false;
@@ -77,7 +78,7 @@ impl<'a> Fold<'a> {
             .zip(&self.recencies)
             .any(|(group, recency)| group.removes_on_delete && *recency == Recency::Newest);
         if kind == RowKind::Delete && (engine.removes_on_delete || by_group) {
-            if self.is_whole {
+            if self.includes_oldest {
                 self.start_from(&value)
             } else {
                 self.row.fill(Accumulator::EMPTY)
@@ -94,15 +95,17 @@ impl<'a> Fold<'a> {
                 (_, None) if retracts && partial && !rule.is_key_or_sequence => {}
                 // A merge that lacks the oldest versions must keep the values of the key, partition and sequence
                 // columns.
-                (Some(_), None) if retracts && rule.is_key_or_sequence && !self.is_whole => {
+                (Some(_), None) if retracts && rule.is_key_or_sequence && !self.includes_oldest => {
                     accumulator.value = value(position)
                 }
-                (Some(aggregate), _) if retracts => aggregate.retract(accumulator, value(position), self.is_whole)?,
+                (Some(aggregate), _) if retracts => {
+                    aggregate.retract(accumulator, value(position), self.includes_oldest)?
+                }
                 (Some(aggregate), _) => aggregate.add(accumulator, value(position), recency == Some(Recency::Older))?,
                 (None, Some(Recency::Newest)) => {
                     accumulator.value = if retracts && !rule.is_key_or_sequence { Datum::Null } else { value(position) }
                 }
-                (None, None) if retracts && self.is_whole && !accumulator.value.is_null() => {}
+                (None, None) if retracts && self.includes_oldest && !accumulator.value.is_null() => {}
                 (None, None) => match value(position) {
                     Datum::Null => {}
                     given => accumulator.value = given,
@@ -133,6 +136,6 @@ impl<'a> Fold<'a> {
         let values = self.row.iter().zip(self.columns).map(|(accumulator, column)| {
             if self.engine.rules[*column].is_key_or_sequence { &accumulator.value } else { &accumulator.residual }
         });
-        (!self.is_whole && self.row.iter().any(|accumulator| !accumulator.residual.is_null())).then_some(values)
+        (!self.includes_oldest && self.row.iter().any(|accumulator| !accumulator.residual.is_null())).then_some(values)
     }
 }

@@ -106,7 +106,7 @@ impl Engine {
             MergeEngine::Aggregation => merging.aggregation_removes_on_delete,
             kind => kind == MergeEngine::PartialUpdate && merging.partial_update_removes_on_delete,
         };
-        let locates = |name| {
+        let is_key_or_sequence = |name| {
             schema.primary_keys.contains(name)
                 || schema.partition_keys.contains(name)
                 || merging.sequence_columns.contains(name)
@@ -114,7 +114,7 @@ impl Engine {
         engine.rules = schema
             .fields
             .iter()
-            .map(|field| ColumnRule { is_key_or_sequence: locates(&field.name), ..ColumnRule::default() })
+            .map(|field| ColumnRule { is_key_or_sequence: is_key_or_sequence(&field.name), ..ColumnRule::default() })
             .collect();
         if engine.kind == MergeEngine::PartialUpdate {
             engine.add_groups(schema, merging)?;

@@ -68,9 +68,9 @@ impl Field {
     /// The ids of all nested fields, elements, map keys and map values, at any depth.
     pub fn nested_ids(&self) -> Vec<i32> {
         let (mut ids, mut unvisited) = (Vec::new(), self.type_node().children());
-        while let Some(part) = unvisited.pop() {
-            ids.push(part.id);
-            unvisited.extend(part.children());
+        while let Some(node) = unvisited.pop() {
+            ids.push(node.id);
+            unvisited.extend(node.children());
         }
         ids
     }
@@ -100,20 +100,20 @@ impl<'a> TypeNode<'a> {
         Self { id, declared, enclosing_field_id: id, depth: 1 }
     }
 
-    /// Returns the parts that are nested directly in this one. The id of an element, map key or map value is computed
+    /// Returns the nodes that are nested directly in this one. The id of an element, map key or map value is computed
     /// from the id of the enclosing field and from the nesting depth.
     pub fn children(&self) -> Vec<Self> {
         let (inside, offset) =
             (inner_types(self.declared), self.enclosing_field_id.wrapping_mul(1024).wrapping_add(self.depth));
         let is_map = inside.len() == 2;
-        let part = |(index, (id, declared)): (usize, (Option<i64>, &'a Value))| match id {
+        let child = |(index, (id, declared)): (usize, (Option<i64>, &'a Value))| match id {
             Some(id) => Self::for_field(id as i32, declared),
             None => {
                 let id = NESTED_FIELD_ID_BASE.wrapping_add(if is_map && index == 0 { -offset } else { offset });
                 Self { id, declared, enclosing_field_id: self.enclosing_field_id, depth: self.depth + 1 }
             }
         };
-        inside.into_iter().enumerate().map(part).collect()
+        inside.into_iter().enumerate().map(child).collect()
     }
 }
 

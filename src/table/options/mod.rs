@@ -111,8 +111,8 @@ enum Codec {
     None,
 }
 
-/// Which snapshots are kept. Snapshots younger than `time` are kept, but their number is at least `min_snapshots` and at most
-/// `most`.
+/// Which snapshots are kept. Snapshots younger than `time` are kept, but their number is at least `min_snapshots` and
+/// at most `max_snapshots`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Retention {
     pub time: Duration,

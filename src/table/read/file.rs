@@ -78,9 +78,10 @@ impl StoredFile {
 }
 
 impl FileReader {
-    pub async fn open(projection: &Arc<Projection>, data: &DataFile, pruning: Pruning) -> Result<Self> {
-        let (layout, stored) = (&projection.layout, projection.layout.schema_of(data)?);
-        let file = StoredFile { folder: layout.folder_of(data)?, name: data.name.clone(), size: data.size };
+    pub async fn open(projection: &Arc<Projection>, data_file: &DataFile, pruning: Pruning) -> Result<Self> {
+        let (layout, stored) = (&projection.layout, projection.layout.schema_of(data_file)?);
+        let file =
+            StoredFile { folder: layout.folder_of(data_file)?, name: data_file.name.clone(), size: data_file.size };
         let source = |column: &usize| {
             let wanted = &layout.schema.fields[*column];
             let field = stored.fields.iter().find(|field| field.id == wanted.id)?;
@@ -104,7 +105,7 @@ impl FileReader {
         let restricted = Vec::from_iter(
             layout.all_columns().into_iter().filter(prunes).filter_map(|column| Some((column, source(&column)?.name))),
         );
-        let opened = match data.name.rsplit_once('.').map_or("", |(_, extension)| extension) {
+        let opened = match data_file.name.rsplit_once('.').map_or("", |(_, extension)| extension) {
             "parquet" => parquet::open(&file, &names, projection, &restricted).await?,
             "orc" => orc::open(&file, &names).await?,
             other => {
@@ -112,7 +113,7 @@ impl FileReader {
                 return Err(Error::setup(cause).help("rewrite the table as Parquet with Flink or Spark"));
             }
         };
-        let (mask, positions) = (layout.folder.indexes.read_mask(data).await?, opened.rows.into_iter().flatten());
+        let (mask, positions) = (layout.folder.indexes.read_mask(data_file).await?, opened.rows.into_iter().flatten());
         Ok(Self { mask, positions, projection: projection.clone(), file, batches: opened.batches, sources })
     }
 

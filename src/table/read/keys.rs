@@ -20,9 +20,11 @@ pub async fn filter_on_keys_of(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) 
     let lists_keys = files.iter().map(|file| file.rows).sum::<i64>() <= MAX_LISTED_KEYS;
     if lists_keys {
         let keys = Arc::new(Projection::new(layout, Vec::new(), Filter::default()));
-        let mut pieces = FileReader::read_run(&keys, files, Pruning::ByKey);
-        while let Some(piece) = pieces.try_next().await? {
-            values.extend((0..piece.batch.num_rows()).map(|row| Datum::at(piece.batch.column(0), row).into_owned()));
+        let mut run_batches = FileReader::read_run(&keys, files, Pruning::ByKey);
+        while let Some(run_batch) = run_batches.try_next().await? {
+            values.extend(
+                (0..run_batch.batch.num_rows()).map(|row| Datum::at(run_batch.batch.column(0), row).into_owned()),
+            );
         }
     } else {
         for file in &files {

@@ -19,14 +19,14 @@ type RunStream = BoxStream<'static, Result<RunBatch>>;
 
 pub struct Merge {
     layout: Arc<Layout>,
-    /// The runs that need their next piece, each with whether it is only [consulted](Self::consult).
+    /// The runs that need their next batch, each with whether it is a [lookup run](Self::add_lookup_run).
     runs_to_refill: Vec<(RunStream, bool)>,
     cursors: Vec<Cursor>,
 }
 
 struct Cursor {
     run: RunStream,
-    /// Whether the run is only [consulted](Merge::consult).
+    /// Whether the run is a [lookup run](Merge::add_lookup_run).
     is_lookup_run: bool,
     run_batch: Arc<RunBatch>,
     keys: Rows,
@@ -39,7 +39,7 @@ struct Cursor {
 pub struct MergeStep {
     pub run_batches: Vec<Arc<RunBatch>>,
     pub batches: Vec<RecordBatch>,
-    /// The index of the first piece that belongs to a [consulted](Merge::consult) run. All later pieces do too.
+    /// The index of the first batch that belongs to a [lookup run](Merge::add_lookup_run). All later batches do too.
     pub first_lookup_batch: usize,
     versions: Vec<RowIndex>,
     key_ends: Vec<usize>,
@@ -71,7 +71,7 @@ impl Merge {
     pub fn rows(projection: &Arc<Projection>, mut section: Section) -> BoxStream<'static, Result<RecordBatch>> {
         if let [files] = &mut section.runs[..] {
             return FileReader::read_run(projection, std::mem::take(files), Pruning::ByAnyColumn)
-                .map_ok(|piece| piece.batch)
+                .map_ok(|run_batch| run_batch.batch)
                 .boxed();
         }
         let next = async |(mut merge, projection): (Self, Arc<Projection>)| {
@@ -84,9 +84,9 @@ impl Merge {
     /// The next range of keys, or `None` at the end.
     pub async fn next_step(&mut self) -> Result<Option<MergeStep>> {
         while let Some((mut run, is_lookup_run)) = self.runs_to_refill.pop() {
-            if let Some(piece) = run.try_next().await? {
-                let keys = self.layout.sortable_keys(piece.batch.columns())?;
-                let mut cursor = Cursor { run, is_lookup_run, run_batch: Arc::new(piece), keys, row: 0, prefix: 0 };
+            if let Some(run_batch) = run.try_next().await? {
+                let keys = self.layout.sortable_keys(run_batch.batch.columns())?;
+                let mut cursor = Cursor { run, is_lookup_run, run_batch: Arc::new(run_batch), keys, row: 0, prefix: 0 };
                 cursor.advance(0);
                 self.cursors.push(cursor);
             }
@@ -97,11 +97,11 @@ impl Merge {
             return Ok(None);
         }
         let run_batches = Vec::from_iter(self.cursors.iter().map(|cursor| cursor.run_batch.clone()));
-        let batches = run_batches.iter().map(|piece| piece.batch.clone()).collect();
+        let batches = run_batches.iter().map(|run_batch| run_batch.batch.clone()).collect();
         let mut step =
             MergeStep { run_batches, batches, first_lookup_batch, versions: Vec::new(), key_ends: Vec::new() };
-        let (leading, is_lookup_run) = self.cursors.split_at_mut(first_lookup_batch);
-        step.fill_until_batch_ends(leading, is_lookup_run);
+        let (cursors, lookup_cursors) = self.cursors.split_at_mut(first_lookup_batch);
+        step.fill_until_batch_ends(cursors, lookup_cursors);
         self.runs_to_refill.extend(
             self.cursors.extract_if(.., |cursor| cursor.is_done()).map(|cursor| (cursor.run, cursor.is_lookup_run)),
         );
@@ -110,22 +110,22 @@ impl Merge {
 }
 
 impl MergeStep {
-    /// Collects keys until one of the pieces is used up. The runs are kept in a sorted list instead of a heap, because
+    /// Collects keys until one of the batches is used up. The runs are kept in a sorted list instead of a heap, because
     /// runs at the same key are then neighbours.
-    fn fill_until_batch_ends(&mut self, cursors: &mut [Cursor], consulted: &mut [Cursor]) {
+    fn fill_until_batch_ends(&mut self, cursors: &mut [Cursor], lookup_cursors: &mut [Cursor]) {
         let mut order: Vec<usize> = (0..cursors.len()).collect();
         order.sort_by(|&a, &b| cursors[a].compare(&cursors[b]));
         loop {
             let first = &cursors[order[0]];
             let key = first.key();
-            if !consulted.iter_mut().all(|cursor| cursor.seek(key)) {
+            if !lookup_cursors.iter_mut().all(|cursor| cursor.seek(key)) {
                 return;
             }
             let tied = 1 + order[1..].iter().take_while(|&&other| cursors[other].compare(first).is_eq()).count();
             self.versions.extend(order[..tied].iter().map(|&run| (run, cursors[run].row)));
             self.versions.extend(
                 (cursors.len()..)
-                    .zip(&*consulted)
+                    .zip(&*lookup_cursors)
                     .filter(|(_, cursor)| cursor.key() == key)
                     .map(|(index, cursor)| (index, cursor.row)),
             );
@@ -152,20 +152,21 @@ impl MergeStep {
         self.key_ends.iter().scan(0, |start, end| Some(&self.versions[std::mem::replace(start, *end)..*end]))
     }
 
-    pub fn level(&self, (piece, _): RowIndex) -> Level {
-        self.run_batches[piece].level
+    pub fn level(&self, (batch, _): RowIndex) -> Level {
+        self.run_batches[batch].level
     }
 
     fn merged_rows(&self, projection: &Projection) -> Result<RecordBatch> {
         let (mut merger, mut versions) = (Merger::new(projection, &self.batches, MergeExtent::AllVersions), Vec::new());
-        let (mut rows, looks_up) = (Vec::with_capacity(self.key_ends.len()), projection.layout.options.needs_lookup());
+        let (mut rows, needs_lookup) =
+            (Vec::with_capacity(self.key_ends.len()), projection.layout.options.needs_lookup());
         for key in self.versions_by_key() {
             if let [only] = key {
                 rows.push(*only);
                 continue;
             }
             key.clone_into(&mut versions);
-            if looks_up {
+            if needs_lookup {
                 drop_superseded_versions(self, &mut versions);
             }
             rows.push(merger.merge(&mut versions)?);
@@ -203,7 +204,7 @@ impl Cursor {
         self.row == self.keys.num_rows()
     }
 
-    /// Moves to the first row that is not below `key`, in strides that double. Returns whether the piece has one.
+    /// Moves to the first row that is not below `key`, in strides that double. Returns whether the batch has one.
     fn seek(&mut self, key: Row) -> bool {
         let is_below = |row: usize| row < self.keys.num_rows() && self.keys.row(row) < key;
         let mut row = self.row;

@@ -78,11 +78,11 @@ pub(super) fn without_deletes(layout: &Layout, batch: RecordBatch) -> Result<Rec
     Ok(filter_record_batch(&batch, &kept)?)
 }
 
-/// Converts a batch of a sorted run to changes. The result has the first `width` table columns of the batch.
-pub(super) fn to_change_batch(layout: &Layout, batch: &RecordBatch, width: usize) -> ChangeBatch {
+/// Converts a batch of a sorted run to changes. The result has the first `column_count` table columns of the batch.
+pub(super) fn to_change_batch(layout: &Layout, batch: &RecordBatch, column_count: usize) -> ChangeBatch {
     let kinds = match layout.has_key() {
         true => row_kinds(layout, batch).iter().map(|kind| RowKind::from_stored(*kind)).collect(),
         false => vec![RowKind::Insert; batch.num_rows()],
     };
-    ChangeBatch::new(batch.columns()[layout.first_value_index()..][..width].to_vec(), kinds)
+    ChangeBatch::new(batch.columns()[layout.first_value_index()..][..column_count].to_vec(), kinds)
 }

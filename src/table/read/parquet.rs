@@ -124,8 +124,9 @@ fn batch_rows(metadata: &ParquetMetaData) -> usize {
 }
 
 /// The length and the CRC-32 of all row groups, if the writer has stored them in the file's footer.
-pub async fn stored_checksum(layout: &Layout, data: &DataFile) -> Result<Option<(u64, u32)>> {
-    let mut file = StoredFile { folder: layout.folder_of(data)?, name: data.name.clone(), size: data.size };
+pub async fn stored_checksum(layout: &Layout, data_file: &DataFile) -> Result<Option<(u64, u32)>> {
+    let mut file =
+        StoredFile { folder: layout.folder_of(data_file)?, name: data_file.name.clone(), size: data_file.size };
     if !file.name.ends_with(".parquet") {
         return Ok(None);
     }

@@ -97,8 +97,8 @@ impl Scan {
 
     /// The last change of each key, including the deletes that compaction has not dropped yet.
     pub fn last_changes(self) -> BoxStream<'static, Result<ChangeBatch>> {
-        let (layout, width) = (self.projection.layout.clone(), self.requested_columns);
-        self.bucket_batches().map_ok(move |(_, batch)| to_change_batch(&layout, &batch, width)).boxed()
+        let (layout, column_count) = (self.projection.layout.clone(), self.requested_columns);
+        self.bucket_batches().map_ok(move |(_, batch)| to_change_batch(&layout, &batch, column_count)).boxed()
     }
 
     /// Returns the last change of each key. Each batch has the columns of a sorted run, and is paired with its bucket.

@@ -24,8 +24,8 @@ pub struct ViewFormat {
     pub(super) other_folders: &'static [&'static str],
     /// Whether the view stays, without rows, when its table is dropped. Otherwise the view is deleted.
     pub(super) outlives_table: bool,
-    /// The first column of `schema` that the format's readers would get wrong in a file written under `stored`. If there
-    /// is one, the pipeline rewrites such files.
+    /// The first column of `schema` that the format's readers would get wrong in a file written under `stored`. If
+    /// there is one, the pipeline rewrites such files.
     pub(super) first_misread_column: fn(schema: &Schema, stored: &Schema) -> Option<usize>,
     /// Returns a table's view, which need not exist yet. It does no I/O.
     pub(super) open: fn(&TableFolder, &ViewOptions) -> Box<dyn View>,

@@ -56,15 +56,15 @@ pub async fn copy_inserted_rows(
     let mut writer = RunWriter::new(layout, bucket.clone(), Level(1), ROW_GROUP_BYTES)
         .with_external_location(folder_of(&layout.folder), format!("{PREFIX}{snapshot}"));
     while let Some(step) = merge.next_step().await? {
-        let is_new = Vec::from_iter(step.run_batches.iter().map(|piece| {
-            piece
+        let is_new = Vec::from_iter(step.run_batches.iter().map(|run_batch| {
+            run_batch
                 .origin
                 .as_ref()
                 .is_some_and(|(origin, _)| change.new_files.iter().any(|file| Arc::ptr_eq(file, origin)))
         }));
         let inserted_row = |versions: &[RowIndex]| {
-            let mut visible = versions.iter().copied().filter(|(piece, _)| *piece >= step.first_lookup_batch);
-            visible.next().filter(|(piece, _)| is_new[*piece] && visible.next().is_none())
+            let mut visible = versions.iter().copied().filter(|(batch, _)| *batch >= step.first_lookup_batch);
+            visible.next().filter(|(batch, _)| is_new[*batch] && visible.next().is_none())
         };
         let inserted = Vec::from_iter(step.versions_by_key().filter_map(inserted_row));
         if !inserted.is_empty() {

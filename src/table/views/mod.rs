@@ -114,7 +114,7 @@ pub(super) async fn remove_all(table: &TableFolder) -> Result<()> {
     inserted_rows::remove(table).await
 }
 
-/// [Guards](View::guard) the views of a table to which nothing is published any more.
+/// [Marks as read-only](View::mark_read_only) the views of a table to which nothing is published any more.
 pub async fn mark_read_only(table: &TableFolder) -> Result<()> {
     for mut view in all_in_folder(table) {
         view.mark_read_only().await?;

@@ -33,7 +33,7 @@ pub enum CommitEffect {
 pub enum Visibility {
     /// Each step becomes visible as soon as it is written, so each must show a state that the table really had.
     OneByOne,
-    /// All steps become visible at the same time, which allows a [`PartialAppend`](Effect::PartialAppend).
+    /// All steps become visible at the same time, which allows a [`PartialAppend`](CommitEffect::PartialAppend).
     Together,
 }
 
@@ -63,8 +63,8 @@ pub struct PublishSteps<'a> {
     listed_files: FilesByName,
     /// The files with changes that `listed_files` lacks.
     unlisted_files: FilesByName,
-    /// The newest snapshot that has all files of `listed_files`. Expiry keeps the files of `unlisted_files` at least as long as
-    /// this snapshot.
+    /// The newest snapshot that has all files of `listed_files`. Expiry keeps the files of `unlisted_files` at least as
+    /// long as this snapshot.
     base: Provenance,
     /// Whether the snapshots since the last step have only added files.
     has_only_appended: bool,
@@ -216,10 +216,10 @@ impl<'a> PublishSteps<'a> {
         let (mut appended, mut keeps_rows) = (Vec::new(), true);
         for (bucket, change) in self.changes_by_bucket(&state) {
             let gained = rows_gained(&state, &change);
-            let absorbed_rows = change.merged_files.iter().map(|file| file.rows).sum::<i64>();
+            let merged_rows = change.merged_files.iter().map(|file| file.rows).sum::<i64>();
             // An update or a delete adds no row. So if the bucket has gained one row for every change, all changes were
             // inserts. In a table without a key, a file only ever holds inserts.
-            let are_all_inserts = gained == absorbed_rows
+            let are_all_inserts = gained == merged_rows
                 && compatibility::unpublishable_reason(layout, change.merged_files.iter()).is_none();
             if are_all_inserts || !layout.has_key() || change.merged_files.is_empty() {
                 keeps_rows &= are_all_inserts;

@@ -1,4 +1,5 @@
-//! Fills in the values that the log left out, from the row's previous version in the buffer or in the lake.
+//! Fills in *absent* values, which the log left out of a change (a batch's `unchanged_values`). They come from the
+//! row's previous version in the buffer or in the lake.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -124,12 +125,13 @@ impl<'a> AbsentValues<'a> {
     }
 
     /// Adds the rows that a search has found to `stored`.
-    pub fn store_matches(&self, hits: MatchedRows, stored: &mut StoredRows) {
-        let numbered = hits.keys.iter().enumerate().filter_map(|(row, key)| Some((*self.key_numbers.get(key)?, row)));
+    pub fn store_matches(&self, matched: MatchedRows, stored: &mut StoredRows) {
+        let numbered =
+            matched.keys.iter().enumerate().filter_map(|(row, key)| Some((*self.key_numbers.get(key)?, row)));
         let batch = stored.batches.len();
         stored.positions.extend(numbered.map(|(key, row)| (key, (batch, row))));
-        stored.bytes += hits.values.get_array_memory_size();
-        stored.batches.push(hits.values);
+        stored.bytes += matched.values.get_array_memory_size();
+        stored.batches.push(matched.values);
     }
 
     /// Returns the columns of a row that must be filled, each with the row that has its value. The batches of `stored`

@@ -47,12 +47,12 @@ pub async fn assign(
         }
         let mut hash =
             |row| layout.bucket_hash(&mut scratch, |part| Datum::at(&batch.columns[layout.bucket_key[part]], row));
-        let targets = partitions.into_iter().enumerate().map(|(row, partition)| match layout.bucket_mode {
+        let row_buckets = partitions.into_iter().enumerate().map(|(row, partition)| match layout.bucket_mode {
             BucketMode::Fixed(count @ 2..) => BucketRef { partition, number: fixed_bucket(hash(row), count) },
             BucketMode::Dynamic => BucketRef { partition, number: hash(row) },
             _ => BucketRef { partition, number: 0 },
         });
-        assignments.row_buckets.push(targets.collect());
+        assignments.row_buckets.push(row_buckets.collect());
     }
     match layout.bucket_mode {
         BucketMode::Dynamic => {
@@ -102,8 +102,11 @@ impl Assignments {
     /// Each bucket's rows, in log order.
     pub fn by_bucket(&self) -> Vec<(Bucket, Vec<RowIndex>)> {
         let mut buckets: BTreeMap<BucketRef, Vec<RowIndex>> = BTreeMap::new();
-        for (batch, targets) in self.row_buckets.iter().enumerate() {
-            targets.iter().enumerate().for_each(|(row, target)| buckets.entry(*target).or_default().push((batch, row)));
+        for (batch, row_buckets) in self.row_buckets.iter().enumerate() {
+            row_buckets
+                .iter()
+                .enumerate()
+                .for_each(|(row, target)| buckets.entry(*target).or_default().push((batch, row)));
         }
         buckets.into_iter().map(|(target, row_indexes)| (self.bucket(target), row_indexes)).collect()
     }

@@ -27,7 +27,7 @@ pub struct WriteBuffer {
 pub struct FillContext {
     /// Whether each key has had only one source row in all earlier changes. See the module `old_rows`.
     pub has_distinct_keys: bool,
-    /// A lock that all flushes share, so that only one of them at a time fills in many bytes of absent values.
+    /// A lock that all flushes share, so that only one of them at a time fills in many bytes of [absent] values.
     pub large_fill_lock: Arc<Mutex<()>>,
 }
 
@@ -74,7 +74,7 @@ impl WriteBuffer {
         mut self,
         layout: Arc<Layout>,
         context: FlushContext,
-        completion: FillContext,
+        fill_context: FillContext,
     ) -> Result<FlushResult> {
         let has_absent = |batches: &[ChangeBatch]| batches.iter().any(|batch| !batch.unchanged_values.is_empty());
         if !layout.has_key() || !(layout.needs_old_rows() || has_absent(&self.batches)) {
@@ -82,7 +82,7 @@ impl WriteBuffer {
         }
         let primary_keys =
             |batches: &[ChangeBatch]| PrimaryKeys::new(&layout, batches.iter().map(|batch| &batch.columns[..]));
-        let mut has_distinct_keys = completion.has_distinct_keys && layout.needs_old_rows();
+        let mut has_distinct_keys = fill_context.has_distinct_keys && layout.needs_old_rows();
         if has_distinct_keys {
             let keys = primary_keys(&self.batches)?;
             has_distinct_keys =
@@ -95,7 +95,7 @@ impl WriteBuffer {
         let mut flush = self.start_flush(layout.clone(), context);
         if has_absent(&self.batches) {
             let keys = primary_keys(&self.batches)?;
-            parts::fill_and_write(&mut flush, &self.batches, &keys, &completion.large_fill_lock).await?;
+            parts::fill_and_write(&mut flush, &self.batches, &keys, &fill_context.large_fill_lock).await?;
         } else {
             flush.write(self.batches).await?;
         }

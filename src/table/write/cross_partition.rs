@@ -46,7 +46,7 @@ pub async fn assign(
             BucketRef { partition: assignments.partition_index(&bucket.partition.0), number: bucket.number },
         );
     }
-    let mut loads = Vec::from_iter(assignments.partitions.iter().map(|partition| {
+    let mut key_counts = Vec::from_iter(assignments.partitions.iter().map(|partition| {
         let buckets = context.earlier_files.buckets().filter(|(bucket, _)| bucket.partition == *partition);
         BucketKeyCounts(
             buckets
@@ -80,7 +80,7 @@ pub async fn assign(
                         .bucket_hash(&mut scratch, |part| Datum::at(&batch.columns[layout.trimmed_key[part]], row));
                     let target = BucketRef {
                         partition: own_partition,
-                        number: loads[own_partition as usize].choose_bucket(layout, hash),
+                        number: key_counts[own_partition as usize].choose_bucket(layout, hash),
                     };
                     locations.insert(key, target);
                     target

@@ -19,7 +19,7 @@ pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignmen
         .iter()
         .flatten()
         .for_each(|target| _ = locations[target.partition as usize].insert(target.number, None));
-    let mut loads = Vec::new();
+    let mut key_counts = Vec::new();
     for (partition, locations) in assignments.partitions.iter().zip(&mut locations) {
         let indexes = Vec::from_iter(earlier.hash_indexes().filter(|index| index.bucket.partition == *partition));
         let (mut unknown, filter) = (locations.len(), HashFilter::from_hashes(locations));
@@ -36,14 +36,15 @@ pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignmen
                 }
             }
         }
-        loads.push(BucketKeyCounts(indexes.iter().map(|index| (index.bucket.number, index.hash_count())).collect()));
+        key_counts
+            .push(BucketKeyCounts(indexes.iter().map(|index| (index.bucket.number, index.hash_count())).collect()));
     }
 
     let mut added: BTreeMap<BucketRef, Vec<i32>> = BTreeMap::new();
     for target in assignments.row_buckets.iter_mut().flatten() {
         let (partition, hash) = (target.partition, target.number);
         target.number = *locations[partition as usize].entry(hash).or_default().get_or_insert_with(|| {
-            let number = loads[partition as usize].choose_bucket(layout, hash);
+            let number = key_counts[partition as usize].choose_bucket(layout, hash);
             added.entry(BucketRef { partition, number }).or_default().push(hash);
             number
         });

@@ -16,12 +16,12 @@ const MIN_BUCKETS: usize = 4;
 /// With fewer rows per bucket than this, a bucket's values would not fill a cache line even after grouping.
 const MIN_ROWS_PER_BUCKET: usize = 8;
 
-/// Reorders the batch and its `targets`. The rows of one bucket stay in log order.
-pub fn group_by_bucket(batch: &mut SequencedBatch, targets: &mut Vec<BucketRef>) -> Result<()> {
-    if targets.is_sorted() {
+/// Reorders the batch and its `row_buckets`. The rows of one bucket stay in log order.
+pub fn group_by_bucket(batch: &mut SequencedBatch, row_buckets: &mut Vec<BucketRef>) -> Result<()> {
+    if row_buckets.is_sorted() {
         return Ok(());
     }
-    let mut order = Vec::from_iter(targets.iter().copied().zip(0u32..));
+    let mut order = Vec::from_iter(row_buckets.iter().copied().zip(0u32..));
     order.sort_by_key(|(target, _)| *target);
     let buckets = order.chunk_by(|a, b| a.0 == b.0).count();
     if !(MIN_BUCKETS..=batch.rows() / MIN_ROWS_PER_BUCKET).contains(&buckets) {
@@ -33,6 +33,6 @@ pub fn group_by_bucket(batch: &mut SequencedBatch, targets: &mut Vec<BucketRef>)
         kinds: take(&batch.kinds, &rows, None)?.as_primitive().clone(),
         sequences: take(&batch.sequences, &rows, None)?.as_primitive().clone(),
     };
-    *targets = order.iter().map(|(target, _)| *target).collect();
+    *row_buckets = order.iter().map(|(target, _)| *target).collect();
     Ok(())
 }

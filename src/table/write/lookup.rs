@@ -99,9 +99,9 @@ impl PrimaryKeys {
         tree: &Tree,
         wanted: &[RowIndex],
         columns: &[usize],
-        with_deleted: bool,
+        includes_deleted: bool,
     ) -> Result<LookupResult> {
-        let (mut search, mut found) = (self.search(tree, wanted, columns, with_deleted)?, LookupResult::default());
+        let (mut search, mut found) = (self.search(tree, wanted, columns, includes_deleted)?, LookupResult::default());
         while let Some(MatchedRows { bucket, keys, values }) = search.next().await? {
             let batch = found.batches.len();
             found.positions.extend(keys.into_iter().enumerate().map(|(row, key)| (key.into(), (batch, row))));

@@ -31,7 +31,7 @@ use crate::error::Result;
 /// What a flush has to know about the table, besides its buffer.
 #[derive(Default)]
 pub struct FlushContext {
-    /// The files of all changes before the buffer's, if the flush [looks back](Buffer::looks_back).
+    /// The files of all changes before the buffer's, if the flush [needs them](WriteBuffer::needs_earlier_rows).
     pub earlier_files: Tree,
     pub input: FlushInput,
     pub row_group_bytes: usize,

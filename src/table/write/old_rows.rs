@@ -68,8 +68,8 @@ pub async fn keys_stay_distinct(
     let columns =
         Vec::from_iter(layout.all_columns().into_iter().filter(|column| layout.engine.retracts_column(*column)));
     let mut search = keys.search(earlier, &first_inserts, &columns, false)?;
-    while let Some(hits) = search.next().await? {
-        for (column, values) in columns.iter().zip(hits.values.columns()) {
+    while let Some(matched) = search.next().await? {
+        for (column, values) in columns.iter().zip(matched.values.columns()) {
             let is_fully_retracted = |value: Datum| match layout.engine.function_of(*column) {
                 Some(AggregateFunction::Product) => {
                     [Datum::Null, Datum::Integer(1), Datum::float(1.0)].contains(&value)

@@ -1,4 +1,4 @@
-//! Writes a buffer with absent values in parts, each of which fits in memory once it is filled.
+//! Writes a buffer with [absent values](super::absent) in parts, each of which fits in memory once it is filled.
 //!
 //! A few megabytes of updates can omit gigabytes of unchanged values. The stored rows are therefore read in key order,
 //! and whenever enough of them are in memory, the changes that need them are written. So the table is usually read
@@ -19,7 +19,7 @@ use crate::error::Result;
 const ROW_GROUPS_PER_PART: usize = 8;
 
 /// Fills in the absent values, and writes all rows of the batches. A flush that needs more memory than one row group
-/// holds the lock `large_fill_lock` from then on.
+/// holds `large_fill_lock` from then on.
 pub async fn fill_and_write(
     flush: &mut Flush,
     batches: &[ChangeBatch],
@@ -27,18 +27,25 @@ pub async fn fill_and_write(
     large_fill_lock: &Mutex<()>,
 ) -> Result<()> {
     let (layout, earlier) = (flush.layout.clone(), flush.context.earlier_files.clone());
-    let (absences, mut pending) = AbsentValues::trace(&layout, flush.context.input, batches, keys);
-    let (key_count, row_count) = (absences.key_positions.len(), pending.len());
-    let mut parts =
-        PartWriter { flush, absences: &absences, batches, row_count, large_fill_lock, large_fill_guard: None };
+    let (absent_values, mut pending) = AbsentValues::trace(&layout, flush.context.input, batches, keys);
+    let (key_count, row_count) = (absent_values.key_positions.len(), pending.len());
+    let mut parts = PartWriter {
+        flush,
+        absent_values: &absent_values,
+        batches,
+        row_count,
+        large_fill_lock,
+        large_fill_guard: None,
+    };
     // More than one pass is needed only if a key needs several stored rows, because updates have changed other rows'
     // keys to it.
     while !pending.is_empty() {
-        let wanted = Vec::from_iter(pending.iter().filter_map(|row| Some(absences.key_positions[row.needed_key?])));
-        let mut search = keys.search(&earlier, &wanted, &absences.stored_columns, false)?;
+        let wanted =
+            Vec::from_iter(pending.iter().filter_map(|row| Some(absent_values.key_positions[row.needed_key?])));
+        let mut search = keys.search(&earlier, &wanted, &absent_values.stored_columns, false)?;
         let (mut stored, mut released) = (StoredRows::default(), HashSet::new());
-        while let Some(hits) = search.next().await? {
-            absences.store_matches(hits, &mut stored);
+        while let Some(matched) = search.next().await? {
+            absent_values.store_matches(matched, &mut stored);
             if parts.is_full_with(stored.bytes).await {
                 let ready = take_ready(&mut pending, key_count, |key| stored.positions.contains_key(&key), false);
                 parts.write(&ready, &stored).await?;
@@ -79,7 +86,7 @@ fn take_ready(
 
 struct PartWriter<'a> {
     flush: &'a mut Flush,
-    absences: &'a AbsentValues<'a>,
+    absent_values: &'a AbsentValues<'a>,
     batches: &'a [ChangeBatch],
     row_count: usize,
     large_fill_lock: &'a Mutex<()>,
@@ -106,11 +113,11 @@ impl PartWriter<'_> {
         );
         let (mut start, mut bytes) = (0, 0);
         for (nth, BufferRow { position, .. }) in rows.iter().enumerate() {
-            bytes += copied_bytes[position.0] + self.absences.added_bytes(*position, stored)?;
+            bytes += copied_bytes[position.0] + self.absent_values.added_bytes(*position, stored)?;
             let is_old_image = self.batches[position.0].kinds[position.1] == RowKind::Before;
             if (self.is_full_with(bytes).await && !is_old_image) || nth + 1 == rows.len() {
                 let by_batch = rows[start..=nth].chunk_by(|one, next| one.position.0 == next.position.0);
-                let part = by_batch.map(|rows| self.absences.fill_rows(rows, stored)).collect::<Result<_>>()?;
+                let part = by_batch.map(|rows| self.absent_values.fill_rows(rows, stored)).collect::<Result<_>>()?;
                 self.flush.write(part).await?;
                 (start, bytes) = (nth + 1, 0);
             }

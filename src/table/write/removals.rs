@@ -61,7 +61,7 @@ pub async fn resolve_deletes(layout: &Arc<Layout>, context: &FlushContext, batch
     }
 
     for (index, batch) in batches.iter_mut().enumerate() {
-        let mut orders = Vec::from_iter(
+        let mut sequence_builders = Vec::from_iter(
             engine
                 .sequence_columns
                 .iter()
@@ -73,9 +73,12 @@ pub async fn resolve_deletes(layout: &Arc<Layout>, context: &FlushContext, batch
                 let known = known.get_or_insert_with(|| given.clone());
                 batch.kinds[row] = resolve_row_kind(layout, batch.kinds[row], &mut given, known);
             }
-            orders.iter_mut().zip(&given[0]).try_for_each(|(builder, value)| builder.push(value).map(drop))?;
+            sequence_builders
+                .iter_mut()
+                .zip(&given[0])
+                .try_for_each(|(builder, value)| builder.push(value).map(drop))?;
         }
-        for (column, builder) in engine.sequence_columns.iter().zip(&mut orders) {
+        for (column, builder) in engine.sequence_columns.iter().zip(&mut sequence_builders) {
             batch.columns[*column] = builder.finish()?;
         }
     }

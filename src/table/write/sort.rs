@@ -67,7 +67,7 @@ pub async fn write_sorted(
     mut records: Vec<SequencedBatch>,
     mut assignments: Assignments,
     rows_per_batch: usize,
-    flushed: &mut FlushResult,
+    result: &mut FlushResult,
 ) -> Result<()> {
     for (batch, row_buckets) in records.iter_mut().zip(&mut assignments.row_buckets) {
         locality::group_by_bucket(batch, row_buckets)?;
@@ -93,10 +93,10 @@ pub async fn write_sorted(
     }));
     let (mut written, mut all_runs) = (stream::iter(writes).buffer_unordered(threads), Vec::new());
     while let Some([changelog, runs]) = written.try_next().await? {
-        flushed.changelog.extend(changelog);
+        result.changelog.extend(changelog);
         all_runs.extend(runs);
     }
-    flushed.files.add(all_runs);
+    result.files.add(all_runs);
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! A Delta checkpoint: a Parquet file with the actions that make up one version of the table.
 //!
-//! The checkpoint has no tombstones. Only `VACUUM` needs them, and the [guard](super::guard) prevents `VACUUM` on a
-//! view.
+//! The checkpoint has no tombstones. Only `VACUUM` needs them, and the [read-only mark](super::read_only) prevents
+//! `VACUUM` on a view.
 
 use std::sync::Arc;
 

@@ -254,7 +254,7 @@ impl DeltaLog {
         Ok(true)
     }
 
-    /// Writes a checkpoint of the present version, unless it has one, and updates the hint.
+    /// Writes a checkpoint of the present version, unless it has one, and updates `_last_checkpoint`.
     pub(super) async fn write_checkpoint(&mut self) -> Result<()> {
         let Some(version) = self.version else { return Ok(()) };
         let mut actions = Vec::from_iter(self.protocol.clone().map(Action::from_protocol));

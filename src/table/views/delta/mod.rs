@@ -86,10 +86,10 @@ impl View for DeltaView {
     }
 }
 
-async fn publish(target: &PublishTarget<'_>, known: &mut Option<DeltaLog>) -> Result<()> {
+async fn publish(target: &PublishTarget<'_>, cached_log: &mut Option<DeltaLog>) -> Result<()> {
     let (state, table) = (&target.state, &target.state.layout.folder);
     for _ in 0..MAX_COMMIT_ATTEMPTS {
-        let mut log = match known.take() {
+        let mut log = match cached_log.take() {
             Some(log) if log.is_last_commit_stored().await? => log,
             _ => open(table).await?,
         };
@@ -105,13 +105,13 @@ async fn publish(target: &PublishTarget<'_>, known: &mut Option<DeltaLog>) -> Re
             ViewProgress::UpToDate
                 if log.provenance.as_ref() != Some(&state.provenance) || has_current_columns(&log, state) =>
             {
-                *known = Some(log);
+                *cached_log = Some(log);
                 return Ok(());
             }
             ViewProgress::UpToDate | ViewProgress::Unrelated => target.single_step(Visibility::OneByOne),
         };
         if commit_all(&mut log, steps, is_unrelated).await? {
-            *known = Some(log);
+            *cached_log = Some(log);
             return if is_unrelated { expire(table, None).await } else { Ok(()) };
         }
     }

@@ -56,9 +56,9 @@ pub async fn make_log_read_only(table: &TableFolder) -> Result<Option<DeltaLog>>
             .as_ref()
             .map(|provenance| Action::commit_info(table.env.now(), provenance, CommitEffect::Append));
         // The new metadata also causes a conflict for any engine that opened the table earlier and tries to commit.
-        let guards =
+        let read_only_actions =
             [Action::from_protocol(protocol.into_read_only()), Action::from_metadata(metadata.into_read_only())];
-        if log.commit(info.into_iter().chain(guards).collect()).await? {
+        if log.commit(info.into_iter().chain(read_only_actions).collect()).await? {
             return Ok(Some(log));
         }
     }

@@ -21,19 +21,19 @@ pub fn schema_string(layout: &Layout) -> String {
 /// use in a read-only view.
 fn struct_type(members: Vec<(&String, &DataType, TypeNode)>, is_mapped: bool) -> Value {
     let names = names::disambiguate(members.iter().map(|(name, ..)| *name));
-    let fields = members.iter().zip(names).map(|((_, data_type, part), name)| {
+    let fields = members.iter().zip(names).map(|((_, data_type, node), name)| {
         let metadata = match is_mapped {
-            true => json!({"delta.columnMapping.id": part.id, "delta.columnMapping.physicalName": name}),
+            true => json!({"delta.columnMapping.id": node.id, "delta.columnMapping.physicalName": name}),
             false => json!({}),
         };
-        json!({"name": name, "type": delta_type(data_type, part, is_mapped), "nullable": true, "metadata": metadata})
+        json!({"name": name, "type": delta_type(data_type, node, is_mapped), "nullable": true, "metadata": metadata})
     });
     json!({"type": "struct", "fields": Vec::from_iter(fields)})
 }
 
-fn delta_type(data_type: &DataType, part: &TypeNode, is_mapped: bool) -> Value {
-    let inner = part.children();
-    let inner_type = |data_type, index: usize| inner.get(index).map(|part| delta_type(data_type, part, is_mapped));
+fn delta_type(data_type: &DataType, node: &TypeNode, is_mapped: bool) -> Value {
+    let inner = node.children();
+    let inner_type = |data_type, index: usize| inner.get(index).map(|node| delta_type(data_type, node, is_mapped));
     match data_type {
         DataType::Array(element) => {
             json!({"type": "array", "elementType": inner_type(element, 0), "containsNull": true})
@@ -44,7 +44,7 @@ fn delta_type(data_type: &DataType, part: &TypeNode, is_mapped: bool) -> Value {
         }
         DataType::Row(members) => {
             let members =
-                members.iter().zip(part.children()).map(|(member, part)| (&member.name, &member.data_type, part));
+                members.iter().zip(node.children()).map(|(member, node)| (&member.name, &member.data_type, node));
             struct_type(members.collect(), is_mapped)
         }
         DataType::Decimal { precision, scale } => format!("decimal({precision},{scale})").into(),

@@ -96,10 +96,10 @@ impl DeleteWriter<'_> {
         let (name, size) =
             (self.snapshot_ids.new_file_name("vectors", "puffin", &self.state.layout.folder.env), bytes.len() as u64);
         self.folder.write(&name, bytes).await?;
-        let deletes = |blob, rows| DeleteFile { name: name.clone(), size, rows, blob: Some(blob) };
+        let delete_file = |blob, rows| DeleteFile { name: name.clone(), size, rows, blob: Some(blob) };
         Ok(placed
             .into_iter()
-            .map(|(file, blob, rows)| Entry::added(file, Some(deletes(blob, rows)), self.snapshot_ids))
+            .map(|(file, blob, rows)| Entry::added(file, Some(delete_file(blob, rows)), self.snapshot_ids))
             .collect())
     }
 
@@ -113,7 +113,7 @@ impl DeleteWriter<'_> {
         mut earlier: Vec<&'a Entry>,
     ) -> Result<(Option<Entry>, Vec<&'a Entry>)> {
         let (table, folder) = (&self.state.layout.folder, self.folder);
-        let rows = |entry: &Entry| entry.delete_file.as_ref().map_or(0, |deletes| deletes.rows);
+        let rows = |entry: &Entry| entry.delete_file.as_ref().map_or(0, |delete_file| delete_file.rows);
         let mut positions = table.indexes.read_mask(file).await?;
         let mut count = positions.len() as i64 - earlier.iter().map(|entry| rows(entry)).sum::<i64>();
         earlier.sort_by_key(|entry| Reverse(rows(entry)));
@@ -135,9 +135,9 @@ impl DeleteWriter<'_> {
         }
         let bytes = encode_positions(&self.state.url_of(file)?, &positions).map_err(Error::internal)?;
         let name = self.snapshot_ids.new_file_name("deletes", "parquet", &self.state.layout.folder.env);
-        let deletes = DeleteFile { name, size: bytes.len() as u64, rows: positions.len() as i64, blob: None };
-        folder.write(&deletes.name, bytes).await?;
-        Ok((Some(Entry::added(file, Some(deletes), self.snapshot_ids)), replaced))
+        let delete_file = DeleteFile { name, size: bytes.len() as u64, rows: positions.len() as i64, blob: None };
+        folder.write(&delete_file.name, bytes).await?;
+        Ok((Some(Entry::added(file, Some(delete_file), self.snapshot_ids)), replaced))
     }
 }
 

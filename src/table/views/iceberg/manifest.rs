@@ -73,7 +73,7 @@ impl Entry {
     }
 
     pub fn identity(&self) -> (String, Option<String>) {
-        (self.data_file.clone(), self.delete_file.as_ref().map(|deletes| deletes.name.clone()))
+        (self.data_file.clone(), self.delete_file.as_ref().map(|delete_file| delete_file.name.clone()))
     }
 
     /// Returns `None` for an entry that says that its file was deleted.
@@ -233,17 +233,17 @@ impl ManifestWriter<'_> {
 
     fn entry_record(&self, entry: &Entry) -> Result<Value> {
         let (layout, file) = (self.state.layout, self.file_of(entry)?);
-        let (data_url, deletes) = (self.state.url_of(file)?, entry.delete_file.as_ref());
-        let (url, rows, size) = match deletes {
-            Some(deletes) => (self.folder.url(&deletes.name), deletes.rows, deletes.size),
+        let (data_url, delete_file) = (self.state.url_of(file)?, entry.delete_file.as_ref());
+        let (url, rows, size) = match delete_file {
+            Some(delete_file) => (self.folder.url(&delete_file.name), delete_file.rows, delete_file.size),
             None => (data_url.clone(), file.rows, file.size),
         };
-        let blob = deletes.and_then(|deletes| deletes.blob);
-        let has_bounds = deletes.is_none() && entry.status != EntryStatus::Deleted;
+        let blob = delete_file.and_then(|delete_file| delete_file.blob);
+        let has_bounds = delete_file.is_none() && entry.status != EntryStatus::Deleted;
         let columns = if has_bounds { column_bounds(layout, file)? } else { Vec::new() };
         // Readers that do not know `referenced_data_file` match deletes to their file by these bounds.
         let path =
-            deletes.filter(|_| blob.is_none()).map(|_| (FILE_PATH_FIELD_ID, Value::Bytes(data_url.clone().into())));
+            delete_file.filter(|_| blob.is_none()).map(|_| (FILE_PATH_FIELD_ID, Value::Bytes(data_url.clone().into())));
         let by_column = |value: &dyn Fn(&ColumnBounds) -> Option<Value>, more: Option<(i32, Value)>| {
             let pairs = columns.iter().filter_map(|column| Some((column.field.id, value(column)?))).chain(more);
             let pairs = Vec::from_iter(pairs.map(|(id, value)| record([("key", Value::Int(id)), ("value", value)])));
@@ -254,7 +254,7 @@ impl ManifestWriter<'_> {
         };
         let long = |value: Option<i64>| optional(value.map(Value::Long));
         let mut fields = vec![
-            ("content", Value::Int(deletes.is_some().into())),
+            ("content", Value::Int(delete_file.is_some().into())),
             ("file_path", Value::String(url)),
             ("file_format", Value::String(if blob.is_some() { "PUFFIN" } else { "PARQUET" }.into())),
             ("partition", avro::partition_record(layout, &layout.partition_values(&file.bucket)?)),
@@ -264,7 +264,7 @@ impl ManifestWriter<'_> {
             ("null_value_counts", by_column(&|column| column.nulls.map(Value::Long), None)),
             ("lower_bounds", by_column(&|column| bound(&column.min, column), path.clone())),
             ("upper_bounds", by_column(&|column| bound(&column.max, column), path)),
-            ("referenced_data_file", optional(deletes.map(|_| Value::String(data_url)))),
+            ("referenced_data_file", optional(delete_file.map(|_| Value::String(data_url)))),
         ];
         if self.first_row_id.is_some() {
             fields.push(("first_row_id", long(entry.first_row_id)));
@@ -288,7 +288,7 @@ impl ManifestWriter<'_> {
         for entry in entries {
             let file = self.file_of(entry)?;
             files[entry.status as usize] += 1;
-            rows[entry.status as usize] += entry.delete_file.as_ref().map_or(file.rows, |deletes| deletes.rows);
+            rows[entry.status as usize] += entry.delete_file.as_ref().map_or(file.rows, |delete_file| delete_file.rows);
             partitions.push(layout.partition_values(&file.bucket)?);
         }
         let summaries = schema::partition_fields(layout).enumerate().map(|(index, (_, field))| {

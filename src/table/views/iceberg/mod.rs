@@ -111,7 +111,7 @@ struct SnapshotManifests {
 async fn publish(
     folder: &MetadataFolder,
     target: &PublishTarget<'_>,
-    known: &mut Option<SnapshotManifests>,
+    cached_snapshot: &mut Option<SnapshotManifests>,
 ) -> Result<()> {
     let state = &target.state;
     for _ in 0..MAX_COMMIT_ATTEMPTS {
@@ -124,19 +124,20 @@ async fn publish(
         let progress = state.progress(metadata.provenance().as_ref()).await?;
         let continues = metadata.can_reuse_manifests(folder, state.layout);
         let is_unrelated = number > 0 && matches!(progress, ViewProgress::Unrelated);
-        let (mut contents, mut steps) = match progress {
+        let (mut snapshot_manifests, mut steps) = match progress {
             // The process may have crashed after the last commit, but before writing its version hint.
             ViewProgress::UpToDate if continues || metadata.provenance().as_ref() != Some(&state.provenance) => {
                 return if number > 0 { folder.write_version_hint(number).await } else { Ok(()) };
             }
             ViewProgress::Behind(snapshot) if continues => {
-                let contents = match known.take().filter(|known| known.snapshot == metadata.current_id()) {
-                    Some(known) => known,
-                    None => SnapshotManifests::load(folder, &metadata).await?,
-                };
-                let listed = manifest::data_file_names(&contents.manifests);
+                let snapshot_manifests =
+                    match cached_snapshot.take().filter(|cached| cached.snapshot == metadata.current_id()) {
+                        Some(cached) => cached,
+                        None => SnapshotManifests::load(folder, &metadata).await?,
+                    };
+                let listed = manifest::data_file_names(&snapshot_manifests.manifests);
                 let steps = target.steps_from(*snapshot, Visibility::Together, |name| listed.contains(name)).await?;
-                (contents, steps)
+                (snapshot_manifests, steps)
             }
             _ => (SnapshotManifests::default(), target.single_step(Visibility::Together)),
         };
@@ -146,11 +147,12 @@ async fn publish(
             let published_before = metadata.provenance().map(|provenance| provenance.snapshot);
             let purged = target.version.last_purge();
             let purges = published_before < purged && purged <= Some(step.state.provenance.snapshot);
-            (metadata, contents) = write_snapshot(folder, &step, metadata, contents, &files, purges).await?;
+            (metadata, snapshot_manifests) =
+                write_snapshot(folder, &step, metadata, snapshot_manifests, &files, purges).await?;
             files = step.state.files;
         }
         if folder.commit(number + 1, &metadata).await? {
-            *known = Some(contents);
+            *cached_snapshot = Some(snapshot_manifests);
             return if is_unrelated { expire(folder, None).await } else { Ok(()) };
         }
     }

@@ -24,12 +24,12 @@ pub fn schema(layout: &Layout) -> Value {
     })
 }
 
-fn field_json(name: &str, data_type: &DataType, part: &TypeNode, required: bool) -> Value {
-    json!({"id": part.id, "name": name, "required": required, "type": iceberg_type(data_type, part)})
+fn field_json(name: &str, data_type: &DataType, node: &TypeNode, required: bool) -> Value {
+    json!({"id": node.id, "name": name, "required": required, "type": iceberg_type(data_type, node)})
 }
 
-fn iceberg_type(data_type: &DataType, part: &TypeNode) -> Value {
-    match (data_type, &part.children()[..]) {
+fn iceberg_type(data_type: &DataType, node: &TypeNode) -> Value {
+    match (data_type, &node.children()[..]) {
         (DataType::Array(element), [inner]) => {
             json!({"type": "list", "element-id": inner.id, "element-required": false, "element": iceberg_type(element, inner)})
         }
@@ -45,7 +45,7 @@ fn iceberg_type(data_type: &DataType, part: &TypeNode) -> Value {
             let members = members
                 .iter()
                 .zip(inner)
-                .map(|(column, part)| field_json(&column.name, &column.data_type, part, false));
+                .map(|(column, node)| field_json(&column.name, &column.data_type, node, false));
             json!({"type": "struct", "fields": Vec::from_iter(members)})
         }
         (DataType::Decimal { precision, scale }, _) => format!("decimal({precision}, {scale})").into(),
