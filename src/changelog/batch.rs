@@ -7,7 +7,7 @@ use arrow::array::{Array, ArrayRef};
 #[repr(i8)]
 pub enum RowKind {
     Insert = 0,
-    /// The old row of the `Update` that follows. It is sent only to a sink that asks for old images.
+    /// The old row of the `Update` that follows. It is sent only to a sink that asks for old rows.
     Before = 1,
     Update = 2,
     Delete = 3,
@@ -25,7 +25,7 @@ impl RowKind {
         ["+I", "-U", "+U", "-D"][self as usize]
     }
 
-    /// Whether a stored kind is a delete or the old image of an update. Other Paimon writers may store old images.
+    /// Whether a stored kind is a delete or the old row of an update. Other Paimon writers may store old rows.
     pub fn is_retraction(stored: i8) -> bool {
         stored % 2 == 1
     }
@@ -76,7 +76,7 @@ pub enum OldRowCompleteness {
 }
 
 impl ChangeBatch {
-    /// Creates a batch in which no value is absent.
+    /// Creates a batch in which the log has left out no value.
     pub fn new(columns: Vec<ArrayRef>, kinds: Vec<RowKind>) -> Self {
         Self { columns, kinds, unchanged_values: Vec::new(), log_metadata: LogMetadata::default() }
     }

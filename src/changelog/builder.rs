@@ -52,13 +52,15 @@ impl BatchBuilder {
         self.push(column, &Datum::Null)
     }
 
-    /// Ends the current row. If the row is a delete or an old image, it counts as [`OldRowCompleteness::Partial`].
+    /// Ends the current row. If the row is a delete or the old row of an update, it counts as
+    /// [`OldRowCompleteness::Partial`].
     #[inline]
     pub fn end_row(&mut self, kind: RowKind) {
         self.end_row_with(kind, OldRowCompleteness::Partial)
     }
 
-    /// Ends the current row. If the row is a delete or an old image, `old_row` says whether it has all of its values.
+    /// Ends the current row. If the row is a delete or the old row of an update, `old_row` says whether it has all of
+    /// its values.
     #[inline]
     pub fn end_row_with(&mut self, kind: RowKind, old_row: OldRowCompleteness) {
         let completeness = match kind {

@@ -34,7 +34,7 @@ pub struct CascadingForeignKey {
 /// A parent row that was deleted, or whose referenced values changed.
 #[derive(Clone, Debug)]
 pub struct ParentChange {
-    /// An index into the cascade's references.
+    /// An index into [`Cascade::foreign_keys`].
     pub foreign_key_index: usize,
     pub old: Vec<Datum<'static>>,
     pub new: Option<Vec<Datum<'static>>>,
@@ -43,7 +43,7 @@ pub struct ParentChange {
 /// Changes of parent rows, with the foreign keys that pass them on to child rows.
 #[derive(Clone, Debug)]
 pub struct Cascade {
-    /// All foreign keys through which the causes may act, directly or through other tables.
+    /// All foreign keys through which the parent changes may act, directly or through other tables.
     pub foreign_keys: Arc<[CascadingForeignKey]>,
     pub parent_changes: Vec<ParentChange>,
 }
@@ -62,7 +62,7 @@ impl Cascade {
     /// Returns a cascade which reports that rows of `child` may have changed. It has no columns by which to find the
     /// rows.
     pub fn untraceable(child: TableId) -> Self {
-        let reference = CascadingForeignKey {
+        let foreign_key = CascadingForeignKey {
             child,
             columns: Vec::new(),
             parent: TableId::new("", ""),
@@ -73,16 +73,17 @@ impl Cascade {
             awaits_copied_rows: false,
         };
         Self {
-            foreign_keys: [reference].into(),
+            foreign_keys: [foreign_key].into(),
             parent_changes: vec![ParentChange { foreign_key_index: 0, old: Vec::new(), new: None }],
         }
     }
 
-    /// Returns the tables whose rows the causes may change, directly or through other tables.
+    /// Returns the tables whose rows the parent changes may affect, directly or through other tables.
     pub fn affected_tables(&self) -> BTreeSet<&TableId> {
-        let affected_child = |cause: &ParentChange| {
-            let reference = &self.foreign_keys[cause.foreign_key_index];
-            (if cause.new.is_some() { reference.on_update } else { reference.on_delete }).map(|_| &reference.child)
+        let affected_child = |change: &ParentChange| {
+            let foreign_key = &self.foreign_keys[change.foreign_key_index];
+            (if change.new.is_some() { foreign_key.on_update } else { foreign_key.on_delete })
+                .map(|_| &foreign_key.child)
         };
         let (mut reached, mut pending) =
             (BTreeSet::new(), Vec::from_iter(self.parent_changes.iter().filter_map(affected_child)));
@@ -91,8 +92,8 @@ impl Cascade {
                 pending.extend(
                     self.foreign_keys
                         .iter()
-                        .filter(|reference| reference.parent == *table)
-                        .map(|reference| &reference.child),
+                        .filter(|foreign_key| foreign_key.parent == *table)
+                        .map(|foreign_key| &foreign_key.child),
                 );
             }
         }

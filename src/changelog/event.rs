@@ -23,7 +23,7 @@ pub enum Change {
     /// Starts a new copy of the table, which readers do not see yet. Changes that no checkpoint has committed are
     /// discarded.
     CopyStarted {
-        /// The new schema. Here its origins carry over no values. They only say which columns are the same as before.
+        /// The new schema. Its `origins` carry over no values, and only say which columns are the same as before.
         alteration: Alteration,
         size: SizeEstimate,
     },

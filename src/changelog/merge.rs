@@ -18,7 +18,8 @@ pub enum MergeRules {
     Expression,
 }
 
-/// Returns the narrowest type that holds the values of both types. Returns `None` if the rules allow only text.
+/// Returns the narrowest type that holds the values of both types. Returns `None` if, under these rules, only text
+/// holds both.
 pub fn common_type(one: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
     match (one, other) {
         (narrow, wide) | (wide, narrow) if narrow.widens_to(wide) => Some(wide.clone()),

@@ -111,7 +111,7 @@ impl TableSchema {
     }
 }
 
-/// Whether this is the [`UNFIT_COLUMN`] column. Its name has extra trailing underscores if the source table already has a
+/// Whether this is the [`UNFIT_COLUMN`]. Its name has extra trailing underscores if the source table already has a
 /// column of that name.
 pub fn is_unfit_column(column: &Column) -> bool {
     column.data_type == DataType::String && column.name.trim_end_matches('_') == UNFIT_COLUMN
