@@ -87,7 +87,7 @@ impl Expression {
     }
 
     /// Computes the expression for each row. `columns` has one array for each column of the schema that the expression
-    /// was bound to. Only the arrays at [`Self::input_columns`] are read.
+    /// was bound to. Only the arrays at [`Self::inputs`] are read.
     pub fn evaluate(&self, columns: &[ArrayRef], rows: usize, now_millis: i64) -> Result<ArrayRef> {
         for (&index, column) in self.inputs.iter().zip(&self.input_columns) {
             if !columns

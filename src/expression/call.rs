@@ -84,7 +84,7 @@ impl Call<'_> {
         }
     }
 
-    /// Returns argument `nth` as it is if it has bytes. Any other value is converted to text as CAST does.
+    /// Returns argument `nth` as it is if its type is BYTES. Any other value is converted to text as CAST does.
     pub fn text_or_bytes(&self, nth: usize) -> Result<Term> {
         self.argument(nth).map(|term| if term.data_type == DataType::Bytes { term } else { to_text(term) })
     }

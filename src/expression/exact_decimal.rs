@@ -48,7 +48,8 @@ impl ExactDecimal {
         }
     }
 
-    /// Digits after the 70th are dropped, since they cannot affect a rounding to 38 digits.
+    /// Parses a number. Significant digits after the 70th are dropped, since they cannot affect a rounding to 38
+    /// digits.
     pub fn parse(text: &str) -> Option<Self> {
         let (number, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
         let unsigned = number.strip_prefix(['+', '-']).unwrap_or(number);

@@ -50,7 +50,7 @@ pub struct Term {
     /// How many terms are run to compute this one. A term that is used twice counts twice.
     pub steps: usize,
     constant: Option<ArrayRef>,
-    /// Computes the term from a batch whose first column is the clock, followed by the columns that the whole
+    /// Computes the term from a batch whose first column is the current time, followed by the columns that the whole
     /// expression reads.
     pub physical: PhysicalExprRef,
 }

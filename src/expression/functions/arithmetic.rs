@@ -115,25 +115,25 @@ fn check_finite(results: ArrayRef, operands: &[Values], operator: Operator) -> R
     Ok(results)
 }
 
-/// The precision and scale of a result, with the scale that Apache Calcite gives. The precision may exceed `widest`,
-/// which limits only the result of the whole expression.
-fn result_precision_and_scale(operator: Operator, left: (u8, u8), right: (u8, u8), widest: u8) -> (u8, u8) {
+/// The precision and scale of a result, with the scale that Apache Calcite gives. The precision may exceed
+/// `max_precision`, which limits only the result of the whole expression.
+fn result_precision_and_scale(operator: Operator, left: (u8, u8), right: (u8, u8), max_precision: u8) -> (u8, u8) {
     let (left_whole, right_whole, max_scale) = (left.0 - left.1, right.0 - right.1, left.1.max(right.1));
     let (whole, scale) = match operator {
         Operator::Add | Operator::Subtract => (left_whole.max(right_whole) + 1, max_scale),
-        Operator::Multiply => (left_whole + right_whole, (left.1 + right.1).min(widest)),
+        Operator::Multiply => (left_whole + right_whole, (left.1 + right.1).min(max_precision)),
         Operator::Remainder => (left_whole.min(right_whole), max_scale),
         Operator::Divide => {
-            let room = widest.saturating_sub(left.0.min(widest).saturating_sub(left.1) + right.1);
-            (left_whole + right.1, (left.1 + right.0.min(widest) + 1).max(6).min(room))
+            let room = max_precision.saturating_sub(left.0.min(max_precision).saturating_sub(left.1) + right.1);
+            (left_whole + right.1, (left.1 + right.0.min(max_precision) + 1).max(6).min(room))
         }
     };
     ((whole + scale).clamp(1, 38), scale)
 }
 
-fn decimal_arithmetic(operands: Vec<Term>, operator: Operator, widest: u8) -> Term {
+fn decimal_arithmetic(operands: Vec<Term>, operator: Operator, max_precision: u8) -> Term {
     let digits = [0, 1].map(|nth| operands[nth].data_type.precision_and_scale().unwrap_or_default());
-    let (precision, scale) = result_precision_and_scale(operator, digits[0], digits[1], widest);
+    let (precision, scale) = result_precision_and_scale(operator, digits[0], digits[1], max_precision);
     let data_type = DataType::Decimal { precision, scale };
     let as_decimal = |(term, (precision, scale))| widen_number(term, &DataType::Decimal { precision, scale });
     let operands = operands.into_iter().zip(digits).map(as_decimal).collect();

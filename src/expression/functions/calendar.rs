@@ -49,9 +49,9 @@ impl EpochUnit {
     }
 }
 
-pub fn epoch_to_instant(number: Term, epoch: EpochUnit) -> Term {
+pub fn epoch_to_instant(number: Term, unit: EpochUnit) -> Term {
     Term::by_row(vec![number], DataType::TimestampTz, move |row| {
-        let micros = (i128::from(row.integer(0)) * 1_000_000).div_euclid(epoch.per_second);
+        let micros = (i128::from(row.integer(0)) * 1_000_000).div_euclid(unit.per_second);
         date_time_from_micros(or_out_of_range(micros.try_into().ok())?).map(timestamp_datum)
     })
 }
@@ -63,9 +63,9 @@ pub fn epoch_argument(call: &Call, nth: usize) -> Result<Option<Term>> {
     if nth >= call.argument_count() && !call.argument(0)?.data_type.is_number() {
         return Ok(None);
     }
-    let epoch =
+    let unit =
         if nth < call.argument_count() { EpochUnit::new(call.constant_integer(nth)?)? } else { EpochUnit::SECONDS };
-    Ok(Some(epoch_to_instant(call.integer(0)?, epoch)))
+    Ok(Some(epoch_to_instant(call.integer(0)?, unit)))
 }
 
 fn date_time_argument(call: &Call, nth: usize) -> Result<Term> {

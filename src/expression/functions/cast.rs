@@ -132,7 +132,7 @@ fn cast_value(value: &Datum, from: &DataType, to: &DataType) -> Option<Datum<'st
         (_, DataType::Float | DataType::Double) => {
             let number = cast_to_float(value, from, to)?;
             let is_finite = if *to == DataType::Float { (number as f32).is_finite() } else { number.is_finite() };
-            // Only NaN and the infinities have no digits.
+            // A finite input must not overflow to an infinity. `exact` is `None` only for NaN and the infinities.
             Datum::float(Some(number).filter(|_| is_finite || exact().is_none())?)
         }
         (_, DataType::Decimal { precision, scale }) => Datum::Decimal(
@@ -170,14 +170,16 @@ pub fn has_microseconds(data_type: &DataType) -> bool {
 /// Converts an expression's result to the type of its column. Intermediate results are not converted, and keep all
 /// their digits.
 ///
-/// Flink CDC limits a computed decimal to `widest` digits, and a computed timestamp to milliseconds. In inlet, a
+/// Flink CDC limits a computed decimal to `max_precision` digits, and a computed timestamp to milliseconds. In inlet, a
 /// timestamp keeps its microseconds if a CAST asks for them, or if it is computed from a column that has them.
-pub fn cast_to_column_type(term: Term, widest: u8, reads_microseconds: bool) -> Term {
+pub fn cast_to_column_type(term: Term, max_precision: u8, reads_microseconds: bool) -> Term {
     let wants_microseconds =
         if let Some(DeclaredSize::Digits(digits)) = term.size { digits > 3 } else { reads_microseconds };
     let digits = if let Some(DeclaredSize::Digits(digits)) = term.size { digits.min(3) } else { 3 };
     match term.data_type.clone() {
-        DataType::Decimal { precision, scale } if precision > widest => narrow_decimal(term, scale, widest),
+        DataType::Decimal { precision, scale } if precision > max_precision => {
+            narrow_decimal(term, scale, max_precision)
+        }
         from if has_microseconds(&from) && wants_microseconds => term.with_size(None),
         from if from.is_timestamp() => {
             let coarse = Term::by_row(vec![term], DataType::CoarseTimestamp { zoned: from.is_instant() }, |row| {

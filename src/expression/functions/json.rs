@@ -1,4 +1,5 @@
-//! VARIANT values, which are JSON text without spaces and with sorted keys.
+//! `PARSE_JSON` and subscripts of JSON. Where Flink CDC has a VARIANT, inlet has JSON text without spaces and with
+//! sorted keys.
 
 use std::collections::BTreeMap;
 use std::fmt;
