@@ -23,7 +23,7 @@ pub struct InferredColumn {
     /// arrived as decimal digits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     digits: Option<DigitCounts>,
-    /// How the values of a DOUBLE or a DECIMAL were spelled.
+    /// How the source wrote the values of a DOUBLE or a DECIMAL, such as `10` or `10.0`.
     #[serde(default, skip_serializing_if = "NumberSpelling::is_unknown")]
     spelling: NumberSpelling,
     /// Whether the column was numeric before it became text.
@@ -32,7 +32,8 @@ pub struct InferredColumn {
 }
 
 impl InferredColumn {
-    /// Converts the cell to this column's type. Returns the cell as the error if `widen_for_cell` has to be called first.
+    /// Converts the cell to this column's type. Returns the cell as the error if `widen_for_cell` has to be called
+    /// first.
     #[inline(always)]
     pub fn try_convert<'a>(&self, cell: Cell<'a>) -> Result<Datum<'a>, Cell<'a>> {
         match &self.data_type {

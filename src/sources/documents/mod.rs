@@ -94,8 +94,9 @@ fn normalize_id(id: RawBsonRef<'_>) -> RawBsonRef<'_> {
     }
 }
 
-/// Decodes an `_id`. An id of the `plain` kind is decoded like any other value. Every other id becomes canonical
-/// Extended JSON, which starts with `{` or `"`. No plain id starts that way, so different ids stay different.
+/// Decodes an `_id`. An id of the kind `plain`, which is the kind of the table's first id, is decoded like any other
+/// value. Every other id becomes canonical Extended JSON, which starts with `{` or `"`. No plain id starts that way, so
+/// different ids stay different.
 #[inline]
 pub fn id_cell(id: RawBsonRef<'_>, plain: Option<IdKind>) -> Result<Cell<'_>> {
     let (id, kind) = (normalize_id(id), id_kind(id));

@@ -1,4 +1,4 @@
-//! The keys and the URLs of the `file` source.
+//! The configuration keys and the URL forms of the `file` source.
 
 use std::sync::Arc;
 

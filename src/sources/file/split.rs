@@ -37,7 +37,7 @@ enum State {
 pub enum InputEnd {
     /// The input ends between two messages.
     Clean,
-    /// The input ends in a message that lacks only its line end.
+    /// A message is complete. At the end of the input, it may lack its line end.
     Whole,
     InMessage,
     InArray,

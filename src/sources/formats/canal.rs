@@ -16,7 +16,7 @@ use crate::sources::mysql_dialect::{ColumnType, spatial_text};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
-struct Flat<'a> {
+struct FlatMessage<'a> {
     r#type: BorrowedText<'a>,
     database: Option<BorrowedText<'a>>,
     table: Option<BorrowedText<'a>>,
@@ -50,7 +50,7 @@ pub fn recognises(message: &JsonObject) -> bool {
 }
 
 pub fn read<'a>(json: &'a str, schemas: &mut SchemaCache) -> Result<Option<Event<'a>>> {
-    let flat: Flat = object::parse(json, "Canal message")?;
+    let flat: FlatMessage = object::parse(json, "Canal message")?;
     let mut old = flat.old.unwrap_or_default().into_iter();
     let kind = flat.r#type.0.as_ref();
     let only_key = flat

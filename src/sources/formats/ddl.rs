@@ -45,7 +45,7 @@ enum ColumnChange {
 
 /// Turns a statement into an event. Returns `None` for a statement that changes no rows. `database` and `table` are the
 /// names in the message that carried the statement.
-pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: CdcTool) -> Option<Event<'a>> {
+pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, tool: CdcTool) -> Option<Event<'a>> {
     // The server may ignore the case of names. The message's spelling is preferred, because row messages use it too.
     let as_named = |written: String, named: &Option<Name>| {
         named.as_deref().filter(|named| named.eq_ignore_ascii_case(&written)).map_or(written, String::from).into()
@@ -61,7 +61,7 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, sender: 
         Statement::Drop(tables) => Event::new(None, Action::DropTables(tables)),
         Statement::Truncate(table) => of_table(table, Action::Truncate),
         Statement::Alter(table, clauses) => {
-            let changes = Vec::from_iter(clauses.into_iter().flat_map(|clause| column_changes(clause, sender)));
+            let changes = Vec::from_iter(clauses.into_iter().flat_map(|clause| column_changes(clause, tool)));
             let changes = ColumnChanges { statement: sql.to_owned(), changes };
             of_table(table, Action::Alter(Some(changes).filter(|alter| !alter.changes.is_empty())?))
         }
@@ -86,11 +86,11 @@ fn renames_of(sql: &str, tables: &[TableId]) -> Option<Vec<[TableId; 2]>> {
     (!is_swap && !moves_partition).then(|| pairs.to_vec())
 }
 
-fn column_changes(clause: AlterClause, sender: CdcTool) -> Vec<ColumnChange> {
+fn column_changes(clause: AlterClause, tool: CdcTool) -> Vec<ColumnChange> {
     match clause {
         AlterClause::Add(column, _) => match &column.default {
             None | Some(Literal::Null) if column.nullable != Some(false) && !column.auto_increment => Vec::new(),
-            _ => vec![add_with_default(column, sender).unwrap_or(ColumnChange::Unknown)],
+            _ => vec![add_with_default(column, tool).unwrap_or(ColumnChange::Unknown)],
         },
         AlterClause::Change(from, column, _) => {
             vec![ColumnChange::Rename { from, to: column.name }, ColumnChange::Unknown]
@@ -102,8 +102,8 @@ fn column_changes(clause: AlterClause, sender: CdcTool) -> Vec<ColumnChange> {
 }
 
 /// Returns the change that adds a column with its default value. Returns `None` unless the value is known for certain,
-/// and the sender is known to write later values of the column in the same form.
-fn add_with_default(column: ColumnDefinition, sender: CdcTool) -> Option<ColumnChange> {
+/// and the CDC tool is known to write later values of the column in the same form.
+fn add_with_default(column: ColumnDefinition, tool: CdcTool) -> Option<ColumnChange> {
     let word = column.data_type.first()?.word()?.to_ascii_lowercase();
     let written = match column.default {
         _ if column.auto_increment => return None,
@@ -118,14 +118,14 @@ fn add_with_default(column: ColumnDefinition, sender: CdcTool) -> Option<ColumnC
         (Some(ColumnType::Enum(labels)), written) => {
             text(labels.iter().find(|label| written.as_ref().is_none_or(|default| default == *label))?)
         }
-        (Some(ColumnType::Decimal { .. }), _) if sender == CdcTool::Debezium => None,
+        (Some(ColumnType::Decimal { .. }), _) if tool == CdcTool::Debezium => None,
         (Some(kind @ (ColumnType::Integer { .. } | ColumnType::Decimal { .. } | ColumnType::Double)), written) => {
             let (lake, number) = (canal::declared_type_of(kind).lake_type, written.unwrap_or("0".into()));
             let scale = if let DataType::Decimal { scale, .. } = lake { scale } else { 0 };
             let needs_no_rounding = Numeral::parse(&number)?.places() <= scale.into() || lake == DataType::Double;
             needs_no_rounding.then(|| (DeclaredType::plain(lake), number))
         }
-        (Some(kind @ (ColumnType::Date | ColumnType::DateTime { .. })), Some(written)) if sender == CdcTool::Canal => {
+        (Some(kind @ (ColumnType::Date | ColumnType::DateTime { .. })), Some(written)) if tool == CdcTool::Canal => {
             Some((canal::declared_type_of(kind), text(&written)?.1)).filter(|(declared, json)| {
                 matches!(declared.decode_value(json), Some(DecodedMember::Cell(cell)) if *cell.data_type == declared.lake_type)
             })

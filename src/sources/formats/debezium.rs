@@ -54,15 +54,15 @@ impl<'a> Envelope<'a> {
     }
 
     fn scan(&mut self, scanner: &mut Scanner<'a>, is_payload: bool) -> Option<()> {
-        let side = |scanner: &mut Scanner<'a>| match scanner.peek()? {
+        let scan_image = |scanner: &mut Scanner<'a>| match scanner.peek()? {
             b'"' => scanner.string().map(RawImage::Document),
             _ => JsonObject::scan(scanner).map(RawImage::Row),
         };
         scanner.for_each_member(|scanner, name| {
             match name.as_ref() {
                 "op" => self.operation = scanner.optional(Scanner::string)?,
-                "before" => self.before = scanner.optional(side)?,
-                "after" => self.after = scanner.optional(side)?,
+                "before" => self.before = scanner.optional(scan_image)?,
+                "after" => self.after = scanner.optional(scan_image)?,
                 "source" => drop(scanner.optional(|scanner| self.source.scan(scanner))?),
                 "schema" if !is_payload => self.schema = scanner.optional(Scanner::value)?,
                 "payload" if !is_payload => drop(scanner.optional(|scanner| self.scan(scanner, true))?),
@@ -267,16 +267,16 @@ fn read_schema_change<'a>(record: &JsonObject<'a>) -> Option<Event<'a>> {
     Some(Event { producer: Producer { connector: source.string("name"), catalog: None }, ..event })
 }
 
-fn expect_row(side: Option<RawImage<'_>>) -> Result<Option<JsonObject<'_>>> {
-    match side {
+fn expect_row(image: Option<RawImage<'_>>) -> Result<Option<JsonObject<'_>>> {
+    match image {
         Some(RawImage::Row(row)) => Ok(Some(row)),
         Some(RawImage::Document(_)) => Err(Error::data("a row is a string, and `source` names no collection")),
         None => Ok(None),
     }
 }
 
-fn expect_document(side: Option<RawImage<'_>>) -> Result<Option<Cow<'_, str>>> {
-    match side {
+fn expect_document(image: Option<RawImage<'_>>) -> Result<Option<Cow<'_, str>>> {
+    match image {
         Some(RawImage::Document(text)) => Ok(Some(text)),
         Some(RawImage::Row(_)) => Err(Error::data("a document is an object, and not the string that Debezium writes")),
         None => Ok(None),

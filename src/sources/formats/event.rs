@@ -49,7 +49,7 @@ pub enum Action<'a> {
     Rows(Vec<RowChange<'a>>),
     /// A plain row, or a tombstone. What it does depends on its table's key.
     PlainRow(Option<JsonObject<'a>>),
-    /// An update of a document that holds only the changed fields. It is an error if those fields cannot be applied.
+    /// An update that holds only the changed fields of a document. It holds an error if those fields cannot be applied.
     PartialUpdate(Result<RowChange<'a>>),
     /// A change whose values the message does not hold. It is a bad message, unless its table is not followed.
     Incomplete(Error),
@@ -147,7 +147,8 @@ impl<'a> RowChange<'a> {
         Self::update(old.map(|old| after.overlaid_with(old)), after)
     }
 
-    /// Like [`Self::update_with_partial_old`], but a column that only `old` has becomes NULL. See [`OmittedColumns::UnchangedOrNull`].
+    /// Like [`Self::update_with_partial_old`], but a column that only `old` has becomes NULL. See
+    /// [`OmittedColumns::UnchangedOrNull`].
     pub fn update_with_omitted_nulls(old: Option<JsonObject<'a>>, mut after: JsonObject<'a>) -> Self {
         for (name, _) in old.iter().flat_map(|old| &old.0) {
             if !after.has(name) {

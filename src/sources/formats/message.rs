@@ -104,7 +104,7 @@ impl MetadataColumn {
         Some(match (self, message.position) {
             (Self::Topic, _) => Cell::text(message.origin),
             (Self::Timestamp, _) => integer(message.time?.0.checked_mul(1000)?, &DataType::TimestampTz),
-            (Self::Partition, place) => integer(place.partition()?.into(), &DataType::Int),
+            (Self::Partition, position) => integer(position.partition()?.into(), &DataType::Int),
             (Self::Offset, MessagePosition::Line(line)) => integer(line as i64, &DataType::BigInt),
             (Self::Offset, MessagePosition::Offset { offset, .. }) => integer(offset, &DataType::BigInt),
             (Self::Offset, MessagePosition::Entry { ledger, entry, index, .. }) => {

@@ -9,7 +9,8 @@ use super::object::{JsonObject, parse_json_string};
 use crate::changelog::{DataType, Numeral, hex};
 use crate::sources::columns::InferredColumn;
 
-/// A column that holds the raw message key. A table of plain rows may use it as its primary key.
+/// A column that holds the raw message key. A table whose messages are rows, and not change events, may use it as its
+/// primary key.
 pub const KEY_COLUMN: &str = "_key";
 
 pub struct MessageKey<'a> {

@@ -31,7 +31,8 @@ pub struct RereadRequest {
 }
 
 impl Removal {
-    /// Returns `None` for a file, whose lines are in order, and for inlet's own messages, which have generations.
+    /// Returns `None` for a file, whose lines are in order, and for inlet's own messages, which are ordered by
+    /// [`Message::generation`].
     pub fn from_message(message: &Message) -> Option<Self> {
         let time = message.time.filter(|_| message.generation.is_none())?;
         Some(Self { topic: message.origin.to_owned(), partition: message.position.partition()?, time })

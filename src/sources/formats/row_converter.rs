@@ -125,7 +125,8 @@ impl<'a> RowConverter<'_, 'a> {
         if change.is_update || !after.iter().any(|slot| matches!(slot, ColumnValue::Unchanged)) {
             return Ok(change.is_update);
         }
-        // A flattened row without `__op` does not name its operation, but the placeholder shows that it is an update.
+        // A flattened row without `__op` does not name its operation, but Debezium's placeholder for an unchanged value
+        // shows that it is an update.
         if self.event.is_plain_row && !self.columns.columns.contains_key(OPERATION_MEMBER) {
             return Ok(true);
         }
@@ -221,7 +222,8 @@ impl<'a> RowConverter<'_, 'a> {
         });
         let slot = match declared {
             _ if json == "null" => ColumnValue::Value(Datum::Null),
-            // A table of plain rows without a key stores messages as they are, so the placeholder is ordinary text.
+            // A table of plain rows without a key stores messages as they are, so Debezium's placeholder for an
+            // unchanged value is ordinary text.
             _ if is_unavailable_placeholder(json) && !(self.event.is_plain_row && self.columns.key.is_empty()) => {
                 ColumnValue::Unchanged
             }
@@ -290,8 +292,8 @@ impl<'a> RowConverter<'_, 'a> {
     /// Returns the index of the named column, and adds the column if it is new. `is_sibling` says whether a name occurs
     /// in the same row. Such a name is a separate column, even if it differs from `name` only in case.
     #[inline(always)]
-    fn find_or_add_column(&mut self, guess: usize, name: &str, is_sibling: impl Fn(&str) -> bool) -> Result<usize> {
-        match find_with_hint(&self.columns.columns, guess, name) {
+    fn find_or_add_column(&mut self, hint: usize, name: &str, is_sibling: impl Fn(&str) -> bool) -> Result<usize> {
+        match find_with_hint(&self.columns.columns, hint, name) {
             Some((index, _)) => Ok(index),
             None => self.resolve_unknown_column(name, &is_sibling),
         }

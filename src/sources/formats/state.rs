@@ -36,7 +36,8 @@ pub struct TableState {
     /// reader is never in a consumer group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub newest_row: Option<Millis>,
-    /// Whether the table has had plain rows, which tombstones delete.
+    /// Whether the table has had plain rows, which are messages that hold a row and not a change event. Tombstones
+    /// delete such rows.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_plain_rows: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -86,7 +86,8 @@ impl MessageTable {
         let new_key = check_key(&self.id, &self.state.columns, self.is_key_configured, &event)?;
         let key_columns = new_key.as_ref().unwrap_or(&self.state.columns.key);
         let mut key_form = self.state.key_form;
-        // `Action::Create` is only a placeholder here. Each arm either returns or sets the action again.
+        // `Action::Create` only fills the gap while the action is moved out. Each arm either returns or sets the action
+        // again.
         match std::mem::replace(&mut event.action, Action::Create) {
             Action::PlainRow(row) => {
                 let (id, state, is_key_configured) = (&self.id, &self.state, self.is_key_configured);

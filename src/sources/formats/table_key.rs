@@ -8,11 +8,11 @@ use crate::error::{Error, Result};
 use crate::sources::columns::InferredSchema;
 
 /// Fails if the event names a different key than the table has. For a table that has no columns yet, returns the key
-/// that the event names. `key_is_given` means that the user has configured the key, which overrides the messages.
+/// that the event names. `is_key_configured` means that the user has configured the key, which overrides the messages.
 pub fn check_key(
     id: &TableId,
     columns: &InferredSchema,
-    key_is_given: bool,
+    is_key_configured: bool,
     event: &Event,
 ) -> Result<Option<Vec<String>>> {
     let (current, is_new) = (&columns.key, columns.columns.is_empty());
@@ -24,7 +24,7 @@ pub fn check_key(
         action => !matches!(action, Action::Create),
     };
     match &event.key {
-        _ if key_is_given || matches!(event.action, Action::Alter(_) | Action::Warn(_)) => Ok(None),
+        _ if is_key_configured || matches!(event.action, Action::Alter(_) | Action::Warn(_)) => Ok(None),
         Some(named) if is_new => Ok(Some(named.iter().map(ToString::to_string).collect())),
         // In an append table of plain rows, the message key only chooses the partition.
         Some(named) if same(named) || (event.is_plain_row && (current.is_empty() || *current == [KEY_COLUMN])) => {
@@ -45,9 +45,9 @@ pub fn check_key(
 
 /// Refuses column types that a key cannot have. A key cannot be an array, and only a numeric key may become text. A
 /// date or bytes would be reformatted as text, and later messages might write the same key differently.
-pub fn check_key_types(before: &InferredSchema, grown: &InferredSchema) -> Result<()> {
-    for name in grown.key.iter().filter(|_| grown.plain_ids.is_none()) {
-        match [before, grown].map(|columns| columns.columns.get(name)?.data_type.as_ref()) {
+pub fn check_key_types(before: &InferredSchema, after: &InferredSchema) -> Result<()> {
+    for name in after.key.iter().filter(|_| after.plain_ids.is_none()) {
+        match [before, after].map(|columns| columns.columns.get(name)?.data_type.as_ref()) {
             [_, Some(array @ DataType::Array(_))] => {
                 return Err(Error::data(format!("the key column {name} is {array}, which no key can be")));
             }

@@ -1,4 +1,5 @@
-//! Sends one table's output to the pipeline: first its schema, and then batches of rows with hidden fields masked.
+//! Sends one table's output to the pipeline: first its schema, and then batches of rows in which the hidden (hashed or
+//! excluded) fields are masked.
 
 use std::sync::Arc;
 
@@ -66,13 +67,13 @@ impl TableOutput {
         id: &TableId,
         columns: &InferredSchema,
         mut rows: Vec<Row>,
-        start: &SourceContext,
+        source_context: &SourceContext,
     ) -> Result<()> {
         if let Some(mask) = &self.hidden_fields {
             rows.iter_mut().try_for_each(|row| mask_row(columns, row, mask))?;
         }
         let builder = self.builder.as_mut().ok_or_else(|| Error::internal("rows came before their columns"))?;
-        let old_rows = match (columns.key.is_empty(), start.needs_old_images) {
+        let old_rows = match (columns.key.is_empty(), source_context.needs_old_images) {
             (true, _) => OldRowCompleteness::Whole,
             (false, true) => OldRowCompleteness::Unknown,
             (false, false) => OldRowCompleteness::Partial,
@@ -85,7 +86,7 @@ impl TableOutput {
                     ColumnValue::Unchanged => builder.push_unchanged(index, row.key_changed)?,
                     ColumnValue::ZeroDate => {
                         let name = columns.columns.get_index(index).map_or("", |(name, _)| name);
-                        if start.metrics.count_nulled_value(format!("{id}.{name}")) {
+                        if source_context.metrics.count_nulled_value(format!("{id}.{name}")) {
                             tracing::warn!("{id}.{name} holds a zero date, which is NULL in the lake");
                         }
                         builder.push(index, &Datum::Null)?

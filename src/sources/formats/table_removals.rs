@@ -29,8 +29,8 @@ impl MessageTable {
         order != Ordering::Less
     }
 
-    /// Truncates the table if the message starts a new generation of its writer. Returns false for a message from
-    /// before the last truncate.
+    /// Truncates the table if the message starts a new generation of its writer (see [`Message::generation`]). Returns
+    /// false for a message from before the last truncate.
     pub(super) async fn enter_generation(
         &mut self,
         (writer, number): (&str, i64),

@@ -1,6 +1,6 @@
 //! Converts decoded rows to the lake's types without losing any value.
 //!
-//! When a value does not fit its column, the first of these applies:
+//! A value that does not fit its column is a misfit. For a misfit, the first of these applies:
 //!
 //! 1. A few values have a fixed meaning, such as `infinity`.
 //! 2. The column widens within its kind.
@@ -35,29 +35,29 @@ impl TypesOutgrown {
 }
 
 impl MappingPlan {
-    /// Converts the rows to [`MappingPlan::lake_schema`], and first widens that schema if the values need it. `copied` says whether
-    /// the rows come from a copy rather than from the log.
+    /// Converts the rows to [`MappingPlan::lake_schema`], and first widens that schema if the values need it. `copied`
+    /// says whether the rows come from a copy rather than from the log.
     pub fn convert(
         &mut self,
         rows: &DecodedRows,
         copied: bool,
-        gauges: &SourceMetrics,
+        metrics: &SourceMetrics,
     ) -> Result<Result<ChangeBatch, TypesOutgrown>> {
-        let stand_ins_are_outdated = self.adjust_decimal_scales(&rows.batch);
-        let mut recast = self.convert_rows(rows, copied)?;
-        if self.widen(&recast.misfits) {
-            recast = self.convert_rows(rows, copied)?;
+        let stored_values_are_outdated = self.adjust_decimal_scales(&rows.batch);
+        let mut converted = self.convert_rows(rows, copied)?;
+        if self.widen(&converted.misfits) {
+            converted = self.convert_rows(rows, copied)?;
         }
-        let text_columns = self.columns_that_need_text(&recast);
+        let text_columns = self.columns_that_need_text(&converted);
         if !text_columns.is_empty() {
             return Ok(Err(TypesOutgrown { reason: "a column has values that only text holds", text_columns }));
-        } else if stand_ins_are_outdated {
+        } else if stored_values_are_outdated {
             return Ok(Err(TypesOutgrown::with_reason("a column has numbers that need another scale")));
         }
-        for LocatedMisfit { column, misfit, .. } in &recast.misfits {
+        for LocatedMisfit { column, misfit, .. } in &converted.misfits {
             let name = || format!("{}.{}", self.table, self.decoded_schema.columns[*column].name);
             if misfit.substitute().is_null() {
-                gauges.count_nulled_value(name());
+                metrics.count_nulled_value(name());
             }
             if let Misfit::Nearest { .. } = **misfit
                 && !std::mem::replace(&mut self.columns[*column].adjustments.has_unfit_values, true)
@@ -69,23 +69,23 @@ impl MappingPlan {
         if self.has_unfit_column && self.lake_schema.columns.len() == self.columns.len() {
             self.choose_types();
         }
-        Ok(self.with_unfit_column(recast))
+        Ok(self.with_unfit_column(converted))
     }
 
-    /// Like [`MappingPlan::convert`], but never changes the plan. `inlet verify` uses this. Returns `None` if the rows would
-    /// need a change of the plan.
+    /// Like [`MappingPlan::convert`], but never changes the plan. `inlet verify` uses this. Returns `None` if the rows
+    /// would need a change of the plan.
     pub fn convert_without_widening(&self, rows: &DecodedRows, copied: bool) -> Result<Option<ChangeBatch>> {
-        let recast = self.convert_rows(rows, copied)?;
+        let converted = self.convert_rows(rows, copied)?;
         let is_known = |found: &LocatedMisfit| match *found.misfit {
             Misfit::NeedsWiderType(_) => self.columns[found.column].adjustments.is_widened,
             Misfit::Nearest { .. } => self.columns[found.column].adjustments.has_unfit_values,
             _ => !self.needs_text(found),
         };
-        Ok(recast.misfits.iter().all(is_known).then(|| self.with_unfit_column(recast).ok()).flatten())
+        Ok(converted.misfits.iter().all(is_known).then(|| self.with_unfit_column(converted).ok()).flatten())
     }
 
-    /// Adjusts the scales of wide decimals to the batch. Returns whether a scale has changed in a way that the values
-    /// already stored in the lake cannot be converted to.
+    /// Adjusts the scales of the decimals whose declaration allows more than 38 digits to the batch. Returns whether a
+    /// scale has changed in a way that the values already stored in the lake cannot be converted to.
     fn adjust_decimal_scales(&mut self, batch: &ChangeBatch) -> bool {
         let (mut has_changed, mut is_outdated) = (false, false);
         for (array, column) in batch.columns.iter().zip(&mut self.columns) {
@@ -144,10 +144,10 @@ impl MappingPlan {
             if data_type.is_timestamp() || *data_type == DataType::Date {
                 let ends = (0..array.len()).filter(|row| is_calendar_end(&Datum::at(array, *row), data_type)).count();
                 let infinities = misfits.iter().filter(|found| found.column == index).count();
-                let learned = &mut self.columns[index].adjustments;
-                learned.has_infinities |= infinities > 0;
-                learned.has_calendar_ends |= ends > infinities;
-                columns.extend((learned.has_infinities && learned.has_calendar_ends).then_some(index));
+                let adjustments = &mut self.columns[index].adjustments;
+                adjustments.has_infinities |= infinities > 0;
+                adjustments.has_calendar_ends |= ends > infinities;
+                columns.extend((adjustments.has_infinities && adjustments.has_calendar_ends).then_some(index));
             }
         }
         let is_too_long =
@@ -162,14 +162,14 @@ impl MappingPlan {
         for (index, (array, column)) in batch.columns.iter_mut().zip(&self.columns).enumerate() {
             match column.conversion {
                 None => {}
-                // Flink CDC's copy keeps the server's spaces.
+                // In copied rows, Flink CDC keeps the spaces of the server's JSON.
                 Some(ValueConversion::CompactJson) if copied => {}
                 // The column was declared with at most three fractional digits, so this cast truncates only the last
                 // instant of the year 9999.
                 Some(ValueConversion::TruncateToMillis) => {
                     *array = cast(array, &self.decoded_and_lake_types(index).1.to_arrow())?
                 }
-                Some(recast) => *array = self.convert_array(recast, index, array, &mut misfits)?,
+                Some(conversion) => *array = self.convert_array(conversion, index, array, &mut misfits)?,
             }
         }
         Ok(DecodedRows { batch, misfits })
@@ -177,7 +177,7 @@ impl MappingPlan {
 
     fn convert_array(
         &self,
-        recast: ValueConversion,
+        conversion: ValueConversion,
         column: usize,
         array: &ArrayRef,
         misfits: &mut Vec<LocatedMisfit>,
@@ -187,8 +187,10 @@ impl MappingPlan {
         let mut decoded_misfits = misfits.iter().filter(|found| found.column == column).peekable();
         for row in 0..array.len() {
             let value = match decoded_misfits.next_if(|found| found.row == row).map(|found| &*found.misfit) {
-                Some(Misfit::NeedsWiderType(value)) if recast == ValueConversion::BooleanToInteger => Ok(value.clone()),
-                _ => recast.apply(&Datum::at_nested(array, row), from, to),
+                Some(Misfit::NeedsWiderType(value)) if conversion == ValueConversion::BooleanToInteger => {
+                    Ok(value.clone())
+                }
+                _ => conversion.apply(&Datum::at_nested(array, row), from, to),
             };
             match value {
                 Ok(value) => builder.push(&value)?,
@@ -211,11 +213,12 @@ impl MappingPlan {
             let unfit_columns = Vec::from_iter(
                 (0..self.columns.len()).filter(|index| self.columns[*index].adjustments.has_unfit_values),
             );
-            let (values, absent) = unfit_column(&batch, misfits, &self.decoded_schema, &unfit_columns).ok_or(
-                TypesOutgrown::with_reason("an update left out only some of the columns that have values in `_unfit`"),
-            )?;
+            let (values, unchanged_values) = unfit_column(&batch, misfits, &self.decoded_schema, &unfit_columns)
+                .ok_or(TypesOutgrown::with_reason(
+                    "an update left out only some of the columns that have values in `_unfit`",
+                ))?;
             batch.columns.push(values);
-            batch.unchanged_values = absent;
+            batch.unchanged_values = unchanged_values;
         }
         Ok(batch)
     }

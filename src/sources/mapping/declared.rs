@@ -50,8 +50,8 @@ impl TypeChoice {
         Self { data_type: data_type.clone(), size, conversion: None }
     }
 
-    pub fn converted(data_type: DataType, recast: ValueConversion) -> Self {
-        Self { data_type, size: None, conversion: Some(recast) }
+    pub fn converted(data_type: DataType, conversion: ValueConversion) -> Self {
+        Self { data_type, size: None, conversion: Some(conversion) }
     }
 
     pub fn with_size(self, size: DeclaredSize) -> Self {

@@ -1,8 +1,9 @@
 //! Chooses the lake types of a database's columns. The choice depends on Flink CDC's type mapping, on the user's
 //! options, and on the values seen so far.
 //!
-//! Decoders always produce the types of `inlet sync`. A [`MappingPlan`] converts a table's columns as the rows leave the
-//! source, so a value is the same whether it came from the copy, the log or a column default.
+//! Decoders always produce inlet's own types, as `inlet sync` uses them, and never Flink CDC's. A [`MappingPlan`]
+//! converts a table's columns as the rows leave the source, so a value is the same whether it came from the copy, the
+//! log or a column default.
 
 mod conversion;
 mod declared;

@@ -30,7 +30,7 @@ pub(super) struct PlannedColumn {
     pub conversion: Option<ValueConversion>,
 }
 
-/// The adjustments that a table's values have made to its plan. Checkpoints store them.
+/// The changes to a table's plan that its values have required, such as a wider type. Checkpoints store them.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TypeAdjustments {
@@ -56,8 +56,8 @@ pub(super) struct ColumnAdjustments {
 }
 
 impl TypeMapping {
-    /// Returns the plan of a table whose values have not been seen yet. `declared` returns the declared type of the
-    /// column with a given index.
+    /// Returns the plan of a table whose values have not been seen yet. `declared_type` returns the declared type of
+    /// the column with a given index.
     pub fn plan(
         &self,
         id: &TableId,
@@ -118,7 +118,7 @@ impl PlannedColumn {
 }
 
 impl MappingPlan {
-    /// Recomputes the lake schema and the conversions from what has been learned from the values.
+    /// Recomputes the lake schema and the conversions from the columns' adjustments.
     pub(super) fn choose_types(&mut self) {
         let mut schema = TableSchema::clone(&self.decoded_schema);
         for (column, planned) in schema.columns.iter_mut().zip(&mut self.columns) {
@@ -147,21 +147,21 @@ impl MappingPlan {
         }
     }
 
-    /// Restores the plan to its state at the checkpoint that stored `learned`.
-    pub fn with_adjustments(mut self, learned: &TypeAdjustments) -> Self {
+    /// Restores the plan to its state at the checkpoint that stored `saved`.
+    pub fn with_adjustments(mut self, saved: &TypeAdjustments) -> Self {
         for (column, planned) in self.decoded_schema.columns.iter().zip(&mut self.columns) {
-            planned.adjustments = learned.columns.get(&column.name).copied().unwrap_or_default();
+            planned.adjustments = saved.columns.get(&column.name).copied().unwrap_or_default();
             planned
                 .adjustments
                 .digits
                 .take_if(|_| planned.declared_choice.conversion != Some(ValueConversion::Decimal));
         }
-        self.has_unfit_column = learned.has_unfit_column;
+        self.has_unfit_column = saved.has_unfit_column;
         self.choose_types();
         self
     }
 
-    /// Inherits what an earlier plan of the table has learned, for the columns that are still mapped in the same way.
+    /// Inherits the adjustments of an earlier plan of the table, for the columns that are still mapped in the same way.
     /// `origins` says where each decoded column comes from in the earlier plan.
     pub fn inherit_adjustments(mut self, before: &Self, origins: &[ColumnOrigin]) -> Self {
         for (index, origin) in origins.iter().enumerate() {
@@ -169,9 +169,9 @@ impl MappingPlan {
                 before.columns[*old].declared_choice == self.columns[index].declared_choice
                     && before.decoded_schema.columns[*old].data_type == self.decoded_schema.columns[index].data_type
             });
-            let learned = &mut self.columns[index].adjustments;
-            match (old, origin, &mut learned.digits) {
-                (Some(old), ..) => *learned = before.columns[old].adjustments,
+            let adjustments = &mut self.columns[index].adjustments;
+            match (old, origin, &mut adjustments.digits) {
+                (Some(old), ..) => *adjustments = before.columns[old].adjustments,
                 (None, ColumnOrigin::Value(Datum::Text(default)), Some(digits)) => {
                     digits.adjust_to_values([(default.as_ref(), false)].into_iter())
                 }
@@ -218,12 +218,12 @@ impl MappingPlan {
     /// Converts one decoded value of a column. Returns `None` if the lake type cannot represent it exactly.
     pub fn convert_value(&self, index: usize, value: &Datum<'static>) -> Option<Datum<'static>> {
         let (from, to) = self.decoded_and_lake_types(index);
-        self.columns[index].conversion.map_or(Some(value.clone()), |recast| recast.apply(value, from, to).ok())
+        self.columns[index].conversion.map_or(Some(value.clone()), |conversion| conversion.apply(value, from, to).ok())
     }
 
     /// Whether the same value can be formatted differently in a copied row and in a row from the log.
     pub fn formats_copies_differently(&self) -> bool {
-        self.conversions().any(|recast| recast == Some(ValueConversion::CompactJson))
+        self.conversions().any(|conversion| conversion == Some(ValueConversion::CompactJson))
     }
 
     /// Whether the user has chosen a type that rounds the column's values.

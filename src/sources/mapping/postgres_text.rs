@@ -58,7 +58,7 @@ pub fn convert_money(text: &str, to: &DataType) -> DecodeResult<'static> {
 }
 
 /// Converts a bit string to a little-endian number without high zero bytes. The number does not record how many bits
-/// there were, so a `varbit` with fewer than `width` bits is a misfit.
+/// there were, so a `varbit` with fewer than `width` bits does not fit the lake type.
 pub fn convert_bit_string(text: &str, width: u32) -> DecodeResult<'static> {
     let byte = |bits: &[u8]| bits.iter().fold(0, |byte, bit| byte << 1 | u8::from(*bit == b'1'));
     let mut bytes = Vec::from_iter(text.as_bytes().rchunks(8).map(byte));

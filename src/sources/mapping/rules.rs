@@ -50,7 +50,7 @@ impl MappingRules {
 
     fn choose_by_option(&self, declared: DeclaredType, decoded: &DataType) -> Option<TypeChoice> {
         use DataType::{BigInt, Bytes, Double, Map, String};
-        let (data_type, recast) = match declared {
+        let (data_type, conversion) = match declared {
             DeclaredType::Text(_) if self.has(MappingRule::CharToString) => {
                 return Some(TypeChoice::unconverted(decoded, None));
             }
@@ -79,7 +79,7 @@ impl MappingRules {
             }
             _ => return None,
         };
-        Some(TypeChoice::converted(data_type, recast))
+        Some(TypeChoice::converted(data_type, conversion))
     }
 }
 

@@ -9,9 +9,9 @@ use crate::changelog::{ChangeBatch, TableSchema, UnchangedValue, write_json_stri
 use crate::sources::rows::LocatedMisfit;
 use crate::sources::values::Misfit;
 
-/// Returns the `_unfit` column, which comes after the columns of `schema`. Also returns the batch's absent values,
-/// extended by the rows in which `_unfit` itself is absent. `unfit_columns` are the columns that `_unfit` may name in
-/// some row of the table.
+/// Returns the `_unfit` column, which comes after the columns of `schema`. Also returns the batch's `unchanged_values`,
+/// extended by the rows in which `_unfit` itself is unchanged. `unfit_columns` are the columns that `_unfit` may name
+/// in some row of the table.
 ///
 /// An update that leaves out all of those columns leaves `_unfit` unchanged. If an update leaves out only some of them,
 /// the new object depends on the old one. The source does not have the old object, so the function returns `None`.
@@ -21,13 +21,13 @@ pub fn unfit_column(
     schema: &TableSchema,
     unfit_columns: &[usize],
 ) -> Option<(ArrayRef, Vec<UnchangedValue>)> {
-    let mut absent = Vec::with_capacity(batch.unchanged_values.len());
-    for row_absent in batch.unchanged_values.chunk_by(|one, other| one.row == other.row) {
-        absent.extend_from_slice(row_absent);
-        match row_absent.iter().filter(|value| unfit_columns.contains(&value.column)).count() {
+    let mut unchanged = Vec::with_capacity(batch.unchanged_values.len());
+    for unchanged_in_row in batch.unchanged_values.chunk_by(|one, other| one.row == other.row) {
+        unchanged.extend_from_slice(unchanged_in_row);
+        match unchanged_in_row.iter().filter(|value| unfit_columns.contains(&value.column)).count() {
             0 => {}
             all if all == unfit_columns.len() => {
-                absent.push(UnchangedValue { column: schema.columns.len(), ..row_absent[0] })
+                unchanged.push(UnchangedValue { column: schema.columns.len(), ..unchanged_in_row[0] })
             }
             _ => return None,
         }
@@ -44,7 +44,7 @@ pub fn unfit_column(
     for row in 0..batch.rows() {
         values.append_option(objects.next_if(|members| members[0].0 == row).map(json_object));
     }
-    Some((Arc::new(values.finish()), absent))
+    Some((Arc::new(values.finish()), unchanged))
 }
 
 fn json_object(members: &[(usize, &String, &String)]) -> String {

@@ -132,9 +132,9 @@ mod tests {
     use super::*;
 
     /// Returns the text of the converted value, prefixed with `!` if the value is a misfit.
-    fn recast(recast: ValueConversion, text: &str, to: &str) -> String {
+    fn converted_text(conversion: ValueConversion, text: &str, to: &str) -> String {
         let to = to.parse().unwrap();
-        match recast.apply(&Datum::text(text), &DataType::String, &to) {
+        match conversion.apply(&Datum::text(text), &DataType::String, &to) {
             Ok(value) => value_to_text(&value, &to),
             Err(BadValue::Misfit(misfit)) if *misfit == Misfit::NeedsText => "!text".into(),
             Err(BadValue::Misfit(misfit)) => format!("!{}", value_to_text(misfit.substitute(), &to)),
@@ -144,7 +144,7 @@ mod tests {
 
     #[test]
     fn a_value_is_kept_or_flagged() {
-        for (how, text, to, expected) in [
+        for (conversion, text, to, expected) in [
             (ValueConversion::Time, "23:59:59.999000", "TIME", "23:59:59.999"),
             (ValueConversion::Time, "01:02:03.0045", "TIME", "!01:02:03.004"),
             (ValueConversion::Time, "24:00:00", "TIME", "!23:59:59.999"),
@@ -168,7 +168,7 @@ mod tests {
                 r#"{"a":null,"b\"":"=>, \\"}"#,
             ),
         ] {
-            assert_eq!(recast(how, text, to), expected, "{text}");
+            assert_eq!(converted_text(conversion, text, to), expected, "{text}");
         }
     }
 }

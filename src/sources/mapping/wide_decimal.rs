@@ -87,18 +87,19 @@ pub fn parse_wide_decimal(text: &str, scale: u8) -> DecodeResult<'static> {
     let sign = if text.starts_with('-') { -1 } else { 1 };
     let kept = text.find('.').map_or(text.len(), |point| text.len().min(point + 1 + usize::from(scale)));
     let rounds_up = text.as_bytes().get(kept).is_some_and(|next| *next >= b'5');
-    let size = parse(&text[..kept]).map_or(MAX_UNSCALED, |cut| MAX_UNSCALED.min(cut.abs() + i128::from(rounds_up)));
-    Err(nearest_misfit(text, Datum::Decimal(sign * size)))
+    let magnitude =
+        parse(&text[..kept]).map_or(MAX_UNSCALED, |cut| MAX_UNSCALED.min(cut.abs() + i128::from(rounds_up)));
+    Err(nearest_misfit(text, Datum::Decimal(sign * magnitude)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn learned(batches: &[&[&str]]) -> ScaleChooser {
-        let mut digits = ScaleChooser::default();
-        batches.iter().for_each(|batch| digits.adjust_to_values(batch.iter().map(|text| (*text, true))));
-        digits
+    fn chooser_after(batches: &[&[&str]]) -> ScaleChooser {
+        let mut chooser = ScaleChooser::default();
+        batches.iter().for_each(|batch| chooser.adjust_to_values(batch.iter().map(|text| (*text, true))));
+        chooser
     }
 
     #[test]
@@ -112,21 +113,21 @@ mod tests {
             (&[&[&thirty_places], &["10000000000"]], 27),
             (&[&["1.5", &format!("0.{}", "3".repeat(50)), "2"]], 1),
         ] {
-            assert_eq!(learned(batches).scale, scale, "{batches:?}");
+            assert_eq!(chooser_after(batches).scale, scale, "{batches:?}");
         }
     }
 
     #[test]
     fn text_is_for_a_majority_of_long_numbers() {
         let long = "7".repeat(39);
-        assert!(!learned(&[&["1", &long, "NaN"]]).is_mostly_too_long());
-        assert!(learned(&[&["1", &long], &[&long]]).is_mostly_too_long());
+        assert!(!chooser_after(&[&["1", &long, "NaN"]]).is_mostly_too_long());
+        assert!(chooser_after(&[&["1", &long], &[&long]]).is_mostly_too_long());
     }
 
     #[test]
     fn a_number_that_does_not_fit_gets_the_nearest_that_does() {
         assert_eq!(parse_wide_decimal("-1.500", 2), Ok(Datum::Decimal(-150)));
-        for (text, instead) in [
+        for (text, nearest) in [
             ("-0.005", Datum::Decimal(-1)),
             ("0.9949", Datum::Decimal(99)),
             (&"9".repeat(37), Datum::Decimal(MAX_UNSCALED)),
@@ -134,7 +135,7 @@ mod tests {
             ("-Infinity", Datum::Decimal(-MAX_UNSCALED)),
             ("NaN", Datum::Null),
         ] {
-            assert_eq!(parse_wide_decimal(text, 2), Err(nearest_misfit(text, instead)));
+            assert_eq!(parse_wide_decimal(text, 2), Err(nearest_misfit(text, nearest)));
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::changelog::DataType;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ColumnType {
-    /// `flag` marks `TINYINT(1)`.
+    /// `flag` is true for `TINYINT(1)`, which usually holds a boolean.
     Integer {
         bytes: u8,
         unsigned: bool,

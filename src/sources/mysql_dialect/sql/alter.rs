@@ -87,17 +87,17 @@ pub(super) fn parse_clause(mut cursor: Cursor, clauses: &mut Vec<AlterClause>) -
                 None => vec![Cursor { tokens: std::mem::take(&mut cursor.tokens), ..*cursor }],
             };
             for mut column in columns {
-                let (definition, place) = column_with_position(&mut column).filter(|_| column.is_done())?;
-                clauses.push(AlterClause::Add(definition, place));
+                let (definition, position) = column_with_position(&mut column).filter(|_| column.is_done())?;
+                clauses.push(AlterClause::Add(definition, position));
             }
         }
         () if cursor.eat_any(&["modify column", "modify"]) => {
-            let (definition, place) = column_with_position(cursor)?;
-            clauses.push(AlterClause::Change(definition.name.clone(), definition, place));
+            let (definition, position) = column_with_position(cursor)?;
+            clauses.push(AlterClause::Change(definition.name.clone(), definition, position));
         }
         () if cursor.eat_any(&["change column", "change"]) => {
-            let (old, (definition, place)) = (column_name(cursor)?, column_with_position(cursor)?);
-            clauses.push(AlterClause::Change(old, definition, place));
+            let (old, (definition, position)) = (column_name(cursor)?, column_with_position(cursor)?);
+            clauses.push(AlterClause::Change(old, definition, position));
         }
         () if cursor.eat("rename column") => {
             clauses.push(AlterClause::Rename(cursor.name().filter(|_| cursor.eat("to"))?, cursor.name()?))
@@ -138,12 +138,12 @@ fn column_name(cursor: &mut Cursor) -> Option<String> {
 fn column_with_position(cursor: &mut Cursor) -> Option<(ColumnDefinition, Option<ColumnPosition>)> {
     column_name(&mut { *cursor })?;
     let definition = definition::parse_column(cursor)?;
-    let place = if cursor.eat("after") {
+    let position = if cursor.eat("after") {
         Some(ColumnPosition::After(cursor.name()?))
     } else {
         cursor.eat("first").then_some(ColumnPosition::First)
     };
-    Some((definition, place))
+    Some((definition, position))
 }
 
 fn parse_constraint(mut cursor: Cursor, clauses: &mut Vec<AlterClause>) -> Option<()> {

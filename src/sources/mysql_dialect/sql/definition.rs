@@ -30,7 +30,7 @@ pub struct ColumnDefinition {
     pub auto_increment: bool,
 }
 
-/// A foreign key that changes child rows.
+/// A foreign key whose `CASCADE` or `SET NULL` action changes child rows.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ForeignKey {
     pub name: Option<String>,

@@ -36,7 +36,7 @@ pub enum Statement {
         tables: Vec<TableId>,
         renames: bool,
     },
-    /// Changes rows without logging them.
+    /// Changes rows, and is logged as a statement instead of as row events.
     Write(Writes),
     /// Drops or replaces a trigger, a view or a routine.
     DropStoredProgram,

@@ -68,16 +68,16 @@ impl Writes {
                 let replaces = cursor.next_token().is_some_and(|word| word.is_keyword("replace"));
                 while cursor.eat_any(MODIFIERS) {}
                 inserted = cursor.table();
-                let verbs = [WriteKind::Insert, WriteKind::Update, WriteKind::Delete];
-                writes.add(inserted.clone(), if replaces { &verbs } else { &verbs[..1] });
+                let kinds = [WriteKind::Insert, WriteKind::Update, WriteKind::Delete];
+                writes.add(inserted.clone(), if replaces { &kinds } else { &kinds[..1] });
             } else if cursor.peek_any(&["update", "delete"]) {
-                let verb = if cursor.next_token().is_some_and(|word| word.is_keyword("update")) {
+                let kind = if cursor.next_token().is_some_and(|word| word.is_keyword("update")) {
                     WriteKind::Update
                 } else {
                     WriteKind::Delete
                 };
                 while cursor.eat_any(MODIFIERS) {}
-                writes.add(table_list(cursor, 0), &[verb]);
+                writes.add(table_list(cursor, 0), &[kind]);
             } else if cursor.eat("from") {
                 writes.sources.extend(table_list(cursor, 0));
             } else if cursor.eat("procedure") {
@@ -92,9 +92,9 @@ impl Writes {
         writes
     }
 
-    fn add(&mut self, tables: impl IntoIterator<Item = TableId>, verbs: &[WriteKind]) {
+    fn add(&mut self, tables: impl IntoIterator<Item = TableId>, kinds: &[WriteKind]) {
         for table in tables {
-            self.targets.extend(verbs.iter().map(|verb| (table.clone(), *verb)));
+            self.targets.extend(kinds.iter().map(|kind| (table.clone(), *kind)));
         }
     }
 
