@@ -67,9 +67,18 @@ pub fn to_instant(term: Term, call: &mut Call) -> Result<Term> {
         return Term::constant(&timestamp_datum(or_out_of_range(wall.checked_sub_offset(offset))?), to);
     }
     let zone = call.zone();
-    Ok(Term::by_row(vec![to_wall_clock(term, call)], to, move |row| {
-        Ok(timestamp_datum(or_out_of_range(zone.utc_candidates(date_time_from_micros(row.integer(0))?))?[0]))
-    }))
+    let in_zone = move |wall| Ok(timestamp_datum(or_out_of_range(zone.utc_candidates(wall))?[0]));
+    Ok(match term.data_type {
+        // Text with an offset must not become a wall-clock time first, because one hour of those repeats each autumn.
+        DataType::String => Term::by_row(vec![term], to, move |row| match parse_iso_timestamp(row.text(0))? {
+            (wall, Some(offset)) => or_out_of_range(wall.checked_sub_offset(offset)).map(timestamp_datum),
+            (wall, None) => in_zone(wall),
+        }),
+        _ => {
+            let wall = to_wall_clock(term, call);
+            Term::by_row(vec![wall], to, move |row| in_zone(date_time_from_micros(row.integer(0))?))
+        }
+    })
 }
 
 pub fn to_date(term: Term, call: &mut Call) -> Term {

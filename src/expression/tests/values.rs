@@ -187,6 +187,7 @@ fn times_follow_patterns_and_zones() {
         TIMESTAMPDIFF(MONTH, day, wall) => INT: 1|0|null
         TIMESTAMPDIFF(YEAR, day, DATE '2023-02-01') => INT: 0|53|null
         TIMESTAMPDIFF(DAY, DATE '2024-03-31', DATE '2024-04-01') => INT: 1
+        TIMESTAMPDIFF(HOUR, TO_TIMESTAMP_LTZ(1729989000, 0), IF(yes, '2024-10-27T00:30Z', '2024-10-27T01:30Z')) => INT: 0|1|1
         TIMESTAMP_DIFF('HOUR', wall, '2024-03-31 04:00:00') => INT: 4|475540|null
         YEAR(at) * 100 + MONTH(at) => INT: 202407|200001|null
         EXTRACT(DAY FROM day) + HOUR(wall) => INT: 54|31|null
