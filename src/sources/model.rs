@@ -92,7 +92,7 @@ impl SourceSchema for ModelSchema {
 struct ModelLog {
     process: Process,
     decoded_position: usize,
-    /// How many steps of the next transaction are decoded.
+    /// How many entries of the next transaction have been decoded.
     step: usize,
 }
 

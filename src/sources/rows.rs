@@ -15,7 +15,7 @@ pub struct RowBuffer {
     misfits: Vec<LocatedMisfit>,
 }
 
-/// Rows in the types that the decoders produce. A [`super::mapping::MappingPlan`] turns them into the lake's.
+/// Rows in the types that the decoders produce. A [`super::mapping::MappingPlan`] converts them to the lake's types.
 #[derive(Clone)]
 pub struct DecodedRows {
     /// The rows, with a substitute for each value that does not fit its column's type.

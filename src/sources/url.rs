@@ -56,8 +56,8 @@ impl<'a> UrlParts<'a> {
         Self { user, password, address }
     }
 
-    /// Sets the keys of a database that has one host. Each of the `fallbacks` applies unless a URL parameter sets the
-    /// same key.
+    /// Sets the configuration keys from the URL of a database that has one host. Each of the `fallbacks` applies unless
+    /// a URL parameter sets the same key.
     pub fn set_server_keys(&self, block: &mut Block, fallbacks: Vec<(&str, String)>) -> Result<()> {
         let url = Url::parse(&format!("database://{}", self.address));
         let url = url.map_err(|error| Error::usage(format!("the source URL is not valid: {error}")))?;

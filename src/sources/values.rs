@@ -24,7 +24,8 @@ pub enum Misfit {
     Replaced(Datum<'static>),
     /// A wider type of the same kind can represent the value. The field is the value in that wider type.
     NeedsWiderType(Datum<'static>),
-    /// The column gets the nearest value that it can represent, or NULL, and `_unfit` gets the source's text.
+    /// The column gets the nearest value that it can represent, or NULL, and the extra column `_unfit` gets the
+    /// source's text.
     Nearest { value: Datum<'static>, text: String },
     /// The value can be represented only as text.
     NeedsText,

@@ -20,8 +20,8 @@ use crate::units::parse_count;
 
 /// How many times a chunk is tried before its error ends the source.
 const MAX_CHUNK_ATTEMPTS: u32 = 4;
-/// The chunk size is halved after each interruption, at most this many times, so that a chunk can finish between two
-/// interruptions.
+/// When a job is interrupted because another statement needs the table's lock, its chunk size is halved, so that a
+/// chunk can finish between two interruptions. It is halved at most this many times.
 const MAX_CHUNK_HALVINGS: u32 = 8;
 
 pub const COPY_KEYS: KeySet = KeySet(include_str!("copy_keys.txt"));
@@ -167,7 +167,7 @@ async fn retry<L: LogReader>(job: &JobId, error: Error, log: &mut L, tables: &mu
     if error.kind() == Kind::Data {
         log.reconcile_table(id, tables).await?;
     }
-    // The review may have dropped the table, or started its copy over.
+    // Reconciling may have dropped the table, or started its copy over.
     let Some(copy) = tables.copies.by_table.get(id).filter(|copy| copy.generation == job.generation) else {
         return Ok(());
     };

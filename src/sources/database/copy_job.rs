@@ -53,7 +53,7 @@ pub struct CopyJob<L: LogReader> {
     /// If only some chunks are wanted, the keys after which the remaining chunks start.
     pub(super) remaining_chunk_starts: Option<VecDeque<KeyBound>>,
     pub rows: RowBuffer,
-    /// The columns that the server must not be asked for. The rows hold NULL in them.
+    /// The columns that the user has excluded, which no query may read. The rows hold NULL in them.
     pub excluded_columns: BTreeSet<String>,
     pub masks: Masks,
     /// How many copies of this table have been abandoned since the table was last complete.

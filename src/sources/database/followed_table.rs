@@ -12,7 +12,7 @@ pub struct FollowedTable<S> {
     pub source_schema: Arc<S>,
     /// The rows that are decoded and not yet sent.
     pub rows: RowBuffer,
-    /// The columns that the server must not be asked for.
+    /// The columns that the user has excluded, which no query may read.
     pub excluded_columns: BTreeSet<String>,
     /// How the decoded columns map to the lake's.
     pub(super) plan: MappingPlan,

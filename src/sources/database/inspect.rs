@@ -20,8 +20,8 @@ use crate::error::{Error, Result};
 use crate::sources::mapping::MappingPlan;
 use crate::sources::rows::RowBuffer;
 
-/// Small ranges make it cheap to read a few rows again. The bounds of all ranges are kept, so a huge table gets larger
-/// ranges.
+/// A table is read in ranges of its key, one chunk each. Small ranges make it cheap to read a few rows again. The
+/// bounds of all ranges are kept, so a huge table gets larger ranges.
 const MIN_ROWS_PER_RANGE: u64 = 4096;
 const MAX_RANGES: u64 = 1 << 16;
 /// This buffer keeps the server busy while the receiver decodes a row group of the lake table.
@@ -90,7 +90,7 @@ fn schema_drift(id: &TableId, known: &TableSchema, listed: Option<ListedTable>) 
         .or_else(|| gone().map(|column| format!("{id} no longer has the column `{}`", column.name)))
 }
 
-/// Turns a job's messages into pieces in the lake's types.
+/// Turns a job's messages into [`ScanItem`]s, with the rows converted to the lake's types.
 async fn forward_job_messages<L: LogReader>(
     id: TableId,
     mut messages: mpsc::Receiver<JobMessage<L>>,

@@ -1,10 +1,10 @@
 //! The code that database sources share: copying tables in chunks while the log is followed, and handing over from the
 //! copy to the log.
 //!
-//! A copy is exact without locks or a snapshot. It starts from a log position before which every change is visible to
-//! queries. The chunks are staged, and the log's changes from that position on take precedence over them. The table is
-//! published once the log has been read past the moment at which the last chunk was read. That log position is the
-//! copy's *handover*.
+//! The copy of a table with a key is exact without locks or a snapshot. It starts from a log position before which
+//! every change is visible to queries. The chunks are staged, and the log's changes from that position on take
+//! precedence over them. The table is published once the log has been read past the moment at which the last chunk was
+//! read. That log position is the copy's *handover*.
 //!
 //! The log cannot overwrite a row that has no key. A table without a key is therefore read in one snapshot of the
 //! source, and gets from the log exactly the transactions that this snapshot does not see.
@@ -66,8 +66,8 @@ pub trait SourceSchema: Clone + Serialize + DeserializeOwned + Send + Sync + 'st
         false
     }
 
-    /// Whether the log lacks some of the table's changes. The source then checks the table from time to time, and copies
-    /// it again when it has changed. Such a table is read in one snapshot, even if it has a key.
+    /// Whether the log lacks some of the table's changes. The source then checks the table from time to time, and
+    /// copies it again when it has changed. Such a table is read in one snapshot, even if it has a key.
     fn is_polled(&self) -> bool {
         false
     }
@@ -105,8 +105,8 @@ pub trait LogReader: Send + Sized + 'static {
 
     fn in_transaction(&self) -> bool;
 
-    /// Whether a check of polled tables is running, which may still ask for a copy. A run with `once` waits for the
-    /// check.
+    /// Whether a check of [polled](SourceSchema::is_polled) tables is running, which may still ask for a copy. A run
+    /// with `--once` waits for the check.
     fn is_checking_polled_tables(&self) -> bool {
         false
     }
@@ -114,7 +114,7 @@ pub trait LogReader: Send + Sized + 'static {
     /// The position up to which the log has been decoded.
     fn decoded_position(&self) -> &Self::LogPosition;
 
-    /// Returns a position after everything that any query has seen so far. `decoded_position` gets to this position even if
+    /// Returns a position after everything that any query has seen so far. The reader reaches this position even if
     /// nothing more is written to the source.
     async fn end_position(&mut self) -> Result<Self::LogPosition>;
 
@@ -122,8 +122,8 @@ pub trait LogReader: Send + Sized + 'static {
     /// barrier.
     async fn reconcile_tables(&mut self, tables: &mut Tables<Self>) -> Result<()>;
 
-    /// Like [`Self::reconcile_tables`], for one table whose copy has failed. A change of the table's definition may have caused
-    /// the failure.
+    /// Like [`Self::reconcile_tables`], for one table whose copy has failed. A change of the table's definition may
+    /// have caused the failure.
     async fn reconcile_table(&mut self, table: &TableId, tables: &mut Tables<Self>) -> Result<()>;
 
     /// Starts a table's copy over, or drops the table if it is gone.
@@ -132,10 +132,11 @@ pub trait LogReader: Send + Sized + 'static {
     /// Called before the copies that the pipeline has requested are started, with the reason for each.
     fn note_requested_copies(&mut self, _reasons: &BTreeMap<TableId, String>) {}
 
-    /// Waits until a new snapshot would see every change that was skipped for the tables that await a snapshot.
+    /// Waits until a new snapshot would see every logged change that was skipped because its table's copy has not taken
+    /// its snapshot yet.
     async fn wait_until_all_is_visible(&mut self) -> Result<()>;
 
-    /// Copies a table on a connection of its own, starting after the key in `job.after`.
+    /// Copies a table on a connection of its own, starting after the key in `job.resume_after`.
     fn copy(&self, source_schema: Arc<Self::SourceSchema>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>>;
 
     fn position(&self) -> Position;

@@ -9,7 +9,7 @@ use crate::changelog::{Change, TableId};
 use crate::connector::{BarrierRequest, Requests, SourceContext, TableRequest};
 use crate::error::Result;
 
-/// Runs until the pipeline asks to stop or, with `once`, until the log's present end is reached and no copy is left.
+/// Runs until the pipeline asks to stop or, with `--once`, until the log's present end is reached and no copy is left.
 pub async fn follow<L: LogReader>(
     mut log: L,
     mut tables: Tables<L>,

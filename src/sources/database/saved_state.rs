@@ -13,7 +13,7 @@ use crate::sources::mapping::{MappingPlan, TypeAdjustments, TypeMapping};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedDatabaseState<S> {
-    /// What [`Log::log_state`](super::Log::log_state) returned.
+    /// What [`LogReader::log_state`](super::LogReader::log_state) returned.
     #[serde(rename = "memo")]
     pub log_state: serde_json::Value,
     pub tables: Vec<SavedTable<S>>,
@@ -35,7 +35,7 @@ pub(super) struct SavedTable<S> {
 }
 
 impl<S: SourceSchema> SavedTable<S> {
-    /// The plan that the table had at the checkpoint. `mapping` must be that checkpoint's.
+    /// How the table's columns mapped to the lake's at the checkpoint. `mapping` must be that checkpoint's.
     pub fn plan(&self, mapping: &TypeMapping) -> MappingPlan {
         self.source_schema
             .plan(&self.id, mapping)
@@ -54,7 +54,7 @@ pub fn saved_schemas<S: SourceSchema>(state: &SourceState) -> Result<Vec<(TableI
         .collect())
 }
 
-/// What [`Log::log_state`](super::Log::log_state) returned at the barrier that `state` is from.
+/// What [`LogReader::log_state`](super::LogReader::log_state) returned at the barrier that `state` is from.
 pub fn saved_log_state<T: DeserializeOwned>(state: &SourceState) -> Result<T> {
     #[derive(Deserialize)]
     struct WithoutTables<T> {

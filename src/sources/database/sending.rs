@@ -59,8 +59,8 @@ impl<L: LogReader> Tables<L> {
         }
     }
 
-    /// Sends a cascade whose causes are in the decoded types. The cascade may be sent ahead of the unsent rows of the
-    /// `parent`.
+    /// Sends a cascade whose parent keys are in the decoded types. The cascade may be sent ahead of the unsent rows of
+    /// the `parent`.
     pub async fn send_cascade(&self, parent: &TableId, mut cascade: Cascade) -> Result<()> {
         let Some(table) = self.get(parent) else { return Ok(()) };
         table.convert_cascade_keys(parent, &mut cascade)?;

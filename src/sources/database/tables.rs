@@ -1,4 +1,5 @@
-//! The tables that a database source follows, and the operations on them: copy, alter, drop and release.
+//! The tables that a database source follows, and the operations on them: copy, alter, drop, and release (stop
+//! following a table, but keep its lake table).
 //!
 //! Each operation updates what the source knows of the table, and notifies the pipeline. [`super::sending`] sends the
 //! rows.
@@ -115,7 +116,8 @@ impl<L: LogReader> Tables<L> {
         tables.is_some_and(|(child, parent)| child.can_match_foreign_key(parent, reference))
     }
 
-    /// Skips the table's changes until [`Self::start_copy`] is called for it. Returns false if the table is not followed.
+    /// Skips the table's changes until [`Self::start_copy`] is called for it. Returns false if the table is not
+    /// followed.
     pub fn mark_needs_copy(&mut self, id: &TableId) -> bool {
         let is_followed = self.followed.contains_key(id);
         if is_followed {
@@ -157,7 +159,8 @@ impl<L: LogReader> Tables<L> {
         let mut origins = new.column_origins(self.source_schema(id).map_or(&new, AsRef::as_ref));
         let plan = self.next_plan(id, &new, &origins).for_new_copy();
         let schema = plan.lake_schema.clone();
-        // The lake's schema has one more column than the source's if the table has gained `_unfit`.
+        // The lake's schema has one more column than the source's if the table has gained `_unfit`, the column that
+        // keeps the text of values that do not fit their type.
         origins.extend(schema.columns.get(origins.len()).map(|unfit| ColumnOrigin::Column(unfit.name.clone())));
         self.set_schema(id, Arc::new(new), plan);
         self.copies.outgrown_tables.remove(id);
@@ -187,7 +190,7 @@ impl<L: LogReader> Tables<L> {
     pub async fn alter(&mut self, id: &TableId, new: L::SourceSchema, origins: Vec<ColumnOrigin>) -> Result<()> {
         let is_unchanged = origins == ColumnOrigin::by_name(&new.schema(), |_| true) && self.keeps_columns(id, &new);
         if !is_unchanged {
-            // These rows can still widen a column of the old plan, which the new plan builds on.
+            // These rows can still widen a column of the old mapping plan, which the new plan builds on.
             self.send_rows(id).await?;
         }
         let plan = self.next_plan(id, &new, &origins);
@@ -273,7 +276,7 @@ impl<L: LogReader> Tables<L> {
         }
     }
 
-    /// The plan for a table's next schema. It keeps the wider types that earlier values have required.
+    /// The mapping plan for a table's next schema. It keeps the wider types that earlier values have required.
     fn next_plan(&self, id: &TableId, new: &L::SourceSchema, origins: &[ColumnOrigin]) -> MappingPlan {
         let plan = new.plan(id, &self.mapping);
         match self.followed.get(id) {
