@@ -58,7 +58,7 @@ impl BlockingMonitor {
         BlockingCanceller { monitor: self.clone(), pid: OnceCell::new() }
     }
 
-    /// The watcher's connection, which is never in a transaction. Only queries that cannot wait for a lock may run on
+    /// The monitor's connection, which is never in a transaction. Only queries that cannot wait for a lock may run on
     /// it.
     pub async fn connection(&self) -> Result<&Connection> {
         if let Some(connection) = self.connection.get() {

@@ -25,7 +25,7 @@ pub struct Catalog {
     pub snapshot: Snapshot,
 }
 
-/// Why the log does not have all changes of a table.
+/// Why the log does not have all changes of a table. Such a table is *polled*: see `polling.rs`.
 pub struct LogLimitation {
     /// The cause, worded to follow the table's name.
     pub cause: &'static str,
@@ -268,7 +268,7 @@ impl CatalogTable {
     }
 
     /// The limitation that applies if the user does not own one of the partitions. inlet's own publications list the
-    /// partitions one by one, unless the table gives them a replica identity.
+    /// partitions one by one, unless they inherit a replica identity from the table.
     pub fn unowned_partition_limitation(&self) -> Option<LogLimitation> {
         let is_needed = self.partitioned && !self.partitions_inherit_identity();
         let remedy = alter_table_statements(

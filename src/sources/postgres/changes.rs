@@ -17,7 +17,8 @@ use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::sources::database::Tables;
 
-/// Once `awaiting_visibility` has more transactions than this, inlet waits until they are visible and then clears the list.
+/// Once `awaiting_visibility` has more transactions than this, inlet waits until they are visible and then clears the
+/// list.
 const MAX_AWAITING_VISIBILITY: usize = 4096;
 
 #[derive(Default)]
@@ -27,7 +28,7 @@ pub struct ChangeApplier {
     /// The oid in the last `Relation` message, if no change has followed that message.
     last_described: Option<u32>,
     awaiting_generated: PendingChanges,
-    /// The transactions that the next snapshot of a copy or of a check has to see.
+    /// The transactions that the next snapshot of a copy or of a polled table's check has to see.
     awaiting_visibility: Vec<u32>,
 }
 
@@ -37,7 +38,8 @@ impl ChangeApplier {
         self.descriptions.insert(relation.oid, TableDescription::new(relation));
     }
 
-    /// Writes the changes that wait for their generated values. This must come before any change of a table's schema.
+    /// Writes the changes that wait for the values of their generated columns. This must come before any change of a
+    /// table's schema.
     pub async fn flush(&mut self, reconciler: &mut Reconciler, tables: &mut Tables<PostgresLog>) -> Result<()> {
         self.awaiting_generated.flush(reconciler, tables).await
     }

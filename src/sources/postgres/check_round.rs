@@ -1,5 +1,5 @@
-//! A round of checks: the server computes the checksums of some polled tables in one snapshot, while inlet keeps
-//! reading the log.
+//! A round of checks: the server computes the checksums of some polled tables (see `polling.rs`) in one snapshot, while
+//! inlet keeps reading the log.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -80,7 +80,8 @@ impl Config {
         Ok(Self {
             server: Arc::new(server),
             startup,
-            // A bounded run drops its slot at the end, so it never uses a named slot that other programs may rely on.
+            // A run in snapshot mode drops its slot at the end, so it never uses a named slot that other programs may
+            // rely on.
             slot: slot.filter(|_| startup != StartupMode::Snapshot),
             publication_is_optional: own_name.is_none() && !must_exist && startup != StartupMode::CommittedOffset,
             publication: own_name

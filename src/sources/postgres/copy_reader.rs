@@ -44,7 +44,7 @@ impl<'a> CopyReader<'a> {
         Self { connection, table, rows_read: 0, checksum: Checksum::default(), last_row: None }
     }
 
-    /// Adds the query's rows to the job. If this is cancelled, the job has exactly the rows that `rows` counts.
+    /// Adds the query's rows to the job. If this is cancelled, the job has exactly the rows that `rows_read` counts.
     pub async fn read(&mut self, query: &str, job: &mut CopyJob<PostgresLog>) -> Result<()> {
         let (connection, may_hide) = (self.connection, job.masks.is_active());
         let failure = |error| redacted_error(connection, error, may_hide);

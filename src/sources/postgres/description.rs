@@ -168,7 +168,7 @@ enum Presence {
     Dropped,
 }
 
-/// A column that the description may have.
+/// A present or dropped column of the table that the `Relation` message may list.
 struct CandidateColumn {
     number: i16,
     presence: Presence,

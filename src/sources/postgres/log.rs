@@ -78,7 +78,7 @@ impl PostgresLog {
         Ok((log, tables))
     }
 
-    /// Reconciles the tables with the catalog, and copies the stale tables that are due for a copy.
+    /// Reconciles the tables with the catalog, and copies the polled tables that have changed and are due for a copy.
     async fn reconcile_catalog(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         self.changes.flush(&mut self.reconciler, tables).await?;
         self.reconciler.reconcile(tables, self.position, None).await

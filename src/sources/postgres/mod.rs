@@ -84,7 +84,7 @@ impl PostgresSource {
 
     /// The tables that a first run would select.
     async fn first_run_selection(&self, connection: &Connection) -> Result<TableSelection> {
-        // Inlet's own publications do not exist yet, so their name does not matter.
+        // The publications that inlet creates do not exist yet, so their name does not matter.
         let own = Publication { name: String::new(), ours: true };
         let given = start::given_publication(&self.config, None, connection)
             .await?

@@ -1,7 +1,8 @@
 //! The names of the slot and the publications that a pipeline makes for itself.
 //!
-//! A pipeline with its own publications records its warehouse in a comment on them. A pipeline with a given publication
-//! may create nothing but a slot, so the slot's name ends in digests of the warehouse's location and host.
+//! A pipeline with its own publications records its warehouse in a comment on them. A pipeline with a *given*
+//! publication, one that someone else maintains, may create nothing but a slot, so the slot's name ends in digests of
+//! the warehouse's location and host.
 
 use crate::connector::ResourceOwner;
 
@@ -9,7 +10,7 @@ const PREFIX: &str = "inlet_";
 const IDENTITY_DIGITS: usize = 12;
 const DIGEST_DIGITS: usize = 8;
 
-/// The name of a pipeline's first publication, and of the slot that goes with it.
+/// The name of a pipeline's main publication, and of the slot that goes with it.
 pub fn pipeline_object_name(identity: &str) -> String {
     format!("{PREFIX}{identity}")
 }

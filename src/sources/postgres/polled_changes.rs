@@ -1,8 +1,8 @@
-//! Decides which logged changes are applied to polled tables.
+//! Decides which logged changes are applied to polled tables (see `polling.rs`).
 //!
 //! Inserts are applied, so that a table that only grows is never copied again. Updates and deletes are applied to a
 //! table with child tables if the table and all its children log whole rows. Any other logged change marks the table as
-//! stale.
+//! stale, so that it is copied again.
 
 use super::checksum::Checksum;
 use super::pgoutput::Tuple;
@@ -24,8 +24,8 @@ impl Poller {
         can_apply
     }
 
-    /// Returns whether a TRUNCATE can be applied to a polled table, and marks the table as stale if not. `truncated` has
-    /// the oids of all tables in the statement, among them this table or one of its children.
+    /// Returns whether a TRUNCATE can be applied to a polled table, and marks the table as stale if not. `truncated`
+    /// has the oids of all tables in the statement, among them this table or one of its children.
     pub fn admit_truncate(
         &mut self,
         table: &PostgresTable,

@@ -1,4 +1,5 @@
-//! The state of one polled table: the checksum of its rows in the lake, and when it is next checked or copied.
+//! The state of one polled table (see `polling.rs`): the checksum of its rows in the lake, and when it is next checked
+//! or copied.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -74,8 +75,8 @@ impl PolledTable {
         self.copy_result.get().is_some() && self.paused_until.is_none_or(|end| end <= Instant::now())
     }
 
-    /// Whether the pause since the last check or copy is over. `quiet_pause` replaces [`BUSY_PAUSE_FACTOR`] if the statistics
-    /// show no change since the last check.
+    /// Whether the pause since the last check or copy is over. `quiet_pause` replaces [`BUSY_PAUSE_FACTOR`] if the
+    /// statistics show no change since the last check.
     pub fn is_due_for_check(&self, quiet_pause: u32) -> bool {
         let is_quiet = self.last_check.is_some() && self.activity_counter == self.activity_at_last_check;
         let pause = if is_quiet { quiet_pause } else { BUSY_PAUSE_FACTOR };

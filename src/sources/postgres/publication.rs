@@ -208,8 +208,8 @@ impl Publication {
         connection.execute(&format!("DROP PUBLICATION IF EXISTS {names}")).await
     }
 
-    /// Adds a table. With [`PublicationKind::AllChanges`], this does nothing if the table has lost its replica identity in
-    /// the meantime.
+    /// Adds a table. With [`PublicationKind::AllChanges`], this does nothing if the table has lost its replica identity
+    /// in the meantime.
     pub async fn add_table(
         &self,
         connection: &Connection,
@@ -251,8 +251,8 @@ impl Publication {
         Ok(())
     }
 
-    /// Altering a publication locks it, and the guard needs that lock within a migration. So the table is locked first,
-    /// and the publication only for one round trip.
+    /// Altering a publication locks it, and inlet's event trigger (see `guard.rs`) needs that lock within a migration.
+    /// So the table is locked first, and the publication only for one round trip.
     async fn alter_once(
         &self,
         connection: &Connection,

@@ -24,7 +24,8 @@ use crate::sources::database::{SourceSchema, Tables};
 /// Keeps the followed tables and inlet's own publications consistent with the catalog.
 pub struct Reconciler {
     pub session: Session,
-    /// Set once the run has installed the guard, or has found that installing it is unnecessary or not allowed.
+    /// Set once the run has installed the event trigger of `guard.rs`, or has found that installing it is unnecessary
+    /// or not allowed.
     guard_installed: OnceCell<()>,
     publication: Publication,
     /// The version of the publication that the slot has been read under.
@@ -253,7 +254,8 @@ impl Reconciler {
             Ok(derived) => derived,
             Err(reason) => return Ok(Some(reason)),
         };
-        // A checkpoint would store the default of a hidden column unmasked, so the table is copied instead.
+        // A checkpoint would store the default of a masked or excluded column in the clear, so the table is copied
+        // instead.
         let is_hidden = |column: &TableColumn| tables.masks().hides(Some(id), &column.name);
         let has_default = |origin: &ColumnOrigin| matches!(origin, ColumnOrigin::Value(value) if *value != Datum::Null);
         if table.columns.iter().zip(&origins).any(|(column, origin)| has_default(origin) && is_hidden(column)) {
@@ -264,8 +266,8 @@ impl Reconciler {
         {
             return Ok(Some("its columns changed during its copy"));
         }
-        // The log is skipped up to the snapshot of a table without a key, so it would not reveal a label's earlier
-        // name.
+        // For a table without a key, the log is skipped up to the copy's snapshot, so it would not reveal that an enum
+        // label had another name before.
         let facts = |table: &PostgresTable| table.columns.iter().map(|column| column.type_facts.len()).sum::<usize>();
         if tables.copies.is_copying(id) && table.key.is_empty() && facts(&table) != facts(known) {
             return Ok(Some("an enum gained a label during its copy"));

@@ -28,7 +28,7 @@ pub struct TableSelection {
     pub selected: BTreeMap<TableId, SelectedTable>,
     /// Tables that the patterns leave out.
     pub excluded: BTreeSet<TableId>,
-    /// Tables that the patterns select and a given publication lacks.
+    /// Tables that the patterns select but that a *given* publication, one that someone else maintains, lacks.
     pub unpublished: BTreeSet<TableId>,
     /// Tables that the patterns select but that have no columns. A lake table needs at least one column.
     pub without_columns: BTreeSet<TableId>,

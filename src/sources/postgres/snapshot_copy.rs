@@ -21,7 +21,8 @@ use crate::changelog::TableId;
 use crate::error::Result;
 use crate::sources::database::CopyJob;
 
-/// The settings make each scan start at the table's first page. Rolling back to the savepoint releases the table's lock.
+/// The settings make each scan start at the table's first page. Rolling back to the savepoint releases the table's
+/// lock.
 const BEGIN_SQL: &str = "
     BEGIN ISOLATION LEVEL REPEATABLE READ;
     SET LOCAL synchronize_seqscans = off; SET LOCAL max_parallel_workers_per_gather = 0;

@@ -50,7 +50,7 @@ pub struct LogState {
     pub checksums: BTreeMap<u32, Checksum>,
 }
 
-/// The tables that a checkpoint follows.
+/// The tables that were followed at a checkpoint.
 pub fn saved_tables(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTable>> {
     #[derive(Deserialize)]
     struct Saved {
@@ -213,7 +213,8 @@ async fn initial_state(
     Ok(LogState { system, identity, slot, slot_is_adopted, publication, publication_version: None, marker, checksums })
 }
 
-/// The slot's name, if a user has chosen it, for this run or an earlier one. A bounded run never uses such a slot.
+/// The slot's name, if a user has chosen it, for this run or an earlier one. A run in snapshot mode never uses such a
+/// slot.
 pub fn user_chosen_slot(config: &Config, ownership: &SlotOwnership<'_>) -> Option<String> {
     let is_named =
         |slot: &String| PipelineObjectName::parse(slot).is_none_or(|name| name.identity != ownership.owner.identity);

@@ -31,7 +31,8 @@ const REPORT_EVERY: Duration = Duration::from_secs(1);
 /// A server that is sending a long transaction may not read the request to end the stream before it is done.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Advancing the slot and opening the stream both have the server read its log again, back to the start of its oldest
-/// running transaction. The pause between two such times is this many times as long as the last one took.
+/// running transaction. The pause before the next advance is this many times as long as the last advance and reopening
+/// took.
 const ADVANCE_PAUSE_FACTOR: u32 = 20;
 const MIN_ADVANCE_PAUSE: Duration = Duration::from_secs(5);
 
@@ -164,7 +165,7 @@ impl StatusReporter {
 
     fn confirm(&self, checkpoint: Lsn) {
         if let Some(checkpoints) = &self.checkpoints {
-            // If the task has failed, so has the connection, which the inbox notices.
+            // If the task has failed, so has the connection, which the stream's reader notices.
             let _ = checkpoints.send(checkpoint);
         }
     }

@@ -30,8 +30,8 @@ pub struct PostgresTable {
     /// Whether the log may lack some of the table's changes, so that its checksum has to be compared with the server's.
     #[serde(rename = "inserts_only")]
     pub is_polled: bool,
-    /// Whether the table's logged changes are ignored. That is so if a given publication omits or filters the table, or
-    /// if the table is polled and has a column that is generated from an excluded one.
+    /// Whether the table's logged changes are ignored. That is so if a publication that someone else maintains omits or
+    /// filters the table, or if the table is polled and has a column that is generated from an excluded one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignores_log: bool,
     /// Whether every relation in `storage` has REPLICA IDENTITY FULL.
@@ -144,8 +144,8 @@ impl PostgresTable {
     }
 
     /// Returns a WHERE condition for any query that reads the table's values. Queries refer to columns by name, and a
-    /// migration can give a hidden column the name of another column. So if the pipeline `has_masks`, the condition
-    /// fails the query unless each name still refers to the same table or column.
+    /// migration can give a masked or excluded column the name of another column. So if the pipeline `has_masks`, the
+    /// condition fails the query unless each name still refers to the same table or column.
     pub fn same_names_condition(&self, id: &TableId, has_masks: bool) -> String {
         let needed = self.columns.iter().filter(|column| !column.excluded);
         let columns =
