@@ -91,7 +91,8 @@ pub async fn propagate(
 #[derive(Default)]
 struct CascadePlan {
     actions: Vec<TriggeredAction>,
-    /// The number of leading `actions` that the event itself triggers. The actions of earlier hits trigger the rest.
+    /// The number of leading `actions` that the event itself triggers. Each of the others is triggered by an earlier
+    /// action.
     direct_action_count: usize,
     /// The tables for which an action cannot be derived, each with the cause.
     underivable: BTreeMap<TableId, String>,
@@ -130,7 +131,7 @@ impl CascadePlan {
         Ok(references)
     }
 
-    /// Returns the reason why the action of `hit` cannot be derived for its `child` table, or `None` if it can be.
+    /// Returns the reason why the action `hit` cannot be derived for its `child` table, or `None` if it can be.
     fn underivable_reason(
         &self,
         tables: &MySqlTables,

@@ -23,8 +23,8 @@ pub struct RowDecoder {
     pub table: Arc<MySqlTable>,
     /// The storage format of every column in the binlog's rows.
     pub logged_columns: Vec<ColumnStorage>,
-    /// Like `logged_columns`, but without the columns that the user cannot see. MariaDB's hidden hash columns may follow the
-    /// table's own columns.
+    /// Like `logged_columns`, but without the columns that the user cannot see. MariaDB's hidden hash columns may
+    /// follow the table's own columns.
     pub visible_columns: Vec<ColumnStorage>,
     pub charsets: Vec<Option<Arc<Charset>>>,
     pub key: Vec<usize>,

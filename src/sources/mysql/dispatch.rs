@@ -45,7 +45,7 @@ impl MySqlLog {
         }
         self.position.event_time = Millis(i64::from(event.header().timestamp()) * 1000);
         match code {
-            // The other codes are inserts, updates and deletes, in their several versions.
+            // The numeric codes are those of inserts, updates and deletes, in their several versions.
             TABLE_MAP | 23..=25 | 30..=32 | 39 | 166..=171 => self.handle_row_event(tables, code, event.data()).await?,
             QUERY | COMPRESSED_QUERY => {
                 let query: QueryEvent = event.read_event().map_err(|error| unreadable_event(event, error))?;

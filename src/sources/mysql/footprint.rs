@@ -27,7 +27,7 @@ impl ServerResources for MySqlSource {
     async fn server_id(&self) -> Result<String> {
         let mut connection = Connection::open(&self.0.server).await?;
         let name = server_log::server_name(&mut connection).await?;
-        // Unrelated MariaDB servers often have the same name.
+        // Unrelated MariaDB servers often have the same name, because it is made from their `server_id`.
         let installation: String =
             connection.query_one("SELECT CONCAT_WS(':', @@hostname, @@port, @@datadir)", ()).await?;
         connection.close().await.map(|()| format!("{name} {installation}"))

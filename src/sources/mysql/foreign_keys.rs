@@ -16,7 +16,7 @@ pub type ForeignKeyEdge = (TableId, ForeignKey);
 /// The foreign keys that have an action, by the table that they refer to.
 #[derive(Default)]
 pub struct ForeignKeyGraph {
-    /// The revision of the followed tables that the graph was built from.
+    /// The `schema_revision` of the followed tables when the graph was built.
     revision: Option<u64>,
     by_parent: HashMap<TableId, Vec<ForeignKeyEdge>>,
 }
@@ -91,9 +91,9 @@ impl ForeignKeyGraph {
 pub struct ForeignKeys {
     name_case: NameCase,
     graph: ForeignKeyGraph,
-    /// The keys of tables that are not followed, and that a cascade can pass through.
+    /// The foreign keys of tables that are not followed, and that a cascade can pass through.
     unfollowed_keys: BTreeSet<ForeignKeyEdge>,
-    /// The tables that foreign keys refer to, and whose own keys the user may not read.
+    /// The tables that foreign keys refer to, and whose own foreign keys the user may not read.
     unreadable_parents: BTreeSet<TableId>,
     /// The tables that a cascade can reach through one of the unreadable parents.
     unreadable_key_descendants: BTreeSet<TableId>,

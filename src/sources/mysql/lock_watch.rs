@@ -135,7 +135,7 @@ impl LockWatcher {
         }
     }
 
-    /// Cancels the given read unless it has already ended, and returns whether the reader is cancelled. The borrow of
+    /// Cancels the given read unless it has already ended, and returns whether a read has been cancelled. The borrow of
     /// `current_read` prevents the read from ending in the meantime.
     fn cancel_read(&self, read: u64) -> bool {
         let holder = self.current_read.borrow();

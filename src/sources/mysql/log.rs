@@ -1,5 +1,5 @@
-//! The binlog reader. It combines the other modules, and implements the `LogReader` trait for the loop that all database
-//! sources share.
+//! The binlog reader. It combines the other modules, and implements the `LogReader` trait for the loop that all
+//! database sources share.
 
 use std::sync::Arc;
 

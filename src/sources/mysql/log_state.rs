@@ -21,8 +21,8 @@ pub struct LogState {
     /// The name of the server whose log was read. See [`server_log::server_name`].
     pub server: String,
     pub executed: ExecutedSet,
-    /// The foreign keys of tables that the pipeline does not capture, but through which a cascading delete or update
-    /// can reach a captured table.
+    /// The foreign keys of tables that the pipeline does not follow, but through which a cascading delete or update can
+    /// reach a followed table.
     pub unfollowed_keys: BTreeSet<ForeignKeyEdge>,
     /// The XA transactions that are neither committed nor rolled back yet, by their id.
     pub prepared: BTreeMap<String, BufferedXaEvents>,

@@ -99,8 +99,8 @@ impl ReadPosition {
         self.transaction.is_none() && self.offset != PAST_4_GIB
     }
 
-    /// Moves the marker to the current position. The marker never moves back, although a stream that resumes by GTID
-    /// may begin before the position at which the previous stream ended.
+    /// Moves the marker, which detects a restored server, to the current position. The marker never moves back,
+    /// although a stream that resumes by GTID may begin before the position at which the previous stream ended.
     pub fn advance_marker(&mut self) {
         if let Some(file_opened_at) = self.file_opened_at
             && self.marker.as_ref().is_none_or(|marker| marker.position < self.reached)

@@ -126,7 +126,8 @@ impl TableTracker {
         self.copy_changed_rows(tables, position, ids, reason).await
     }
 
-    /// Copies the stale tables that are due for a new copy. `once` is true if the run exits when it has caught up.
+    /// Copies the stale tables (see `unlogged.rs`) that are due for a new copy. `once` is true if the run exits when it
+    /// has caught up.
     pub async fn copy_stale_tables(
         &mut self,
         tables: &mut MySqlTables,
@@ -141,8 +142,8 @@ impl TableTracker {
         Ok(())
     }
 
-    /// Starts the copies that were held back, once no cascade can reach their tables through a table that is still
-    /// being copied.
+    /// Starts the copy of each table that is marked as needing one, once no cascade can reach it through another
+    /// table that is still being copied.
     pub async fn start_deferred_copies(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         let held = tables.copies.tables_needing_copy();
         let may_propagate_cascade = |id: &TableId| {

@@ -90,7 +90,8 @@ impl RowApplier {
     }
 }
 
-/// Looks up the uncertain labels that the event uses. If no row has one of them any more, the table is copied again.
+/// Looks up the event's ENUM and SET labels that the catalog may have misspelled (see `labels.rs`). If no row has one
+/// of them any more, the table is copied again.
 async fn resolve_labels(
     tracker: &mut TableTracker,
     tables: &mut MySqlTables,

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::events::InternalEvent;
 
 /// A table's schema as read from the catalog. The schema derived from the binlog must match it once the binlog has been
-/// read up to `position`, unless another statement changes the table before then.
+/// read up to `check_at`, unless another statement changes the table before then.
 struct ExpectedSchema {
     table: MySqlTable,
     check_at: FilePosition,
@@ -80,13 +80,13 @@ impl TableTracker {
         if found.is_empty() && tables.ids().is_empty() {
             tracing::info!("no table that this user can see is selected; tables are copied as they are created");
         }
-        // A table that looks new may be a renamed table with hidden columns. Its copy has to wait until the binlog has
-        // been read far enough to show such a rename.
+        // A table that looks new may be a renamed table with masked or excluded columns. Its copy has to wait until the
+        // binlog has been read far enough to show such a rename.
         let must_wait = gap.is_none() && tables.masks().is_active() && !tables.ids().is_empty();
         let end = self.session.log_end().await?;
         tables.masks().record_families(found.iter().filter_map(|(id, found)| found.merge_family(id)));
-        // Tables with hidden columns go first. Another table may be a copy of one of them, and its mask then depends on
-        // the current names of those columns.
+        // Tables with masked or excluded columns go first. Another table may be a backup copy of one of them, and its
+        // mask then depends on the current names of those columns.
         let mut in_order = Vec::from_iter(&found);
         in_order.sort_by_key(|(id, _)| !tables.masks().has_known_mask(id, None));
         for (id, found) in in_order {

@@ -158,8 +158,8 @@ impl UnloggedChanges {
     }
 
     /// Marks as stale the tables that an update or a delete may have changed through foreign keys that the user cannot
-    /// see. `reached` holds the followed tables that the change may have cascaded to and whose own foreign keys are
-    /// hidden.
+    /// see. `reached` holds the followed tables that the change may have cascaded to and whose own foreign keys the
+    /// user cannot see.
     pub fn mark_stale_after_cascades(
         &mut self,
         tables: &MySqlTables,

@@ -1,6 +1,6 @@
 //! Buffers the rows of XA transactions. An XA transaction logs its rows when it is prepared, but may be rolled back
-//! much later. So its events are held in memory and in checkpoints, and are decoded only at the commit. Until then, the
-//! transaction's locks prevent changes to the definitions of its tables.
+//! much later. So its events are buffered in memory and in checkpoints, and are decoded only at the commit. Until then,
+//! the transaction's locks prevent changes to the definitions of its tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +15,7 @@ use crate::changelog::TableId;
 use crate::error::Result;
 use crate::units::MIB;
 
-/// The limit on the total size of the held events of all pending transactions.
+/// The limit on the total size of the buffered events of all pending transactions.
 const MAX_BUFFERED_BYTES: usize = 16 * MIB;
 
 /// The row events of one XA transaction.
@@ -24,13 +24,14 @@ pub struct BufferedXaEvents {
     /// Table maps and rows: each event's type, and its body in Base64.
     events: Vec<(u8, String)>,
     bytes: usize,
-    /// The tables whose events are kept.
+    /// The tables whose events are buffered.
     #[serde(rename = "kept")]
     buffered_tables: BTreeSet<TableId>,
-    /// The tables whose events are not kept. They are copied again at the commit, if they are followed by then.
+    /// The tables whose events are not buffered. They are copied again at the commit, if they are followed by then.
     #[serde(rename = "lost")]
     pub tables_to_recopy: BTreeSet<TableId>,
-    /// Whether an event has the values of a hidden column, which no checkpoint may hold.
+    /// Whether an event has the values of a hidden column: one that is masked, excluded or not granted to the user. No
+    /// checkpoint may hold such values.
     #[serde(skip)]
     has_hidden_values: bool,
 }
@@ -84,7 +85,7 @@ impl XaTransactions {
         self.current_xid = xid;
     }
 
-    /// Holds a row event back until the commit if it is part of an XA transaction. Returns true in that case.
+    /// Buffers a row event until the commit if it is part of an XA transaction. Returns true in that case.
     pub fn buffer_if_xa(&mut self, tables: &MySqlTables, maps: &TableMaps, code: u8, event: &[u8]) -> Result<bool> {
         let Some(held) = &mut self.current else { return Ok(false) };
         let known = maps.for_event(event)?;
