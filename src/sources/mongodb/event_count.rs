@@ -1,6 +1,6 @@
 //! Counts the events of the latest cluster time.
 //!
-//! A resume token contains the `_id` of its event's document. If `_id` is a hidden column, the token must not be
+//! A resume token contains the `_id` of its event's document. If `_id` is a masked column, the token must not be
 //! stored. A checkpoint then keeps the cluster time and this count instead. The next run starts at that time and skips
 //! that many events.
 

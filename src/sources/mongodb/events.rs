@@ -132,7 +132,7 @@ impl MongoLog {
         let (kind, document) = match (event.operation, event.document, event.key) {
             ("insert" | "update" | "replace" | "delete", _, Some(key)) if self.needs_lookup(id, event) => {
                 // An insert in a transaction may not be new to the lake. The document may have moved from another
-                // shard, or may have been in the previous round's snapshot.
+                // shard, or may have been in the snapshot of the previous round (see `sharded/rounds.rs`).
                 let is_new = event.operation == "insert" && !event.is_in_transaction;
                 return self.lookups.enqueue(id, key, if is_new { RowKind::Insert } else { RowKind::Update });
             }

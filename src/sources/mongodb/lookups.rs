@@ -2,8 +2,8 @@
 //! post-images, and for changed ids on a sharded cluster.
 //!
 //! The server's own `updateLookup` runs one query for each update. It also returns a later version of the document,
-//! which would expose parts of transactions. Instead, inlet batches the lookups of a segment, and reads them from a
-//! snapshot at the segment's end.
+//! which would expose parts of transactions. Instead, inlet batches the lookups of a segment (a sequence of events that
+//! are applied together), and reads the documents from a snapshot at the segment's end.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -105,8 +105,8 @@ impl Lookups {
                 drop(self.missing_collections.insert(id.clone()))
             }
             Err(error) => return Err(error),
-            // Older servers cannot read a capped collection in a snapshot at all, so advancing `consistent_from` would delay
-            // checkpoints forever. It is not needed, because no transaction can write to a capped collection.
+            // Older servers cannot read a capped collection in a snapshot at all, so advancing `consistent_from` would
+            // delay checkpoints forever. It is not needed, because no transaction can write to a capped collection.
             Ok(()) if is_capped => return Ok(()),
             Ok(()) if self.warned_collections.insert(id.clone()) => {
                 InternalEvent::DocumentVersionsExpired { table: id.to_string() }.emit()

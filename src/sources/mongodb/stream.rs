@@ -1,5 +1,5 @@
-//! Reads the change stream in a background task, and splits it into segments that end between transactions where
-//! possible.
+//! Reads the change stream in a background task, and splits it into *segments*: sequences of events that are applied
+//! together, and that end between transactions where possible.
 
 use std::time::Duration;
 
@@ -80,7 +80,8 @@ impl ResumePoint {
 /// A sequence of events that are applied together.
 pub struct Segment {
     pub events: Vec<RawDocumentBuf>,
-    /// On a sharded cluster: the namespaces and keys of later events whose transactions the snapshot may hold.
+    /// On a sharded cluster: the namespaces and keys of events after `snapshot_time` whose transactions the snapshot at
+    /// that time may already include.
     pub late_events: Vec<RawDocumentBuf>,
     /// The time at which documents are looked up, if it is not that of the last event.
     pub snapshot_time: Option<ClusterTime>,
@@ -101,7 +102,7 @@ impl StreamError {
     pub fn from_driver(connection: &Connection, error: DriverError) -> Self {
         match server_error_code(&error) {
             Some(code) if POSITION_LOST_CODES.contains(&code) => {
-                // Cut off the rest of the server's message. It quotes the resume token, which can contain a hidden
+                // Cut off the rest of the server's message. It quotes the resume token, which can contain a masked
                 // `_id`.
                 let reason = connection.convert_error(error).to_string();
                 Self::PositionLost(reason.split('{').next().unwrap_or_default().trim_end().to_owned())

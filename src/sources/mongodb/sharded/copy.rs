@@ -98,8 +98,8 @@ impl<'a> Chunk<'a> {
             let Some(group) = self.groups.next(self.connection).await? else { return Ok(None) };
             self.documents_left = self.documents_left.saturating_sub(group.documents.len());
             // A group is read again in two cases. The query's limit may have cut the last group short. And a group with
-            // more documents than expected may contain a moving document twice, because the shards are read at
-            // different times. Such a duplicate must not add the ordinal column to the table's key.
+            // more documents than expected may contain the same document twice if it is changing shards, because the
+            // shards are read at different times. Such a duplicate must not add the ordinal column to the table's key.
             if self.documents_left == 0 {
                 self.ends_at = Some(group.key.clone());
             } else if group.documents.len() <= self.collection.rows_per_id() {

@@ -14,8 +14,8 @@ use crate::sources::mongodb::projection::Projection;
 pub struct IdGroup {
     /// See [`lake_key`].
     pub key: RawDocumentBuf,
-    /// The documents with this key, in the order of their bytes, so that the copy, the lookups and `verify` give each
-    /// the same ordinal.
+    /// The documents with this key, in the order of their bytes, so that the copy, the lookups and `inlet verify`
+    /// number them in the same way.
     pub documents: Vec<RawDocumentBuf>,
 }
 
