@@ -14,7 +14,7 @@ pub struct SourceDescriptor {
     pub url: UrlForm,
     /// The keys of the source's block, besides those that every source has.
     pub keys: &'static [KeySet],
-    /// Which of `keys` select tables or topics. A pipeline notices when their values change.
+    /// The names of those keys that select tables or topics. A pipeline notices when their values change.
     pub selection_keys: &'static [&'static str],
     /// Whether the source is a database, and so can copy any of its tables again when the pipeline asks.
     pub can_copy_again: bool,
@@ -53,7 +53,7 @@ type Reopen = fn(&SinkContext) -> Box<dyn ReopenedSink>;
 pub struct ConnectorDefaults {
     /// Whether to map types as `inlet sync` does, and not as Flink CDC does.
     pub is_mirror_mode: bool,
-    /// Whether to copy the tables and end, whatever the start-up mode.
+    /// Whether to stop once the tables are copied, whatever `scan.startup.mode` says.
     pub is_batch_mode: bool,
     pub copy_connections: usize,
     /// The limit on rows read per second, for all copies together.

@@ -20,7 +20,8 @@ pub trait Inspector: Send + Sync {
     /// Returns the tables that a checkpoint follows, ready to be read.
     async fn inspect(&self, state: &SourceState) -> Result<Inspection>;
 
-    /// Records where the log ends now. Returns a test for the checkpoints of the pipeline that `state` is from.
+    /// Returns a test for whether a checkpoint has reached the log's current end. `state` is from any checkpoint of the
+    /// same pipeline.
     async fn log_end(&self, state: &SourceState) -> Result<LogEndCheck>;
 }
 
@@ -30,7 +31,7 @@ pub type KeyBound = Vec<String>;
 /// Returns whether a checkpoint includes everything that was in the log when [`Inspector::log_end`] was called.
 pub type LogEndCheck = Box<dyn Fn(&SourceState) -> Result<bool> + Send + Sync>;
 
-/// The keys after which the wanted ranges start, or `None` for all ranges.
+/// The keys after which the wanted ranges start, or `None` for all ranges. An inner `None` is the table's first range.
 pub type RangeStarts = Option<Vec<Option<KeyBound>>>;
 
 pub struct Inspection {

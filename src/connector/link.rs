@@ -16,14 +16,14 @@ const BATCHES_IN_TRANSIT: usize = 4;
 
 /// A message from the source to the pipeline.
 pub enum Message {
-    /// The schema of a table at the position that a run resumes from, with the masks that the current rules have
-    /// changed. These messages come before all others.
+    /// The schema of a table at the position that a run resumes from, with the [masks](super::masks) (records of hidden
+    /// columns) that the current rules have changed. These messages come before all others.
     Resumed(TableId, Arc<TableSchema>, TableMasks),
     /// The masks that have changed. This message comes before the schema that the masks apply to.
     Masks(TableMasks),
     Change(TableId, Change),
-    /// A value did not fit its column, so the column was widened or the table got the column `_unfit`. The schema at
-    /// the source is unchanged, so `schema.change.behavior` does not apply.
+    /// A value did not fit its column, so the column was widened, or the table got the column `_unfit`, which keeps
+    /// such values as text. The schema at the source is unchanged, so `schema.change.behavior` does not apply.
     Widened(TableId, Alteration),
     /// The log does not continue from the checkpoint, so the source may have been restored from an older backup. This
     /// message comes before the copies and drops that the lost position causes.
@@ -196,8 +196,8 @@ impl Requests {
     }
 }
 
-/// Sends a source's messages to the pipeline. Every schema is shown to the masks here, so a source cannot send a column
-/// before the masks have decided whether to hide it.
+/// Sends a source's messages to the pipeline. Every schema passes through [`Masks`] here, so a source cannot send a
+/// column before it is decided whether to hide that column.
 pub struct ChangeSender {
     sender: mpsc::Sender<Message>,
     masks: Masks,

@@ -13,7 +13,7 @@ use crate::storage::{CanonicalLocation, Folder};
 pub struct CheckpointLocation {
     #[serde(flatten)]
     pub place: CanonicalLocation,
-    /// The [stamp](Folder::stamp) of a file beside the checkpoints.
+    /// A value that distinguishes the folder of the checkpoints from a copy of it. It comes from a marker file there.
     pub stamp: Option<String>,
     /// How many times the place or the stamp has changed. Of two values for the same pipeline, the one with more moves
     /// is the newer.
@@ -34,8 +34,8 @@ pub struct ResourceOwner {
     pub folder: Folder,
 }
 
-/// The replication slot and the publications that one pipeline has on the server. That pipeline may belong to another
-/// warehouse.
+/// The replication slot and the publications that one pipeline has on a Postgres server. That pipeline may belong to
+/// another warehouse.
 pub struct ReplicationResources {
     /// The identity of the pipeline that created the resources. It is `None` for a slot that the source's settings
     /// name, and that no pipeline is known to have created.
@@ -52,10 +52,10 @@ pub struct ReplicationResources {
     pub description: String,
 }
 
-/// What the server knows of the warehouse of a [`ReplicationResources`].
+/// What the server knows about the warehouse that some [`ReplicationResources`] belong to.
 pub enum WarehouseLocation {
     Known(CheckpointLocation),
-    /// The server has only the [digests](Place::digests) of the warehouse's place.
+    /// The server has only the [digests](CanonicalLocation::digests) of the warehouse's location.
     Digests([String; 2]),
     Unknown,
 }
@@ -123,7 +123,7 @@ pub trait ServerResources: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// Removes one [`ReplicationResources`]. Returns one line for the user about each slot or publication.
+    /// Removes one pipeline's slot and publications. Returns one line for the user about each slot or publication.
     async fn remove(&self, _holding: &ReplicationResources) -> Result<Vec<String>> {
         Ok(Vec::new())
     }

@@ -12,7 +12,7 @@ use crate::error::Result;
 /// A parsed `source` block, which can be run any number of times. It keeps this delivery contract:
 ///
 /// - Changes are sent in the order of the source's log.
-/// - A barrier is sent only between transactions, after every change before its position and none after it.
+/// - A barrier, which marks a possible checkpoint, is sent between transactions, exactly at its position in the log.
 /// - When it is run again from a barrier's state, the source sends exactly what came after that barrier.
 /// - The source's server may discard its log only up to a position that the pipeline has acknowledged.
 /// - What cannot be expressed as changes is copied again, or ends the run with an error. It is never skipped.
@@ -105,10 +105,10 @@ impl Default for SourceProperties {
     }
 }
 
-/// The parts of a table's name, as Flink CDC has them.
+/// How many parts a table's name has. As in Flink CDC, a Postgres name can be `database.schema.table`.
 #[derive(Clone, Default)]
 pub struct TableNaming {
-    /// The Postgres database. A [`TableId`] names a schema in it.
+    /// The Postgres database. The `database` of a [`TableId`] is then a schema in it.
     pub database: Option<String>,
     /// Whether routes and transforms see that database as the first of three parts.
     pub includes_database: bool,

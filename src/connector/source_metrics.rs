@@ -52,7 +52,8 @@ impl SourceMetrics {
         *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Counts a dead letter. Returns whether it is the first in this session.
+    /// Counts a dead letter: a message or row that was set aside. Returns whether it is the first in this session, that
+    /// is, since the last start or reconnect.
     pub fn count_dead_letter(&self) -> bool {
         self.dead_letters.fetch_add(1, Ordering::Relaxed) == 0
     }

@@ -56,14 +56,15 @@ pub struct TableSize {
     pub rows_are_exact: bool,
     pub files: u64,
     pub bytes: u64,
-    /// The number of files on each level, from 0.
+    /// The number of files on each level of the LSM tree, starting with level 0.
     pub levels: Vec<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ViewsStatus {
     pub formats: Vec<String>,
-    /// The event as of which the views show the rows: `checkpoint`, `compaction` or `full compaction`.
+    /// The last event whose rows the table's Iceberg or Delta views show: `checkpoint`, `compaction` or `full
+    /// compaction`.
     pub as_of: String,
     /// Why the views are stuck at an earlier snapshot.
     pub obstacle: Option<String>,

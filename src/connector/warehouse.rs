@@ -28,8 +28,8 @@ pub trait DryRun: Sink {
     fn into_refusals(self: Box<Self>) -> BTreeMap<TableId, Error>;
 }
 
-/// A sink that was opened from a checkpoint alone, without its pipeline's settings, as under a maintenance lease. It
-/// changes no options and starts no background work.
+/// A sink that was opened from a checkpoint alone, without its pipeline's settings, by a command that has paused the
+/// pipeline with a maintenance lease. It changes no options and starts no background work.
 pub trait ReopenedSink: Sink {
     fn mark(&mut self, table: &TableId, mark: TableMark);
 }
@@ -37,7 +37,8 @@ pub trait ReopenedSink: Sink {
 /// A flag that a command sets on one of the pipeline's tables while it holds a maintenance lease.
 #[derive(Clone, Copy)]
 pub enum TableMark {
-    /// The table is about to be rolled back. If its source can copy, it then takes no changes until it is copied again.
+    /// The table is about to be rolled back. If its source can copy it again, it then takes no changes until it is
+    /// copied again.
     RollingBack,
     NeedsCopy,
 }

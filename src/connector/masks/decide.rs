@@ -1,4 +1,5 @@
-//! Works out one table's mask from the rules, and from what the table has inherited.
+//! Works out one table's mask, which lists its hidden columns, from the rules and from the masks that the table
+//! [inherits](super::inherit).
 
 use std::collections::BTreeMap;
 
@@ -99,7 +100,8 @@ impl<'a> MaskInputs<'a> {
             return None;
         }
         // Several columns may claim the old name. A column that has that name now ranks first, then the renamed column,
-        // and last a namesake of the renamed column. In a tie, the transform keeps the column that it used before.
+        // and last a namesake, which has only its name in common with the renamed column. In a tie, the transform keeps
+        // the column that it used before.
         let claim = |column: &'a Column| match inherited.get(&column.name) {
             Some(hidden) if hidden.rule.column != *old_name => None,
             _ if column.name == *old_name => Some(((0, false), column.name.as_str())),
@@ -125,7 +127,8 @@ impl<'a> MaskInputs<'a> {
         self.state.masks.get(self.id).map(|mask| &**mask)
     }
 
-    /// The source's own columns, without `_unfit`. The members of `_unfit` are masked one by one.
+    /// The source's own columns, without `_unfit`. That column is a JSON object of the values that did not fit their
+    /// types, and its members are masked one by one.
     pub(super) fn columns(&self) -> &'a [Column] {
         match self.schema.columns.split_last() {
             Some((last, others)) if self.rules.has_catalog && is_unfit_column(last) => others,

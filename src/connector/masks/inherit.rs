@@ -49,7 +49,7 @@ enum Relation {
     Itself,
     /// The log, the server's table id or the table's name shows that the current table comes from this predecessor.
     Ancestor,
-    /// The current table only has the same columns, or it resembles a predecessor that has just disappeared.
+    /// The current table merely has the same columns, or it resembles a predecessor that has just disappeared.
     LookAlike,
 }
 
@@ -81,8 +81,8 @@ impl<'a> MaskInputs<'a> {
             // A match in a look-alike counts as a namesake only under the rule's own column name. If the look-alike
             // also has the new name of a renamed hidden column, that is no coincidence.
             hidden.is_namesake |= *relation == Relation::LookAlike && hidden.rule.column == *name;
-            // The shadow table of an unrelated table `forms` may have inherited a mask for `ssn` by name alone. When
-            // the shadow table replaces `forms`, the column `forms.ssn` must stay visible.
+            // During an online schema change of an unrelated table `forms`, its helper table may inherit a mask for
+            // `ssn` by name alone. When the helper table replaces `forms`, the column `forms.ssn` must stay visible.
             (!(hidden.is_namesake && was_visible && *relation != Relation::Itself)).then_some(hidden)
         };
         predecessors.iter().rev().filter_map(origin).max_by_key(|hidden| (hidden.treatment, !hidden.is_namesake))
@@ -104,8 +104,9 @@ impl<'a> MaskInputs<'a> {
         masks.max_by_key(|hidden| hidden.treatment).map(|hidden| hidden.for_namesake())
     }
 
-    /// Whether the column is an integer key whose mask comes only from a projection that omits it. A projection for
-    /// aggregates omits the serial id. That is no reason to stop mirroring every table that has an id of the same name.
+    /// Whether the column is an integer key whose mask comes only from a projection that omits it. A projection that
+    /// feeds an aggregating table usually omits the serial id. That is no reason to stop mirroring every table that has
+    /// an id of the same name.
     fn is_omitted_serial(&self, hidden: &HiddenColumn, index: usize) -> bool {
         let is_serial = self.schema.columns[index].data_type.is_integer() && self.schema.key.contains(&index);
         is_serial && hidden.rule.is_transform && hidden.treatment == Treatment::Exclude

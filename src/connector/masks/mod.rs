@@ -46,7 +46,7 @@ pub enum SchemaEvent<'a> {
     Discovered,
 }
 
-/// The masks of one session. All clones share them.
+/// The masks of one session, which lasts from a start or a reconnect to the next one. All clones share them.
 #[derive(Clone, Default)]
 pub struct Masks {
     rules: Arc<MaskRules>,
@@ -62,7 +62,7 @@ struct State {
     /// a drop.
     schemas: BTreeMap<TableId, Arc<TableSchema>>,
     identities: BTreeMap<TableId, CatalogIds>,
-    /// The families, keyed by their parent table.
+    /// The groups of tables that share rows, keyed by their parent table.
     families: BTreeMap<TableId, TableFamily>,
     /// The masks for nested fields, for each table of messages or documents that has a mask.
     field_masks: BTreeMap<TableId, Arc<FieldMask>>,

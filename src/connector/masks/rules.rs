@@ -124,7 +124,7 @@ pub struct Projection {
     /// The output names whose value is something other than the source column of the same name.
     pub replaced: BTreeSet<String>,
     pub hashed: BTreeSet<String>,
-    /// The columns that its projection or its filter refers to.
+    /// The columns that the transform's projection or filter refers to.
     pub referenced: BTreeSet<String>,
 }
 

@@ -68,7 +68,7 @@ impl HiddenColumn {
         Self { is_namesake: true, ..self.clone() }
     }
 
-    /// Matches the columns that an entry of this name stands for.
+    /// The glob for the columns that this entry hides. `name` is the entry's key in [`TableMask::hidden`].
     pub(super) fn glob(&self, name: &str) -> Option<Glob> {
         glob_ignoring_case(&if self.is_pattern { name.to_owned() } else { globset::escape(name) }).ok()
     }
@@ -76,7 +76,7 @@ impl HiddenColumn {
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TableMask {
-    /// The names in the table's last schema.
+    /// The column names in the table's last schema.
     pub(super) columns: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) identity: Option<CatalogIds>,
@@ -133,8 +133,8 @@ impl TableMask {
     }
 
     /// Whether a key column must also stay out of inlet's own files. An integer column that a projection merely omits,
-    /// as a projection for aggregates does, is assumed to be a serial id. It may be stored, so that the table's copy
-    /// can resume.
+    /// as one that feeds an aggregating table does, is assumed to be a serial id. It may be stored, so that the table's
+    /// copy can resume.
     pub fn is_secret_key_column(&self, column: &Column) -> bool {
         let is_omitted = |hidden: &HiddenColumn| hidden.known_as.is_some() && hidden.treatment == Treatment::Exclude;
         self.hidden.get(&column.name).is_some_and(|hidden| !(is_omitted(hidden) && column.data_type.is_integer()))

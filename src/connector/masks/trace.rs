@@ -46,7 +46,7 @@ pub fn hidden_origin(
 }
 
 /// Whether the column has a hidden name, and has exchanged positions with a visible column. The two have then most
-/// likely swapped their names, so this column is only a namesake of the hidden one.
+/// likely swapped their names, so this column is only a namesake: it shares nothing but its name with the hidden one.
 fn has_swapped_with_visible(earlier: &TableMask, schema: &TableSchema, index: usize) -> bool {
     let (old_name, new_name) = (earlier.columns.get(index), &schema.columns[index].name);
     let old_position = earlier.columns.iter().position(|name| name == new_name).filter(|position| *position != index);

@@ -1,4 +1,4 @@
-//! Refuses a rule that hides nothing because it is misspelt or shadowed.
+//! Refuses a rule that hides nothing because it is misspelt, or because an earlier rule matches all of its tables.
 //!
 //! A rule that has matched in an earlier run stays valid, so that a dropped table does not stop the next start.
 
