@@ -12,9 +12,9 @@ pub enum SchemaChangeMode {
     Evolve,
     /// Follows the changes that remove no data.
     Lenient,
-    /// The default outside mirror mode. Like `Lenient`, it keeps the columns that the source has dropped or renamed.
-    /// Unlike `Lenient`, it keeps the rows, and the columns that the source still has, equal to the source. The rows
-    /// that a truncate or a drop removes stay in a tag.
+    /// The default unless the pipeline's `mode` is `mirror`. Like `Lenient`, it keeps the columns that the source has
+    /// dropped or renamed. Unlike `Lenient`, it keeps the rows, and the columns that the source still has, equal to the
+    /// source. The rows that a truncate or a drop removes stay in a tag.
     Preserve,
     Ignore,
 }

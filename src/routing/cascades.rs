@@ -15,7 +15,7 @@ use crate::error::Result;
 
 #[derive(Default)]
 pub struct CascadeRouter {
-    /// The targets that have already had the warning that they keep rows which a cascade has deleted.
+    /// The targets for which a warning was already logged, because they keep rows that a cascade has deleted.
     warned_targets: BTreeSet<TableId>,
 }
 
@@ -28,8 +28,8 @@ impl CascadeRouter {
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
         if cascade.is_notice() {
-            // A notice asks a streaming sink, such as Kafka, to keep the table's rows for later cascades. A lake has
-            // all the rows anyway.
+            // A notice is a cascade without changes. It asks a streaming sink, such as Kafka, to keep the table's rows
+            // for later cascades. A lake has all the rows anyway.
             return match DedicatedTable::for_source(&id, graph).filter(|_| !context.sink.can_stage()) {
                 Some(table) => context.sink.apply(table.id, Change::Cascade(cascade)).await,
                 None => Ok(()),
@@ -108,7 +108,7 @@ impl CascadeRouter {
     }
 }
 
-/// The tables whose changes the sink cannot derive: the child of each reference that could not be translated, and all
+/// The tables whose changes the sink cannot derive: the child of each foreign key that could not be translated, and all
 /// tables below such a child.
 fn untraceable_children<'a>(
     references: &'a [CascadingForeignKey],

@@ -1,4 +1,5 @@
-//! Maps a program's outputs to one target: which key they get, which columns they fill, and how they are staged.
+//! Maps the output columns of a source table's transform (its [`TransformProgram`]) to one target, which is a table of
+//! the sink. This decides their key, which columns they fill, and the schema of a staged copy.
 
 use std::sync::Arc;
 
@@ -37,8 +38,8 @@ impl ColumnMapping {
     /// Truncates a computed timestamp to milliseconds if the target's column has that precision, as in a table that
     /// Flink CDC created.
     ///
-    /// `before` is the input's previous program. If that program also gave only milliseconds, the source column has
-    /// just gained precision, so the timestamp is not truncated.
+    /// `before` is the source table's previous program. If that program also gave only milliseconds, the source column
+    /// has just gained precision, so the timestamp is not truncated.
     pub fn match_timestamp_precision(&mut self, target: &TableSchema, before: Option<&TransformProgram>) {
         for (index, column) in self.program.schema.columns.iter().enumerate() {
             let coarse = match column.data_type {

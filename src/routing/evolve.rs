@@ -1,4 +1,5 @@
-//! Computes a target's new columns when the columns of one of its inputs change, or when another input is added.
+//! Computes the new columns of a target (a table of the sink) when one of its inputs (the source tables routed to it)
+//! changes its columns, or when another input is added.
 
 use std::sync::Arc;
 

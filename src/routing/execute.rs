@@ -1,4 +1,5 @@
-//! Runs a program over a batch: the filter and the checks first, then the projection of the rows that remain.
+//! Runs a [`TransformProgram`] over a batch: the filter and the checks first, then the projection of the rows that
+//! remain.
 
 use std::sync::Arc;
 
@@ -177,8 +178,8 @@ impl TransformProgram {
                 .any(|condition| self.non_key_inputs(&condition.inputs).any(|input| batch.columns[input].is_null(row)))
     }
 
-    /// The absent values (those that the log left out) of the rows that have passed the filter, with the rows' new
-    /// indexes.
+    /// Returns the [`UnchangedValue`]s, which are absent from the log, of the rows that have passed the filter. They
+    /// get the rows' new indexes.
     fn absent_after_filter(
         &self,
         batch: &ChangeBatch,
@@ -210,7 +211,7 @@ impl TransformProgram {
         remaining
     }
 
-    /// Marks each output that is computed from an absent source value as absent too. That is correct only if the
+    /// Marks each output that is computed from an [`UnchangedValue`] as unchanged too. That is correct only if the
     /// output's other inputs have not changed. Otherwise this asks for a new copy.
     fn absent_after_projection(&self, absent: &[UnchangedValue], findings: &mut BatchReport) -> Vec<UnchangedValue> {
         let mut outputs = Vec::new();

@@ -4,7 +4,8 @@ use super::program::{Output, TransformProgram};
 use crate::changelog::{Column, ColumnOrigin, DataType, Datum, TableSchema};
 
 pub struct Lineage {
-    /// For each output of the new program, where its value comes from in the rows that were already written.
+    /// For each output column of the new [`TransformProgram`], where its value comes from in the rows that were already
+    /// written.
     pub origins: Vec<ColumnOrigin>,
     /// Set if the rows that were already written differ from what the new program would produce. The table then needs a
     /// new copy.

@@ -20,7 +20,7 @@ impl ResumedTables {
         self.0.push((id, schema));
     }
 
-    /// Gives each table its program, and the routes that the current rules ask for.
+    /// Gives each table its [`TransformProgram`], and the routes that the current rules ask for.
     pub async fn bind(self, graph: &mut RouteGraph, context: &mut RoutingContext<'_>) -> Result<()> {
         self.restore_exact_mirrors(graph);
         let rules = context.rules;

@@ -140,7 +140,7 @@ impl Rules {
         !(has_no_lists && self.partitions.is_empty() && self.mask_rules.is_empty())
     }
 
-    /// The current masks, in the form in which a source reads and extends them.
+    /// The current masks as a [`Masks`], which a source consults and updates as it sends schemas.
     pub fn masks_for_source(&self) -> Masks {
         Masks::new(self.mask_rules.clone(), &self.masks)
     }
@@ -153,7 +153,7 @@ impl Rules {
         self.masks.get(source).map(AsRef::as_ref)
     }
 
-    /// Whether a table is not routed at all, because its key would reveal a hidden column.
+    /// Whether a table is not routed at all, because it has inherited an exclusion for its key or for every column.
     pub fn is_withheld(&self, source: &TableId) -> bool {
         self.mask(source).is_some_and(|mask| mask.is_withheld)
     }

@@ -40,7 +40,8 @@ impl TargetColumns {
         Ok(evolve(id, &self.schema, change, &self.behavior(rules))?.alteration)
     }
 
-    /// Like [`Self::alteration_for`], for an input that is already followed. It also records the columns that the input loses.
+    /// Like [`Self::alteration_for`], for an input that the target already has. It also records the columns that the
+    /// input loses.
     pub fn follow_input_change(
         &mut self,
         id: &TableId,

@@ -1,9 +1,10 @@
 //! Combines the copies of several source tables into one target.
 //!
-//! A lake accepts one copy of a table at a time, and a copy may send a row twice. So only one input is copied straight
-//! into the target, and never an input whose rows a merge engine would add up. The other inputs are staged, and then
-//! merged into the target as changes. Readers see the target change once all copies are done. A streaming sink, such as
-//! Kafka, cannot stage, and receives all copies at the same time.
+//! The source tables of a target are its *inputs*. A lake accepts one copy of a table at a time, and a copy may send a
+//! row twice. So only one input is copied straight into the target, and never an input whose rows a merge engine would
+//! add up. The other inputs are staged, which means copied into hidden tables, and then merged into the target as
+//! changes. Readers see the target change once all copies are done. A streaming sink, such as Kafka, cannot stage, and
+//! receives all copies at the same time.
 
 use std::sync::Arc;
 
@@ -166,8 +167,8 @@ impl Target {
         Ok(())
     }
 
-    /// Forwards `ChunkCopied` or `AllRowsCopied`. Both describe one input only, so they are not sent to a streaming sink
-    /// that receives the copies of several inputs.
+    /// Forwards `ChunkCopied` or `AllRowsCopied`. Both describe one input only, so they are not sent to a streaming
+    /// sink that receives the copies of several inputs.
     pub async fn forward_copy_progress(
         &mut self,
         index: usize,

@@ -37,7 +37,8 @@ pub enum AlterCause {
     Widening,
 }
 
-/// A table of the sink. Its methods take the index of the input that a change comes from.
+/// A table of the sink. Its *inputs* are the source tables that are routed to it. Its methods take the index of the
+/// input that a change comes from.
 pub struct Target {
     pub id: TableId,
     pub columns: TargetColumns,
@@ -45,7 +46,7 @@ pub struct Target {
     /// Whether the sink has a copy of this table in progress.
     is_copying: bool,
     /// Whether the table keeps rows that its sources no longer have. A copy that the user has not asked for is then
-    /// written over its rows, instead of replacing them.
+    /// merged into its rows, instead of replacing them.
     pub keeps_deleted_rows: bool,
     /// Whether the table's merge engine combines the rows of a key, for example by summing them. Each change must then
     /// arrive exactly once, and the router must not synthesize changes.
@@ -216,9 +217,9 @@ impl Target {
         }
         let mapping = input.mapping()?;
         let mut batch = mapping.truncate_to_milliseconds(rows.batch.clone());
-        // A row that starts to pass the filter has no earlier version in the sink from which to fill its absent values.
-        // The sink detects this only in a table that is not being copied and that keeps the last row of each key. In
-        // the other cases, the router requests a new copy itself.
+        // A row that starts to pass the filter has no earlier version in the sink from which to fill the unchanged
+        // values that the log left out. The sink detects this only in a table that is not being copied and that keeps
+        // the last row of each key. In the other cases, the router requests a new copy itself.
         let may_lack_row =
             (input.phase != InputPhase::Live || self.combines_rows) && mapping.program.filters().next().is_some();
         let unfilled = (may_lack_row && !batch.unchanged_values.is_empty())
