@@ -149,7 +149,7 @@ impl LakeTable {
         Ok((commit, files))
     }
 
-    /// Rewrites the files that the readers of a view would misread. Deleted rows must have been masked.
+    /// Rewrites the files that the readers of an Iceberg or Delta view would misread. Call `mask_deleted_rows` first.
     async fn prepare_files_for_views(&mut self) -> Result<()> {
         let layout = self.schemas.layout()?;
         if !layout.options.views.is_enabled() || self.phase != Phase::Live {
@@ -158,7 +158,8 @@ impl LakeTable {
         if views::needs_rewrite(&layout, self.flushed_files().files()) {
             self.rewrite(Conversion::between(&layout, &layout)).await?;
         }
-        // These views list only compacted files. Without a compaction they would show only some of the new rows.
+        // Views that are not refreshed at each checkpoint list only compacted files. Without a compaction they would
+        // show only some of the new rows.
         if self.uncommitted.replaces_committed && Freshness::for_layout(&layout) != Freshness::Checkpoint {
             self.uncommitted.compact_logged(&layout).await?;
         }

@@ -2,8 +2,9 @@
 //!
 //! A checkpoint usually has one commit for a table. It has more if rows arrive and are then truncated or dropped before
 //! the checkpoint, in a table that must keep the rows that it loses. A tag can only keep what a snapshot holds, so the
-//! checkpoint first commits the table as it was just before the removal. Such a commit is called *superseded*: no
-//! snapshot set names its snapshot, and the next commit tags that snapshot as it replaces the rows.
+//! checkpoint first commits the table as it was just before the removal. Such a commit is called *superseded*: `inlet
+//! sql` never takes its snapshot for a checkpoint's state, and the next commit tags that snapshot as it replaces the
+//! rows.
 
 use std::sync::Arc;
 

@@ -37,9 +37,9 @@ impl LakeSink {
         outcomes.into_iter().filter_map(Result::err).try_for_each(|error| self.confine_divergence(error))
     }
 
-    /// Returns whether a change should be applied. Until the pipeline has been notified of a confined divergence, the
-    /// rows of the diverged table are skipped. Any change other than rows fails during that time, because it might
-    /// depend on the discarded rows.
+    /// Returns whether a change should be applied. After a diverged table was reset, its rows are skipped until the
+    /// pipeline has been notified. Any change other than rows fails during that time, because it might depend on the
+    /// discarded rows.
     pub(super) fn should_apply(&mut self, id: &TableId, change: &Change) -> Result<bool> {
         match change {
             Change::Rows(_) | Change::CopiedRows(_) => Ok(!self.diverged.contains_key(id)),

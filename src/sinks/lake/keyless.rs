@@ -29,7 +29,7 @@ impl Default for SearchMemory {
 }
 
 impl UncommittedChanges {
-    /// Turns the flushed deletes into deletion vectors, which may mask rows of `base` too.
+    /// Turns the flushed deletes into deletion vectors, which may also mask rows in the committed files, `base`.
     pub async fn mask_deleted_rows(&mut self, layout: &Arc<Layout>, base: Option<&Tree>) -> Result<()> {
         let (retractions, rows): (Vec<_>, Vec<_>) =
             self.logged.files.files().cloned().partition(|file| append::is_retraction(file));
@@ -54,7 +54,7 @@ impl UncommittedChanges {
 
     /// Runs the compactions that are due, and returns their manifest for the checkpoint's record.
     ///
-    /// A consumer group masks no rows, so its leader compacts outside the checkpoints instead.
+    /// A consumer group writes no deletion vectors, so its leader compacts outside the checkpoints instead.
     pub async fn compact_keyless(&self, layout: &Arc<Layout>, base: Option<&Tree>) -> Result<Option<ManifestFile>> {
         if self.lake.role != Role::Alone || layout.has_key() || layout.options.write_only {
             return Ok(None);

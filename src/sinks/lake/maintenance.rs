@@ -37,7 +37,7 @@ struct CompactionTarget {
 struct FinishedCompaction {
     target: CompactionTarget,
     layout: Arc<Layout>,
-    /// The table's epoch and snapshot when the compaction began.
+    /// The `epoch` of the table's uncommitted changes, and the table's snapshot, when the compaction began.
     started_from: (uuid::Uuid, Option<SnapshotId>),
     outcome: Result<CompactionResult>,
 }
@@ -159,7 +159,7 @@ impl BackgroundJobs {
             let newest = table.stored.version.snapshot.as_ref();
             let is_recent = newest.is_some_and(|snapshot| self.lake.env.now().since(snapshot.time_millis) < DROP_GRACE);
             if table.phase == Phase::Dropped && !is_recent && !table.stored.folder.tags.has_unexpired_tag().await? {
-                // A publication that is still under way would write into the folder again.
+                // A view that is still being published would write into the folder again.
                 if views.is_busy_with(id) {
                     views.finish().await?;
                 }

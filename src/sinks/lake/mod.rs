@@ -1,7 +1,8 @@
-//! The lake sink: keeps one Paimon table for each source table, under one memory budget.
+//! The lake sink: writes the pipeline's tables as Paimon tables, under one memory budget.
 //!
 //! [`LakeSink`] passes each change to its [`LakeTable`]. It also owns the work that spans tables: flushes, cascades of
-//! foreign keys, background maintenance, and the publishing of views.
+//! foreign keys, background maintenance, and the publishing of views, which are Iceberg or Delta metadata for a table's
+//! files.
 
 mod cascades;
 mod checkpoint;
@@ -158,7 +159,7 @@ pub struct LakeSink {
     flushes: Flushes,
     maintenance: BackgroundJobs,
     views: Publications,
-    /// The tables with a confined [divergence] that has not been reported to the pipeline yet.
+    /// The tables that were reset after a [divergence], which has not been reported to the pipeline yet.
     diverged: BTreeMap<TableId, Error>,
     wants_old_images: bool,
 }
@@ -311,7 +312,8 @@ impl Sink for LakeSink {
         if self.lake.role != Role::Follower {
             self.views.publish_committed(&self.tables).await?;
         }
-        // A table command has no main loop that would collect finished publications, so it waits for them here.
+        // An `inlet table` command has no main loop that would collect finished publications, so it waits for them
+        // here.
         if self.lake.config.is_none() {
             self.views.finish().await?;
         }

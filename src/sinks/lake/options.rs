@@ -51,7 +51,7 @@ impl OptionResolver<'_> {
             self.check_immutable_options(&requested, &settings)?;
         }
         let (requested_buckets, previous_buckets) = (requested.remove(BUCKET), settings.remove(BUCKET));
-        // A column loses its `count` marker option when it gets another aggregate function.
+        // `count` is stored as `sum` plus a marker option. A column loses the marker when it gets another function.
         settings.retain(|key, _| {
             key.strip_prefix(COUNT_OPTION_PREFIX)
                 .is_none_or(|column| !requested.contains_key(&format!("fields.{column}.aggregate-function")))
@@ -80,7 +80,8 @@ impl OptionResolver<'_> {
                 return Ok(settings);
             }
         }
-        // Without deletion vectors, the Python readers would merge the complete rows of all levels with each other.
+        // Lookup compaction writes fully merged rows. Without deletion vectors, pypaimon would merge them again with
+        // their earlier states on other levels.
         let options = Options::from_stored(&settings).map_err(Error::usage)?;
         let is_single_writer = self.lake.role == Role::Alone;
         let views_want_vectors = options.views_need_deletion_vectors() && is_single_writer;

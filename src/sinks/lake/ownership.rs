@@ -1,7 +1,7 @@
 //! Decides whether a pipeline may write a table that its last checkpoint does not list.
 //!
-//! The pipeline may write a table that it has created, or to an unused folder. It may also write an empty table that
-//! someone has created for it, provided that the table keeps its columns and its key. Anything else requires
+//! The pipeline may write a table that it has created, or create one in an unused folder. It may also write an empty
+//! table that someone has created for it, provided that the table keeps its columns and its key. Anything else requires
 //! `--take-over`. A table of another pipeline in the warehouse is refused even with that flag.
 
 use std::collections::BTreeSet;

@@ -19,8 +19,8 @@ use crate::table::{Layout, Version};
 
 const BUSY_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 const IDLE_EXPIRY_INTERVAL: Duration = Duration::from_secs(3600);
-/// With this many checks, a record outlives its lifetime by at most a tenth. More checks would rewrite a bucket more
-/// often.
+/// How often to look for expired rows within `record-level.expire-time`. A row then outlives that time by at most a
+/// tenth. More checks would rewrite a bucket more often.
 const RECORD_CHECKS_PER_LIFETIME: u32 = 10;
 
 /// When a kind of maintenance last ran, and at which snapshot.
@@ -36,7 +36,7 @@ pub struct MaintenanceSchedule {
     snapshot_expiry: LastRun,
     /// The last check for expired partitions, expired records and overdue compactions.
     age_check: LastRun,
-    /// When the last check ran for whether the daily search for orphan files is due.
+    /// When this last checked whether the daily search for orphan files is due.
     orphan_check: Millis,
     /// `None` until this process has run a full compaction.
     commits_since_full_compaction: Option<u32>,

@@ -1,8 +1,9 @@
-//! Publishes the tables' views in the background, and keeps expiry away from the snapshots that are still in use.
+//! Publishes the tables' views (their Iceberg or Delta metadata) in the background, and keeps expiry away from the
+//! snapshots that are still in use.
 //!
 //! Each table has a Paimon consumer, which *holds* a snapshot: no engine expires that snapshot or a later one. The held
-//! snapshot is that of the last checkpoint, or an earlier one if a view still shows that. So a table without views moves
-//! its consumer as part of each checkpoint, and a table with views moves it after each publication.
+//! snapshot is that of the last checkpoint, or an earlier one if a view still shows that. So a table without views
+//! moves its consumer as part of each checkpoint, and a table with views moves it after each publication.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;

@@ -7,7 +7,8 @@ use super::records::{Record, Row};
 use crate::changelog::{ChangeBatch, TableSchema, value_to_text};
 use crate::environment::Millis;
 
-/// The minimum length of a period. It is far longer than a source commit takes to become visible to the copy.
+/// Changed keys are remembered for two periods, and this is a period's minimum length. It is far longer than a source
+/// commit takes to become visible to the copy.
 const MIN_PERIOD: Duration = Duration::from_secs(30);
 const BYTES_PER_KEY: usize = 48;
 

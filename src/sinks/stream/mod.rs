@@ -43,7 +43,7 @@ pub fn parse_resend_enabled(block: &mut Block) -> Result<bool> {
 /// Encodes a stream sink's records as messages, and delivers them, for example to Kafka.
 #[async_trait]
 pub trait Output: Send {
-    /// Prepares the output. The sink calls this before it describes or writes any table.
+    /// Prepares the output. The sink calls this before any `set_schema` or `write`.
     async fn open(&mut self) -> Result<()>;
 
     /// Whether the output's messages include the old row of an update, and the whole row of a delete.
@@ -123,7 +123,7 @@ impl StreamSink {
         Ok(())
     }
 
-    /// Sends `record`, which is a truncate or a drop, and starts a new generation of the table.
+    /// Sends `record`, which is a truncate or a drop, and advances the table's [`generation`](StreamTable::generation).
     async fn send_truncate_or_drop(&mut self, id: &TableId, record: Record<'_>) -> Result<()> {
         let Some(table) = self.tables.get_mut(id) else { return Ok(()) };
         (table.generation, table.is_empty) = (self.env.now().0.max(table.generation + 1), true);

@@ -45,15 +45,15 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Whether the record is an update that changes the key. Only an update with absent values can do so.
+    /// Whether the record is an update that changes the key. Only an update that omits unchanged values can do so.
     pub fn changes_key(&self) -> bool {
         matches!(self, Self::Update(_, row) if row.absent.iter().any(|absent| absent.old_key_row != row.index))
     }
 }
 
 /// Converts a batch to records. A change of key normally stays a delete and an insert, each under its own key. If the
-/// new row has absent values, it becomes one update instead, because only an update identifies the old row that has
-/// those values.
+/// new row omits unchanged values, it becomes one update instead, because only an update identifies the old row that
+/// has those values.
 pub fn to_records(batch: &ChangeBatch) -> Vec<Record<'_>> {
     let (mut records, mut before) = (Vec::with_capacity(batch.rows()), None);
     for (row, kind) in Row::all(batch).zip(&batch.kinds) {

@@ -23,8 +23,8 @@ pub struct StreamTable {
     /// known to exist in the source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end_offset: Option<i64>,
-    /// Rises whenever the table is emptied. It is taken from the clock, so it also rises past a value that an earlier run
-    /// used after its last checkpoint.
+    /// Rises whenever the table is emptied. It is taken from the clock, so it also rises past a value that an earlier
+    /// run used after its last checkpoint.
     pub generation: i64,
     pub is_copying: bool,
     /// Whether the table was dropped or has left the pipeline. The source would not send such a table again.

@@ -153,7 +153,7 @@ fn resident_kib() -> f64 {
     status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok()).unwrap()
 }
 
-/// Compares the tenth thousand checkpoints with the third thousand, when snapshot expiry has long been running.
+/// Compares checkpoints 9,001 to 10,000 with checkpoints 2,001 to 3,000, when snapshot expiry has long been running.
 #[tokio::test]
 #[ignore = "slow tier: 10,000 checkpoints, in a process of its own"]
 async fn files_commit_time_and_memory_level_off() {

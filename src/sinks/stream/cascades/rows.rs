@@ -14,8 +14,8 @@ use crate::changelog::{
 use crate::error::Result;
 use crate::sinks::stream::records::{Record, Row};
 
-/// The estimated memory for a row or a deleted parent's value, beyond its own bytes. It covers the slot, the
-/// allocation, and the entries in two indexes.
+/// The estimated memory for a row or a deleted parent's value, beyond its own bytes. It covers the entry in `slots`,
+/// the allocation, and the entries in two indexes.
 const ROW_OVERHEAD_BYTES: usize = 96;
 
 pub type EncodedRow = Arc<[u8]>;
@@ -45,7 +45,7 @@ pub struct ChildRows {
 struct Index {
     columns: Vec<usize>,
     collations: Vec<Option<Arc<Collation>>>,
-    /// The hash of each row's values, with its slot.
+    /// The hash of each row's values, with the row's position in [`ChildRows::slots`].
     entries: BTreeSet<(u64, usize)>,
     /// The referenced values of the parents that were deleted during the copy. Child rows that the copy read before
     /// such a delete may still arrive.
