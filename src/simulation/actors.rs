@@ -132,7 +132,7 @@ pub async fn run_pipeline(process: &Process, definition: Definition, stop: &Canc
 }
 
 /// Starts a new pipeline process whenever the last one ends, and usually also when it freezes. The frozen process then
-/// wakes up later as a zombie, next to its replacement.
+/// wakes up later as a zombie, which runs beside its replacement.
 async fn supervise(world: &Arc<World>, options: &Options, is_over: &CancellationToken) {
     let mut started = Vec::new();
     while !is_over.is_cancelled() {

@@ -1,5 +1,5 @@
-//! Replays a history into a separate in-memory store, and checks the guarantees after each event that could violate
-//! one.
+//! Replays a simulation's history of events into a separate in-memory store, and checks the guarantees after each event
+//! that could violate one.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -73,7 +73,7 @@ struct Audit<'a> {
     env: Environment,
     /// The checkpoint records that were the newest when they were created. Only these count as committed.
     records: BTreeMap<i64, Record>,
-    /// The writers that another writer has replaced.
+    /// The pipeline processes that another process has replaced.
     fenced_writers: BTreeSet<String>,
     /// For each snapshot and tag: the names of the files that it needs.
     needed_files: BTreeMap<Path, BTreeSet<String>>,
@@ -248,8 +248,8 @@ impl Audit<'_> {
             true => Some(Rows::new()),
             false => rows_in_source(self.world, id, position_of(record).unwrap()),
         };
-        // A compaction may use a schema that is slightly newer than its snapshot, so only the columns in `FIXED_COLUMNS` are
-        // compared here. The check of snapshot sets covers the other columns.
+        // A compaction may use a schema that is slightly newer than its snapshot, so only the columns in
+        // `FIXED_COLUMNS` are compared here. The check of snapshot sets covers the other columns.
         let expected = match are_changes_skipped(record, id)? {
             true => self.newest_rows.get(id).cloned(),
             false => expected.as_ref().map(fixed_columns),

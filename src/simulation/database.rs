@@ -38,8 +38,8 @@ pub enum LogEntry {
     Drop,
     /// The table is created, or its rows are replaced without row changes in the log.
     Replace,
-    /// The log has a change of a row that the table never had, so a lake that follows it diverges. It is a delete, or in a
-    /// table with a key an update that leaves a value out.
+    /// The log has a change of a row that the table never had, so a lake that follows it diverges. It is a delete, or
+    /// in a table with a key an update that leaves a value out.
     Phantom(Row),
 }
 
@@ -54,7 +54,7 @@ pub(super) enum Statement {
     Phantom,
 }
 
-/// The point at which the database breaks every connection.
+/// The point in a copy at which the database breaks every connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DisconnectPoint {
     AtStartOfCopy,

@@ -192,7 +192,7 @@ fn a_run_with_once_gives_up_on_a_copy_that_always_fails_although_the_log_goes_on
             };
             let history = world.take_history();
             assert_eq!((error.kind(), connection_count(&history)), (Kind::Unreachable, 6));
-            // Each session has stored a checkpoint, which alone must not count as progress.
+            // Each connection attempt has stored a checkpoint, which alone must not count as progress.
             assert!(snapshot_sets(&history).len() > 6);
         });
     }

@@ -18,8 +18,8 @@ use super::process::Process;
 use super::world::Effect;
 use crate::environment::Millis;
 
-/// Commits create a file only if it is absent. They are rare among all calls but matter most, so their fault rate is
-/// multiplied by this weight.
+/// The calls that create a file only if it is absent are the commits. They are rare among all calls but matter most, so
+/// their fault rate is multiplied by this weight.
 const CREATE_FAULT_WEIGHT: u32 = 6;
 
 #[derive(Clone, Default)]
