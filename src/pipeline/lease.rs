@@ -1,8 +1,8 @@
 //! The maintenance lease, under which a command works on a pipeline's tables while no checkpoint is under way.
 //!
-//! The command fences the pipeline as a successor would, but its records say that it holds only a lease. A process that
-//! runs the pipeline, or starts meanwhile, waits for the lease to end and then carries on from the last checkpoint. So
-//! a command takes the same path whether the pipeline runs or not.
+//! The command fences the pipeline's process just as a new process would, but its records say that it holds only a
+//! lease. A process that runs the pipeline, or starts meanwhile, waits for the lease to end and then carries on from
+//! the last checkpoint. So a command takes the same path whether the pipeline runs or not.
 
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -19,7 +19,8 @@ use crate::units::MIB;
 /// The memory budget of a reopened sink. A command adds few rows, if any.
 const REOPENED_SINK_MEMORY: usize = 64 * MIB;
 
-/// Runs `work` under a lease. The `marks` are stored before the work starts, and a new snapshot set follows its end.
+/// Runs `work` under a lease. The `marks` are flags on tables, such as "needs a copy". They are stored before the work
+/// starts, and a new snapshot set follows its end.
 pub async fn with_maintenance_lease<T>(
     warehouse: &Folder,
     pipeline: &str,

@@ -1,4 +1,4 @@
-//! Finds the slots and publications that a source keeps for pipelines that no longer exist.
+//! Finds the Postgres replication slots and publications that a source keeps for pipelines that no longer exist.
 
 use std::collections::BTreeSet;
 
@@ -54,7 +54,7 @@ pub async fn find(definition: &Definition, warehouse: &Folder) -> Result<Vec<Orp
     Ok(orphans)
 }
 
-/// The identities of all pipelines in a warehouse.
+/// The identities of all pipelines in a warehouse. An identity is the id after which a pipeline names its slot.
 async fn identities(warehouse: &Folder) -> Result<BTreeSet<String>> {
     let mut identities = BTreeSet::new();
     for journal in Journal::all(warehouse).await? {

@@ -48,7 +48,8 @@ pub async fn find_ownership_problems(
     let mut sink = lake.dry_run(&context);
     sink.recover(record.as_ref().and_then(|record| record.sink.as_ref())).await?;
     if let Some(tables) = definition.source.list_tables().await? {
-        // Only the checkpoint's masks are wanted. The tables are routed afresh, as for a first copy.
+        // Only the checkpoint's masks (its hashed and excluded columns) are wanted. The tables are routed afresh, as
+        // for a first copy.
         let new_router = || Router::new(&definition.name, env, Arc::default());
         let routing = record.as_ref().and_then(|record| record.routing.as_ref());
         let mut rules = new_router().recover(routing, &definition.rules, sink.as_mut())?;

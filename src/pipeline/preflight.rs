@@ -14,7 +14,7 @@ use crate::storage::Folder;
 
 /// The result of the checks, for a run that may start.
 pub struct PreflightResult {
-    /// The binding that the run is to store once it has taken the pipeline over.
+    /// The pipeline's source server and warehouse location, which the run stores once it has taken the pipeline over.
     pub(super) binding: Binding,
     /// The location of the original warehouse, if this warehouse is a copy and this is the first run in the copy.
     pub copied_from: Option<String>,
@@ -47,7 +47,7 @@ pub async fn run_preflight_checks(
     }
     let checkpoint = record.as_ref().filter(|record| record.source.is_some());
     require_a_table(definition, checkpoint.is_none(), has_new_selection).await?;
-    // A checkpoint remembers hidden columns, which a run without any rules has to respect too.
+    // A checkpoint remembers which columns are hashed or excluded, which a run without any rules has to respect too.
     let routing = checkpoint.and_then(|record| record.routing.as_ref());
     if (definition.rules.has_table_rules() || routing.is_some())
         && let Some(tables) = definition.source.list_tables().await?

@@ -27,8 +27,8 @@ pub struct Report {
     pub copies: BTreeMap<String, CopyReport>,
     /// How many values became NULL because no lake type holds them, by `db.table.column`.
     pub nulled_values: BTreeMap<String, u64>,
-    /// The tables that are polled because the log lacks some of their changes, each with the statement that would make
-    /// the log have them all.
+    /// The tables that are checked and recopied periodically because the log lacks some of their changes, each with the
+    /// SQL that would make the source log them all.
     #[serde(default)]
     pub inserts_only: BTreeMap<String, String>,
     /// The tables that are known to be behind their source, and wait for their next copy.

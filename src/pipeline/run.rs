@@ -132,7 +132,7 @@ async fn run_sessions(
             Err(leased) if leased.kind() == Kind::Leased => match stop.run_until_cancelled(writer.reclaim()).await {
                 Some(Ok(())) => {
                     // The command that held the lease may have been `inlet recopy`. The copies that it asks for must
-                    // not wait for a back-off pause.
+                    // not wait for the back-off between repeated copies.
                     progress.backoff.clear();
                     continue;
                 }
@@ -159,8 +159,7 @@ async fn run_sessions(
                 }
             }
             Retry::Never => {
-                // A failure of `record_end_of_pipe` is ignored, because it may be a consequence of the original error, which says
-                // more.
+                // A failure here is ignored, because it may be a consequence of the original error, which says more.
                 let _ = writer.record_end_of_pipe().await;
                 return Err(error);
             }

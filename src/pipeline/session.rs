@@ -68,8 +68,8 @@ pub(super) async fn run_session(
     }
     let mut session = Session::recover(run, writer, membership, tables).await?;
     let outcome = session.read(assignment, diverged).await;
-    // These errors end the run, so this session must still publish the last checkpoint's views. After any other error,
-    // the next session or another process publishes them.
+    // These errors end the run, so this session must still publish the last checkpoint's Iceberg and Delta views. After
+    // any other error, the next session or another process publishes them.
     let is_still_responsible = |error: &Error| matches!(error.kind(), Kind::Usage | Kind::Setup | Kind::Data);
     match &outcome {
         Ok(_) => session.sink.finish_publishing().await?,
@@ -118,7 +118,8 @@ impl<'a> Session<'a> {
         sink.recover(record.sink.as_ref()).await?;
         let mut session = Self { run, writer, membership, tables, router, rules, sink, source_tables: BTreeSet::new() };
         session.commit().await?;
-        // A view that cannot be published must fail the session before one of its checkpoints counts as progress.
+        // An Iceberg or Delta view that cannot be published must fail the session before any checkpoint counts as
+        // progress.
         session.sink.finish_publishing().await?;
         Ok(session)
     }
@@ -183,7 +184,8 @@ impl<'a> Session<'a> {
         (control, reading)
     }
 
-    /// The session's main loop. Returns the state at the source's last barrier, or `None` if a stop has timed out.
+    /// The session's main loop. Returns the source's state at its last barrier (the message that marks a checkpoint),
+    /// or `None` if a stop has timed out.
     async fn main_loop(
         &mut self,
         control: &mut Control,

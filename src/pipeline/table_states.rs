@@ -50,7 +50,7 @@ pub(super) struct TableStates {
     /// A table that is not listed is `Current`.
     states: BTreeMap<TableId, State>,
     /// For each unfinished copy, the highest number of chunks that any checkpoint has stored. This is kept across
-    /// sessions, so a copy that starts over makes progress only once it gets further than before.
+    /// [sessions](super::session), so a copy that starts over makes progress only once it gets further than before.
     max_stored_chunks: BTreeMap<TableId, u64>,
     /// Whether a copy has finished since the last checkpoint.
     has_finished_copy: bool,
@@ -173,7 +173,7 @@ mod tests {
         Change::CopyStarted { alteration, size: SizeEstimate::default() }
     }
 
-    /// Says that the table needs a copy, and returns whether the source is asked for one.
+    /// Marks the table as needing a copy, and returns whether the source is asked for one.
     fn is_requested(tables: &mut TableStates, skips_changes: bool, due: DueCopies) -> bool {
         tables.set_needed_copies(BTreeMap::from([(orders(), NeedsCopy { reason: "a test".into(), skips_changes })]));
         tables.request_copies(due, &Backoff::default()).is_some()
@@ -209,7 +209,7 @@ mod tests {
             }
             (0..chunks).for_each(|_| tables.observe(&orders(), &Change::ChunkCopied));
             tables.record_checkpoint();
-            // No checkpoint stores this one.
+            // No checkpoint stores this chunk.
             tables.observe(&orders(), &Change::ChunkCopied);
             tables.are_copies_stuck()
         };

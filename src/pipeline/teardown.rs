@@ -13,8 +13,8 @@ use crate::storage::Folder;
 /// The clean-up needs a time limit, because a silent source may be the reason why the run has failed.
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Tears down the pipeline, unless `only_orphans` is set, and the pipelines that were deleted from its warehouse.
-/// Returns lines for the user that say what was removed, and what was left.
+/// Removes the source's resources of the pipelines that were deleted from this warehouse and, unless `only_orphans` is
+/// set, those of this pipeline. Returns lines for the user that say what was removed, and what was left.
 pub async fn tear_down(
     definition: &Definition,
     warehouse: &Folder,
@@ -45,8 +45,8 @@ pub async fn tear_down(
     Ok(lines)
 }
 
-/// Removes one pipeline's resources from the source. The records stay, so that queries keep their snapshot set, and a
-/// later run knows that it has missed changes.
+/// Removes one pipeline's resources from the source. The journal stays, so that queries still see the last checkpoint,
+/// and a later run knows that it has missed changes.
 async fn tear_down_pipeline(
     definition: &Definition,
     record: &Record,

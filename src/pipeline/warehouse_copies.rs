@@ -17,7 +17,7 @@ pub enum Relation {
 }
 
 /// Finds how `warehouse` relates to the one in which the pipeline last ran. If the source has stored a newer location
-/// than `binding` has, the binding is updated to that location.
+/// than the pipeline's [`Binding`] file has, `binding` is updated to that location.
 pub async fn relation_to_original(
     (journal, record): (&Journal, &Record),
     binding: &mut Binding,
@@ -52,7 +52,8 @@ pub async fn relation_to_original(
         let is_same = journal.is_same_folder(&there, env).await?;
         return Ok(if is_same { Relation::Same } else { Relation::Copy(home.place.to_string()) });
     }
-    // On an object store a move is a copy, and a copy can have the same stamp. So only the same location counts there.
+    // On an object store a move is a copy, and a copy can have the same stamp (the fingerprint of the journal's marker
+    // file). So only the same location counts there.
     let can_be_same = !warehouse.is_remote() || home.place.location == warehouse.canonical_location().location;
     let is_same = can_be_same && home.stamp.is_some() && home.stamp == journal.stamp().await?;
     Ok(if is_same { Relation::Same } else { Relation::CopyOrMove(home.place.to_string()) })

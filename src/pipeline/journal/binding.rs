@@ -12,8 +12,8 @@ use crate::error::Result;
 use crate::storage::{Folder, digest};
 
 const BINDING_FILE: &str = "binding";
-/// A file that is written only once, so that its [stamp](Folder::stamp) distinguishes the folder from a copy of the
-/// folder.
+/// A file that is written only once, so that its [fingerprint](Folder::fingerprint) distinguishes the folder from a
+/// copy of the folder.
 const MARKER_FILE: &str = "marker";
 const IDENTITY_BYTES: usize = 6;
 
@@ -82,7 +82,7 @@ impl Journal {
         Ok(Some(self.binding().await?.identity(&record).to_owned()))
     }
 
-    /// Returns a stamp that distinguishes this folder from a copy of it. See [`MARKER_FILE`].
+    /// Returns the folder's *stamp*: the fingerprint of its [`MARKER_FILE`], which differs in a copy of the folder.
     pub async fn stamp(&self) -> Result<Option<String>> {
         self.folder.fingerprint(MARKER_FILE).await
     }

@@ -12,8 +12,8 @@ impl Writer {
         Ok(())
     }
 
-    /// Moves to the newest record, and waits while another live process holds the group lock. Returns whether the
-    /// writer has moved to a later record.
+    /// Moves to the newest record, and waits while another live process holds the group lock (the sole right to
+    /// append). Returns whether the writer has moved to a later record.
     pub async fn catch_up_with_group(&mut self, process: &str) -> Result<bool> {
         let before = self.newest.id;
         loop {

@@ -19,7 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Heartbeat {
     version: u64,
     pub process: String,
-    /// The [`Record::writer_id`] of the records that the process writes.
+    /// The [`Record::writer`] of the records that the process writes.
     writer: String,
     pub time: Millis,
     pub activity: Activity,
@@ -46,8 +46,8 @@ impl Heartbeat {
         }
     }
 
-    /// Whether this process is the writer of the `newest` record. It is false for a fenced process, even one that has
-    /// not noticed yet.
+    /// Whether this process is the writer of the `newest` record. It is false once another process has taken over, even
+    /// if this one has not noticed yet.
     pub fn is_current_writer(&self, newest: &Record) -> bool {
         self.writer == newest.writer
     }

@@ -1,4 +1,5 @@
-//! A pipeline's own files under `_inlet/<pipeline>/`: checkpoint records, snapshot sets, heartbeats and the binding.
+//! The *journal* is a pipeline's own files under `_inlet/<pipeline>/`: checkpoint [records](Record), [snapshot
+//! sets](SnapshotSet), [heartbeats](Heartbeat) and the [binding](Binding).
 //!
 //! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Snapshot set N follows
 //! once every table has committed. Old files are deleted oldest first, and the newest one is never deleted.
@@ -51,7 +52,8 @@ pub struct Record {
     pub sink_type: String,
     /// `None` until the pipeline's first checkpoint, as is `sink`.
     pub source: Option<SourceState>,
-    /// The masks, and the state of each sink table that is not an exact mirror of one source table.
+    /// The masks (rules that hash or exclude columns), and the state of each sink table that is not an exact mirror of
+    /// one source table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub routing: Option<SavedState>,
     pub sink: Option<SavedState>,

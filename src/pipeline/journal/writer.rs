@@ -143,8 +143,8 @@ impl Writer {
         }
     }
 
-    /// Fails if another process has taken over or leased the pipeline. It also finds a record of this process whose
-    /// creation seemed to fail.
+    /// Fails if another process has taken over or leased the pipeline. If an append of this process seemed to fail but
+    /// did create its record, that record becomes `self.newest`.
     pub async fn check_not_fenced(&mut self) -> Result<()> {
         if let Some(newest) = self.later_record().await?.filter(|record| record.group.is_none()) {
             self.newest = newest;
