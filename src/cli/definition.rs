@@ -17,7 +17,7 @@ pub struct PipelineArguments {
     pub source: String,
     /// With a URL: a path, or a file://, s3://, gs:// or az:// URL
     pub warehouse: Option<String>,
-    /// The pipeline's identity in the warehouse [default: the source's database, topics or file]
+    /// The pipeline's name in the warehouse [default: the source's database, topics or file]
     #[arg(long)]
     name: Option<String>,
     #[command(flatten)]

@@ -1,4 +1,5 @@
-//! A warehouse as commands see it: a table that a pipeline owns is read as of that pipeline's newest snapshot set.
+//! A warehouse as commands see it: a table that a pipeline owns is read as of that pipeline's newest *snapshot set*,
+//! which lists the snapshot of each of its tables at one checkpoint.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -65,7 +65,7 @@ pub struct Flags {
     #[arg(long)]
     allow_anonymous: bool,
     /// For queues and files: json, debezium-json, debezium-avro, canal-json, maxwell-json, ogg-json or aws-dms-json
-    /// [default: told from the first message]
+    /// [default: detected from the first message]
     #[arg(long)]
     format: Option<String>,
     /// For queues and files: the key columns, of every table or of one [default: those that the messages name]
@@ -82,12 +82,12 @@ pub struct Flags {
     /// Allow the run to replace the rows of a table, or to drop a replication slot, that this pipeline did not create
     #[arg(long)]
     pub take_over: bool,
-    /// The pipeline's identity in the warehouse [default: the source's database, topics or file]
+    /// The pipeline's name in the warehouse [default: the source's database, topics or file]
     #[arg(long)]
     pub name: Option<String>,
 }
 
-/// The flags that hide columns, which the commands that look at a pipeline take too.
+/// The flags that exclude or hash columns. `check`, `verify` and `teardown` take them too.
 #[derive(clap::Args, Clone, Default)]
 pub struct ColumnFlags {
     /// Leave these columns out, and never ask the source for them: comma-separated globs, such as password, users.ssn
@@ -112,7 +112,8 @@ pub fn help_with_default(help: &str, key: &str) -> String {
 
 impl Flags {
     pub fn apply(self, mut blocks: Vec<Block>) -> Result<Vec<Block>> {
-        // These flags add to a file's globs and do not replace them, so that a flag never removes a mask by accident.
+        // These flags add to a file's globs and do not replace them, so that a flag never reveals a hidden column by
+        // accident.
         let ColumnFlags { exclude_columns, hash_columns, reveal_columns, .. } = &self.columns;
         let lists =
             [("columns.exclude", exclude_columns), ("columns.hash", hash_columns), ("columns.reveal", reveal_columns)];

@@ -89,7 +89,7 @@ fn render(id: &TableId, Outcome { verdict, repair }: &Outcome) -> Vec<String> {
     lines
 }
 
-/// Only a table that has just its source's rows is called equal.
+/// Says "equal" only if the table has exactly its source's rows, and "matches" if it has allowed differences.
 fn describe_match(
     Counts { source_rows: in_source, unverified_keys, retained_rows, expired_rows, duplicate_key_rows }: Counts,
 ) -> String {

@@ -1,5 +1,5 @@
-//! Prints changes for a named consumer. The consumer's position advances past a snapshot only after the lines of that
-//! snapshot have been delivered.
+//! Prints changes for a named Paimon consumer, which is a read position that is stored with the table. The consumer's
+//! position advances past a snapshot only after the lines of that snapshot have been delivered.
 //!
 //! An empty pipe does not prove delivery: `head` reads a whole block, but exits after the first few lines. So lines
 //! count as delivered only if the reading program reads more afterwards, or is still running a moment later.

@@ -39,7 +39,7 @@ pub struct Arguments {
     /// First print all rows as inserts, as they are at --from or else now
     #[arg(long)]
     full: bool,
-    /// Wait for more
+    /// Keep running, and print new changes as they are committed
     #[arg(long)]
     follow: bool,
     /// Remember the position under this name, and keep the snapshots after it from expiry

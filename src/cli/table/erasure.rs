@@ -11,9 +11,9 @@ use crate::storage::{ListedFile, concurrently};
 use crate::table::views::{self, ViewPublisher};
 use crate::table::{Layout, Version};
 
-/// If the table no longer belongs to its pipeline, this updates its views and removes the pipeline's consumer. Such a
-/// table gets no more checkpoints, which would normally advance both. If `lake` knows the table's pipeline, that
-/// pipeline must be paused.
+/// If the table no longer belongs to its pipeline, this updates its Iceberg and Delta views and removes the pipeline's
+/// Paimon consumer. Such a table gets no more checkpoints, which would normally advance both. If `lake` knows the
+/// table's pipeline, that pipeline must be paused.
 pub async fn release_former_table(lake: &Lake, layout: &Arc<Layout>, version: &Version) -> Result<()> {
     let (folder, id) = (&layout.folder, &layout.folder.id);
     let Some(pipeline) = layout.schema.options.get(OWNER_OPTION).filter(|_| lake.state(id).is_none()) else {
@@ -62,7 +62,8 @@ pub async fn warn_about_retained_files(lake: &Lake, layout: &Layout) -> Result<(
     Ok(())
 }
 
-/// Finds the staged copies that killed processes of a pipeline have left, and deletes them unless this is a dry run.
+/// Finds the files of unfinished table copies that killed processes of a pipeline have left, and deletes them unless
+/// this is a dry run.
 pub async fn clean_staged_copies(
     lake: &Lake,
     pipeline: &str,

@@ -94,7 +94,7 @@ fn tag_exists_error(id: &TableId, name: &str) -> Error {
         .help("choose another name, or remove that tag with --delete")
 }
 
-/// `None` for a table that has nothing to tag.
+/// Returns `None` for a table that was dropped or has no snapshot.
 async fn snapshot_to_tag(lake: &Lake, id: &TableId, moment: Option<&SnapshotSelector>) -> Result<Option<Snapshot>> {
     let folder = lake.folder(id).await?;
     match (moment, lake.catalog.tables.get(id)) {
@@ -125,8 +125,9 @@ async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
             print_line(format!("{id}: deleted the tag {name}"))?;
         }
     }
-    // `inlet status` reads the rescue tags from the newest checkpoint. Pausing the pipeline writes a new checkpoint,
-    // which no longer lists the deleted tag.
+    // A rescue tag keeps the rows that a table had when the source's log position was lost. `inlet status` reads these
+    // tags from the newest checkpoint. Pausing the pipeline writes a new checkpoint, which no longer lists the deleted
+    // tag.
     for (owner, ids) in owners.into_iter().filter_map(|(owner, ids)| Some((owner?, ids))) {
         let tags = rescue_tags(lake.sink_state(owner).await?.as_ref());
         if ids.iter().any(|id| tags.get(id).is_some_and(|tags| tags.contains(name))) {

@@ -75,7 +75,7 @@ pub struct Rescale {
 pub struct Clean {
     #[command(flatten)]
     pub several: SeveralTables,
-    /// Leave younger files, which another engine may be about to commit. Any age is safe beside inlet
+    /// Keep files younger than this, which another engine may be about to commit. Any age is safe if only inlet writes
     #[arg(long, value_name = "DURATION", default_value = "1d", value_parser = parse_duration)]
     older_than: Duration,
     /// List the files, and delete nothing
@@ -126,8 +126,8 @@ impl Compact {
         let resources = RewriteResources::for_memory_budget(self.budget.memory);
         let ordering =
             ClusterOrder { is_z_order: !self.zorder.is_empty(), columns: [self.order_by, self.zorder].concat() };
-        // A compaction must not move rows while a checkpoint marks them in deletion vectors. A table with views needs
-        // the pause too, because the checkpoint that ends the pause publishes the views.
+        // A compaction must not move rows while a checkpoint marks them in deletion vectors. A table with Iceberg or
+        // Delta views needs the pause too, because the checkpoint that ends the pause publishes the views.
         let needs_pause = async |layout: &Layout, _: &Version| {
             let options = &layout.options;
             Ok(options.views.is_enabled() || (options.deletion_vectors && (!layout.has_key() || !options.write_only)))
@@ -213,9 +213,9 @@ impl Expire {
         if has_own_retention { self.replace_records(lake).await } else { Ok(()) }
     }
 
-    /// Replaces the checkpoint records that may still name purged partitions. A record names the partitions that its
-    /// checkpoint has changed. A pause starts by repeating the newest record, so it takes a second pause to remove all
-    /// such records.
+    /// Replaces the checkpoint records that may still name partitions whose rows were erased. A record names the
+    /// partitions that its checkpoint has changed. A pause starts by repeating the newest record, so it takes a second
+    /// pause to remove all such records.
     async fn replace_records(&self, lake: &Lake) -> Result<()> {
         for (owner, ids) in lake.group_by_owner(lake.matching_tables(self.several.tables.as_deref())?) {
             let mut is_needed = false;
@@ -272,7 +272,7 @@ impl Clean {
             } else {
                 Orphans(Vec::new())
             };
-            // The staged files of a copy are in no snapshot.
+            // The files of an unfinished copy are in no snapshot yet, so they look like orphans.
             if !orphans.0.is_empty()
                 && let Err(error) = check_not_copying(&lake.reload().await?, id)
             {

@@ -19,7 +19,7 @@ pub enum Command {
     List { warehouse: String },
     /// Show a table's columns, key, options and files
     Describe(OneTable),
-    /// Merge each bucket into one run that holds no deleted row or dropped column, or sort a table without a key
+    /// Merge each bucket into one sorted run that holds no deleted row or dropped column, or sort a table without a key
     Compact(maintenance::Compact),
     /// Delete the snapshots, tags and partitions whose time is up, with their files
     Expire(maintenance::Expire),
