@@ -23,7 +23,8 @@ pub struct Mismatch {
     pub is_undecided: bool,
 }
 
-/// The differences that a table is meant to have.
+/// The differences that a table is configured to have: extra rows if it keeps deleted ones, and missing rows if its
+/// rows expire.
 #[derive(Clone, Copy, Default)]
 pub struct AllowedMismatches {
     pub extra: bool,

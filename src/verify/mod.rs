@@ -1,9 +1,9 @@
 //! Compares a pipeline's tables with their sources, while both keep changing.
 //!
-//! Each table is read in the lake at a checkpoint, and in the source range by range. Only the key and a digest of each
-//! row are kept. If the two sides differ anywhere, the verifier waits until the pipeline has applied the log up to the
-//! end of that read. The pipeline's commits then show which keys changed during the read. A key that differs and has
-//! not changed is a real difference. A key that has changed passes if the lake has had the version that was read.
+//! Each table is read in the lake at a checkpoint, and in the source one key range at a time. Only the key and a digest
+//! of each row are kept. If the two sides differ anywhere, the verifier waits until the pipeline has applied the log up
+//! to the end of that read. The pipeline's commits then show which keys changed during the read. A key that differs and
+//! has not changed is a real difference. A key that has changed passes if the lake has had the version that was read.
 //! Otherwise that key is read again.
 
 mod compare;

@@ -29,13 +29,14 @@ pub struct TableReader<'a> {
     pub layout: Arc<Layout>,
     /// Limits how many tables are read from the source at once.
     pub connections: &'a Semaphore,
-    /// For each of the lake's columns, the index of the expected column with the same name.
+    /// For each of the lake's columns, the index of the column with the same name in `expected`, the table that the
+    /// pipeline's rules make of the sources.
     expected_indexes: Vec<Option<usize>>,
     /// The indexes of the lake's columns that are compared.
     pub compared_columns: Vec<usize>,
     pub allowed_mismatches: AllowedMismatches,
     key_converter: RowConverter,
-    /// For each range that has been read, the index of its source table and the key after which it starts.
+    /// For each key range that has been read, the index of its source table and the key after which it starts.
     ranges: RefCell<Vec<(usize, Option<KeyBound>)>>,
 }
 
@@ -45,7 +46,7 @@ pub struct DigestedRows {
     pub kinds: Vec<RowKind>,
     digests: Vec<[u8; 8]>,
     keys: Option<Rows>,
-    /// For rows from the source, the range that they were read in.
+    /// For rows from the source, the index of the key range that they were read in.
     pub range: u32,
 }
 
@@ -144,7 +145,8 @@ impl<'a> TableReader<'a> {
         self.digest(columns.collect::<Result<_>>()?, vec![RowKind::Insert; rows], range)
     }
 
-    /// Reads all of the source, or `only` the ranges that these mismatches were in. Returns how many rows it has read.
+    /// Reads all of the source, or `only` the key ranges that these mismatches were in. Returns how many rows it has
+    /// read.
     pub async fn read_source(
         &self,
         only: Option<&[Mismatch]>,

@@ -21,14 +21,14 @@ use crate::table::compact::{CompactionMode, RewriteResources, compact_table};
 use crate::table::{Layout, TableFolder, Version};
 use crate::units::MIB;
 
-/// A repair adds few rows.
+/// The memory budget of the compaction after a repair. It is small, because a repair adds few rows.
 const COMPACTION_MEMORY: usize = 64 * MIB;
 
 /// Whether single rows can be repaired. If not, the table needs a new copy.
 ///
 /// A pipeline that is behind would replay its log on repaired rows that already include those changes. That is harmless
-/// only if the table has a key and no cascade changes it. In a polled table, repaired rows would be missing from the
-/// checksum that detects changes.
+/// only if the table has a key and no foreign key cascade changes it. A polled table, whose changes are detected by a
+/// checksum and not from the log, would lack the repaired rows in that checksum.
 pub fn can_repair_rows(reader: &TableReader, comparison: &Comparison) -> bool {
     let is_replay_safe = reader.layout.has_key() && !reader.sources.iter().any(|source| source.is_cascade_target);
     !comparison.is_truncated

@@ -30,14 +30,14 @@ pub struct Observation<'a> {
     pub key: &'a [u8],
     pub side: Side,
     pub digest: u64,
-    /// The range in which the source had the row.
+    /// The index of the key range in which the source had the row.
     pub range: u32,
 }
 
 /// The observations of the keys that hash to one partition.
 #[derive(Clone, Default)]
 struct Partition {
-    /// Each block's offset and length.
+    /// The offset and length of each block in the temporary file.
     written_blocks: Vec<(u64, u32)>,
     /// The block that has not been written to the file yet.
     open_block: Vec<u8>,
