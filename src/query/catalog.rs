@@ -40,7 +40,7 @@ pub struct Catalog {
     pub warehouse: Folder,
     pub env: Environment,
     pub tables: Arc<BTreeMap<TableId, TablePin>>,
-    /// The time or version that the query asks for. If it is set, the pins are ignored.
+    /// The time or version that the query asks for. If it is set, it overrides the [`TablePin`] of every table.
     pub as_of: Option<SnapshotSelector>,
 }
 
