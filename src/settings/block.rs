@@ -74,7 +74,7 @@ impl Block {
         Ok(())
     }
 
-    /// Takes a key with its line, so that an error can name that line when the value is parsed later.
+    /// Takes a key together with its location, so that an error can name the line when the value is parsed later.
     pub fn take_setting(&mut self, key: &str) -> Option<Setting> {
         self.take(key).filter(|setting| !setting.value.trim().is_empty())
     }

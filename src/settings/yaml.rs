@@ -12,7 +12,7 @@ use crate::error::{Error, Result, closest_match};
 const FILE_LAYOUT_HELP: &str = "the blocks source, sink and pipeline have `key: value` lines, and transform, check and route \
     are lists of such, each item starting with `- `";
 
-/// Parses a pipeline file into its blocks. `variable` looks up the value of a `${NAME}`.
+/// Parses a pipeline file into its blocks. `lookup_variable` looks up the value of a `${NAME}`.
 pub fn parse_yaml(
     file: &str,
     text: &str,
