@@ -24,12 +24,12 @@ pub struct CanonicalLocation {
 }
 
 impl CanonicalLocation {
-    /// The place of a folder on this machine, which need not exist.
+    /// The location of a folder on this machine, which need not exist.
     pub(super) fn on_disk(path: &Path) -> Self {
         Self { location: resolve_symlinks(path).display().to_string(), host: hostname() }
     }
 
-    /// The place of a folder in an object store. `origin` is the URL's scheme and bucket.
+    /// The location of a folder in an object store. `origin` is the URL's scheme and bucket.
     pub(super) fn in_store(url: &str, origin: &str) -> Self {
         let scheme = origin.get(..2).unwrap_or_default();
         let variables = ENDPOINT_VARIABLES.iter().filter(|(prefix, _)| *prefix == scheme).flat_map(|(_, names)| *names);
