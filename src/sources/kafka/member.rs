@@ -2,7 +2,7 @@
 //!
 //! The consumer that joins the group reads no messages. A slow lake therefore cannot get it evicted, and reading can
 //! restart from a checkpoint without a rebalance. Correctness does not depend on the group's assignment being
-//! exclusive: see [`Member::merge_progress`].
+//! exclusive: see [`Member::merge`].
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -46,8 +46,8 @@ type Offsets = Vec<(PartitionId, i64)>;
 #[derive(Clone)]
 pub struct AssignedPartitions {
     partitions: BTreeSet<PartitionId>,
-    /// Whether this process is the group's leader. The leader is the process with the first partition of the first
-    /// topic.
+    /// Whether this process is the leader, which maintains the tables. This is not Kafka's group leader, but the
+    /// process with the first partition of the first topic.
     is_leader: bool,
     commits: mpsc::WeakUnboundedSender<Offsets>,
 }

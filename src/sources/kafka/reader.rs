@@ -1,4 +1,4 @@
-//! Polls the assigned partitions, and keeps their cursors.
+//! Polls the assigned partitions, and keeps their cursors, which say how far each has been read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -93,8 +93,8 @@ impl KafkaQueue {
         if ends.is_empty() { Ok(()) } else { reread(&self.properties, ends, wanted, decoder, link).await }
     }
 
-    /// Ignores an error that the client recovers from, and returns any other. After such an error the client may skip
-    /// messages. The run therefore restarts from its checkpoint, which also detects a lost position.
+    /// Ignores an error that the client recovers from. After any other error the client may skip messages, so that
+    /// error is returned. The run then restarts from its checkpoint, which also detects deleted messages.
     fn ignore_if_transient(&self, error: KafkaError) -> Result<()> {
         match error.rdkafka_error_code() {
             _ if matches!(error, KafkaError::PartitionEOF(_)) || Brokers::is_transient(&error) => Ok(()),

@@ -1,4 +1,5 @@
-//! Reads a range of some partitions a second time, with a consumer of its own.
+//! Reads a range of some partitions a second time, with a consumer of its own. The decoder asks for this when a
+//! truncate or a drop arrives after newer rows from other partitions.
 
 use std::time::Duration;
 

@@ -41,7 +41,7 @@ pub struct PartitionProgress {
 }
 
 /// Returns the starting position of each partition in `ids`. A saved cursor takes precedence over `startup`. An offset
-/// outside the partition's current range is handled as a lost position.
+/// outside the partition's current range is an error, unless `scan.lost-position` allows the gap.
 pub fn find(
     brokers: &Brokers,
     ids: &[PartitionId],

@@ -41,7 +41,7 @@ pub struct Connection {
     _task: AbortOnDropHandle<()>,
 }
 
-/// Builds a command from its type and the member that goes with it.
+/// Builds a command from its type and the field of `BaseCommand` that holds its body.
 macro_rules! command {
     ($kind:ident, $member:ident: $value:expr) => {
         pulsar::message::proto::BaseCommand {

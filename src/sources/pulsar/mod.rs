@@ -3,7 +3,7 @@
 //!
 //! The `pulsar` crate supplies the protocol's types and framing. inlet does not use the crate's consumer, for two
 //! reasons. That consumer cannot decompress the Snappy format that Pulsar's other clients write. It also hides the
-//! subscription's acknowledged position, which inlet needs in order to detect a lost position.
+//! subscription's acknowledged position, which inlet needs in order to detect that unread messages are gone.
 
 mod cluster;
 mod connection;

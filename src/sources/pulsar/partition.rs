@@ -23,7 +23,8 @@ use crate::sources::queue::{QueueConfig, StartupMode};
 const WINDOW_BYTES: usize = 1 << 21;
 const MAX_PERMITS: usize = 2000;
 
-/// The id of an entry. As a cursor, it is the last entry that has been read. Entry -1 stands for the start of a ledger.
+/// The id of an entry (a message or a batch) in a ledger (a segment of the partition's log). As a cursor, it is the
+/// last entry that has been read. Entry -1 stands for the start of a ledger.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EntryId {
     pub ledger: i64,
@@ -180,7 +181,7 @@ impl Partition {
         Ok(())
     }
 
-    /// Asks for more messages once half of the window has arrived.
+    /// Counts arrived messages against the flow-control permits, and grants the broker more once half are used.
     pub fn use_permits(&mut self, messages: usize, bytes_each: usize) -> Result<()> {
         let (window, overdrawn) =
             ((WINDOW_BYTES / bytes_each.max(1)).clamp(2, MAX_PERMITS), messages.saturating_sub(self.permits));

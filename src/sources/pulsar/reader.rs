@@ -1,5 +1,5 @@
-//! Reads the entries of all partitions as they arrive. Each entry is decoded completely, so a checkpoint never splits a
-//! batch.
+//! Reads the entries of all partitions as they arrive. An entry is one message or a batch of messages. It is decoded
+//! completely, so a checkpoint never splits a batch.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

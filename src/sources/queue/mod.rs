@@ -62,7 +62,7 @@ pub async fn run_read_loop<Q: Queue>(mut queue: Q, config: &QueueConfig, mut lin
     decoder.send_resumed_tables(&link.output).await?;
     queue.discover(&cursors, startup).await?;
     let mut discovered = Instant::now();
-    // The first barrier stores where the reading starts.
+    // A checkpoint is taken before the first read, to store where the reading starts.
     let mut request = Some(BarrierRequest::Checkpoint);
     loop {
         let has_caught_up = link.context.once && queue.has_caught_up()?;
