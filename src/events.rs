@@ -33,8 +33,8 @@ pub enum InternalEvent {
     CopyStarted { table: String },
     /// A table is followed from here on, without the rows that it already has.
     CopySkipped { table: String },
-    /// A table is being copied again. `routine` is true for a polled table, which is copied regularly because the log
-    /// lacks some of its changes.
+    /// A table is being copied again. `routine` is true for a table that is copied regularly because the log lacks some
+    /// of its changes.
     RecopyStarted { table: String, reason: String, routine: bool },
     /// A table has needed so many copies lately that the next one has to wait.
     RecopyDeferred { table: String, reason: String },

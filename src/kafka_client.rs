@@ -17,7 +17,8 @@ pub const PASSWORD_VARIABLE: &str = "KAFKA_PASSWORD";
 pub const SERVERS_KEY: &str = "properties.bootstrap.servers";
 /// The header in which the sink counts how often it has emptied a table, as `<pipeline's identity>:<number>`.
 pub const GENERATION_HEADER: &CStr = c"inlet.generation";
-/// The member that the sink adds to message keys to distinguish the rows of a table without a key. It is not a column.
+/// The JSON field that the sink adds to message keys to distinguish the rows of a table without a key. It is not a
+/// column.
 pub const MESSAGE_ID_FIELD: &str = "inlet.message";
 /// Debezium's placeholder for a large value that an update has left out because it did not change.
 pub const UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";

@@ -75,7 +75,7 @@ fn write_only_message(writer: &mut Writer<'_>, field: &Field, value: &dyn std::f
     visitor.finish()
 }
 
-/// Formats a line of the JSON log. It has `timestamp`, `level` and `message`, plus the given `members`.
+/// Formats a line of the JSON log. It has `timestamp`, `level` and `message`, plus the fields in `members`.
 pub fn json_line(
     time: Millis,
     level: Level,

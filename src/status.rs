@@ -49,7 +49,7 @@ pub struct Pipeline {
     pub dead_letters: u64,
     /// How many values became NULL because no lake type holds them, by `db.table.column`.
     pub nulled_values: BTreeMap<String, u64>,
-    /// The columns that masks hide, each with whether it is hashed or excluded. The key is the column's name in the
+    /// The columns that are hashed or excluded, each with which of the two applies. The key is the column's name in the
     /// source, as `db.table.column`.
     pub hidden_columns: BTreeMap<String, Treatment>,
     pub warnings: Vec<String>,
