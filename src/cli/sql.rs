@@ -23,13 +23,13 @@ pub struct Arguments {
     #[arg(long, value_enum, default_value_t = Format::Table)]
     format: Format,
     #[command(flatten)]
-    moment: MomentFlags,
+    selector: SnapshotFlags,
 }
 
 /// A past state of a table.
 #[derive(clap::Args)]
 #[group(multiple = false)]
-pub struct MomentFlags {
+pub struct SnapshotFlags {
     /// The snapshot of this number
     #[arg(long, value_name = "ID")]
     snapshot: Option<i64>,
@@ -41,9 +41,9 @@ pub struct MomentFlags {
     at: Option<Millis>,
 }
 
-impl MomentFlags {
+impl SnapshotFlags {
     /// Returns the snapshot that `--snapshot`, `--tag` or `--at` selects, or `None` if none of these flags is given.
-    pub fn moment(self) -> Option<SnapshotSelector> {
+    pub fn selector(self) -> Option<SnapshotSelector> {
         self.snapshot
             .map(|id| SnapshotSelector::Snapshot(SnapshotId(id)))
             .or(self.tag.map(SnapshotSelector::Tag))
@@ -62,7 +62,7 @@ enum Format {
 pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let lake = Lake::open(&Folder::open(&arguments.warehouse)?, env).await?;
     let mut batches =
-        query::execute(Catalog { as_of: arguments.moment.moment(), ..lake.catalog }, &arguments.query).await?;
+        query::execute(Catalog { as_of: arguments.selector.selector(), ..lake.catalog }, &arguments.query).await?;
     let schema = batches.schema();
     let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
     let (mut table_rows, mut text) = (Vec::new(), String::new());

@@ -54,7 +54,7 @@ impl Catalog {
         let folder = self.folder(id).await?;
         let (snapshot, schema) = match (self.tables.get(id), &self.as_of) {
             (None, _) => return Ok(None),
-            (Some(_), Some(moment)) => (folder.resolve_snapshot(moment).await?, SchemaId(0)),
+            (Some(_), Some(selector)) => (folder.resolve_snapshot(selector).await?, SchemaId(0)),
             (Some(TablePin::Latest { warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
                 // The snapshot is loaded before the schema, so that the schema is never older than the files.

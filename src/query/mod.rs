@@ -21,11 +21,11 @@ use crate::error::{Error, Result};
 pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchStream> {
     let config = SessionConfig::new().with_default_catalog_and_schema("lake", "default").with_information_schema(true);
     let context = SessionContext::new_with_config(config);
-    let (sql, moments) = time_travel::extract(sql)?;
-    for (index, moment) in moments.into_iter().enumerate() {
+    let (sql, selectors) = time_travel::extract(sql)?;
+    for (index, selector) in selectors.into_iter().enumerate() {
         context.register_catalog(
             time_travel::catalog_name(index),
-            Arc::new(Catalog { as_of: Some(moment), ..catalog.clone() }),
+            Arc::new(Catalog { as_of: Some(selector), ..catalog.clone() }),
         );
     }
     context.register_catalog("lake", Arc::new(catalog));

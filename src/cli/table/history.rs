@@ -6,7 +6,7 @@ use super::maintenance::check_not_copying;
 use super::{OneTable, print_line};
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
-use crate::cli::sql::MomentFlags;
+use crate::cli::sql::SnapshotFlags;
 use crate::connector::{TableMark, TableState};
 use crate::error::{Error, Result};
 use crate::query::TablePin;
@@ -25,12 +25,12 @@ pub struct Tag {
     #[arg(long, value_name = "NAME")]
     pipeline: Option<String>,
     #[command(flatten)]
-    moment: MomentFlags,
+    selector: SnapshotFlags,
     /// Delete the tag after this time
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     retain: Option<Duration>,
     /// Delete the tag now, with the files that only it keeps
-    #[arg(long, conflicts_with_all = ["retain", "MomentFlags"])]
+    #[arg(long, conflicts_with_all = ["retain", "SnapshotFlags"])]
     delete: bool,
 }
 
@@ -39,10 +39,10 @@ pub struct Rollback {
     #[command(flatten)]
     pub one: OneTable,
     /// A tag's name or a snapshot's number
-    #[arg(required_unless_present = "MomentFlags", conflicts_with = "MomentFlags")]
+    #[arg(required_unless_present = "SnapshotFlags", conflicts_with = "SnapshotFlags")]
     to: Option<String>,
     #[command(flatten)]
-    moment: MomentFlags,
+    selector: SnapshotFlags,
 }
 
 impl Tag {
@@ -60,20 +60,20 @@ impl Tag {
         if self.delete {
             return delete(lake, ids, &name).await;
         }
-        let (moment, mut chosen) = (self.moment.moment(), Vec::new());
+        let (selector, mut chosen) = (self.selector.selector(), Vec::new());
         for id in ids {
             let folder = lake.folder(id).await?;
             if folder.tags.get(&name).await?.is_some() {
                 return Err(tag_exists_error(id, &name));
             }
-            chosen.extend(snapshot_to_tag(lake, id, moment.as_ref()).await?.map(|snapshot| (folder, snapshot)));
+            chosen.extend(snapshot_to_tag(lake, id, selector.as_ref()).await?.map(|snapshot| (folder, snapshot)));
         }
         for (nth, (folder, snapshot)) in chosen.iter().enumerate() {
             let created = folder.tags.create(&name, snapshot, self.retain).await?;
             // If a concurrent expiry has missed the new tag, it has already deleted the snapshot. A snapshot that was
             // chosen by another tag is safe, because that tag keeps its files.
             let is_kept =
-                folder.snapshots.get(snapshot.id).await?.is_some() || matches!(moment, Some(SnapshotSelector::Tag(_)));
+                folder.snapshots.get(snapshot.id).await?.is_some() || matches!(selector, Some(SnapshotSelector::Tag(_)));
             if !created || !is_kept {
                 for (folder, _) in &chosen[..nth + usize::from(created)] {
                     folder.tags.delete_tag_file(&name).await?;
@@ -95,10 +95,10 @@ fn tag_exists_error(id: &TableId, name: &str) -> Error {
 }
 
 /// Returns `None` for a table that was dropped or has no snapshot.
-async fn snapshot_to_tag(lake: &Lake, id: &TableId, moment: Option<&SnapshotSelector>) -> Result<Option<Snapshot>> {
+async fn snapshot_to_tag(lake: &Lake, id: &TableId, selector: Option<&SnapshotSelector>) -> Result<Option<Snapshot>> {
     let folder = lake.folder(id).await?;
-    match (moment, lake.catalog.tables.get(id)) {
-        (Some(moment), _) => folder.resolve_snapshot(moment).await.map(Some),
+    match (selector, lake.catalog.tables.get(id)) {
+        (Some(selector), _) => folder.resolve_snapshot(selector).await.map(Some),
         _ if lake.state(id) == Some(TableState::Dropped) => Ok(None),
         (None, Some(TablePin::At { snapshot, .. })) => {
             check_not_copying(lake, id)?;
@@ -144,15 +144,15 @@ async fn delete(lake: &Lake, ids: Vec<&TableId>, name: &str) -> Result<()> {
 impl Rollback {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
         let id = lake.find(&self.one.table)?;
-        let moment = self.moment.moment().unwrap_or(SnapshotSelector::Version(self.to.unwrap_or_default()));
+        let selector = self.selector.selector().unwrap_or(SnapshotSelector::Version(self.to.unwrap_or_default()));
         check_not_copying(lake, id)?;
         let (layout, _) = lake.open_for_write(id).await?.ok_or_else(|| lake.unknown_table_error(&self.one.table))?;
         maintenance::check_safe_to_delete_files(&layout).await?;
-        layout.folder.resolve_snapshot(&moment).await?;
+        layout.folder.resolve_snapshot(&selector).await?;
         let work = async {
             let (layout, _) =
                 lake.open_for_write(id).await?.ok_or_else(|| lake.unknown_table_error(&self.one.table))?;
-            maintenance::roll_back(&layout, &moment).await
+            maintenance::roll_back(&layout, &selector).await
         };
         let snapshot = lake.with_pipeline_paused(lake.owner(id), &[(id.clone(), TableMark::RollingBack)], work).await?;
         match lake.reload().await?.state(id) {

@@ -10,7 +10,7 @@ use super::erasure::{clean_staged_copies, release_former_table, warn_about_retai
 use super::{OneTable, SeveralTables, print_line};
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
-use crate::cli::sql::MomentFlags;
+use crate::cli::sql::SnapshotFlags;
 use crate::connector::TableState;
 use crate::error::{Error, Result};
 use crate::query::Catalog;
@@ -88,7 +88,7 @@ pub struct Fsck {
     #[command(flatten)]
     pub several: SeveralTables,
     #[command(flatten)]
-    moment: MomentFlags,
+    selector: SnapshotFlags,
     #[command(flatten)]
     budget: Budget,
 }
@@ -308,7 +308,7 @@ impl Clean {
 impl Fsck {
     pub async fn execute(self, lake: &Lake) -> Result<()> {
         let (resources, mut damaged) = (RewriteResources::for_memory_budget(self.budget.memory), Vec::new());
-        let catalog = Catalog { as_of: self.moment.moment(), ..lake.catalog.clone() };
+        let catalog = Catalog { as_of: self.selector.selector(), ..lake.catalog.clone() };
         let has_rows = |id: &&TableId| !matches!(lake.state(id), Some(TableState::Copying | TableState::Dropped));
         for id in lake.matching_tables(self.several.tables.as_deref())?.into_iter().filter(has_rows) {
             let checked = async {

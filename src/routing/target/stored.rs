@@ -46,7 +46,7 @@ impl<'de> Deserialize<'de> for Target {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let StoredTarget { id, schema, inputs, is_new, is_copying, keeps_rows: keeps_deleted_rows, lost_columns } =
             StoredTarget::deserialize(deserializer)?;
-        let columns = TargetColumns { schema, is_new, lost_columns: lost_columns };
+        let columns = TargetColumns { schema, is_new, lost_columns };
         Ok(Self { columns, inputs, is_copying, keeps_deleted_rows, ..Self::new(&id) })
     }
 }

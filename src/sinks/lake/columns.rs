@@ -23,14 +23,14 @@ pub struct ColumnMapper<'a> {
     /// The table's current layout, if it has a schema.
     pub layout: Option<&'a Layout>,
     /// Whether the source is a database, whose tables can be copied again, and not a queue or a file of messages.
-    pub is_mirror: bool,
+    pub source_can_copy_again: bool,
 }
 
 impl ColumnMapper<'_> {
     /// Returns the table's schema if its columns take precedence over the source's. They do if another writer has
     /// created the table, unless the source is a database.
     fn overriding_schema(&self) -> Option<&Schema> {
-        self.layout.map(|layout| layout.schema.as_ref()).filter(|schema| is_adopted(schema) && !self.is_mirror)
+        self.layout.map(|layout| layout.schema.as_ref()).filter(|schema| is_adopted(schema) && !self.source_can_copy_again)
     }
 
     /// Returns the columns and the key that the table gets for this source schema, before options change any type.
@@ -66,7 +66,7 @@ impl ColumnMapper<'_> {
             let required = required_type(column, stored.map(|field| &field.data_type), is_key, options);
             // If a column has only had NULLs so far, a message source reports it as new once it learns the column's
             // type. The table may already have that column.
-            let is_new = *origin == ColumnOrigin::Value(Datum::Null) && !self.is_mirror;
+            let is_new = *origin == ColumnOrigin::Value(Datum::Null) && !self.source_can_copy_again;
             if required.is_some() && stored.is_some() && is_new {
                 *origin = ColumnOrigin::Column(column.name.clone());
             }

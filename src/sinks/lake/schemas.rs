@@ -49,8 +49,8 @@ impl Schemas {
     }
 
     fn column_mapper(&self) -> ColumnMapper<'_> {
-        let is_mirror = self.lake.source_can_copy_again;
-        ColumnMapper { id: &self.folder.id, layout: self.current.as_deref(), is_mirror }
+        let source_can_copy_again = self.lake.source_can_copy_again;
+        ColumnMapper { id: &self.folder.id, layout: self.current.as_deref(), source_can_copy_again }
     }
 
     /// Converts a batch from the source to the columns and types of the current schema.

@@ -19,8 +19,8 @@ async fn new_fixture(key: &[&str], options: &str) -> Fixture {
     Fixture::new(Folder::in_memory(), parse_schema("id BIGINT, day DATE, at BIGINT", key), options, 64 * MIB).await
 }
 
-async fn ids(fixture: &Fixture, moment: Option<SnapshotSelector>) -> Vec<i64> {
-    let mut ids = Vec::from_iter(fixture.rows_at(moment).await.iter().map(|row| row["id"].as_i64().unwrap()));
+async fn ids(fixture: &Fixture, selector: Option<SnapshotSelector>) -> Vec<i64> {
+    let mut ids = Vec::from_iter(fixture.rows_at(selector).await.iter().map(|row| row["id"].as_i64().unwrap()));
     ids.sort_unstable();
     ids
 }
