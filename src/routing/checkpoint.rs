@@ -1,4 +1,7 @@
 //! Saves and restores the router's state in checkpoints, and reports which source tables must be copied again.
+//!
+//! The state consists of the targets and the masks. A target is a table of the sink, together with the source tables
+//! that are its inputs. A mask says which columns of a source table are hashed or excluded.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -53,16 +56,22 @@ impl Router {
             }
             self.graph.targets.insert(target.id.clone(), target);
         }
+        // A withheld table has no target, because its key or all of its columns are excluded. So the loop above has not
+        // added it.
         for id in rules.masks.keys().filter(|id| rules.is_withheld(id)) {
             self.graph.sources.entry(id.clone()).or_default();
         }
         Ok(rules)
     }
 
-    /// Returns the router's part of the next checkpoint, or `None` if every target is an exact mirror and nothing is
-    /// masked. Call this before the sink prepares.
+    /// Returns the router's part of the next checkpoint, or `None` if there is nothing to store. Call this before the
+    /// sink prepares its own part.
+    ///
+    /// A target is not stored if it has no table options and is an exact mirror, which means that it has the name, the
+    /// columns and the rows of its only source table.
     pub async fn prepare(&mut self, context: &mut RoutingContext<'_>) -> Result<Option<SavedState>> {
         self.resume(context).await?;
+        // An input has a refusal if its rules were edited and the user has not agreed to the new copy that this needs.
         if let Some(refusal) = self.graph.targets.values_mut().find_map(|target| target.inputs.take_refusal()) {
             return Err(refusal);
         }
@@ -88,9 +97,11 @@ impl Router {
         Ok(true)
     }
 
-    /// The source tables to copy again: the ones that the router has marked, and the inputs of each sink table in
-    /// `sink_requests`. A table that the router has marked is not listed while its copy is in progress. Otherwise a
-    /// copy that is marked again and again would never finish.
+    /// Returns the source tables to copy again. These are the inputs whose `needs_copy` is set, and the inputs of each
+    /// table in `sink_requests`, which lists the tables that the sink wants copied again, with its reasons.
+    ///
+    /// `needs_copy` is ignored while the input is being copied. Otherwise a copy would never finish if `needs_copy` was
+    /// set again and again.
     pub fn sources_needing_copy(&self, sink_requests: BTreeMap<TableId, String>) -> BTreeMap<TableId, NeedsCopy> {
         let mut sources = BTreeMap::<TableId, NeedsCopy>::new();
         for target in self.graph.targets.values() {

@@ -14,18 +14,18 @@ use crate::error::Result;
 
 pub struct DeadLetters {
     id: TableId,
-    gauges: Arc<SourceMetrics>,
+    metrics: Arc<SourceMetrics>,
     /// `None` until the table's schema has been sent to the sink in this run.
     schema: Option<Arc<TableSchema>>,
 }
 
 impl DeadLetters {
-    pub fn new(pipeline: &str, gauges: Arc<SourceMetrics>) -> Self {
-        Self { id: TableId::new(DEAD_LETTER_DATABASE, format!("{pipeline}_checks")), gauges, schema: None }
+    pub fn new(pipeline: &str, metrics: Arc<SourceMetrics>) -> Self {
+        Self { id: TableId::new(DEAD_LETTER_DATABASE, format!("{pipeline}_checks")), metrics, schema: None }
     }
 
-    /// Writes the rows that have failed one check. The rows hold the program's outputs, so a hidden column stays
-    /// hidden.
+    /// Writes the rows that have failed one check. `rows` has the columns that the table's transform produces, not the
+    /// source's columns. So the dead letters do not reveal a column that is hashed or excluded.
     pub async fn write(
         &mut self,
         program: &TransformProgram,
@@ -66,7 +66,7 @@ impl DeadLetters {
             sink.apply(self.id.clone(), Change::Rows(batch)).await?;
         }
         for _ in 0..count {
-            let is_first = self.gauges.count_dead_letter();
+            let is_first = self.metrics.count_dead_letter();
             if is_first {
                 tracing::warn!("a row of {} fails the check `{check}`; such rows go to {}", program.id, self.id);
             }

@@ -1,4 +1,8 @@
 //! What a change of the source's columns means for the rows that a transform has already made.
+//!
+//! A *program* is a table's transform and checks, bound to the table's columns, so each such change gives a new
+//! program. Its *outputs* are the columns that it produces. Its *scope* is the columns that its expressions can read:
+//! first the source's columns, then metadata columns such as `__table_name__` and columns that no row has had yet.
 
 use super::program::{Output, TransformProgram};
 use crate::changelog::{Column, ColumnOrigin, DataType, Datum, TableSchema};
@@ -18,19 +22,22 @@ impl Lineage {
         Self { origins: ColumnOrigin::by_name(&program.schema, |_| true), recopy_reason: None }
     }
 
-    /// Relates the outputs of `new` to the outputs of `old`. `origins` relates the source columns of the two programs
-    /// in the same way.
+    /// Finds out, for each output of `new`, which output of `old` or which constant gives its value in the rows that
+    /// were already written. `origins` says the same for each source column of `new`, in terms of the source columns of
+    /// `old`.
     pub fn trace(old: &TransformProgram, new: &TransformProgram, origins: &[ColumnOrigin]) -> Self {
         let old_outputs = OldOutputs { source: &old.source, outputs: &old.outputs, columns: &old.schema.columns };
         let old_index = |column: &Column| old.scope.columns.iter().position(|before| before.name == column.name);
         let is_unchanged = |&input: &usize| {
             let column = &new.scope.columns[input];
             match (origins.get(input), old_index(column)) {
+                // The column is in the scope but not in the source table, so the change has not touched it.
                 (None, _) => true,
                 (Some(ColumnOrigin::Column(name)), Some(before)) => {
                     *name == column.name && gives_same_results(&old.scope.columns[before].data_type, &column.data_type)
                 }
-                // The rules referred to the column before any row had it, or the column has held only NULLs so far.
+                // The rules referred to the column before any row had it, or the column has held only NULLs so far. The
+                // latter happens if the source has no catalog of its tables, so that types are inferred from values.
                 (Some(ColumnOrigin::Value(Datum::Null)), Some(before)) => {
                     before >= old.scope.source_column_count || !new.source_has_catalog
                 }
@@ -82,8 +89,10 @@ struct OldOutputs<'a> {
 }
 
 impl OldOutputs<'_> {
-    /// Finds the old output that is the hash of a source column. `column` is that source column as it is now. A hash
-    /// depends only on the value's text, which an integer keeps when its column becomes text.
+    /// Finds the old output that is the hash of a source column. `column` is that source column as it is now. If
+    /// several outputs are its hash, the one named `preferred` is chosen.
+    ///
+    /// A hash depends only on the value's text, which an integer keeps when its column becomes text.
     fn hash_origin(&self, origin: &ColumnOrigin, column: &Column, preferred: &str) -> Option<ColumnOrigin> {
         let Some(name) = origin.column() else {
             return (*origin == ColumnOrigin::Value(Datum::Null)).then(|| origin.clone());

@@ -27,6 +27,7 @@ pub fn json_schema(catalog: &KeyCatalog) -> Value {
     })
 }
 
+/// The schema of one block. `kind` is the value of the block's key `type`, or empty if the block has no such key.
 fn block_schema(catalog: &KeyCatalog, block: &str, kind: &str) -> Value {
     let (mut named, mut prefixed, mut required) = (Map::new(), Map::new(), Vec::new());
     named.extend((!kind.is_empty()).then(|| ("type".to_owned(), json!({"const": kind}))));

@@ -99,6 +99,7 @@ impl ParsedFields<'_> {
         let number: i64 = digits.parse().ok().filter(|_| !is_strict || length >= width)?;
         self.rest = rest;
         match letter {
+            // In a lenient pattern, `u` is the day of the week, which the date does not need. Otherwise it is the year.
             'u' if !is_strict => {}
             'y' | 'u' if width <= 2 && length == 2 => {
                 self.year = Some(number + if is_strict || number < 50 { 2000 } else { 1900 })

@@ -63,6 +63,7 @@ impl InferredColumn {
     pub fn try_convert_number(&self, json: &str) -> Option<Datum<'static>> {
         let numeral = Numeral::parse(json)?;
         match self.data_type {
+            // An integer this long may exceed 2⁵³, so the caller has to decode it as a `Cell`, which checks for that.
             Some(DataType::Double) if json.len() > 15 && numeral.written_places == Some(0) => None,
             Some(DataType::Double) if self.covers_digits_and_spelling(&numeral) => {
                 numeral.to_exact_double(json).map(Datum::float)
@@ -171,6 +172,7 @@ impl InferredColumn {
     /// if the spelling is not known.
     pub(super) fn spelling(&self) -> Option<NumberSpelling> {
         let mut spelling = Some(self.spelling).filter(|spelling| !spelling.is_unknown())?;
+        // Without `digits`, some values may have arrived as binary floats. Their usual text can have an exponent.
         spelling.has_exponents |= self.data_type == Some(DataType::Double) && self.digits.is_none();
         Some(spelling)
     }

@@ -47,7 +47,8 @@ fn table_id(namespace: Option<&RawDocument>) -> Option<TableId> {
     Some(TableId::new(namespace?.get_str("db").ok()?, namespace?.get_str("coll").ok()?))
 }
 
-/// Appends a document as a row, after adding or widening columns if necessary.
+/// Appends a document as a row, after adding or widening columns if necessary. `ordinal` numbers the documents that
+/// have the same `_id`, from 0. Only a sharded collection can have more than one.
 pub async fn write_document(
     tables: &mut Tables<MongoLog>,
     id: &TableId,
@@ -80,7 +81,7 @@ fn bad_document_error(id: &TableId, error: Error) -> Error {
 }
 
 impl MongoLog {
-    /// Applies the events of a segment, and returns the time of the last one.
+    /// Applies a segment, which is a batch of events from the change stream, and returns the time of its last event.
     pub(super) async fn apply_segment(
         &mut self,
         segment: &Segment,
@@ -107,6 +108,8 @@ impl MongoLog {
             }
         }
         if let Some(time) = segment.snapshot_time.or(newest) {
+            // These events were logged after the snapshot's time, but the snapshot may already include their
+            // transactions. Their documents are looked up too, so that the lake gets no partial transaction.
             for event in &segment.late_events {
                 let event = Event::parse(event)?;
                 if let Some((id, key)) = table_id(event.namespace).zip(event.key)
@@ -120,8 +123,9 @@ impl MongoLog {
         Ok(newest)
     }
 
-    /// Whether the collection is followed and its copy does not already include the changes at `time`. Also sets
-    /// `needs_listing` if the collection is selected but not followed yet.
+    /// Whether the collection is followed and its copy does not already include the changes at `time`. If the user
+    /// has selected the collection but it is not followed yet, this sets `needs_listing`, so that inlet lists the
+    /// server's collections again and copies the new ones.
     fn needs_event(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
         let collection = tables.source_schema(id);
         self.needs_listing |= collection.is_none() && !self.needs_listing && catalog::is_selected(&self.connection, id);
@@ -132,7 +136,8 @@ impl MongoLog {
         let (kind, document) = match (event.operation, event.document, event.key) {
             ("insert" | "update" | "replace" | "delete", _, Some(key)) if self.needs_lookup(id, event) => {
                 // An insert in a transaction may not be new to the lake. The document may have moved from another
-                // shard, or may have been in the snapshot of the previous round (see `sharded/rounds.rs`).
+                // shard. Or an earlier lookup may have found it, because a snapshot can include a transaction that is
+                // logged later (see `sharded/rounds.rs`).
                 let is_new = event.operation == "insert" && !event.is_in_transaction;
                 return self.lookups.enqueue(id, key, if is_new { RowKind::Insert } else { RowKind::Update });
             }

@@ -168,7 +168,8 @@ impl Cluster {
         Ok(topics)
     }
 
-    /// Returns the advertised address of the broker that a lookup of this topic names.
+    /// Asks which broker serves a topic, and returns the address that this broker advertises. `address` is the topic's
+    /// URL, as [`partition_url`] returns it.
     pub async fn advertised_broker(&mut self, address: &str) -> Result<Option<String>> {
         let look_up = |request_id| command!(Lookup, lookup_topic: CommandLookupTopic { topic: address.into(), request_id, ..Default::default() });
         let answer = self.connection(self.service.url.clone(), None).await?.request(look_up).await?;
@@ -177,6 +178,7 @@ impl Cluster {
             .and_then(|response| response.broker_service_url.or(response.broker_service_url_tls)))
     }
 
+    /// Connects to the broker that serves the topic with the URL `address`, following the redirects of the lookup.
     pub async fn connect_to_owner(&mut self, address: &str) -> Result<Arc<Connection>> {
         let (mut connection, mut authoritative) = (self.connection(self.service.url.clone(), None).await?, None);
         for _ in 0..MAX_REDIRECTS {

@@ -14,7 +14,8 @@ pub enum Literal {
     Text(String),
     /// Written in hexadecimal or binary digits.
     Bytes(Vec<u8>),
-    /// An expression, or a value that is uncertain.
+    /// An expression, or a constant whose exact value is not known. For example, SHOW CREATE TABLE rounds the default
+    /// of a FLOAT column.
     Unknown,
 }
 
