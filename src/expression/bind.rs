@@ -41,6 +41,8 @@ impl Syntax {
             .map_err(|error| if self.as_column().is_some() { error } else { error.with_context(self.0.quoted()) })?;
         inputs.sort_unstable();
         binder.inputs = inputs.clone();
+        // Computed decimals have at most 19 digits by default. The limit is 38 if a column or a literal has more
+        // digits.
         if binder.reads_a_wider_decimal(&self.0) {
             binder.context.max_decimal_precision = 38;
         }

@@ -183,6 +183,7 @@ fn lower_function_call(function: &ast::Function, depth: usize) -> Result<Node> {
     Ok(Node::Call(function, arguments.iter().enumerate().map(argument).collect::<Result<_>>()?))
 }
 
+/// Builds a cast. `default_digits` is the number of fractional digits for a TIMESTAMP that is written without one.
 fn lower_cast(operand: Node, to: &ast::DataType, default_digits: u64, on_failure: OnFailure) -> Result<Node> {
     let size = match to {
         ast::DataType::Timestamp(digits, _) => {

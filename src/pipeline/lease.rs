@@ -1,8 +1,9 @@
 //! The maintenance lease, under which a command works on a pipeline's tables while no checkpoint is under way.
 //!
-//! The command fences the pipeline's process just as a new process would, but its records say that it holds only a
-//! lease. A process that runs the pipeline, or starts meanwhile, waits for the lease to end and then carries on from
-//! the last checkpoint. So a command takes the same path whether the pipeline runs or not.
+//! The command fences the pipeline's process just as a new process would, by appending a checkpoint record to the
+//! pipeline's journal. But its records say that it holds only a lease. A process that runs the pipeline, or starts
+//! meanwhile, waits for the lease to end and then carries on from the last checkpoint. So a command takes the same path
+//! whether the pipeline runs or not.
 
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -20,7 +21,7 @@ use crate::units::MIB;
 const REOPENED_SINK_MEMORY: usize = 64 * MIB;
 
 /// Runs `work` under a lease. The `marks` are flags on tables, such as "needs a copy". They are stored before the work
-/// starts, and a new snapshot set follows its end.
+/// starts. After the work, a new snapshot set is published, which lists the snapshot of each table for readers.
 pub async fn with_maintenance_lease<T>(
     warehouse: &Folder,
     pipeline: &str,

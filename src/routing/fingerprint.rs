@@ -69,9 +69,10 @@ pub fn fingerprint(mapping: &ColumnMapping, target: &TableSchema, rules: &Rules)
         ("hash-key", context.hash_key.as_ref().filter(|_| any(Expression::uses_hash_key)).map(|key| key.0.clone())),
         (
             "transform.decimal.precision.mode",
+            // 19 digits is the default, which adds no part to the fingerprint.
             (context.max_decimal_precision > 19 && !expressions.is_empty()).then(String::new),
         ),
-        // The behavior is part of the fingerprint only if it has kept a schema change out of the target.
+        // `schema.change.behavior` is part of the fingerprint only if it has kept a schema change out of the target.
         (BEHAVIOR_PART, (!mapping.schema.columns.iter().all(target_holds)).then(|| rules.behavior.to_string())),
     ];
     parts.into_iter().filter_map(|(part, text)| Some((part.to_owned(), digest(&text?)))).collect()

@@ -11,8 +11,8 @@ use crate::error::Result;
 pub struct MaskReport {
     /// How each hidden column is treated, keyed by the source's `db.table.column`.
     pub columns: BTreeMap<String, Treatment>,
-    /// A warning for each table that has inherited a transform, and for each column that is hidden although no rule
-    /// names it.
+    /// A warning for each table that uses the transform of a table from which it was renamed or copied. There is also
+    /// one for each column that is hidden although no rule names it.
     pub warnings: Vec<String>,
 }
 

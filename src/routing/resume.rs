@@ -26,6 +26,7 @@ impl ResumedTables {
         let rules = context.rules;
         for (id, schema) in self.0 {
             let (previous, wanted) = (graph.targets_of(&id), rules.targets(&id));
+            // A withheld table gets no route, because its key or all of its columns are excluded.
             if rules.is_withheld(&id) && previous.is_empty() {
                 graph.sources.remove(&id);
                 continue;

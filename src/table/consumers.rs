@@ -40,8 +40,8 @@ impl Consumer {
     }
 }
 
-/// Whether `name` is the name of a pipeline's consumer. Such a consumer keeps the snapshot of the pipeline's last
-/// checkpoint from expiring.
+/// Whether `name` is the name of a pipeline's consumer, which ends in the pipeline's identity of 12 hexadecimal digits.
+/// Such a consumer keeps the snapshot of the pipeline's last checkpoint from expiring.
 pub fn is_pipeline_consumer(name: &str) -> bool {
     name.strip_prefix(COMMIT_USER_PREFIX)
         .is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))

@@ -1,4 +1,5 @@
-//! Appends records and snapshot sets, and finds out when another process has taken over or leased the pipeline.
+//! Appends records and snapshot sets, and finds out when another process has taken over or leased the pipeline. A
+//! record holds the state of one checkpoint. A snapshot set lists the snapshot of each table at that checkpoint.
 
 use super::{
     FORMAT_VERSION, Group, Journal, MaintenanceLease, RECORD_PREFIX, Record, SNAPSHOT_SET_PREFIX, SnapshotSet,
@@ -24,7 +25,8 @@ pub struct Writer {
 
 impl Writer {
     /// Fences whichever process runs the pipeline, by repeating its newest record under the next number. If the given
-    /// `group` runs the pipeline already, this process joins it instead.
+    /// `group` runs the pipeline already, this process joins it instead. `reads_once` says that the source cannot be
+    /// read again, as is the case with a pipe.
     pub async fn take_over(
         journal: Journal,
         [source_type, sink_type]: [&str; 2],
@@ -83,6 +85,7 @@ impl Writer {
             }
             record.lease = Some(MaintenanceLease::Open);
             if let Some(group) = &mut record.group {
+                // A new generation makes the group's members discard their uncommitted work.
                 group.generation += 1;
                 group.lock_holder = None;
             }

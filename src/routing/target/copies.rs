@@ -155,7 +155,8 @@ impl Target {
     /// Resets what is recorded about the target's rows, because the copy of the input at index `replacing` is about to
     /// replace them.
     async fn prepare_replacement_by(&mut self, replacing: usize, context: &mut RoutingContext<'_>) -> Result<()> {
-        // Rows and values that the table was told to keep stay in a tag, unless the user has asked for this copy.
+        // The target may have kept rows or columns that the source has removed, and the copy would erase them. So the
+        // sink saves the replaced rows in a tag, unless the user has asked for this copy.
         let has_kept = self.keeps_deleted_rows
             || (!self.columns.lost_columns.is_empty() && context.rules.behavior.mode != SchemaChangeMode::Evolve);
         if has_kept && !self.columns.is_new && !self.is_recopy_requested(context) {

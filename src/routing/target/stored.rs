@@ -1,4 +1,5 @@
-//! A target as checkpoints store it.
+//! The form in which checkpoints store a target. A target is a table of the sink, together with the source tables that
+//! are routed to it.
 //!
 //! The names of the keys and their order must not change. The members of a consumer group compare the stored text, and
 //! treat any difference as a change of the routes. During an upgrade, those members run different releases.

@@ -20,6 +20,7 @@ use crate::sources::rows::{DecodedRows, RowBuffer};
 #[derive(Clone)]
 pub(super) struct JobId {
     pub table: TableId,
+    /// Distinguishes this job from the table's earlier jobs, whose messages are ignored.
     pub generation: u64,
     pub started_at: Instant,
 }

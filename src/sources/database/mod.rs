@@ -119,7 +119,7 @@ pub trait LogReader: Send + Sized + 'static {
     async fn end_position(&mut self) -> Result<Self::LogPosition>;
 
     /// Updates `tables` with the changes that the log does not show, such as changes of the catalog. Runs before each
-    /// barrier.
+    /// barrier, which is the message that marks where a checkpoint may be taken.
     async fn reconcile_tables(&mut self, tables: &mut Tables<Self>) -> Result<()>;
 
     /// Like [`Self::reconcile_tables`], for one table whose copy has failed. A change of the table's definition may

@@ -113,7 +113,7 @@ impl<L: LogReader> Tables<L> {
     }
 
     /// Stops sending the rows of a table whose values have outgrown its types. The source's loop starts the table's new
-    /// copy before the next barrier.
+    /// copy before the next checkpoint.
     pub(super) fn mark_outgrown(&mut self, id: &TableId, TypesOutgrown { reason, text_columns }: TypesOutgrown) {
         for column in text_columns {
             tracing::info!("{id}.{column} becomes text");

@@ -78,7 +78,8 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, tool: Cd
 }
 
 /// Returns the old and the new name of each renamed table. Returns `None` if one table takes the place of another, as
-/// at the end of an online schema change. After such a swap, the name stands for the same rows as before.
+/// at the end of an online schema change. After such a swap, the name stands for the same rows as before. Also returns
+/// `None` for a statement about partitions, which can name two tables without renaming either.
 fn renames_of(sql: &str, tables: &[TableId]) -> Option<Vec<[TableId; 2]>> {
     let (pairs, []) = tables.as_chunks::<2>() else { return None };
     let is_swap = pairs.iter().any(|[_, new]| pairs.iter().any(|[old, _]| old == new));

@@ -8,8 +8,9 @@ use crate::changelog::{DataType, Datum, DigitCounts, MAX_PRECISION, parse_decima
 use crate::sources::values::{BadValue, DecodeResult, nearest_misfit};
 
 const MAX_UNSCALED: i128 = 10i128.pow(MAX_PRECISION) - 1;
-/// A value with up to this many digits before the point always fits, even if the scale has to shrink. Rounding the 19th
-/// decimal place distorts a sum far less than capping a large number does.
+/// A value with up to this many digits before the point always fits, even if the scale has to shrink. That still leaves
+/// 18 of the 38 digits for the fraction. Rounding to 18 places distorts a sum far less than capping a large number
+/// does.
 const GUARANTEED_INTEGER_DIGITS: u32 = 20;
 
 /// Remembers the digits that a column's values have needed, and chooses the scale from them.

@@ -197,7 +197,8 @@ async fn replace_rows_of_ids(
     Ok(())
 }
 
-/// Deletes the rows that an id may have from the ordinal `first` on.
+/// Deletes the rows that an id may have from the ordinal `first` on. Documents on different shards can share an `_id`.
+/// The *ordinal* is a second key column that numbers such documents, starting from 0.
 async fn delete_rows_from(first: usize, id: &TableId, key: &RawDocument, tables: &mut Tables<MongoLog>) -> Result<()> {
     for ordinal in first..tables.source_schema(id).map_or(0, |collection| collection.rows_per_id()) {
         write_document(tables, id, key, ordinal, RowKind::Delete).await?;

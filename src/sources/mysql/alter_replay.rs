@@ -226,6 +226,7 @@ impl AlterReplay<'_> {
                 (is_wider || self.is_strict) && is_flag(old) == is_flag(new)
             }
             (&ColumnType::Decimal { precision, scale }, &ColumnType::Decimal { precision: more, scale: new_scale }) => {
+                // A DECIMAL has a capacity only if it is UNSIGNED. Becoming UNSIGNED may change its negative values.
                 let unsigned = new.capacity.is_some() && old.capacity.is_none();
                 let as_text = old.lake_type == DataType::String || new.lake_type == DataType::String;
                 new_scale >= scale

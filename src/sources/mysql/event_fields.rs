@@ -18,6 +18,8 @@ use crate::sources::mysql_dialect::sql::{SqlMode, Statement, classify};
 /// events that hold rows and statements.
 pub fn fails_checksum(event: &Event) -> bool {
     const HEADER_AND_CHECKSUM: usize = 19 + 4;
+    // 2 is a statement, 19 a table map, and 40 a compressed transaction. 165 to 171 are MariaDB's compressed statements
+    // and row events. The other codes are row events.
     matches!(event.header().event_type_raw(), 2 | 19 | 23..=25 | 30..=32 | 39 | 40 | 165..=171)
         // Events inside a compressed transaction have no checksum.
         && event.header().event_size() as usize == event.data().len() + HEADER_AND_CHECKSUM
@@ -39,6 +41,7 @@ pub fn gtid_of(event: &events::GtidEvent) -> Gtid {
 
 pub fn statement_text<'a>(event: &Event, query: &'a QueryEvent) -> Result<Cow<'a, [u8]>> {
     match event.header().event_type_raw() {
+        // This is the code of MariaDB's compressed query event.
         165 => {
             mariadb::inflate(query.query_raw()).map(Cow::Owned).ok_or_else(|| unreadable_event(event, "it is damaged"))
         }
@@ -85,6 +88,7 @@ pub fn used_databases(mut variables: &[u8]) -> Option<Vec<String>> {
     loop {
         let key = *variables.split_off_first()?;
         let text_size = |from: usize| variables.get(from).map(|length| 1 + usize::from(*length));
+        // The variables before the list are skipped. Each variable's key determines the length of its value.
         let length = match key {
             7 | 8 => 2,
             0 | 3 | 10 => 4,

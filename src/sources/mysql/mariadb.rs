@@ -102,13 +102,17 @@ impl GtidEvent {
         let flags = event.try_get_u8().ok()?;
         let (is_standalone, has_commit_id, prepares_xa, ends_xa) =
             (flags & 1 != 0, flags & 2 != 0, flags & 64 != 0, flags & 128 != 0);
+        // A second byte of flags may follow the 8-byte commit id. In it, 2 marks the start of a two-phase ALTER, and 8
+        // marks its rollback.
         let more_flags = event.get(if has_commit_id { 8 } else { 0 }).filter(|_| !prepares_xa && !ends_xa);
         let changes_nothing = more_flags.is_some_and(|flags| flags & (2 | 8) != 0);
         Some(Self { gtid: DomainGtid { domain, server, number }, is_standalone, prepares_xa, changes_nothing })
     }
 }
 
-/// Inflates part of an event, or the value of a COMPRESSED column. The first byte says how it is stored.
+/// Inflates part of an event, or the value of a COMPRESSED column. The first byte is 0 if the rest is not compressed.
+/// Otherwise its high four bits are `1000`, and the next bit is set for raw deflate and clear for zlib. Its low three
+/// bits say how many of the following bytes hold the inflated length.
 pub fn inflate(stored: &[u8]) -> Option<Vec<u8>> {
     let Some((&header, mut rest)) = stored.split_first() else { return Some(Vec::new()) };
     if header == 0 {

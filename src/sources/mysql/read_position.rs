@@ -145,6 +145,7 @@ impl ReadPosition {
 /// Returns the offset after an event. Artificial events, and events inside a compressed transaction, have no end offset
 /// in their header.
 fn offset_after(before: u64, stated: u32) -> u64 {
+    // The 32-bit offset is taken to have overflowed if it has gone back by more than 2 GiB.
     let has_wrapped = stated > 0 && u64::from(stated) + (1 << 31) < before;
     if has_wrapped { PAST_4_GIB } else { before.max(stated.into()) }
 }

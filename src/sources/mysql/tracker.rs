@@ -113,6 +113,7 @@ impl TableTracker {
         self.load_unfollowed_keys(tables).await
     }
 
+    /// Reads the foreign keys of tables that are not followed, but through which a cascade can reach a followed table.
     pub async fn load_unfollowed_keys(&mut self, tables: &MySqlTables) -> Result<()> {
         self.foreign_keys.load_unfollowed_keys(&mut self.session.connection, tables).await
     }

@@ -140,8 +140,8 @@ impl UnloggedChanges {
             self.mark_stale(tables, position, &written.table);
         }
         self.mark_merge_tables_stale(tables, position, &written.table);
-        // A statement on a MERGE table maps its members too. That reveals the members even if the user cannot see the
-        // MERGE table, or if it is gone by now.
+        // For a statement on a MERGE table, the binlog has a table map event for each member too. That reveals the
+        // members even if the user cannot see the MERGE table, or if it is gone by now.
         if maps.statement_has_several_maps() && self.schema_for_rows(tables, position, &written.table).is_none() {
             let is_member = |map: &&TableMap| {
                 let is_alike = map.table != written.table && map.columns == written.columns;

@@ -17,7 +17,7 @@ pub fn needs_compaction(layout: &Layout, files: &[Arc<DataFile>], mode: Compacti
 }
 
 /// Compacts some of one bucket's files, and returns the entries that put the result in their place. The entries become
-/// invalid if another row of those files is masked before they are committed.
+/// invalid if a deletion vector marks another row of those files as deleted before they are committed.
 pub async fn compact(
     layout: Arc<Layout>,
     files: Vec<Arc<DataFile>>,

@@ -28,7 +28,7 @@ const BYTES_PER_ENTRY: usize = 64 + PRUNING_COLUMNS * size_of::<i64>();
 struct RetractionSearch {
     layout: Arc<Layout>,
     encoder: RowConverter,
-    /// For each encoded row, how many equal rows are still to be masked.
+    /// For each encoded row, how many equal stored rows are still to be marked as deleted.
     pending_deletes: HashMap<Box<[u8]>, u32>,
     /// The values of the wanted rows in each column that is used to skip files. A column is removed from this list once
     /// a wanted row has NULL in it.

@@ -117,6 +117,7 @@ impl<'a> Merger<'a> {
         let sequences = versions.iter().map(|(batch, row)| self.sequences[*batch][*row]);
         let (lowest, highest) =
             sequences.fold((i64::MAX, i64::MIN), |(low, high), sequence| (low.min(sequence), high.max(sequence)));
+        // A stored row has the key's columns, then the sequence number and the row kind, and then the values.
         let key = Vec::from_iter((0..first_value - 2).map(|part| self.value(oldest, part)));
         let (builders, count) = (&mut self.computed_columns, &mut self.computed_rows);
         let mut append = |sequence: i64, kind: RowKind, values: &mut dyn Iterator<Item = &Datum>| {
@@ -130,6 +131,8 @@ impl<'a> Merger<'a> {
             *count += 1;
             Ok::<_, Error>((batches.len(), *count - 1))
         };
+        // `removal` is the last delete that removed the row. It is set only if older versions may be in other files.
+        // The delete must then stay in the output, so that it removes those versions too.
         match (removal, self.fold.residual()) {
             (Some(removal), _) if removal == newest => return Ok(removal),
             (Some(removal), _) => self.residuals.push(removal),

@@ -37,8 +37,8 @@ pub async fn roll_back(layout: &Layout, selector: &SnapshotSelector) -> Result<S
     if folder.snapshots.get(target.id).await?.is_none() {
         // The target is a tag whose snapshot has expired, and the changelog has expired with it.
         (target.changelog_manifest_list, target.changelog_record_count) = (None, None);
-        // Write the hint first, so that a concurrent expiry does not mistake the snapshot for a late commit and delete
-        // it.
+        // If a gap in the ids follows the oldest snapshot, a concurrent expiry takes that snapshot for the leftover of
+        // a paused writer. It deletes the snapshot unless the `EARLIEST` hint names it, so the hint is written first.
         folder.snapshots.write_hint(Hint::Earliest, target.id).await?;
         folder.snapshots.create(&target).await?;
     }

@@ -25,15 +25,17 @@ pub struct WriteBuffer {
 
 /// What a flush needs to complete the changes that the log describes only in part.
 pub struct FillContext {
-    /// Whether each key has had only one source row in all earlier changes. See the module `old_rows`.
+    /// Whether no earlier change has inserted a row under a key that already had one. If so, the stored row of a key
+    /// can serve as the old row of an update or a delete. See the module `old_rows`.
     pub has_distinct_keys: bool,
-    /// A lock that all flushes share, so that only one of them at a time fills in many bytes of [absent] values.
+    /// A lock that all flushes share, so that only one of them at a time fills in many bytes of [absent] values. These
+    /// are the unchanged values that the log has left out of a change.
     pub large_fill_lock: Arc<Mutex<()>>,
 }
 
 impl WriteBuffer {
-    /// Adds a batch whose rows are numbered from `start`. If `start` is `Sequence::COPIED`, all rows get that same
-    /// number.
+    /// Adds a batch whose rows are numbered from `start`. If `start` is `Sequence::COPIED`, the rows come from the
+    /// table's copy. They then all get that same number, which is lower than that of any change from the log.
     pub fn push(&mut self, batch: ChangeBatch, start: Sequence) {
         self.memory += memory_of(&batch);
         self.batches.push(batch);

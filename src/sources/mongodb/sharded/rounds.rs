@@ -69,6 +69,8 @@ struct Round {
     /// The events up to the snapshot that have not been sent yet, and their size.
     events: Vec<RawDocumentBuf>,
     bytes: usize,
+    /// The collection and the key of each event in a transaction that was logged after `snapshot_time`, but by
+    /// `fully_logged_at`. The snapshot may include these transactions, so their documents are looked up too.
     late_events: Vec<RawDocumentBuf>,
 }
 

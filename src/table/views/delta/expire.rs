@@ -12,6 +12,7 @@ use crate::table::views::state::Provenance;
 pub async fn expire(table: &TableFolder, earliest: Option<SnapshotId>) -> Result<()> {
     let folder = log_folder(table);
     let listing = LogListing::list(&folder).await?;
+    // A paused process may write a commit after the log was removed. Such a log lacks its start, so it is left alone.
     if is_missing_first_commits(table, &listing).await? {
         return Ok(());
     }
