@@ -5,8 +5,8 @@ use crate::units::MIB;
 const SMALL_BUDGET_LIMIT: usize = 384 * MIB;
 const SHORT_DECAY_MILLIS: isize = 200;
 
-/// By default, jemalloc keeps freed pages for two seconds so that it can reuse them. Returning them sooner costs CPU
-/// time, so this function shortens the delay only for a small budget.
+/// `main.rs` tells jemalloc to keep freed pages for two seconds, so that it can reuse them. Returning them sooner costs
+/// CPU time, so this function shortens the delay only for a small budget.
 #[expect(unsafe_code, reason = "the option has no safe setter")]
 pub fn tune_for_budget(budget: usize) {
     if budget >= SMALL_BUDGET_LIMIT || std::env::var_os("MALLOC_CONF").is_some() {

@@ -26,6 +26,7 @@ pub fn parse_expression(text: &str) -> Result<Syntax> {
 }
 
 pub fn parse_projection(text: &str) -> Result<Vec<ProjectionItem>> {
+    // A comma separates two items unless it is in brackets, or among the choices of `WHEN 1, 2 THEN`.
     let mut depth = 0i64;
     let separates = |token: &Token| {
         depth += i64::from(matches!(token, Token::LParen | Token::LBracket) || is_keyword(token, Keyword::WHEN));
@@ -43,10 +44,12 @@ pub fn parse_projection(text: &str) -> Result<Vec<ProjectionItem>> {
 fn parse_item(tokens: &[Token]) -> Result<ProjectionItem> {
     let tokens = Vec::from_iter(tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_))).cloned());
     match &tokens[..] {
+        // A plain YAML value cannot start with `*`, so pipeline files may write `\*`.
         [Token::Mul] | [Token::Backslash, Token::Mul] => Ok(ProjectionItem::Wildcard),
         [value @ .., keyword, Token::Word(name)] if is_keyword(keyword, Keyword::AS) => {
             Ok(ProjectionItem::Named(name.value.clone(), parse_tokens(value)?))
         }
+        // This is `expression name`, without `AS`.
         [value @ .., Token::Word(name)]
             if parse_tokens(&tokens).is_err()
                 && let Ok(syntax) = parse_tokens(value) =>

@@ -1,5 +1,8 @@
 //! Maps the output columns of a source table's transform (its [`TransformProgram`]) to one target, which is a table of
 //! the sink. This decides their key, which columns they fill, and the schema of a staged copy.
+//!
+//! A *staged copy* is a separate table of the sink. It holds a source table's copied rows until the copy is complete
+//! and is merged into the target.
 
 use std::sync::Arc;
 
@@ -165,7 +168,8 @@ impl ColumnMapping {
     }
 
     /// The schema of a staged copy. Its columns are the outputs, which may be masked, and its key is the source's key.
-    /// `origins` has the origin of each output.
+    /// `origins` has the origin of each output. `combines` says whether the target's merge engine combines the rows of
+    /// a key, for example by summing them.
     pub fn staged_alteration(&self, mut origins: Vec<ColumnOrigin>, combines: bool) -> Alteration {
         let TransformProgram { source, outputs, .. } = &*self.program;
         let mut schema = TableSchema { columns: self.schema.columns.clone(), key: Vec::new() };

@@ -96,6 +96,7 @@ impl Router {
         self.resume(context).await?;
         match change {
             change if id == self.source_dead_letter_table => context.sink.apply(id, change).await?,
+            // A table is withheld if it has inherited an exclusion for its key or for every column. It is not routed.
             _ if context.rules.is_withheld(&id) => drop(self.graph.sources.remove(&id)),
             Change::Rows(batch) => self.write(&id, batch, false, context).await?,
             Change::CopiedRows(batch) => self.write(&id, batch, true, context).await?,

@@ -43,6 +43,7 @@ impl Scope {
                 "__schema_name__" | "schema_name" => text(&id.database),
                 "__table_name__" | "table_name" => text(&id.table),
                 EVENT_TYPE => ExtraColumn::EventType,
+                // The remaining name is `op_ts`. Only a Postgres source sets `naming.database`.
                 _ => ExtraColumn::CommitTime { uses_now_for_copies: naming.database.is_some() },
             };
             let data_type =
@@ -53,7 +54,7 @@ impl Scope {
         scope
     }
 
-    /// Adds a column that no row has had yet.
+    /// Adds a column that the rules refer to, but that the source has not sent yet. It is NULL in every row.
     pub fn add_unseen_column(&mut self, column: Column) {
         self.columns.push(column);
         self.extra.push(ExtraColumn::Constant(Datum::Null));

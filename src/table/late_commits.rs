@@ -14,9 +14,13 @@ impl SnapshotStore {
     /// snapshot and fails. The files that the snapshot lists are not deleted, because a valid snapshot that has expired
     /// since its creation looks the same.
     pub(super) async fn undo_if_late(&self, id: SnapshotId) -> Result<()> {
+        // Expiry deletes the oldest snapshots first, and never the newest. So the commit is not late if the snapshot
+        // before it still exists, or if no newer snapshot exists.
         if self.has(id.previous()).await? || self.ids().await?.pop() <= Some(id.0) {
             return Ok(());
         }
+        // The snapshot before it may have expired just after a valid commit. Then the next snapshot exists, and
+        // `EARLIEST` has not moved past `id`.
         if self.has(id.next()).await? && self.hinted_earliest().await? <= Some(id) {
             return Ok(());
         }

@@ -36,7 +36,8 @@ impl<'a> MaskInputs<'a> {
         };
         // This maps each name that may be hidden to whether the name is a pattern.
         let mut names = BTreeMap::from_iter(inherited.iter().map(|(name, hidden)| (name.as_str(), hidden.is_pattern)));
-        // Without a catalog, a rule for a field must be remembered before the field is seen.
+        // A source without a catalog does not list its columns, so a field appears with its first value. The mask must
+        // have the rule for such a field before that happens.
         for (glob, _) in self.rules.columns.hiding_globs().filter(|_| !self.rules.has_catalog) {
             let last_part = Some(glob.column_text()).filter(|_| glob.matches_table(self.id));
             names.extend(last_part.map(|text| (text, text.contains(['*', '?', '[', '{', '\\']))));
@@ -65,7 +66,9 @@ impl<'a> MaskInputs<'a> {
         let projection = transform_of.and_then(|table| self.rules.projection(table)).unwrap_or(&no_projection);
         let by_transform = transform_of.and_then(|table| self.rules.matched_by_transform(table, name));
         let is_revealed = |hidden: &HiddenColumn| {
-            // A transform that was written for the masked table says nothing of what this table's column holds.
+            // A column may be hidden only because it has the name of another table's hidden column. This table's
+            // transform reveals such a column by passing it through. That does not count if the other table has the
+            // same transform, because the transform may have been written for that table only.
             let is_shared = hidden.rule.table != *self.id
                 && self.rules.projection(&hidden.rule.table).is_some_and(|other| std::ptr::eq(other, projection));
             let is_named = transform_of == Some(self.id) && !is_shared && projection.passed_through.contains(name);

@@ -1,4 +1,6 @@
 //! The functions that format and parse dates and times with Java's patterns.
+//!
+//! `DatePattern::lenient` follows Java's `SimpleDateFormat`, and `DatePattern::strict` follows `DateTimeFormatter`.
 
 use chrono::NaiveDateTime;
 
@@ -46,6 +48,7 @@ fn zone_for(pattern: &Term, call: &mut Call) -> Option<Zone> {
     }
 }
 
+/// A wall-clock time that occurs twice, when daylight saving time ends, gives the earlier of its two instants.
 fn wall_clock_to_utc(wall: NaiveDateTime, zone: Zone) -> Result<NaiveDateTime> {
     Ok(or_out_of_range(zone.utc_candidates(wall))?[0])
 }

@@ -1,4 +1,8 @@
 //! One table of the sink, and what the rows, schema changes, truncates and drops of its source tables do to it.
+//!
+//! A *program* is a source table's transform, compiled for its columns. A *staged copy* goes into a table of its own in
+//! the sink, and is merged into the target once it is complete. A *suspended* source table has its changes discarded
+//! until its next copy starts.
 
 mod columns;
 mod copies;
@@ -238,6 +242,7 @@ impl Target {
                 return Ok(());
             }
         } else if findings.has_blind_deletes && self.combines_rows {
+            // A blind delete is for a row that may never have passed the filter, so the sink may never have had it.
             return Err(mapping.program.missing_old_row_error("a filter in front of a merge engine"));
         }
         mapping.split_key_changes(&mut batch)?;

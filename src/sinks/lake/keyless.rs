@@ -31,6 +31,7 @@ impl Default for SearchMemory {
 impl UncommittedChanges {
     /// Turns the flushed deletes into deletion vectors, which may also mask rows in the committed files, `base`.
     pub async fn mask_deleted_rows(&mut self, layout: &Arc<Layout>, base: Option<&Tree>) -> Result<()> {
+        // A flush writes the deletes to files of their own, called retractions. No snapshot refers to these files.
         let (retractions, rows): (Vec<_>, Vec<_>) =
             self.logged.files.files().cloned().partition(|file| append::is_retraction(file));
         if retractions.is_empty() {

@@ -3,6 +3,10 @@
 //! [`LakeSink`] passes each change to its [`LakeTable`]. It also owns the work that spans tables: flushes, cascades of
 //! foreign keys, background maintenance, and the publishing of views, which are Iceberg or Delta metadata for a table's
 //! files.
+//!
+//! A *staged copy* is a table in the pipeline's own folder. It holds a source table's copied rows until the copy is
+//! complete and is merged into its target. A *detached* table was rolled back, and ignores all changes until it is
+//! copied again.
 
 mod cascades;
 mod checkpoint;
@@ -159,7 +163,8 @@ pub struct LakeSink {
     flushes: Flushes,
     maintenance: BackgroundJobs,
     views: Publications,
-    /// The tables that were reset after a [divergence], which has not been reported to the pipeline yet.
+    /// The tables that were reset after a [divergence], which has not been reported to the pipeline yet. A table has
+    /// diverged if the log updates or deletes a row that the lake does not have.
     diverged: BTreeMap<TableId, Error>,
     wants_old_images: bool,
 }

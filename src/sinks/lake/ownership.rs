@@ -45,6 +45,7 @@ impl LakeContext {
     /// Fails unless the pipeline may write the table and the folders of its views. This check writes nothing.
     pub(super) async fn check_may_claim(&self, table: &StoredTable) -> Result<Occupant> {
         let id = table.id();
+        // This database holds unfinished copies. It is stored in the pipeline's own folder, so it has no other owner.
         if id.database == STAGING_DATABASE {
             return Ok(Occupant::None);
         }

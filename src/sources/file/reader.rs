@@ -155,6 +155,7 @@ impl Reader {
     }
 
     async fn send_barrier(&mut self, request: BarrierRequest) -> Result<()> {
+        // No barrier may follow the one that answered a stop request.
         if std::mem::replace(&mut self.is_stopped, request == BarrierRequest::Stop) {
             self.is_stopped = true;
             return Ok(());

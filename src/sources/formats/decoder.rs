@@ -95,7 +95,8 @@ impl Decoder {
         }
     }
 
-    /// Returns a request to read messages again, if the last message caused one. Those messages must go through
+    /// Returns a request to read messages again, if the last message caused one. A truncate or a drop does so, because
+    /// it also removes the newer rows that other partitions have already delivered. Those messages must go through
     /// [`Self::decode_again`] before any new message is decoded, and before the next checkpoint.
     pub fn take_reread(&mut self) -> Option<RereadRequest> {
         self.tables.pending_reread.take()
@@ -139,7 +140,8 @@ impl Decoder {
         let format = match (known, value) {
             (Some(format), Some(_)) | (Some(format @ Format::Json), None) => Some(format),
             (None, Some(value)) => Format::detect(value, message, &self.config)?,
-            // In a change format, a tombstone only repeats the delete before it, so it matters only for plain rows.
+            // After a change event, a tombstone only repeats that event's delete. So it matters only for plain rows,
+            // which are messages that hold a row and not a change event.
             (known, None) => known.filter(|_| self.tables.has_plain_rows(message)),
         };
         let Some(format) = format else { return Ok(()) };

@@ -18,7 +18,8 @@ pub struct TableState {
     /// The table's columns. There are none if no row has arrived since the table was last emptied.
     #[serde(flatten)]
     pub columns: InferredSchema,
-    /// The latest generation of each writer. See [`super::Message::generation`].
+    /// For messages that inlet's own sink has written: the latest generation of each writer. A generation is a number
+    /// that increases whenever that writer empties the table.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub generations: BTreeMap<String, i64>,
     #[serde(default, skip_serializing_if = "Producer::is_unknown")]
@@ -30,10 +31,12 @@ pub struct TableState {
     /// The topics that the table's rows have come from.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub topics: BTreeSet<String>,
+    /// The table's last truncate or drop. Older messages from other partitions are skipped if they are read after it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_removal: Option<Removal>,
-    /// The time of the table's newest row. It is recorded only by a reader that cannot read messages again. Such a
-    /// reader is never in a consumer group.
+    /// The time of the table's newest row. It shows whether a truncate or a drop would remove rows that are newer than
+    /// itself. It is recorded only by a reader that cannot read such rows again. Such a reader is never in a consumer
+    /// group.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub newest_row: Option<Millis>,
     /// Whether the table has had plain rows, which are messages that hold a row and not a change event. Tombstones
@@ -42,7 +45,8 @@ pub struct TableState {
     pub has_plain_rows: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_form: Option<KeyForm>,
-    /// Whether Debezium has sent an update with its whole document, which shows that the connector looks documents up.
+    /// Whether Debezium has sent a MongoDB update with its whole document. If so, an update without a document means
+    /// that the document has been deleted since, and that update is skipped.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_whole_updates: bool,
 }

@@ -1,4 +1,6 @@
 //! Determines a table's primary key from its messages, and refuses changes of that key.
+//!
+//! A *plain row* is a message that holds a row, and not a change event.
 
 use super::event::{Action, Event, Name};
 use super::message_key::KEY_COLUMN;
@@ -19,6 +21,8 @@ pub fn check_key(
     let same = |named: &[Name]| {
         named.len() == current.len() && named.iter().all(|name| current.iter().any(|key| event.is_same_name(key, name)))
     };
+    // A plain row needs a key only if it is a flattened change event, which has a member that says whether the row was
+    // deleted or which operation changed it.
     let needs_key = || match &event.action {
         Action::PlainRow(row) => row.as_ref().is_some_and(plain::is_flattened),
         action => !matches!(action, Action::Create),
@@ -26,7 +30,8 @@ pub fn check_key(
     match &event.key {
         _ if is_key_configured || matches!(event.action, Action::Alter(_) | Action::Warn(_)) => Ok(None),
         Some(named) if is_new => Ok(Some(named.iter().map(ToString::to_string).collect())),
-        // In an append table of plain rows, the message key only chooses the partition.
+        // Plain rows may go to a table that has no key, or whose key is the raw message key (`_key`). The columns that
+        // the message key names are then not compared with the table's key.
         Some(named) if same(named) || (event.is_plain_row && (current.is_empty() || *current == [KEY_COLUMN])) => {
             Ok(None)
         }
@@ -46,6 +51,7 @@ pub fn check_key(
 /// Refuses column types that a key cannot have. A key cannot be an array, and only a numeric key may become text. A
 /// date or bytes would be reformatted as text, and later messages might write the same key differently.
 pub fn check_key_types(before: &InferredSchema, after: &InferredSchema) -> Result<()> {
+    // A table of documents, which has `plain_ids`, is not checked. It has its own way to store ids of different kinds.
     for name in after.key.iter().filter(|_| after.plain_ids.is_none()) {
         match [before, after].map(|columns| columns.columns.get(name)?.data_type.as_ref()) {
             [_, Some(array @ DataType::Array(_))] => {

@@ -67,7 +67,8 @@ impl MessageTables {
         Ok(())
     }
 
-    /// Whether the table that is named after the message's topic has had plain rows.
+    /// Whether the table that is named after the message's topic has had plain rows, which are messages that hold a row
+    /// and not a change event.
     pub fn has_plain_rows(&self, message: &Message) -> bool {
         self.by_id
             .get(&TableName(DEFAULT_DATABASE, message.default_table))
@@ -84,6 +85,8 @@ impl MessageTables {
         if event.action.is_removal_or_rename() {
             return Box::pin(self.apply_removal_or_rename(event, message, context)).await;
         }
+        // A Pulsar message that names no table goes to a table that is named after its topic. The topic's tenant and
+        // namespace count as the producer, so that topics of the same name get different tables.
         if let (None, MessagePosition::Entry { .. }) = (&event.table, message.position) {
             let path = message.origin.rsplit("://").next().and_then(|path| path.rsplit_once('/'));
             event.producer.connector = path.map(|(namespace, _)| namespace.into());

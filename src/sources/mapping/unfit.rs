@@ -10,8 +10,8 @@ use crate::sources::rows::LocatedMisfit;
 use crate::sources::values::Misfit;
 
 /// Returns the `_unfit` column, which comes after the columns of `schema`. Also returns the batch's `unchanged_values`,
-/// extended by the rows in which `_unfit` itself is unchanged. `unfit_columns` are the columns that `_unfit` may name
-/// in some row of the table.
+/// extended by the rows in which `_unfit` itself is unchanged. `unfit_columns` are the columns that have had a value
+/// that did not fit, in any row of the table.
 ///
 /// An update that leaves out all of those columns leaves `_unfit` unchanged. If an update leaves out only some of them,
 /// the new object depends on the old one. The source does not have the old object, so the function returns `None`.

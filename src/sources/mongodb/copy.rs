@@ -44,7 +44,8 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
     if connection.is_sharded {
         return sharded::copy::copy(connection, collection, job).await;
     }
-    // A chunk's query also returns the last document of the previous chunk, unless that document has been deleted.
+    // `min` is inclusive, so a chunk's query also returns the last document of the previous chunk, unless that document
+    // has been deleted.
     let limit = i64::from(job.chunk_rows) + 1;
     let explain = |error| connection.convert_error(error);
     let (projection, hidden_fields) =

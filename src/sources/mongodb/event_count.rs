@@ -1,8 +1,8 @@
 //! Counts the events of the latest cluster time.
 //!
-//! A resume token contains the `_id` of its event's document. If `_id` is a masked column, the token must not be
-//! stored. A checkpoint then keeps the cluster time and this count instead. The next run starts at that time and skips
-//! that many events.
+//! A resume token contains the `_id` of its event's document. If the user has chosen to hide `_id`, the token must not
+//! be stored. A checkpoint then keeps the cluster time and this count instead. The next run starts at that time and
+//! skips that many events.
 
 use super::stream::ResumePoint;
 use super::time::ClusterTime;

@@ -90,6 +90,8 @@ fn pad_with_zeros<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
 #[inline(always)]
 pub fn decode_integer(column: &TableColumn, value: i128) -> DecodeResult<'_> {
     Ok(match (&column.kind, &column.lake_type) {
+        // The catalog shows `?` in place of a label's four-byte characters. Such a label is uncertain, and cannot be
+        // decoded until `labels.rs` has found its true text.
         (ColumnType::Enum(_) | ColumnType::Set(_), _) if column.uncertain_labels_of(value as u64).next().is_some() => {
             return Err(BadValue::Malformed);
         }
@@ -205,6 +207,8 @@ pub struct CalendarTime {
 }
 
 impl CalendarTime {
+    /// Above the 24 bits of microseconds, a packed DATETIME has the second and the minute (6 bits each), the hour and
+    /// the day (5 bits each), and then `year * 13 + month`. The factor is 13 because the month may be 0.
     pub fn unpack(packed: i64) -> Self {
         let (months, fields) = (packed >> 46, packed >> 24);
         let time = [fields >> 12 & 31, fields >> 6 & 63, fields & 63];

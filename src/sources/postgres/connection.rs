@@ -131,6 +131,7 @@ impl Connection {
             if self.query_all(sql, parameters).await?.is_empty() {
                 break;
             }
+            // This logs after about six seconds, and then about once a minute.
             if attempt % 200 == 50 {
                 tracing::info!("waiting for {what}");
             }

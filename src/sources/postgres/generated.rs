@@ -64,7 +64,8 @@ impl PendingChanges {
             let Some(table) = tables.source_schema(&id).cloned() else { continue };
             match fill_generated_values(&reconciler.session, &id, &table, &mut changes, tables.needs_old_images).await {
                 Err(error) if error.kind() == Kind::Data => {
-                    // The server's message can quote an input value, which a mask may hide.
+                    // The server's message can quote an input value, which may be from a column that the user has
+                    // excluded or hashed.
                     let cause = if tables.masks().is_active() { String::new() } else { format!(" ({error})") };
                     let reason = format!("its generated columns cannot be computed{cause}");
                     reconciler.copy_again(tables, &id, &reason).await?;

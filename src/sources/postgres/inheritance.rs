@@ -1,4 +1,5 @@
-//! Finds the tables that share columns by inheritance, so that a mask on one of the tables applies to all of them.
+//! Finds the tables that share columns by inheritance, so that a column that the user excludes or hashes in one of the
+//! tables is hidden in all of them.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +7,8 @@ use super::table::PostgresTable;
 use crate::changelog::TableId;
 use crate::connector::masks::TableFamily;
 
-/// One family for each of these tables that others inherit from.
+/// Returns a family for each of these tables that others inherit from. A family is a parent and the tables whose rows
+/// it includes.
 pub fn families<'a>(tables: impl Iterator<Item = (&'a TableId, &'a PostgresTable)> + Clone) -> Vec<TableFamily> {
     let names = BTreeMap::from_iter(tables.clone().map(|(id, table)| (table.oid, id)));
     let family = |(id, table): (&TableId, &PostgresTable)| TableFamily {

@@ -1,4 +1,7 @@
 //! Opens the slot's stream where the last checkpoint left it, and keeps track of transactions.
+//!
+//! A table is *polled* if the log lacks some of its changes. A *check* compares its checksum with the server's, and the
+//! table is copied again if they differ. See `polling.rs`.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -84,7 +87,8 @@ impl PostgresLog {
         self.reconciler.reconcile(tables, self.position, None).await
     }
 
-    /// Starts to check the polled tables that are due. No change may be waiting for its generated values.
+    /// Starts to check the polled tables that are due. The caller must first flush the changes that wait for the values
+    /// of their generated columns.
     async fn start_checks(&mut self, tables: &Tables<Self>) -> Result<()> {
         let due = self.reconciler.tables_due_for_check(tables);
         if due.is_empty() {
@@ -111,6 +115,7 @@ impl PostgresLog {
 
     async fn decode_messages(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         for _ in 0..MAX_MESSAGES_PER_DECODE {
+            // The tags are `d` for CopyData, `c` for CopyDone, `C` for CommandComplete and `N` for NoticeResponse.
             let body = match self.stream.reader.take()? {
                 Some((b'd', body)) => body,
                 Some((b'c' | b'C', _)) => return Err(connection_lost("the server has ended the stream")),

@@ -94,7 +94,8 @@ impl PolledTable {
         self.activity_at_last_check = self.activity_counter;
     }
 
-    /// Marks the table as stale, unless the check has found the `expected` checksum or can be retried.
+    /// Marks the table as stale, unless the check has found the `expected` checksum or can be retried. `is_last_round`
+    /// means that the run ends by itself (`--once`), so that no later check would retry it.
     pub fn end_check(&mut self, check: CheckOutcome, expected: Checksum, is_last_round: bool) {
         (self.last_check, self.interruptions) = match check {
             CheckOutcome::Scanned(scan) => (Some(scan), 0),

@@ -130,6 +130,7 @@ impl ReplicationConnection {
             ("client_encoding", "UTF8"),
         ];
         login.send(|out| frontend::startup_message(parameters.into_iter().chain(SESSION_SETTINGS), out)).await?;
+        // After the login, and after each query, the server sends ReadyForQuery, whose tag is `Z`.
         login.log_in(server, is_encrypted).await?;
         while login.reader.next().await?.0 != b'Z' {}
         login.send(|out| frontend::query(NO_TRANSACTION_TIMEOUT, out)).await?;
@@ -144,6 +145,7 @@ impl ReplicationConnection {
             |cause| Error::setup(format!("cannot log in to Postgres: {cause}")).help("check the password");
         loop {
             let (_, mut body) = self.reader.next().await?;
+            // The codes are 0 for success, 3 for a cleartext password, 5 for MD5, and 10 to 12 for the steps of SCRAM.
             match body.try_get_u32().map_err(connection_lost)? {
                 0 => return Ok(()),
                 3 if !is_encrypted && !allows_cleartext_password(server) => return Err(cleartext_refusal(server)),
@@ -243,6 +245,7 @@ pub async fn start(
     let command =
         format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");
     login.send(|out| frontend::query(&command, out)).await?;
+    // `W` is the tag of CopyBothResponse, with which the server starts the stream.
     while login.reader.next().await?.0 != b'W' {}
     Ok((login.reader, login.socket))
 }

@@ -23,6 +23,7 @@ pub struct RowChange<'a> {
 }
 
 impl RowChange<'_> {
+    /// Whether an update changes the row's key. In a table without a key, every update that has an old row does.
     pub fn changes_key(&self, table: &PostgresTable) -> bool {
         let differ = |(old, new): (&Tuple, &Tuple)| table.key.iter().any(|&index| old.get(index) != new.get(index));
         self.old.as_ref().zip(self.new.as_ref()).is_some_and(|rows| table.key.is_empty() || differ(rows))
@@ -41,6 +42,8 @@ pub async fn write(
         reconciler.poller.add_to_checksum(table, &change);
     }
     let key_changed = change.changes_key(table);
+    // The log leaves out large values that an update did not change. While the table is being copied, the lake may lack
+    // the row that has those values. The whole row is then read from the source.
     let mut reread = None;
     if let Some(new) = change.new.as_ref().filter(|new| new.contains(&Cell::Unchanged))
         && tables.copies.must_reread_row(id, key_changed)
@@ -68,6 +71,7 @@ pub async fn write(
             }
             append(rows, table, new, kind, key_changed)?;
         }
+        // The row that was read replaces the lake's row. If the source no longer has it, only the delete is sent.
         (Some(new), Some(reread)) => {
             append_old(rows, table, new, RowKind::Delete, OldRowCompleteness::Partial)?;
             if let Some(reread) = reread {

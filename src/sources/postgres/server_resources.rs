@@ -140,5 +140,6 @@ async fn drop_publications(connection: &Connection, identity: &str) -> Result<Ve
     publication.drop_if_exists(connection).await?;
     let dropped = publication.names().into_iter().filter(|name| !missing.contains(name));
     let lines = dropped.map(|name| format!("dropped the publication {name}"));
+    // The guard is inlet's event trigger, which all pipelines of a database share.
     Ok(lines.chain(guard::remove_if_unused(connection).await?).collect())
 }

@@ -43,6 +43,8 @@ pub struct LogState {
     /// while.
     #[serde(default)]
     pub publication_version: Option<String>,
+    /// The last commit that the stream has sent. The next run uses it to detect a server that was restored from a
+    /// backup.
     #[serde(rename = "landmark")]
     pub marker: Option<LastCommitMarker>,
     /// The checksum of each polled table's rows in the lake, by oid.
@@ -67,7 +69,8 @@ pub fn saved_tables(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTab
 }
 
 /// Makes the slot and the publication ready, and starts the copies that the tables need. The returned position is where
-/// the stream is to start.
+/// the stream is to start. For `--once`, `began` keeps the end of the log as this process first saw it, even if the run
+/// restarts from a checkpoint.
 pub async fn prepare(
     config: &Config,
     start: &SourceContext,
@@ -114,6 +117,7 @@ pub async fn prepare(
     if !slot_is_intact || restored {
         state.marker = Some(LastCommitMarker::default());
     }
+    // If `gap` is set, every table is copied again, with `gap` as the reason.
     let (position, gap) = match resume {
         Some(position) if slot_is_intact && !restored => (position, None),
         None if config.startup == StartupMode::CommittedOffset => {
@@ -258,6 +262,7 @@ async fn rename_slot_if_moved(ownership: &SlotOwnership<'_>, slot: &Slot<'_>) ->
     Ok(false)
 }
 
+/// Returns the name of the publication that the settings choose, if any. Someone other than inlet maintains it.
 pub async fn given_publication(
     config: &Config,
     saved: Option<&Publication>,

@@ -21,7 +21,9 @@ use crate::table::read::{Filter, Scan};
 use crate::table::write::{FlushContext, FlushInput, RunWriter, WriteBuffer};
 use crate::table::{BucketMode, Garbage, Layout, Tree, Version};
 
+/// For a Z-order, about this many values of each column are sampled.
 const SAMPLED_VALUES: i64 = 1 << 14;
+/// The number of bits that each column contributes to a Z-order key. They hold the value's rank in the sample.
 const RANK_BITS: usize = 16;
 
 pub struct ClusterOrder {

@@ -70,7 +70,8 @@ pub async fn commit_compactions(
     mut results: Vec<CompactionResult>,
 ) -> Result<bool> {
     let mut all_committed = true;
-    // A search for orphans that came after `base` may have deleted the new files.
+    // No snapshot refers to the new files yet, so a removal of orphan files after `base` may have deleted them. Each
+    // such removal is recorded in a snapshot property.
     let is_untouched_by_orphan_search = |inherited: &Settings| {
         inherited.get(ORPHAN_CLEANUP_PROPERTY).and_then(|id| id.parse().ok()) <= base.map(|id| id.0)
     };

@@ -32,6 +32,8 @@ pub async fn expire(
         Err(error) if error.kind() == Kind::Data => error,
         outcome => return outcome,
     };
+    // A tag whose files cannot be read may have caused the error. If such a tag was made by inlet, or was to be deleted
+    // anyway, it is deleted, and the expiry is tried again.
     let broken = broken_tags(&layout.folder, &should_delete).await?;
     if broken.is_empty() {
         return Err(error);
@@ -162,7 +164,8 @@ async fn expirable_and_first_kept(layout: &Layout, retention: Option<Retention>)
     let mut snapshots = Vec::new();
     for id in first..=first_kept {
         let Some(snapshot) = folder.snapshots.get(SnapshotId(id)).await? else { break };
-        // A snapshot is in use until the next one is made, so its age counts from then.
+        // A snapshot is in use until the next one is made, so its age counts from then. If this snapshot is recent, the
+        // one before it is therefore kept. That leaves `latest - id + 2` snapshots, which must not exceed the maximum.
         let recent = folder.env.now().since(snapshot.time_millis) < retention.time;
         if id > first && recent && latest - id + 2 <= max_count {
             break;

@@ -1,8 +1,10 @@
 //! Plans the commits, called steps, that take a view from its current snapshot to a newer one.
 //!
-//! Streaming readers of both formats read the files of a commit that only appends, and skip a commit that only
+//! Streaming readers of Iceberg and Delta read the files of a commit that only appends, and skip a commit that only
 //! compacts. So inserted rows and compactions must never share a view's commit, although they do share a Paimon
 //! snapshot. In a table with a key, the compaction that makes new rows visible also merges them with old rows.
+//!
+//! A *view* is Iceberg or Delta metadata that lists the files of a Paimon table.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -213,6 +215,7 @@ impl<'a> PublishSteps<'a> {
         }
         let layout = state.layout;
         let keeps_first_rows = layout.engine.kind == MergeEngine::FirstRow;
+        // `appended` collects the files of the first step. `keeps_rows` says whether the second step changes no row.
         let (mut appended, mut keeps_rows) = (Vec::new(), true);
         for (bucket, change) in self.changes_by_bucket(&state) {
             let gained = rows_gained(&state, &change);
@@ -228,7 +231,10 @@ impl<'a> PublishSteps<'a> {
             }
             let removes_rows = layout.options.record_lifetime.is_some()
                 || change.merged_files.iter().any(|file| file.delete_rows != Some(0));
+            // A bucket that has gained no rows can still have inserts, if it has also lost rows.
             let may_have_inserts = gained > 0 || removes_rows;
+            // The inserted rows are copied to files of their own only if their step can be published. That needs steps
+            // that become visible together, or the engine `first-row`, which never updates a row.
             let is_wanted = self.visibility == Visibility::Together || keeps_first_rows;
             let copies = match may_have_inserts && is_wanted {
                 true => inserted_rows::copy_inserted_rows(layout, self.base.snapshot, &bucket, &change).await?,

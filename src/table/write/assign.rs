@@ -49,6 +49,7 @@ pub async fn assign(
             |row| layout.bucket_hash(&mut scratch, |part| Datum::at(&batch.columns[layout.bucket_key[part]], row));
         let row_buckets = partitions.into_iter().enumerate().map(|(row, partition)| match layout.bucket_mode {
             BucketMode::Fixed(count @ 2..) => BucketRef { partition, number: fixed_bucket(hash(row), count) },
+            // The hash stands in for the bucket's number until `dynamic::assign` replaces it below.
             BucketMode::Dynamic => BucketRef { partition, number: hash(row) },
             _ => BucketRef { partition, number: 0 },
         });
@@ -69,6 +70,7 @@ impl Assignments {
         if layout.partitioning.columns.is_empty() {
             return vec![self.partition_index(&Partition::default().0); batch.rows()];
         }
+        // A serialized partition is its number of columns, in four bytes, followed by its values as a binary row.
         let (mut row_bytes, mut serialized) =
             (Vec::new(), (layout.partitioning.columns.len() as u32).to_be_bytes().to_vec());
         let mut last = None;

@@ -67,6 +67,7 @@ struct HashFilter(Vec<bool>);
 
 impl HashFilter {
     fn from_hashes<T>(hashes: &HashMap<i32, T>) -> Self {
+        // At most one slot in 16 is set, so few other hashes pass the test.
         let mut slots = vec![false; (16 * hashes.len()).next_power_of_two()];
         let mask = slots.len() - 1;
         hashes.keys().for_each(|hash| slots[*hash as usize & mask] = true);

@@ -86,7 +86,8 @@ pub async fn resolve_deletes(layout: &Arc<Layout>, context: &FlushContext, batch
 }
 
 /// Updates `known`, the newest sequence values of a key, with those `given` by one change. Returns the kind that the
-/// change is stored with.
+/// change is stored with. In both slices, the first entry is for `sequence.field`, and each later entry is for a
+/// sequence group through which a delete can remove the row.
 fn resolve_row_kind(
     layout: &Layout,
     kind: RowKind,

@@ -179,7 +179,8 @@ impl SortedWriteState {
     }
 }
 
-/// Returns the batch as data files store it. The values that the merge engine must not find in a delete become NULL.
+/// Returns the batch as data files store it. In some tables, readers use a delete's values as the start of the key's
+/// next row. Those values become NULL here, so that they do not reappear in that row.
 fn to_stored_batch(layout: &Layout, batch: &SequencedBatch) -> Result<RecordBatch> {
     let mut batch = batch.clone();
     for column in layout.all_columns().into_iter().filter(|column| layout.engine.is_null_in_deletes(*column)) {

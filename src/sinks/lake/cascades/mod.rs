@@ -55,7 +55,8 @@ impl CascadeQueue {
         self.steps.push(Step::Cascade(cascade));
     }
 
-    /// Removes the cascade's actions on detached tables. Fails if its effect on another table cannot be derived.
+    /// Removes the cascade's actions on detached tables, which were rolled back and ignore all changes until they are
+    /// copied again. Fails if the cascade's effect on another table cannot be derived.
     pub fn prune(cascade: &mut Cascade, tables: &Tables) -> Result<()> {
         for id in cascade.affected_tables().into_iter().cloned().collect::<Vec<_>>() {
             let Some(table) = tables.get(&id) else { continue };

@@ -37,9 +37,11 @@ async fn view_metadata_is_bounded_and_expires_with_its_snapshots() {
     let newest: Value = iceberg.read_json(&format!("v{CHECKPOINTS}.metadata.json")).await.unwrap().unwrap();
     let snapshots = newest["snapshots"].as_array().unwrap();
     let total = |name: &str| snapshots[snapshots.len() - 1]["summary"][name].as_str().unwrap().parse::<i64>().unwrap();
+    // An Iceberg view keeps at most 100 metadata versions, and each lists the snapshots of at most 100 checkpoints.
     assert_eq!((snapshots.len(), count_files(&iceberg, ".metadata.json").await), (100, 100));
     assert_eq!(total("total-records") - total("total-position-deletes"), 1000 - CHECKPOINTS);
     assert!((2..8).contains(&total("total-delete-files")), "{}", total("total-delete-files"));
+    // The Delta log of a table this small gets a Delta checkpoint after every 10 commits.
     assert_eq!(count_files(&log, ".checkpoint.parquet").await, 12);
 
     // No expiry starts while an earlier one is under way.

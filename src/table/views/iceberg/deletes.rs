@@ -23,6 +23,7 @@ use crate::table::format::DataFile;
 use crate::table::views::corrupt_view_error;
 use crate::table::views::state::{FilesByName, ViewState, group_by_bucket};
 
+/// The field id that Iceberg reserves for the column `pos` of a position delete file.
 const POSITION_FIELD_ID: i32 = 2_147_483_545;
 const PUFFIN_MAGIC: &[u8] = b"PFA1";
 const BATCH_ROWS: usize = 8192;
@@ -71,7 +72,8 @@ impl DeleteWriter<'_> {
 
     async fn write_puffin(&self, files: &[&DataFile]) -> Result<Vec<Entry>> {
         let (vectors, framed) = self.state.encode_64_bit_vectors(files).await?;
-        // The magic number takes the place of the version byte.
+        // `framed` starts with the version byte of Paimon's and Delta's vector files. Puffin's magic number replaces
+        // that byte, which shifts all offsets.
         let (mut bytes, shift) = ([PUFFIN_MAGIC, &framed[1..]].concat(), PUFFIN_MAGIC.len() as i64 - 1);
         let placed = Vec::from_iter(files.iter().filter_map(|file| {
             let vector = vectors.get(&file.name)?;
@@ -79,6 +81,8 @@ impl DeleteWriter<'_> {
         }));
         let mut blobs = Vec::new();
         for (file, [offset, length], rows) in &placed {
+            // `i32::MAX - 2` is the field id that Iceberg reserves for a row's position. Puffin requires -1 as the
+            // snapshot id and the sequence number of a deletion vector.
             blobs.push(json!({
                 "type": "deletion-vector-v1",
                 "fields": [i32::MAX - 2],
