@@ -63,8 +63,8 @@ pub struct TableSize {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ViewsStatus {
     pub formats: Vec<String>,
-    /// The last event whose rows the table's Iceberg or Delta views show: `checkpoint`, `compaction` or `full
-    /// compaction`.
+    /// How current the table's Iceberg or Delta views are. They show its rows as of the last `checkpoint`, `compaction`
+    /// or `full compaction`.
     pub as_of: String,
     /// Why the views are stuck at an earlier snapshot.
     pub obstacle: Option<String>,

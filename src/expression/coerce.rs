@@ -49,6 +49,7 @@ pub fn widen(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
 pub fn widen_number(term: Term, to: &DataType) -> Term {
     match to {
         _ if term.data_type == *to => term,
+        // A common type is capped at 38 digits, so a type of that size may be too small for some values.
         DataType::Decimal { precision: 38, .. } => cast_with_arrow(term, to).fallible(),
         DataType::Float | DataType::Double if matches!(term.data_type, DataType::Decimal { .. }) => {
             decimal_to_float(term, to)

@@ -23,8 +23,8 @@ use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::storage::Folder;
 
-/// How many times this member polls for the snapshot set of another member's checkpoint. If the set is still missing,
-/// this member finishes that checkpoint itself.
+/// How many times this member polls for the snapshot set of another member's checkpoint. That file is written once all
+/// tables have committed the checkpoint. If the set is still missing, this member finishes that checkpoint itself.
 const POLLS_FOR_SNAPSHOT_SET: u32 = 100;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 

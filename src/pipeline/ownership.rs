@@ -32,6 +32,7 @@ pub async fn find_ownership_problems(
     findings: &mut Findings,
 ) -> Result<()> {
     let Some(lake) = definition.sink.warehouse() else { return Ok(()) };
+    // `_inlet` holds only the pipelines' own files. A warehouse with no other folder has no tables yet.
     if warehouse.folder_names().await?.iter().all(|name| name == "_inlet") {
         return Ok(());
     }

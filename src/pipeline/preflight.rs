@@ -104,7 +104,8 @@ impl PreflightChecker<'_> {
         Ok(running.iter().any(|heartbeat| heartbeat.activity != Activity::Retrying))
     }
 
-    /// Updates the binding for this run. If the warehouse is a new copy, returns the location of the original.
+    /// Updates the [`Binding`], which records the pipeline's source server and warehouse location, for this run. If the
+    /// warehouse is a new copy, returns the location of the original.
     async fn update_binding(&self, binding: &mut Binding, footprint: &dyn ServerResources) -> Result<Option<String>> {
         let Definition { source, selection, group, take_over, .. } = self.definition;
         let group = group.as_ref().map(|group| format!("the consumer group {group}"));

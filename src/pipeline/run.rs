@@ -131,8 +131,9 @@ async fn run_sessions(
             }
             Err(leased) if leased.kind() == Kind::Leased => match stop.run_until_cancelled(writer.reclaim()).await {
                 Some(Ok(())) => {
-                    // The command that held the lease may have been `inlet recopy`. The copies that it asks for must
-                    // not wait for the back-off between repeated copies.
+                    // A command has paused the pipeline with a maintenance lease, and has now ended. It may have been
+                    // `inlet recopy`. The copies that it asks for must not wait for the back-off between repeated
+                    // copies.
                     progress.backoff.clear();
                     continue;
                 }

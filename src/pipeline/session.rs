@@ -1,5 +1,6 @@
 //! A *session* is the part of a run that uses one connection to the source and one open sink. It recovers from the
-//! newest record. It then forwards changes and takes checkpoints, until the source ends or an error occurs.
+//! newest *record*, which is the file in the pipeline's journal that stores a checkpoint. It then forwards changes and
+//! takes checkpoints, until the source ends or an error occurs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -143,8 +144,8 @@ impl<'a> Session<'a> {
             return Ok(end);
         }
         if self.catch_up(CatchUp::UntilIdle).await? {
-            // This checkpoint advances the snapshot set to the compacted snapshots, which lets the older snapshots
-            // expire.
+            // The snapshot set names the snapshot of each table that queries read. This checkpoint advances it to the
+            // compacted snapshots, which lets the older snapshots expire.
             self.checkpoint(last_state).await?;
             self.catch_up(CatchUp::UntilIdle).await?;
         }

@@ -29,6 +29,7 @@ pub async fn relation_to_original(
     for holding in
         footprint.list_resources().await?.into_iter().filter(|holding| holding.identity.as_ref() == Some(&identity))
     {
+        // `moves` counts how often the location has changed, so the location with more moves is the newer one.
         if let WarehouseLocation::Known(home) = holding.warehouse
             && binding.location.as_ref().is_none_or(|own| own.moves <= home.moves)
         {

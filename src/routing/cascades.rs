@@ -52,6 +52,7 @@ impl CascadeRouter {
         let translated = Vec::from_iter(cascade.foreign_keys.iter().map(translate));
         let untraceable = untraceable_children(&cascade.foreign_keys, &translated);
         for child in cascade.affected_tables().intersection(&untraceable) {
+            // Only a lake can stage copies, so this tells a lake from a streaming sink.
             if context.sink.can_stage() {
                 self.copy_child_again(child, &cascade, graph, context)?;
                 continue;
@@ -93,7 +94,8 @@ impl CascadeRouter {
         let soft_deletes = context.rules.transform(child).is_some_and(|transform| transform.soft_deletes);
         for id in graph.targets_of(child) {
             let (target, index) = graph.target_and_input(child, &id)?;
-            // In a target that keeps rows, a new copy would correct values, but remove no row.
+            // In a target that keeps deleted rows, a new copy would correct values, but remove no row. So such a target
+            // needs a copy only if the cascade changes values.
             if changes_values || !(target.keeps_deleted_rows || soft_deletes) {
                 let cause =
                     format!("a foreign key action may have changed its rows, and inlet cannot identify them in {id}");
@@ -132,7 +134,8 @@ struct DedicatedTable<'a> {
 }
 
 impl<'a> DedicatedTable<'a> {
-    /// The table that currently receives the changes of `source`: its only target, or its staged copy.
+    /// The table that currently receives the changes of `source`: its only target, or its staged copy. A staged copy is
+    /// a hidden table that holds the source's rows until they are merged into the target.
     fn for_source(source: &TableId, graph: &'a RouteGraph) -> Option<Self> {
         let [target] = &graph.sources.get(source)?.targets[..] else { return None };
         let target = graph.targets.get(target).filter(|target| !target.inputs.is_shared())?;

@@ -68,10 +68,12 @@ pub struct TransformProgram {
     /// The names and types of the outputs, and their key.
     pub schema: Arc<TableSchema>,
     /// For each column of the source's key, the value that a staged copy stores for it: the column itself, or its hash
-    /// if it is hidden. An entry is used only if no output already represents that column.
+    /// if it is hidden. A staged copy holds a table's copied rows until they are merged into their target. An entry is
+    /// used only if no output already represents that column.
     pub staged_key: Vec<Output>,
     pub conditions: Vec<Condition>,
-    /// `None` if the source has no column `_unfit`, or if all of its columns pass unchanged.
+    /// `None` if the source has no column `_unfit`, or if all of its columns pass unchanged. `_unfit` holds the
+    /// source's text of the values that did not fit their columns.
     pub unfit: Option<UnfitProjection>,
     pub soft_deletes: bool,
     pub source_has_catalog: bool,

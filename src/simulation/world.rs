@@ -1,5 +1,5 @@
 //! What all processes of a simulation share: the random generator, the clock, the files, the database, and the history
-//! of events.
+//! of events. After a run, the [audit](super::audit) replays that history and checks inlet's guarantees against it.
 
 use std::fmt::{self, Display};
 use std::ops::Range;
@@ -18,7 +18,7 @@ use super::store::Files;
 use crate::changelog::TableId;
 use crate::environment::{Environment, Millis};
 
-/// 2100-01-01.
+/// The time at which the simulated clock starts: 2100-01-01.
 const START_MILLIS: i64 = 4_102_444_800_000;
 
 pub enum Effect {

@@ -17,7 +17,8 @@ const MAX_COMMIT_ATTEMPTS: usize = 100;
 pub const COMMIT_USER_PREFIX: &str = "inlet-";
 /// The snapshot property `checkpoint.<user>` holds the newest checkpoint that this user has committed.
 const CHECKPOINT_PROPERTY_PREFIX: &str = "checkpoint.";
-/// This snapshot property holds the id of the marker snapshot that was committed before orphan files were last removed.
+/// This snapshot property holds the id of the empty snapshot that was committed before orphan files were last removed.
+/// A compaction that began before that snapshot cannot commit, because its files may be gone.
 pub(super) const ORPHAN_CLEANUP_PROPERTY: &str = "inlet.cleaned";
 /// This snapshot property holds the id of the last [purge](super::maintenance::purge).
 pub(super) const LAST_PURGE_PROPERTY: &str = "inlet.purged";
@@ -81,7 +82,7 @@ impl Commit {
     pub fn for_maintenance(kind: CommitKind) -> Self {
         let (base, manifest, entries, changelog, vectors, hash_indexes, dropped_partitions, properties) =
             Default::default();
-        // Released versions have stored this name in their snapshots.
+        // The name is `upkeep`, and not `maintenance`, because released versions have stored it in their snapshots.
         let user = format!("{COMMIT_USER_PREFIX}upkeep");
         Self {
             kind,

@@ -6,7 +6,8 @@ pub const PREFIX_BYTES: usize = size_of::<u128>();
 /// If the prefixes of two keys differ, they are in the same order as the keys.
 #[inline]
 pub fn prefix_of(key: &[u8]) -> u128 {
-    // Two loads that overlap cover the most common key, one `BIGINT`, without a loop.
+    // A key of at least 8 bytes, such as one `BIGINT`, needs no loop. It is read as its first and its last 8 bytes,
+    // which may overlap.
     let start = &key[..key.len().min(PREFIX_BYTES)];
     let missing_bits = 8 * (PREFIX_BYTES - start.len()) as u32;
     match start.first_chunk().zip(start.last_chunk()) {

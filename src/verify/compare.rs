@@ -135,8 +135,9 @@ async fn compare_round(
     Ok(undecided)
 }
 
-/// Returns the lake table's version in the newest consistent snapshot set. The first call for a table registers a
-/// Paimon consumer, which keeps the table's snapshots from expiring during the comparison.
+/// Returns the lake table's version in the newest snapshot set, which names each table's snapshot at one checkpoint.
+/// The first call for a table registers a Paimon consumer, which keeps the table's snapshots from expiring during the
+/// comparison.
 async fn hold_lake_version(reader: &TableReader<'_>, verifier: &Verifier<'_>) -> Result<Version> {
     let folder = &reader.layout.folder;
     let entry = verifier.watch.table(&folder.id).await?;

@@ -67,6 +67,7 @@ impl SpillFile {
     pub fn add(&mut self, Observation { key, side, digest, range }: Observation) -> Result<()> {
         let (hash, count) = (XxHash64::oneshot(0, key), self.partitions.len() as u64);
         let part = &mut self.partitions[(hash % count) as usize];
+        // Each digest counts as one more than its value, so that a row whose digest is zero changes the balance too.
         part.digest_balance += match side {
             Side::Source => i128::from(digest) + 1,
             Side::Lake => -i128::from(digest) - 1,

@@ -1,4 +1,5 @@
-//! What `expire` and `clean` do beyond a table's snapshots, so that deleted rows and dropped columns leave every file.
+//! What `expire` and `clean` do beyond a table's snapshots, so that no file holds deleted rows or dropped columns any
+//! more.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -214,8 +214,9 @@ impl Expire {
     }
 
     /// Replaces the checkpoint records that may still name partitions whose rows were erased. A record names the
-    /// partitions that its checkpoint has changed. A pause starts by repeating the newest record, so it takes a second
-    /// pause to remove all such records.
+    /// partitions that its checkpoint has changed. Pausing a pipeline appends new records, but the first of them
+    /// repeats the newest record. So the pause during expiry is not enough, and this function pauses the pipeline a
+    /// second time.
     async fn replace_records(&self, lake: &Lake) -> Result<()> {
         for (owner, ids) in lake.group_by_owner(lake.matching_tables(self.several.tables.as_deref())?) {
             let mut is_needed = false;

@@ -105,8 +105,8 @@ impl<'a> MaskInputs<'a> {
     }
 
     /// Whether the column is an integer key whose mask comes only from a projection that omits it. A projection that
-    /// feeds an aggregating table usually omits the serial id. That is no reason to stop mirroring every table that has
-    /// an id of the same name.
+    /// feeds an aggregating table usually omits the serial id. Such an id is not secret, so other tables do not inherit
+    /// the mask for their own key of the same name.
     fn is_omitted_serial(&self, hidden: &HiddenColumn, index: usize) -> bool {
         let is_serial = self.schema.columns[index].data_type.is_integer() && self.schema.key.contains(&index);
         is_serial && hidden.rule.is_transform && hidden.treatment == Treatment::Exclude
@@ -240,8 +240,8 @@ impl<'a> MaskInputs<'a> {
     }
 
     /// The masked tables whose hidden names this table inherits. Messages cannot be read again, so hiding a column by
-    /// mistake would lose its values. A table of messages therefore inherits only from a table that it may be a copy
-    /// of.
+    /// mistake would lose its values. A table that is filled from a queue or a file therefore inherits only from a
+    /// table that it may be a copy of.
     fn namesake_source_masks(&self) -> impl Iterator<Item = &'a TableMask> {
         let may_be_original = |mask: &TableMask| {
             mask.hidden.values().any(|hidden| !hidden.is_namesake)

@@ -167,7 +167,7 @@ impl MaskRules {
         self.columns.hiding_globs().next().is_none() && self.projections().next().is_none()
     }
 
-    /// No rule applies to a source's own dead letters.
+    /// Whether this is the table in which a source of messages stores its bad messages. No rule applies to it.
     pub(super) fn is_exempt(&self, id: &TableId) -> bool {
         !self.can_copy_again && id.database == DEAD_LETTER_DATABASE
     }

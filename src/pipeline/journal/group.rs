@@ -1,4 +1,5 @@
-//! How the members of a consumer group share one chain of records.
+//! How the members of a consumer group share one journal. Its checkpoint records are numbered consecutively, and only
+//! one member can create the record with a given number.
 
 use super::{POLL_INTERVAL, Record, Writer};
 use crate::error::{Error, Kind, Result};

@@ -31,7 +31,8 @@ const RECORD_PREFIX: &str = "checkpoint-";
 const SNAPSHOT_SET_PREFIX: &str = "cut-";
 /// An empty file, by which a command asks the pipeline for a checkpoint now.
 const CHECKPOINT_REQUEST: &str = "hurry";
-/// A maintenance lease whose newest record is older than this has expired, because its command has died.
+/// A command takes a maintenance lease to pause a pipeline, and renews it by appending records. A lease whose newest
+/// record is older than this has expired, because its command has died.
 pub(super) const LEASE_DURATION: Duration = Duration::from_secs(20);
 /// How often a process that waits for a maintenance lease or for the group lock looks at the newest record.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);

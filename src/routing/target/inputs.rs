@@ -1,4 +1,5 @@
-//! The source tables that are routed to one target, and the progress of each one's copy.
+//! The source tables that are routed to one target, and the progress of each one's copy. A *target* is a table of the
+//! sink, and those source tables are its *inputs*.
 
 use std::ops::{Deref, DerefMut};
 

@@ -117,6 +117,8 @@ impl KafkaOutput {
             let names = [("namespace", ""), ("schemaName", &table.id.database), ("tableName", &table.id.table)];
             headers.extend(names.map(|(key, value)| (key.into(), value.into())));
         }
+        // A truncate goes to only one partition. The generation rises with each truncate, so it shows a reader which
+        // messages in the other partitions came before it.
         if table.partitioning.is_some_and(Partitioning::hashes_keys) {
             let generation = format!("{}:{}", self.identity, table.generation);
             headers.push((GENERATION_HEADER.to_string_lossy().into(), generation));
@@ -142,6 +144,8 @@ impl KafkaOutput {
                 hash.partition(key.as_bytes(), partitions)
             }
             Some(Partitioning::HashByKey { hash, csv_keys, partitions }) => {
+                // The key format has changed since the table's partitioning was chosen. The key is still hashed in the
+                // earlier format, so that its messages stay in the same partition.
                 let mut key_in_first_format = String::new();
                 encoder.write_key(&mut key_in_first_format, &table.schema, record, csv_keys);
                 hash.partition(key_in_first_format.as_bytes(), partitions)

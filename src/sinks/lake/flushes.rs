@@ -138,6 +138,8 @@ impl Flushes {
             self.flushing.swap_remove(index);
         }
         let Some(table) = tables.get_mut(&flushed.table) else { return Ok(()) };
+        // The epoch changes when the table's uncommitted files are discarded. The files of an earlier flush are then
+        // obsolete too.
         if table.uncommitted.epoch == flushed.epoch {
             table.uncommitted.add_flushed(flushed.source, flushed.written?);
             table.schedule.may_need_compaction |= table.phase == Phase::Copying;

@@ -10,6 +10,7 @@ use crate::environment::Millis;
 /// Changed keys are remembered for two periods, and this is a period's minimum length. It is far longer than a source
 /// commit takes to become visible to the copy.
 const MIN_PERIOD: Duration = Duration::from_secs(30);
+/// The estimated memory for one remembered key, beyond its own text.
 const BYTES_PER_KEY: usize = 48;
 
 pub struct ChangesDuringCopy {

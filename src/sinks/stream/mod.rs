@@ -287,6 +287,8 @@ impl Sink for StreamSink {
             (Change::Rows(batch), _) => self.send_rows(&id, batch, false).await?,
             (Change::CopiedRows(batch), _) => self.send_rows(&id, batch, true).await?,
             (Change::Cascade(cascade), Some(table)) if cascade.is_notice() => {
+                // A notice announces, before a table's copied rows, that cascades can reach the table. The sink then
+                // keeps the rows that it sends, so that it can find those that a cascade changes.
                 if self.resend_enabled && table.is_empty {
                     table.child_rows = Some(ChildRows::new(table.schema.clone()));
                 }

@@ -70,7 +70,7 @@ impl Throttle {
 }
 
 pub(super) struct Copier<L: LogReader> {
-    /// The running jobs, each with the generation of its copy.
+    /// The running jobs, each with the generation of its copy. The generation changes whenever a job is replaced.
     running: BTreeMap<TableId, (u64, Job<()>)>,
     limits: CopyLimits,
     throttle: Option<Arc<Throttle>>,

@@ -23,7 +23,7 @@ pub enum ColumnValue<'a> {
     Missing,
     Value(Datum<'a>),
     Unchanged,
-    /// MySQL's zero date, which becomes NULL and is counted.
+    /// MySQL's zero date, which becomes NULL, and is counted in the metrics.
     ZeroDate,
 }
 

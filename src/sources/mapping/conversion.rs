@@ -165,7 +165,7 @@ impl MappingPlan {
                 // In copied rows, Flink CDC keeps the spaces of the server's JSON.
                 Some(ValueConversion::CompactJson) if copied => {}
                 // The column was declared with at most three fractional digits, so this cast truncates only the last
-                // instant of the year 9999.
+                // instant of the year 9999, which stands for `infinity`.
                 Some(ValueConversion::TruncateToMillis) => {
                     *array = cast(array, &self.decoded_and_lake_types(index).1.to_arrow())?
                 }

@@ -15,7 +15,8 @@ use crate::changelog::{Column, ColumnOrigin, DataType, Datum, TableId, TableSche
 pub struct MappingPlan {
     pub(super) table: TableId,
     pub decoded_schema: Arc<TableSchema>,
-    /// The lake's columns: the decoded ones, and then `_unfit` if the table has it.
+    /// The lake's columns: the decoded ones, and then `_unfit` if the table has it. That column holds the source's text
+    /// of the values that did not fit their columns.
     pub lake_schema: Arc<TableSchema>,
     pub(super) columns: Vec<PlannedColumn>,
     pub(super) has_unfit_column: bool,
@@ -51,7 +52,8 @@ pub(super) struct ColumnAdjustments {
     pub has_unfit_values: bool,
     /// For a date or a timestamp in the key: whether it has held `infinity` or `-infinity`.
     pub has_infinities: bool,
-    /// For a date or a timestamp in the key: whether it has held one of the real values that replace the infinities.
+    /// For a date or a timestamp in the key: whether it has really held the start of the year 1 or the end of the year
+    /// 9999. The lake stores the infinities as those two values.
     pub has_calendar_ends: bool,
 }
 

@@ -31,7 +31,8 @@ pub enum ValueConversion {
 }
 
 impl ValueConversion {
-    /// Whether the conversion is lossless, so that different values stay different.
+    /// Whether the conversion is lossless, so that different values stay different. `TruncateToMillis` is lossless,
+    /// because it is chosen only for columns with at most three fractional digits.
     pub fn is_lossless(self) -> bool {
         matches!(
             self,

@@ -12,8 +12,8 @@ use crate::environment::Millis;
 pub struct ClusterTime(u64);
 
 impl ClusterTime {
-    /// Extracts the time from a resume token, which starts with a type byte followed by the time. There is no other way
-    /// to learn how far an idle stream has advanced.
+    /// Extracts the time from a resume token, which starts with the type byte 0x82, followed by the time. There is no
+    /// other way to learn how far an idle stream has advanced.
     pub fn from_resume_token(token: &RawDocument) -> Option<Self> {
         u64::from_str_radix(token.get_str("_data").ok()?.strip_prefix("82")?.get(..16)?, 16).ok().map(Self)
     }

@@ -95,6 +95,8 @@ impl CodeTable {
             format!("SELECT {prefix} + a.n * 256 + b.n AS code FROM byte a, byte b WHERE a.n {first}")
         };
         let mut candidates = pairs(0, if max_char_bytes == 1 { "= 0" } else { "NOT BETWEEN 1 AND 127" });
+        // The three-byte codes are those of EUC-JP, which start with 0x8f. The four-byte codes are those of GB18030.
+        // Only the ones for characters below U+10000 are read, because the rest can be computed.
         match max_char_bytes {
             3 => candidates += &format!(" UNION ALL {}", pairs(0x8f_0000, "> 127")),
             4 => candidates += " UNION ALL SELECT a.n << 24 | b.n << 16 | c.n << 8 | d.n FROM byte a, byte b, byte c, byte d

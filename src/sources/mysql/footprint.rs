@@ -43,6 +43,7 @@ impl ServerResources for MySqlSource {
             (false, true) => true,
             // An empty GTID set is a subset of every server's set, so it identifies no server.
             (_, false) if position.is_empty() => false,
+            // This server has all of the checkpoint's transactions, or `can_resume_from` above would have failed.
             (false, false) => true,
             // Most MariaDB servers have the id 1, and two that were started together have logs that look alike.
             (true, true) => false,

@@ -12,7 +12,9 @@ pub const MAX_DEPTH: usize = 101;
 /// several members point at the same bytes, exceeds it.
 const MAX_CHARS_PER_BYTE: usize = 16;
 
-/// A JSON value. `bytes` starts at the value and may run on to the end of its document.
+/// A JSON value. `bytes` starts at the value and may run on to the end of its document. `kind` is MySQL's type byte: 0
+/// and 1 are a small and a large object, 2 and 3 a small and a large array, and 4 is null, true or false. 5 to 10 are
+/// integers, 11 is a double, 12 a string, and 15 a value of an SQL type.
 #[derive(Clone, Copy)]
 pub struct Value<'a> {
     kind: u8,
@@ -113,7 +115,8 @@ fn quoted(bytes: &[u8]) -> Option<String> {
     serde_json::to_string(str::from_utf8(bytes).ok()?).ok()
 }
 
-/// Formats a value of an SQL type that is embedded in a document. `code` is the type's code.
+/// Formats a value of an SQL type that is embedded in a document. `code` is the type's code: 246 is DECIMAL, 10 DATE, 7
+/// TIMESTAMP, 12 DATETIME, 11 TIME and 253 a string.
 fn opaque_value_text(code: u8, bytes: &[u8]) -> Option<String> {
     let packed = || bytes.get(..8).map(|packed| little_endian(packed) as i64);
     Some(match (code, bytes) {
@@ -123,7 +126,8 @@ fn opaque_value_text(code: u8, bytes: &[u8]) -> Option<String> {
         (11, _) => format!("\"{}\"", time_text(packed()?, 6)),
         (253, _) => quoted(bytes)?,
         _ => {
-            // The server breaks base64 into lines of 76 characters, and escapes the breaks as in any JSON string.
+            // The server breaks base64 into lines of 76 characters (57 bytes), and escapes the breaks as in any JSON
+            // string.
             let lines: Vec<String> = bytes.chunks(57).map(|line| BASE64_STANDARD.encode(line)).collect();
             format!("\"base64:type{code}:{}\"", lines.join("\\n"))
         }

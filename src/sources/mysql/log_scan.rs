@@ -173,6 +173,9 @@ impl LogScanner<'_> {
         let (mut scanned, mut place) = (ScannedLog::default(), FilePosition::default());
         while let Some(event) = events.next().await.transpose().map_err(convert_error)? {
             let header = event.header();
+            // 4 is a rotation to another file. 33, 34, 42 and 162 are the GTID events, which begin a transaction. 2 and
+            // 165 are statements. The remaining codes are commits, table maps, rows and the like, which occur only
+            // inside a transaction.
             match header.event_type_raw() {
                 4 => place = position_after_rotate(&event)?,
                 33 | 34 | 42 | 162 => {

@@ -26,7 +26,8 @@ impl TableTracker {
             let (before, current) =
                 (tables.source_schema(&id).cloned(), self.session.read_table_definition(position, &id).await?);
             // The unread part of the binlog may still contain a cascade through a foreign key that has since been
-            // dropped.
+            // dropped. The new schema lacks that key, so inlet could not pass such a cascade on to the tables that
+            // refer to this one. They are copied again too.
             let is_gone = |key| current.as_ref().is_none_or(|(current, _)| !current.foreign_keys.contains(key));
             if before.iter().flat_map(|before| &before.foreign_keys).any(is_gone) {
                 let children = self.foreign_keys.referencing_keys(tables, &id).into_iter().map(|(child, _)| child);

@@ -34,6 +34,7 @@ impl ReplicationTrace {
 
     /// Whether the server has replicated anything since it had the trace `earlier`.
     pub fn has_advanced_since(&self, earlier: &ReplicationTrace) -> bool {
+        // MySQL resets its count when it restarts. A count of zero therefore differs, but shows no replication.
         self != earlier && *self != Self::Starts(0)
     }
 
@@ -124,6 +125,7 @@ impl ReplicationCheck {
         // Replication filters also leave gaps in the numbers, but only between transactions that originated on other
         // servers.
         let is_own = self.server == gtid.server_name();
+        // A gap is harmless if the last copy of the tables already includes the transactions before this one.
         let is_copied = matches!(&self.trace_at_last_copy, Some(ReplicationTrace::Applied(applied))
             if applied.last_number(gtid.domain) == Some(gtid.number - 1));
         (is_own && !is_copied).then_some(GtidSequenceError::Gap)

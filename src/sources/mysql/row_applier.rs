@@ -41,6 +41,8 @@ impl RowApplier {
             resolve_labels(tracker, tables, position, id, &decoder, event).await?;
         }
         let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id) else { return Ok(()) };
+        // The copy's snapshot may or may not include a transaction before its high watermark. Without a key, applying
+        // the rows could duplicate them and skipping them could lose them, so the copy starts over.
         if let Some(snapshot) = tables.copies.snapshot(id)
             && snapshot.high_watermark.as_ref().is_none_or(|end| position.is_before(end))
         {

@@ -74,6 +74,10 @@ impl TableMap {
 }
 
 impl ColumnStorage {
+    /// The type codes are those of MySQL's `enum_field_types`. 1, 2, 9, 3 and 8 are the integers, from TINYINT to
+    /// BIGINT. 4 is FLOAT, 5 DOUBLE, 10 DATE, 13 YEAR, 15 VARCHAR, 16 BIT, 17 TIMESTAMP, 18 DATETIME and 19 TIME. 242
+    /// is VECTOR, 246 DECIMAL, 247 ENUM, 248 SET, 252 BLOB or TEXT, 254 CHAR and 255 GEOMETRY. 140 and 141 are
+    /// MariaDB's compressed columns.
     fn parse(mut type_code: u8, details: &mut &[u8]) -> Option<Self> {
         let mut metadata = [0; 2];
         let length = match type_code {
@@ -164,6 +168,8 @@ pub struct RowsEvent<'a> {
 
 impl<'a> RowsEvent<'a> {
     pub fn parse(code: u8, event: &'a [u8]) -> Option<Self> {
+        // Row events have the codes 23 to 25 in version 1, and 30 to 32 in version 2. MariaDB's compressed forms of
+        // these are 166 to 168, and 169 to 171. 39 is an update that may hold JSON diffs.
         let operation = match code {
             23 | 30 | 166 | 169 => Operation::Insert,
             24 | 31 | 39 | 167 | 170 => Operation::Update,

@@ -102,6 +102,7 @@ pub async fn can_resume_from(connection: &mut Connection, position: &ExecutedSet
         _ if connection.is_mariadb != matches!(position, ExecutedSet::Domains(_)) => Err(wrong_server_error()),
         ExecutedSet::Domains(domains) => {
             let oldest = file_ends(connection).await?.into_iter().next().unwrap_or_default().file;
+            // 4 is the offset of a file's first event, so the second value covers the transactions that were purged.
             let sql = "SELECT @@global.gtid_binlog_pos, COALESCE(BINLOG_GTID_POS(?, 4), @@global.gtid_binlog_pos)";
             let (logged, purged): (String, String) = connection.query_one(sql, (oldest,)).await?;
             let (has_earlier, has_later) =
@@ -154,6 +155,7 @@ pub async fn stream(
         .execute(&format!("SET @master_heartbeat_period = {period}, @source_heartbeat_period = {period}"))
         .await?;
     if connection.is_mariadb {
+        // Level 4 tells MariaDB that this reader understands its GTID events.
         connection.execute("SET @mariadb_slave_capability = 4").await?;
     } else {
         // Without a UUID, MySQL would assume that this reader replaces any other reader with the same server id.

@@ -126,6 +126,8 @@ pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
         if quiet {
             low_watermark = before;
         }
+        // An attempt that began during a commit has kept an older low watermark, and so is less precise. It is accepted
+        // only after twice the time.
         if low_watermark == after || began.elapsed() > COMMIT_GAP_TIMEOUT * if quiet { 1 } else { 2 } {
             return Ok(Snapshot { low_watermark, high_watermark: Some(after) });
         }

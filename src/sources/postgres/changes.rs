@@ -135,6 +135,8 @@ impl ChangeApplier {
                 .descriptions
                 .get_mut(&oid)
                 .ok_or_else(|| Error::internal("a row came before its table's description"))?;
+            // Whether the catalog was last read after this transaction, so that the known schema is new enough. If
+            // `reason` is `None`, the catalog is read again. Otherwise the table is copied again.
             let is_reviewed = || reconciler.session.catalog_snapshot.sees(transaction);
             let reason = if !description.is_matched() && !is_reviewed() {
                 None
@@ -213,6 +215,7 @@ impl ChangeApplier {
         if table.is_polled && !reconciler.poller.admit_row(table, &change) {
             return Ok(());
         }
+        // In a table with generated columns, every column has a `cast`. In any other table, none has.
         let has_generated_columns = table.columns.first().is_some_and(|column| column.cast.is_some());
         if !has_generated_columns {
             return row_change::write(reconciler, tables, &id, table, change).await;

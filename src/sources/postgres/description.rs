@@ -121,8 +121,8 @@ impl TableDescription {
     }
 
     /// Matches the described columns with those of a table that this one inherits from. The column numbers differ
-    /// between the two tables, so the match is by name and type. Names are unreliable, but the ancestor is polled, so
-    /// its checksum would reveal a wrong match.
+    /// between the two tables, so the match is by name and type. Names are unreliable, but the ancestor is polled:
+    /// inlet regularly compares a checksum of its rows with one from the server. That would reveal a wrong match.
     pub fn match_ancestor(&mut self, ancestor: &Arc<PostgresTable>) -> Option<Arc<ColumnMatch>> {
         if let Some(matched) = self.ancestor_matches.iter().find(|matched| Arc::ptr_eq(&matched.table, ancestor)) {
             return Some(matched.clone());

@@ -2,7 +2,8 @@
 //!
 //! A pipeline with its own publications records its warehouse in a comment on them. A pipeline with a *given*
 //! publication, one that someone else maintains, may create nothing but a slot, so the slot's name ends in digests of
-//! the warehouse's location and host.
+//! the warehouse's location and host. By those digests, inlet recognizes a slot that a deleted pipeline of this
+//! warehouse has left behind.
 
 use crate::connector::ResourceOwner;
 

@@ -62,6 +62,7 @@ pub type Tuple<'a> = Vec<Cell<'a>>;
 pub fn parse(mut input: &[u8]) -> Option<Message<'_>> {
     match input.try_get_u8().ok()? {
         b'k' => parse_lsn(&mut input).map(Message::Keepalive),
+        // The 24 bytes are two log positions and the time at which the message was sent.
         b'w' => parse_output(input.get(24..)?),
         _ => None,
     }
@@ -78,6 +79,7 @@ pub fn parse_output(mut input: &[u8]) -> Option<Message<'_>> {
             xid: input.try_get_u32().ok()?,
         }),
         b'C' => {
+            // This skips a byte of flags, and the position at which the commit record starts.
             input.split_off(..9)?;
             Message::Commit { end: parse_lsn(input)?, time: time(input)? }
         }

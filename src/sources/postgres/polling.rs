@@ -72,8 +72,8 @@ impl Poller {
         self.recopying_since.get_or_insert_with(Instant::now);
     }
 
-    /// Must be called when no table is being copied. The tables that were copied together with requested copies then
-    /// start a pause, whose length depends on how long all of these copies took.
+    /// Must be called when no table is being copied. The tables that were copied together with requested copies are
+    /// then not copied again for a while. The length of that pause depends on how long all of these copies took.
     pub fn note_end_of_copies(&mut self) {
         let copied = std::mem::take(&mut self.copied_together);
         let Some(since) = self.recopying_since.take() else { return };
@@ -87,8 +87,8 @@ impl Poller {
         self.tables.iter().filter_map(|(&oid, table)| Some((oid, table.checksum()?))).collect()
     }
 
-    /// Sets which tables are polled, given each table's oid and activity counter. A table that has no checksum yet
-    /// starts as stale.
+    /// Sets which tables are polled, given each table's oid and activity counter. That counter changes when the catalog
+    /// or the statistics show a change that the log does not deliver. A table that has no checksum yet starts as stale.
     pub fn set_polled_tables(&mut self, activities: &BTreeMap<u32, u64>) {
         self.tables.retain(|oid, _| activities.contains_key(oid));
         for (&oid, &activity) in activities {

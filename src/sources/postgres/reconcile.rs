@@ -1,4 +1,7 @@
 //! Postgres logs no DDL, so the catalog is compared with what the pipeline knows before every checkpoint.
+//!
+//! A table is *polled* if the log lacks some of its changes. Such a table is checked against the server from time to
+//! time, and is copied again if it differs (see `polling.rs`).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -281,6 +284,7 @@ impl Reconciler {
                 self.session.connection.query_one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await
             };
             let empty = self.session.canceller.retry(&self.session.connection, is_empty).await?;
+            // A table's file has the table's oid as its number, until a truncate or a rewrite gives it a new file.
             if added.file != added.oid || !empty.get::<_, bool>(0) {
                 return Ok(Some("a partition or a child table was added, and may have brought rows"));
             }

@@ -24,6 +24,8 @@ pub fn diff_schemas(
     let rewritten = has_lost(|old, new| old.file == new.file);
     let numbers = |table: &PostgresTable| Vec::from_iter(table.columns.iter().map(|column| column.number));
     let key = |table: &PostgresTable| Vec::from_iter(table.key.iter().map(|&index| table.columns[index].number));
+    // A `listing` identifies an entry in the publication. If it has changed, the table was out of the publication for a
+    // while.
     let was_unpublished = known.listing != now.listing
         || (known.schema_listing.is_some() && known.schema_listing != now.schema_listing)
         || has_lost(|old, new| old.listing == new.listing);
@@ -37,7 +39,8 @@ pub fn diff_schemas(
         () if has_lost(|old, new| old.attached == new.attached) => {
             return Err("a partition or a child table was removed");
         }
-        // The checksum of a polled table detects all other changes, but it does not show which column a value is in.
+        // A polled table is regularly compared with the server by a checksum. That checksum detects all other changes,
+        // but it does not show which column a value is in.
         () if now.is_polled && numbers(known) != numbers(now) => return Err("its columns have changed"),
         () if now.is_polled => {}
         () if was_unpublished => return Err("it was taken out of the publication"),

@@ -1,5 +1,5 @@
-//! Copies a table in one snapshot. A table without a key needs such a copy. So does a polled table, whose checksum must
-//! match the copied rows.
+//! Copies a table in one snapshot. A table without a key needs such a copy. So does a polled table, which is one whose
+//! changes the log partly lacks. inlet checks such a table by a checksum, which must match the copied rows.
 //!
 //! When a migration waits for the table, the copy releases its lock and keeps its snapshot. Within one snapshot, a scan
 //! of the same files returns the same rows in the same order. So the copy resumes by skipping as many rows as it has

@@ -50,6 +50,7 @@ impl PulsarQueue {
         link: &Link,
     ) -> Result<()> {
         let unknown_consumer = || Error::internal("a message came for an unknown consumer");
+        // The partition with the index `i` has the consumer ids `2 * i` and `2 * i + 1`.
         let partition = self.partitions.get_mut(command.consumer_id as usize / 2).ok_or_else(unknown_consumer)?;
         let (id, time) = (EntryId::from(&command.message_id), Millis(payload.metadata.publish_time as i64));
         let count = payload.metadata.num_messages_in_batch().max(1) as usize;

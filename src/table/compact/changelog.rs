@@ -51,6 +51,7 @@ pub fn changelog_batch(
     }
     let (schema, mut columns, _) =
         gather(batches, &Vec::from_iter(changes.iter().map(|(row_index, _)| *row_index)))?.into_parts();
+    // The column of row kinds follows the key columns and the sequence numbers.
     columns[layout.trimmed_key.len() + 1] =
         Arc::new(Int8Array::from_iter_values(changes.iter().map(|(_, kind)| *kind as i8)));
     Ok(Some(RecordBatch::try_new(schema, columns)?))

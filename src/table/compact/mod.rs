@@ -28,7 +28,9 @@ use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::units::MIB;
 
+/// A process gets one compaction thread for each multiple of this in its memory budget, up to its number of CPUs.
 const MEMORY_PER_COMPACTION: usize = 256 * MIB;
+/// A merge may read one sorted run for each multiple of this in the memory budget, but at least 6 and at most 12.
 const MEMORY_PER_RUN: usize = 20 * MIB;
 /// A compaction that reads less than this from an object store spends most of its time waiting for I/O. It therefore
 /// takes only one share of a thread. Any other compaction takes a whole thread, which is [`SHARES_PER_THREAD`] shares.

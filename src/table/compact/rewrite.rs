@@ -48,6 +48,8 @@ impl Compaction {
     pub async fn run(self, layout: Arc<Layout>, row_group_bytes: usize) -> Result<CompactionResult> {
         let mut rewrite = Rewrite::new(&self, &layout);
         let writer = |level| RunWriter::new(&layout, self.bucket.clone(), level, row_group_bytes);
+        // A residual holds retractions of values in older files. It has the same key as its merged row, and a level
+        // above 0 holds each key only once, so the residuals go to the next level.
         let residual_level = Level(self.output_level.0 + i32::from(self.output_level > Level::ZERO));
         let mut writers = [writer(self.output_level), writer(residual_level), writer(Level::ZERO).for_changelog()];
         let mut result = CompactionResult::default();

@@ -131,7 +131,8 @@ impl<'a> Fold<'a> {
         }
     }
 
-    /// The values of the residual record, if the merge has left one.
+    /// The values of the residual record, if the merge has left one. That record holds the retractions that could not
+    /// be applied, because they belong to older versions outside this merge.
     pub fn residual(&self) -> Option<impl Iterator<Item = &Datum<'a>>> {
         let values = self.row.iter().zip(self.columns).map(|(accumulator, column)| {
             if self.engine.rules[*column].is_key_or_sequence { &accumulator.value } else { &accumulator.residual }

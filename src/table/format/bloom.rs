@@ -78,6 +78,8 @@ fn encode_java_utf8(name: &str) -> Vec<u8> {
 /// The index of one data file, from each column's name and filter.
 pub fn encode_index(filters: &[(&str, Vec<u8>)]) -> Vec<u8> {
     let kind = encode_java_utf8(INDEX_TYPE);
+    // The 24 bytes are the magic number, the version, the length of the head, the number of columns, and the zero that
+    // ends the head. The 12 bytes of a column are its number of indexes, and its filter's start and length.
     let head = 24 + filters.iter().map(|(name, _)| encode_java_utf8(name).len() + kind.len() + 12).sum::<usize>();
     let (mut bytes, mut start) = (MAGIC.to_be_bytes().to_vec(), head);
     [VERSION, head as u32, filters.len() as u32].into_iter().for_each(|number| bytes.put_u32(number));

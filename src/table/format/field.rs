@@ -101,7 +101,7 @@ impl<'a> TypeNode<'a> {
     }
 
     /// Returns the nodes that are nested directly in this one. The id of an element, map key or map value is computed
-    /// from the id of the enclosing field and from the nesting depth.
+    /// from the id of the enclosing field and from the nesting depth. The formula and its constants are Paimon's.
     pub fn children(&self) -> Vec<Self> {
         let (inside, offset) =
             (inner_types(self.declared), self.enclosing_field_id.wrapping_mul(1024).wrapping_add(self.depth));

@@ -29,6 +29,7 @@ impl IndexFile {
 
 impl AvroRecord for IndexFile {
     fn schema() -> serde_json::Value {
+        // Paimon names these fields by position. They are the data file's name, and its vector's offset and length.
         let range = [
             required_field("f0", "string"),
             required_field("f1", "int"),

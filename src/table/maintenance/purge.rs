@@ -14,6 +14,7 @@ pub async fn purge(layout: &Layout, version: &mut Version) -> Result<()> {
         || version.snapshot.iter().any(|snapshot| snapshot.changelog_manifest_list.is_some())
         // The last commit of an Iceberg or Delta view may still list the files that it has removed.
         || (layout.options.views.is_enabled() && version.last_purge() != version.id())
+        // A temporary tag keeps replaced rows. `inlet table expire` deletes it early only after a later purge.
         || layout.folder.tags.list().await?.iter().any(|tag| tag.is_temporary() && !version.is_tag_purged(tag));
     let commit = Commit { base: BaseManifests::Rewritten, ..Commit::for_maintenance(CommitKind::Compact) };
     version.commit_while(layout, &commit, |_, _| is_needed).await.map(drop)

@@ -14,7 +14,7 @@ use crate::units::{parse_count, parse_duration, parse_flag, parse_size};
 
 /// The option `inlet.counts.<column>` marks a column whose function `count` is stored as a `sum` of ones.
 pub const COUNT_OPTION_PREFIX: &str = "inlet.counts.";
-/// The options that the staged files of a copy do not depend on.
+/// The options that may change while a table is copied, because the copy's uncommitted files do not depend on them.
 pub const CHANGEABLE_DURING_COPY: [&str; 4] =
     ["file.compression", "file.compression.zstd-level", "inlet.max-partitions-per-write", "target-file-size"];
 const HOUR: Duration = Duration::from_secs(3600);

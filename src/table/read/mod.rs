@@ -65,7 +65,7 @@ impl Projection {
     }
 }
 
-/// The row kinds in a batch of a sorted run.
+/// The row kinds in a batch of a sorted run. Their column follows the key columns and the sequence numbers.
 pub(super) fn row_kinds<'a>(layout: &Layout, batch: &'a RecordBatch) -> &'a [i8] {
     batch.column(layout.trimmed_key.len() + 1).as_primitive::<Int8Type>().values()
 }

@@ -45,7 +45,8 @@ impl ViewPublisher {
         if self.options.as_ref() != Some(options) {
             remove_all_but(layout, options).await?;
             let mut views = options.open(&layout.folder);
-            // The views are marked read-only first, because a view that cannot be updated needs that protection too.
+            // A view from an earlier release may lack the mark that makes it read-only for other engines. The mark is
+            // added before publishing, so that a view that cannot be updated gets it too.
             for view in &mut views {
                 view.mark_read_only().await?;
             }

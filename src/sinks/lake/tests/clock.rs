@@ -160,7 +160,8 @@ async fn files_commit_time_and_memory_level_off() {
     let (folder, mut random) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(0));
     let warehouse = Folder::open(folder.path().to_str().unwrap()).unwrap();
     let mut fixture = Fixture::new(warehouse, parse_schema("id BIGINT, at BIGINT", &["id"]), "", 512 * MIB).await;
-    // Orphans are identified by the files' real modification times, so the test clock must stay behind real time.
+    // Orphan cleanup compares the test clock with the files' real modification times. If that clock ran ahead of real
+    // time, a file that was just written would look old enough to delete.
     fixture.now.store(crate::environment::Environment::system().now().0 - 200 * HOUR.as_millis() as i64, super::Relaxed);
     let mut thousands = Vec::new();
     for thousand in 1..=10 {

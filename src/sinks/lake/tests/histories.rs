@@ -318,7 +318,8 @@ impl History {
     }
 }
 
-/// Runs a sample of the cases, in which each option value occurs many times in different combinations.
+/// Runs a sample of the cases, in which each option value occurs many times in different combinations. The sample is
+/// every 24th case, and `share` chooses the first one.
 async fn run_sample(share: usize) {
     for (nth, case) in cases().iter().enumerate().skip(6 * share).step_by(24) {
         History::run(case, nth as u64, 12).await;

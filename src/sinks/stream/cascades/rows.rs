@@ -233,7 +233,8 @@ impl ChildRows {
             let missed = Vec::from_iter(
                 self.indexes.iter().filter(|index| index.deleted_parents.contains(&index.value_of(&row))),
             );
-            // A cached row came from the log, and may reference a new parent with the deleted parent's value.
+            // A cached row came from the log, and may reference a new parent with the deleted parent's value. It has
+            // already been sent and is newer, so the copied row is left out.
             let is_cached = !missed.is_empty() && self.find(0, &self.indexes[0].value_of(&row)).next().is_some();
             if !is_cached && missed.iter().all(|index| index.on_delete == Some(ReferentialAction::SetNull)) {
                 missed.iter().flat_map(|index| &index.columns).for_each(|column| row[*column] = Datum::Null);

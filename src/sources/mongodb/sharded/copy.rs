@@ -1,4 +1,5 @@
-//! Copies a collection of a sharded cluster. A chunk ends only after all documents of an `_id`.
+//! Copies a collection of a sharded cluster. An `_id` is unique only within a shard, so several documents can share
+//! one. They form a *group*, and a chunk never ends inside a group.
 
 use std::sync::Arc;
 
@@ -99,7 +100,8 @@ impl<'a> Chunk<'a> {
             self.documents_left = self.documents_left.saturating_sub(group.documents.len());
             // A group is read again in two cases. The query's limit may have cut the last group short. And a group with
             // more documents than expected may contain the same document twice if it is changing shards, because the
-            // shards are read at different times. Such a duplicate must not add the ordinal column to the table's key.
+            // shards are read at different times. Such a duplicate must not extend the table's key with the column that
+            // numbers the documents of one id.
             if self.documents_left == 0 {
                 self.ends_at = Some(group.key.clone());
             } else if group.documents.len() <= self.collection.rows_per_id() {

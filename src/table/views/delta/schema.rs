@@ -107,6 +107,7 @@ pub fn protocol(layout: &Layout, before: Option<&Protocol>) -> Protocol {
     );
     let features = needs.into_iter().filter(|(name, is_needed)| *is_needed || had.contains(name));
     let features = Some(Vec::from_iter(features.map(|(name, _)| name.to_owned()))).filter(|names| !names.is_empty());
+    // Delta lists features by name from reader version 3 and writer version 7 on.
     let (min_reader_version, min_writer_version) = if features.is_some() { (3, 7) } else { (1, 2) };
     Protocol { min_reader_version, min_writer_version, reader_features: features.clone(), writer_features: features }
         .into_read_only()
