@@ -144,6 +144,7 @@ pub fn redact_passwords(text: &str) -> String {
     let hidden = [(in_credentials, "$1$2***@"), (r"(?i)((?:password|token|secret)=)[^\s&']+", "$1***")]
         .into_iter()
         .fold(text.to_owned(), hide);
+    // The example URLs in help texts have this placeholder, which must stay readable.
     hidden.replace("user:***@host", "user:password@host")
 }
 

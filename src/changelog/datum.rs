@@ -124,6 +124,7 @@ impl<'a> Datum<'a> {
 
 /// Returns the smallest number of bytes that holds `number` in two's complement.
 pub fn twos_complement_width(number: i128) -> usize {
+    // The XOR turns the leading sign bits into zeros. 136 is the 128 bits, plus 1 for the sign, plus 7 to round up.
     (136 - (number ^ (number >> 127)).leading_zeros() as usize) / 8
 }
 

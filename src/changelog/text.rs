@@ -98,6 +98,7 @@ fn write_member(json: &mut String, name: &str, value: &Datum, data_type: &DataTy
 }
 
 pub fn write_json_string(json: &mut String, text: &str) {
+    // This tests whether any byte needs an escape. Most strings have none, and are copied as they are.
     if text.bytes().fold(false, |escaped, byte| escaped | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
         json.push_str(&serde_json::Value::from(text).to_string());
     } else {

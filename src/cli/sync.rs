@@ -27,6 +27,7 @@ pub async fn execute(arguments: Arguments, env: &Environment, bars: &MultiProgre
     let blocks = arguments.flags.apply(blocks)?;
     let definition = crate::pipeline::Definition::parse(blocks.clone(), "", &REGISTRY)?;
     if arguments.print_pipeline {
+        // This only checks that the location is valid.
         crate::storage::Folder::open(&definition.warehouse_location)?;
         return output::print(&crate::settings::render_yaml(&blocks, password_variable)).map(drop);
     }

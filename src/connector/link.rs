@@ -1,5 +1,7 @@
 //! The channels between a running source and the pipeline. The source holds a [`Link`], and the pipeline holds a
 //! [`Control`].
+//!
+//! A *barrier* is the message with which a source marks a place between its changes where a checkpoint may be taken.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

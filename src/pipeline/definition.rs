@@ -75,6 +75,7 @@ impl Definition {
         let selection = selecting.map(|setting| (setting.key.clone(), setting.value.clone())).collect();
         let source = (source_type.build)(&mut source_block, defaults)?;
         let columns = ColumnRules::parse(&mut source_block)?;
+        // The source and the sink may each have a `name`, which is accepted and not used.
         source_block.text("name");
         source_block.reject_unknown_keys()?;
 

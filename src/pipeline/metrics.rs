@@ -52,7 +52,8 @@ pub struct ProcessMetrics {
     pub checkpoints: u64,
     /// When the last checkpoint ended, and how long it took.
     pub last_checkpoint: Option<(Millis, Duration)>,
-    /// The last snapshot set that this process has published, with its record.
+    /// The last snapshot set that this process has published, with the record of its checkpoint. Such a set names the
+    /// snapshots that show all tables at one position of the source.
     pub last_published: Option<Arc<(Record, SnapshotSet)>>,
     pub samples: VecDeque<Sample>,
     /// The time of the last sample, with `changes` and `copied_rows` as they were then.

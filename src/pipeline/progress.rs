@@ -1,5 +1,5 @@
 //! The progress of a pipeline. The terminal and the status page read it live, and `inlet status` reads it from the
-//! newest record.
+//! newest *record*, which is the file that stores a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

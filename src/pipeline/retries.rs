@@ -1,4 +1,5 @@
-//! Decides whether a run starts another session after one has failed, and how soon.
+//! Decides whether a run starts another session after one has failed, and how soon. A session is the part of a run that
+//! uses one connection to the source and one open sink.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,7 +10,8 @@ use crate::error::{Error, Kind};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const MAX_PAUSE: Duration = Duration::from_secs(30);
-/// How many times a run with `once` retries without progress. Such a run is meant to end, so it must not retry forever.
+/// How many times a run with `--once` retries without progress. Such a run is meant to end, so it must not retry
+/// forever.
 const MAX_RETRIES_WITH_ONCE: u32 = 5;
 
 pub(super) enum Retry {

@@ -54,6 +54,7 @@ impl Catalog {
         let folder = self.folder(id).await?;
         let (snapshot, schema) = match (self.tables.get(id), &self.as_of) {
             (None, _) => return Ok(None),
+            // The newer of this schema and the snapshot's is used below, so 0 selects the snapshot's own schema.
             (Some(_), Some(selector)) => (folder.resolve_snapshot(selector).await?, SchemaId(0)),
             (Some(TablePin::Latest { warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));

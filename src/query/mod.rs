@@ -21,6 +21,7 @@ use crate::error::{Error, Result};
 pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchStream> {
     let config = SessionConfig::new().with_default_catalog_and_schema("lake", "default").with_information_schema(true);
     let context = SessionContext::new_with_config(config);
+    // Each `AS OF` clause is taken out of the query, and its table is read from a catalog of its own for that version.
     let (sql, selectors) = time_travel::extract(sql)?;
     for (index, selector) in selectors.into_iter().enumerate() {
         context.register_catalog(

@@ -30,6 +30,7 @@ pub fn evolve(
     change: &InputChange,
     behavior: &SchemaChangeBehavior,
 ) -> Result<EvolvedSchema> {
+    // A target that has exactly the columns of its only input, and follows every change of them, takes the new ones.
     if !change.is_shared && behavior.mirrors_columns() && change.old == Some(target) {
         return Ok(EvolvedSchema { alteration: change.new.clone(), recopy_reason: None });
     }
@@ -99,6 +100,8 @@ impl SchemaDraft<'_> {
         let (Some(old), new) = (self.change.old, self.change.new) else { return Ok(()) };
         for lost in old.columns.iter().filter(|column| new.origins.iter().all(|to| to.column() != Some(&column.name))) {
             let name = &lost.name;
+            // inlet adds the column `_unfit` for the text of values that do not fit their type. It is not a column of
+            // the source, so `schema.change.behavior` does not apply to it.
             let is_removed = match is_unfit_column(lost) {
                 true => !self.change.is_shared,
                 false => {
@@ -152,6 +155,8 @@ impl SchemaDraft<'_> {
     }
 
     fn add_column(&mut self, new: &Column, origin: &ColumnOrigin) -> Result<()> {
+        // `follows` says whether the target gets the column. If the input had the column before, the target has
+        // declined it then, and adds it now only as the result of a rename.
         let follows = match origin.column().filter(|from| self.change.old.is_some_and(|old| old.column(from).is_some()))
         {
             _ if is_unfit_column(new) => true,
@@ -188,6 +193,8 @@ impl SchemaDraft<'_> {
         Some(format!("{cause}, and {id} has other rows too"))
     }
 
+    /// Returns the positions of the key's columns in the draft. The target keeps its key if the input's key is
+    /// unchanged or equals the target's. Otherwise it takes the input's key, which is an error if it has other inputs.
     fn evolved_key(&self, id: &TableId, target: &TableSchema) -> Result<Vec<usize>> {
         let (InputChange { source, old, new, is_shared }, target_key) = (self.change, target.key_names());
         let (names, origins) =

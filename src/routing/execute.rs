@@ -1,5 +1,8 @@
 //! Runs a [`TransformProgram`] over a batch: the filter and the checks first, then the projection of the rows that
 //! remain.
+//!
+//! The *scope* is the columns that expressions can read: first the source's columns, then metadata columns such as
+//! `__table_name__`. The *outputs* are the columns that the projection produces.
 
 use std::sync::Arc;
 
@@ -43,6 +46,8 @@ impl TransformProgram {
             projected.clone().chain(self.conditions.iter().flat_map(|condition| &condition.inputs)).copied(),
         );
         let mut scope = self.scope.arrays(&batch, &needed, now_millis)?;
+        // The column `_unfit` holds the source's text of values that did not fit their columns, as a JSON object. Only
+        // the members that the projection, the filter and the checks may see are kept.
         if let Some(unfit) = &self.unfit {
             scope[unfit.input] = unfit.filter_members(&scope[unfit.input]);
         }
@@ -143,6 +148,7 @@ impl TransformProgram {
             true => output.evaluate(&scope, rows, now),
             false => Ok(Arc::new(NullArray::new(rows)) as ArrayRef),
         };
+        // A condition can read both the outputs and the scope, and numbers its columns in that order.
         let visible = self.outputs.iter().enumerate().map(output).chain(scope.iter().cloned().map(Ok));
         let verdicts =
             visible.collect::<Result<Vec<_>>>().and_then(|visible| condition.expression.evaluate(&visible, rows, now));

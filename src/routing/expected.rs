@@ -21,6 +21,7 @@ pub struct ExpectedTable {
     pub schema: Arc<TableSchema>,
     /// Whether the table is meant to keep rows that its sources no longer have.
     pub keeps_deleted_rows: bool,
+    /// The columns that a source table no longer has, but this table keeps.
     lost_columns: BTreeSet<String>,
     mappings: Vec<ColumnMapping>,
 }
@@ -42,6 +43,7 @@ pub fn expected_tables(
         let is_stored =
             |to: &TableId| targets.iter().any(|target| target.id == *to && target.inputs.position(id).is_some());
         let wanted = rules.targets(id);
+        // A checkpoint does not store a target that is an exact mirror of one source table, so it is added here.
         let is_plain = wanted.contains(id) && !is_stored(id);
         if let Some(to) = wanted.iter().find(|to| *to != id && !is_stored(to)) {
             return Err(rules_mismatch_error(format!("the pipeline does not send {id} to {to}")));

@@ -60,6 +60,8 @@ impl Lineage {
                 }
                 _ => output.inputs().iter().all(is_unchanged).then(|| ColumnOrigin::Column(column.name.clone())),
             };
+            // If no old output gives the column's values, the table needs a new copy. Until then, the column keeps the
+            // values of the old column of that name if they fit its type, and is NULL otherwise.
             known.filter(|origin| origin.column().is_none_or(|name| old.schema.column(name).is_some())).unwrap_or_else(
                 || {
                     affected = Some(format!("`{}`", column.name));

@@ -153,7 +153,8 @@ impl Rules {
         self.masks.get(source).map(AsRef::as_ref)
     }
 
-    /// Whether a table is not routed at all, because it has inherited an exclusion for its key or for every column.
+    /// Whether a table is not routed at all. That happens if it has inherited hidden columns from another table, and
+    /// would have to exclude a column of its key, or all of its columns.
     pub fn is_withheld(&self, source: &TableId) -> bool {
         self.mask(source).is_some_and(|mask| mask.is_withheld)
     }

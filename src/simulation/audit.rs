@@ -61,6 +61,8 @@ fn position_of(record: &Record) -> Option<usize> {
     record.source.as_ref().map(|source| source.position.0.parse().unwrap())
 }
 
+/// Whether the router discards the table's changes until its next copy. A record stores a target's inputs as `feeds`,
+/// and that phase as `void`.
 fn are_changes_skipped(record: &Record, id: &TableId) -> Result<bool> {
     let targets = SavedState::read_or_default::<Vec<Value>>(record.routing.as_ref())?;
     Ok(targets.iter().any(|target| target["table"] == *id.table && target["feeds"][0]["phase"] == "void"))
@@ -160,6 +162,7 @@ impl Audit<'_> {
         };
         match parts[..] {
             ["_inlet", _, _] if is_newest("checkpoint-") => self.check_record(serde_json::from_slice(bytes).unwrap()),
+            // A file `cut-N` holds a snapshot set: the snapshots that show all tables at one position of the source.
             ["_inlet", _, _] if is_newest("cut-") => {
                 self.check_snapshot_set(serde_json::from_slice(bytes).unwrap()).await
             }

@@ -76,6 +76,8 @@ fn requested_copies(history: &[Event]) -> Vec<&str> {
     tables.collect()
 }
 
+/// The snapshot sets that the pipeline has written, in order. Each names the snapshots that show all tables at one
+/// position of the source, and is stored in a file `cut-N`.
 fn snapshot_sets(history: &[Event]) -> Vec<SnapshotSet> {
     let files = history.iter().filter_map(|event| match &event.effect {
         Effect::Wrote(path, json) if path.filename().unwrap().starts_with("cut-") => Some(json),
@@ -191,6 +193,7 @@ fn a_run_with_once_gives_up_on_a_copy_that_always_fails_although_the_log_goes_on
                 () = application => unreachable!(),
             };
             let history = world.take_history();
+            // The six connections are the first attempt and five retries.
             assert_eq!((error.kind(), connection_count(&history)), (Kind::Unreachable, 6));
             // Each connection attempt has stored a checkpoint, which alone must not count as progress.
             assert!(snapshot_sets(&history).len() > 6);

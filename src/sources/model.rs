@@ -38,6 +38,7 @@ impl Source for ModelSource {
     }
 
     async fn check(&self) -> Result<()> {
+        // `call` simulates a request that may fail. Its first argument multiplies the probability of a fault.
         self.0.call(1, |_| ()).await
     }
 
@@ -113,6 +114,7 @@ fn append_change(rows: &mut RowBuffer, old: Option<&Row>, new: Option<&Row>) -> 
     new.map_or(Ok(()), |new| append(rows, new, RowKind::Insert))
 }
 
+/// Appends a change of a row that the table never had, so that the lake diverges from its source.
 fn append_phantom(rows: &mut RowBuffer, row: &Row) -> Result<()> {
     if rows.schema.key.is_empty() {
         return append(rows, row, RowKind::Delete);

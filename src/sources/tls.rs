@@ -73,6 +73,7 @@ impl Tls {
             (_, mode) => match mode.unwrap_or(default) {
                 // A user who names an authority expects the certificate to be checked against it.
                 TlsMode::Prefer | TlsMode::Require if ca.is_some() => TlsMode::VerifyCa,
+                // Without a named authority the system's are used, so the host name must be checked too.
                 TlsMode::VerifyCa if ca.is_none() => TlsMode::VerifyFull,
                 mode => mode,
             },

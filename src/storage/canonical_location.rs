@@ -31,6 +31,7 @@ impl CanonicalLocation {
 
     /// The location of a folder in an object store. `origin` is the URL's scheme and bucket.
     pub(super) fn in_store(url: &str, origin: &str) -> Self {
+        // Two letters identify the scheme, and make `s3a` the same as `s3`.
         let scheme = origin.get(..2).unwrap_or_default();
         let variables = ENDPOINT_VARIABLES.iter().filter(|(prefix, _)| *prefix == scheme).flat_map(|(_, names)| *names);
         let endpoint = variables.into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();

@@ -27,6 +27,8 @@ impl Layout {
         let decides_placement = |key: &str| {
             ["bucket", "bucket-key", "partition.default-name", "partition.legacy-name", "num-levels"].contains(&key)
         };
+        // The options that each run sets anew are kept, except for those that make records or partitions expire. The
+        // other options are kept only if they decide where rows go, and the staged files will be published as they are.
         staged.options.retain(|key, _| match Options::scope(key) {
             Some(OptionScope::PerRun) => !key.starts_with("record-level.") && !key.starts_with("partition."),
             _ => decides_placement(key) && self.can_publish_staged_files(),

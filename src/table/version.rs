@@ -37,6 +37,8 @@ impl Version {
 
     /// Loads the table's newest snapshot, unless `self` already is that snapshot.
     pub async fn refresh(&mut self, folder: &TableFolder) -> Result<()> {
+        // Snapshots are compared by the name of their manifest list, because a snapshot id can be reused after a
+        // rollback.
         let (latest, delta_list) =
             (folder.snapshots.latest().await?, |snapshot: &Snapshot| snapshot.delta_manifest_list.clone());
         if latest.as_ref().map(delta_list) != self.snapshot.as_ref().map(delta_list) {

@@ -1,4 +1,7 @@
 //! Decides for one key whether the lake and the source agree.
+//!
+//! An *observation* is one occurrence of a row, with a digest of its values. Its side says where it was seen: in the
+//! `Source`, in the `Lake` at the compared snapshot, or as `Written` or `Deleted` by a later commit.
 
 use super::spill::{Observation, Side};
 

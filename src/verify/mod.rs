@@ -146,6 +146,7 @@ impl<'a> Verifier<'a> {
             for (id, mut outcome) in outcomes {
                 let attempts = tried.get(&id).unwrap_or(&0) + 1;
                 if matches!(outcome.repair, Some(Repair::Rows { .. })) {
+                    // A repaired table is compared again, with a fresh count of attempts.
                     next.insert(id.clone(), 0);
                 } else if may_be_transient(&outcome) && may_retry && attempts < MAX_ATTEMPTS {
                     next.insert(id.clone(), attempts);

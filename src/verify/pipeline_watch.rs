@@ -1,4 +1,5 @@
-//! Follows the progress of a pipeline, which may run in another process, by polling its journal.
+//! Follows the progress of a pipeline, which may run in another process, by polling its journal. The journal is the
+//! folder that holds the pipeline's checkpoints and the heartbeats of its processes.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -98,6 +99,8 @@ impl<'a> PipelineWatch<'a> {
     /// running.
     pub async fn catch_up(&self) -> Result<CatchUpOutcome> {
         let is_past_end = require_inspector(self.definition)?.log_end(&self.poll().await?.source_state).await?;
+        // `first_past_end` is the first checkpoint seen that has reached the log's end. The lake includes it only once
+        // a snapshot set of that checkpoint, or of a later one, has been published.
         let (mut first_past_end, mut logged_at) = (None, Instant::now());
         loop {
             let seen = self.poll().await?;
@@ -126,6 +129,7 @@ impl<'a> PipelineWatch<'a> {
         }
     }
 
+    /// Whether any call of `catch_up` has returned with the lake still behind the log.
     pub fn has_lagged(&self) -> bool {
         self.has_lagged.get()
     }

@@ -38,6 +38,7 @@ pub fn can_repair_rows(reader: &TableReader, comparison: &Comparison) -> bool {
 
 /// Returns how many rows were written or deleted.
 pub async fn repair(reader: &TableReader<'_>, comparison: Comparison, verifier: &Verifier<'_>) -> Result<u64> {
+    // `lake` is the version of the table that was compared. Keys that changed after the snapshot `checked` are skipped.
     let Some((lake, checked)) = &comparison.baseline else { return Ok(0) };
     let mut pending: HashMap<&[u8], (&Mismatch, u64)> =
         comparison.confirmed.iter().map(|mismatch| (&*mismatch.key, (mismatch, mismatch.rows))).collect();
@@ -116,6 +117,7 @@ fn repairs_for(
     let chosen = BooleanArray::from_iter(kinds.iter().map(Option::is_some));
     let columns = rows.columns.iter().map(|column| filter(column, &chosen)).collect::<Result<_, _>>()?;
     let mut batch = ChangeBatch::new(columns, kinds.into_iter().flatten().collect());
+    // The columns that the source table does not fill must keep their values, so the updates mark them as unchanged.
     let kept = if is_from_lake { Vec::new() } else { reader.kept_columns(rows.range) };
     let updates = (0..batch.rows()).filter(|row| batch.kinds[*row] == RowKind::Update);
     batch.unchanged_values = updates

@@ -68,6 +68,7 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
         return Err(Error::usage(format!("`{name}` cannot name a consumer")).help("choose another name"));
     }
     let Some(layout) = Layout::latest(&folder).await? else {
+        // The catalog's error is preferred, if it has one, because it says why the table cannot be read.
         return lake.catalog.open(id).await.and(Err(lake.unknown_table_error(&arguments.table)));
     };
     if let Some(name) = arguments.consumer.as_ref().filter(|_| arguments.forget) {
@@ -140,6 +141,7 @@ impl ChangePrinter {
             (None, true, _, Some(ids)) => {
                 self.folder.resolve_snapshot(&SnapshotSelector::Snapshot(end.unwrap_or(SnapshotId(*ids.end())))).await?
             }
+            // The first snapshots have expired, so the output starts with all rows of the oldest one that is left.
             (None, _, _, Some(ids)) if *ids.start() > 1 => {
                 self.folder.resolve_snapshot(&SnapshotSelector::Snapshot(SnapshotId(*ids.start()))).await?
             }

@@ -252,6 +252,8 @@ impl Masks {
         }
         // If the source has a catalog, the rules were already checked against it before the run started.
         if !self.rules.has_catalog && state.has_initial_tables && (has_read_all || !state.are_rules_checked) {
+            // A database without a catalog of columns (MongoDB) lists all of its tables, but may show a new field at
+            // any time. For messages, the tables and the columns are both complete only after the last message.
             let has_all_columns = has_read_all && !self.rules.can_copy_again;
             let has_all_tables = has_all_columns || self.rules.can_copy_again;
             KnownTables { rules: &self.rules, state, has_all_tables, has_all_columns, partly_visible_tables: &[] }

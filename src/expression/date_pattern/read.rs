@@ -1,4 +1,7 @@
 //! Parses a date and time according to a pattern.
+//!
+//! The pattern letters are Java's. The style `Lenient` follows `SimpleDateFormat`, and `Strict` follows
+//! `DateTimeFormatter`.
 
 use chrono::{NaiveDate, NaiveDateTime};
 
@@ -101,6 +104,7 @@ impl ParsedFields<'_> {
         match letter {
             // In a lenient pattern, `u` is the day of the week, which the date does not need. Otherwise it is the year.
             'u' if !is_strict => {}
+            // A year of two digits is from 2000 to 2099 in a strict pattern, and from 1950 to 2049 in a lenient one.
             'y' | 'u' if width <= 2 && length == 2 => {
                 self.year = Some(number + if is_strict || number < 50 { 2000 } else { 1900 })
             }

@@ -81,6 +81,7 @@ fn binary(call: &mut Call, operator: Operator) -> Result<Term> {
         Operator::Divide => numeric::div,
         Operator::Remainder => numeric::rem,
     };
+    // Dividing by a positive integer constant cannot fail, so that term may be computed for every row.
     let by_safe_divisor = matches!(operator, Operator::Divide | Operator::Remainder)
         && matches!(operands[1].as_constant(), Some(Datum::Integer(1..)));
     let term = Term::by_column(call.widen_all(operands, &data_type)?, data_type.clone(), move |values, _| {
@@ -124,6 +125,7 @@ fn result_precision_and_scale(operator: Operator, left: (u8, u8), right: (u8, u8
         Operator::Multiply => (left_whole + right_whole, (left.1 + right.1).min(max_precision)),
         Operator::Remainder => (left_whole.min(right_whole), max_scale),
         Operator::Divide => {
+            // The quotient gets at least 6 digits after the point, but no more than its whole digits leave room for.
             let room = max_precision.saturating_sub(left.0.min(max_precision).saturating_sub(left.1) + right.1);
             (left_whole + right.1, (left.1 + right.0.min(max_precision) + 1).max(6).min(room))
         }

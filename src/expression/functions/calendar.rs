@@ -75,6 +75,7 @@ fn date_time_argument(call: &Call, nth: usize) -> Result<Term> {
 }
 
 fn extract_field(call: &mut Call, pick: fn(NaiveDateTime) -> i64) -> Result<Term> {
+    // A Unix timestamp is read in UTC, and not in the pipeline's time zone.
     let time = match epoch_argument(call, 1)? {
         Some(utc) => utc,
         None => to_wall_clock(date_time_argument(call, 0)?, call),
@@ -93,6 +94,7 @@ fn extract_time_field(call: &mut Call, pick: fn(NaiveDateTime) -> i64) -> Result
     }
 }
 
+/// Implements `DATE_ADD`, whose result is text such as `2024-12-31`, and not a DATE.
 fn date_add(call: &mut Call) -> Result<Term> {
     Ok(Term::by_row(vec![to_date(date_time_argument(call, 0)?, call), call.integer(1)?], DataType::String, |row| {
         let days = row.integer(0).saturating_add(row.integer(1)).try_into().ok();

@@ -66,6 +66,7 @@ fn round(call: &mut Call) -> Result<Term> {
     let to = match (&from, places.as_constant()) {
         (&DataType::Decimal { precision, scale }, Some(Datum::Integer(places))) if places < scale.into() => {
             let kept = places.max(0) as u8;
+            // Rounding can add a digit before the point, as from 9.9 to 10.
             DataType::Decimal { precision: (precision - scale + 1 + kept).min(38), scale: kept }
         }
         _ => from.clone(),

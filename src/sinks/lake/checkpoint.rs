@@ -46,7 +46,9 @@ pub struct SavedTable {
 #[derive(Serialize, Deserialize)]
 pub struct StagedCopy {
     schemas: Vec<Schema>,
+    /// The files of the changes that the log has delivered during the copy.
     logged: Option<ManifestFile>,
+    /// The files of the copied rows.
     copied: Option<ManifestFile>,
 }
 
@@ -74,6 +76,8 @@ impl SavedTable {
         table.commit_queued().await?;
         table.rescue_tags = RescueTags::restore(&table.stored.folder, self.rescue_tags).await?;
         table.schemas.current = table.stored.layout.clone();
+        // This flag says that each key identifies one source row, so that the stored row can serve as the old row of an
+        // update. It is never set in a consumer group.
         table.uncommitted.has_distinct_keys =
             lake.role == Role::Alone && (self.has_distinct_keys || table.stored.version.tree.is_empty());
         if let Some(staged) = self.staged {

@@ -56,6 +56,7 @@ impl LakeSink {
     fn confine_divergence(&mut self, error: Error) -> Result<()> {
         // A command under a maintenance lease has no configuration, and no source that it could ask for a copy.
         let can_get_copy = self.lake.source_can_copy_again && self.lake.config.is_some();
+        // A staged copy is not reset on its own, and neither is a table whose changes wait in the queue of cascades.
         let id =
             error.table().filter(|id| can_get_copy && id.database != STAGING_DATABASE && !self.cascades.holds_back(id));
         let Some(table) = id.and_then(|id| self.tables.get_mut(id)) else { return Err(error) };

@@ -96,6 +96,8 @@ impl LakeTable {
         let (id, folder) = (self.stored.id(), &self.stored.folder);
         match self.lake.check_may_claim(&self.stored).await? {
             Occupant::None => {}
+            // Someone else has created the table, and it has never had a row. Unless the pipeline may take it over, its
+            // columns and its key must be kept.
             Occupant::EmptyTable(_) if self.lake.may_take_over() => {}
             Occupant::EmptyTable(columns) => self.schemas.precreated = Some(columns),
             Occupant::Table => {
@@ -183,6 +185,7 @@ impl LakeTable {
             let conversion = Conversion::between(layout.staging(), &layout);
             Job::spawn(conversion.run(self.flushed_files(), FlushInput::Copy, self.lake.resources.clone())).await?
         };
+        // This marks the committed rows as replaced, so that the next commit has only the files of the copy.
         self.truncate();
         self.uncommitted.logged.files = files;
         self.uncommitted.advance_sequence_past(&self.stored.version.tree);

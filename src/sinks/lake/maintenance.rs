@@ -22,7 +22,8 @@ use crate::table::format::{Bucket, SnapshotId};
 use crate::table::{Layout, Tree, maintenance};
 
 /// The minimum time before a dropped table's files are deleted. Migrations often drop a table and immediately create it
-/// again. Deleting a table cannot be fenced, so without this delay a replaced process could delete the new table.
+/// again. A process that another one has replaced cannot commit, but nothing stops it from deleting files. Without this
+/// delay, it could delete the new table.
 const DROP_GRACE: Duration = Duration::from_secs(3600);
 
 /// The bucket that a compaction works on.
@@ -37,7 +38,8 @@ struct CompactionTarget {
 struct FinishedCompaction {
     target: CompactionTarget,
     layout: Arc<Layout>,
-    /// The `epoch` of the table's uncommitted changes, and the table's snapshot, when the compaction began.
+    /// The `epoch` of the table's uncommitted changes, and the table's snapshot, when the compaction began. The epoch
+    /// changes whenever the uncommitted files are discarded.
     started_from: (uuid::Uuid, Option<SnapshotId>),
     outcome: Result<CompactionResult>,
 }
@@ -51,7 +53,8 @@ pub struct BackgroundJobs {
     lake: Arc<LakeContext>,
     running: FuturesUnordered<BoxFuture<'static, FinishedJob>>,
     done: Vec<FinishedJob>,
-    /// The running compactions, each with the number of thread shares that it takes.
+    /// The running compactions, each with the number of shares that it takes. Each thread counts as several shares, so
+    /// that several small compactions can run in place of a large one.
     compacting: HashMap<CompactionTarget, u32>,
     is_expiring: bool,
 }

@@ -56,6 +56,8 @@ impl OptionResolver<'_> {
             key.strip_prefix(COUNT_OPTION_PREFIX)
                 .is_none_or(|column| !requested.contains_key(&format!("fields.{column}.aggregate-function")))
         });
+        // Iceberg and Delta views may need deletion vectors. A stored `false` is removed, so that it does not keep them
+        // from being enabled below.
         if requested.contains_key(VIEWS_OPTION)
             && settings.get(DELETION_VECTORS).is_some_and(|value| parse_flag(value) == Ok(false))
         {
@@ -70,6 +72,8 @@ impl OptionResolver<'_> {
         if schema.key.is_empty() {
             // The data files of a table without a key serve as its changelog.
             settings.retain(|key, _| !key.starts_with("changelog-producer") && !key.starts_with("full-compaction."));
+            // With a `bucket-key`, each bucket keeps its rows in the order of their arrival, like a queue. Without one,
+            // the table has no buckets, which Paimon writes as `bucket=-1`.
             let is_queue = settings.contains_key("bucket-key");
             let keeps_vector_setting = is_adopted || (is_queue && settings.contains_key(DELETION_VECTORS));
             if !keeps_vector_setting {
@@ -124,6 +128,7 @@ impl OptionResolver<'_> {
         let options = Options::from_stored(settings).map_err(Error::usage)?;
         let is_outside_key = |name: &String| !schema.key.is_empty() && !schema.key_names().contains(name);
         let partition = comma_separated(settings.get(PARTITION_OPTION).map_or("", String::as_str));
+        // If the key lacks a partition column, a row can move between partitions. Paimon requires `bucket=-1` for that.
         let by_size = |bytes: u64| match partition.iter().any(is_outside_key) {
             true => "-1".into(),
             false => bytes.div_ceil(options.bucket_target_size).max(1).to_string(),
@@ -185,8 +190,8 @@ fn retained_options(layout: &Layout, schema: &TableSchema) -> Settings {
     settings
 }
 
-/// Fails if the options use a feature that a consumer group does not support. Each of these features keeps an index of
-/// the rows, which another writer's files would invalidate.
+/// Fails if the options use a feature that a consumer group (`--group`), whose processes all write the table, does not
+/// support. Each of these features keeps an index of the rows, which another writer's files would invalidate.
 pub fn check_group_compatible(options: &Options, has_dynamic_buckets: bool) -> Result<()> {
     let feature = match options.changelog_producer {
         _ if has_dynamic_buckets => "`bucket=-1` (dynamic buckets, or a key that lacks a partition column)",

@@ -71,6 +71,7 @@ impl MaintenanceSchedule {
 
     /// The table's layout, or `None` if this process leaves the table's maintenance to others.
     fn maintained_layout(&self, table: &StoredTable) -> Option<Arc<Layout>> {
+        // There is no `config` if a command has opened the sink. In a consumer group, only the leader maintains tables.
         let maintains = self.lake.config.is_some() && self.lake.role != Role::Follower;
         table.layout.clone().filter(|layout| maintains && !layout.options.write_only)
     }
@@ -79,6 +80,8 @@ impl MaintenanceSchedule {
     /// (`is_last`), a full compaction does not wait for its usual number of commits.
     pub async fn compact_for_readers(&mut self, table: &mut StoredTable, is_last: bool) -> Result<()> {
         let Some(layout) = self.maintained_layout(table) else { return Ok(()) };
+        // A table without a key is normally compacted as part of its checkpoint. In a consumer group, the leader does
+        // it here.
         if !(layout.compacts_at_checkpoints() || (!layout.has_key() && self.lake.role == Role::Leader)) {
             return Ok(());
         }
@@ -140,6 +143,8 @@ impl MaintenanceSchedule {
     pub fn take_due_expiry(&mut self, table: &StoredTable, held: Option<SnapshotId>) -> Option<Arc<Layout>> {
         let (layout, now) = (self.maintained_layout(table)?, self.lake.env.now());
         let (last, retention) = (self.snapshot_expiry, layout.options.retention);
+        // A new period needs its tag at once. If `held` has not moved, no new snapshot has been released, so a rare
+        // check is enough. A limit on the number of snapshots is applied whenever `held` moves.
         let interval = if tag_period_at(&layout, last.time) != tag_period_at(&layout, now) {
             Duration::ZERO
         } else if last.snapshot == held {

@@ -96,7 +96,8 @@ impl TableQueue {
         let Some(layout) = &table.stored.layout else { return Ok(()) };
         let (asked, version) = (&layout.options.views, &table.stored.version);
         let views = if table.phase == Phase::Dropped { asked.kept_after_drop() } else { asked.clone() };
-        // A view that cannot be published must not stop the run that turns it off.
+        // If the table's next schema changes the options of the views, nothing is published under the old options.
+        // Otherwise a view that cannot be published would stop the very run that turns it off.
         let mut is_needed = table.schemas.current.as_ref().is_none_or(|next| next.options.views == *asked);
         if let Some(worker) = self.worker.as_mut().filter(|_| self.waiting.is_empty()) {
             is_needed &= !worker.publisher.is_up_to_date(&views, layout, version);

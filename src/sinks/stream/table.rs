@@ -40,7 +40,8 @@ pub struct StreamTable {
     /// The files that hold `child_rows` as of the checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub child_files: Option<Vec<String>>,
-    /// The table's rows, if cascades can affect the table and the rows fit in memory.
+    /// The table's rows, if a foreign key's action can change the table and the rows fit in memory. The sink derives
+    /// the changes of such an action from them.
     #[serde(skip)]
     pub child_rows: Option<ChildRows>,
     /// Whether it is certain that no row has been sent since the table was last emptied.

@@ -1,5 +1,8 @@
 //! The main loop of a database source. It handles the log and the copied chunks, and sends barriers, one step at a
 //! time.
+//!
+//! A *barrier* tells the pipeline that a checkpoint may be taken. A copy's *handover* is where the log ended once all
+//! of its chunks had been read. The copy is finished when the log has been decoded up to there.
 
 use tokio::time::{Instant, sleep_until};
 
@@ -30,6 +33,7 @@ pub async fn follow<L: LogReader>(
     let mut request = Some(BarrierRequest::Checkpoint);
     let (mut last_handover, mut next_pause_end, mut copies_go_next) = (None, None, false);
     loop {
+        // These tables have had a value that their column's type in the lake cannot hold.
         while let Some(id) = tables.copies.outgrown_tables.pop_first() {
             let reason = tables.copies.reason_for_copy(&id);
             log.copy_again(&mut tables, &id, reason).await?;

@@ -164,6 +164,8 @@ impl<L: LogReader> Tables<L> {
         origins.extend(schema.columns.get(origins.len()).map(|unfit| ColumnOrigin::Column(unfit.name.clone())));
         self.set_schema(id, Arc::new(new), plan);
         self.copies.outgrown_tables.remove(id);
+        // `After(None)` starts at the first row. The last argument has the table read in one snapshot, and not in
+        // chunks.
         let copy = self.copies.restart(id, ChunkProgress::After(None), is_polled || schema.key.is_empty());
         match must_wait {
             true => copy.deferred_reason = Some(reason.to_owned()),
@@ -276,7 +278,8 @@ impl<L: LogReader> Tables<L> {
         }
     }
 
-    /// The mapping plan for a table's next schema. It keeps the wider types that earlier values have required.
+    /// The mapping plan for a table's next schema, which says how its decoded columns become the lake's columns. It
+    /// keeps the wider types that earlier values have required.
     fn next_plan(&self, id: &TableId, new: &L::SourceSchema, origins: &[ColumnOrigin]) -> MappingPlan {
         let plan = new.plan(id, &self.mapping);
         match self.followed.get(id) {

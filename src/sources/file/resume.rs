@@ -39,6 +39,7 @@ impl FileMessages {
         let mut file = BufReader::with_capacity(MIB / 4, File::open(path)?);
         let mut head = Vec::new();
         let head_length = bookmark.offset.min(FINGERPRINT_BYTES);
+        // A gzip file starts with the bytes 1f 8b. It cannot seek, so it is decompressed up to the bookmark.
         let (input, long_enough): (Box<dyn BufRead + Send>, bool) = if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
             let mut plain = BufReader::new(MultiGzDecoder::new(file));
             plain.by_ref().take(head_length).read_to_end(&mut head)?;

@@ -185,6 +185,7 @@ fn read_change_event<'a>(
     let SourceInfo { name, db, schema, table, collection, primary_key } = std::mem::take(&mut envelope.source);
     let mut columns = None;
     let action = match operation {
+        // `m` is a message that an application has written to the log. It changes no table.
         "m" => return Ok(None),
         "t" => Action::Truncate,
         "c" | "r" | "u" | "d" if collection.is_some() => {
@@ -214,6 +215,7 @@ fn read_change_event<'a>(
     };
     let omitted_columns =
         if matches!(action, Action::PartialUpdate(_)) { OmittedColumns::Unchanged } else { OmittedColumns::Null };
+    // If the source has schemas, as Postgres does, the schema names the lake's database.
     let (database, catalog) = if schema.is_some() { (schema, db) } else { (db, None) };
     let producer = Producer { connector: name, catalog };
     Ok(Some(Event {

@@ -107,8 +107,8 @@ impl RegistryConfig {
         let body = serde_json::from_slice::<Value>(&response.bytes().await.map_err(unreachable)?).unwrap_or_default();
         match status {
             StatusCode::OK if body["schema"].is_string() => Ok(Some(body)),
-            // Any other 404 means that the URL is wrong. That is a setup error, and must not make every message a bad
-            // one.
+            // The registry's code 40403 means "schema not found". Any other 404 means that the URL is wrong. That is a
+            // setup error, and must not make every message a bad one.
             StatusCode::NOT_FOUND if body["error_code"] == 40403 => Ok(None),
             _ if status.is_redirection() => {
                 Err(Error::setup(failed("it redirects to another server, away from TLS, or in a circle".into()))

@@ -104,6 +104,7 @@ impl MessageTable {
             Action::Incomplete(error) => return Err(error),
             action => event.action = action,
         }
+        // AWS DMS omits NULL columns, so the old value `BI_x` of a hidden column `x` can look like a column of its own.
         if event.omitted_columns == OmittedColumns::UnchangedOrNull {
             dms::drop_hidden_old_values(&mut event.action, |column| context.start.masks.hides(Some(&self.id), column));
         }
@@ -206,6 +207,8 @@ impl MessageTable {
         if !self.has_columns() {
             return Ok(());
         }
+        // The statement is applied only if its order among the table's rows is known, and if it leaves a key that the
+        // user has configured as it is.
         let altered = Some(changes.apply_to(&self.state.columns)).filter(|altered| {
             self.is_in_order_with(message) && (!self.is_key_configured || altered.columns.key == self.state.columns.key)
         });

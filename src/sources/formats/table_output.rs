@@ -73,6 +73,8 @@ impl TableOutput {
             rows.iter_mut().try_for_each(|row| mask_row(columns, row, mask))?;
         }
         let builder = self.builder.as_mut().ok_or_else(|| Error::internal("rows came before their columns"))?;
+        // This says whether a delete, or the old row of an update, has all of its values. A message does not tell a
+        // NULL from a value that was left out, so that is `Unknown` if the table has a key and old rows are wanted.
         let old_rows = match (columns.key.is_empty(), source_context.needs_old_images) {
             (true, _) => OldRowCompleteness::Whole,
             (false, true) => OldRowCompleteness::Unknown,

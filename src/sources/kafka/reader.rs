@@ -84,6 +84,8 @@ impl KafkaQueue {
         })
     }
 
+    /// Delivers the requested messages a second time, up to each partition's cursor. The decoder asks for this when a
+    /// truncate or a drop arrives after newer rows from other partitions.
     async fn read_again(&mut self, wanted: &RereadRequest, decoder: &mut Decoder, link: &Link) -> Result<()> {
         let covered = self.partitions().filter(|(topic, number, _)| wanted.covers(topic, *number));
         let with_messages = covered.filter(|(.., partition)| partition.cursor.last_message.is_some());
@@ -170,6 +172,8 @@ impl Queue for KafkaQueue {
                     break;
                 }
             } else if cursor.last_message.is_some_and(|last| last.offset <= marker.offset && last.time != marker.time) {
+                // After a restart, the last message before the cursor is read again. Its time has changed, so it is not
+                // the message that was read before.
                 let cause = format!(
                     "offset {} holds a different message than before, so the topic may have been recreated",
                     marker.offset
@@ -228,6 +232,7 @@ pub fn to_message<'a>(
     topic_info: TopicProperties,
 ) -> Message<'a> {
     let TopicProperties { is_totally_ordered, is_compacted, other_partitions } = topic_info;
+    // inlet's own Kafka sink sets this header. Its number rises whenever the sink empties the table.
     let generation = header::value(polled, GENERATION_HEADER).and_then(|value| {
         let (writer, number) = str::from_utf8(value).ok()?.split_once(':')?;
         Some((writer, number.parse().ok()?))

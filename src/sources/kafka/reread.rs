@@ -33,6 +33,8 @@ pub async fn reread(
     client.set("enable.partition.eof", "true");
     let brokers = Brokers::connect(client, properties)?;
     let ids = Vec::from_iter(ends.iter().map(|(id, _)| id.clone()));
+    // Each partition is read from the time of the truncate or drop. Kafka's client takes that time in place of an
+    // offset.
     let starts = brokers.offsets_at(&ids, Offset::Offset(wanted.removal.time.0))?;
     for (((topic, number), end), start) in ends.into_iter().zip(starts) {
         let Some(start) = start.filter(|start| *start < end) else { continue };

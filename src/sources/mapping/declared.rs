@@ -19,6 +19,7 @@ pub enum DeclaredType {
     UnsignedBigInt,
     /// A decimal of more than 38 digits.
     WideDecimal,
+    /// A float with a number of decimal places, such as `FLOAT(7,2)`.
     RoundedFloat,
     Set,
     Json,

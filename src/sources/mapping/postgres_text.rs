@@ -33,6 +33,7 @@ pub fn convert_interval(text: &str, to: &DataType) -> Option<DecodeResult<'stati
     }
     let total = months * MICROS_PER_MONTH + days * i128::from(MICROS_PER_DAY) + micros;
     Some(match i64::try_from(total) {
+        // A month has no fixed length, so an interval with months is only approximate, and counts as not fitting.
         Ok(total) if months == 0 => Ok(Datum::Integer(total)),
         _ => Err(nearest_misfit(text, Datum::Integer(total.clamp(i64::MIN.into(), i64::MAX.into()) as i64))),
     })
@@ -102,6 +103,8 @@ pub fn convert_hstore(mut text: &str, to: &DataType) -> Option<Datum<'static>> {
         };
         return Some(Datum::List(pairs.into_iter().map(entry).collect()));
     }
+    // Flink CDC writes the keys in the order of a Java `HashMap`. Such a map has at least 16 buckets, and doubles their
+    // number when it is more than three quarters full.
     let buckets = (pairs.len() * 4).div_ceil(3).next_power_of_two().max(16);
     pairs.sort_by_cached_key(|(key, _)| java_hash_map_hash(key) % buckets);
     let mut json = String::new();

@@ -56,6 +56,7 @@ pub async fn write_document(
     ordinal: usize,
     kind: RowKind,
 ) -> Result<()> {
+    // If the document does not fit, the columns grow, and the second attempt must succeed.
     for _ in 0..2 {
         let hidden_fields = tables.masks().field_mask(id);
         let Some(table) = tables.get_mut(id) else { return Ok(()) };
@@ -98,6 +99,7 @@ impl MongoLog {
                 (namespace, id) = (event.namespace, table_id(event.namespace));
             }
             if let Some((from, to)) = id.as_ref().zip(table_id(event.renamed_to)) {
+                // The fields that are hidden in a collection must stay hidden under its new name.
                 tables.masks().record_ancestor(from, &to);
             }
             if let Some(id) = id.as_ref().filter(|id| self.needs_event(id, event.time, tables)) {
@@ -176,8 +178,8 @@ impl MongoLog {
         write_document(tables, id, document, 0, kind).await
     }
 
-    /// Whether the event only identifies a changed document, which must then be looked up. On a sharded cluster, that
-    /// applies to transactions and to sharded collections.
+    /// Whether the event only identifies a changed document, which must then be read from the server (see
+    /// `lookups.rs`). On a sharded cluster, that applies to transactions and to sharded collections.
     fn needs_lookup(&self, id: &TableId, event: &Event) -> bool {
         self.connection.is_sharded && (event.is_in_transaction || self.sharded_collections.contains(id))
     }

@@ -36,10 +36,12 @@ pub struct MongoLog {
     stream: Stream,
     pending_segment: Option<Result<Segment, String>>,
     resume_point: ResumePoint,
+    /// All events up to this time have been applied.
     reached: ClusterTime,
     in_transaction: bool,
     /// The cluster time and the collections at the start of this run. Cleared once the stream has reached that time.
     startup_listing: Option<(ClusterTime, CollectionUuids)>,
+    /// Whether truncates reach the sink. If not, a collection that is created again keeps its earlier columns.
     follows_removals: bool,
     env: Environment,
 }
@@ -119,6 +121,7 @@ impl MongoLog {
     }
 
     async fn refresh_sharding(&mut self, tables: &Tables<Self>, id: &TableId) {
+        // A collection has `ordinals` once two shards have had a document with the same `_id`.
         let has_repeated_ids = tables.source_schema(id).is_some_and(|collection| collection.ordinals.is_some());
         match has_repeated_ids || catalog::may_be_sharded(&self.connection, id).await {
             true => self.sharded_collections.insert(id.clone()),

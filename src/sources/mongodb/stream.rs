@@ -37,7 +37,8 @@ pub struct ResumePoint {
     pub time: ClusterTime,
     /// The resume token's BSON in base64. `None` until the server has sent one.
     token: Option<String>,
-    /// The number of events at `time` that have already been applied. It replaces a token that must not be stored.
+    /// The number of events at `time` that have already been applied. It replaces the token if `_id` is hidden, because
+    /// a token contains the `_id` of its event.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub applied_events: Option<usize>,
     /// The time of the last event, which is used to detect a restored server. The token is not enough for that: on an

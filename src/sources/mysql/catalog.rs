@@ -103,8 +103,8 @@ pub async fn read(
     {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
             let encoding = charset.clone().zip(collation).map(|(charset, collation)| Encoding { charset, collation });
-            // MariaDB adds this comment to temporal types that it stores in the format from before 10.1, which inlet
-            // does not support.
+            // MariaDB adds the comment `/* mariadb-5.3 */` to temporal types that it stores in the format from before
+            // 10.1, which inlet does not support.
             let kind = ColumnType::parse(&tokenize(&column_type, SqlMode::default()), encoding)
                 .filter(|_| !column_type.ends_with("5.3 */"));
             let may_change_unlogged = is_virtual && connection.is_mariadb;

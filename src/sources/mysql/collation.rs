@@ -50,6 +50,8 @@ pub async fn read(
     for (code, weight) in connection.query_all::<(usize, Option<Vec<u8>>)>(&sql, ()).await? {
         weights.get_mut(code).into_iter().for_each(|slot| *slot = weight.as_deref().unwrap_or_default().into());
     }
+    // These are the first two characters after the planes that were read. If they have the same weight, the collation
+    // is taken to give that weight to all later characters.
     let (one, other): (Vec<u8>, Vec<u8>) =
         connection.query_one(&format!("SELECT {}, {}", weight("131072"), weight("131073")), ()).await?;
     Ok(Some(Arc::new(Collation {

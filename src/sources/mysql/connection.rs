@@ -160,9 +160,11 @@ pub fn convert_error(error: mysql_async::Error) -> Error {
     let mysql_async::Error::Server(reply) = error else { return connection_lost(cause_chain(&error)) };
     let message = format!("MySQL says: {}", reply.message);
     match reply.code {
+        // The login was refused.
         1045 | 1698 => {
             Error::setup(message).help("correct the user or the password, which may also come from MYSQL_PWD")
         }
+        // The user lacks a privilege on a database, a table or a column.
         1044 | 1142 | 1143 => {
             Error::setup(message).help("check the database's name, and run `GRANT SELECT ON db.* TO user`")
         }
@@ -170,6 +172,7 @@ pub fn convert_error(error: mysql_async::Error) -> Error {
         1168 => Error::data(message).help("correct the MERGE table's UNION, or leave the table out with --exclude"),
         // MariaDB has its own code for a reader that was replaced by another reader with the same server id.
         4052 => connection_lost(message),
+        // The user lacks a global privilege.
         1227 => Error::setup(message).help(REPLICATION_GRANT),
         // Either the binlog was purged, or another reader has replaced this one. Both count as a lost connection, and
         // the next start finds out which it was.

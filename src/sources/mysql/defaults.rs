@@ -9,6 +9,7 @@ use crate::sources::mysql_dialect::{Capacity, ColumnType};
 
 /// Returns the column's default value, or `None` if it cannot be determined with certainty.
 pub fn value(column: &TableColumn) -> Option<Datum<'static>> {
+    // This is the value that the server uses if the column has no DEFAULT clause.
     let implicit = match &column.kind {
         _ if column.auto_increment || column.generated => return None,
         _ if column.nullable => Literal::Null,

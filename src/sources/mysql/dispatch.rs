@@ -69,6 +69,7 @@ impl MySqlLog {
             }
             XA_PREPARE => {
                 self.position.transaction.get_or_insert_default();
+                // The first byte is 1 for `XA COMMIT … ONE PHASE`, which prepares and commits in one step.
                 let also_commits = event.data().first() == Some(&1);
                 if let Some(held) = self.xa.prepare(also_commits) {
                     self.commit_xa(tables, held).await?;

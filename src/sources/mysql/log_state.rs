@@ -59,6 +59,7 @@ impl SourceServer<'_> {
         server_log::require_unfiltered_log(self.connection).await?;
         let logs_replica_updates = replication::logs_replica_updates(self.connection).await?;
         if !logs_replica_updates && replication::is_running(self.connection).await? {
+            // The kind `Unreachable` makes the pipeline wait and try again, instead of stopping.
             return Err(replication::unlogged_replica_error(self.connection, Kind::Unreachable));
         }
         let trace = ReplicationTrace::read(self.connection).await?;

@@ -59,6 +59,7 @@ impl StoredPrograms {
             }
         }
         let views = query_names(connection, "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.VIEWS").await?;
+        // The list of routines is used only if the user has a global SELECT grant, and so sees them all.
         let routines = match granted_scopes(connection, "SELECT").await?.contains(&TableId::new("", "")) {
             true => Some(
                 query_names(connection, "SELECT ROUTINE_SCHEMA, ROUTINE_NAME FROM information_schema.ROUTINES").await?,
@@ -112,6 +113,7 @@ impl StoredPrograms {
                         Some(format!("the user may not see what {} does", program.kind_and_name().1));
                     continue;
                 };
+                // A write to a view can change any table that the view reads.
                 body.targets.extend(
                     verb.into_iter().flat_map(|verb| body.sources.iter().map(move |source| (source.clone(), verb))),
                 );
@@ -139,6 +141,8 @@ impl StoredPrograms {
             row => row.ok(),
         };
         let text = |column: usize| row.as_ref()?.get_opt::<String, _>(column)?.ok();
+        // For a view, the second column of the answer is the definition. For other programs, it is their `sql_mode`,
+        // and the third is the definition.
         let definition = match program {
             StoredProgram::View(_) => text(1).zip(Some(SqlMode::default())),
             _ => text(2).zip(text(1).and_then(|names| SqlMode::from_names(&names))),

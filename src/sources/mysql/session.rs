@@ -80,6 +80,7 @@ impl Session {
     /// everything that has been read from the binlog, up to and including the current transaction.
     pub async fn visible_transactions(&mut self, position: &ReadPosition) -> Result<ExecutedSet> {
         let connection = &mut self.connection;
+        // The three forms of a position are a binlog file and offset, MariaDB's GTID domains, and MySQL's GTID set.
         let visible = match position.executed_with_current() {
             ExecutedSet::Before(_) => ExecutedSet::Before(snapshot::visible_end(connection).await?),
             ExecutedSet::Domains(_) => {
@@ -87,6 +88,7 @@ impl Session {
                 snapshot::visible_end(connection).await.and(Ok(logged))?
             }
             ExecutedSet::Gtids(read) => {
+                // The function returns 1 if its ten seconds have passed, and 0 once the transactions are executed.
                 while connection.query_one("SELECT WAIT_FOR_EXECUTED_GTID_SET(?, 10)", (read.to_string(),)).await? {
                     tracing::info!("waiting for a logged transaction to become visible");
                 }

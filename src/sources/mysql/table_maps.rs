@@ -97,6 +97,8 @@ impl TableMaps {
         }
         let Some(logged_columns) = known.map.columns.clone() else { return Ok(None) };
         let mut visible_columns = logged_columns.clone();
+        // A user with only column grants does not see all columns, and more of them may follow the last visible one.
+        // Otherwise the only extra columns are those in which MariaDB stores the hashes of long unique keys.
         let has_all_columns = match &table.ungranted_positions {
             Some(places) => {
                 remove_positions(&mut visible_columns, places);

@@ -67,7 +67,7 @@ pub enum Capacity {
     Characters(u64),
     /// The maximum size of a `TEXT` or `BLOB` type.
     Bytes(u64),
-    /// A decimal or a float that is unsigned.
+    /// A decimal or a float that is unsigned, or a float that is declared with a precision, as in `FLOAT(10)`.
     Narrowed,
     /// A float with a number of decimal places.
     Rounded,
@@ -115,6 +115,7 @@ impl Capacity {
     }
 
     /// How many characters are sure to fit.
+    /// A character can take up to four bytes.
     pub fn guaranteed_length(self) -> u64 {
         match self {
             Self::Padded(length) | Self::Characters(length) => length,
@@ -150,6 +151,7 @@ impl ColumnType {
             "mediumint" => integer(3),
             "int" | "integer" => integer(4),
             "bigint" => integer(8),
+            // In `FLOAT(p)`, p counts bits. The server makes the column a DOUBLE if p is above 24.
             "float" if number(0) > Some(24) && number(1).is_none() => Self::Double,
             "float" => Self::Float,
             "double" => Self::Double,
@@ -202,9 +204,12 @@ impl ColumnType {
         if let Self::Enum(labels) | Self::Set(labels) = self { labels } else { &[] }
     }
 
+    /// `as_text` asks for dates and timestamps as text, and keeps `TINYINT(1)` a number. Otherwise `flags_as_boolean`
+    /// makes `TINYINT(1)` a boolean.
     pub fn lake_type(&self, as_text: bool, flags_as_boolean: bool) -> DataType {
         match *self {
             Self::Integer { flag: true, .. } if flags_as_boolean && !as_text => DataType::Boolean,
+            // The lake's integers are signed, so an unsigned integer needs one more byte.
             Self::Integer { bytes, unsigned, .. } => match bytes + u8::from(unsigned) {
                 1 => DataType::TinyInt,
                 2 => DataType::SmallInt,

@@ -61,6 +61,7 @@ fn decode_numeric(bytes: &[u8], scale: u8) -> DecodeResult<'static> {
     let ([_count, weight, sign, _scale, digits @ ..], []) = bytes.as_chunks::<2>() else {
         return Err(BadValue::Malformed);
     };
+    // 0 is positive and 0x4000 is negative. Any other sign marks a value that is not a finite number.
     let sign = match u16::from_be_bytes(*sign) {
         0 => 1,
         0x4000 => -1,

@@ -67,6 +67,7 @@ pub struct MemberTable {
     name: String,
     pub logged: bool,
     foreign: bool,
+    /// Whether the user has the privileges of the table's owner.
     pub owned: bool,
     /// How many rows were ever inserted, according to the server's statistics. `changed` counts the updated and deleted
     /// rows.
@@ -91,9 +92,11 @@ struct CatalogColumn {
     type_oid: u32,
     modifier: i32,
     dimensions: i32,
+    /// The transaction that last altered the column.
     revision: String,
     readable: bool,
     required: bool,
+    /// The column's type and collation in SQL.
     cast: String,
     generation: Option<GenerationExpression>,
     /// The value of this column in rows that were written before it was added (`attmissingval`). There is one entry for
@@ -239,6 +242,9 @@ impl CatalogTable {
     /// The reason why the log lacks some of the table's changes, regardless of the publication, if there is one.
     pub fn log_limitation(&self) -> Option<LogLimitation> {
         let unlogged = || self.members.iter().filter(|member| !member.logged);
+        // The log has no generated values. inlet cannot compute one if its expression calls a function that a user may
+        // have replaced since, or reads an excluded column. It must then look the stored value up by a key that has no
+        // such column, a *plain* key.
         let is_replaceable = |column: &CatalogColumn| {
             !column.excluded && column.generation.as_ref().is_some_and(|generation| generation.replaceable)
         };

@@ -15,6 +15,7 @@ use crate::error::{Error, Kind, Result};
 use crate::sources::database::CopyJob;
 use crate::sources::rows::RowBuffer;
 
+/// The header of binary COPY: its signature, and then the flags and the length of an extension, which are both zero.
 const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const TRAILER: &[u8] = b"\xff\xff";
 
@@ -149,6 +150,7 @@ fn read_row(table: &PostgresTable, mut row: &[u8], rows: &mut RowBuffer) -> Resu
     rows.builder.end_row(RowKind::Insert);
     match (has_hash, row) {
         (false, []) => Ok(Checksum::default()),
+        // Like every value, the hash follows its length, which is 8.
         (true, [0, 0, 0, 8, hash @ ..]) => {
             Ok(Checksum(u64::from_be_bytes(hash.try_into().map_err(|_| malformed_row_error())?)))
         }

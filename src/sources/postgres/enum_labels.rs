@@ -19,6 +19,7 @@ struct EnumLabel {
 
 /// Parses an entry of [`TableColumn::type_facts`] that describes an enum label. Returns the transaction that named the
 /// label, and the name.
+/// Such an entry has the form `oid xid name`.
 pub fn parse_label_fact(fact: &str) -> Option<(u32, &str)> {
     let (xid, name) = fact.split_once(' ')?.1.split_once(' ')?;
     Some((xid.parse().ok()?, name))

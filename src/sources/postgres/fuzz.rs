@@ -26,9 +26,11 @@ pub const PGOUTPUT: Target = Target {
         let texts =
             ["t", "-12", "1.5e3", "-0.25", "2024-02-29", "0044-03-15 12:00:00.5+00 BC", r"\x00ff", r#"{1,NULL,"2"}"#];
         let numeric = b"\0\x02\0\0\x40\0\0\x02\0\x0c\x0d\xac";
+        // The replication stream puts 25 bytes before each message: a `w`, two positions and a time.
         let framed = messages.map(|body| [&[b'w'; 25], body].concat());
         [framed.to_vec(), tagged_samples(b't', &texts.map(str::as_bytes)), tagged_samples(b'b', &[numeric])].concat()
     },
+    // The first byte selects the decoder: `t` for a value as text, `b` for a binary value, and any other for a message.
     parse: |input| match input.split_first()? {
         (b't', text) => TYPES.iter().flat_map(|lake| text_values::decode(lake, text)).map(drop).max(),
         (b'b', bytes) => TYPES.iter().flat_map(|lake| binary_values::decode(lake, bytes)).map(drop).max(),

@@ -24,6 +24,7 @@ struct PublicationComment {
     slot: String,
 }
 
+/// Returns the identity of each pipeline that has created a publication, with the comment on that publication.
 async fn own_publications(connection: &Connection) -> Result<Vec<(String, Option<PublicationComment>)>> {
     let publication = |row: &tokio_postgres::Row| {
         let identity = PipelineObjectName::parse(row.get(0)).filter(|name| name.digests.is_none())?.identity.to_owned();

@@ -123,6 +123,9 @@ impl Publication {
         let Some(first) = named(PublicationKind::AllChanges) else {
             return Ok(PublicationState { version, ..PublicationState::default() });
         };
+        // Both of inlet's publications send partitions under their root's name (column 3 of `SETTINGS_SQL`), have
+        // inserts and truncates (4), and omit generated columns (7). The first also has updates and deletes (5), and
+        // the second has neither (6).
         let has_inserts = |row: &tokio_postgres::Row| row.get(3) && row.get(4) && !row.get::<_, bool>(7);
         let mut contents = PublicationState {
             version,
@@ -150,6 +153,7 @@ impl Publication {
             };
             contents.entries.insert((row.get(0), published), entry);
         }
+        // Column 8 says whether the server can publish whole schemas.
         if !self.ours && first.get(8) {
             let rows = connection.query_all(SCHEMA_ENTRIES_SQL, &[&self.name]).await?;
             contents.schema_entries = rows.iter().map(|row| (row.get(0), row.get(1))).collect();

@@ -19,7 +19,8 @@ pub struct Session {
     pub monitor: BlockingMonitor,
     /// Whether the pipeline may hide any column.
     pub has_masks: bool,
-    /// The snapshot in which the last reconciliation read the catalog. Every later query sees at least as much.
+    /// The snapshot in which the catalog was last read and compared with the followed tables. Every later query sees at
+    /// least as much.
     pub catalog_snapshot: Snapshot,
 }
 

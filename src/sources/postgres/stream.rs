@@ -183,7 +183,9 @@ async fn send_status_reports(
             Err(_) => None,
         };
         let (written, mut messages) = (received.load(Ordering::Relaxed), Vec::new());
+        // A report with a checkpoint is followed at once by one whose flush position is zero, which means none.
         for flushed in flushed.into_iter().chain([Lsn::default()]) {
+            // This starts a CopyData message (`d`) of 38 bytes that holds a standby status update (`r`).
             messages.extend_from_slice(b"d\0\0\0\x26r");
             // The fields are the written, flushed and applied positions, and the client's clock, which the server only
             // displays.

@@ -82,7 +82,7 @@ pub struct TableColumn {
     /// Whether the column is excluded, so that no query may read it. The rows hold NULL in its place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub excluded: bool,
-    /// Whether the column list of a given publication leaves the column out of the log.
+    /// Whether a publication that someone else maintains has a column list that leaves the column out of the log.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unlisted: bool,
 }

@@ -42,6 +42,7 @@ pub(super) async fn flush(
             let first = Sequence(records[batch].sequences.value(row));
             let mut writer =
                 RunWriter::new(layout, bucket.clone(), Level::ZERO, row_group_bytes).with_first_sequence(first);
+            // If all rows of the flush go to this writer, the batches are written as they are, without a copy.
             if row_indexes.len() == records.iter().map(SequencedBatch::rows).sum::<usize>() {
                 for batch in &batches {
                     writer.write(batch).await?;

@@ -59,9 +59,9 @@ pub fn pick_compaction(
     };
     let Some(mut count) = wanted else { return Ok(None) };
 
-    // The output goes one level below the next older run, and must not go to level 0. Residuals (see the `engine`
-    // module) need one more level. A merge that may leave residuals writes two runs, so it must take at least three to
-    // reduce the number of runs.
+    // The output goes one level below the next older run, and must not go to level 0. A merge that lacks the oldest
+    // versions may have to keep a retraction as a second record, a *residual*, and that needs one more level. Such a
+    // merge writes two runs, so it must take at least three to reduce the number of runs.
     let may_leave_residual = layout.engine.may_leave_residual()
         && !options.needs_lookup()
         && files.iter().any(|file| file.delete_rows != Some(0));
@@ -119,6 +119,7 @@ fn due_run_count(options: &Options, runs: &[SortedRun]) -> Option<usize> {
         }
         count
     };
+    // If no runs qualify by their sizes, enough of them are merged to get back to the trigger's number of runs.
     let excess = runs.len() - options.compaction_trigger;
     [extended(1), extended(excess + 1)].into_iter().find(|count| *count > 1)
 }

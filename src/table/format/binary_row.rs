@@ -4,6 +4,8 @@
 
 use crate::changelog::{DataType, Datum, decode_signed_big_endian, twos_complement_width};
 
+/// The header has one byte for the row kind, and then one null bit for each field. It is padded to a multiple of 8
+/// bytes.
 fn header_size(fields: usize) -> usize {
     (fields + 71) / 64 * 8
 }
@@ -31,6 +33,7 @@ pub fn write<'a>(row: &mut Vec<u8>, types: &[DataType], mut value_of: impl FnMut
             (Datum::Integer(value), DataType::Int | DataType::Date | DataType::Time) => (value as u32).into(),
             (Datum::Integer(micros), DataType::CoarseTimestamp { .. }) => micros.div_euclid(1000) as u64,
             (Datum::Integer(micros), DataType::Timestamp | DataType::TimestampTz) => {
+                // The milliseconds are appended. The slot has their offset, and the nanoseconds within the millisecond.
                 append(row, &micros.div_euclid(1000).to_le_bytes(), 8) | (micros.rem_euclid(1000) as u64 * 1000)
             }
             (Datum::Integer(value), _) => value as u64,
@@ -48,6 +51,8 @@ pub fn write<'a>(row: &mut Vec<u8>, types: &[DataType], mut value_of: impl FnMut
     }
 }
 
+/// Returns the slot for a text or bytes. Up to 7 bytes are stored in the slot itself, whose last byte then has its top
+/// bit set and holds the length. A longer value is appended, and the slot has its offset and its length.
 fn write_variable_length(row: &mut Vec<u8>, bytes: &[u8]) -> u64 {
     if bytes.len() > 7 {
         return append(row, bytes, bytes.len().next_multiple_of(8)) | bytes.len() as u64;

@@ -21,6 +21,7 @@ pub const DELETION_VECTORS: Target = Target {
     samples: || {
         let masks = DeletionMasks::from([("a".into(), (5..900).chain([0, 70_000]).collect())]);
         let files = [false, true].into_iter().flat_map(|wide| DeletionVector::encode("index", masks.clone(), wide));
+        // The file starts with a version byte and a length of four bytes, and ends with a checksum of four bytes.
         files.map(|(_, file)| file[5..file.len() - 4].to_vec()).collect()
     },
     parse: |body| {

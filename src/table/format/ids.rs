@@ -52,6 +52,7 @@ impl Level {
 impl Sequence {
     /// The sequence number of copied rows. It is lower than that of any change from the log.
     pub const COPIED: Sequence = Sequence(0);
-    /// The first sequence number of logged changes. The numbers below it are for corrections of copied rows.
+    /// The first sequence number of logged changes. The numbers below it are for the changes that a foreign key's
+    /// action makes to copied rows.
     pub const FIRST_LOGGED: Sequence = Sequence(1 << 32);
 }

@@ -46,6 +46,8 @@ impl DeletionVector {
             bytes.put_u32(body.len() as u32);
             bytes.put_slice(&body);
             bytes.put_u32(crc32fast::hash(&body));
+            // The recorded length includes the frame for a 64-bit vector, but not for a 32-bit one. `range` therefore
+            // always adds the frame, and stops at the end of the file.
             let length = body.len() as u32 + if use_64_bits { Self::FRAME_BYTES } else { 0 };
             vectors.insert(name, Self { file: file.to_owned(), file_size: 0, offset, length, masked_rows });
         }

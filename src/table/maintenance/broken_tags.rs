@@ -15,6 +15,7 @@ pub(super) async fn broken_tags(folder: &TableFolder, should_delete: impl Fn(&Ta
         if error.kind() != Kind::Data {
             return Err(error);
         }
+        // A tag counts as broken only if its snapshot has expired, and if the tag has not been deleted in the meantime.
         if folder.snapshots.has(tag.snapshot.id).await? || folder.tags.get(&tag.name).await?.is_none() {
             continue;
         }

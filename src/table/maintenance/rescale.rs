@@ -57,6 +57,8 @@ pub async fn rescale(
     };
     loop {
         version.refresh(folder).await?;
+        // `same_rows` is the newest snapshot that still has the rows that were rewritten. Only compactions may have
+        // been committed since the rescale began.
         let same_rows = match start.clone() {
             Some(start) => Some(folder.snapshots.advance_over_compactions(start).await?.id),
             None => None,

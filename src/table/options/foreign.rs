@@ -39,7 +39,7 @@ const UNWRITABLE_OPTIONS: &[&str] = &[
     "tag.callbacks",
 ];
 
-/// The values with which any of these options is off.
+/// The values with which any of these options is off. `main` is the default `branch`, and `table` the default `type`.
 const DISABLED_VALUES: &[&str] = &["", "false", "default", "disabled", "main", "table"];
 
 /// Fails if the table cannot be read, and returns the reason if it cannot be written.

@@ -32,6 +32,7 @@ pub async fn filter_on_keys_of(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) 
             values.extend([first, last].into_iter().filter_map(|key| Some(key.into_iter().next()?.into_owned())));
         }
     }
+    // The second argument is the most values to list. With 0, the conditions are the range of the values.
     let conditions = Condition::covering(values.into_iter(), if lists_keys { usize::MAX } else { 0 });
     Ok(Filter(conditions.into_iter().map(|condition| (layout.trimmed_key[0], condition)).collect()))
 }

@@ -32,10 +32,13 @@ impl Scan {
             }
             let is_other_bucket =
                 bucket_numbers.as_ref().is_some_and(|bucket_numbers| !bucket_numbers.contains(&bucket.number));
+            // The filter's bucket numbers hold only for files that were written with the present number of buckets.
             let candidates = files.iter().filter(|file| {
                 !(is_other_bucket && file.total_buckets == layout.options.buckets)
                     && filter.may_match_keys(layout, file)
             });
+            // With deletion vectors, the old versions of a key in the levels above 0 are marked as deleted. So each
+            // file can be read on its own.
             let needs_no_merge = layout.has_key()
                 && layout.options.deletion_vectors
                 && files.iter().all(|file| file.level > Level::ZERO);

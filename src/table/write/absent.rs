@@ -90,6 +90,9 @@ impl<'a> AbsentValues<'a> {
                 });
                 rows.push(BufferRow { position: row_index, key, needed_key: None });
                 while let Some(absent) = pending.next_if(|absent| absent.row == row) {
+                    // An update that changes the key arrives as a delete and an insert, and `old_key_row` is that
+                    // delete. It does not count in `was_deleted`, because the insert takes its values from the deleted
+                    // row.
                     let old_key = rows[first_row + absent.old_key_row].key;
                     let KeyHistory { written, deleted } = histories[old_key];
                     let was_deleted = deleted.is_some_and(|delete| delete != (index, absent.old_key_row));

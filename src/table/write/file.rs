@@ -62,6 +62,7 @@ impl ParquetFile {
         let fields = &layout.schema.fields;
         // A file of a table with a primary key starts with Paimon's system columns: the `_KEY_` columns, the sequence
         // number and the row kind. A file of a table without a key has none, so `first_value_index` is 0.
+        // The last two have the fixed field ids `i32::MAX - 1` and `i32::MAX - 2`.
         let system_ids = layout
             .trimmed_key
             .iter()

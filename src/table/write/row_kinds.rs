@@ -20,6 +20,8 @@ pub fn filter_accepted(layout: &Layout, records: SequencedBatch) -> Result<Seque
     let (mut kinds, mut kept) = (Vec::with_capacity(records.rows()), Vec::with_capacity(records.rows()));
     for (row, given) in records.kinds.values().iter().map(|kind| RowKind::from_stored(*kind)).enumerate() {
         let value = |column: usize| Datum::at(&records.columns[column], row);
+        // With `rowkind.field`, a column names the kind of each inserted or updated row. `is_old_image` is true only
+        // for the old row that the source sent with an update, and not for a row whose column says `-U`.
         let (kind, is_old_image) = match (given, engine.row_kind_column) {
             (RowKind::Insert | RowKind::Update, Some(column)) => {
                 (parse_row_kind(layout, column, &value(column))?, false)
@@ -30,6 +32,7 @@ pub fn filter_accepted(layout: &Layout, records: SequencedBatch) -> Result<Seque
             RowKind::Insert | RowKind::Update => true,
             _ if engine.ignores_deletes => false,
             RowKind::Before if layout.options.merging.ignores_update_before => false,
+            // With `rowkind.field`, the rows themselves say what to retract, so the source's old rows are not needed.
             RowKind::Before if is_old_image && engine.row_kind_column.is_some() => false,
             RowKind::Before if layout.has_key() && !is_stored(layout, kind) => logs_old_images,
             _ if !layout.has_key() && !takes_deletes => {

@@ -1,4 +1,8 @@
 //! Replays the queued steps in order, against the rows that have been loaded from the child tables.
+//!
+//! A step is a batch of logged changes, or a *cascade*: changes of parent rows that trigger a foreign key's action. A
+//! child table is one that such an action can change. Its first index is by its key, and the others by its foreign
+//! keys.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -77,6 +81,7 @@ fn apply_cascade(
     while let Some(cause) = parent_changes.pop() {
         let reference = &cascade.foreign_keys[cause.foreign_key_index];
         let action = if cause.new.is_some() { reference.on_update } else { reference.on_delete };
+        // No child row refers to a parent whose key has a NULL.
         let Some(action) = action.filter(|_| !cause.old.iter().any(Datum::is_null)) else { continue };
         let model = models.get_mut(&reference.child).ok_or_else(|| Error::internal("a cascade has no table"))?;
         for (old, new) in model.change_children(reference, action, &cause)? {

@@ -1,4 +1,6 @@
-//! Stores the rows of child tables in the pipeline's state, so that they survive a restart.
+//! Stores the rows of child tables in the pipeline's state, so that they survive a restart. A child table is one that a
+//! foreign key's action, such as `ON DELETE CASCADE`, can change. The source does not log such a *cascade* row by row,
+//! so the sink needs these rows to derive its changes.
 //!
 //! Each checkpoint lists the files of each table. A file is a series of Zstandard frames with checksums, whose content
 //! is a series of added and removed rows. A checkpoint adds one file with the changes. Once most stored rows are
@@ -61,6 +63,7 @@ impl ChildRowStore {
             self.obsolete.append(&mut files);
             return Ok(());
         };
+        // `edits` is `None` if all stored files must be replaced.
         match rows.edits.replace(Vec::new()) {
             Some(edits) if edits.is_empty() => {}
             Some(edits) => {

@@ -105,6 +105,7 @@ pub(super) fn parse_foreign_key(mut cursor: Cursor, name: Option<String>) -> Opt
 pub(super) fn parse_column(cursor: &mut Cursor) -> Option<ColumnDefinition> {
     let (name, start) = (cursor.name()?, cursor.tokens);
     cursor.next_token()?.word()?;
+    // This is the second word of the type `DOUBLE PRECISION`.
     cursor.eat("precision");
     cursor.parenthesized();
     while cursor.eat_any(&["unsigned", "signed", "zerofill"]) {}
@@ -161,6 +162,7 @@ pub(super) fn parse_literal(cursor: &mut Cursor) -> Option<Literal> {
     cursor.tokens.split_off(..taken).map(|_| literal)
 }
 
+/// `bits` is the number of bits in one digit: 4 for hexadecimal, and 1 for binary.
 fn parse_bytes_literal(digits: &str, bits: usize) -> Option<Literal> {
     let byte = |digits: &[u8]| u8::from_str_radix(str::from_utf8(digits).ok()?, 1 << bits).ok();
     digits.as_bytes().rchunks(8 / bits).rev().map(byte).collect::<Option<_>>().map(Literal::Bytes)

@@ -35,6 +35,7 @@ impl SqlMode {
         self.0 & 1 << 20 == 0
     }
 
+    /// Whether STRICT_TRANS_TABLES (bit 21) or STRICT_ALL_TABLES (bit 22) is set.
     pub fn is_strict(self) -> bool {
         self.0 & 3 << 21 != 0
     }
@@ -76,6 +77,7 @@ pub fn tokenize(sql: &str, mode: SqlMode) -> Vec<Token> {
             '/' if input.next_if_eq(&'*').is_some() => {
                 // The server executes the contents of a version comment such as `/*!80000 … */`. If it skipped them, it
                 // replaces the `!` with a space in the binlog.
+                // MariaDB has the form `/*M! … */` too.
                 input.next_if_eq(&'M');
                 if input.next_if_eq(&'!').is_some() {
                     while input.next_if(char::is_ascii_digit).is_some() {}
@@ -102,6 +104,7 @@ fn read_quoted(input: &mut Peekable<Chars>, quote: char, escapes: bool) -> Strin
     let mut text = String::new();
     while let Some(c) = input.next() {
         text.push(match c {
+            // MySQL keeps the backslash in `\%` and `\_`, which are escapes for LIKE.
             '\\' if escapes && !matches!(input.peek(), Some('%' | '_')) => match input.next() {
                 Some('0') => '\0',
                 Some('b') => '\u{8}',

@@ -63,6 +63,7 @@ impl Writes {
             } else if cursor.eat("on duplicate key update") {
                 writes.add(inserted.clone(), &[WriteKind::Update]);
             } else if cursor.eat("into table") {
+                // This is a LOAD DATA statement, which may also replace rows.
                 writes.add(cursor.table(), &[WriteKind::Insert, WriteKind::Update, WriteKind::Delete]);
             } else if cursor.peek_any(&["insert", "replace"]) && !cursor.peek_any(&["replace into table"]) {
                 let replaces = cursor.next_token().is_some_and(|word| word.is_keyword("replace"));
@@ -129,6 +130,7 @@ fn table_list(mut cursor: Cursor, depth: usize) -> Vec<TableId> {
                 tables.extend(table_list(group, depth + 1));
             }
         } else if cursor.eat_any(&[",", "join", "straight_join", "from", "{ oj"]) {
+            // `{ oj` starts an outer join in ODBC syntax.
             expects_table = true;
         } else if cursor.eat("using") {
             expects_table = !cursor.peek_any(&["("]);

@@ -1,4 +1,6 @@
 //! Reads and writes the `_delta_log` folder, and tracks the table state that results from its commits.
+//!
+//! Each of inlet's commits records its *provenance*: the Paimon snapshot and schema that it was made from.
 
 use std::collections::BTreeMap;
 
@@ -60,9 +62,10 @@ impl LogListing {
         self.versions(CHECKPOINT_SUFFIX).filter(move |version| Some(*version) >= first)
     }
 
-    /// The checkpoint from which to replay the oldest versions, or `None` to replay from the first commit. A checkpoint
-    /// at a version below the minimum interval must have been written by an expiry. The commits before such a
-    /// checkpoint may be late writes of a replaced process, so they are not replayed.
+    /// The checkpoint from which to replay the oldest versions, or `None` to replay from the first commit. A regular
+    /// checkpoint is first due at the tenth commit, so an earlier one must have been written by an expiry. That expiry
+    /// deleted the commits before it. If such commits exist, they may be late writes of a paused process, so they are
+    /// not replayed.
     pub fn oldest_replay_checkpoint(&self) -> Option<i64> {
         let first_due = COMMITS_PER_CHECKPOINT[0] as i64 - 1;
         self.checkpoints().next().filter(|version| *version < first_due || self.first_version() != Some(0))
@@ -208,6 +211,8 @@ impl DeltaLog {
     /// process was paused.
     async fn is_late_commit(&self) -> Result<bool> {
         match self.version {
+            // This process has just written version 0. If the next stored commit is later than version 1, the log
+            // already existed, and version 0 was free only because it had expired.
             None => Ok(LogListing::list(&self.folder).await?.commits().nth(1) > Some(1)),
             // An expiry leaves a checkpoint in place of what it deletes.
             Some(version) => Ok(!self.is_last_commit_stored().await?

@@ -97,6 +97,8 @@ async fn publish(target: &PublishTarget<'_>, cached_log: &mut Option<DeltaLog>) 
             return Err(foreign_table_error(&log.folder, &FORMAT));
         }
         let progress = state.progress(log.provenance.as_ref()).await?;
+        // An existing log is unrelated if its snapshot was rolled back, or if another writer has committed to it. All
+        // files are then listed anew, and the log's earlier versions are expired.
         let is_unrelated = matches!(progress, ViewProgress::Unrelated) && log.version.is_some();
         let steps = match progress {
             ViewProgress::Behind(snapshot) => {

@@ -38,6 +38,7 @@ pub async fn write(
         let id = Uuid::from_bytes(id);
         vector_folder(table).write(&format!("deletion_vector_{id}.bin"), bytes).await?;
         let described = |vector: DeletionVector| DeletionVectorDescriptor {
+            // In Delta's protocol, `u` means a file in the table's folder that is named by a UUID.
             storage_type: "u".into(),
             path_or_inline_dv: encoded_path(id),
             offset: Some(vector.offset),

@@ -14,6 +14,7 @@ use crate::storage::concurrently;
 use crate::table::format::SnapshotId;
 use crate::table::views::{MAX_COMMIT_ATTEMPTS, commit_conflict_error};
 
+/// At least this many versions of the metadata file are kept, even if the view has fewer snapshots.
 const MIN_METADATA_VERSIONS: usize = 10;
 
 /// Expires old snapshots. `earliest` is the oldest Paimon snapshot to keep. If it is `None`, only the view's current
@@ -21,6 +22,7 @@ const MIN_METADATA_VERSIONS: usize = 10;
 pub async fn expire(folder: &MetadataFolder, earliest: Option<SnapshotId>) -> Result<()> {
     let earliest = earliest.unwrap_or(SnapshotId(i64::MAX));
     for _ in 0..MAX_COMMIT_ATTEMPTS {
+        // Only inlet's snapshots have a provenance, which names the Paimon snapshot that they were made from.
         let Some((number, mut metadata)) =
             folder.latest_metadata().await?.filter(|(_, metadata)| metadata.provenance().is_some())
         else {
