@@ -102,7 +102,7 @@ impl Lookups {
         let level = if connection.is_sharded && !is_capped { "snapshot" } else { "majority" };
         match query_and_write(id, wanted, doc! {"level": level, "afterClusterTime": time}, connection, tables).await {
             Err(error) if is_collection_missing(id, &error, connection, tables).await? => {
-                drop(self.missing_collections.insert(id.clone()))
+                self.missing_collections.insert(id.clone());
             }
             Err(error) => return Err(error),
             // Older servers cannot read a capped collection in a snapshot at all, so advancing `consistent_from` would

@@ -254,7 +254,7 @@ impl Model {
                 self.rows.insert(id, merged);
             }
             None if engine == SequenceGroupsRemoving => {
-                drop(self.min_sequences.insert(id, number(change, "ts").unwrap()))
+                self.min_sequences.insert(id, number(change, "ts").unwrap());
             }
             None if engine == AggregationRemoving => drop(self.source_rows.remove(&id)),
             None => {}
