@@ -75,7 +75,7 @@ fn write_only_message(writer: &mut Writer<'_>, field: &Field, value: &dyn std::f
     visitor.finish()
 }
 
-/// Formats a line of the JSON log. It has `timestamp`, `level` and `message`, plus the given `members`.
+/// Formats a line of the JSON log. It has `timestamp`, `level` and `message`, plus the fields in `members`.
 pub fn json_line(
     time: Millis,
     level: Level,
@@ -144,6 +144,7 @@ pub fn redact_passwords(text: &str) -> String {
     let hidden = [(in_credentials, "$1$2***@"), (r"(?i)((?:password|token|secret)=)[^\s&']+", "$1***")]
         .into_iter()
         .fold(text.to_owned(), hide);
+    // The example URLs in help texts have this placeholder, which must stay readable.
     hidden.replace("user:***@host", "user:password@host")
 }
 

@@ -1,5 +1,5 @@
 //! The progress of a pipeline. The terminal and the status page read it live, and `inlet status` reads it from the
-//! newest record.
+//! newest *record*, which is the file that stores a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -27,8 +27,8 @@ pub struct Report {
     pub copies: BTreeMap<String, CopyReport>,
     /// How many values became NULL because no lake type holds them, by `db.table.column`.
     pub nulled_values: BTreeMap<String, u64>,
-    /// The tables that are polled because the log lacks some of their changes, each with the statement that would make
-    /// the log have them all.
+    /// The tables that are checked and recopied periodically because the log lacks some of their changes, each with the
+    /// SQL that would make the source log them all.
     #[serde(default)]
     pub inserts_only: BTreeMap<String, String>,
     /// The tables that are known to be behind their source, and wait for their next copy.

@@ -133,8 +133,9 @@ async fn run_sessions(
             }
             Err(leased) if leased.kind() == Kind::Leased => match stop.run_until_cancelled(writer.reclaim()).await {
                 Some(Ok(())) => {
-                    // The command that held the lease may have been `inlet recopy`. The copies that it asks for must
-                    // not wait for a back-off pause.
+                    // A command has paused the pipeline with a maintenance lease, and has now ended. It may have been
+                    // `inlet recopy`. The copies that it asks for must not wait for the back-off between repeated
+                    // copies.
                     progress.backoff.clear();
                     continue;
                 }
@@ -161,8 +162,7 @@ async fn run_sessions(
                 }
             }
             Retry::Never => {
-                // A failure of `record_end_of_pipe` is ignored, because it may be a consequence of the original error, which says
-                // more.
+                // A failure here is ignored, because it may be a consequence of the original error, which says more.
                 let _ = writer.record_end_of_pipe().await;
                 return Err(error);
             }

@@ -90,7 +90,7 @@ pub(super) struct TableStates {
     /// A table that is not listed is `Current`.
     states: BTreeMap<TableId, State>,
     /// For each unfinished copy, the highest number of chunks that any checkpoint has stored. This is kept across
-    /// sessions, so a copy that starts over makes progress only once it gets further than before.
+    /// [sessions](super::session), so a copy that starts over makes progress only once it gets further than before.
     max_stored_chunks: BTreeMap<TableId, u64>,
     /// Whether a copy has finished since the last checkpoint.
     has_finished_copy: bool,

@@ -17,7 +17,7 @@ pub enum Relation {
 }
 
 /// Finds how `warehouse` relates to the one in which the pipeline last ran. If the source has stored a newer location
-/// than `binding` has, the binding is updated to that location.
+/// than the pipeline's [`Binding`] file has, `binding` is updated to that location.
 pub async fn relation_to_original(
     (journal, record): (&Journal, &Record),
     binding: &mut Binding,
@@ -29,6 +29,7 @@ pub async fn relation_to_original(
     for holding in
         footprint.list_resources().await?.into_iter().filter(|holding| holding.identity.as_ref() == Some(&identity))
     {
+        // `moves` counts how often the location has changed, so the location with more moves is the newer one.
         if let WarehouseLocation::Known(home) = holding.warehouse
             && binding.location.as_ref().is_none_or(|own| own.moves <= home.moves)
         {
@@ -52,7 +53,8 @@ pub async fn relation_to_original(
         let is_same = journal.is_same_folder(&there, env).await?;
         return Ok(if is_same { Relation::Same } else { Relation::Copy(home.place.to_string()) });
     }
-    // On an object store a move is a copy, and a copy can have the same stamp. So only the same location counts there.
+    // On an object store a move is a copy, and a copy can have the same stamp (the fingerprint of the journal's marker
+    // file). So only the same location counts there.
     let can_be_same = !warehouse.is_remote() || home.place.location == warehouse.canonical_location().location;
     let is_same = can_be_same && home.stamp.is_some() && home.stamp == journal.stamp().await?;
     Ok(if is_same { Relation::Same } else { Relation::CopyOrMove(home.place.to_string()) })

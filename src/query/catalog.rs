@@ -40,7 +40,7 @@ pub struct Catalog {
     pub warehouse: Folder,
     pub env: Environment,
     pub tables: Arc<BTreeMap<TableId, TablePin>>,
-    /// The time or version that the query asks for. If it is set, the pins are ignored.
+    /// The time or version that the query asks for. If it is set, it overrides the [`TablePin`] of every table.
     pub as_of: Option<SnapshotSelector>,
 }
 
@@ -54,7 +54,8 @@ impl Catalog {
         let folder = self.folder(id).await?;
         let (snapshot, schema) = match (self.tables.get(id), &self.as_of) {
             (None, _) => return Ok(None),
-            (Some(_), Some(moment)) => (folder.resolve_snapshot(moment).await?, SchemaId(0)),
+            // The newer of this schema and the snapshot's is used below, so 0 selects the snapshot's own schema.
+            (Some(_), Some(selector)) => (folder.resolve_snapshot(selector).await?, SchemaId(0)),
             (Some(TablePin::Latest { warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
                 // The snapshot is loaded before the schema, so that the schema is never older than the files.

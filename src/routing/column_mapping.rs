@@ -1,4 +1,8 @@
-//! Maps a program's outputs to one target: which key they get, which columns they fill, and how they are staged.
+//! Maps the output columns of a source table's transform (its [`TransformProgram`]) to one target, which is a table of
+//! the sink. This decides their key, which columns they fill, and the schema of a staged copy.
+//!
+//! A *staged copy* is a separate table of the sink. It holds a source table's copied rows until the copy is complete
+//! and is merged into the target.
 
 use std::sync::Arc;
 
@@ -37,8 +41,8 @@ impl ColumnMapping {
     /// Truncates a computed timestamp to milliseconds if the target's column has that precision, as in a table that
     /// Flink CDC created.
     ///
-    /// `before` is the input's previous program. If that program also gave only milliseconds, the source column has
-    /// just gained precision, so the timestamp is not truncated.
+    /// `before` is the source table's previous program. If that program also gave only milliseconds, the source column
+    /// has just gained precision, so the timestamp is not truncated.
     pub fn match_timestamp_precision(&mut self, target: &TableSchema, before: Option<&TransformProgram>) {
         for (index, column) in self.program.schema.columns.iter().enumerate() {
             let coarse = match column.data_type {
@@ -164,7 +168,8 @@ impl ColumnMapping {
     }
 
     /// The schema of a staged copy. Its columns are the outputs, which may be masked, and its key is the source's key.
-    /// `origins` has the origin of each output.
+    /// `origins` has the origin of each output. `combines` says whether the target's merge engine combines the rows of
+    /// a key, for example by summing them.
     pub fn staged_alteration(&self, mut origins: Vec<ColumnOrigin>, combines: bool) -> Alteration {
         let TransformProgram { source, outputs, .. } = &*self.program;
         let mut schema = TableSchema { columns: self.schema.columns.clone(), key: Vec::new() };

@@ -1,4 +1,8 @@
-//! Runs a program over a batch: the filter and the checks first, then the projection of the rows that remain.
+//! Runs a [`TransformProgram`] over a batch: the filter and the checks first, then the projection of the rows that
+//! remain.
+//!
+//! The *scope* is the columns that expressions can read: first the source's columns, then metadata columns such as
+//! `__table_name__`. The *outputs* are the columns that the projection produces.
 
 use std::sync::Arc;
 
@@ -42,6 +46,8 @@ impl TransformProgram {
             projected.clone().chain(self.conditions.iter().flat_map(|condition| &condition.inputs)).copied(),
         );
         let mut scope = self.scope.arrays(&batch, &needed, now_millis)?;
+        // The column `_unfit` holds the source's text of values that did not fit their columns, as a JSON object. Only
+        // the members that the projection, the filter and the checks may see are kept.
         if let Some(unfit) = &self.unfit {
             scope[unfit.input] = unfit.filter_members(&scope[unfit.input]);
         }
@@ -142,6 +148,7 @@ impl TransformProgram {
             true => output.evaluate(&scope, rows, now),
             false => Ok(Arc::new(NullArray::new(rows)) as ArrayRef),
         };
+        // A condition can read both the outputs and the scope, and numbers its columns in that order.
         let visible = self.outputs.iter().enumerate().map(output).chain(scope.iter().cloned().map(Ok));
         let verdicts =
             visible.collect::<Result<Vec<_>>>().and_then(|visible| condition.expression.evaluate(&visible, rows, now));
@@ -178,8 +185,8 @@ impl TransformProgram {
                 .any(|condition| self.non_key_inputs(&condition.inputs).any(|input| batch.columns[input].is_null(row)))
     }
 
-    /// The absent values (those that the log left out) of the rows that have passed the filter, with the rows' new
-    /// indexes.
+    /// Returns the [`UnchangedValue`]s, which are absent from the log, of the rows that have passed the filter. They
+    /// get the rows' new indexes.
     fn absent_after_filter(
         &self,
         batch: &ChangeBatch,
@@ -211,7 +218,7 @@ impl TransformProgram {
         remaining
     }
 
-    /// Marks each output that is computed from an absent source value as absent too. That is correct only if the
+    /// Marks each output that is computed from an [`UnchangedValue`] as unchanged too. That is correct only if the
     /// output's other inputs have not changed. Otherwise this asks for a new copy.
     fn absent_after_projection(&self, absent: &[UnchangedValue], findings: &mut BatchReport) -> Vec<UnchangedValue> {
         let mut outputs = Vec::new();

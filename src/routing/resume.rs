@@ -27,7 +27,7 @@ impl ResumedTables {
         self.set_aside.push(id);
     }
 
-    /// Gives each table its program, and the routes that the current rules ask for.
+    /// Gives each table its [`TransformProgram`], and the routes that the current rules ask for.
     pub async fn bind(self, graph: &mut RouteGraph, context: &mut RoutingContext<'_>) -> Result<()> {
         self.restore_exact_mirrors(graph);
         let rules = context.rules;

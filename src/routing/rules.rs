@@ -140,7 +140,7 @@ impl Rules {
         !(has_no_lists && self.partitions.is_empty() && self.mask_rules.is_empty())
     }
 
-    /// The current masks, in the form in which a source reads and extends them.
+    /// The current masks as a [`Masks`], which a source consults and updates as it sends schemas.
     pub fn masks_for_source(&self) -> Masks {
         Masks::new(self.mask_rules.clone(), &self.masks)
     }

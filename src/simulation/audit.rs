@@ -1,5 +1,5 @@
-//! Replays a history into a separate in-memory store, and checks the guarantees after each event that could violate
-//! one.
+//! Replays a simulation's history of events into a separate in-memory store, and checks the guarantees after each event
+//! that could violate one.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -61,6 +61,8 @@ fn position_of(record: &Record) -> Option<usize> {
     record.source.as_ref().map(|source| source.position.0.parse().unwrap())
 }
 
+/// Whether the router discards the table's changes until its next copy. A record stores a target's inputs as `feeds`,
+/// and that phase as `void`.
 fn are_changes_skipped(record: &Record, id: &TableId) -> Result<bool> {
     let targets = SavedState::read_or_default::<Vec<Value>>(record.routing.as_ref())?;
     Ok(targets.iter().any(|target| target["table"] == *id.table && target["feeds"][0]["phase"] == "void"))
@@ -73,7 +75,7 @@ struct Audit<'a> {
     env: Environment,
     /// The checkpoint records that were the newest when they were created. Only these count as committed.
     records: BTreeMap<i64, Record>,
-    /// The writers that another writer has replaced.
+    /// The pipeline processes that another process has replaced.
     fenced_writers: BTreeSet<String>,
     /// For each snapshot and tag: the names of the files that it needs.
     needed_files: BTreeMap<Path, BTreeSet<String>>,
@@ -160,6 +162,7 @@ impl Audit<'_> {
         };
         match parts[..] {
             ["_inlet", _, _] if is_newest("checkpoint-") => self.check_record(serde_json::from_slice(bytes).unwrap()),
+            // A file `cut-N` holds a snapshot set: the snapshots that show all tables at one position of the source.
             ["_inlet", _, _] if is_newest("cut-") => {
                 self.check_snapshot_set(serde_json::from_slice(bytes).unwrap()).await
             }
@@ -279,8 +282,8 @@ impl Audit<'_> {
             true => Some(Rows::new()),
             false => rows_in_source(self.world, id, position_of(record).unwrap()),
         };
-        // A compaction may use a schema that is slightly newer than its snapshot, so only the columns in `FIXED_COLUMNS` are
-        // compared here. The check of snapshot sets covers the other columns.
+        // A compaction may use a schema that is slightly newer than its snapshot, so only the columns in
+        // `FIXED_COLUMNS` are compared here. The check of snapshot sets covers the other columns.
         let expected = match are_changes_skipped(record, id)? {
             true => self.newest_rows.get(id).cloned(),
             false => expected.as_ref().map(fixed_columns),

@@ -39,6 +39,7 @@ impl Source for ModelSource {
     }
 
     async fn check(&self) -> Result<()> {
+        // `call` simulates a request that may fail. Its first argument multiplies the probability of a fault.
         self.0.call(1, |_| ()).await
     }
 
@@ -93,7 +94,7 @@ impl SourceSchema for ModelSchema {
 struct ModelLog {
     process: Process,
     decoded_position: usize,
-    /// How many steps of the next transaction are decoded.
+    /// How many entries of the next transaction have been decoded.
     step: usize,
     /// Set by a copy that finds that all connections have broken.
     is_disconnected: Arc<AtomicBool>,
@@ -120,6 +121,7 @@ fn append_change(rows: &mut RowBuffer, old: Option<&Row>, new: Option<&Row>) -> 
     new.map_or(Ok(()), |new| append(rows, new, RowKind::Insert))
 }
 
+/// Appends a change of a row that the table never had, so that the lake diverges from its source.
 fn append_phantom(rows: &mut RowBuffer, row: &Row) -> Result<()> {
     if rows.schema.key.is_empty() {
         return append(rows, row, RowKind::Delete);

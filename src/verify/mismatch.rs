@@ -1,4 +1,7 @@
 //! Decides for one key whether the lake and the source agree.
+//!
+//! An *observation* is one occurrence of a row, with a digest of its values. Its side says where it was seen: in the
+//! `Source`, in the `Lake` at the compared snapshot, or as `Written` or `Deleted` by a later commit.
 
 use super::spill::{Observation, Side};
 
@@ -23,7 +26,8 @@ pub struct Mismatch {
     pub is_undecided: bool,
 }
 
-/// The differences that a table is meant to have.
+/// The differences that a table is configured to have: extra rows if it keeps deleted ones, and missing rows if its
+/// rows expire.
 #[derive(Clone, Copy, Default)]
 pub struct AllowedMismatches {
     pub extra: bool,

@@ -1,9 +1,9 @@
 //! Compares a pipeline's tables with their sources, while both keep changing.
 //!
-//! Each table is read in the lake at a checkpoint, and in the source range by range. Only the key and a digest of each
-//! row are kept. If the two sides differ anywhere, the verifier waits until the pipeline has applied the log up to the
-//! end of that read. The pipeline's commits then show which keys changed during the read. A key that differs and has
-//! not changed is a real difference. A key that has changed passes if the lake has had the version that was read.
+//! Each table is read in the lake at a checkpoint, and in the source one key range at a time. Only the key and a digest
+//! of each row are kept. If the two sides differ anywhere, the verifier waits until the pipeline has applied the log up
+//! to the end of that read. The pipeline's commits then show which keys changed during the read. A key that differs and
+//! has not changed is a real difference. A key that has changed passes if the lake has had the version that was read.
 //! Otherwise that key is read again.
 
 mod compare;
@@ -163,6 +163,7 @@ impl<'a> Verifier<'a> {
             for (id, mut outcome) in outcomes {
                 let attempts = tried.get(&id).unwrap_or(&0) + 1;
                 if matches!(outcome.repair, Some(Repair::Rows { .. })) {
+                    // A repaired table is compared again, with a fresh count of attempts.
                     next.insert(id.clone(), 0);
                 } else if may_be_transient(&outcome) && may_retry && attempts < MAX_ATTEMPTS {
                     next.insert(id.clone(), attempts);

@@ -30,14 +30,14 @@ pub struct Observation<'a> {
     pub key: &'a [u8],
     pub side: Side,
     pub digest: u64,
-    /// The range in which the source had the row.
+    /// The index of the key range in which the source had the row.
     pub range: u32,
 }
 
 /// The observations of the keys that hash to one partition.
 #[derive(Clone, Default)]
 struct Partition {
-    /// Each block's offset and length.
+    /// The offset and length of each block in the temporary file.
     written_blocks: Vec<(u64, u32)>,
     /// The block that has not been written to the file yet.
     open_block: Vec<u8>,
@@ -67,6 +67,7 @@ impl SpillFile {
     pub fn add(&mut self, Observation { key, side, digest, range }: Observation) -> Result<()> {
         let (hash, count) = (XxHash64::oneshot(0, key), self.partitions.len() as u64);
         let part = &mut self.partitions[(hash % count) as usize];
+        // Each digest counts as one more than its value, so that a row whose digest is zero changes the balance too.
         part.digest_balance += match side {
             Side::Source => i128::from(digest) + 1,
             Side::Lake => -i128::from(digest) - 1,

@@ -46,7 +46,7 @@ pub enum SchemaEvent<'a> {
     Discovered,
 }
 
-/// The masks of one session. All clones share them.
+/// The masks of one session, which lasts from a start or a reconnect to the next one. All clones share them.
 #[derive(Clone, Default)]
 pub struct Masks {
     rules: Arc<MaskRules>,
@@ -62,7 +62,7 @@ struct State {
     /// a drop.
     schemas: BTreeMap<TableId, Arc<TableSchema>>,
     identities: BTreeMap<TableId, CatalogIds>,
-    /// The families, keyed by their parent table.
+    /// The groups of tables that share rows, keyed by their parent table.
     families: BTreeMap<TableId, TableFamily>,
     /// The masks for nested fields, for each table of messages or documents that has a mask.
     field_masks: BTreeMap<TableId, Arc<FieldMask>>,
@@ -271,6 +271,8 @@ impl Masks {
         }
         // If the source has a catalog, the rules were already checked against it before the run started.
         if !self.rules.has_catalog && state.has_initial_tables && (has_read_all || !state.are_rules_checked) {
+            // A database without a catalog of columns (MongoDB) lists all of its tables, but may show a new field at
+            // any time. For messages, the tables and the columns are both complete only after the last message.
             let has_all_columns = has_read_all && !self.rules.can_copy_again;
             let has_all_tables = has_all_columns || self.rules.can_copy_again;
             KnownTables { rules: &self.rules, state, has_all_tables, has_all_columns, partly_visible_tables: &[] }

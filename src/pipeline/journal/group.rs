@@ -1,4 +1,5 @@
-//! How the members of a consumer group share one chain of records.
+//! How the members of a consumer group share one journal. Its checkpoint records are numbered consecutively, and only
+//! one member can create the record with a given number.
 
 use super::{POLL_INTERVAL, Record, Writer};
 use crate::error::{Error, Kind, Result};
@@ -12,8 +13,8 @@ impl Writer {
         Ok(())
     }
 
-    /// Moves to the newest record, and waits while another live process holds the group lock. Returns whether the
-    /// writer has moved to a later record.
+    /// Moves to the newest record, and waits while another live process holds the group lock (the sole right to
+    /// append). Returns whether the writer has moved to a later record.
     pub async fn catch_up_with_group(&mut self, process: &str) -> Result<bool> {
         let before = self.newest.id;
         loop {

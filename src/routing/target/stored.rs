@@ -1,4 +1,5 @@
-//! A target as checkpoints store it.
+//! The form in which checkpoints store a target. A target is a table of the sink, together with the source tables that
+//! are routed to it.
 //!
 //! The names of the keys and their order must not change. The members of a consumer group compare the stored text, and
 //! treat any difference as a change of the routes. During an upgrade, those members run different releases.
@@ -46,7 +47,7 @@ impl<'de> Deserialize<'de> for Target {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let StoredTarget { id, schema, inputs, is_new, is_copying, keeps_rows: keeps_deleted_rows, lost_columns } =
             StoredTarget::deserialize(deserializer)?;
-        let columns = TargetColumns { schema, is_new, lost_columns: lost_columns };
+        let columns = TargetColumns { schema, is_new, lost_columns };
         Ok(Self { columns, inputs, is_copying, keeps_deleted_rows, ..Self::new(&id) })
     }
 }

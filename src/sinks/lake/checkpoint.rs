@@ -46,7 +46,9 @@ pub struct SavedTable {
 #[derive(Serialize, Deserialize)]
 pub struct StagedCopy {
     schemas: Vec<Schema>,
+    /// The files of the changes that the log has delivered during the copy.
     logged: Option<ManifestFile>,
+    /// The files of the copied rows.
     copied: Option<ManifestFile>,
 }
 
@@ -74,6 +76,8 @@ impl SavedTable {
         table.commit_queued().await?;
         table.rescue_tags = RescueTags::restore(&table.stored.folder, self.rescue_tags).await?;
         table.schemas.current = table.stored.layout.clone();
+        // This flag says that each key identifies one source row, so that the stored row can serve as the old row of an
+        // update. It is never set in a consumer group.
         table.uncommitted.has_distinct_keys =
             lake.role == Role::Alone && (self.has_distinct_keys || table.stored.version.tree.is_empty());
         if let Some(staged) = self.staged {
@@ -149,7 +153,7 @@ impl LakeTable {
         Ok((commit, files))
     }
 
-    /// Rewrites the files that the readers of a view would misread. Deleted rows must have been masked.
+    /// Rewrites the files that the readers of an Iceberg or Delta view would misread. Call `mask_deleted_rows` first.
     async fn prepare_files_for_views(&mut self) -> Result<()> {
         let layout = self.schemas.layout()?;
         if !layout.options.views.is_enabled() || self.phase != Phase::Live {
@@ -158,7 +162,8 @@ impl LakeTable {
         if views::needs_rewrite(&layout, self.flushed_files().files()) {
             self.rewrite(Conversion::between(&layout, &layout)).await?;
         }
-        // These views list only compacted files. Without a compaction they would show only some of the new rows.
+        // Views that are not refreshed at each checkpoint list only compacted files. Without a compaction they would
+        // show only some of the new rows.
         if self.uncommitted.replaces_committed && Freshness::for_layout(&layout) != Freshness::Checkpoint {
             self.uncommitted.compact_logged(&layout).await?;
         }

@@ -37,9 +37,9 @@ impl LakeSink {
         outcomes.into_iter().filter_map(Result::err).try_for_each(|error| self.confine_divergence(error))
     }
 
-    /// Returns whether a change should be applied. Until the pipeline has been notified of a confined divergence, the
-    /// rows of the diverged table are skipped. Any change other than rows fails during that time, because it might
-    /// depend on the discarded rows.
+    /// Returns whether a change should be applied. After a diverged table was reset, its rows are skipped until the
+    /// pipeline has been notified. Any change other than rows fails during that time, because it might depend on the
+    /// discarded rows.
     pub(super) fn should_apply(&mut self, id: &TableId, change: &Change) -> Result<bool> {
         match change {
             Change::Rows(_) | Change::CopiedRows(_) => Ok(!self.diverged.contains_key(id)),
@@ -56,6 +56,7 @@ impl LakeSink {
     fn confine_divergence(&mut self, error: Error) -> Result<()> {
         // A command under a maintenance lease has no configuration, and no source that it could ask for a copy.
         let can_get_copy = self.lake.source_can_copy_again && self.lake.config.is_some();
+        // A staged copy is not reset on its own, and neither is a table whose changes wait in the queue of cascades.
         let id =
             error.table().filter(|id| can_get_copy && id.database != STAGING_DATABASE && !self.cascades.holds_back(id));
         let Some(table) = id.and_then(|id| self.tables.get_mut(id)) else { return Err(error) };

@@ -1,7 +1,7 @@
 //! Decides whether a pipeline may write a table that its last checkpoint does not list.
 //!
-//! The pipeline may write a table that it has created, or to an unused folder. It may also write an empty table that
-//! someone has created for it, provided that the table keeps its columns and its key. Anything else requires
+//! The pipeline may write a table that it has created, or create one in an unused folder. It may also write an empty
+//! table that someone has created for it, provided that the table keeps its columns and its key. Anything else requires
 //! `--take-over`. A table of another pipeline in the warehouse is refused even with that flag.
 
 use std::collections::BTreeSet;
@@ -45,6 +45,7 @@ impl LakeContext {
     /// Fails unless the pipeline may write the table and the folders of its views. This check writes nothing.
     pub(super) async fn check_may_claim(&self, table: &StoredTable) -> Result<Occupant> {
         let id = table.id();
+        // This database holds unfinished copies. It is stored in the pipeline's own folder, so it has no other owner.
         if id.database == STAGING_DATABASE {
             return Ok(Occupant::None);
         }

@@ -23,7 +23,7 @@ pub struct InferredColumn {
     /// arrived as decimal digits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     digits: Option<DigitCounts>,
-    /// How the values of a DOUBLE or a DECIMAL were spelled.
+    /// How the source wrote the values of a DOUBLE or a DECIMAL, such as `10` or `10.0`.
     #[serde(default, skip_serializing_if = "NumberSpelling::is_unknown")]
     spelling: NumberSpelling,
     /// Whether the column was numeric before it became text.
@@ -32,7 +32,8 @@ pub struct InferredColumn {
 }
 
 impl InferredColumn {
-    /// Converts the cell to this column's type. Returns the cell as the error if `widen_for_cell` has to be called first.
+    /// Converts the cell to this column's type. Returns the cell as the error if `widen_for_cell` has to be called
+    /// first.
     #[inline(always)]
     pub fn try_convert<'a>(&self, cell: Cell<'a>) -> Result<Datum<'a>, Cell<'a>> {
         match &self.data_type {
@@ -62,6 +63,7 @@ impl InferredColumn {
     pub fn try_convert_number(&self, json: &str) -> Option<Datum<'static>> {
         let numeral = Numeral::parse(json)?;
         match self.data_type {
+            // An integer this long may exceed 2⁵³, so the caller has to decode it as a `Cell`, which checks for that.
             Some(DataType::Double) if json.len() > 15 && numeral.written_places == Some(0) => None,
             Some(DataType::Double) if self.covers_digits_and_spelling(&numeral) => {
                 numeral.to_exact_double(json).map(Datum::float)
@@ -170,6 +172,7 @@ impl InferredColumn {
     /// if the spelling is not known.
     pub(super) fn spelling(&self) -> Option<NumberSpelling> {
         let mut spelling = Some(self.spelling).filter(|spelling| !spelling.is_unknown())?;
+        // Without `digits`, some values may have arrived as binary floats. Their usual text can have an exponent.
         spelling.has_exponents |= self.data_type == Some(DataType::Double) && self.digits.is_none();
         Some(spelling)
     }

@@ -1,4 +1,5 @@
-//! Reads a range of some partitions a second time, with a consumer of its own.
+//! Reads a range of some partitions a second time, with a consumer of its own. The decoder asks for this when a
+//! truncate or a drop arrives after newer rows from other partitions.
 
 use std::time::Duration;
 
@@ -32,6 +33,8 @@ pub async fn reread(
     client.set("enable.partition.eof", "true");
     let brokers = Brokers::connect(client, properties)?;
     let ids = Vec::from_iter(ends.iter().map(|(id, _)| id.clone()));
+    // Each partition is read from the time of the truncate or drop. Kafka's client takes that time in place of an
+    // offset.
     let starts = brokers.offsets_at(&ids, Offset::Offset(wanted.removal.time.0))?;
     for (((topic, number), end), start) in ends.into_iter().zip(starts) {
         let Some(start) = start.filter(|start| *start < end) else { continue };

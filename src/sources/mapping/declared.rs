@@ -19,6 +19,7 @@ pub enum DeclaredType {
     UnsignedBigInt,
     /// A decimal of more than 38 digits.
     WideDecimal,
+    /// A float with a number of decimal places, such as `FLOAT(7,2)`.
     RoundedFloat,
     Set,
     Json,
@@ -50,8 +51,8 @@ impl TypeChoice {
         Self { data_type: data_type.clone(), size, conversion: None }
     }
 
-    pub fn converted(data_type: DataType, recast: ValueConversion) -> Self {
-        Self { data_type, size: None, conversion: Some(recast) }
+    pub fn converted(data_type: DataType, conversion: ValueConversion) -> Self {
+        Self { data_type, size: None, conversion: Some(conversion) }
     }
 
     pub fn with_size(self, size: DeclaredSize) -> Self {

@@ -47,7 +47,8 @@ fn table_id(namespace: Option<&RawDocument>) -> Option<TableId> {
     Some(TableId::new(namespace?.get_str("db").ok()?, namespace?.get_str("coll").ok()?))
 }
 
-/// Appends a document as a row, after adding or widening columns if necessary.
+/// Appends a document as a row, after adding or widening columns if necessary. `ordinal` numbers the documents that
+/// have the same `_id`, from 0. Only a sharded collection can have more than one.
 pub async fn write_document(
     tables: &mut Tables<MongoLog>,
     id: &TableId,
@@ -55,6 +56,7 @@ pub async fn write_document(
     ordinal: usize,
     kind: RowKind,
 ) -> Result<()> {
+    // If the document does not fit, the columns grow, and the second attempt must succeed.
     for _ in 0..2 {
         let hidden_fields = tables.masks().field_mask(id);
         let Some(table) = tables.get_mut(id) else { return Ok(()) };
@@ -83,7 +85,7 @@ pub async fn fail_collection(tables: &mut Tables<MongoLog>, id: &TableId, error:
 }
 
 impl MongoLog {
-    /// Applies the events of a segment, and returns the time of the last one.
+    /// Applies a segment, which is a batch of events from the change stream, and returns the time of its last event.
     pub(super) async fn apply_segment(
         &mut self,
         segment: &Segment,
@@ -100,6 +102,7 @@ impl MongoLog {
                 (namespace, id) = (event.namespace, table_id(event.namespace));
             }
             if let Some((from, to)) = id.as_ref().zip(table_id(event.renamed_to)) {
+                // The fields that are hidden in a collection must stay hidden under its new name.
                 tables.masks().record_ancestor(from, &to);
             }
             if let Some(id) = id.as_ref().filter(|id| self.needs_event(id, event.time, tables))
@@ -112,6 +115,8 @@ impl MongoLog {
             }
         }
         if let Some(time) = segment.snapshot_time.or(newest) {
+            // These events were logged after the snapshot's time, but the snapshot may already include their
+            // transactions. Their documents are looked up too, so that the lake gets no partial transaction.
             for event in &segment.late_events {
                 let event = Event::parse(event)?;
                 if let Some((id, key)) = table_id(event.namespace).zip(event.key)
@@ -125,8 +130,9 @@ impl MongoLog {
         Ok(newest)
     }
 
-    /// Whether the collection is followed and its copy does not already include the changes at `time`. Also sets
-    /// `needs_listing` if the collection is selected but not followed yet.
+    /// Whether the collection is followed and its copy does not already include the changes at `time`. If the user
+    /// has selected the collection but it is not followed yet, this sets `needs_listing`, so that inlet lists the
+    /// server's collections again and copies the new ones.
     fn needs_event(&mut self, id: &TableId, time: ClusterTime, tables: &Tables<Self>) -> bool {
         let collection = tables.source_schema(id);
         if collection.is_none() && !self.needs_listing {
@@ -139,7 +145,8 @@ impl MongoLog {
         let (kind, document) = match (event.operation, event.document, event.key) {
             ("insert" | "update" | "replace" | "delete", _, Some(key)) if self.needs_lookup(id, event) => {
                 // An insert in a transaction may not be new to the lake. The document may have moved from another
-                // shard, or may have been in the previous round's snapshot.
+                // shard. Or an earlier lookup may have found it, because a snapshot can include a transaction that is
+                // logged later (see `sharded/rounds.rs`).
                 let is_new = event.operation == "insert" && !event.is_in_transaction;
                 return self.lookups.enqueue(id, key, if is_new { RowKind::Insert } else { RowKind::Update });
             }
@@ -178,8 +185,8 @@ impl MongoLog {
         write_document(tables, id, document, 0, kind).await
     }
 
-    /// Whether the event only identifies a changed document, which must then be looked up. On a sharded cluster, that
-    /// applies to transactions and to sharded collections.
+    /// Whether the event only identifies a changed document, which must then be read from the server (see
+    /// `lookups.rs`). On a sharded cluster, that applies to transactions and to sharded collections.
     fn needs_lookup(&self, id: &TableId, event: &Event) -> bool {
         self.connection.is_sharded && (event.is_in_transaction || self.sharded_collections.contains(id))
     }

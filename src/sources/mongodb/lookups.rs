@@ -2,8 +2,8 @@
 //! post-images, and for changed ids on a sharded cluster.
 //!
 //! The server's own `updateLookup` runs one query for each update. It also returns a later version of the document,
-//! which would expose parts of transactions. Instead, inlet batches the lookups of a segment, and reads them from a
-//! snapshot at the segment's end.
+//! which would expose parts of transactions. Instead, inlet batches the lookups of a segment (a sequence of events that
+//! are applied together), and reads the documents from a snapshot at the segment's end.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -104,11 +104,11 @@ impl Lookups {
         let level = if connection.is_sharded && !is_capped { "snapshot" } else { "majority" };
         match query_and_write(id, wanted, doc! {"level": level, "afterClusterTime": time}, connection, tables).await {
             Err(error) if is_collection_missing(id, &error, connection, tables).await? => {
-                drop(self.missing_collections.insert(id.clone()))
+                self.missing_collections.insert(id.clone());
             }
             Err(error) => return Err(error),
-            // Older servers cannot read a capped collection in a snapshot at all, so advancing `consistent_from` would delay
-            // checkpoints forever. It is not needed, because no transaction can write to a capped collection.
+            // Older servers cannot read a capped collection in a snapshot at all, so advancing `consistent_from` would
+            // delay checkpoints forever. It is not needed, because no transaction can write to a capped collection.
             Ok(()) if is_capped => return Ok(()),
             Ok(()) if self.warned_collections.insert(id.clone()) => {
                 InternalEvent::DocumentVersionsExpired { table: id.to_string() }.emit()
@@ -199,7 +199,8 @@ async fn replace_rows_of_ids(
     Ok(())
 }
 
-/// Deletes the rows that an id may have from the ordinal `first` on.
+/// Deletes the rows that an id may have from the ordinal `first` on. Documents on different shards can share an `_id`.
+/// The *ordinal* is a second key column that numbers such documents, starting from 0.
 async fn delete_rows_from(first: usize, id: &TableId, key: &RawDocument, tables: &mut Tables<MongoLog>) -> Result<()> {
     for ordinal in first..tables.source_schema(id).map_or(0, |collection| collection.rows_per_id()) {
         write_document(tables, id, key, ordinal, RowKind::Delete).await?;

@@ -182,6 +182,7 @@ pub fn convert_error(error: mysql_async::Error) -> Error {
         1168 => Error::data(message).help("correct the MERGE table's UNION, or leave the table out with --exclude"),
         // MariaDB has its own code for a reader that was replaced by another reader with the same server id.
         4052 => connection_lost(message),
+        // The user lacks a global privilege.
         1227 => Error::setup(message).help(REPLICATION_GRANT),
         // Either the binlog was purged, or another reader has replaced this one. Both count as a lost connection, and
         // the next start finds out which it was.

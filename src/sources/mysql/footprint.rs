@@ -27,7 +27,7 @@ impl ServerResources for MySqlSource {
     async fn server_id(&self) -> Result<String> {
         let mut connection = Connection::open(&self.0.server).await?;
         let name = server_log::server_name(&mut connection).await?;
-        // Unrelated MariaDB servers often have the same name.
+        // Unrelated MariaDB servers often have the same name, because it is made from their `server_id`.
         let installation: String =
             connection.query_one("SELECT CONCAT_WS(':', @@hostname, @@port, @@datadir)", ()).await?;
         connection.close().await.map(|()| format!("{name} {installation}"))
@@ -43,6 +43,7 @@ impl ServerResources for MySqlSource {
             (false, true) => true,
             // An empty GTID set is a subset of every server's set, so it identifies no server.
             (_, false) if position.is_empty() => false,
+            // This server has all of the checkpoint's transactions, or `can_resume_from` above would have failed.
             (false, false) => true,
             // Most MariaDB servers have the id 1, and two that were started together have logs that look alike.
             (true, true) => false,

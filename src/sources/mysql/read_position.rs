@@ -99,8 +99,8 @@ impl ReadPosition {
         self.transaction.is_none() && self.offset != PAST_4_GIB
     }
 
-    /// Moves the marker to the current position. The marker never moves back, although a stream that resumes by GTID
-    /// may begin before the position at which the previous stream ended.
+    /// Moves the marker, which detects a restored server, to the current position. The marker never moves back,
+    /// although a stream that resumes by GTID may begin before the position at which the previous stream ended.
     pub fn advance_marker(&mut self) {
         if let Some(file_opened_at) = self.file_opened_at
             && self.marker.as_ref().is_none_or(|marker| marker.position < self.reached)
@@ -145,6 +145,7 @@ impl ReadPosition {
 /// Returns the offset after an event. Artificial events, and events inside a compressed transaction, have no end offset
 /// in their header.
 fn offset_after(before: u64, stated: u32) -> u64 {
+    // The 32-bit offset is taken to have overflowed if it has gone back by more than 2 GiB.
     let has_wrapped = stated > 0 && u64::from(stated) + (1 << 31) < before;
     if has_wrapped { PAST_4_GIB } else { before.max(stated.into()) }
 }

@@ -26,7 +26,8 @@ impl TableTracker {
             let (before, current) =
                 (tables.source_schema(&id).cloned(), self.session.read_table_definition(position, &id).await?);
             // The unread part of the binlog may still contain a cascade through a foreign key that has since been
-            // dropped.
+            // dropped. The new schema lacks that key, so inlet could not pass such a cascade on to the tables that
+            // refer to this one. They are copied again too.
             let is_gone = |key| current.as_ref().is_none_or(|(current, _)| !current.foreign_keys.contains(key));
             if before.iter().flat_map(|before| &before.foreign_keys).any(is_gone) {
                 let children = self.foreign_keys.referencing_keys(tables, &id).into_iter().map(|(child, _)| child);
@@ -126,7 +127,8 @@ impl TableTracker {
         self.copy_changed_rows(tables, position, ids, reason).await
     }
 
-    /// Copies the stale tables that are due for a new copy. `once` is true if the run exits when it has caught up.
+    /// Copies the stale tables (see `unlogged.rs`) that are due for a new copy. `once` is true if the run exits when it
+    /// has caught up.
     pub async fn copy_stale_tables(
         &mut self,
         tables: &mut MySqlTables,
@@ -141,8 +143,8 @@ impl TableTracker {
         Ok(())
     }
 
-    /// Starts the copies that were held back, once no cascade can reach their tables through a table that is still
-    /// being copied.
+    /// Starts the copy of each table that is marked as needing one, once no cascade can reach it through another
+    /// table that is still being copied.
     pub async fn start_deferred_copies(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         let held = tables.copies.tables_needing_copy();
         let may_propagate_cascade = |id: &TableId| {

@@ -41,6 +41,8 @@ impl RowApplier {
             resolve_labels(tracker, tables, position, id, &decoder, event).await?;
         }
         let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id) else { return Ok(()) };
+        // The copy's snapshot may or may not include a transaction before its high watermark. Without a key, applying
+        // the rows could duplicate them and skipping them could lose them, so the copy starts over.
         if let Some(snapshot) = tables.copies.snapshot(id)
             && snapshot.high_watermark.as_ref().is_none_or(|end| position.is_before(end))
         {
@@ -90,7 +92,8 @@ impl RowApplier {
     }
 }
 
-/// Looks up the uncertain labels that the event uses. If no row has one of them any more, the table is copied again.
+/// Looks up the event's ENUM and SET labels that the catalog may have misspelled (see `labels.rs`). If no row has one
+/// of them any more, the table is copied again.
 async fn resolve_labels(
     tracker: &mut TableTracker,
     tables: &mut MySqlTables,

@@ -140,8 +140,8 @@ impl UnloggedChanges {
             self.mark_stale(tables, position, &written.table);
         }
         self.mark_merge_tables_stale(tables, position, &written.table);
-        // A statement on a MERGE table maps its members too. That reveals the members even if the user cannot see the
-        // MERGE table, or if it is gone by now.
+        // For a statement on a MERGE table, the binlog has a table map event for each member too. That reveals the
+        // members even if the user cannot see the MERGE table, or if it is gone by now.
         if maps.statement_has_several_maps() && self.schema_for_rows(tables, position, &written.table).is_none() {
             let is_member = |map: &&TableMap| {
                 let is_alike = map.table != written.table && map.columns == written.columns;
@@ -158,8 +158,8 @@ impl UnloggedChanges {
     }
 
     /// Marks as stale the tables that an update or a delete may have changed through foreign keys that the user cannot
-    /// see. `reached` holds the followed tables that the change may have cascaded to and whose own foreign keys are
-    /// hidden.
+    /// see. `reached` holds the followed tables that the change may have cascaded to and whose own foreign keys the
+    /// user cannot see.
     pub fn mark_stale_after_cascades(
         &mut self,
         tables: &MySqlTables,

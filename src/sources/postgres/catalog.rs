@@ -28,7 +28,7 @@ pub struct Catalog {
     pub locks: Locks,
 }
 
-/// Why the log does not have all changes of a table.
+/// Why the log does not have all changes of a table. Such a table is *polled*: see `polling.rs`.
 pub struct LogLimitation {
     /// The cause, worded to follow the table's name.
     pub cause: &'static str,
@@ -76,6 +76,7 @@ pub struct MemberTable {
     name: String,
     pub logged: bool,
     foreign: bool,
+    /// Whether the user has the privileges of the table's owner.
     pub owned: bool,
     /// How many rows were ever inserted, according to the server's statistics. `changed` counts the updated and deleted
     /// rows.
@@ -100,9 +101,11 @@ struct CatalogColumn {
     type_oid: u32,
     modifier: i32,
     dimensions: i32,
+    /// The transaction that last altered the column.
     revision: String,
     readable: bool,
     required: bool,
+    /// The column's type and collation in SQL.
     cast: String,
     generation: Option<GenerationExpression>,
     /// The value of this column in rows that were written before it was added (`attmissingval`). There is one entry for
@@ -252,6 +255,9 @@ impl CatalogTable {
     /// The reason why the log lacks some of the table's changes, regardless of the publication, if there is one.
     pub fn log_limitation(&self) -> Option<LogLimitation> {
         let unlogged = || self.members.iter().filter(|member| !member.logged);
+        // The log has no generated values. inlet cannot compute one if its expression calls a function that a user may
+        // have replaced since, or reads an excluded column. It must then look the stored value up by a key that has no
+        // such column, a *plain* key.
         let is_replaceable = |column: &CatalogColumn| {
             !column.excluded && column.generation.as_ref().is_some_and(|generation| generation.replaceable)
         };
@@ -281,7 +287,7 @@ impl CatalogTable {
     }
 
     /// The limitation that applies if the user does not own one of the partitions. inlet's own publications list the
-    /// partitions one by one, unless the table gives them a replica identity.
+    /// partitions one by one, unless they inherit a replica identity from the table.
     pub fn unowned_partition_limitation(&self) -> Option<LogLimitation> {
         let is_needed = self.partitioned && !self.partitions_inherit_identity();
         let remedy = alter_table_statements(

@@ -17,7 +17,8 @@ use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::sources::database::Tables;
 
-/// Once `awaiting_visibility` has more transactions than this, inlet waits until they are visible and then clears the list.
+/// Once `awaiting_visibility` has more transactions than this, inlet waits until they are visible and then clears the
+/// list.
 const MAX_AWAITING_VISIBILITY: usize = 4096;
 
 #[derive(Default)]
@@ -27,7 +28,7 @@ pub struct ChangeApplier {
     /// The oid in the last `Relation` message, if no change has followed that message.
     last_described: Option<u32>,
     awaiting_generated: PendingChanges,
-    /// The transactions that the next snapshot of a copy or of a check has to see.
+    /// The transactions that the next snapshot of a copy or of a polled table's check has to see.
     awaiting_visibility: Vec<u32>,
 }
 
@@ -37,7 +38,8 @@ impl ChangeApplier {
         self.descriptions.insert(relation.oid, TableDescription::new(relation));
     }
 
-    /// Writes the changes that wait for their generated values. This must come before any change of a table's schema.
+    /// Writes the changes that wait for the values of their generated columns. This must come before any change of a
+    /// table's schema.
     pub async fn flush(&mut self, reconciler: &mut Reconciler, tables: &mut Tables<PostgresLog>) -> Result<()> {
         self.awaiting_generated.flush(reconciler, tables).await
     }
@@ -133,6 +135,8 @@ impl ChangeApplier {
                 .descriptions
                 .get_mut(&oid)
                 .ok_or_else(|| Error::internal("a row came before its table's description"))?;
+            // Whether the catalog was last read after this transaction, so that the known schema is new enough. If
+            // `reason` is `None`, the catalog is read again. Otherwise the table is copied again.
             let is_reviewed = || reconciler.session.catalog_snapshot.sees(transaction);
             let reason = if !description.is_matched() && !is_reviewed() {
                 None
@@ -211,6 +215,7 @@ impl ChangeApplier {
         if table.is_polled && !reconciler.poller.admit_row(table, &change) {
             return Ok(());
         }
+        // In a table with generated columns, every column has a `cast`. In any other table, none has.
         let has_generated_columns = table.columns.first().is_some_and(|column| column.cast.is_some());
         if !has_generated_columns {
             return match row_change::write(reconciler, tables, &id, table, change).await {

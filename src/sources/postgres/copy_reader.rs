@@ -15,6 +15,7 @@ use crate::error::{Error, Kind, Result};
 use crate::sources::database::CopyJob;
 use crate::sources::rows::RowBuffer;
 
+/// The header of binary COPY: its signature, and then the flags and the length of an extension, which are both zero.
 const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const TRAILER: &[u8] = b"\xff\xff";
 
@@ -44,7 +45,7 @@ impl<'a> CopyReader<'a> {
         Self { connection, table, rows_read: 0, checksum: Checksum::default(), last_row: None }
     }
 
-    /// Adds the query's rows to the job. If this is cancelled, the job has exactly the rows that `rows` counts.
+    /// Adds the query's rows to the job. If this is cancelled, the job has exactly the rows that `rows_read` counts.
     pub async fn read(&mut self, query: &str, job: &mut CopyJob<PostgresLog>) -> Result<()> {
         let (connection, may_hide) = (self.connection, job.masks.is_active());
         let failure = |error| redacted_error(connection, error, may_hide);
@@ -149,6 +150,7 @@ fn read_row(table: &PostgresTable, mut row: &[u8], rows: &mut RowBuffer) -> Resu
     rows.builder.end_row(RowKind::Insert);
     match (has_hash, row) {
         (false, []) => Ok(Checksum::default()),
+        // Like every value, the hash follows its length, which is 8.
         (true, [0, 0, 0, 8, hash @ ..]) => {
             Ok(Checksum(u64::from_be_bytes(hash.try_into().map_err(|_| malformed_row_error())?)))
         }

@@ -262,6 +262,7 @@ pub async fn start(
     let command =
         format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");
     login.send(|out| frontend::query(&command, out)).await?;
+    // `W` is the tag of CopyBothResponse, with which the server starts the stream.
     while login.reader.next().await?.0 != b'W' {}
     Ok((login.reader, login.socket))
 }

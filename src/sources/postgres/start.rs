@@ -58,6 +58,8 @@ pub struct LogState {
     /// while.
     #[serde(default)]
     pub publication_version: Option<String>,
+    /// The last commit that the stream has sent. The next run uses it to detect a server that was restored from a
+    /// backup.
     #[serde(rename = "landmark")]
     pub marker: Option<LastCommitMarker>,
     /// The checksum of each polled table's rows in the lake, by oid.
@@ -68,7 +70,7 @@ pub struct LogState {
     pub admitted: BTreeSet<TableId>,
 }
 
-/// The tables that a checkpoint follows.
+/// The tables that were followed at a checkpoint.
 pub fn saved_tables(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTable>> {
     #[derive(Deserialize)]
     struct Saved {
@@ -85,7 +87,8 @@ pub fn saved_tables(state: &SourceState) -> Result<BTreeMap<TableId, PostgresTab
 }
 
 /// Makes the slot and the publication ready, and starts the copies that the tables need. The returned position is where
-/// the stream is to start.
+/// the stream is to start. For `--once`, `began` keeps the end of the log as this process first saw it, even if the run
+/// restarts from a checkpoint.
 pub async fn prepare(
     config: &Config,
     host: Host,
@@ -328,7 +331,8 @@ async fn initial_state(
     })
 }
 
-/// The slot's name, if a user has chosen it, for this run or an earlier one. A bounded run never uses such a slot.
+/// The slot's name, if a user has chosen it, for this run or an earlier one. A run in snapshot mode never uses such a
+/// slot.
 pub fn user_chosen_slot(config: &Config, ownership: &SlotOwnership<'_>) -> Option<String> {
     let is_named =
         |slot: &String| PipelineObjectName::parse(slot).is_none_or(|name| name.identity != ownership.owner.identity);
@@ -372,6 +376,7 @@ async fn rename_slot_if_moved(ownership: &SlotOwnership<'_>, slot: &Slot<'_>) ->
     Ok(false)
 }
 
+/// Returns the name of the publication that the settings choose, if any. Someone other than inlet maintains it.
 pub async fn given_publication(
     config: &Config,
     saved: Option<&Publication>,

@@ -23,7 +23,8 @@ use crate::sources::queue::{QueueConfig, StartupMode};
 const WINDOW_BYTES: usize = 1 << 21;
 const MAX_PERMITS: usize = 2000;
 
-/// The id of an entry. As a cursor, it is the last entry that has been read. Entry -1 stands for the start of a ledger.
+/// The id of an entry (a message or a batch) in a ledger (a segment of the partition's log). As a cursor, it is the
+/// last entry that has been read. Entry -1 stands for the start of a ledger.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EntryId {
     pub ledger: i64,
@@ -111,7 +112,8 @@ impl Partition {
             last_read = acknowledged;
         }
         // The broker does not delete unacknowledged messages, so an end before the cursor means that the topic was
-        // recreated. `end_entry` does not count transaction markers.
+        // recreated. The cursor must also be past the acknowledged position, because `end_entry` does not count
+        // transaction markers, and so can lie before that position.
         if last_read.entry >= 0 && acknowledged < last_read && (end_entry.entry < 0 || end_entry < last_read) {
             config.handle_lost_position(
                 topic,
@@ -180,7 +182,7 @@ impl Partition {
         Ok(())
     }
 
-    /// Asks for more messages once half of the window has arrived.
+    /// Counts arrived messages against the flow-control permits, and grants the broker more once half are used.
     pub fn use_permits(&mut self, messages: usize, bytes_each: usize) -> Result<()> {
         let (window, overdrawn) =
             ((WINDOW_BYTES / bytes_each.max(1)).clamp(2, MAX_PERMITS), messages.saturating_sub(self.permits));

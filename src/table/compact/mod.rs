@@ -28,7 +28,9 @@ use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::units::MIB;
 
+/// A process gets one compaction thread for each multiple of this in its memory budget, up to its number of CPUs.
 const MEMORY_PER_COMPACTION: usize = 256 * MIB;
+/// A merge may read one sorted run for each multiple of this in the memory budget, but at least 6 and at most 12.
 const MEMORY_PER_RUN: usize = 20 * MIB;
 /// A compaction that reads less than this from an object store spends most of its time waiting for I/O. It therefore
 /// takes only one share of a thread. Any other compaction takes a whole thread, which is [`SHARES_PER_THREAD`] shares.
@@ -67,10 +69,10 @@ impl Compaction {
         Self { includes_oldest: false, ..self }
     }
 
-    /// How many of the [`RewriteResources::assignments`] this compaction takes.
+    /// How many of the [`RewriteResources::shares`] this compaction takes.
     pub fn shares(&self, layout: &Layout) -> u32 {
-        let consulted = self.older_files.iter().filter(|_| layout.options.needs_lookup());
-        let bytes: u64 = self.inputs.iter().chain(consulted).map(|file| file.size).sum();
+        let lookup_files = self.older_files.iter().filter(|_| layout.options.needs_lookup());
+        let bytes: u64 = self.inputs.iter().chain(lookup_files).map(|file| file.size).sum();
         if bytes < SMALL_COMPACTION_BYTES && layout.folder.root.is_remote() { 1 } else { SHARES_PER_THREAD }
     }
 }
@@ -101,7 +103,7 @@ impl RewriteResources {
         Self {
             buffer_bytes: memory / 8,
             row_group_bytes,
-            max_runs: max_runs,
+            max_runs,
             threads,
             shares,
             free_shares: Arc::new(Semaphore::new(shares)),

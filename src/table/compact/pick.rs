@@ -34,16 +34,15 @@ pub fn pick_compaction(
     layout: &Layout,
     bucket: &Bucket,
     files: &[Arc<DataFile>],
-    depth: CompactionMode,
+    mode: CompactionMode,
     resources: &RewriteResources,
 ) -> Result<Option<Compaction>> {
     let (runs, options) = (runs(files), &layout.options);
     let level_zero_runs = &runs[..runs.partition_point(|run| run.level == Level::ZERO)];
     let top_level = runs.iter().map(|run| run.level).fold(options.top_level(), Level::max);
-    let (lifetime, now) = (RecordExpiry::for_layout(layout), layout.folder.env.now());
-    let has_expired = || {
-        files.iter().any(|file| lifetime.as_ref().is_some_and(|lifetime| lifetime.has_expired_records(layout, file)))
-    };
+    let (expiry, now) = (RecordExpiry::for_layout(layout), layout.folder.env.now());
+    let has_expired =
+        || files.iter().any(|file| expiry.as_ref().is_some_and(|expiry| expiry.has_expired_records(layout, file)));
     let is_overdue = |file: &Arc<DataFile>| {
         file.level < top_level
             && options.optimization_interval.is_some_and(|interval| now.since(file.created) >= interval)
@@ -52,7 +51,7 @@ pub fn pick_compaction(
         let has_deletes = file.deletion_vector.is_some() || file.delete_rows.is_some_and(|count| count > 0);
         file.level < top_level || has_deletes || layout.history.has_dropped_values(file)
     };
-    let wanted = match depth {
+    let wanted = match mode {
         CompactionMode::Due => due_run_count(options, &runs)
             .max((options.needs_lookup() && !level_zero_runs.is_empty()).then_some(level_zero_runs.len())),
         CompactionMode::Stale => (has_expired() || files.iter().any(is_overdue)).then_some(runs.len()),
@@ -60,9 +59,9 @@ pub fn pick_compaction(
     };
     let Some(mut count) = wanted else { return Ok(None) };
 
-    // The output goes one level below the next older run, and must not go to level 0. Residuals (see the `engine`
-    // module) need one more level. A merge that may leave residuals writes two runs, so it must take at least three to
-    // reduce the number of runs.
+    // The output goes one level below the next older run, and must not go to level 0. A merge that lacks the oldest
+    // versions may have to keep a retraction as a second record, a *residual*, and that needs one more level. Such a
+    // merge writes two runs, so it must take at least three to reduce the number of runs.
     let may_leave_residual = layout.engine.may_leave_residual()
         && !options.needs_lookup()
         && files.iter().any(|file| file.delete_rows != Some(0));
@@ -120,6 +119,7 @@ fn due_run_count(options: &Options, runs: &[SortedRun]) -> Option<usize> {
         }
         count
     };
+    // If no runs qualify by their sizes, enough of them are merged to get back to the trigger's number of runs.
     let excess = runs.len() - options.compaction_trigger;
     [extended(1), extended(excess + 1)].into_iter().find(|count| *count > 1)
 }

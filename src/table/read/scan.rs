@@ -32,10 +32,13 @@ impl Scan {
             }
             let is_other_bucket =
                 bucket_numbers.as_ref().is_some_and(|bucket_numbers| !bucket_numbers.contains(&bucket.number));
+            // The filter's bucket numbers hold only for files that were written with the present number of buckets.
             let candidates = files.iter().filter(|file| {
                 !(is_other_bucket && file.total_buckets == layout.options.buckets)
                     && filter.may_match_keys(layout, file)
             });
+            // With deletion vectors, the old versions of a key in the levels above 0 are marked as deleted. So each
+            // file can be read on its own.
             let needs_no_merge = layout.has_key()
                 && layout.options.deletion_vectors
                 && files.iter().all(|file| file.level > Level::ZERO);
@@ -97,8 +100,8 @@ impl Scan {
 
     /// The last change of each key, including the deletes that compaction has not dropped yet.
     pub fn last_changes(self) -> BoxStream<'static, Result<ChangeBatch>> {
-        let (layout, width) = (self.projection.layout.clone(), self.requested_columns);
-        self.bucket_batches().map_ok(move |(_, batch)| to_change_batch(&layout, &batch, width)).boxed()
+        let (layout, column_count) = (self.projection.layout.clone(), self.requested_columns);
+        self.bucket_batches().map_ok(move |(_, batch)| to_change_batch(&layout, &batch, column_count)).boxed()
     }
 
     /// Returns the last change of each key. Each batch has the columns of a sorted run, and is paired with its bucket.

@@ -19,7 +19,7 @@ pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignmen
         .iter()
         .flatten()
         .for_each(|target| _ = locations[target.partition as usize].insert(target.number, None));
-    let mut loads = Vec::new();
+    let mut key_counts = Vec::new();
     for (partition, locations) in assignments.partitions.iter().zip(&mut locations) {
         let indexes = Vec::from_iter(earlier.hash_indexes().filter(|index| index.bucket.partition == *partition));
         let (mut unknown, filter) = (locations.len(), HashFilter::from_hashes(locations));
@@ -36,14 +36,15 @@ pub async fn assign(layout: &Layout, earlier: &Tree, assignments: &mut Assignmen
                 }
             }
         }
-        loads.push(BucketKeyCounts(indexes.iter().map(|index| (index.bucket.number, index.hash_count())).collect()));
+        key_counts
+            .push(BucketKeyCounts(indexes.iter().map(|index| (index.bucket.number, index.hash_count())).collect()));
     }
 
     let mut added: BTreeMap<BucketRef, Vec<i32>> = BTreeMap::new();
     for target in assignments.row_buckets.iter_mut().flatten() {
         let (partition, hash) = (target.partition, target.number);
         target.number = *locations[partition as usize].entry(hash).or_default().get_or_insert_with(|| {
-            let number = loads[partition as usize].choose_bucket(layout, hash);
+            let number = key_counts[partition as usize].choose_bucket(layout, hash);
             added.entry(BucketRef { partition, number }).or_default().push(hash);
             number
         });
@@ -66,6 +67,7 @@ struct HashFilter(Vec<bool>);
 
 impl HashFilter {
     fn from_hashes<T>(hashes: &HashMap<i32, T>) -> Self {
+        // At most one slot in 16 is set, so few other hashes pass the test.
         let mut slots = vec![false; (16 * hashes.len()).next_power_of_two()];
         let mask = slots.len() - 1;
         hashes.keys().for_each(|hash| slots[*hash as usize & mask] = true);

@@ -14,8 +14,8 @@ use crate::changelog::{
 use crate::error::Result;
 use crate::sinks::stream::records::{Record, Row};
 
-/// The estimated memory for a row or a deleted parent's value, beyond its own bytes. It covers the slot, the
-/// allocation, and the entries in two indexes.
+/// The estimated memory for a row or a deleted parent's value, beyond its own bytes. It covers the entry in `slots`,
+/// the allocation, and the entries in two indexes.
 const ROW_OVERHEAD_BYTES: usize = 96;
 
 pub type EncodedRow = Arc<[u8]>;
@@ -45,7 +45,7 @@ pub struct ChildRows {
 struct Index {
     columns: Vec<usize>,
     collations: Vec<Option<Arc<Collation>>>,
-    /// The hash of each row's values, with its slot.
+    /// The hash of each row's values, with the row's position in [`ChildRows::slots`].
     entries: BTreeSet<(u64, usize)>,
     /// The referenced values of the parents that were deleted during the copy. Child rows that the copy read before
     /// such a delete may still arrive.
@@ -233,7 +233,8 @@ impl ChildRows {
             let missed = Vec::from_iter(
                 self.indexes.iter().filter(|index| index.deleted_parents.contains(&index.value_of(&row))),
             );
-            // A cached row came from the log, and may reference a new parent with the deleted parent's value.
+            // A cached row came from the log, and may reference a new parent with the deleted parent's value. It has
+            // already been sent and is newer, so the copied row is left out.
             let is_cached = !missed.is_empty() && self.find(0, &self.indexes[0].value_of(&row)).next().is_some();
             if !is_cached && missed.iter().all(|index| index.on_delete == Some(ReferentialAction::SetNull)) {
                 missed.iter().flat_map(|index| &index.columns).for_each(|column| row[*column] = Datum::Null);

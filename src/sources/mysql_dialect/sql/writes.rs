@@ -63,21 +63,22 @@ impl Writes {
             } else if cursor.eat("on duplicate key update") {
                 writes.add(inserted.clone(), &[WriteKind::Update]);
             } else if cursor.eat("into table") {
+                // This is a LOAD DATA statement, which may also replace rows.
                 writes.add(cursor.table(), &[WriteKind::Insert, WriteKind::Update, WriteKind::Delete]);
             } else if cursor.peek_any(&["insert", "replace"]) && !cursor.peek_any(&["replace into table"]) {
                 let replaces = cursor.next_token().is_some_and(|word| word.is_keyword("replace"));
                 while cursor.eat_any(MODIFIERS) {}
                 inserted = cursor.table();
-                let verbs = [WriteKind::Insert, WriteKind::Update, WriteKind::Delete];
-                writes.add(inserted.clone(), if replaces { &verbs } else { &verbs[..1] });
+                let kinds = [WriteKind::Insert, WriteKind::Update, WriteKind::Delete];
+                writes.add(inserted.clone(), if replaces { &kinds } else { &kinds[..1] });
             } else if cursor.peek_any(&["update", "delete"]) {
-                let verb = if cursor.next_token().is_some_and(|word| word.is_keyword("update")) {
+                let kind = if cursor.next_token().is_some_and(|word| word.is_keyword("update")) {
                     WriteKind::Update
                 } else {
                     WriteKind::Delete
                 };
                 while cursor.eat_any(MODIFIERS) {}
-                writes.add(table_list(cursor, 0), &[verb]);
+                writes.add(table_list(cursor, 0), &[kind]);
             } else if cursor.eat("from") {
                 writes.sources.extend(table_list(cursor, 0));
             } else if cursor.eat("procedure") {
@@ -92,9 +93,9 @@ impl Writes {
         writes
     }
 
-    fn add(&mut self, tables: impl IntoIterator<Item = TableId>, verbs: &[WriteKind]) {
+    fn add(&mut self, tables: impl IntoIterator<Item = TableId>, kinds: &[WriteKind]) {
         for table in tables {
-            self.targets.extend(verbs.iter().map(|verb| (table.clone(), *verb)));
+            self.targets.extend(kinds.iter().map(|kind| (table.clone(), *kind)));
         }
     }
 
@@ -129,6 +130,7 @@ fn table_list(mut cursor: Cursor, depth: usize) -> Vec<TableId> {
                 tables.extend(table_list(group, depth + 1));
             }
         } else if cursor.eat_any(&[",", "join", "straight_join", "from", "{ oj"]) {
+            // `{ oj` starts an outer join in ODBC syntax.
             expects_table = true;
         } else if cursor.eat("using") {
             expects_table = !cursor.peek_any(&["("]);

@@ -86,10 +86,10 @@ impl View for DeltaView {
     }
 }
 
-async fn publish(target: &PublishTarget<'_>, known: &mut Option<DeltaLog>) -> Result<()> {
+async fn publish(target: &PublishTarget<'_>, cached_log: &mut Option<DeltaLog>) -> Result<()> {
     let (state, table) = (&target.state, &target.state.layout.folder);
     for _ in 0..MAX_COMMIT_ATTEMPTS {
-        let mut log = match known.take() {
+        let mut log = match cached_log.take() {
             Some(log) if log.is_last_commit_stored().await? => log,
             _ => open(table).await?,
         };
@@ -97,6 +97,8 @@ async fn publish(target: &PublishTarget<'_>, known: &mut Option<DeltaLog>) -> Re
             return Err(foreign_table_error(&log.folder, &FORMAT));
         }
         let progress = state.progress(log.provenance.as_ref()).await?;
+        // An existing log is unrelated if its snapshot was rolled back, or if another writer has committed to it. All
+        // files are then listed anew, and the log's earlier versions are expired.
         let is_unrelated = matches!(progress, ViewProgress::Unrelated) && log.version.is_some();
         let steps = match progress {
             ViewProgress::Behind(snapshot) => {
@@ -105,13 +107,13 @@ async fn publish(target: &PublishTarget<'_>, known: &mut Option<DeltaLog>) -> Re
             ViewProgress::UpToDate
                 if log.provenance.as_ref() != Some(&state.provenance) || has_current_columns(&log, state) =>
             {
-                *known = Some(log);
+                *cached_log = Some(log);
                 return Ok(());
             }
             ViewProgress::UpToDate | ViewProgress::Unrelated => target.single_step(Visibility::OneByOne),
         };
         if commit_all(&mut log, steps, is_unrelated).await? {
-            *known = Some(log);
+            *cached_log = Some(log);
             return if is_unrelated { expire(table, None).await } else { Ok(()) };
         }
     }

@@ -23,6 +23,7 @@ use crate::table::format::DataFile;
 use crate::table::views::corrupt_view_error;
 use crate::table::views::state::{FilesByName, ViewState, group_by_bucket};
 
+/// The field id that Iceberg reserves for the column `pos` of a position delete file.
 const POSITION_FIELD_ID: i32 = 2_147_483_545;
 const PUFFIN_MAGIC: &[u8] = b"PFA1";
 const BATCH_ROWS: usize = 8192;
@@ -71,7 +72,8 @@ impl DeleteWriter<'_> {
 
     async fn write_puffin(&self, files: &[&DataFile]) -> Result<Vec<Entry>> {
         let (vectors, framed) = self.state.encode_64_bit_vectors(files).await?;
-        // The magic number takes the place of the version byte.
+        // `framed` starts with the version byte of Paimon's and Delta's vector files. Puffin's magic number replaces
+        // that byte, which shifts all offsets.
         let (mut bytes, shift) = ([PUFFIN_MAGIC, &framed[1..]].concat(), PUFFIN_MAGIC.len() as i64 - 1);
         let placed = Vec::from_iter(files.iter().filter_map(|file| {
             let vector = vectors.get(&file.name)?;
@@ -79,6 +81,8 @@ impl DeleteWriter<'_> {
         }));
         let mut blobs = Vec::new();
         for (file, [offset, length], rows) in &placed {
+            // `i32::MAX - 2` is the field id that Iceberg reserves for a row's position. Puffin requires -1 as the
+            // snapshot id and the sequence number of a deletion vector.
             blobs.push(json!({
                 "type": "deletion-vector-v1",
                 "fields": [i32::MAX - 2],
@@ -96,10 +100,10 @@ impl DeleteWriter<'_> {
         let (name, size) =
             (self.snapshot_ids.new_file_name("vectors", "puffin", &self.state.layout.folder.env), bytes.len() as u64);
         self.folder.write(&name, bytes).await?;
-        let deletes = |blob, rows| DeleteFile { name: name.clone(), size, rows, blob: Some(blob) };
+        let delete_file = |blob, rows| DeleteFile { name: name.clone(), size, rows, blob: Some(blob) };
         Ok(placed
             .into_iter()
-            .map(|(file, blob, rows)| Entry::added(file, Some(deletes(blob, rows)), self.snapshot_ids))
+            .map(|(file, blob, rows)| Entry::added(file, Some(delete_file(blob, rows)), self.snapshot_ids))
             .collect())
     }
 
@@ -113,7 +117,7 @@ impl DeleteWriter<'_> {
         mut earlier: Vec<&'a Entry>,
     ) -> Result<(Option<Entry>, Vec<&'a Entry>)> {
         let (table, folder) = (&self.state.layout.folder, self.folder);
-        let rows = |entry: &Entry| entry.delete_file.as_ref().map_or(0, |deletes| deletes.rows);
+        let rows = |entry: &Entry| entry.delete_file.as_ref().map_or(0, |delete_file| delete_file.rows);
         let mut positions = table.indexes.read_mask(file).await?;
         let mut count = positions.len() as i64 - earlier.iter().map(|entry| rows(entry)).sum::<i64>();
         earlier.sort_by_key(|entry| Reverse(rows(entry)));
@@ -135,9 +139,9 @@ impl DeleteWriter<'_> {
         }
         let bytes = encode_positions(&self.state.url_of(file)?, &positions).map_err(Error::internal)?;
         let name = self.snapshot_ids.new_file_name("deletes", "parquet", &self.state.layout.folder.env);
-        let deletes = DeleteFile { name, size: bytes.len() as u64, rows: positions.len() as i64, blob: None };
-        folder.write(&deletes.name, bytes).await?;
-        Ok((Some(Entry::added(file, Some(deletes), self.snapshot_ids)), replaced))
+        let delete_file = DeleteFile { name, size: bytes.len() as u64, rows: positions.len() as i64, blob: None };
+        folder.write(&delete_file.name, bytes).await?;
+        Ok((Some(Entry::added(file, Some(delete_file), self.snapshot_ids)), replaced))
     }
 }
 
