@@ -40,6 +40,9 @@ pub struct Warnings {
 pub struct Warning {
     time: Millis,
     text: String,
+    /// The name of the typed event, if the warning is one, and the table that the event names.
+    pub event: Option<String>,
+    pub table: Option<String>,
 }
 
 pub fn warnings() -> Warnings {
@@ -104,6 +107,8 @@ impl<S: Subscriber> Layer<S> for MessageLayer {
             "json" => members = serde_json::from_str(&format!("{value:?}")).unwrap_or_default(),
             _ => text += &format!("{value:?}"),
         });
+        let member = |name: &str| Some(members.get(name)?.as_str()?.to_owned());
+        let (event, table) = (member("event"), member("table"));
         if self.format == Format::Json {
             // A closed stderr is no reason to stop a pipeline.
             let _ = io::stderr().write_all(json_line(time, level, &text, members).as_bytes());
@@ -112,7 +117,7 @@ impl<S: Subscriber> Layer<S> for MessageLayer {
             let mut warnings = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner);
             warnings.count += 1;
             warnings.last.retain(|warning| warning.text != text);
-            warnings.last.push_front(Warning { time, text });
+            warnings.last.push_front(Warning { time, text, event, table });
             warnings.last.truncate(MAX_WARNINGS_KEPT);
         }
     }

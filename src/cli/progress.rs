@@ -8,6 +8,7 @@ use std::time::Duration;
 use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::{Instant, sleep};
 
+use crate::environment::Environment;
 use crate::pipeline::{Progress, Report};
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
@@ -15,15 +16,17 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// More bars would not fit on a screen. A table that is waiting gets its bar when its copy starts.
 const MAX_BARS: usize = 12;
 
-pub async fn show(progress: &Progress, terminal: &MultiProgress) -> Infallible {
+pub async fn show(progress: &Progress, terminal: &MultiProgress, env: &Environment) -> Infallible {
     let mut screen = (!terminal.is_hidden()).then(|| Screen::new(terminal));
     let mut rate = Rate::default();
     loop {
         if let Some(report) = progress.report() {
             let per_second = rate.update(report.changes);
+            let lag = lag_text(report.data_age.lag_ms(env.now()));
+            let following = format!("following: {} changes/s, lag {lag}", HumanCount(per_second));
             match &mut screen {
-                Some(screen) => screen.draw(&report, per_second),
-                None => log(&report, per_second),
+                Some(screen) => screen.draw(&report, following),
+                None => log(&report, (per_second > 0).then_some(following)),
             }
         }
         sleep(if screen.is_some() { REDRAW_INTERVAL } else { LOG_INTERVAL }).await;
@@ -48,19 +51,24 @@ impl Rate {
 }
 
 pub fn lag_text(lag_ms: Option<u64>) -> String {
-    lag_ms.map_or("unknown".into(), |lag| format!("{:.1} s", lag as f64 / 1000.0))
-}
-
-fn streaming_status(report: &Report, per_second: u64) -> String {
-    format!("following: {} changes/s, lag {}", HumanCount(per_second), lag_text(report.lag_ms))
-}
-
-fn log(report: &Report, per_second: u64) {
-    for (table, copy) in report.copies.iter().filter(|(_, copy)| copy.rows > 0) {
-        tracing::info!("copying {table}: {} of about {} rows", copy.rows, copy.estimated_rows.max(copy.rows));
+    match lag_ms {
+        None => "unknown".into(),
+        Some(lag @ ..120_000) => format!("{:.1} s", lag as f64 / 1000.0),
+        Some(lag) => humantime::format_duration(Duration::from_secs(lag / 1000)).to_string(),
     }
-    if per_second > 0 {
-        tracing::info!("{}", streaming_status(report, per_second));
+}
+
+/// Says how far a copy has come.
+pub fn copied_text(rows: u64, expected: Option<u64>) -> String {
+    expected.map_or_else(|| format!("{rows} rows so far"), |all| format!("{rows} of about {all} rows"))
+}
+
+fn log(report: &Report, following: Option<String>) {
+    for (table, copy) in report.copies.iter().filter(|(_, copy)| copy.rows > 0) {
+        tracing::info!("copying {table}: {}", copied_text(copy.rows, copy.expected_rows()));
+    }
+    if let Some(following) = following {
+        tracing::info!("{following}");
     }
 }
 
@@ -85,7 +93,7 @@ impl<'a> Screen<'a> {
         Self { terminal, bars: BTreeMap::new(), status_line: terminal.add(bar("{spinner} {msg}")) }
     }
 
-    fn draw(&mut self, report: &Report, per_second: u64) {
+    fn draw(&mut self, report: &Report, following: String) {
         self.bars.retain(|table, _| report.copies.contains_key(table));
         for (table, copy) in report.copies.iter().filter(|(_, copy)| copy.rows > 0) {
             if self.bars.len() < MAX_BARS && !self.bars.contains_key(table) {
@@ -96,12 +104,12 @@ impl<'a> Screen<'a> {
                 );
             }
             if let Some(bar) = self.bars.get(table) {
-                bar.set_length(copy.estimated_rows.max(copy.rows));
+                bar.set_length(copy.expected_rows().unwrap_or(copy.rows));
                 bar.set_position(copy.rows);
             }
         }
         self.status_line.set_message(match report.copies.len() {
-            0 => streaming_status(report, per_second),
+            0 => following,
             left => format!("tables left to copy: {left}"),
         });
         self.status_line.tick();

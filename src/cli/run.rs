@@ -216,7 +216,7 @@ pub async fn start(definition: &Definition, env: &Environment, bars: &MultiProgr
     };
     tokio::select! {
         outcome = pipeline::run(definition, &warehouse, env, &progress, &stop) => outcome?,
-        never = progress::show(&progress, bars) => match never {},
+        never = progress::show(&progress, bars, env) => match never {},
     }
     if stop.is_cancelled() {
         tracing::info!("stopped; the same command carries on from here");

@@ -146,7 +146,7 @@ pub struct Control {
 impl Link {
     pub fn new(context: SourceContext) -> (Link, Control) {
         let (sender, messages) = mpsc::channel(BATCHES_IN_TRANSIT);
-        let output = ChangeSender { sender, masks: context.masks.clone(), once: context.once };
+        let output = ChangeSender { sender, masks: context.masks.clone(), once: context.once, metrics: context.metrics.clone() };
         let (requests, barrier_requests) = watch::channel(BarrierRequest::Checkpoint);
         let (table_requests, for_tables) = mpsc::unbounded_channel();
         let (acknowledged, acknowledgements) =
@@ -223,6 +223,7 @@ pub struct ChangeSender {
     sender: mpsc::Sender<Message>,
     masks: Masks,
     once: bool,
+    metrics: Arc<SourceMetrics>,
 }
 
 impl ChangeSender {
@@ -277,7 +278,11 @@ impl ChangeSender {
     pub async fn send_barrier(&self, state: SourceState, is_last: bool) -> Result<()> {
         self.masks.on_barrier(is_last && self.once)?;
         self.send_masks().await?;
-        self.send(Message::Barrier { state, is_last }).await
+        // The barrier is noted only if the pipeline will get it, because the next session shares the metrics.
+        let permit = self.sender.reserve().await.map_err(pipeline_ended_error)?;
+        self.metrics.lag.note_barrier();
+        permit.send(Message::Barrier { state, is_last });
+        Ok(())
     }
 
     async fn observe(&self, table: &TableId, schema: &Arc<TableSchema>, sighting: SchemaEvent<'_>) -> Result<()> {
@@ -291,6 +296,10 @@ impl ChangeSender {
     }
 
     async fn send(&self, message: Message) -> Result<()> {
-        self.sender.send(message).await.map_err(|_| Error::internal("the pipeline has ended"))
+        self.sender.send(message).await.map_err(pipeline_ended_error)
     }
+}
+
+fn pipeline_ended_error<T>(_: T) -> Error {
+    Error::internal("the pipeline has ended")
 }

@@ -8,6 +8,7 @@ mod descriptor;
 mod findings;
 mod group;
 mod inspection;
+mod lag;
 mod limits;
 mod link;
 pub mod masks;
@@ -28,6 +29,7 @@ pub use descriptor::{ConnectorDefaults, SinkDescriptor, SourceDescriptor, UrlFor
 pub use findings::{Finding, Findings, Severity};
 pub use group::{Assignment, CommitScope, ConsumerGroups, GroupCommits, Member, MergedState, Role};
 pub use inspection::{InspectedTable, Inspection, Inspector, KeyBound, LogEndCheck, RangeScan, RangeStarts, ScanItem};
+pub use lag::LagTracker;
 pub use limits::Limits;
 pub use link::{BarrierRequest, ChangeSender, Control, Link, Message, Requests, SourceContext, TableRequest};
 pub use registry::Registry;
@@ -42,7 +44,7 @@ pub use sink_capabilities::{
     TableOptions,
 };
 pub use source::{DiscoveredTable, Source, SourceCatalog, SourceProperties, TableNaming};
-pub use source_metrics::SourceMetrics;
+pub use source_metrics::{CopyStage, SourceMetrics};
 pub use table_snapshot::{SinkPhase, TableSize, TableSnapshot, TableState, ViewsStatus};
 pub use table_waits::{TableWait, TableWaits};
 pub use warehouse::{DryRun, ReopenedSink, TableMark, TableRules, Warehouse};

@@ -1,15 +1,42 @@
 //! The metrics that a source updates while it runs, and that the pipeline reports.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::TableWaits;
-use crate::environment::Millis;
+use serde::{Deserialize, Serialize};
 
+use super::{LagTracker, TableWaits};
+
+/// What the unfinished copy of a table is doing.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CopyStage {
+    /// All connections for copies are in use.
+    Queued,
+    /// The copy waits for the end of a [back-off](super::Backoff) pause.
+    Paused,
+    Reading,
+    /// All rows have been read, and the log has yet to be read up to that moment.
+    Finishing,
+}
+
+impl CopyStage {
+    /// Completes the words "waiting for", unless the copy is reading.
+    pub fn waiting_for(self) -> Option<&'static str> {
+        match self {
+            Self::Queued => Some("a free connection for its copy"),
+            Self::Paused => Some("the end of the pause before its next copy"),
+            Self::Reading => None,
+            Self::Finishing => Some("the log to catch up with its copy"),
+        }
+    }
+}
+
+#[derive(Default)]
 pub struct SourceMetrics {
-    /// The replication lag. It is negative while the lag is unknown.
-    lag_ms: AtomicI64,
+    pub lag: LagTracker,
+    copy_stages: Mutex<BTreeMap<String, CopyStage>>,
     dead_letters: AtomicU64,
     held_log_bytes: Mutex<Option<u64>>,
     nulled_values: Mutex<BTreeMap<String, u64>>,
@@ -18,32 +45,14 @@ pub struct SourceMetrics {
     pub waits: TableWaits,
 }
 
-impl Default for SourceMetrics {
-    fn default() -> Self {
-        Self {
-            lag_ms: AtomicI64::new(-1),
-            dead_letters: AtomicU64::default(),
-            held_log_bytes: Mutex::default(),
-            nulled_values: Mutex::default(),
-            polled_tables: Mutex::default(),
-            stale_tables: Mutex::default(),
-            waits: TableWaits::default(),
-        }
-    }
-}
-
 impl SourceMetrics {
-    /// Sets the lag to the age of the transaction that the source has just read. `committed` is its commit time.
-    pub fn set_lag_from_commit(&self, committed: Millis, now: Millis) {
-        self.lag_ms.store(now.since(committed).as_millis() as i64, Ordering::Relaxed);
+    /// Replaces the stages of all unfinished copies, which are by the source's `db.table`.
+    pub fn set_copy_stages(&self, stages: BTreeMap<String, CopyStage>) {
+        *self.copy_stages.lock().unwrap_or_else(PoisonError::into_inner) = stages;
     }
 
-    pub fn set_caught_up(&self) {
-        self.lag_ms.store(0, Ordering::Relaxed);
-    }
-
-    pub fn lag_ms(&self) -> Option<u64> {
-        self.lag_ms.load(Ordering::Relaxed).try_into().ok()
+    pub fn copy_stages(&self) -> BTreeMap<String, CopyStage> {
+        self.copy_stages.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn set_held_log_bytes(&self, bytes: Option<u64>) {
@@ -93,10 +102,10 @@ impl SourceMetrics {
         self.stale_tables.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Resets the lag and the counts of dead letters and nulled values when a session starts. The counts of earlier
+    /// Resets the waits and the counts of dead letters and nulled values when a session starts. The counts of earlier
     /// sessions are kept in the checkpoint from which the session resumes.
     pub fn reset(&self) {
-        self.lag_ms.store(-1, Ordering::Relaxed);
+        self.set_copy_stages(BTreeMap::new());
         self.dead_letters.store(0, Ordering::Relaxed);
         self.lock_nulled_values().clear();
         self.waits.clear_all();

@@ -24,6 +24,9 @@ pub struct TableSnapshot<State = TableState> {
     pub views: Option<ViewsStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub size: Option<TableSize>,
+    /// When a checkpoint last changed the table's rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rows_changed: Option<Millis>,
     /// When the table's schema last changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema_changed: Option<Millis>,
@@ -43,14 +46,15 @@ impl TableSnapshot<SinkPhase> {
             suggested_buckets: None,
             views: None,
             size: None,
+            rows_changed: None,
             schema_changed: None,
             set_aside: None,
         }
     }
 
     pub fn with_state(self, state: TableState) -> TableSnapshot {
-        let Self { id, state: _, snapshot, schema, suggested_buckets, views, size, schema_changed, set_aside } = self;
-        TableSnapshot { id, state, snapshot, schema, suggested_buckets, views, size, schema_changed, set_aside }
+        let Self { id, state: _, snapshot, schema, suggested_buckets, views, size, rows_changed, schema_changed, set_aside } = self;
+        TableSnapshot { id, state, snapshot, schema, suggested_buckets, views, size, rows_changed, schema_changed, set_aside }
     }
 }
 
@@ -59,6 +63,9 @@ pub struct TableSize {
     /// Unless `rows_are_exact`, this counts versions of a row that no compaction has merged yet.
     pub rows: u64,
     pub rows_are_exact: bool,
+    /// How many deletes no compaction has applied yet. `rows` may still count the rows that they have deleted.
+    #[serde(default)]
+    pub unmerged_deletes: u64,
     pub files: u64,
     pub bytes: u64,
     /// The number of files on each level of the LSM tree, starting with level 0.
@@ -113,6 +120,17 @@ pub enum TableState {
 }
 
 impl TableState {
+    pub const ALL: [Self; 8] = [
+        Self::Current,
+        Self::Copying,
+        Self::Recopying,
+        Self::Stale,
+        Self::Failed,
+        Self::Skipped,
+        Self::Dropped,
+        Self::Detached,
+    ];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Current => "current",

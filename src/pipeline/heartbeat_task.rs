@@ -6,13 +6,12 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::journal::{Heartbeats, Writer};
+use super::journal::{Heartbeat, Heartbeats, Writer};
 use super::metrics::SAMPLE_INTERVAL;
 use super::{Activity, Progress};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 
-const RENEW_INTERVAL: Duration = Duration::from_secs(4);
 /// How long a process that ends waits for the last write or the deletion of its heartbeat.
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -32,7 +31,7 @@ impl HeartbeatWriter {
     }
 
     async fn renew_until(self, stop: CancellationToken) {
-        while stop.run_until_cancelled(sleep(RENEW_INTERVAL)).await.is_some() {
+        while stop.run_until_cancelled(sleep(Heartbeat::RENEW_INTERVAL)).await.is_some() {
             // If the lake cannot be written, the run finds that out too, and reports it.
             let _ = self.write().await;
         }

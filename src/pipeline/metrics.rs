@@ -47,6 +47,9 @@ pub struct ProcessMetrics {
     pub error: Option<String>,
     pub changes: u64,
     pub copied_rows: u64,
+    /// How many tables have been copied since no copy was last in progress, and how many rows they had.
+    pub finished_copies: u64,
+    pub rows_of_finished_copies: u64,
     pub retries: u64,
     /// A checkpoint that had nothing to write counts too, here and in `last_checkpoint`.
     pub checkpoints: u64,

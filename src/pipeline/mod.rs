@@ -3,6 +3,7 @@
 //! Start reading at [`run`], which runs one [`session`] after another. The [`journal`] stores the checkpoints, and
 //! [`table_states`] decides which tables are copied again, and which are set aside.
 
+mod data_age;
 mod definition;
 mod heartbeat_task;
 pub mod journal;
@@ -22,6 +23,7 @@ mod table_states;
 mod teardown;
 mod warehouse_copies;
 
+pub use data_age::DataAge;
 pub use definition::Definition;
 pub use lease::{repair_table, with_maintenance_lease};
 pub use metrics::{Activity, ProcessMetrics, Sample};

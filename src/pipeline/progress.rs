@@ -8,9 +8,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::journal::{Heartbeat, Record, SnapshotSet};
-use super::{Activity, ProcessMetrics};
+use super::{Activity, DataAge, ProcessMetrics, reported_state};
 use crate::changelog::{Change, RowKind, TableId};
-use crate::connector::{Backoff, SetAside, SourceMetrics};
+use crate::connector::{Backoff, SetAside, SourceMetrics, TableState};
 use crate::environment::Millis;
 use crate::error::Error;
 use crate::events::InternalEvent;
@@ -21,8 +21,8 @@ use crate::logging::redact_passwords;
 pub struct Report {
     /// How many row changes were read from the log, over all runs.
     pub changes: u64,
-    /// How far behind the source the pipeline is, if it can tell.
-    pub lag_ms: Option<u64>,
+    #[serde(default)]
+    pub data_age: DataAge,
     /// The copies in progress, by `db.table`.
     pub copies: BTreeMap<String, CopyReport>,
     /// How many values became NULL because no lake type holds them, by `db.table.column`.
@@ -48,7 +48,7 @@ pub struct Report {
 impl Report {
     /// Returns the `group`'s report plus what this member has counted since its `earlier` report.
     pub(super) fn merged_into_group(&self, group: &Self, earlier: &Self) -> Self {
-        let mut sum = Self { lag_ms: self.lag_ms, ..group.clone() };
+        let mut sum = Self { data_age: self.data_age.clone(), ..group.clone() };
         sum.changes += self.changes.saturating_sub(earlier.changes);
         sum.dead_letters += self.dead_letters.saturating_sub(earlier.dead_letters);
         for (column, count) in &self.nulled_values {
@@ -62,7 +62,15 @@ impl Report {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct CopyReport {
     pub rows: u64,
-    pub estimated_rows: u64,
+    /// This is 0 if the source has no statistics of the table.
+    estimated_rows: u64,
+}
+
+impl CopyReport {
+    /// How many rows the copy is expected to have in all, if the source can tell.
+    pub fn expected_rows(self) -> Option<u64> {
+        (self.estimated_rows > 0).then_some(self.estimated_rows.max(self.rows))
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -89,7 +97,7 @@ impl Progress {
     /// `None` until the pipeline has started.
     pub fn report(&self) -> Option<Report> {
         let mut report = self.lock_report().clone()?;
-        report.lag_ms = self.source_metrics.lag_ms();
+        report.data_age.complete_as_of = self.source_metrics.lag.complete_as_of();
         report.held_log_bytes = self.source_metrics.held_log_bytes().or(report.held_log_bytes);
         report.dead_letters += self.source_metrics.dead_letters();
         report.inserts_only = self.source_metrics.polled_tables();
@@ -101,8 +109,16 @@ impl Progress {
         Some(report)
     }
 
+    /// The report for the record of the checkpoint that is being taken.
+    pub(super) fn report_for_checkpoint(&self) -> Report {
+        let mut report = self.report().unwrap_or_default();
+        report.data_age.complete_as_of = self.source_metrics.lag.complete_after_checkpoint();
+        report
+    }
+
     /// Resets the report to the one in the record that a session starts from.
-    pub(super) fn resume_from(&self, report: Report) {
+    pub(super) fn resume_from(&self, report: Report, now: Millis) {
+        self.source_metrics.lag.restart(report.data_age.complete_as_of.unwrap_or(now));
         self.source_metrics.reset();
         *self.lock_report() = Some(report);
     }
@@ -120,11 +136,19 @@ impl Progress {
                 self.lock_metrics().copied_rows += batch.rows() as u64;
             }
             Change::CopyStarted { size, .. } => {
+                if report.copies.is_empty() {
+                    let mut metrics = self.lock_metrics();
+                    (metrics.finished_copies, metrics.rows_of_finished_copies) = (0, 0);
+                }
                 report.copies.insert(table.to_string(), CopyReport { rows: 0, estimated_rows: size.rows });
             }
             Change::CopyFinished => {
                 let rows = report.copies.remove(&table.to_string()).unwrap_or_default().rows;
                 InternalEvent::CopyFinished { table: table.to_string(), rows }.emit();
+                report.data_age.note_finished_copy(&table.to_string());
+                let mut metrics = self.lock_metrics();
+                metrics.finished_copies += 1;
+                metrics.rows_of_finished_copies += rows;
             }
             Change::Drop | Change::Release => drop(report.copies.remove(&table.to_string())),
             Change::Schema(_)
@@ -154,23 +178,51 @@ impl Progress {
     }
 
     pub fn heartbeat(&self, process: &str, writer: &str, now: Millis) -> Heartbeat {
+        let data_age = self.data_age();
         let metrics = self.lock_metrics();
         let mut heartbeat = Heartbeat::new(process, writer, metrics.activity, now);
         heartbeat.error = metrics.error.clone();
         heartbeat.waiting = self.source_metrics.waits.by_name();
         heartbeat.held_log_bytes = self.source_metrics.held_log_bytes();
-        heartbeat.lag_ms = self.source_metrics.lag_ms().filter(|_| metrics.activity == Activity::Running);
+        heartbeat.copy_stages = self.source_metrics.copy_stages();
+        heartbeat.data_age = data_age;
         heartbeat.changes_per_second = metrics.samples.back().map_or(0, |sample| sample.changes_per_second);
         heartbeat
     }
 
     pub(super) fn sample(&self, now: Millis) {
-        let mut metrics = self.lock_metrics();
-        let lag_ms = self.source_metrics.lag_ms().filter(|_| metrics.activity == Activity::Running);
-        metrics.sample(now, lag_ms);
+        self.update_tables_behind();
+        let lag_ms = self.data_age().lag_ms(now);
+        self.lock_metrics().sample(now, lag_ms);
+    }
+
+    fn data_age(&self) -> DataAge {
+        let mut age = self.lock_report().as_ref().map(|report| report.data_age.clone()).unwrap_or_default();
+        age.complete_as_of = self.source_metrics.lag.complete_as_of();
+        age
+    }
+
+    /// Finds the tables that do not advance with the log. A table in its first copy counts only while something blocks
+    /// it, because readers see no rows of it that could be old.
+    fn update_tables_behind(&self) {
+        let published = self.lock_metrics().last_published.clone();
+        let (Some(report), Some(published)) = (self.report(), published) else { return };
+        let mut behind = BTreeMap::from_iter(self.source_metrics.waits.by_name().into_keys().map(|name| (name, true)));
+        for table in published.1.tables.iter().filter(|table| table.state != TableState::Copying) {
+            let is_followed = match reported_state(table, &report) {
+                TableState::Current | TableState::Copying | TableState::Dropped => continue,
+                TableState::Recopying | TableState::Stale => true,
+                TableState::Failed | TableState::Skipped | TableState::Detached => false,
+            };
+            behind.insert(table.id.to_string(), is_followed);
+        }
+        if let (Some(own), Some(complete_as_of)) = (&mut *self.lock_report(), report.data_age.complete_as_of) {
+            own.data_age.set_tables_behind(behind, complete_as_of);
+        }
     }
 
     pub(super) fn record_checkpoint(&self, now: Millis, took: Duration) {
+        self.source_metrics.lag.note_checkpoint();
         let mut metrics = self.lock_metrics();
         metrics.activity = Activity::Running;
         metrics.error = None;
@@ -180,6 +232,7 @@ impl Progress {
 
     pub(super) fn record_snapshot_set(&self, record: &Record, set: SnapshotSet) {
         self.lock_metrics().last_published = Some(Arc::new((record.clone(), set)));
+        self.update_tables_behind();
     }
 
     pub(super) fn record_error(&self, activity: Activity, error: &Error) {

@@ -111,7 +111,7 @@ impl<'a> Session<'a> {
         let RunContext { definition, warehouse, env, progress, .. } = run;
         writer.check_not_fenced().await?;
         let record = &writer.newest;
-        progress.resume_from(record.report.clone());
+        progress.resume_from(record.report.clone(), env.now());
         let mut sink = definition.sink.open(&SinkContext {
             warehouse,
             env,
@@ -407,7 +407,7 @@ impl<'a> Session<'a> {
         let routing = self.router.prepare(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
         let sink = Some(self.sink.prepare(self.writer.newest.id.next()).await?);
         self.run.progress.set_aside(self.tables.set_aside_tables().cloned().collect());
-        let report = self.run.progress.report().unwrap_or_default();
+        let report = self.run.progress.report_for_checkpoint();
         if let Some(membership) = &mut self.membership {
             let own = MemberCheckpoint { state, routing, report };
             return match membership.append_checkpoint(self.writer, self.sink.as_mut(), own).await? {

@@ -1,8 +1,10 @@
 //! Renders a pipeline's metrics in Prometheus's text format. A metric whose value is unknown is left out.
 
-use crate::connector::{TableSize, TableState};
+use crate::connector::TableState;
+use crate::environment::Millis;
 use crate::events;
-use crate::pipeline::{Activity, ProcessMetrics, Report, reported_state};
+use crate::pipeline::{Activity, ProcessMetrics, Report};
+use crate::status::{Pipeline, Table};
 
 struct MetricsText {
     pipeline: String,
@@ -33,68 +35,139 @@ fn label(name: &str, value: impl ToString) -> String {
     format!(",{name}=\"{}\"", escape_label_value(&value.to_string()))
 }
 
-pub fn render(pipeline: &str, process: &ProcessMetrics, report: &Report, warnings: u64) -> String {
-    let mut metrics = MetricsText { pipeline: escape_label_value(pipeline), text: String::new() };
-    let (is_ready, (time, duration)) = (process.activity == Activity::Running, process.last_checkpoint.unzip());
-    metrics.add_family("build_info", "The release.", [(label("version", env!("CARGO_PKG_VERSION")), 1.0)]);
+pub fn render(
+    name: &str,
+    process: &ProcessMetrics,
+    report: &Report,
+    status: Option<&Pipeline>,
+    warnings: u64,
+    now: Millis,
+) -> String {
+    let mut metrics = MetricsText { pipeline: escape_label_value(name), text: String::new() };
+    add_process_metrics(&mut metrics, process, warnings);
+    add_report_metrics(&mut metrics, report, now);
+    let tables = status.iter().flat_map(|pipeline| &pipeline.tables);
+    add_table_metrics(&mut metrics, &Vec::from_iter(tables.filter(|table| table.state != TableState::Dropped)));
+    metrics.text
+}
+
+fn add_process_metrics(metrics: &mut MetricsText, process: &ProcessMetrics, warnings: u64) {
+    let version = [(label("version", env!("CARGO_PKG_VERSION")), 1.0)];
+    metrics.add_family("build_info", "This metric is always 1, and its label has the release of inlet.", version);
+    let is_ready = process.activity == Activity::Running;
     for (name, help, value) in [
-        ("ready", "Whether the process follows its source.", u64::from(is_ready)),
-        ("changes_total", "Rows that the log has brought this process.", process.changes),
-        ("copied_rows_total", "Rows that this process has copied.", process.copied_rows),
-        ("checkpoints_total", "Checkpoints, with those that had nothing to write.", process.checkpoints),
-        ("retries_total", "Starts from the last checkpoint after a failed connection.", process.retries),
-        ("warnings_total", "Warnings in the log.", warnings),
-        ("dead_letters_total", "Bad messages and diverted rows, over all runs.", report.dead_letters),
-        ("inserts_only_tables", "Tables that are polled, and have a remedy.", report.inserts_only.len() as u64),
+        ("ready", "This metric is 1 while the process follows its source, and 0 otherwise.", u64::from(is_ready)),
+        ("changes_total", "The process has read this many row changes from the source's log.", process.changes),
+        ("copied_rows_total", "The process has copied this many rows from the source's tables.", process.copied_rows),
+        (
+            "checkpoints_total",
+            "The process has taken this many checkpoints, including those that had nothing to write.",
+            process.checkpoints,
+        ),
+        (
+            "retries_total",
+            "The process has gone back to its last checkpoint this many times because a connection failed.",
+            process.retries,
+        ),
+        ("warnings_total", "The process has logged this many warnings.", warnings),
     ] {
         metrics.add_single(name, help, Some(value as f64));
     }
     let events = events::counts().into_iter().map(|(name, count)| (label("event", name), count as f64));
-    metrics.add_family("events_total", "How often each event has happened in this process.", events);
-    let lag = report.lag_ms.filter(|_| is_ready).map(|lag| lag as f64 / 1000.0);
-    metrics.add_single("lag_seconds", "How old the last change was when it was read.", lag);
-    metrics.add_single("last_checkpoint_timestamp_seconds", "When it ended.", time.map(|time| time.0 as f64 / 1000.0));
+    metrics.add_family("events_total", "The event has happened this many times in the process.", events);
+    let (time, duration) = process.last_checkpoint.unzip();
+    metrics.add_single(
+        "last_checkpoint_timestamp_seconds",
+        "The last checkpoint ended at this Unix time.",
+        time.map(unix_seconds),
+    );
     metrics.add_single(
         "last_checkpoint_duration_seconds",
-        "How long it took.",
+        "The last checkpoint took this many seconds.",
         duration.map(|duration| duration.as_secs_f64()),
+    );
+}
+
+fn add_report_metrics(metrics: &mut MetricsText, report: &Report, now: Millis) {
+    metrics.add_single(
+        "lag_seconds",
+        "Readers see every change that the source committed more than this many seconds ago.",
+        report.data_age.lag_ms(now).map(seconds),
     );
     metrics.add_single(
         "held_log_bytes",
-        "The log that the source keeps for this pipeline.",
+        "The source keeps this many bytes of its log for the pipeline.",
         report.held_log_bytes.map(|bytes| bytes as f64),
     );
-    let nulled = report.nulled_values.iter().map(|(column, count)| (label("column", column), *count as f64));
-    metrics.add_family("nulled_values_total", "Values that no lake type holds, over all runs.", nulled);
+    metrics.add_single(
+        "dead_letters_total",
+        "The pipeline has diverted this many bad messages and rows, over all runs.",
+        Some(report.dead_letters as f64),
+    );
+    metrics.add_single(
+        "inserts_only_tables",
+        "The pipeline polls this many tables for which `inlet status` gives a remedy.",
+        Some(report.inserts_only.len() as f64),
+    );
+    metrics.add_family(
+        "nulled_values_total",
+        "This many values of the column became NULL because no lake type holds them, over all runs.",
+        report.nulled_values.iter().map(|(column, count)| (label("column", column), *count as f64)),
+    );
     let copies = report.copies.iter().map(|(table, copy)| (label("table", table), copy));
     metrics.add_family(
         "copy_rows",
-        "Rows of a copy in progress.",
+        "The unfinished copy of the table has read this many rows.",
         copies.clone().map(|(table, copy)| (table, copy.rows as f64)),
     );
-    let estimates = copies.map(|(table, copy)| (table, copy.estimated_rows.max(copy.rows) as f64));
-    metrics.add_family("copy_estimated_rows", "Rows that it is expected to have.", estimates);
-
-    let tables = process
-        .last_published
-        .iter()
-        .flat_map(|newest| &newest.1.tables)
-        .filter(|table| table.state != TableState::Dropped);
-    let current = tables.clone().map(|table| {
-        let is_current = reported_state(table, report) == TableState::Current;
-        (label("table", &table.id), f64::from(is_current))
-    });
-    metrics.add_family("table_current", "Whether the table is at the checkpoint, and awaits no copy.", current);
-    let sizes = |measure: fn(&TableSize) -> u64| {
-        tables.clone().filter_map(move |table| Some((label("table", &table.id), measure(table.size.as_ref()?) as f64)))
-    };
-    metrics.add_family("table_rows", "Its rows, with versions that are yet to be merged.", sizes(|size| size.rows));
-    metrics.add_family("table_bytes", "The size of its data files.", sizes(|size| size.bytes));
-    metrics.add_family("table_files", "Its data files.", sizes(|size| size.files));
     metrics.add_family(
-        "table_level_0_files",
-        "Those that await compaction.",
-        sizes(|size| size.levels.first().copied().unwrap_or(0)),
+        "copy_estimated_rows",
+        "The unfinished copy of the table is expected to read this many rows in all.",
+        copies.filter_map(|(table, copy)| Some((table, copy.expected_rows()? as f64))),
     );
-    metrics.text
+}
+
+fn add_table_metrics(metrics: &mut MetricsText, tables: &[&Table]) {
+    for (name, help, state) in [
+        ("failed_tables", "This many tables have failed, and are set aside.", TableState::Failed),
+        ("skipped_tables", "This many tables are skipped, because they cannot be mirrored.", TableState::Skipped),
+    ] {
+        metrics.add_single(name, help, Some(tables.iter().filter(|table| table.state == state).count() as f64));
+    }
+    metrics.add_family(
+        "table_state",
+        "This metric is always 1, and its label has the state that the table is in.",
+        tables.iter().map(|table| (label("table", &table.name) + &label("state", table.state.name()), 1.0)),
+    );
+    let mut add = |name: &str, help: &str, measure: fn(&Table) -> Option<f64>| {
+        let values = tables.iter().filter_map(|table| Some((label("table", &table.name), measure(table)?)));
+        metrics.add_family(name, help, values);
+    };
+    add("table_current", "This metric is 1 while the table is at the last checkpoint, and 0 otherwise.", |table| {
+        (table.state != TableState::Skipped).then_some(f64::from(table.state == TableState::Current))
+    });
+    add(
+        "table_lag_seconds",
+        "Readers of the table see every change that the source committed more than this many seconds ago.",
+        |table| table.lag_ms.map(seconds),
+    );
+    add("table_last_change_timestamp_seconds", "A checkpoint last changed the table's rows at this Unix time.", |table| {
+        table.last_changed_time.map(unix_seconds)
+    });
+    add("table_rows", "The table has this many rows, including old versions that await compaction.", |table| {
+        Some(table.size.as_ref()?.rows as f64)
+    });
+    add("table_bytes", "The table's data files have this many bytes.", |table| Some(table.size.as_ref()?.bytes as f64));
+    add("table_files", "The table has this many data files.", |table| Some(table.size.as_ref()?.files as f64));
+    add("table_level_0_files", "The table has this many data files on level 0, which await compaction.", |table| {
+        Some(table.size.as_ref()?.levels.first().copied().unwrap_or(0) as f64)
+    });
+}
+
+fn seconds(millis: u64) -> f64 {
+    millis as f64 / 1000.0
+}
+
+fn unix_seconds(time: Millis) -> f64 {
+    time.0 as f64 / 1000.0
 }

@@ -12,19 +12,25 @@ use axum::{Json, Router};
 use serde::Serialize;
 
 use super::metrics;
+use crate::connector::{CopyStage, TableState};
 use crate::environment::{Environment, Millis};
 use crate::logging::{self, Warning};
+use crate::pipeline::journal::Heartbeat;
 use crate::pipeline::{Activity, ProcessMetrics, Progress, Report, Sample};
 use crate::status::Pipeline;
 
 const PAGE_SECURITY_POLICY: &str =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:";
-const PAGE_FILES: [(&str, &str, &str); 5] = [
+const PAGE_FILES: [(&str, &str, &str); 9] = [
     ("/", "text/html", include_str!("page/index.html")),
     ("/page/style.css", "text/css", include_str!("page/style.css")),
     ("/page/main.js", "text/javascript", include_str!("page/main.js")),
     ("/page/parts.js", "text/javascript", include_str!("page/parts.js")),
     ("/page/chart.js", "text/javascript", include_str!("page/chart.js")),
+    ("/page/copies.js", "text/javascript", include_str!("page/copies.js")),
+    ("/page/patch.js", "text/javascript", include_str!("page/patch.js")),
+    ("/page/problems.js", "text/javascript", include_str!("page/problems.js")),
+    ("/page/tables.js", "text/javascript", include_str!("page/tables.js")),
 ];
 
 pub struct Monitor {
@@ -48,11 +54,23 @@ struct StatusPageData {
     /// The time of the last checkpoint, whether or not it had anything to write.
     checked: Option<Millis>,
     samples: Vec<Sample>,
-    /// The progress of the source's tables, whose names may differ from those in the lake.
-    report: Report,
+    copies: Vec<CopyInProgress>,
+    finished_copies: u64,
+    rows_of_finished_copies: u64,
+    /// The last warnings in the log, without those that are known to be over.
     logged_warnings: Vec<Warning>,
     /// `None` until the pipeline has started.
     pipeline: Option<Pipeline>,
+}
+
+#[derive(Serialize)]
+struct CopyInProgress {
+    /// The table's name at the source, which may differ from that in the lake.
+    name: String,
+    rows: u64,
+    estimated_rows: Option<u64>,
+    stage: CopyStage,
+    waiting_for: Option<String>,
 }
 
 impl Monitor {
@@ -73,40 +91,65 @@ impl Monitor {
         (guarded.with_state(monitor.clone()), open.with_state(monitor))
     }
 
-    fn status(&self, process: &ProcessMetrics, report: &Report) -> Option<Pipeline> {
-        let ((record, snapshots), now) = (process.last_published.as_deref()?, self.env.now());
-        Some(Pipeline::new(
-            &self.name,
-            record,
-            Some(snapshots),
-            report,
-            &[self.progress.heartbeat("", &record.writer, now)],
-            now,
-        ))
+    /// Returns what the process knows now. The status is `None` until the pipeline has started.
+    fn observe(&self) -> (ProcessMetrics, Report, Heartbeat, Option<Pipeline>) {
+        let (process, report) = (self.progress.metrics(), self.progress.report().unwrap_or_default());
+        let published = process.last_published.as_deref();
+        let writer = published.map_or("", |(record, _)| record.writer.as_str());
+        let heartbeat = self.progress.heartbeat("", writer, self.env.now());
+        let pipeline = published.map(|(record, set)| {
+            Pipeline::new(&self.name, record, Some(set), &report, std::slice::from_ref(&heartbeat), heartbeat.time)
+        });
+        (process, report, heartbeat, pipeline)
     }
 }
 
 async fn status_page_data(State(monitor): State<Arc<Monitor>>) -> Json<StatusPageData> {
-    let (process, report) = (monitor.progress.metrics(), monitor.progress.report().unwrap_or_default());
+    let (process, report, heartbeat, pipeline) = monitor.observe();
+    let mut logged_warnings = Vec::from(logging::warnings().last);
+    logged_warnings.retain(|warning| !is_over(warning, process.activity, pipeline.as_ref()));
     Json(StatusPageData {
         name: monitor.name.clone(),
         source: monitor.source.clone(),
         sink: monitor.sink.clone(),
         version: env!("CARGO_PKG_VERSION"),
-        now: monitor.env.now(),
-        pipeline: monitor.status(&process, &report),
+        now: heartbeat.time,
+        pipeline,
         activity: process.activity,
         checked: process.last_checkpoint.map(|(time, _)| time),
         trouble: process.error,
         samples: process.samples.into(),
-        report,
-        logged_warnings: logging::warnings().last.into(),
+        copies: copies_in_progress(&report, &heartbeat),
+        finished_copies: process.finished_copies,
+        rows_of_finished_copies: process.rows_of_finished_copies,
+        logged_warnings,
     })
 }
 
+fn copies_in_progress(report: &Report, heartbeat: &Heartbeat) -> Vec<CopyInProgress> {
+    let copies = report.copies.iter().map(|(name, copy)| {
+        let stage = heartbeat.copy_stages.get(name).copied().unwrap_or(CopyStage::Queued);
+        let wait = heartbeat.waiting.get(name).map(|wait| wait.reason.as_str());
+        let waiting_for = wait.or(stage.waiting_for()).map(String::from);
+        CopyInProgress { name: name.clone(), rows: copy.rows, estimated_rows: copy.expected_rows(), stage, waiting_for }
+    });
+    copies.collect()
+}
+
+/// Whether a logged warning is known to be over. That is so for a failed connection once the pipeline runs again, and
+/// for an event about a table once that table is current or gone.
+fn is_over(warning: &Warning, activity: Activity, pipeline: Option<&Pipeline>) -> bool {
+    let Some((name, pipeline)) = warning.table.as_ref().zip(pipeline) else {
+        return warning.event.as_deref() == Some("retrying") && activity == Activity::Running;
+    };
+    let table = pipeline.tables.iter().find(|table| table.name == *name);
+    table.is_none_or(|table| matches!(table.state, TableState::Current | TableState::Dropped))
+}
+
 async fn scrape_metrics(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
-    let (process, report) = (monitor.progress.metrics(), monitor.progress.report().unwrap_or_default());
-    let text = metrics::render(&monitor.name, &process, &report, logging::warnings().count);
+    let (process, report, heartbeat, pipeline) = monitor.observe();
+    let warnings = logging::warnings().count;
+    let text = metrics::render(&monitor.name, &process, &report, pipeline.as_ref(), warnings, heartbeat.time);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 

@@ -9,6 +9,7 @@ use super::format::{
 use super::snapshots::Hint;
 use super::{Garbage, Layout, ReplacedRetention, TableFolder, Tree, Version};
 use crate::changelog::CheckpointId;
+use crate::environment::Millis;
 use crate::error::{Error, Result};
 
 const ENTRIES_PER_MANIFEST: usize = 20_000;
@@ -22,6 +23,8 @@ const CHECKPOINT_PROPERTY_PREFIX: &str = "checkpoint.";
 pub(super) const ORPHAN_CLEANUP_PROPERTY: &str = "inlet.cleaned";
 /// This snapshot property holds the id of the last [purge](super::maintenance::purge).
 pub(super) const LAST_PURGE_PROPERTY: &str = "inlet.purged";
+/// This snapshot property holds the time, in milliseconds, at which a checkpoint last changed the table's rows.
+const ROWS_CHANGED_PROPERTY: &str = "inlet.changed";
 /// This snapshot property marks an overwrite that a reader of changes can continue past without missing a change.
 pub(super) const COMPLETE_CHANGES_PROPERTY: &str = "inlet.changes-are-complete";
 
@@ -136,6 +139,10 @@ impl Version {
                 folder.manifests.entries(manifest.map_or(&[], std::slice::from_ref)).await
             };
             let changelog_rows = entries_of(delta.changelog).await?.iter().map(|entry| entry.file().rows).sum();
+            let mut properties = Settings::from([(property.clone(), author.checkpoint.to_string())]);
+            if delta.is_overwrite || delta.manifest.is_some() || !delta.vectors.is_empty() {
+                properties.insert(ROWS_CHANGED_PROPERTY.into(), folder.env.now().0.to_string());
+            }
             let commit = Commit {
                 user: author.user.to_owned(),
                 identifier: Some(author.checkpoint.0),
@@ -145,7 +152,7 @@ impl Version {
                 changelog: delta.changelog.cloned().map(|manifest| (manifest, changelog_rows)),
                 vectors: delta.vectors.clone(),
                 hash_indexes: delta.hash_indexes.to_vec(),
-                properties: [(property.clone(), author.checkpoint.to_string())].into(),
+                properties,
                 ..Commit::for_maintenance(if replaces { CommitKind::Overwrite } else { CommitKind::Append })
             };
             let commit = if replaces && layout.has_changelog() { commit.with_complete_changes() } else { commit };
@@ -162,6 +169,11 @@ impl Version {
         snapshot.is_some_and(|snapshot| {
             snapshot.commit_user == author.user && snapshot.commit_identifier == author.checkpoint.0
         })
+    }
+
+    /// When a checkpoint last changed the table's rows. It is unknown if another writer has made this snapshot.
+    pub fn rows_changed(&self) -> Option<Millis> {
+        self.snapshot.as_ref()?.property(ROWS_CHANGED_PROPERTY)?.parse().ok().map(Millis)
     }
 
     /// Whether this user has committed a checkpoint to the table.
@@ -202,7 +214,7 @@ impl Version {
                 let all = snapshot.properties.into_iter().flatten();
                 let is_inherited = |name: &str| {
                     name.starts_with(CHECKPOINT_PROPERTY_PREFIX)
-                        || [ORPHAN_CLEANUP_PROPERTY, LAST_PURGE_PROPERTY].contains(&name)
+                        || [ORPHAN_CLEANUP_PROPERTY, LAST_PURGE_PROPERTY, ROWS_CHANGED_PROPERTY].contains(&name)
                 };
                 return Ok(all.filter(|(name, _)| is_inherited(name)).collect());
             }

@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, Record};
-use crate::connector::TableWait;
+use crate::connector::{CopyStage, TableWait};
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
-use crate::pipeline::Activity;
+use crate::pipeline::{Activity, DataAge};
 use crate::storage::{Folder, concurrently};
 
 /// How long a heartbeat is valid. This spans several renewals, so that a slow write or a slightly wrong clock does not
@@ -28,15 +28,21 @@ pub struct Heartbeat {
     /// The error that made the process retry or fail.
     #[serde(rename = "trouble")]
     pub error: Option<String>,
-    pub lag_ms: Option<u64>,
+    #[serde(default)]
+    pub data_age: DataAge,
     pub changes_per_second: u64,
     pub held_log_bytes: Option<u64>,
     /// What tables are waiting for, by the source's `db.table`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub waiting: BTreeMap<String, TableWait>,
+    /// The stage of each unfinished copy, by the source's `db.table`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub copy_stages: BTreeMap<String, CopyStage>,
 }
 
 impl Heartbeat {
+    pub const RENEW_INTERVAL: Duration = Duration::from_secs(4);
+
     pub fn new(process: &str, writer: &str, activity: Activity, time: Millis) -> Self {
         Self {
             version: FORMAT_VERSION,
@@ -45,10 +51,11 @@ impl Heartbeat {
             time,
             activity,
             error: None,
-            lag_ms: None,
+            data_age: DataAge::default(),
             changes_per_second: 0,
             held_log_bytes: None,
             waiting: BTreeMap::new(),
+            copy_stages: BTreeMap::new(),
         }
     }
 

@@ -1,46 +1,49 @@
 // Draws the page from `status.json`, every two seconds.
 
 import { chart } from "./chart.js";
-import { bytes, duration, element, short, whole } from "./parts.js";
+import { copies } from "./copies.js";
+import { badge, bytes, count, duration, element, keyed, short, UNKNOWN, whole } from "./parts.js";
+import { patchChildren } from "./patch.js";
+import { loggedWarnings, problems } from "./problems.js";
+import { listenForChoices, tables } from "./tables.js";
 
 /** @typedef {import("./status").Status} Status */
-/** @typedef {import("./status").Pipeline} Pipeline */
-/** @typedef {import("./status").Table} Table */
+/** @typedef {{ activity: string, notice: string }} Outage Why the page has no present status. */
 
 const REFRESH_INTERVAL_MILLIS = 2000;
-const TIMEOUT_MILLIS = 10000;
-const UNKNOWN = "–";
-/** @type {Record<string, string>} */
-const TONES = {
-  running: "good",
-  current: "good",
-  starting: "busy",
-  copying: "busy",
-  recopying: "busy",
-  stale: "busy",
-  polled: "",
-  dropped: "",
-};
+const TIMEOUT_MILLIS = 5000;
+/** @type {Outage} */
+const NO_ANSWER = { activity: "no answer", notice: "The process does not answer." };
+/** @type {Outage} */
+const NO_TOKEN = { activity: "no access", notice: "This page needs the token: add #token=… to its address." };
 
-/** @type {(state: string) => Node} */
-const badge = (state) => element("span", `badge ${TONES[state] ?? "bad"}`, state);
+/** @type {{ status: Status, receivedAt: number } | null} */
+let last = null;
+/** @type {Outage | null} */
+let outage = null;
 
 /** @type {(label: string, value: string, note: string) => Node} */
 const figure = (label, value, note) =>
-  element("section", "card figure", element("h2", "", label), element("b", "", value), element("p", "", note));
+  element(
+    "section",
+    "card figure",
+    element("h2", "", label),
+    element("b", "", outage ? UNKNOWN : value),
+    element("p", "", note),
+  );
 
-/** @type {(status: Status) => Node} */
+/** @type {(status: Status) => HTMLElement} */
 const flow = ({ source, sink, pipeline, activity, samples }) => {
-  const last = samples.at(-1);
-  const isMoving = activity === "running" && last && last.changes_per_second + last.copied_per_second > 0;
+  const newest = samples.at(-1);
+  const isMoving = activity === "running" && newest && newest.changes_per_second + newest.copied_per_second > 0;
   const pipe = () => element("div", `pipe ${isMoving ? "moving" : ""} ${activity === "retrying" ? "broken" : ""}`);
   /** @type {(label: string, name: string, note: string) => Node} */
   const stage = (label, name, note) =>
     element("div", "stage", element("h2", "", label), element("b", "", name), element("p", "", note));
-  const tables = pipeline?.tables.filter((table) => table.state !== "dropped") ?? [];
-  const size = tables.reduce((sum, table) => sum + (table.size?.bytes ?? 0), 0);
-  const formats = new Set(tables.flatMap((table) => table.views?.formats ?? []));
-  const held = [`${whole(tables.length)} ${tables.length === 1 ? "table" : "tables"}`, bytes(size), ...formats];
+  const mirrored = pipeline?.tables.filter((table) => table.state !== "dropped" && table.state !== "skipped") ?? [];
+  const size = mirrored.reduce((sum, table) => sum + (table.size?.bytes ?? 0), 0);
+  const formats = new Set(mirrored.flatMap((table) => table.views?.formats ?? []));
+  const held = [count(mirrored.length, "table"), bytes(size), ...formats];
   return element(
     "section",
     "card flow",
@@ -52,21 +55,20 @@ const flow = ({ source, sink, pipeline, activity, samples }) => {
   );
 };
 
-/** @type {(status: Status) => Node} */
+/** @type {(status: Status) => HTMLElement} */
 const figures = ({ pipeline, samples, checked, now }) => {
   const [lag, held] = [pipeline?.lag_ms ?? null, pipeline?.held_log_bytes ?? null];
-  const holds = pipeline?.source === "postgres" || pipeline?.source === "pulsar";
   return element(
     "div",
     "figures",
-    figure("Lag", lag === null ? UNKNOWN : duration(lag), "behind the source"),
+    figure("Lag", lag === null ? UNKNOWN : duration(lag), "the age of what readers see"),
     figure("Changes", `${short(samples.at(-1)?.changes_per_second ?? 0)}/s`, `${whole(pipeline?.changes ?? 0)} in all`),
     figure("Last checkpoint", checked === null ? UNKNOWN : duration(now - checked), "ago"),
-    figure("Log held", held === null ? UNKNOWN : bytes(held), holds ? "on the source" : "the source keeps none for us"),
+    figure("Log held", held === null ? UNKNOWN : bytes(held), held === null ? "not measured" : "on the source"),
   );
 };
 
-/** @type {(status: Status) => Node} */
+/** @type {(status: Status) => HTMLElement} */
 const charts = ({ samples }) => {
   /** @type {import("./chart.js").Series[]} */
   const rates = [
@@ -77,101 +79,77 @@ const charts = ({ samples }) => {
     "div",
     "charts",
     chart("Rows a second", rates, samples, 10, short),
-    chart("Lag", [{ name: "lag", color: "violet", of: (sample) => sample.lag_ms }], samples, 100, duration),
+    chart("Lag", [{ name: "lag", color: "violet", of: (sample) => sample.lag_ms }], samples, 2000, duration),
   );
 };
 
-/** @type {(status: Status) => Node | false} */
-const copies = ({ report }) => {
-  const rows = Object.entries(report.copies).map(([name, { rows, estimated_rows }]) => {
-    const [bar, all] = [document.createElement("progress"), Math.max(rows, estimated_rows, 1)];
-    Object.assign(bar, { max: all, value: rows });
-    return element("li", "", element("b", "", name), bar, element("span", "", `${whole(rows)} of about ${whole(all)}`));
-  });
-  return rows.length > 0 && element("section", "card copies", element("h2", "", "Copying"), element("ul", "", ...rows));
-};
-
-/** @type {(status: Status) => Node | false} */
-const warnings = ({ pipeline, logged_warnings, now }) => {
-  /** @type {(when: string, text: string) => Node} */
-  const item = (when, text) => element("li", "", element("span", "", when), element("p", "", text));
-  const items = [
-    ...(pipeline?.warnings ?? []).map((text) => item("standing", text)),
-    ...logged_warnings.map(({ time, text }) => item(`${duration(now - time)} ago`, text)),
-  ];
-  const list = element("ul", "", ...items);
-  return items.length > 0 && element("section", "card warnings", element("h2", "", "Warnings"), list);
-};
-
-/** @type {(table: Table, now: number) => Node} */
-const row = ({ name, state, inserts_only, size, schema_changed }, now) => {
-  const levels = (size?.levels ?? []).map(
-    (files, level) => files > 0 && element("span", "level", element("i", "", `L${level}`), whole(files)),
-  );
+/** @type {(status: Status) => HTMLElement} */
+const header = ({ name, activity, pipeline, version }) => {
+  const failed = pipeline?.tables.filter((table) => table.state === "failed").length ?? 0;
   return element(
-    "tr",
+    "header",
     "",
-    element("th", "", name),
-    element("td", "", badge(state), inserts_only && badge("polled")),
-    element("td", "number", size ? `${size.rows_are_exact ? "" : "≤ "}${whole(size.rows)}` : UNKNOWN),
-    element("td", "number wide", size ? bytes(size.bytes) : UNKNOWN),
-    element("td", "number wide", size ? whole(size.files) : UNKNOWN),
-    element("td", "wide", ...levels),
-    element("td", "number wide", schema_changed ? `${duration(now - Date.parse(schema_changed))} ago` : UNKNOWN),
+    element("h1", "", name),
+    badge(activity),
+    failed > 0 && !outage && badge(`${count(failed, "table")} failed`),
+    element("span", "release", `inlet ${version}`),
   );
 };
 
-/** @type {(status: Status) => Node | false} */
-const tables = ({ pipeline, now }) => {
-  const headings = [
-    ["Table", ""],
-    ["State", ""],
-    ["Rows", "number"],
-    ["Size", "number wide"],
-    ["Files", "number wide"],
-    ["By level", "wide"],
-    ["Schema changed", "number wide"],
-  ];
-  const head = element("thead", "", element("tr", "", ...headings.map(([text, kind]) => element("th", kind, text))));
-  const rows = (pipeline?.tables ?? []).map((table) => row(table, now));
-  return rows.length > 0 && element("section", "card", element("table", "", head, element("tbody", "", ...rows)));
-};
+/** @type {(status: Status) => HTMLElement | false} */
+const trouble = ({ trouble }) => trouble !== null && element("p", "trouble", trouble);
 
 /** @type {(status: Status) => Node} */
-const wholePage = (status) =>
-  element(
-    "div",
-    "stack",
-    element(
-      "header",
-      "",
-      element("h1", "", status.name),
-      badge(status.activity),
-      element("span", "release", `inlet ${status.version}`),
-    ),
-    status.trouble && element("p", "trouble", status.trouble),
-    ...[flow, figures, charts, copies, warnings, tables].map((part) => part(status)),
-  );
+const wholePage = (status) => {
+  const parts = { header, trouble, flow, figures, problems, copies, charts, tables, loggedWarnings };
+  const nodes = Object.entries(parts).map(([name, part]) => {
+    const node = part(status);
+    return node && keyed(name, node);
+  });
+  return element("div", "", element("div", "stack", ...nodes));
+};
 
-/** @type {() => Promise<string>} Returns what is wrong, if anything. */
-const refresh = async () => {
-  // A browser does not send the URL's fragment to the server, so the token appears in no access log.
-  const token = location.hash.startsWith("#token=") ? decodeURIComponent(location.hash.slice("#token=".length)) : "";
-  const headers = new Headers(token ? { Authorization: `Bearer ${token}` } : {});
-  const answer = await fetch("status.json", { headers, signal: AbortSignal.timeout(TIMEOUT_MILLIS) });
-  if (answer.status === 401) return "This page needs the token: add #token=… to its address.";
-  /** @type {Status} */
-  const status = await answer.json();
-  document.title = `${status.name} · ${status.activity} · inlet`;
-  document.getElementById("page")?.replaceChildren(wholePage(status));
-  return "";
+/** @type {() => void} */
+const draw = () => {
+  const [notice, page] = [document.getElementById("notice"), document.getElementById("page")];
+  const age = last ? ` Everything below is what it said ${duration(Date.now() - last.receivedAt)} ago.` : "";
+  Object.assign(notice ?? {}, { textContent: outage ? outage.notice + age : "", hidden: !outage });
+  const activity = outage?.activity ?? last?.status.activity ?? "";
+  document.title = [last?.status.name, activity, "inlet"].filter(Boolean).join(" · ");
+  if (page && last) patchChildren(page, wholePage({ ...last.status, activity }));
+};
+
+/**
+ * Returns what the token in the page's address may be, since a `%` in it can be an escape or a part of the token. A
+ * browser does not send the address's fragment to the server, so the token appears in no access log.
+ * @type {() => string[]}
+ */
+const possibleTokens = () => {
+  const written = location.hash.startsWith("#token=") ? location.hash.slice("#token=".length) : "";
+  const decoded = written.replace(/%[2-7][0-9a-f]/gi, decodeURIComponent);
+  return [...new Set([decoded, written])];
+};
+
+/** @type {() => Promise<Outage | null>} */
+const fetchStatus = async () => {
+  for (const token of possibleTokens()) {
+    const headers = new Headers(token ? { Authorization: `Bearer ${token}` } : {});
+    const answer = await fetch("status.json", { headers, signal: AbortSignal.timeout(TIMEOUT_MILLIS) });
+    if (answer.ok) {
+      last = { status: await answer.json(), receivedAt: Date.now() };
+      return null;
+    }
+    if (answer.status !== 401) return { ...NO_ANSWER, notice: `The server answers with the error ${answer.status}.` };
+  }
+  return NO_TOKEN;
 };
 
 /** @type {() => Promise<void>} */
 const refreshForever = async () => {
-  const error = await refresh().catch(() => "The process does not answer. This is the last that it said.");
-  Object.assign(document.getElementById("notice") ?? {}, { textContent: error, hidden: !error });
+  outage = await fetchStatus().catch(() => NO_ANSWER);
   setTimeout(refreshForever, REFRESH_INTERVAL_MILLIS);
+  draw();
 };
 
+listenForChoices(draw);
 refreshForever();

@@ -10,14 +10,35 @@ export interface Sample {
 export interface Table {
   name: string;
   state: string;
+  error: string | null;
+  help: string | null;
+  reason: string | null;
+  waiting_for: string | null;
+  blocked_by: string | null;
+  lag_ms: number | null;
+  last_changed: string | null;
   inserts_only: boolean;
   schema_changed: string | null;
   views: { formats: string[] } | null;
-  size: { rows: number; rows_are_exact: boolean; files: number; bytes: number; levels: number[] } | null;
+  size: {
+    rows: number;
+    rows_are_exact: boolean;
+    unmerged_deletes: number;
+    files: number;
+    bytes: number;
+    levels: number[];
+  } | null;
+}
+
+export interface Copy {
+  name: string;
+  rows: number;
+  estimated_rows: number | null;
+  stage: "queued" | "paused" | "reading" | "finishing";
+  waiting_for: string | null;
 }
 
 export interface Pipeline {
-  source: string;
   group: string | null;
   checkpoint: number;
   position: string | null;
@@ -38,7 +59,9 @@ export interface Status {
   trouble: string | null;
   checked: number | null;
   samples: Sample[];
-  report: { copies: Record<string, { rows: number; estimated_rows: number }> };
+  copies: Copy[];
+  finished_copies: number;
+  rows_of_finished_copies: number;
   logged_warnings: { time: number; text: string }[];
   pipeline: Pipeline | null;
 }

@@ -217,6 +217,7 @@ impl LakeTable {
                 obstacle: views::unpublishable_reason(layout, &self.stored.version),
             }),
             size: self.stored.size(),
+            rows_changed: self.stored.version.rows_changed(),
             schema_changed: layout.filter(|layout| layout.schema.id.0 > 0).map(|layout| layout.schema.time_millis),
             set_aside: None,
         }))

@@ -11,7 +11,7 @@ use super::copies::ChunkProgress;
 use super::copy_job::{JobEvent, JobId, JobMessage};
 use super::{CopyJob, LogReader, Tables};
 use crate::changelog::{Change, TableId};
-use crate::connector::{ConnectorDefaults, SetAside};
+use crate::connector::{ConnectorDefaults, CopyStage, SetAside};
 use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
@@ -125,6 +125,16 @@ impl<L: LogReader> Copier<L> {
             });
             self.running.insert(table.clone(), (copy.generation, job));
         }
+        let stages = tables.copies.by_table.iter().map(|(table, copy)| {
+            let stage = match copy.chunks {
+                _ if self.running.contains_key(table) => CopyStage::Reading,
+                _ if copy.deferred_reason.is_some() => CopyStage::Paused,
+                ChunkProgress::Done => CopyStage::Finishing,
+                ChunkProgress::After(_) | ChunkProgress::NeedsCopy => CopyStage::Queued,
+            };
+            (table.to_string(), stage)
+        });
+        tables.gauges.set_copy_stages(stages.collect());
     }
 }
 

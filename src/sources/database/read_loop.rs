@@ -29,6 +29,7 @@ pub async fn follow<L: LogReader>(
     while let Some(request) = requests.try_next_table_request() {
         handle_table_request(request, &mut log, &mut tables).await?;
     }
+    let began = start.env.now();
     let stop_position = if start.once { Some(log.end_position().await?) } else { None };
     let mut copier = Copier::new(limits);
     // The first barrier stores where the log and the copies start.
@@ -68,6 +69,9 @@ pub async fn follow<L: LogReader>(
                 }
                 let must_stop = request.take() == Some(BarrierRequest::Stop);
                 let last = must_stop || (is_caught_up && tables.copies.is_empty() && !log.may_start_copies());
+                if last && !must_stop {
+                    tables.gauges.lag.set_read_up_to(began);
+                }
                 let state = tables.checkpoint_state(&log)?;
                 tables.output.send_barrier(state, last).await?;
                 tables.is_first_start = false;

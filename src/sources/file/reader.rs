@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+use tokio::time::MissedTickBehavior;
 
 use super::resume::{Bookmark, FileMessages};
 use super::split::{ArrayContext, InputEnd, Splitter};
@@ -33,6 +34,7 @@ pub struct Reader {
     decoder: Decoder,
     bookmarks: BTreeMap<String, Bookmark>,
     message_count: u64,
+    has_read_since_barrier: bool,
     is_stopped: bool,
 }
 
@@ -42,12 +44,13 @@ impl Reader {
         let SavedReader { bookmarks, messages: message_count, decoder } = SavedState::read_or_default(saved)?;
         let decoder = Decoder::new(format, decoder, &link.context.pipeline);
         decoder.send_resumed_tables(&link.output).await?;
-        Ok(Self { decoder, link, bookmarks, message_count, is_stopped: false })
+        Ok(Self { decoder, link, bookmarks, message_count, has_read_since_barrier: false, is_stopped: false })
     }
 
     pub async fn read_files(mut self, path: &Path) -> Result<()> {
         let mut seen = HashMap::new();
         while !self.is_stopped {
+            let began = self.link.context.env.now();
             for file in list_input_files(path)? {
                 let state = file
                     .metadata()
@@ -57,7 +60,7 @@ impl Reader {
                     self.read_file(&file).await?;
                 }
             }
-            self.link.context.metrics.set_caught_up();
+            self.link.context.metrics.lag.set_read_up_to(began);
             if self.link.context.once {
                 self.send_barrier(BarrierRequest::Stop).await?;
             } else if let Ok(request) = tokio::time::timeout(POLL_INTERVAL, self.link.requests.next()).await {
@@ -104,6 +107,8 @@ impl Reader {
         let mut input = BufReader::with_capacity(1 << 16, input);
         let mut splitter = Splitter::new(ArrayContext::Open, 0, self.link.context.limits.max_message_bytes);
         let failure = |error| read_error(Path::new(origin_name), error);
+        let mut lag_updates = tokio::time::interval(POLL_INTERVAL);
+        lag_updates.set_missed_tick_behavior(MissedTickBehavior::Delay);
         while !self.is_stopped {
             tokio::select! {
                 bytes = input.fill_buf() => {
@@ -118,6 +123,8 @@ impl Reader {
                     }
                 }
                 request = self.link.requests.next() => self.send_barrier(request).await?,
+                // A pipe does not tell how long its input has waited, so a message is as old as the time since it was read.
+                _ = lag_updates.tick() => self.link.context.metrics.lag.set_read_up_to(self.link.context.env.now()),
             }
         }
         Ok(())
@@ -139,6 +146,9 @@ impl Reader {
 
     async fn decode(&mut self, splitter: &Splitter, origin: &str, default_table: &str) -> Result<()> {
         self.message_count += 1;
+        if !std::mem::replace(&mut self.has_read_since_barrier, true) {
+            self.link.context.metrics.lag.note_change();
+        }
         let message = Message {
             origin,
             default_table,
@@ -160,6 +170,7 @@ impl Reader {
             self.is_stopped = true;
             return Ok(());
         }
+        self.has_read_since_barrier = false;
         let decoder = self.decoder.flush_and_save(&self.link.output).await?;
         let saved = SavedReader { bookmarks: self.bookmarks.clone(), messages: self.message_count, decoder };
         let details = SavedState::from_value(&saved)?;

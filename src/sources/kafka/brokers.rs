@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
@@ -66,7 +66,7 @@ impl ConsumerContext for ConsumerCallbacks {
 }
 
 pub struct Brokers {
-    pub consumer: BaseConsumer<ConsumerCallbacks>,
+    pub consumer: Arc<BaseConsumer<ConsumerCallbacks>>,
     /// Whether the consumer has been assigned partitions. If so, polling it only to collect errors would lose messages.
     pub is_assigned: bool,
 }
@@ -76,7 +76,7 @@ impl Brokers {
         let (commit_has_failed, new_assignment) = Default::default();
         let context = ConsumerCallbacks { errors: ErrorTracker::new(properties), commit_has_failed, new_assignment };
         Ok(Self {
-            consumer: config.create_with_context(context).map_err(Properties::creation_error)?,
+            consumer: Arc::new(config.create_with_context(context).map_err(Properties::creation_error)?),
             is_assigned: false,
         })
     }

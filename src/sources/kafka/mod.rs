@@ -7,6 +7,7 @@
 mod admin;
 mod brokers;
 mod descriptor;
+mod end_probe;
 mod footprint;
 mod header;
 mod member;

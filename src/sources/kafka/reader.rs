@@ -11,6 +11,7 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message as _, Offset};
 
 use super::brokers::{Brokers, partition_list};
+use super::end_probe::{EndProbe, PartitionEnd};
 use super::member::AssignedPartitions;
 use super::reread::reread;
 use super::start_offsets::{self, Cursor, MessageMarker, PartitionProgress};
@@ -20,12 +21,13 @@ use crate::environment::Millis;
 use crate::error::Result;
 use crate::kafka_client::{GENERATION_HEADER, Properties};
 use crate::sources::formats::{Decoder, Message, MessagePosition, OtherPartitions, RereadRequest};
-use crate::sources::queue::{Cursors, Queue, QueueConfig, StartupMode};
+use crate::sources::queue::{Cursors, Queue, QueueConfig, StartupMode, earliest_read_time};
 
 const MAX_MESSAGES_PER_READ: usize = 2048;
 const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub struct KafkaQueue {
+    end_probe: EndProbe,
     brokers: Brokers,
     properties: Properties,
     config: Arc<QueueConfig>,
@@ -51,8 +53,8 @@ pub struct TopicProperties {
 impl KafkaQueue {
     pub fn new(brokers: Brokers, source: KafkaSource, once: bool, assignment: Option<AssignedPartitions>) -> Self {
         let KafkaSource { properties, config } = source;
-        let (topics, is_compacted, reported_missing_topics) = Default::default();
-        Self { brokers, properties, config, once, assignment, topics, is_compacted, reported_missing_topics }
+        let (end_probe, topics, is_compacted, reported_missing_topics) = Default::default();
+        Self { end_probe, brokers, properties, config, once, assignment, topics, is_compacted, reported_missing_topics }
     }
 
     fn reads_partition(&self, topic: &str, number: i32) -> bool {
@@ -141,7 +143,7 @@ impl Queue for KafkaQueue {
     }
 
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()> {
-        let (mut newest_time, mut replaced, mut reread_request) = (None, None, None);
+        let (mut has_read, mut replaced, mut reread_request) = (false, None, None);
         for nth in 0..MAX_MESSAGES_PER_READ {
             let polled = match self.brokers.consumer.poll(if nth == 0 { POLL_TIMEOUT } else { Duration::ZERO }) {
                 Some(Ok(polled)) => polled,
@@ -154,6 +156,9 @@ impl Queue for KafkaQueue {
             let Some(PartitionProgress { cursor, .. }) = partitions.get_mut(number as usize) else { continue };
             let marker = MessageMarker { offset: polled.offset(), time: polled.timestamp().to_millis() };
             if marker.offset >= cursor.next {
+                if !std::mem::replace(&mut has_read, true) {
+                    link.context.metrics.lag.note_change();
+                }
                 let has_bare_key = polled.key().is_some_and(|key| !key.starts_with(b"{"));
                 if has_bare_key && !self.is_compacted.contains_key(topic) {
                     let is_compacted = Box::pin(admin::is_compacted(&self.properties, topic)).await?;
@@ -166,7 +171,6 @@ impl Queue for KafkaQueue {
                 let message = to_message(&polled, topic, marker, topic_info);
                 decoder.decode(&message, link).await?;
                 *cursor = Cursor { next: marker.offset + 1, last_message: Some(marker) };
-                newest_time = marker.time;
                 reread_request = decoder.take_reread();
                 if reread_request.is_some() {
                     break;
@@ -194,10 +198,6 @@ impl Queue for KafkaQueue {
                 .and_then(|()| consumer.incremental_assign(&partition))
                 .map_err(|error| self.brokers.explain_error(error))?;
         }
-        match newest_time {
-            Some(time) => link.context.metrics.set_lag_from_commit(Millis(time), link.context.env.now()),
-            None => link.context.metrics.set_caught_up(),
-        }
         Ok(())
     }
 
@@ -206,6 +206,25 @@ impl Queue for KafkaQueue {
         Ok(self.partitions().all(|(topic, number, partition)| {
             partition.fetch_position >= partition.end_offset || !self.reads_partition(topic, number)
         }))
+    }
+
+    fn read_up_to(&mut self, now: Millis) -> Result<Option<Millis>> {
+        self.advance_cursors()?;
+        for PartitionEnd { partition: (topic, number), offset, asked_at } in self.end_probe.take_answer() {
+            if let Some(partition) = self.topics.get_mut(&topic).and_then(|all| all.get_mut(number as usize)) {
+                partition.read_time.note_end(offset, asked_at);
+            }
+        }
+        let own = self.partitions().filter(|(topic, number, _)| self.reads_partition(topic, *number));
+        let own = Vec::from_iter(own.map(|(topic, number, _)| (topic.to_owned(), number)));
+        if self.end_probe.is_due() && !own.is_empty() {
+            self.end_probe.ask(&self.brokers, &own, now)?;
+        }
+        let times = own.iter().map(|(topic, number)| {
+            let PartitionProgress { cursor, read_time, .. } = self.topics.get_mut(topic)?.get_mut(*number as usize)?;
+            read_time.advance(&cursor.next, cursor.last_message.and_then(|last| last.time).map(Millis))
+        });
+        Ok(earliest_read_time(times, now))
     }
 
     fn cursors(&mut self) -> Result<Vec<(String, i32, Cursor)>> {

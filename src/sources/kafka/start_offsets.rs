@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::brokers::{Brokers, PartitionId};
 use crate::error::{Error, Result};
-use crate::sources::queue::{Cursors, QueueConfig, StartupMode};
+use crate::sources::queue::{Cursors, QueueConfig, ReadTime, StartupMode};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Cursor {
@@ -38,6 +38,7 @@ pub struct PartitionProgress {
     /// The end offset of the partition's committed messages at the time the source discovered the partition. The
     /// partition has caught up once `fetch_position` reaches this offset.
     pub end_offset: i64,
+    pub read_time: ReadTime<i64>,
 }
 
 /// Returns the starting position of each partition in `ids`. A saved cursor takes precedence over `startup`. An offset
@@ -92,7 +93,7 @@ pub fn find(
         }
         let fetch_position =
             cursor.last_message.map(|last| last.offset).filter(|offset| *offset >= first).unwrap_or(cursor.next);
-        partitions.push(PartitionProgress { cursor, fetch_position, end_offset: end });
+        partitions.push(PartitionProgress { cursor, fetch_position, end_offset: end, read_time: ReadTime::default() });
     }
     if let StartupMode::SpecificOffsets(given) = startup {
         let exists = |topic: &Option<String>, partition| {

@@ -17,7 +17,7 @@ use super::time::ClusterTime;
 use super::{copy, projection};
 use crate::changelog::{Position, TableId};
 use crate::connector::masks::Masks;
-use crate::connector::{ChangeSender, SourceContext};
+use crate::connector::{ChangeSender, LagTracker, SourceContext};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::sources::database::{
@@ -125,6 +125,23 @@ impl MongoLog {
         }
     }
 
+    /// Notes how far a segment has brought the stream. `newest` is the time of its last event.
+    fn update_lag(&self, segment: &Segment, newest: Option<ClusterTime>, lag: &LagTracker) {
+        let (now, first) = (self.env.now(), segment.events.first());
+        if let Some(oldest) = first.and_then(|event| event.get_timestamp("clusterTime").ok()) {
+            lag.note_commit(ClusterTime::from(oldest).millis(), now);
+        }
+        match newest {
+            Some(newest) => lag.note_commit(newest.millis(), now),
+            None if segment.ends_in_transaction => {}
+            // The server is passing over other databases' events, which may be old ones.
+            None if segment.complete_up_to > self.reached => {
+                lag.set_read_up_to(segment.complete_up_to.millis().min(now));
+            }
+            None => lag.set_read_up_to(now),
+        }
+    }
+
     async fn refresh_sharding(&mut self, tables: &Tables<Self>, id: &TableId) {
         // A collection has `ordinals` once two shards have had a document with the same `_id`.
         let has_repeated_ids = tables.source_schema(id).is_some_and(|collection| collection.ordinals.is_some());
@@ -199,10 +216,7 @@ impl LogReader for MongoLog {
             None => return Ok(()),
         };
         let newest = self.apply_segment(&segment, tables).await?;
-        match newest {
-            Some(newest) => tables.gauges.set_lag_from_commit(newest.millis(), self.env.now()),
-            None => tables.gauges.set_caught_up(),
-        }
+        self.update_lag(&segment, newest, &tables.gauges.lag);
         let last_event = newest.or(self.resume_point.last_event_time);
         (self.resume_point, self.in_transaction) = (segment.end, segment.ends_in_transaction);
         self.resume_point.last_event_time = last_event;

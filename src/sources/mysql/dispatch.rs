@@ -55,7 +55,9 @@ impl MySqlLog {
             FORMAT_DESCRIPTION => self.position.file_opened_at = Some(event.header().timestamp().into()),
             MARIADB_GTID => self.begin_mariadb_transaction(tables, event).await?,
             COMMIT => self.end_transaction(tables),
-            HEARTBEAT => tables.gauges.set_caught_up(),
+            // The server sends a heartbeat when it has nothing else to send.
+            HEARTBEAT if self.position.transaction.is_none() => tables.gauges.lag.set_read_up_to(self.env.now()),
+            HEARTBEAT => {}
             EXECUTE_LOAD_QUERY => {
                 let load: ExecuteLoadQueryEvent = event.read_event().map_err(|error| unreadable_event(event, error))?;
                 let query = QueryEvent::new(load.status_vars_raw(), load.schema_raw());
@@ -128,9 +130,7 @@ impl MySqlLog {
         let Some(transaction) = self.position.end_transaction() else { return };
         self.rows.maps.end_transaction();
         self.xa.end_transaction();
-        if let Some(committed) = transaction.commit_time {
-            tables.gauges.set_lag_from_commit(committed, self.env.now());
-        }
+        tables.gauges.lag.note_commit(transaction.commit_time.unwrap_or(self.position.event_time), self.env.now());
     }
 
     /// Handles a table map event or any kind of row event.

@@ -19,6 +19,7 @@ use super::copy;
 use super::copy_server::CopySource;
 use super::hosts::Host;
 use super::inheritance::families;
+use super::lag_probe::LagProbe;
 use super::lsn::Lsn;
 use super::marker::LastCommitMarker;
 use super::pgoutput::{self, Message};
@@ -49,6 +50,7 @@ pub struct PostgresLog {
     transaction: Option<Transaction>,
     position: Lsn,
     state: LogState,
+    lag_probe: LagProbe,
     env: Environment,
     last_identity_check: Instant,
     /// The tables' [`Tables::schema_revision`] when [`LogState::queried_at`] was last updated.
@@ -80,6 +82,7 @@ impl PostgresLog {
             transaction: None,
             position,
             state,
+            lag_probe: LagProbe::default(),
             env: start.env.clone(),
             last_identity_check: Instant::now(),
             queried_revision,
@@ -149,14 +152,14 @@ impl PostgresLog {
                 Message::Commit { end, time } => {
                     (self.transaction, self.position) = (None, self.position.max(end));
                     self.state.marker = Some(LastCommitMarker { end, time });
-                    tables.gauges.set_lag_from_commit(time, self.env.now());
+                    tables.gauges.lag.note_commit(time, self.env.now());
+                    self.lag_probe.cancel();
                     break;
                 }
                 Message::Keepalive(sent) if self.transaction.is_none() => {
-                    if sent == self.position {
-                        tables.gauges.set_caught_up();
-                    }
                     self.position = self.position.max(sent);
+                    let connection = &self.reconciler.session.connection;
+                    self.lag_probe.measure(connection, self.position, &tables.gauges.lag, &self.env).await?;
                     break;
                 }
                 Message::Keepalive(_) | Message::Ignored => {}

@@ -28,6 +28,7 @@ mod hosts;
 mod inheritance;
 mod leftover_slots;
 mod locks;
+mod lag_probe;
 mod log;
 mod login;
 mod lsn;

@@ -16,8 +16,9 @@ use serde::{Deserialize, Serialize};
 
 use super::cluster::{Cluster, partition_url};
 use super::connection::{Connection, command};
+use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::sources::queue::{QueueConfig, StartupMode};
+use crate::sources::queue::{QueueConfig, ReadTime, StartupMode};
 
 /// The approximate number of bytes of one partition that may be in flight.
 const WINDOW_BYTES: usize = 1 << 21;
@@ -57,6 +58,9 @@ pub struct Partition {
     pub topic: String,
     pub number: i32,
     pub last_read: EntryId,
+    /// When the last entry that this run has received was published.
+    pub last_publish_time: Option<Millis>,
+    pub read_time: ReadTime<EntryId>,
     /// The partition's last entry when it was discovered.
     end_entry: EntryId,
     /// Whether entries may be missing after the checkpoint. The first entry that arrives settles this.
@@ -144,6 +148,8 @@ impl Partition {
             topic,
             number,
             last_read,
+            last_publish_time: None,
+            read_time: ReadTime::default(),
             end_entry,
             may_have_gap,
             has_ledger_rolled_over,
@@ -162,6 +168,16 @@ impl Partition {
 
     pub fn has_caught_up(&self) -> bool {
         self.end_entry.entry < 0 || self.last_read >= self.end_entry
+    }
+
+    /// Asks the broker for the partition's last entry. A request that fails gives no answer, so the lag grows. The
+    /// connection itself reports what is wrong.
+    pub fn fetch_end(&self) -> impl Future<Output = Option<EntryId>> + use<> {
+        let (connection, consumer_id) = (self.connection.clone(), self.durable_consumer_id);
+        async move {
+            let (end, _) = fetch_last_and_acknowledged(&connection, consumer_id).await.ok()?;
+            Some(if end.entry < 0 { EntryId::BEGINNING } else { end })
+        }
     }
 
     /// Must be called with each entry that arrives. The first one shows whether entries are missing.

@@ -6,9 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::FutureExt;
+use futures::future::join_all;
 use pulsar::Payload;
 use pulsar::message::proto::CommandMessage;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::cluster::{Cluster, ServiceConfig, local_name};
 use super::connection::Delivery;
@@ -18,7 +22,7 @@ use crate::connector::Link;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
 use crate::sources::formats::{Decoder, Message, MessagePosition, OtherPartitions};
-use crate::sources::queue::{Cursors, Queue, QueueConfig, StartupMode};
+use crate::sources::queue::{Cursors, END_PROBE_INTERVAL, Queue, QueueConfig, StartupMode, earliest_read_time};
 
 const MAX_ENTRIES_PER_READ: usize = 64;
 const POLL_TIMEOUT: Duration = Duration::from_millis(50);
@@ -33,13 +37,21 @@ pub struct PulsarQueue {
     partitions: Vec<Partition>,
     topics: BTreeMap<String, BTreeSet<i32>>,
     reported_missing_topics: BTreeSet<String>,
+    /// The request for the ends of `partitions` that is under way.
+    end_probe: Option<AbortOnDropHandle<PartitionEnds>>,
+    last_probed: Instant,
+}
+
+struct PartitionEnds {
+    ends: Vec<Option<EntryId>>,
+    asked_at: Millis,
 }
 
 impl PulsarQueue {
     pub fn new(service: Arc<ServiceConfig>, subscription: String, config: Arc<QueueConfig>, once: bool) -> Self {
         let (cluster, deliveries) = Cluster::new(service.clone());
-        let (partitions, topics, reported_missing_topics) = Default::default();
-        Self { cluster, deliveries, service, subscription, config, once, partitions, topics, reported_missing_topics }
+        let (partitions, topics, reported_missing_topics, end_probe) = Default::default();
+        Self { cluster, deliveries, service, subscription, config, once, partitions, topics, reported_missing_topics, end_probe, last_probed: Instant::now() }
     }
 
     async fn handle_entry(
@@ -58,6 +70,7 @@ impl PulsarQueue {
         partition.check_for_gap(id, &self.config)?;
         let is_new = id > partition.last_read;
         partition.last_read = partition.last_read.max(id);
+        partition.last_publish_time = Some(time);
         if !is_new || matches!(self.config.startup, StartupMode::Timestamp(start) if time < start) {
             return Ok(());
         }
@@ -73,7 +86,6 @@ impl PulsarQueue {
             other_partitions: OtherPartitions::ReadOnce,
             generation: None,
         };
-        link.context.metrics.set_lag_from_commit(time, link.context.env.now());
         let plain = match entries::decompress(&payload, link.context.limits) {
             Ok(plain) => plain,
             Err(error) => return decoder.handle_bad_message(&message(0, None, Some(&payload.data)), error, link).await,
@@ -135,9 +147,9 @@ impl Queue for PulsarQueue {
         let mut deliveries = Vec::new();
         if tokio::time::timeout(POLL_TIMEOUT, self.deliveries.recv_many(&mut deliveries, MAX_ENTRIES_PER_READ))
             .await
-            .is_err()
+            .is_ok()
         {
-            link.context.metrics.set_caught_up();
+            link.context.metrics.lag.note_change();
         }
         for delivery in deliveries {
             let (command, payload) = delivery?;
@@ -148,6 +160,29 @@ impl Queue for PulsarQueue {
 
     fn has_caught_up(&mut self) -> Result<bool> {
         Ok(self.partitions.iter().all(Partition::has_caught_up))
+    }
+
+    fn read_up_to(&mut self, now: Millis) -> Result<Option<Millis>> {
+        if let Some(answer) = self.end_probe.as_mut().and_then(FutureExt::now_or_never) {
+            self.end_probe = None;
+            let PartitionEnds { ends, asked_at } = answer.map_err(Error::internal)?;
+            for (partition, end) in self.partitions.iter_mut().zip(ends) {
+                if let Some(end) = end {
+                    partition.read_time.note_end(end, asked_at);
+                }
+            }
+        }
+        if self.end_probe.is_none() && self.last_probed.elapsed() >= END_PROBE_INTERVAL {
+            let requests = join_all(self.partitions.iter().map(Partition::fetch_end));
+            let probe = tokio::spawn(async move { PartitionEnds { ends: requests.await, asked_at: now } });
+            self.end_probe = Some(AbortOnDropHandle::new(probe));
+            self.last_probed = Instant::now();
+        }
+        let times = self
+            .partitions
+            .iter_mut()
+            .map(|partition| partition.read_time.advance(&partition.last_read, partition.last_publish_time));
+        Ok(earliest_read_time(times, now))
     }
 
     fn cursors(&mut self) -> Result<Vec<(String, i32, EntryId)>> {

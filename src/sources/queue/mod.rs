@@ -2,12 +2,15 @@
 //! messages and takes part in checkpoints.
 
 mod config;
+mod read_time;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::time::Duration;
 
 use async_trait::async_trait;
 pub use config::{QUEUE_KEYS, QueueConfig, StartupMode};
+pub use read_time::{END_PROBE_INTERVAL, ReadTime, earliest_read_time};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -15,10 +18,12 @@ use tokio::time::Instant;
 use super::formats::{Decoder, SavedDecoder};
 use crate::changelog::{Position, SavedState, SourceState};
 use crate::connector::{BarrierRequest, Link, MergedState};
+use crate::environment::Millis;
 use crate::error::Result;
 
 /// More partitions than this would crowd out the rest of `inlet status`.
 const MAX_PARTITIONS_IN_STATUS: usize = 16;
+const LAG_UPDATE_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How far each partition of each topic has been read.
 pub type Cursors<C> = BTreeMap<String, BTreeMap<i32, C>>;
@@ -31,11 +36,14 @@ pub trait Queue: Send {
     /// `startup` says.
     async fn discover(&mut self, saved: &Cursors<Self::Cursor>, startup: &StartupMode) -> Result<()>;
 
-    /// Decodes a batch of messages, or waits briefly if there are none.
+    /// Decodes a batch of messages, or waits briefly if there are none. It tells the lag tracker if there are some.
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()>;
 
     /// Whether every partition has been read up to where it ended when it was discovered.
     fn has_caught_up(&mut self) -> Result<bool>;
+
+    /// The time up to which every partition has been read, if that is known. It must not wait for the brokers.
+    fn read_up_to(&mut self, now: Millis) -> Result<Option<Millis>>;
 
     /// Returns the topic, the partition number and the cursor of each partition that is being read.
     fn cursors(&mut self) -> Result<Vec<(String, i32, Self::Cursor)>>;
@@ -60,14 +68,20 @@ pub async fn run_read_loop<Q: Queue>(mut queue: Q, config: &QueueConfig, mut lin
     };
     let mut decoder = Decoder::new(config.format.clone(), decoder, &link.context.pipeline);
     decoder.send_resumed_tables(&link.output).await?;
+    let began = link.context.env.now();
     queue.discover(&cursors, startup).await?;
-    let mut discovered = Instant::now();
+    let (mut discovered, mut lag_updated) = (Instant::now(), Instant::now());
     // A checkpoint is taken before the first read, to store where the reading starts.
     let mut request = Some(BarrierRequest::Checkpoint);
     loop {
         let has_caught_up = link.context.once && queue.has_caught_up()?;
         if has_caught_up {
-            link.context.metrics.set_caught_up();
+            link.context.metrics.lag.set_read_up_to(began);
+        } else if lag_updated.elapsed() >= LAG_UPDATE_INTERVAL {
+            lag_updated = Instant::now();
+            if let Some(time) = queue.read_up_to(link.context.env.now())? {
+                link.context.metrics.lag.set_read_up_to(time);
+            }
         }
         let last = has_caught_up || request == Some(BarrierRequest::Stop);
         if last || request.is_some() {

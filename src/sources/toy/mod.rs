@@ -79,6 +79,7 @@ impl Source for Counter {
         let sent = already_sent.max(self.up_to);
         let state = SourceState { position: Position(sent.to_string()), details: SavedState::from_value(&sent)? };
         while !context.once && requests.next().await != BarrierRequest::Stop {
+            context.metrics.lag.set_read_up_to(context.env.now());
             output.send_barrier(state.clone(), false).await?;
         }
         output.send_barrier(state, true).await

@@ -1,16 +1,19 @@
 //! The status of a pipeline, as `inlet status` and the status page report it.
 
+mod table;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
+pub use table::Table;
 
+use self::table::TableFacts;
 use crate::changelog::CheckpointId;
 use crate::connector::masks::Treatment;
-use crate::connector::{TableSize, TableSnapshot, TableState, ViewsStatus};
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
 use crate::pipeline::journal::{Heartbeat, Journal, Record, SnapshotSet};
-use crate::pipeline::{Activity, Report, reported_state};
+use crate::pipeline::{Activity, DataAge, Report};
 use crate::registry::REGISTRY;
 use crate::routing::MaskReport;
 use crate::sinks::lake::rescue_tags;
@@ -40,10 +43,12 @@ pub struct Pipeline {
     pub checkpoint_time: String,
     pub checkpoint_age_ms: u64,
     pub position: Option<String>,
-    /// For a stopped pipeline, this and `held_log_bytes` are as of its last checkpoint.
+    /// The age of the data that readers see. For a stopped pipeline this is an upper bound.
     pub lag_ms: Option<u64>,
-    /// The size of the log that the source's server retains only for this pipeline.
+    /// The size of the log that the source's server retains only for this pipeline. It is unknown for a stopped
+    /// pipeline, because the server goes on adding to that log.
     pub held_log_bytes: Option<u64>,
+    pub held_log_bytes_at_checkpoint: Option<u64>,
     pub changes: u64,
     pub changes_per_second: u64,
     pub dead_letters: u64,
@@ -54,30 +59,6 @@ pub struct Pipeline {
     pub hidden_columns: BTreeMap<String, Treatment>,
     pub warnings: Vec<String>,
     pub tables: Vec<Table>,
-}
-
-#[derive(Serialize)]
-pub struct Table {
-    pub name: String,
-    pub state: TableState,
-    pub snapshot: Option<i64>,
-    pub copied_rows: Option<u64>,
-    pub estimated_rows: Option<u64>,
-    /// Whether the log lacks some of the table's changes, usually its updates and deletes, and `remedy` would fix that.
-    /// Such a table is polled: its checksum is compared with the source's, and it is copied again if they differ.
-    pub inserts_only: bool,
-    /// The SQL statements that would make the source log all of the table's changes.
-    pub remedy: Option<String>,
-    /// A better number of buckets, if the table's buckets have outgrown their target size.
-    pub suggested_buckets: Option<u64>,
-    /// The status of the table's Iceberg and Delta metadata, if it has any.
-    pub views: Option<ViewsStatus>,
-    pub size: Option<TableSize>,
-    /// When the table's schema last changed, in RFC 3339 format.
-    pub schema_changed: Option<String>,
-    /// The tags that keep the rows that the table had when the pipeline lost its position in the source's log. If the
-    /// source was restored from a backup, it may lack these rows.
-    pub rescue_tags: BTreeSet<String>,
 }
 
 impl Pipeline {
@@ -108,14 +89,17 @@ impl Pipeline {
         };
         let is_torn_down =
             alive.is_empty() && final_heartbeat.is_some_and(|heartbeat| heartbeat.activity == Activity::TornDown);
-        let held_log_bytes =
-            alive.iter().filter_map(|heartbeat| heartbeat.held_log_bytes).max().or(report.held_log_bytes);
+        let held = alive.iter().filter_map(|heartbeat| heartbeat.held_log_bytes).max();
+        let held_at_checkpoint = report.held_log_bytes.filter(|_| !is_torn_down);
         // An unreadable routing state is ignored here. It stops the pipeline, and the pipeline reports that error.
         let masks = MaskReport::from_state(record.routing.as_ref(), REGISTRY.can_copy_again(&record.source_type))
             .unwrap_or_default();
-        let mut tags = rescue_tags(record.sink.as_ref());
-        let table = |table: &TableSnapshot| Table::new(table, report, tags.remove(&table.id).unwrap_or_default());
-        let tables = Vec::from_iter(set.iter().flat_map(|set| &set.tables).map(table));
+        let ages = data_ages(record, report, heartbeats, now);
+        let table_lag_ms = |name: &str| ages.iter().filter_map(|(age, time)| age.table_lag_ms(name, *time)).max();
+        let facts =
+            TableFacts { report, alive: &alive, rescue_tags: rescue_tags(record.sink.as_ref()), lag_ms: &table_lag_ms };
+        let tables = facts.list_tables(set.map(|set| set.tables.as_slice()).unwrap_or_default());
+        let table_warnings = Vec::from_iter(tables.iter().flat_map(Table::warnings));
         Self {
             name: name.to_owned(),
             source: record.source_type.clone(),
@@ -128,73 +112,54 @@ impl Pipeline {
             checkpoint_time: record.time.rfc3339(),
             checkpoint_age_ms: now.since(record.time).as_millis() as u64,
             position: set.and_then(|set| Some(set.position.clone()?.0)),
-            lag_ms: match state {
-                State::Running => alive.iter().filter_map(|heartbeat| heartbeat.lag_ms).max().or(report.lag_ms),
-                State::Retrying => None,
-                State::Stopped => report.lag_ms,
-            },
-            held_log_bytes: held_log_bytes.filter(|_| !is_torn_down),
+            lag_ms: ages.iter().filter_map(|(age, time)| age.lag_ms(*time)).max(),
+            held_log_bytes: held.or(held_at_checkpoint).filter(|_| state != State::Stopped),
+            held_log_bytes_at_checkpoint: held_at_checkpoint,
             changes: report.changes,
             changes_per_second: alive.iter().map(|heartbeat| heartbeat.changes_per_second).sum(),
             dead_letters: report.dead_letters,
             nulled_values: report.nulled_values.clone(),
             hidden_columns: masks.columns,
-            warnings: [warnings(name, report, &tables), masks.warnings].concat(),
+            warnings: [pipeline_warnings(name, report), table_warnings, masks.warnings].concat(),
             tables,
         }
     }
-}
 
-impl Table {
-    fn new(table: &TableSnapshot, report: &Report, rescue_tags: BTreeSet<String>) -> Self {
-        let name = table.id.to_string();
-        let (copy, remedy) = (report.copies.get(&name), report.inserts_only.get(&name).cloned());
-        Self {
-            name,
-            state: reported_state(table, report),
-            snapshot: table.snapshot,
-            copied_rows: copy.map(|copy| copy.rows),
-            estimated_rows: copy.map(|copy| copy.estimated_rows.max(copy.rows)),
-            inserts_only: remedy.is_some(),
-            remedy,
-            suggested_buckets: table.suggested_buckets,
-            views: table.views.clone(),
-            size: table.size.clone(),
-            schema_changed: table.schema_changed.map(Millis::rfc3339),
-            rescue_tags,
-        }
+    /// Leaves out the tables that are not wanted, and the warnings about them.
+    pub fn retain_tables(&mut self, is_wanted: impl Fn(&Table) -> bool) {
+        let removed = self.tables.extract_if(.., |table| !is_wanted(table));
+        let unwanted_warnings = BTreeSet::from_iter(removed.flat_map(|table| table.warnings()));
+        self.warnings.retain(|warning| !unwanted_warnings.contains(warning));
     }
 }
 
-fn warnings(pipeline: &str, report: &Report, tables: &[Table]) -> Vec<String> {
+/// Returns the ages of the data that a pipeline's processes or its record report, each with the time at which to take
+/// its lag.
+///
+/// A heartbeat that is not overdue stands for the present, so that an idle pipeline shows no lag between two heartbeats.
+/// Without a running process, nobody knows what the source has done since, and all of that time counts.
+fn data_ages<'a>(
+    record: &Record,
+    report: &'a Report,
+    heartbeats: &'a [Heartbeat],
+    now: Millis,
+) -> Vec<(&'a DataAge, Millis)> {
+    let own = heartbeats.iter().filter(|heartbeat| heartbeat.is_current_writer(record));
+    let on_time_since = Millis(now.0 - Heartbeat::RENEW_INTERVAL.as_millis() as i64);
+    let running = own.clone().filter(|beat| beat.is_alive(record, now) && beat.data_age.complete_as_of.is_some());
+    let running = Vec::from_iter(running.map(|heartbeat| (&heartbeat.data_age, heartbeat.time.max(on_time_since))));
+    if !running.is_empty() {
+        return running;
+    }
+    let stored = own.map(|heartbeat| &heartbeat.data_age).chain([&report.data_age]);
+    Vec::from_iter(stored.max_by_key(|age| age.complete_as_of).map(|age| (age, now)))
+}
+
+fn pipeline_warnings(pipeline: &str, report: &Report) -> Vec<String> {
     let dead_letters = report.dead_letters;
     let mut all = Vec::from_iter(
         (dead_letters > 0).then(|| format!("{dead_letters} bad messages are in dead_letters.{pipeline}")),
     );
     all.extend(report.nulled_values.iter().map(|(column, count)| format!("{count} values of {column} became NULL")));
-    for Table { name, state, remedy, suggested_buckets, views, rescue_tags, .. } in tables {
-        all.extend(rescue_tags.iter().map(|tag| {
-            format!(
-                "the tag {tag} keeps the rows that {name} had when the position in the source was lost, and does not \
-                 expire; if the source was restored from a backup, the newer rows are only there, and if not, run \
-                 `inlet table tag WAREHOUSE {name} {tag} --delete`"
-            )
-        }));
-        all.extend(remedy.iter().map(|remedy| {
-            format!(
-                "{name} misses updates and deletes until it is polled and copied anew; to avoid that, run `{remedy}`"
-            )
-        }));
-        let obstacle = views.iter().flat_map(|views| &views.obstacle);
-        all.extend(obstacle.map(|obstacle| format!("the views of {name} are behind, because {obstacle}")));
-        all.extend(suggested_buckets.map(|buckets| {
-            format!(
-                "the buckets of {name} have outgrown their target; run `inlet table rescale WAREHOUSE {name} {buckets}`"
-            )
-        }));
-        if *state == TableState::Detached {
-            all.push(format!("{name} was rolled back, and takes no changes until `inlet recopy WAREHOUSE {name}`"));
-        }
-    }
     all
 }

@@ -1,0 +1,71 @@
+//! How old the data is that readers see, for a whole pipeline and for each of its tables.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::environment::Millis;
+
+/// Records and heartbeats store times and not ages, so that the lag goes on growing when no newer one is written.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct DataAge {
+    /// The current tables have every change that the source committed before this time.
+    pub complete_as_of: Option<Millis>,
+    /// The tables that are older than that, or that wait for something, by `db.table`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    tables_behind: BTreeMap<String, TableBehind>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct TableBehind {
+    complete_as_of: Millis,
+    /// False for a table that is failed, skipped or detached. Such a table may stay behind for weeks. If it counted
+    /// toward the pipeline's lag, it would hide a stall of all other tables.
+    is_followed: bool,
+}
+
+impl DataAge {
+    /// The lag of the followed table that is furthest behind.
+    pub fn lag_ms(&self, now: Millis) -> Option<u64> {
+        let followed = self.tables_behind.values().filter(|table| table.is_followed);
+        let oldest = followed.map(|table| table.complete_as_of).fold(self.complete_as_of?, Ord::min);
+        Some(now.since(oldest).as_millis() as u64)
+    }
+
+    pub fn table_lag_ms(&self, table: &str, now: Millis) -> Option<u64> {
+        let own = self.tables_behind.get(table).map(|table| table.complete_as_of);
+        let oldest = own.into_iter().fold(self.complete_as_of?, Ord::min);
+        Some(now.since(oldest).as_millis() as u64)
+    }
+
+    /// Replaces the tables that are behind. `tables` says for each whether it is followed. A table that was not behind
+    /// until now is taken to be `complete_as_of` that time.
+    pub(super) fn set_tables_behind(&mut self, tables: BTreeMap<String, bool>, complete_as_of: Millis) {
+        let earlier = std::mem::take(&mut self.tables_behind);
+        for (name, is_followed) in tables {
+            let complete_as_of = earlier.get(&name).map_or(complete_as_of, |table| table.complete_as_of);
+            self.tables_behind.insert(name, TableBehind { complete_as_of, is_followed });
+        }
+    }
+
+    /// Notes that a copy has brought the table up to date, even if the table needs another copy at once.
+    pub(super) fn note_finished_copy(&mut self, table: &str) {
+        self.tables_behind.remove(table);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_that_is_not_followed_has_a_lag_of_its_own() {
+        let (mut age, now) = (DataAge { complete_as_of: Some(Millis(90)), ..DataAge::default() }, Millis(100));
+        age.set_tables_behind([("failed".into(), false)].into(), Millis(10));
+        age.set_tables_behind([("failed".into(), false), ("locked".into(), true)].into(), Millis(50));
+        assert_eq!(["failed", "locked", "current"].map(|table| age.table_lag_ms(table, now)), [90, 50, 10].map(Some));
+        assert_eq!(age.lag_ms(now), Some(50));
+        age.note_finished_copy("locked");
+        assert_eq!(age.lag_ms(now), Some(10));
+    }
+}

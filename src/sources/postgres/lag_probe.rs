@@ -1,0 +1,60 @@
+//! Finds out whether a replication stream that brings no transactions has caught up with the server.
+//!
+//! The server's keepalive messages do not tell. It sends them also while it works through WAL that has nothing for the
+//! stream, and while it holds the stream back for a standby. So the probe asks the server where its WAL ends. Once the
+//! stream has reached that position, it has every transaction from before the question.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::connection::Connection;
+use super::lsn::Lsn;
+use crate::connector::LagTracker;
+use crate::environment::{Environment, Millis};
+use crate::error::Result;
+
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
+const WAL_PAGE_BYTES: u64 = 8192;
+/// Hardly any WAL record is longer than this.
+const LONG_RECORD_BYTES: u64 = 8 * WAL_PAGE_BYTES;
+/// Returns the end of the WAL that the server may send. Unlike [`Connection::log_end`], it never writes.
+const SENDABLE_END_SQL: &str =
+    "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END::text";
+
+#[derive(Default)]
+pub struct LagProbe {
+    /// The position that the stream has yet to reach, and when the WAL ended there.
+    target: Option<(Lsn, Millis)>,
+    last_asked: Option<Instant>,
+}
+
+impl LagProbe {
+    /// Advances the `lag` if it can. The stream must be between two transactions, at `position`.
+    pub async fn measure(
+        &mut self,
+        connection: &Connection,
+        position: Lsn,
+        lag: &LagTracker,
+        env: &Environment,
+    ) -> Result<()> {
+        if self.target.is_none() && self.last_asked.is_none_or(|asked| asked.elapsed() >= MIN_INTERVAL) {
+            self.last_asked = Some(Instant::now());
+            let asked_at = env.now();
+            let Lsn(end) = connection.query_one(SENDABLE_END_SQL, &[]).await?.get::<_, &str>(0).parse()?;
+            // Until something commits, the server flushes only whole pages. The flushed WAL then ends inside a record,
+            // and the stream stops before that record.
+            let unfinished_record = if end.is_multiple_of(WAL_PAGE_BYTES) { LONG_RECORD_BYTES } else { 0 };
+            self.target = Some((Lsn(end.saturating_sub(unfinished_record)), asked_at));
+        }
+        if let Some((_, asked_at)) = self.target.take_if(|(end, _)| position >= *end) {
+            lag.set_read_up_to(asked_at);
+        }
+        Ok(())
+    }
+
+    /// Gives up the present target. The time of a commit that has just been read says more.
+    pub fn cancel(&mut self) {
+        self.target = None;
+    }
+}
