@@ -17,8 +17,7 @@ use crate::status::{Pipeline, State, Table};
 use crate::storage::Folder;
 use crate::table::list_tables;
 
-const INEXACT_ROWS_NOTE: &str =
-    "\nA count with <= includes deleted rows and old versions until compaction merges them. Queries do not see those.\n";
+const INEXACT_ROWS_NOTE: &str = "\nA count with <= includes deleted rows and old versions until compaction merges them. Queries do not see those.\n";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -71,7 +70,8 @@ fn parse_state(text: &str) -> Result<TableState, String> {
 
 fn render(pipeline: &Pipeline, is_filtered: bool, now: Millis) -> String {
     let warnings = pipeline.warnings.iter().map(|warning| ("warning", Some(warning.clone())));
-    let facts = pipeline_facts(pipeline).into_iter().chain(pipeline.tables.iter().flat_map(table_facts)).chain(warnings);
+    let facts =
+        pipeline_facts(pipeline).into_iter().chain(pipeline.tables.iter().flat_map(table_facts)).chain(warnings);
     let text = String::from_iter(
         facts.filter_map(|(label, fact)| Some(format!("{label:<12}{}\n", escape_control_chars(&fact?)))),
     );
@@ -79,8 +79,19 @@ fn render(pipeline: &Pipeline, is_filtered: bool, now: Millis) -> String {
         return format!("{text}\nNo table matches the filter.\n");
     }
     let state = if pipeline.running { "state" } else { "state when stopped" };
-    let header =
-        ["table", state, "lag", "last changed", "snapshot", "rows", "files", "by level", "size", "schema changed", "views"];
+    let header = [
+        "table",
+        state,
+        "lag",
+        "last changed",
+        "snapshot",
+        "rows",
+        "files",
+        "by level",
+        "size",
+        "schema changed",
+        "views",
+    ];
     let columns = header.len() - usize::from(pipeline.tables.iter().all(|table| table.views.is_none()));
     let rows = pipeline.tables.iter().map(|table| row(table, now)[..columns].to_vec());
     let has_inexact_rows = pipeline.tables.iter().flat_map(|table| &table.size).any(|size| !size.rows_are_exact);

@@ -146,7 +146,8 @@ pub struct Control {
 impl Link {
     pub fn new(context: SourceContext) -> (Link, Control) {
         let (sender, messages) = mpsc::channel(BATCHES_IN_TRANSIT);
-        let output = ChangeSender { sender, masks: context.masks.clone(), once: context.once, metrics: context.metrics.clone() };
+        let output =
+            ChangeSender { sender, masks: context.masks.clone(), once: context.once, metrics: context.metrics.clone() };
         let (requests, barrier_requests) = watch::channel(BarrierRequest::Checkpoint);
         let (table_requests, for_tables) = mpsc::unbounded_channel();
         let (acknowledged, acknowledgements) =

@@ -53,8 +53,30 @@ impl TableSnapshot<SinkPhase> {
     }
 
     pub fn with_state(self, state: TableState) -> TableSnapshot {
-        let Self { id, state: _, snapshot, schema, suggested_buckets, views, size, rows_changed, schema_changed, set_aside } = self;
-        TableSnapshot { id, state, snapshot, schema, suggested_buckets, views, size, rows_changed, schema_changed, set_aside }
+        let Self {
+            id,
+            state: _,
+            snapshot,
+            schema,
+            suggested_buckets,
+            views,
+            size,
+            rows_changed,
+            schema_changed,
+            set_aside,
+        } = self;
+        TableSnapshot {
+            id,
+            state,
+            snapshot,
+            schema,
+            suggested_buckets,
+            views,
+            size,
+            rows_changed,
+            schema_changed,
+            set_aside,
+        }
     }
 }
 

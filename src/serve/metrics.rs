@@ -151,9 +151,11 @@ fn add_table_metrics(metrics: &mut MetricsText, tables: &[&Table]) {
         "Readers of the table see every change that the source committed more than this many seconds ago.",
         |table| table.lag_ms.map(seconds),
     );
-    add("table_last_change_timestamp_seconds", "A checkpoint last changed the table's rows at this Unix time.", |table| {
-        table.last_changed_time.map(unix_seconds)
-    });
+    add(
+        "table_last_change_timestamp_seconds",
+        "A checkpoint last changed the table's rows at this Unix time.",
+        |table| table.last_changed_time.map(unix_seconds),
+    );
     add("table_rows", "The table has this many rows, including old versions that await compaction.", |table| {
         Some(table.size.as_ref()?.rows as f64)
     });

@@ -56,11 +56,46 @@ fn the_page_and_the_metrics_show_a_pipeline_and_keep_names_as_text() {
     assert!(table["schema_changed"].is_string() && status["held_log_bytes"].is_u64(), "{status}");
     proxy.cut();
     wait_until("it says so", || get("readyz", "").0 == 503 && lake.status()["state"] == "retrying");
-    assert_eq!((get("healthz", "").0, metric("lag_seconds", "")), (200, None));
+    assert!(get("healthz", "").0 == 200 && metric("lag_seconds", "").is_some());
     proxy.restore();
     wait_until("it is ready again", || get("readyz", "").0 == 200);
     pipeline.stop();
-    assert_eq!((&lake.status()["state"], &lake.status()["running"]), (&json!("stopped"), &json!(false)));
+    let stopped = lake.status();
+    assert_eq!((&stopped["state"], &stopped["running"]), (&json!("stopped"), &json!(false)));
+    assert!(stopped["held_log_bytes"].is_null() && stopped["held_log_bytes_at_checkpoint"].is_u64(), "{stopped}");
+    let text = lake.run(&["status", &lake.warehouse]).assert_success().stdout;
+    for part in ["lag         up to ", "log held    unknown; it was ", "state when stopped"] {
+        assert!(text.contains(part), "{part} in {text}");
+    }
+}
+
+#[test]
+fn status_says_when_each_table_last_changed_and_takes_filters() {
+    let lake = Lake::new();
+    for name in ["orders", "order_lines", "users"] {
+        lake.write(&format!("in/{name}.jsonl"), "{\"id\": 1}\n");
+    }
+    let last_changes = || {
+        lake.sync("in", &["--primary-key=id"]);
+        [1, 2].map(|table| lake.status()["tables"][table]["last_changed"].as_str().unwrap().to_owned())
+    };
+    let [orders, users] = last_changes();
+    lake.append("in/users.jsonl", [json!({"id": 2})]);
+    let [later_orders, later_users] = last_changes();
+    assert!(later_orders == orders && later_users > users, "{}", lake.status());
+    lake.table_command("compact default.users");
+    assert_eq!(last_changes(), [later_orders, later_users], "a compaction is no change");
+
+    let status = |flags: &[&str]| lake.run(&[&["status", &lake.warehouse], flags].concat());
+    let names = |flags: &[&str]| {
+        let json: Value =
+            serde_json::from_str(&status(&[flags, &["--json"]].concat()).assert_success().stdout).unwrap();
+        Vec::from_iter(json["pipelines"][0]["tables"].as_array().unwrap().iter().map(|table| table["name"].clone()))
+    };
+    assert_eq!(names(&["--tables", "order*"]), ["default.order_lines", "default.orders"]);
+    assert_eq!(names(&["--tables", "default.users", "--state", "failed,current"]), ["default.users"]);
+    assert!(status(&["--state", "failed"]).assert_success().stdout.contains("No table matches"));
+    assert_eq!(status(&["--state", "broken"]).code, Some(2));
 }
 
 #[test]

@@ -83,7 +83,8 @@ impl StoredTable {
         let (layout, tree) = (self.layout.as_ref()?, &self.version.tree);
         let is_masked = layout.options.deletion_vectors && tree.files().all(|file| file.level > Level::ZERO);
         let rows_are_exact = !layout.has_key() || is_masked || tree.buckets().all(|(_, files)| run_count(files) == 1);
-        let mut size = TableSize { rows: 0, rows_are_exact, unmerged_deletes: 0, files: 0, bytes: 0, levels: Vec::new() };
+        let mut size =
+            TableSize { rows: 0, rows_are_exact, unmerged_deletes: 0, files: 0, bytes: 0, levels: Vec::new() };
         for file in tree.files() {
             let level = file.level.0.max(0) as usize;
             let masked = file.deletion_vector.as_ref().and_then(|vector| vector.masked_rows);

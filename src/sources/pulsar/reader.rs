@@ -51,7 +51,19 @@ impl PulsarQueue {
     pub fn new(service: Arc<ServiceConfig>, subscription: String, config: Arc<QueueConfig>, once: bool) -> Self {
         let (cluster, deliveries) = Cluster::new(service.clone());
         let (partitions, topics, reported_missing_topics, end_probe) = Default::default();
-        Self { cluster, deliveries, service, subscription, config, once, partitions, topics, reported_missing_topics, end_probe, last_probed: Instant::now() }
+        Self {
+            cluster,
+            deliveries,
+            service,
+            subscription,
+            config,
+            once,
+            partitions,
+            topics,
+            reported_missing_topics,
+            end_probe,
+            last_probed: Instant::now(),
+        }
     }
 
     async fn handle_entry(

@@ -27,7 +27,7 @@ use std::process::{Command, Output, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-pub use browser::{fetch, render};
+pub use browser::{Browser, fetch, metric, render};
 pub use database::Database;
 pub use disk::SmallDisk;
 pub use engines::{ViewReader, as_readers, catalog_url, engine_command};
