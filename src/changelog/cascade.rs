@@ -1,7 +1,7 @@
 //! Foreign-key actions, such as `ON DELETE CASCADE`, whose effects are missing from a source's log. The sink has to
 //! derive these effects from the rows that it has stored.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,9 @@ pub struct CascadingForeignKey {
     pub on_update: Option<ReferentialAction>,
     /// Whether more copied rows of the child table will arrive. Such rows may have been read before this change.
     pub awaits_copied_rows: bool,
+    /// Set if the child's changes are held back until its copy has finished. The sink then changes no row of the child.
+    /// It keeps the parent changes that reach this key, until a cascade [resumes](Cascade::resumes) this number.
+    pub postponed_as: Option<u64>,
 }
 
 /// A parent row that was deleted, or whose referenced values changed.
@@ -46,13 +49,20 @@ pub struct Cascade {
     /// All foreign keys through which the parent changes may act, directly or through other tables.
     pub foreign_keys: Arc<[CascadingForeignKey]>,
     pub parent_changes: Vec<ParentChange>,
+    /// Set if this cascade acts on the parent changes that the sink has kept under this number. Its foreign keys are
+    /// those that were [postponed](CascadingForeignKey::postponed_as) under the number, in the same order.
+    pub resumes: Option<u64>,
 }
 
 impl Cascade {
+    pub fn new(foreign_keys: Arc<[CascadingForeignKey]>, parent_changes: Vec<ParentChange>) -> Self {
+        Self { foreign_keys, parent_changes, resumes: None }
+    }
+
     /// Returns a cascade that changes nothing. It is sent before a table's copied rows, to notify the sink that
     /// cascades can reach the table.
     pub fn notice() -> Self {
-        Self { foreign_keys: [].into(), parent_changes: Vec::new() }
+        Self::new([].into(), Vec::new())
     }
 
     pub fn is_notice(&self) -> bool {
@@ -71,11 +81,9 @@ impl Cascade {
             on_delete: Some(ReferentialAction::Cascade),
             on_update: None,
             awaits_copied_rows: false,
+            postponed_as: None,
         };
-        Self {
-            foreign_keys: [foreign_key].into(),
-            parent_changes: vec![ParentChange { foreign_key_index: 0, old: Vec::new(), new: None }],
-        }
+        Self::new([foreign_key].into(), vec![ParentChange { foreign_key_index: 0, old: Vec::new(), new: None }])
     }
 
     /// Returns the tables whose rows the parent changes may affect, directly or through other tables.
@@ -98,6 +106,53 @@ impl Cascade {
             }
         }
         reached
+    }
+}
+
+/// The parent changes that a sink keeps for [postponed](CascadingForeignKey::postponed_as) foreign keys.
+#[derive(Default)]
+pub struct PostponedChanges {
+    /// The child table and the changes, by the number under which they were postponed.
+    by_number: BTreeMap<u64, (TableId, Vec<ParentChange>)>,
+    count: usize,
+}
+
+impl PostponedChanges {
+    /// Keeps a change whose foreign key is postponed. Returns the change if the sink has to act on it now.
+    pub fn keep_if_postponed(&mut self, cascade: &Cascade, change: ParentChange) -> Option<ParentChange> {
+        let key = &cascade.foreign_keys[change.foreign_key_index];
+        let Some(number) = key.postponed_as else { return Some(change) };
+        let earlier_keys = &cascade.foreign_keys[..change.foreign_key_index];
+        let foreign_key_index = earlier_keys.iter().filter(|earlier| earlier.postponed_as == Some(number)).count();
+        let (_, changes) = self.by_number.entry(number).or_insert_with(|| (key.child.clone(), Vec::new()));
+        changes.push(ParentChange { foreign_key_index, ..change });
+        self.count += 1;
+        None
+    }
+
+    /// Moves the kept changes into a cascade that resumes them. Any other cascade stays as it is.
+    pub fn restore(&mut self, cascade: &mut Cascade) {
+        if let Some((_, changes)) = cascade.resumes.take().and_then(|number| self.by_number.remove(&number)) {
+            self.count -= changes.len();
+            cascade.parent_changes = changes;
+        }
+    }
+
+    /// Adds the changes of later cascades.
+    pub fn extend(&mut self, later: Self) {
+        self.by_number.extend(later.by_number);
+        self.count += later.count;
+    }
+
+    /// Discards the changes for a child table whose copy starts over.
+    pub fn forget(&mut self, table: &TableId) {
+        let forgotten = self.by_number.extract_if(.., |_, (child, _)| child == table);
+        self.count -= forgotten.map(|(_, (_, changes))| changes.len()).sum::<usize>();
+    }
+
+    /// If more than `limit` changes are kept, returns the child table of the newest ones.
+    pub fn table_over_limit(&self, limit: usize) -> Option<TableId> {
+        self.by_number.last_key_value().filter(|_| self.count > limit).map(|(_, (child, _))| child.clone())
     }
 }
 

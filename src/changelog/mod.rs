@@ -18,7 +18,7 @@ mod text;
 
 pub use batch::{ChangeBatch, LogMetadata, OldRowCompleteness, RowKind, UnchangedValue};
 pub use builder::{BatchBuilder, constant_array};
-pub use cascade::{Cascade, CascadingForeignKey, Collation, ParentChange, ReferentialAction};
+pub use cascade::{Cascade, CascadingForeignKey, Collation, ParentChange, PostponedChanges, ReferentialAction};
 pub use column_builder::{ColumnBuilder, child_fields};
 pub use convert::convert;
 pub use data_type::DataType;

@@ -93,6 +93,8 @@ pub struct SourceContext {
     pub forwards_truncates: bool,
     pub masks: Masks,
     pub limits: Limits,
+    /// The memory budget of the whole process, in bytes.
+    pub memory: usize,
     pub env: Environment,
     pub metrics: Arc<SourceMetrics>,
     pub backoff: Backoff,
@@ -119,6 +121,7 @@ impl SourceContext {
             forwards_truncates: true,
             masks: Masks::default(),
             limits: Limits::default(),
+            memory: 512 * crate::units::MIB,
             env: Environment::system(),
             metrics: Arc::default(),
             backoff: Backoff::default(),

@@ -30,6 +30,11 @@ impl TableWaits {
         self.lock().remove(table);
     }
 
+    /// Whether the table waits for another session of the source.
+    pub fn is_blocked(&self, table: &TableId) -> bool {
+        self.lock().get(table).is_some_and(|wait| wait.blocked_by.is_some())
+    }
+
     pub fn clear_all(&self) {
         self.lock().clear();
     }

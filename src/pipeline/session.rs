@@ -188,6 +188,7 @@ impl<'a> Session<'a> {
             forwards_truncates: self.rules.follows_truncates(),
             masks: self.rules.masks_for_source(),
             limits: definition.limits,
+            memory: definition.memory,
             env: env.clone(),
             metrics: progress.source_metrics.clone(),
             backoff: progress.backoff.clone(),

@@ -71,11 +71,11 @@ impl CascadeRouter {
             })
         };
         let parent_changes = Vec::from_iter(cascade.parent_changes.iter().filter_map(renumbered));
-        if parent_changes.is_empty() {
+        if kept.is_empty() || (parent_changes.is_empty() && cascade.resumes.is_none()) {
             return Ok(());
         }
         let foreign_keys = kept.iter().filter_map(|nth| translated[*nth].clone()).collect();
-        context.sink.apply(id, Change::Cascade(Cascade { foreign_keys, parent_changes })).await
+        context.sink.apply(id, Change::Cascade(Cascade { foreign_keys, parent_changes, resumes: cascade.resumes })).await
     }
 
     fn copy_child_again(

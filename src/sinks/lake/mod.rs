@@ -244,6 +244,7 @@ impl Sink for LakeSink {
         let is_detached = self.tables.get(&id).is_some_and(|table| table.phase == Phase::Detached);
         let change = match change {
             Change::Cascade(mut cascade) => {
+                self.cascades.postponed.restore(&mut cascade);
                 CascadeQueue::prune(&mut cascade, &self.tables).map(|()| Change::Cascade(cascade))?
             }
             Change::Drop if is_detached => Change::Release,
@@ -269,7 +270,10 @@ impl Sink for LakeSink {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 self.table(&id).await?.alter(alteration).await?;
             }
-            Change::CopyStarted { alteration, size } => self.table(&id).await?.start_copy(&alteration, size)?,
+            Change::CopyStarted { alteration, size } => {
+                self.cascades.postponed.forget(&id);
+                self.table(&id).await?.start_copy(&alteration, size)?;
+            }
             Change::ChunkCopied => {}
             Change::AllRowsCopied => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;

@@ -25,7 +25,7 @@ use self::cascades::{ChildRowStore, ChildRows};
 use self::changes_during_copy::ChangesDuringCopy;
 use self::partitioning::Partitioning;
 use self::records::{Record, to_records};
-use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
+use crate::changelog::{Change, ChangeBatch, CheckpointId, PostponedChanges, SavedState, TableId, TableSchema};
 use crate::connector::{Sink, SinkContext, SinkPhase, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -90,6 +90,7 @@ pub struct StreamSink {
     /// the rows of child tables, which a foreign key's action can change.
     memory: usize,
     child_store: ChildRowStore,
+    postponed: PostponedChanges,
     /// Whether an earlier run may have sent rows of tables that no checkpoint knows.
     may_have_unknown_tables: bool,
     warned_tables: Vec<TableId>,
@@ -104,6 +105,7 @@ impl StreamSink {
             resend_enabled: resends && context.source_can_copy_again,
             memory: context.memory,
             child_store: ChildRowStore::new(context),
+            postponed: PostponedChanges::default(),
             may_have_unknown_tables: false,
             warned_tables: Vec::new(),
             env: context.env.clone(),
@@ -252,6 +254,7 @@ impl StreamSink {
     async fn start_copy(&mut self, id: &TableId, schema: Arc<TableSchema>) -> Result<()> {
         let may_have_rows = self.tables.get(id).map_or(self.may_have_unknown_tables, |table| !table.is_empty);
         self.tables.get_mut(id).into_iter().for_each(|table| table.child_rows = None);
+        self.postponed.forget(id);
         self.set_schema(id, schema).await?;
         if let Some(table) = self.tables.get_mut(id) {
             table.has_pending_truncate |= may_have_rows;
@@ -280,7 +283,7 @@ impl StreamSink {
                     table.child_rows = Some(ChildRows::new(table.schema.clone()));
                 }
             }
-            (Change::Cascade(cascade), _) => self.send_cascade(&cascade).await?,
+            (Change::Cascade(cascade), _) => self.send_cascade(cascade).await?,
             (Change::CopyStarted { alteration, .. }, _) => self.start_copy(&id, alteration.schema).await?,
             (Change::ChunkCopied, Some(StreamTable { changes_during_copy: Some(overtaken), .. })) => {
                 overtaken.end_chunk(self.env.now())

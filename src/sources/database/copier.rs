@@ -28,6 +28,8 @@ const FIRST_CONNECTION_PAUSE: Duration = Duration::from_millis(500);
 /// The chunk size is halved after each interruption, at most this many times, so that a chunk can finish between two
 /// interruptions.
 const MAX_CHUNK_HALVINGS: u32 = 8;
+/// A job that waits for a lock keeps its connection for at least this long, which is enough to find the lock's holder.
+const MIN_BLOCKED_TIME: Duration = Duration::from_secs(2);
 
 pub const COPY_KEYS: KeySet = KeySet(include_str!("copy_keys.txt"));
 
@@ -75,8 +77,7 @@ impl Throttle {
 }
 
 pub(super) struct Copier<L: LogReader> {
-    /// The running jobs, each with the generation of its copy. The generation changes whenever a job is replaced.
-    running: BTreeMap<TableId, (u64, Job<()>)>,
+    running: BTreeMap<TableId, (JobId, Job<()>)>,
     limits: CopyLimits,
     throttle: Option<Arc<Throttle>>,
     sender: mpsc::Sender<JobMessage<L>>,
@@ -91,11 +92,14 @@ impl<L: LogReader> Copier<L> {
 
     /// Stops the jobs of copies that are done or replaced, and starts jobs for the copies that wait for a connection.
     pub fn schedule(&mut self, log: &L, tables: &Tables<L>) {
-        self.running.retain(|id, (generation, _)| {
+        self.running.retain(|id, (JobId { generation, .. }, _)| {
             let copy = tables.copies.by_table.get(id);
             copy.is_some_and(|copy| copy.generation == *generation && matches!(copy.chunks, ChunkProgress::After(_)))
         });
-        for (table, copy) in &tables.copies.by_table {
+        // The tables that were last found locked come after all others, and take turns.
+        let mut queue = Vec::from_iter(&tables.copies.by_table);
+        queue.sort_by_cached_key(|(table, copy)| tables.gauges.waits.is_blocked(table).then_some(copy.generation));
+        for (table, copy) in queue {
             let (ChunkProgress::After(after), Some(followed)) = (&copy.chunks, tables.get(table)) else { continue };
             if self.running.len() >= self.limits.connections
                 || self.running.contains_key(table)
@@ -112,7 +116,7 @@ impl<L: LogReader> Copier<L> {
             job.restarts = copy.restarts;
             job.waits = tables.gauges.waits.clone();
             let (copying, sender) = (log.copy(followed.source_schema.clone(), job), self.sender.clone());
-            let pause = copy.pause;
+            let (pause, running_id) = (copy.pause, id.clone());
             let job = Job::spawn(async move {
                 if !pause.is_zero() {
                     tokio::time::sleep(pause).await;
@@ -123,7 +127,23 @@ impl<L: LogReader> Copier<L> {
                 }
                 Ok(())
             });
-            self.running.insert(table.clone(), (copy.generation, job));
+            self.running.insert(table.clone(), (running_id, job));
+        }
+    }
+
+    /// Has the jobs that wait for a lock give their connections to other copies, if any copy lacks a connection.
+    pub fn requeue_blocked_jobs(&self, tables: &mut Tables<L>) {
+        let copies = tables.copies.by_table.values();
+        let ready = copies.filter(|copy| matches!(copy.chunks, ChunkProgress::After(_)) && copy.deferred_reason.is_none());
+        if ready.count() <= self.limits.connections {
+            return;
+        }
+        for (table, (id, _)) in &self.running {
+            // A new job cannot continue in the snapshot of another.
+            let can_be_replaced = tables.copies.snapshot(table).is_none();
+            if can_be_replaced && tables.gauges.waits.is_blocked(table) && id.started_at.elapsed() > MIN_BLOCKED_TIME {
+                tables.copies.replace_job(table);
+            }
         }
         let stages = tables.copies.by_table.iter().map(|(table, copy)| {
             let stage = match copy.chunks {

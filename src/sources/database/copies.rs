@@ -7,7 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::LogReader;
-use crate::changelog::TableId;
+use super::backlog::Backlog;
+use crate::changelog::{Cascade, CascadingForeignKey, TableId};
 use crate::connector::KeyBound;
 use crate::error::Result;
 
@@ -45,6 +46,7 @@ pub(super) struct TableCopy<L: LogReader> {
     /// Whether the whole table is read in one snapshot of the source, and not in chunks.
     pub in_one_snapshot: bool,
     pub snapshot: Option<L::Snapshot>,
+    pub backlog: Option<Backlog>,
     /// Whether a foreign-key cascade has affected the table during this copy. The sink has yet to apply the cascade to
     /// the chunks, and checkpoints do not store the cascade.
     pub has_cascade: bool,
@@ -69,6 +71,7 @@ impl<L: LogReader> TableCopy<L> {
             deferred_reason: None,
             in_one_snapshot,
             snapshot: None,
+            backlog: None,
             has_cascade: false,
             has_partial_rows: false,
             retype_reason: None,
@@ -98,11 +101,22 @@ pub struct Copies<L: LogReader> {
     /// new copies at once.
     pub(super) outgrown_tables: BTreeSet<TableId>,
     last_generation: u64,
+    last_postponed_cascade: u64,
+    /// The most memory that the backlogs of all tables may take together.
+    max_backlog_bytes: usize,
 }
 
 impl<L: LogReader> Copies<L> {
-    pub(super) fn new() -> Self {
-        Self { by_table: BTreeMap::new(), needs_planning: true, outgrown_tables: BTreeSet::new(), last_generation: 0 }
+    /// `memory` is the budget of the whole process.
+    pub(super) fn new(memory: usize) -> Self {
+        Self {
+            by_table: BTreeMap::new(),
+            needs_planning: true,
+            outgrown_tables: BTreeSet::new(),
+            last_generation: 0,
+            last_postponed_cascade: 0,
+            max_backlog_bytes: memory / 8,
+        }
     }
 
     pub fn is_copying(&self, id: &TableId) -> bool {
@@ -170,6 +184,47 @@ impl<L: LogReader> Copies<L> {
         self.by_table.get(id).is_some_and(|copy| copy.has_partial_rows)
     }
 
+    pub fn has_backlog(&self, id: &TableId) -> bool {
+        self.by_table.get(id).is_some_and(|copy| copy.backlog.is_some())
+    }
+
+    pub fn tables_with_backlog(&self) -> Vec<TableId> {
+        self.by_table.iter().filter(|(_, copy)| copy.backlog.is_some()).map(|(id, _)| id.clone()).collect()
+    }
+
+    pub(super) fn backlog_mut(&mut self, id: &TableId) -> Option<&mut Backlog> {
+        self.by_table.get_mut(id)?.backlog.as_mut()
+    }
+
+    /// If the backlogs take too much memory, returns the table with the largest one.
+    pub fn table_with_overfull_backlog(&self) -> Option<TableId> {
+        let sizes = self.by_table.iter().filter_map(|(id, copy)| Some((copy.backlog.as_ref()?.bytes, id)));
+        let total: usize = sizes.clone().map(|(bytes, _)| bytes).sum();
+        sizes.max().filter(|_| total > self.max_backlog_bytes).map(|(_, id)| id.clone())
+    }
+
+    /// Postpones the cascade's foreign keys whose child tables have a backlog. Each of those backlogs gets a cascade
+    /// that resumes its table's keys.
+    pub(super) fn postpone_keys(&mut self, cascade: &mut Cascade) {
+        for (id, copy) in &mut self.by_table {
+            let Some(backlog) = &mut copy.backlog else { continue };
+            let mut keys = cascade.foreign_keys.to_vec();
+            let (number, mut resumed) = (self.last_postponed_cascade + 1, Vec::new());
+            for key in keys.iter_mut().filter(|key| key.child == *id) {
+                // Another table's columns may have changed by the time that the key is resumed.
+                let parent_columns = if key.parent == *id { key.parent_columns.clone() } else { Vec::new() };
+                resumed.push(CascadingForeignKey { parent_columns, awaits_copied_rows: false, ..key.clone() });
+                key.postponed_as = Some(number);
+            }
+            if !resumed.is_empty() {
+                self.last_postponed_cascade = number;
+                cascade.foreign_keys = keys.into();
+                let resuming = Cascade { resumes: Some(number), ..Cascade::new(resumed.into(), Vec::new()) };
+                backlog.push_cascade(resuming, cascade.parent_changes.len());
+            }
+        }
+    }
+
     /// The tables whose changes are skipped until a new copy starts.
     pub fn tables_needing_copy(&self) -> Vec<TableId> {
         let needing = self.by_table.iter().filter(|(_, copy)| copy.chunks == ChunkProgress::NeedsCopy);
@@ -228,11 +283,11 @@ impl<L: LogReader> Copies<L> {
         Ok(handovers.and_then(|positions| positions.into_iter().max()))
     }
 
-    /// Removes the copies whose handover the log has `reached`, and returns their tables.
-    pub(super) fn take_finished(&mut self, reached: &L::LogPosition) -> Vec<TableId> {
+    /// Removes the copies whose handover the log has `reached`, and returns their tables with their backlogs.
+    pub(super) fn take_finished(&mut self, reached: &L::LogPosition) -> Vec<(TableId, Backlog)> {
         let finished =
             self.by_table.extract_if(.., |_, copy| copy.handover.as_ref().is_some_and(|handover| reached >= handover));
-        let finished = Vec::from_iter(finished.map(|(id, _)| id));
+        let finished = Vec::from_iter(finished.map(|(id, copy)| (id, copy.backlog.unwrap_or_default())));
         self.needs_planning |= !finished.is_empty();
         finished
     }

@@ -12,6 +12,7 @@
 //! A source implements [`LogReader`] for its server, keeps its tables in [`Tables`], and passes both to [`follow`].
 
 mod advice;
+mod backlog;
 mod copier;
 mod copies;
 mod copy_job;
@@ -75,6 +76,12 @@ pub trait SourceSchema: Clone + Serialize + DeserializeOwned + Send + Sync + 'st
     /// Whether the log lacks some of the table's changes. The source then checks the table from time to time, and
     /// copies it again when it has changed. Such a table is read in one snapshot, even if it has a key.
     fn is_polled(&self) -> bool {
+        false
+    }
+
+    /// Whether the copy that starts with this schema reads the table in one snapshot, even if it has a key, and keeps a
+    /// [backlog] of the log's changes.
+    fn needs_backlog(&self) -> bool {
         false
     }
 

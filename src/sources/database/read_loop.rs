@@ -60,8 +60,9 @@ pub async fn follow<L: LogReader>(
                 if !tables.copies.outgrown_tables.is_empty() {
                     continue;
                 }
-                for id in tables.copies.take_finished(log.decoded_position()) {
+                for (id, backlog) in tables.copies.take_finished(log.decoded_position()) {
                     tables.output.send_change(&id, Change::CopyFinished).await?;
+                    tables.send_backlog(&id, backlog).await?;
                 }
                 if !tables.copies.tables_needing_copy().is_empty() {
                     // A source may have postponed a copy until the copies that have just finished were done.
@@ -76,6 +77,7 @@ pub async fn follow<L: LogReader>(
                 tables.output.send_barrier(state, last).await?;
                 tables.is_first_start = false;
                 if !last {
+                    copier.requeue_blocked_jobs(&mut tables);
                     continue;
                 }
                 // The last checkpoint may show the pipeline that a table needs another copy.

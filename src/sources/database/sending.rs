@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::backlog::{Backlog, HeldChange};
 use super::copies::ChunkProgress;
 use super::{LogReader, SourceSchema, Tables};
 use crate::changelog::{Alteration, Cascade, Change, ColumnOrigin, TableId, TableSchema};
@@ -41,7 +42,37 @@ impl<L: LogReader> Tables<L> {
     pub async fn send_rows(&mut self, id: &TableId) -> Result<()> {
         let Some(table) = self.followed.get_mut(id) else { return Ok(()) };
         let Some(rows) = table.rows.finish()? else { return Ok(()) };
-        self.send_decoded(id, rows, false).await
+        let Some(backlog) = self.copies.backlog_mut(id) else { return self.send_decoded(id, rows, false).await };
+        backlog.push_rows(rows);
+        Ok(())
+    }
+
+    /// Sends the table's backlog ahead of the end of its copy, unless a change in it needs the copied rows. The log must
+    /// be between two transactions, so that [`Self::discard_backlog`] leaves the table without a part of one.
+    pub async fn send_backlog_early(&mut self, id: &TableId) -> Result<()> {
+        self.send_rows(id).await?;
+        let backlog = self.copies.backlog_mut(id).filter(|backlog| !backlog.needs_copied_rows).map(std::mem::take);
+        self.send_backlog(id, backlog.unwrap_or_default()).await
+    }
+
+    /// Discards the table's logged changes that have not been sent.
+    pub fn discard_backlog(&mut self, id: &TableId) {
+        if let Some((backlog, table)) = self.copies.backlog_mut(id).zip(self.followed.get_mut(id)) {
+            *backlog = Backlog::default();
+            table.rows.clear();
+        }
+    }
+
+    pub(super) async fn send_backlog(&mut self, id: &TableId, backlog: Backlog) -> Result<()> {
+        for change in backlog.changes {
+            match change {
+                // An earlier change may have made the table fail or outgrow its types.
+                _ if self.get(id).is_none() || self.copies.outgrown_tables.contains(id) => break,
+                HeldChange::Rows(rows) => self.send_decoded(id, rows, false).await?,
+                HeldChange::Cascade(cascade) => self.output.send_change(id, Change::Cascade(cascade)).await?,
+            }
+        }
+        Ok(())
     }
 
     /// Sends the table's unsent rows, and then the change.
@@ -61,9 +92,10 @@ impl<L: LogReader> Tables<L> {
 
     /// Sends a cascade whose parent keys are in the decoded types. The cascade may be sent ahead of the unsent rows of
     /// the `parent`.
-    pub async fn send_cascade(&self, parent: &TableId, mut cascade: Cascade) -> Result<()> {
+    pub async fn send_cascade(&mut self, parent: &TableId, mut cascade: Cascade) -> Result<()> {
         let Some(table) = self.get(parent) else { return Ok(()) };
         table.convert_cascade_keys(parent, &mut cascade)?;
+        self.copies.postpone_keys(&mut cascade);
         self.output.send_change(parent, Change::Cascade(cascade)).await
     }
 

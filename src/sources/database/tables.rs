@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::backlog::Backlog;
 use super::copies::{ChunkProgress, Copies};
 use super::saved_state::{SavedDatabaseState, SavedTable};
 use super::{FollowedTable, LogReader, SourceSchema};
@@ -48,7 +49,7 @@ impl<L: LogReader> Tables<L> {
             mapping,
             followed: BTreeMap::new(),
             set_aside: start.set_aside.clone(),
-            copies: Copies::new(),
+            copies: Copies::new(start.memory),
             output,
             gauges: start.metrics.clone(),
             backoff: start.backoff.clone(),
@@ -179,11 +180,12 @@ impl<L: LogReader> Tables<L> {
         // The lake's schema has one more column than the source's if the table has gained `_unfit`, the column that
         // keeps the text of values that do not fit their type.
         origins.extend(schema.columns.get(origins.len()).map(|unfit| ColumnOrigin::Column(unfit.name.clone())));
+        let backlog = new.needs_backlog().then(Backlog::default);
         self.set_schema(id, Arc::new(new), plan);
         self.copies.outgrown_tables.remove(id);
-        // `After(None)` starts at the first row. The last argument has the table read in one snapshot, and not in
-        // chunks.
-        let copy = self.copies.restart(id, ChunkProgress::After(None), is_polled || schema.key.is_empty());
+        let in_one_snapshot = is_polled || backlog.is_some() || schema.key.is_empty();
+        let copy = self.copies.restart(id, ChunkProgress::After(None), in_one_snapshot);
+        copy.backlog = backlog;
         match must_wait {
             true => copy.deferred_reason = Some(reason.to_owned()),
             false => self.backoff.record_copy_start(id),

@@ -15,7 +15,7 @@ use super::Tables;
 use super::flushes::Flushes;
 use super::lake_table::{LakeTable, Phase};
 use super::uncommitted::RowSource;
-use crate::changelog::{Cascade, ChangeBatch, DataType, Datum, TableId};
+use crate::changelog::{Cascade, ChangeBatch, DataType, Datum, PostponedChanges, TableId};
 use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::table::{Layout, MergeEngine, Tree};
@@ -36,6 +36,7 @@ pub struct CascadeQueue {
     /// The tables that the queued cascades reach.
     children: BTreeSet<TableId>,
     bytes: usize,
+    pub postponed: PostponedChanges,
 }
 
 impl CascadeQueue {
@@ -50,8 +51,12 @@ impl CascadeQueue {
     }
 
     pub fn push_cascade(&mut self, cascade: Cascade) {
+        if cascade.parent_changes.is_empty() {
+            return;
+        }
         self.bytes += cascade.parent_changes.len() * BYTES_PER_ROW;
-        self.children.extend(cascade.foreign_keys.iter().map(|reference| reference.child.clone()));
+        let acting = cascade.foreign_keys.iter().filter(|reference| reference.postponed_as.is_none());
+        self.children.extend(acting.map(|reference| reference.child.clone()));
         self.steps.push(Step::Cascade(cascade));
     }
 
@@ -94,8 +99,15 @@ impl CascadeQueue {
 
     /// Replays the queue, and moves the queued changes and the derived changes into their tables' buffers.
     pub async fn resolve(&mut self, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
+        self.children.clear();
+        self.bytes = 0;
+        let steps = std::mem::take(&mut self.steps);
         // The queue holds the changes of several tables, and an error loses them all.
-        resolve(std::mem::take(self).steps, RowSource::Log, tables, flushes).await.map_err(Error::stops_pipeline)
+        self.postponed.extend(resolve(steps, RowSource::Log, tables, flushes).await.map_err(Error::stops_pipeline)?);
+        match self.postponed.table_over_limit(max_rows(tables)) {
+            Some(id) => Err(Error::diverged(&id, "more cascades came during its copy than fit in memory")),
+            None => Ok(()),
+        }
     }
 }
 
@@ -124,19 +136,29 @@ fn check_comparable(cascade: &Cascade, child: &Layout) -> Result<()> {
 /// For any other row, the cascades give the same result no matter when the copy read the row.
 pub async fn correct_copy(id: &TableId, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
     let deferred = table_mut(tables, id)?.uncommitted.take_deferred_cascades();
-    resolve(deferred.into_iter().map(Step::Cascade).collect(), RowSource::Copy, tables, flushes).await
+    resolve(deferred.into_iter().map(Step::Cascade).collect(), RowSource::Copy, tables, flushes).await.map(drop)
 }
 
 fn table_mut<'a>(tables: &'a mut Tables, id: &TableId) -> Result<&'a mut LakeTable> {
     tables.get_mut(id).ok_or_else(|| Error::internal(format!("a cascade reaches the unknown table {id}")))
 }
 
-/// Replays the steps. If the rows that they touch do not fit in memory, each half of the steps is replayed by itself.
-async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flushes: &mut Flushes) -> Result<()> {
-    let mut pending = vec![steps];
+/// The most rows that a replay may hold in memory.
+fn max_rows(tables: &Tables) -> usize {
+    tables.values().next().map_or(0, |table| table.lake.cascade_bytes() * 2 / BYTES_PER_ROW)
+}
+
+/// Replays the steps, and returns the changes that reach postponed foreign keys. If the rows that the steps touch do not
+/// fit in memory, each half of the steps is replayed by itself.
+async fn resolve(
+    steps: Vec<Step>,
+    source: RowSource,
+    tables: &mut Tables,
+    flushes: &mut Flushes,
+) -> Result<PostponedChanges> {
+    let (mut pending, mut postponed, max_rows) = (vec![steps], PostponedChanges::default(), max_rows(tables));
     while let Some(mut steps) = pending.pop() {
-        let (children, max_rows) = child_tables(&steps, source, tables, flushes).await?;
-        if children.is_empty() {
+        if steps.iter().all(|step| matches!(step, Step::Rows(..))) {
             for step in steps {
                 if let Step::Rows(id, batch) = step {
                     table_mut(tables, &id)?.push(source, batch)?;
@@ -144,6 +166,7 @@ async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flush
             }
             continue;
         }
+        let children = child_tables(&steps, source, tables, flushes).await?;
         match Job::spawn(replay::until_complete(steps.clone(), children, max_rows)).await? {
             Ok(replayed) => {
                 for (id, batch) in replayed.batches {
@@ -156,29 +179,29 @@ async fn resolve(steps: Vec<Step>, source: RowSource, tables: &mut Tables, flush
                 for (id, cascade) in replayed.deferred {
                     table_mut(tables, &id)?.uncommitted.defer_cascade(cascade, max_rows)?;
                 }
+                postponed.extend(replayed.postponed);
             }
             Err(_) if steps.len() > 1 => pending.extend([steps.split_off(steps.len() / 2), steps]),
             Err(id) => return Err(Error::diverged(&id, "one cascade changed more of its rows than fit in memory")),
         }
     }
-    Ok(())
+    Ok(postponed)
 }
 
-/// Returns the child tables that the steps affect, in their state before the first step. Also returns the maximum
-/// number of their rows that a replay may hold in memory.
+/// Returns the child tables that the steps affect, in their state before the first step.
 async fn child_tables(
     steps: &[Step],
     source: RowSource,
     tables: &mut Tables,
     flushes: &mut Flushes,
-) -> Result<(BTreeMap<TableId, ChildTable>, usize)> {
+) -> Result<BTreeMap<TableId, ChildTable>> {
     let references = steps.iter().flat_map(|step| match step {
         Step::Cascade(cascade) => &cascade.foreign_keys[..],
         Step::Rows(..) => &[],
     });
-    let (mut children, mut max_rows) = (BTreeMap::<TableId, ChildTable>::new(), 0);
+    let mut children = BTreeMap::<TableId, ChildTable>::new();
     for reference in references.clone() {
-        if !children.contains_key(&reference.child) {
+        if reference.postponed_as.is_none() && !children.contains_key(&reference.child) {
             flushes.flush_table(tables, &reference.child).await?;
             let table = table_mut(tables, &reference.child)?;
             table.mask_deleted_rows().await?;
@@ -187,7 +210,6 @@ async fn child_tables(
                 RowSource::Log if reference.awaits_copied_rows => table.uncommitted.logged.files.clone(),
                 RowSource::Log => table.flushed_files(),
             };
-            max_rows = table.lake.cascade_bytes() * 2 / BYTES_PER_ROW;
             children.insert(reference.child.clone(), ChildTable::new(table.rows_layout()?, stored));
         }
     }
@@ -195,5 +217,5 @@ async fn child_tables(
         children.get_mut(&reference.child).into_iter().for_each(|child| child.ensure_index(reference));
         children.get_mut(&reference.parent).into_iter().for_each(|parent| parent.track(&reference.parent_columns));
     }
-    Ok((children, max_rows))
+    Ok(children)
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::Step;
 use super::child::{ChildTable, Row};
 use crate::changelog::{
-    BatchBuilder, Cascade, CascadingForeignKey, ChangeBatch, Datum, ParentChange, ReferentialAction, RowKind, TableId,
+    BatchBuilder, Cascade, CascadingForeignKey, ChangeBatch, Datum, ParentChange, PostponedChanges, ReferentialAction, RowKind, TableId,
 };
 use crate::error::{Error, Result};
 
@@ -23,6 +23,7 @@ pub struct ReplayOutput {
     pub batches: Vec<(TableId, ChangeBatch)>,
     /// The cascades that must also be applied to a table's copied rows, after the last row has been copied.
     pub deferred: Vec<(TableId, Cascade)>,
+    pub postponed: PostponedChanges,
 }
 
 /// Replays the steps until no stored row is missing. If the loaded rows would exceed `max_rows` in total, the inner
@@ -83,6 +84,7 @@ fn apply_cascade(
         let action = if cause.new.is_some() { reference.on_update } else { reference.on_delete };
         // No child row refers to a parent whose key has a NULL.
         let Some(action) = action.filter(|_| !cause.old.iter().any(Datum::is_null)) else { continue };
+        let Some(cause) = replayed.postponed.keep_if_postponed(cascade, cause) else { continue };
         let model = models.get_mut(&reference.child).ok_or_else(|| Error::internal("a cascade has no table"))?;
         for (old, new) in model.change_children(reference, action, &cause)? {
             for (next, onward) in
@@ -100,7 +102,7 @@ fn apply_cascade(
     }
     for (reference, parent_changes) in deferred {
         let reference = CascadingForeignKey { awaits_copied_rows: false, ..cascade.foreign_keys[reference].clone() };
-        replayed.deferred.push((reference.child.clone(), Cascade { foreign_keys: [reference].into(), parent_changes }));
+        replayed.deferred.push((reference.child.clone(), Cascade::new([reference].into(), parent_changes)));
     }
     Ok(())
 }

@@ -15,17 +15,23 @@ use super::StreamSink;
 use crate::changelog::{BatchBuilder, Cascade, Datum, ParentChange, ReferentialAction, RowKind, TableId};
 use crate::error::Result;
 
+/// The estimated memory for a parent change that waits for the end of its child table's copy.
+const BYTES_PER_POSTPONED_CHANGE: usize = 256;
+
 impl StreamSink {
     /// Sends the row changes that a cascade has caused. It works depth first, as the source database does.
-    pub(super) async fn send_cascade(&mut self, cascade: &Cascade) -> Result<()> {
+    pub(super) async fn send_cascade(&mut self, mut cascade: Cascade) -> Result<()> {
+        self.postponed.restore(&mut cascade);
+        let cascade = &cascade;
         let mut causes = Vec::from_iter(cascade.parent_changes.iter().rev().cloned());
         while let Some(cause) = causes.pop() {
             let reference = &cascade.foreign_keys[cause.foreign_key_index];
             let action = if cause.new.is_some() { reference.on_update } else { reference.on_delete };
             let Some(action) = action.filter(|_| !cause.old.iter().any(Datum::is_null)) else { continue };
+            let Some(cause) = self.postponed.keep_if_postponed(cascade, cause) else { continue };
             let Some(table) = self.tables.get_mut(&reference.child) else { continue };
             let Some(children) = table.child_rows.as_mut().and_then(|rows| rows.children(reference, &cause)) else {
-                let rest = Cascade { foreign_keys: cascade.foreign_keys.clone(), parent_changes: vec![cause] };
+                let rest = Cascade::new(cascade.foreign_keys.clone(), vec![cause]);
                 for child in rest.affected_tables() {
                     self.mark_needs_copy(
                         child,
@@ -55,6 +61,10 @@ impl StreamSink {
                     self.send_rows(&reference.child, batch, false).await?;
                 }
             }
+        }
+        if let Some(id) = self.postponed.table_over_limit(self.memory / 8 / BYTES_PER_POSTPONED_CHANGE) {
+            self.postponed.forget(&id);
+            self.mark_needs_copy(&id, "more cascades came during its copy than fit in memory");
         }
         self.limit_child_rows();
         Ok(())
