@@ -75,7 +75,10 @@ impl CascadeRouter {
             return Ok(());
         }
         let foreign_keys = kept.iter().filter_map(|nth| translated[*nth].clone()).collect();
-        context.sink.apply(id, Change::Cascade(Cascade { foreign_keys, parent_changes, resumes: cascade.resumes })).await
+        context
+            .sink
+            .apply(id, Change::Cascade(Cascade { foreign_keys, parent_changes, resumes: cascade.resumes }))
+            .await
     }
 
     fn copy_child_again(

@@ -134,7 +134,8 @@ impl<L: LogReader> Copier<L> {
     /// Has the jobs that wait for a lock give their connections to other copies, if any copy lacks a connection.
     pub fn requeue_blocked_jobs(&self, tables: &mut Tables<L>) {
         let copies = tables.copies.by_table.values();
-        let ready = copies.filter(|copy| matches!(copy.chunks, ChunkProgress::After(_)) && copy.deferred_reason.is_none());
+        let ready =
+            copies.filter(|copy| matches!(copy.chunks, ChunkProgress::After(_)) && copy.deferred_reason.is_none());
         if ready.count() <= self.limits.connections {
             return;
         }

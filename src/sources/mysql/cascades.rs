@@ -9,6 +9,7 @@ use super::decoder::ValueChange;
 use super::foreign_keys::{ForeignKeyEdge, TriggeredAction};
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
+use super::row_applier::CHANGED_AT_SNAPSHOT;
 use super::row_events::{Operation, RowsEvent};
 use super::session::Session;
 use super::table::MySqlTable;
@@ -16,7 +17,7 @@ use super::table_maps::TableMaps;
 use super::tracker::TableTracker;
 use super::unlogged::UnloggedChanges;
 use crate::changelog::{Cascade, CascadingForeignKey, ParentChange, TableId};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::sources::mysql_dialect::sql::ForeignKey;
 use crate::sources::mysql_dialect::{Capacity, ColumnType};
 
@@ -38,7 +39,9 @@ pub async fn propagate(
     if direct.is_empty() {
         return Ok(());
     }
-    let decoder = match position.schema_of(tables, parent) {
+    // The schema of a table whose new copy waits for a lock may be out of date.
+    let is_known = !(tracker.locked.contains(parent) && tables.copies.awaits_start(parent));
+    let decoder = match position.schema_of(tables, parent).filter(|_| is_known) {
         Some(table) => maps.decoder(&mut tracker.session, event.table_map_id, &table).await?,
         None => None,
     };
@@ -57,7 +60,7 @@ pub async fn propagate(
     plan.direct_action_count = plan.actions.len();
     tracker.foreign_keys.graph(tables).add_transitive_actions(&mut plan.actions);
     let mut references = plan.derivable_references(&mut tracker.session, &tracker.unlogged, tables, position).await?;
-    let waiting = plan.mark_underivable_children(tables, &tracker.session.config);
+    let waiting = plan.mark_underivable_children(tables, &tracker.unlogged, &tracker.session.config);
     references.retain(|((child, _), _)| !plan.underivable.contains_key(child));
 
     // The server completes all actions for one parent row before it moves on to the next row.
@@ -73,13 +76,19 @@ pub async fn propagate(
             tables.copies.note_cascade(&foreign_key_index.child);
             tables.send_rows(&foreign_key_index.child).await?;
         }
-        tables.send_cascade(parent, Cascade { foreign_keys: references.into(), parent_changes }).await?;
+        let children = BTreeSet::from_iter(references.iter().map(|reference| reference.child.clone()));
+        match tables.send_cascade(parent, Cascade::new(references.into(), parent_changes)).await {
+            Err(error) if error.kind() == Kind::Data => {
+                plan.underivable.extend(children.into_iter().map(|child| (child, error.to_string())));
+            }
+            outcome => outcome?,
+        }
     }
     for (child, cause) in plan.underivable {
         if tracker.unlogged.schema_for_rows(tables, position, &child).is_some() {
             let reason = format!("a foreign key's action cannot be derived: {cause}");
-            tracker.copy_again(tables, position, &child, &reason).await?;
-            if waiting.contains(&child) {
+            tracker.copy_after_missed_change(tables, position, &child, &reason).await?;
+            if waiting.contains(&child) && !tracker.unlogged.is_outdated(&child) {
                 tables.mark_needs_copy(&child);
             }
         }
@@ -112,7 +121,7 @@ impl CascadePlan {
         for hit in &self.actions {
             let (id, key) = &hit.edge;
             let Some(child) = unlogged.schema_for_rows(tables, position, id) else { continue };
-            let obstacle = self.underivable_reason(tables, hit, &child);
+            let obstacle = self.underivable_reason(tables, position, hit, &child);
             let reference = match (obstacle, position.schema_of(tables, &key.parent)) {
                 (None, Some(parent)) => {
                     to_lake_reference(session, &hit.edge, &child, &parent, tables.copies.awaits_rows(id)).await?
@@ -135,11 +144,15 @@ impl CascadePlan {
     fn underivable_reason(
         &self,
         tables: &MySqlTables,
+        position: &ReadPosition,
         hit: &TriggeredAction,
         child: &MySqlTable,
     ) -> Option<&'static str> {
         let id = &hit.edge.0;
-        if tables.copies.is_copying(id)
+        if tables.copies.snapshot(id).is_some_and(|snapshot| snapshot.may_include(position)) {
+            Some(CHANGED_AT_SNAPSHOT)
+        } else if tables.copies.is_copying(id)
+            && !tables.copies.has_backlog(id)
             && (!hit.is_parent_deleted || child.key.is_empty() || tables.copies.has_partial_rows(id))
         {
             Some("it happened while the table was being copied")
@@ -157,7 +170,12 @@ impl CascadePlan {
     /// Marks a table as underivable if the cascade reaches it through a table that is not up to date in the lake, since
     /// that intermediate table may lack the rows that the cascade passes through. Returns the marked tables whose new
     /// copy should wait for the copy of the intermediate table.
-    fn mark_underivable_children(&mut self, tables: &MySqlTables, config: &Config) -> BTreeSet<TableId> {
+    fn mark_underivable_children(
+        &mut self,
+        tables: &MySqlTables,
+        unlogged: &UnloggedChanges,
+        config: &Config,
+    ) -> BTreeSet<TableId> {
         let is_deleted_by_cascade =
             |parent: &TableId| self.actions.iter().any(|hit| hit.edge.0 == *parent && hit.deletes_children());
         let mut waiting = BTreeSet::new();
@@ -165,8 +183,12 @@ impl CascadePlan {
             let count_before = self.underivable.len();
             for (index, TriggeredAction { edge: (child, key), .. }) in self.actions.iter().enumerate() {
                 let through = &key.parent;
+                // A cascade within one table can wait in that table's backlog.
+                let has_all_rows =
+                    !tables.copies.is_copying(through) || (through == child && tables.copies.has_backlog(child));
                 let is_current = !self.underivable.contains_key(through)
-                    && !tables.copies.is_copying(through)
+                    && has_all_rows
+                    && !unlogged.is_outdated(through)
                     && tables.source_schema(through).is_some();
                 if !is_current && (index >= self.direct_action_count || is_deleted_by_cascade(through)) {
                     self.underivable.entry(child.clone()).or_insert_with(|| {
@@ -222,5 +244,6 @@ async fn to_lake_reference(
         on_delete,
         on_update,
         awaits_copied_rows,
+        postponed_as: None,
     }))
 }

@@ -7,7 +7,7 @@ use super::connection::{Connection, quote_table};
 use super::engine::Engine;
 use super::position::ExecutedSet;
 use super::table::{MySqlTable, PRIMARY, TableColumn};
-use super::{Config, column_grants, labels};
+use super::{Config, column_grants, labels, locks};
 use crate::changelog::{SizeEstimate, TableId};
 use crate::connector::masks::TableFamily;
 use crate::error::{self, Error, Result};
@@ -18,6 +18,10 @@ use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 /// One table as `information_schema` and `SHOW CREATE TABLE` describe it.
 #[derive(Default)]
 pub struct CatalogTable {
+    /// Whether another session's lock hides the table's definition. Nothing else is then known of the table.
+    pub is_locked: bool,
+    /// Why the table's definition cannot be read, if it cannot.
+    fault: Option<String>,
     pub size: SizeEstimate,
     is_system_versioned: bool,
     pub engine: Engine,
@@ -54,9 +58,26 @@ struct Index {
     is_hash: bool,
 }
 
-/// Turns off MySQL's cache of table sizes, whose answers can be up to a day old.
-pub async fn disable_stats_cache(connection: &mut Connection) -> Result<()> {
-    if connection.is_mariadb { Ok(()) } else { connection.execute("SET information_schema_stats_expiry = 0").await }
+/// Makes the session wait at most a second for a lock, which is the shortest limit that MySQL has. Also turns off MySQL's
+/// cache of table sizes, whose answers can be up to a day old.
+pub async fn prepare_session(connection: &mut Connection) -> Result<()> {
+    let fresh_sizes = if connection.is_mariadb { "" } else { ", information_schema_stats_expiry = 0" };
+    connection.execute(&format!("SET lock_wait_timeout = 1{fresh_sizes}")).await
+}
+
+/// Waits until the catalog shows the effect of any DDL on the table that is in the log. DDL is logged first, but holds
+/// an exclusive lock until then. Returns false if the table is still locked when the session's time limit is up.
+pub async fn wait_for_logged_ddl(connection: &mut Connection, id: &TableId) -> Result<bool> {
+    // Unlike a query, `SHOW CREATE TABLE` waits neither for `LOCK TABLES` nor behind DDL that is itself waiting.
+    let mut outcome = show_create(connection, id).await.map(drop);
+    if connection.last_error_is_missing_grant() {
+        outcome = connection.execute(&locks::probe_sql(id)).await;
+    }
+    match outcome {
+        Err(_) if connection.last_error_is_lock_timeout() => Ok(false),
+        Err(error) if error.kind() == error::Kind::Unreachable => Err(error),
+        _ => Ok(true),
+    }
 }
 
 /// Reads all selected tables. If `only` is given, reads just that table.
@@ -65,11 +86,41 @@ pub async fn read(
     config: &Config,
     only: Option<&TableId>,
 ) -> Result<BTreeMap<TableId, CatalogTable>> {
-    let (filter, names) = match (only, &config.server.database) {
+    if let Some(tables) = read_unless_locked(connection, config, only).await? {
+        return Ok(tables);
+    } else if let Some(id) = only {
+        return Ok(CatalogTable::locked(id));
+    }
+    // The server lists names without opening the tables. Reading one table at a time then finds the locked ones.
+    let (filter, names) = name_filter(config, None);
+    let sql = format!("SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE {filter}");
+    let mut tables = BTreeMap::new();
+    for (database, name) in connection.query_all::<(String, String)>(&sql, names).await? {
+        let id = TableId::new(database, name);
+        if config.selects(&id) {
+            let found = read_unless_locked(connection, config, Some(&id)).await?;
+            tables.extend(found.unwrap_or_else(|| CatalogTable::locked(&id)));
+        }
+    }
+    Ok(tables)
+}
+
+/// The condition on a view of `information_schema` for the source's tables, or for `only` one, and its parameters.
+fn name_filter(config: &Config, only: Option<&TableId>) -> (&'static str, Vec<String>) {
+    match (only, &config.server.database) {
         (Some(id), _) => ("TABLE_SCHEMA = ? AND TABLE_NAME = ?", vec![id.database.clone(), id.table.clone()]),
         (None, Some(database)) => ("TABLE_SCHEMA = ?", vec![database.clone()]),
         (None, None) => ("TRUE", Vec::new()),
-    };
+    }
+}
+
+/// Returns `None` if a locked table has made an answer incomplete.
+async fn read_unless_locked(
+    connection: &mut Connection,
+    config: &Config,
+    only: Option<&TableId>,
+) -> Result<Option<BTreeMap<TableId, CatalogTable>>> {
+    let (filter, names) = name_filter(config, only);
     let select = |columns: &str, view: &str, rest: &str| {
         format!("SELECT TABLE_SCHEMA, TABLE_NAME, {columns} FROM information_schema.{view} WHERE {filter} {rest}")
     };
@@ -77,9 +128,8 @@ pub async fn read(
     type TableRow = (String, String, Option<u64>, Option<u64>, bool, String, Option<String>);
     let columns = "TABLE_ROWS, DATA_LENGTH, TABLE_TYPE <> 'BASE TABLE', COALESCE(ENGINE, ''), TABLE_COLLATION";
     let sql = select(columns, "TABLES", "AND CAST(TABLE_TYPE AS CHAR) IN ('BASE TABLE', 'SYSTEM VERSIONED')");
-    for (database, name, rows, bytes, is_system_versioned, engine, collation) in
-        connection.query_all::<TableRow>(&sql, names.clone()).await?
-    {
+    let Some(found) = connection.query_catalog::<TableRow>(&sql, names.clone()).await? else { return Ok(None) };
+    for (database, name, rows, bytes, is_system_versioned, engine, collation) in found {
         let size = SizeEstimate { rows: rows.unwrap_or(0), bytes: bytes.unwrap_or(0) };
         tables.insert(
             TableId::new(database, name),
@@ -98,9 +148,8 @@ pub async fn read(
     let columns = "COLUMN_NAME, COLUMN_TYPE, CHARACTER_SET_NAME, COLLATION_NAME, IS_NULLABLE = 'YES', \
                    COALESCE(GENERATION_EXPRESSION, '') <> '', EXTRA LIKE '%VIRTUAL%', ORDINAL_POSITION - 1";
     let sql = select(columns, "COLUMNS", "ORDER BY ORDINAL_POSITION");
-    for (database, table, name, column_type, charset, collation, nullable, generated, is_virtual, ordinal) in
-        connection.query_all::<ColumnRow>(&sql, names.clone()).await?
-    {
+    let Some(found) = connection.query_catalog::<ColumnRow>(&sql, names.clone()).await? else { return Ok(None) };
+    for (database, table, name, column_type, charset, collation, nullable, generated, is_virtual, ordinal) in found {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
             let encoding = charset.clone().zip(collation).map(|(charset, collation)| Encoding { charset, collation });
             // MariaDB adds the comment `/* mariadb-5.3 */` to temporal types that it stores in the format from before
@@ -127,9 +176,9 @@ pub async fn read(
         "STATISTICS",
         &format!("AND NON_UNIQUE = 0 {visible} ORDER BY SEQ_IN_INDEX"),
     );
-    for (database, table, index, column, is_hash) in
-        connection.query_all::<(String, String, String, Option<String>, bool)>(&sql, names).await?
-    {
+    type IndexRow = (String, String, String, Option<String>, bool);
+    let Some(found) = connection.query_catalog::<IndexRow>(&sql, names).await? else { return Ok(None) };
+    for (database, table, index, column, is_hash) in found {
         if let Some(table) = tables.get_mut(&TableId::new(database, table)) {
             table.unique_indexes.entry(index).or_insert(Index { columns: Vec::new(), is_hash }).columns.push(column);
         }
@@ -137,38 +186,41 @@ pub async fn read(
     let mut complete = BTreeMap::new();
     for (id, mut table) in tables {
         // A table without columns or a definition was dropped between the queries.
-        if !table.columns.is_empty() && table.read_definition(connection, &id).await? {
-            complete.insert(id, table);
+        if table.columns.is_empty() {
+            continue;
         }
+        match table.read_definition(connection, &id).await {
+            Ok(true) => {}
+            Ok(false) => continue,
+            Err(_) if connection.last_error_is_lock_timeout() => table.is_locked = true,
+            Err(error) if error.kind() == error::Kind::Unreachable => return Err(error),
+            Err(error) => table.fault = Some(error.to_string()),
+        }
+        complete.insert(id, table);
     }
-    Ok(complete)
+    Ok(Some(complete))
 }
 
-/// Confirms that tables which are missing from the catalog really do not exist. The catalog also omits tables that the
-/// user may not see. Fails unless, for each table, the server reports that it does not exist or lets the user read a
-/// view that now has its name.
-pub async fn confirm_dropped(server: &ServerConfig, ids: &[TableId]) -> Result<()> {
-    if ids.is_empty() {
-        return Ok(());
-    }
+/// Confirms that a table which is missing from the catalog really does not exist. The catalog also omits tables that the
+/// user may not see. Fails if the server refuses to say, which it does if the user may not read a table of that name.
+pub async fn confirm_dropped(server: &ServerConfig, id: &TableId) -> Result<()> {
     // A session keeps the privileges that it once had on its current database, even after they are revoked. So this
     // check opens a new session with no current database.
     let mut connection = Connection::open(&ServerConfig { database: None, ..server.clone() }).await?;
-    for id in ids {
-        match connection.query_all::<mysql_async::Row>(&format!("SELECT 1 FROM {} LIMIT 0", quote_table(id)), ()).await
-        {
-            Err(_) if connection.last_error_is_missing_table() => {}
-            Err(error) if error.kind() == error::Kind::Setup => {
-                let grant = format!("GRANT SELECT ON {} TO {}", quote_table(id), connection.account().await?);
-                return Err(error
-                    .with_context(format!("cannot copy {id} again, nor tell whether it still exists"))
-                    .help(format!("run `{grant}`, or leave it out with --exclude '{id}'")));
-            }
-            Err(error) if error.kind() == error::Kind::Unreachable => return Err(error),
-            _ => {}
+    prepare_session(&mut connection).await?;
+    let outcome = match connection.execute(&locks::probe_sql(id)).await {
+        // A lock on the name belongs to a statement that creates the table anew, which the log will show.
+        Err(_) if connection.last_error_is_missing_table() || connection.last_error_is_lock_timeout() => Ok(()),
+        Err(error) if error.kind() == error::Kind::Setup => {
+            let grant = format!("GRANT SELECT ON {} TO {}", quote_table(id), connection.account().await?);
+            Err(error
+                .with_context(format!("cannot copy {id} again, nor tell whether it still exists"))
+                .help(format!("run `{grant}`, or leave it out with --exclude '{id}'")))
         }
-    }
-    connection.close().await
+        Err(error) if error.kind() == error::Kind::Unreachable => return Err(error),
+        _ => Ok(()),
+    };
+    connection.close().await.and(outcome)
 }
 
 /// Returns `None` if there is no such table.
@@ -191,6 +243,11 @@ fn parse_definition(sql: &[u8], id: &TableId) -> Result<TableDefinition> {
 }
 
 impl CatalogTable {
+    /// The catalog of one table that is locked.
+    fn locked(id: &TableId) -> BTreeMap<TableId, Self> {
+        [(id.clone(), Self { is_locked: true, ..Self::default() })].into()
+    }
+
     /// Returns the table with its members if it is a `MERGE` table, and `None` otherwise.
     pub fn merge_family(&self, id: &TableId) -> Option<TableFamily> {
         let members = self.definition.members.iter().cloned().collect();
@@ -256,7 +313,11 @@ impl CatalogTable {
             Error::setup(format!("cannot mirror {id}: {cause}"))
                 .help(format!("{remedy}, or leave it out with --exclude '{id}'"))
         };
-        if self.is_system_versioned {
+        if self.is_locked {
+            return Err(refuse("another session has locked it", "end that session"));
+        } else if let Some(fault) = &self.fault {
+            return Err(refuse(fault, "repair it on the server"));
+        } else if self.is_system_versioned {
             return Err(refuse("system-versioned tables are not implemented", "drop its versioning"));
         }
         if self.has_ungranted_columns && !config.server.selection.columns.may_exclude_in(id) {
@@ -303,6 +364,7 @@ impl CatalogTable {
             innodb,
             copied,
             was_never_copied: false,
+            interruptions: 0,
         })
     }
 }

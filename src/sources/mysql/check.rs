@@ -7,6 +7,7 @@ use super::catalog::CatalogTable;
 use super::charset::Charsets;
 use super::connection::{Connection, quote_identifier, quote_table};
 use super::position::{ExecutedSet, FilePosition};
+use super::replica::ReplicaProgress;
 use super::{Config, catalog, replication, server_log};
 use crate::changelog::TableId;
 use crate::connector::{Finding, Findings};
@@ -16,6 +17,7 @@ use crate::sources::database::{ServerConfig, SourceSchema, advise_on_missing_key
 /// `check` warns if the binlog is kept for less than this. A pipeline that stops on a Friday should still find its
 /// position on Monday.
 const MIN_RETENTION: Duration = Duration::from_secs(3 * 86_400);
+const AZURE_DOMAINS: [&str; 3] = [".database.azure.com", ".database.chinacloudapi.cn", ".database.usgovcloudapi.net"];
 
 /// Returns the scope that makes a SET statement survive a restart. MariaDB has no such scope, so GLOBAL is used there.
 fn persistent_set_scope(connection: &Connection) -> &'static str {
@@ -29,7 +31,8 @@ pub async fn examine(config: &Config, findings: &mut Findings) -> Result<()> {
         Err(error) => return examine_without_database(config, error, findings).await,
     };
     check_server_requirements(&mut connection, findings).await?;
-    advise_on_server(&mut connection, findings).await?;
+    advise_on_server(&mut connection, config, findings).await?;
+    examine_replica(config, findings).await?;
     examine_tables(&mut connection, config, findings).await?;
     connection.close().await
 }
@@ -50,7 +53,7 @@ async fn examine_without_database(config: &Config, error: Error, findings: &mut 
     let grant = database_grant(&mut connection, config).await?;
     findings.problem(error.help(format!("check the database's name, and run `{grant}`")).fixed_by(grant));
     check_server_requirements(&mut connection, findings).await?;
-    advise_on_server(&mut connection, findings).await?;
+    advise_on_server(&mut connection, config, findings).await?;
     connection.close().await
 }
 
@@ -126,14 +129,55 @@ async fn check_access(connection: &mut Connection) -> Result<()> {
     if connection.is_mariadb { Ok(()) } else { connection.execute(replication::show_replicas(connection)).await }
 }
 
-async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) -> Result<()> {
+/// Whether the server is an Azure Database for MySQL or MariaDB. A private address may have any name, so this also looks
+/// for the marks of Azure's builds.
+async fn is_on_azure(connection: &mut Connection, hostname: &str) -> Result<bool> {
+    let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name = 'aad_auth_only' \
+               OR (Variable_name = 'version' AND Value LIKE '%azure%')";
+    let hostname = hostname.to_lowercase();
+    let has_azure_name = AZURE_DOMAINS.iter().any(|domain| hostname.trim_end_matches('.').ends_with(domain));
+    Ok(has_azure_name || !connection.query_all::<mysql_async::Row>(sql, ()).await?.is_empty())
+}
+
+/// Checks the replica that `copy-from` names. A run starts even if the replica is of no use, because only copies need it.
+async fn examine_replica(config: &Config, findings: &mut Findings) -> Result<()> {
+    let Some(replica) = &config.server.copy_from else { return Ok(()) };
+    let mut source = Connection::open(&config.server).await?;
+    let by_gtid = source.is_mariadb || source.query_one("SELECT @@gtid_mode = 'ON'", ()).await?;
+    let examined = async {
+        let mut connection = Connection::open(replica).await?;
+        if let Some(progress) = ReplicaProgress::new(source, &mut connection, by_gtid).await? {
+            progress.close().await?;
+        }
+        connection.close().await
+    };
+    match examined.await {
+        Ok(()) => findings.pass("--copy-from names a replica of the server"),
+        Err(error) => findings.warn(format!("no table can be copied: {error}"), error.remedy().unwrap_or_default()),
+    }
+    Ok(())
+}
+
+async fn advise_on_server(connection: &mut Connection, config: &Config, findings: &mut Findings) -> Result<()> {
     let seconds = if connection.is_mariadb { "expire_logs_days * 86400" } else { "binlog_expire_logs_seconds" };
     let retention =
         Duration::from_secs(connection.query_one(&format!("SELECT CAST(@@global.{seconds} AS UNSIGNED)"), ()).await?);
     let keep_one_week =
         if connection.is_mariadb { "expire_logs_days = 7" } else { "binlog_expire_logs_seconds = 604800" };
     let text = format!("the server keeps its log for {}", humantime::format_duration(retention));
+    let is_on_azure = is_on_azure(connection, &config.server.hostname).await?;
     match retention {
+        // Azure allows no `SET` for this variable, and gives zero another meaning.
+        _ if is_on_azure && retention < MIN_RETENTION => findings.warn(
+            match retention {
+                Duration::ZERO => "on Azure, a retention of 0 means that the server deletes its log as soon as nobody \
+                                   reads it; after any stop, every table may be copied again"
+                    .to_owned(),
+                _ => format!("{text}; after a longer stop, every table is copied again"),
+            },
+            "set the server parameter binlog_expire_logs_seconds to 604800, in the Azure portal or with `az mysql \
+             flexible-server parameter set`",
+        ),
         Duration::ZERO => findings.pass("the server keeps its log until it is purged"),
         _ if retention >= MIN_RETENTION => findings.pass(text),
         _ => findings.add(Finding::warning_with_sql(
@@ -165,13 +209,21 @@ async fn advise_on_server(connection: &mut Connection, findings: &mut Findings) 
 async fn examine_tables(connection: &mut Connection, config: &Config, findings: &mut Findings) -> Result<()> {
     let (charsets, account) = (Charsets::read(connection).await?, connection.account().await?);
     let grant = database_grant(connection, config).await?;
+    // A table that is locked for a long time must not hold up the start.
+    catalog::prepare_session(connection).await?;
     let tables = catalog::read(connection, config, None).await;
     let tables =
         tables.map_err(|error| if error.kind() == error::Kind::Setup { error.help_with_sql(&grant) } else { error })?;
-    // A table that is locked for a long time must not hold up the start.
-    connection.execute("SET lock_wait_timeout = 1").await?;
     let (mut plans, findings_before) = (Vec::new(), findings.all.len());
     for (id, found) in &tables {
+        if found.is_locked {
+            let warning = Finding::warning(
+                format!("another session has locked {id}, so it cannot be checked, and its copy has to wait"),
+                "run the check again when that session's statement has ended",
+            );
+            findings.add(warning.about_table(id, "tables are locked, and cannot be checked"));
+            continue;
+        }
         if let Err(problem) = check_readable(connection, config, (id, found), &account).await {
             findings.add(Finding::problem(problem).about_table(id, "tables cannot be read"));
         }

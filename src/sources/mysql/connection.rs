@@ -15,12 +15,14 @@ use crate::sources::tls::{TlsMode, handshake_help};
 /// connection open while a reader waits for a slow lake.
 const SESSION_SETTINGS: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', autocommit = 1, sql_quote_show_create = 1, \
                        sql_select_limit = 18446744073709551615, sql_auto_is_null = 0, net_write_timeout = 86400, wait_timeout = 2147483";
+/// The code of the error for a lock that was not granted within `lock_wait_timeout`.
+pub const LOCK_WAIT_TIMEOUT: u16 = 1205;
 const MAX_PACKET_BYTES: usize = 1 << 30;
 
 pub struct Connection {
     pub conn: Conn,
     pub is_mariadb: bool,
-    /// The error code of the last query for rows, if the server refused it.
+    /// The error code of the last statement, if the server refused it.
     error_code: Option<u16>,
 }
 
@@ -62,7 +64,14 @@ impl Connection {
     }
 
     pub async fn execute(&mut self, sql: &str) -> Result<()> {
-        self.conn.query_drop(sql).await.map_err(convert_error)
+        let outcome = self.conn.query_drop(sql).await;
+        self.record_outcome(outcome)
+    }
+
+    /// Converts the outcome of a statement, and keeps its error code for the `last_error_…` methods.
+    pub fn record_outcome<T>(&mut self, outcome: Result<T, mysql_async::Error>) -> Result<T> {
+        self.error_code = if let Err(mysql_async::Error::Server(reply)) = &outcome { Some(reply.code) } else { None };
+        outcome.map_err(convert_error)
     }
 
     pub async fn query_all<T: FromRow + Send + 'static>(
@@ -74,9 +83,27 @@ impl Connection {
             Params::Empty => self.conn.query(sql).await,
             parameters => self.conn.exec(sql, parameters).await,
         };
-        self.error_code = if let Err(mysql_async::Error::Server(reply)) = &rows { Some(reply.code) } else { None };
         let unexpected = |_| Error::internal(format!("the server gave an unexpected answer to `{sql}`"));
-        rows.map_err(convert_error)?.into_iter().map(|row| T::from_row_opt(row).map_err(unexpected)).collect()
+        self.record_outcome(rows)?.into_iter().map(|row| T::from_row_opt(row).map_err(unexpected)).collect()
+    }
+
+    /// Queries `information_schema`. Returns `None` if the answer is incomplete because a table is locked, which the
+    /// server may report with a mere warning.
+    pub async fn query_catalog<T: FromRow + Send + 'static>(
+        &mut self,
+        sql: &str,
+        parameters: impl Into<Params> + Send,
+    ) -> Result<Option<Vec<T>>> {
+        const TABLE_SKIPPED: u16 = 1684;
+        let rows = match self.query_all(sql, parameters).await {
+            Err(_) if self.last_error_is_lock_timeout() => return Ok(None),
+            rows => rows?,
+        };
+        if self.conn.get_warnings() == 0 {
+            return Ok(Some(rows));
+        }
+        let warnings = self.query_all::<(String, u16, Vec<u8>)>("SHOW WARNINGS", ()).await?;
+        Ok((!warnings.iter().any(|(_, code, _)| matches!(*code, LOCK_WAIT_TIMEOUT | TABLE_SKIPPED))).then_some(rows))
     }
 
     pub async fn query_one<T: FromRow + Send + 'static>(
@@ -104,7 +131,16 @@ impl Connection {
         Ok([user, host].map(|part| format!("'{}'", part.replace('\\', "\\\\").replace('\'', "''"))).join("@"))
     }
 
-    /// Whether the last query for rows failed because its table or database does not exist.
+    pub fn last_error_is_lock_timeout(&self) -> bool {
+        self.error_code == Some(LOCK_WAIT_TIMEOUT)
+    }
+
+    /// Whether the last statement failed because the user may not read its table, or one of its columns.
+    pub fn last_error_is_missing_grant(&self) -> bool {
+        matches!(self.error_code, Some(1142 | 1143))
+    }
+
+    /// Whether the last statement failed because its table or database does not exist.
     pub fn last_error_is_missing_table(&self) -> bool {
         matches!(self.error_code, Some(1049 | 1146))
     }
@@ -184,11 +220,19 @@ pub fn convert_error(error: mysql_async::Error) -> Error {
         4052 => connection_lost(message),
         // The user lacks a global privilege.
         1227 => Error::setup(message).help(REPLICATION_GRANT),
-        // Either the binlog was purged, or another reader has replaced this one. Both count as a lost connection, and
-        // the next start finds out which it was.
-        1236 if ["purged", "first log file", "find next log", "same server_uuid", "too old"]
-            .iter()
-            .any(|words| message.contains(words)) =>
+        // The binlog was purged, another reader has replaced this one, or the address has just moved to a server that
+        // lacks the position. Each counts as a lost connection, and the next start finds out which it was.
+        1236 if [
+            "purged",
+            "first log file",
+            "find next log",
+            "same server_uuid",
+            "too old",
+            "more GTIDs",
+            "not in the master's",
+        ]
+        .iter()
+        .any(|words| message.contains(words)) =>
         {
             connection_lost(message)
         }

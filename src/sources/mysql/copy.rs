@@ -1,5 +1,6 @@
 //! Copies a table in chunks, each a range of its key. Each chunk is read in its own transaction and takes no lock that
-//! blocks a write. The read is cancelled if a schema migration needs the table. A table without a key is one chunk.
+//! blocks a write. The read is cancelled if a schema migration needs the table. A table without a key is one chunk,
+//! and so is a table whose copies in chunks keep being interrupted.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,8 +10,11 @@ use mysql_async::prelude::Queryable;
 
 use super::connection::{Connection, convert_error, quote_identifier, quote_table};
 use super::decoder::RowDecoder;
+use super::failover::AddressWatch;
 use super::lock_watch::YieldingReader;
 use super::log::MySqlLog;
+use super::position::ExecutedSet;
+use super::replica::ReplicaProgress;
 use super::row_events::Cell;
 use super::table::{MySqlTable, TableColumn};
 use super::values::{self, CalendarTime};
@@ -18,60 +22,139 @@ use super::{Config, snapshot};
 use crate::changelog::{DataType, Datum, RowKind, TableId, hex, parse_decimal};
 use crate::connector::KeyBound;
 use crate::error::{Error, Result};
-use crate::sources::database::{CopyJob, FollowedTable};
+use crate::sources::database::{CopyJob, FollowedTable, ServerConfig};
 use crate::sources::mysql_dialect::{ColumnType, Encoding};
 use crate::sources::rows::RowBuffer;
 use crate::sources::values::{BadValue, DecodeResult, utf8};
 
-/// Once the copy of a table without a key has restarted this many times, the next attempt locks the table if the user
-/// has the privilege.
+/// Once a copy in one snapshot has restarted this many times, the next attempt locks the table if the user has the
+/// privilege.
 const RESTARTS_BEFORE_LOCK: u32 = 2;
+/// Once a copy in one snapshot has restarted this many times, it is read from the source and not from the replica.
+const RESTARTS_BEFORE_SOURCE: u32 = 4;
 
-pub async fn copy(config: Arc<Config>, table: Arc<MySqlTable>, mut job: CopyJob<MySqlLog>) -> Result<()> {
-    let mut reader = YieldingReader::open(&config.server, &job.table).await?;
+/// What all copies of a run have in common.
+#[derive(Clone)]
+pub struct CopyContext {
+    pub config: Arc<Config>,
+    pub address: AddressWatch,
+    /// Whether the rows are read for `verify`, which follows no log.
+    pub is_verification: bool,
+}
+
+pub async fn copy(context: CopyContext, table: Arc<MySqlTable>, mut job: CopyJob<MySqlLog>) -> Result<()> {
+    let server = &context.config.server;
+    let mut source = Connection::open(server).await?;
+    context.address.require_same_server(&mut source).await?;
+    job.restarts = job.restarts.max(table.interruptions);
+    let may_use_replica = table.chunk_index().is_some() || job.restarts < RESTARTS_BEFORE_SOURCE;
+    let is_complete = match server.copy_from.as_deref().filter(|_| may_use_replica) {
+        None => read_table(&context, (source, server), None, &table, &mut job).await?,
+        Some(replica) => read_from_replica(&context, source, replica, &table, &mut job).await?,
+    };
+    match is_complete {
+        true => Ok(()),
+        false => job.abandon("its copy was cancelled so that another statement could lock the table").await,
+    }
+}
+
+async fn read_from_replica(
+    context: &CopyContext,
+    source: Connection,
+    replica: &ServerConfig,
+    table: &MySqlTable,
+    job: &mut CopyJob<MySqlLog>,
+) -> Result<bool> {
+    let mut connection = Connection::open(replica).await.map_err(|error| {
+        error.with_context("the replica that --copy-from names").help("check that replica, or leave out --copy-from")
+    })?;
+    let by_gtid = !matches!(table.copied, ExecutedSet::Before(_));
+    let Some(mut progress) = ReplicaProgress::new(source, &mut connection, by_gtid).await? else {
+        return read_table(context, (connection, replica), None, table, job).await;
+    };
+    progress.waits_forever = !context.is_verification;
+    let is_complete = read_table(context, (connection, replica), Some(&mut progress), table, job).await?;
+    progress.close().await.map(|()| is_complete)
+}
+
+/// Reads the table's remaining chunks from `server`. Returns false if a read had to give way to another statement.
+/// `replica` is given if that server is not the source.
+async fn read_table(
+    context: &CopyContext,
+    (connection, server): (Connection, &ServerConfig),
+    mut replica: Option<&mut ReplicaProgress>,
+    table: &MySqlTable,
+    job: &mut CopyJob<MySqlLog>,
+) -> Result<bool> {
+    let mut reader = YieldingReader::new(connection, server, &job.table, job.waits.clone());
     loop {
-        let chunk = match &table.key_index {
+        if let Some(replica) = &mut replica {
+            replica.catch_up(&mut reader.connection, &job.table, &job.waits).await?;
+        }
+        let chunk = match table.chunk_index() {
             Some(index) => {
                 reader.begin().await?;
-                reader.read(async |connection| read_chunk(connection, &table, index, &mut job).await).await?
+                reader.read(async |connection| read_chunk(connection, table, index, job).await).await
             }
-            None => {
-                take_snapshot(&mut reader.connection, &config, &table, &mut job).await?;
-                let sql = select_sql(&job.table, &table, &job.excluded_columns);
-                reader
-                    .read(async |connection| read_rows(connection, sql, &table, &mut job).await.map(|()| None))
-                    .await?
+            None => read_in_one_snapshot(context, &mut reader, replica.as_deref_mut(), table, job).await,
+        };
+        let upper = match chunk {
+            Ok(Some(upper)) => upper,
+            Ok(None) => return reader.close().await.map(|()| false),
+            Err(error) if reader.connection.last_error_is_missing_grant() => {
+                let account = reader.connection.account().await?;
+                return Err(error.help_with_sql(select_grant(&job.table, table, &job.excluded_columns, &account)));
             }
+            Err(error) => return Err(error),
         };
-        let Some(upper) = chunk else {
-            reader.close().await?;
-            return job.abandon("its copy was cancelled so that another statement could lock the table").await;
-        };
+        if let Some(replica) = replica.as_mut().filter(|_| upper.is_none()) {
+            replica.require_not_ahead(&mut reader.connection).await?;
+        }
         if !job.end_chunk(upper).await? {
-            return reader.close().await;
+            return reader.close().await.map(|()| true);
         }
     }
 }
 
-async fn take_snapshot(
-    connection: &mut Connection,
-    config: &Config,
+/// Reads the whole table as one chunk. The outcome is that of [`YieldingReader::read`].
+async fn read_in_one_snapshot(
+    context: &CopyContext,
+    reader: &mut YieldingReader,
+    replica: Option<&mut ReplicaProgress>,
     table: &MySqlTable,
     job: &mut CopyJob<MySqlLog>,
-) -> Result<()> {
-    let (id, may_lock) = (job.table.clone(), job.restarts >= RESTARTS_BEFORE_LOCK && !connection.is_mariadb);
-    let take = async {
-        match table.innodb {
-            true if may_lock
-                && let Some(taken) = snapshot::take_under_lock(connection, &config.server, &id).await? =>
-            {
-                Ok(taken)
-            }
-            true => snapshot::take(connection).await,
-            false => snapshot::begin_without_snapshot(connection).await,
+) -> Result<Option<Option<KeyBound>>> {
+    // The server keeps old row versions for a snapshot, so none is held while the table is locked.
+    reader.wait_until_readable().await?;
+    let (id, connection) = (job.table.clone(), &mut reader.connection);
+    let may_lock = job.restarts >= RESTARTS_BEFORE_LOCK && !connection.is_mariadb;
+    match replica {
+        Some(_) if context.is_verification => snapshot::begin(connection).await?,
+        Some(replica) => job.take_snapshot(replica.take_snapshot(connection, table.innodb)).await?,
+        None if !table.innodb => job.take_snapshot(snapshot::begin_without_snapshot(connection)).await?,
+        None => {
+            let take = async {
+                let server = &context.config.server;
+                if may_lock && let Some(taken) = snapshot::take_under_lock(connection, server, &id).await? {
+                    return Ok(taken);
+                }
+                snapshot::take(connection).await
+            };
+            job.take_snapshot(take).await?;
         }
+    }
+    let sql = select_sql(&id, table, &job.excluded_columns);
+    reader.read(async |connection| read_rows(connection, sql, table, job).await.map(|()| None)).await
+}
+
+/// The statement that lets `account` read the table's columns, apart from the `excluded` ones.
+fn select_grant(id: &TableId, table: &MySqlTable, excluded: &BTreeSet<String>, account: &str) -> String {
+    let wanted = table.columns.iter().filter(|column| !excluded.contains(&column.name));
+    let columns = match excluded.is_empty() {
+        true => String::new(),
+        false => format!(" ({})", comma_separated(wanted.map(|column| quote_identifier(&column.name)))),
     };
-    job.take_snapshot(take).await
+    format!("GRANT SELECT{columns} ON {} TO {account}", quote_table(id))
 }
 
 /// Reads one chunk. Returns its last key, or `None` if the chunk reaches the end of the table.
@@ -108,7 +191,9 @@ async fn read_rows(
     table: &MySqlTable,
     job: &mut CopyJob<MySqlLog>,
 ) -> Result<()> {
-    let mut result = connection.conn.exec_iter(sql, ()).await.map_err(convert_error)?;
+    let statement = connection.conn.prep(sql).await;
+    let statement = connection.record_outcome(statement)?;
+    let mut result = connection.conn.exec_iter(statement, ()).await.map_err(convert_error)?;
     while let Some(row) = result.next().await.map_err(convert_error)? {
         append_row(table, &row, &mut job.rows)?;
         if job.rows.builder.is_full() {
@@ -126,8 +211,8 @@ pub async fn reread_row(
     table: &mut FollowedTable<MySqlTable>,
 ) -> Result<()> {
     let sql = format!("{} WHERE {key}", select_sql(id, &table.source_schema, &table.excluded_columns));
-    let found = connection.conn.exec_first(sql, ()).await.map_err(convert_error)?;
-    found.map_or(Ok(()), |row| append_row(&table.source_schema, &row, &mut table.rows))
+    let found: Result<Option<mysql_async::Row>, _> = connection.conn.exec_first(sql, ()).await;
+    connection.record_outcome(found)?.map_or(Ok(()), |row| append_row(&table.source_schema, &row, &mut table.rows))
 }
 
 /// Returns an SQL condition that selects the row with this image's key, or `None` if the image lacks the key.

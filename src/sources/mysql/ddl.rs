@@ -32,7 +32,7 @@ impl DdlApplier<'_> {
     pub async fn drop_tables(self, names: Vec<TableId>) -> Result<()> {
         for name in names {
             let id = self.stored_name(name);
-            if self.is_followed(&id) {
+            if self.is_followed(&id) || self.tables.is_set_aside(&id) {
                 self.tracker.clear_expected_schema(&id);
                 self.tables.drop_table(&id).await?;
             }
@@ -80,8 +80,10 @@ impl DdlApplier<'_> {
 
     /// Applies a statement that is not understood. `names` are all the names in it, in lower case.
     pub async fn unknown_statement(self, names: &[String]) -> Result<()> {
-        let named = self.tables.ids().into_iter().filter(|id| names.contains(&id.table.to_lowercase())).collect();
-        let reason = "a statement that inlet cannot interpret mentions it";
+        let named = self.tables.ids().into_iter().filter(|id| names.contains(&id.table.to_lowercase()));
+        let (named, reason) = (BTreeSet::from_iter(named), "a statement that inlet cannot interpret mentions it");
+        // The statement may have changed the definitions of the named tables, but only the rows of their descendants.
+        self.tracker.copy_each_again(self.tables, self.position, named.clone(), reason).await?;
         self.tracker.copy_with_descendants(self.tables, self.position, named, reason).await?;
         self.tracker.select_tables(self.tables, self.position, None).await
     }
@@ -132,7 +134,7 @@ impl DdlApplier<'_> {
             return self.copy_with_catalog_schema(id, renames).await;
         };
         self.tables.alter(&id, after, origins).await?;
-        self.tracker.record_expected_schema(self.position, &id).await?;
+        self.tracker.record_expected_schema(self.tables, self.position, &id).await?;
         self.copy_children_if_renamed(&id, renames).await
     }
 

@@ -164,8 +164,13 @@ impl MySqlLog {
         if event.ends_statement {
             self.rows.maps.end_statement();
         }
-        self.rows.apply(tracker, tables, position, &map.table, event).await?;
-        cascades::propagate(tracker, tables, position, &mut self.rows.maps, &map.table, event).await
+        match self.rows.apply(tracker, tables, position, &map.table, event).await {
+            Err(error) if error.is_table_fault() => tables.fail_table(&map.table, error).await?,
+            outcome => outcome?,
+        }
+        cascades::propagate(tracker, tables, position, &mut self.rows.maps, &map.table, event).await?;
+        tracker.limit_backlogs(tables);
+        Ok(())
     }
 
     async fn handle_query_event(&mut self, tables: &mut MySqlTables, event: &QueryEvent<'_>, sql: &[u8]) -> Result<()> {

@@ -97,6 +97,10 @@ pub struct ForeignKeys {
     unreadable_parents: BTreeSet<TableId>,
     /// The tables that a cascade can reach through one of the unreadable parents.
     unreadable_key_descendants: BTreeSet<TableId>,
+    /// The tables that are not followed, and whose keys [`Self::load_unfollowed_keys`] last looked for.
+    examined_parents: BTreeSet<TableId>,
+    /// The revision of the followed tables at which all parents were found to be followed or examined.
+    examined_revision: Option<u64>,
 }
 
 impl ForeignKeys {
@@ -107,6 +111,8 @@ impl ForeignKeys {
             unfollowed_keys,
             unreadable_parents: BTreeSet::new(),
             unreadable_key_descendants: BTreeSet::new(),
+            examined_parents: BTreeSet::new(),
+            examined_revision: None,
         }
     }
 
@@ -121,6 +127,9 @@ impl ForeignKeys {
     /// Returns the graph, after rebuilding it if the schema of any table has changed.
     pub fn graph(&mut self, tables: &MySqlTables) -> &ForeignKeyGraph {
         if self.graph.revision != Some(tables.schema_revision) {
+            // Cascades still pass through a table that has been set aside.
+            let earlier = std::mem::take(&mut self.graph.by_parent).into_values().flatten();
+            self.unfollowed_keys.extend(earlier.filter(|(child, _)| tables.is_set_aside(child)));
             let keys = |id: TableId| {
                 let keys = tables.source_schema(&id).into_iter().flat_map(|table| &table.foreign_keys);
                 Vec::from_iter(keys.map(|key| (id.clone(), key.clone())))
@@ -147,22 +156,41 @@ impl ForeignKeys {
         self.unfollowed_keys.retain(|(child, _)| tables.source_schema(child).is_none());
     }
 
+    /// Whether a foreign key refers to a table that is not followed, and whose own keys have not been looked for.
+    pub fn has_unexamined_parents(&mut self, tables: &MySqlTables) -> bool {
+        if self.examined_revision.replace(tables.schema_revision) == Some(tables.schema_revision) {
+            return false;
+        }
+        self.graph(tables);
+        let is_known = |id: &TableId| tables.source_schema(id).is_some() || self.examined_parents.contains(id);
+        !self.graph.by_parent.keys().all(is_known)
+    }
+
     /// Reads the foreign keys of tables that are not followed but that a cascade can pass through. Keys that are
     /// already known are kept even if the catalog no longer has them, because the reader may not have reached their
-    /// removal yet.
-    pub async fn load_unfollowed_keys(&mut self, connection: &mut Connection, tables: &MySqlTables) -> Result<()> {
+    /// removal yet. Returns the tables that are locked, whose keys count as unreadable until the next call.
+    pub async fn load_unfollowed_keys(
+        &mut self,
+        connection: &mut Connection,
+        tables: &MySqlTables,
+    ) -> Result<BTreeSet<TableId>> {
         let mut pending = Vec::from_iter(self.graph(tables).by_parent.keys().cloned());
-        let (mut seen, mut unreadable) = (BTreeSet::new(), BTreeSet::new());
+        let (mut seen, mut unreadable, mut locked) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
         while let Some(id) = pending.pop() {
             if tables.source_schema(&id).is_some() || !seen.insert(id.clone()) {
                 continue;
             }
             let definition = match catalog::definition(connection, &id).await {
-                Err(error) if error.kind() == ErrorKind::Setup => {
+                Ok(definition) => definition,
+                Err(_) if connection.last_error_is_lock_timeout() => {
+                    locked.insert(id.clone());
+                    None
+                }
+                Err(error) if error.kind() == ErrorKind::Unreachable => return Err(error),
+                Err(_) => {
                     unreadable.insert(id.clone());
                     None
                 }
-                definition => definition?,
             };
             for key in definition.into_iter().flat_map(|definition| definition.foreign_keys) {
                 pending.push(key.parent.clone());
@@ -176,8 +204,9 @@ impl ForeignKeys {
             );
         }
         self.graph.revision = None;
-        self.unreadable_key_descendants = self.graph(tables).descendants(&unreadable);
+        self.unreadable_key_descendants = self.graph(tables).descendants(&(&unreadable | &locked));
         self.unreadable_parents = unreadable;
-        Ok(())
+        self.examined_parents = seen;
+        Ok(locked)
     }
 }

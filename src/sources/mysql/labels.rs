@@ -4,7 +4,8 @@
 
 use std::collections::BTreeSet;
 
-use super::connection::{quote_identifier, quote_table};
+use super::catalog;
+use super::connection::{Connection, quote_identifier, quote_table};
 use super::decoder::{RowDecoder, RowImages};
 use super::lock_watch::YieldingReader;
 use super::read_position::ReadPosition;
@@ -13,6 +14,7 @@ use super::session::Session;
 use super::table::{MySqlTable, TableColumn};
 use super::values::little_endian;
 use crate::changelog::TableId;
+use crate::connector::TableWaits;
 use crate::error::{Kind as ErrorKind, Result};
 use crate::sources::mysql_dialect::ColumnType;
 
@@ -72,7 +74,8 @@ pub async fn resolve(
     Ok(Some(table))
 }
 
-/// Reads the spelling of one label from a row that has it. Returns false if there is no such row.
+/// Reads the spelling of one label from a row that has it. Returns false if there is no such row, or if the table is
+/// locked.
 async fn look_up_label(
     session: &mut Session,
     position: &ReadPosition,
@@ -85,13 +88,16 @@ async fn look_up_label(
     let has_label = if is_set { format!("{name} & {bit}") } else { format!("{name} + 0 = {}", label + 1) };
     let sql = format!("SELECT {name}, CAST({name} AS UNSIGNED) FROM {} WHERE {has_label} LIMIT 1", quote_table(id));
     session.wait_until_visible(position).await?;
-    let mut reader = YieldingReader::open(&session.config.server, id).await?;
+    let mut connection = Connection::open(&session.config.server).await?;
+    catalog::prepare_session(&mut connection).await?;
+    let mut reader = YieldingReader::new(connection, &session.config.server, id, TableWaits::default());
     reader.begin().await?;
     let rows = reader.read(async |connection| connection.query_all::<(String, u64)>(&sql, ()).await).await;
+    let is_locked = reader.connection.last_error_is_lock_timeout();
     reader.close().await?;
     let (text, number) = match rows.map(|rows| rows?.pop()) {
         Ok(Some(found)) => found,
-        Err(error) if error.kind() != ErrorKind::Data => return Err(error),
+        Err(error) if error.kind() != ErrorKind::Data && !is_locked => return Err(error),
         _ => return Ok(false),
     };
     let spelled = if is_set { text.split(',').nth((number & (bit - 1)).count_ones() as usize) } else { Some(&*text) };

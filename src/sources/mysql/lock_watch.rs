@@ -12,8 +12,10 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::connection::{Connection, convert_error, quote_table};
+use super::connection::{Connection, LOCK_WAIT_TIMEOUT, convert_error, quote_table};
+use super::locks;
 use crate::changelog::TableId;
+use crate::connector::TableWaits;
 use crate::environment::Job;
 use crate::error::Result;
 use crate::sources::database::ServerConfig;
@@ -21,13 +23,14 @@ use crate::sources::database::ServerConfig;
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 /// MySQL's lock wait timeout cannot be less than a second, so the probe has this execution time limit instead.
 const PROBE_TIMEOUT_MILLIS: u32 = 120;
-const LOCK_WAIT_TIMEOUT: u16 = 1205;
 const TIME_LIMIT_EXCEEDED: u16 = 3024;
 
 /// A connection that reads one table, and aborts the read when another statement needs an exclusive lock on it.
 pub struct YieldingReader {
     pub connection: Connection,
-    probe_sql: String,
+    server: ServerConfig,
+    table: TableId,
+    waits: TableWaits,
     read_count: u64,
     /// The sequence number of the read that currently holds the table's metadata lock.
     current_read: watch::Sender<Option<u64>>,
@@ -37,8 +40,9 @@ pub struct YieldingReader {
 }
 
 impl YieldingReader {
-    pub async fn open(server: &ServerConfig, table: &TableId) -> Result<Self> {
-        let (connection, abort_read) = (Connection::open(server).await?, CancellationToken::new());
+    /// `connection` must lead to `server`. Waits for other sessions' locks are reported to `waits`.
+    pub fn new(connection: Connection, server: &ServerConfig, table: &TableId, waits: TableWaits) -> Self {
+        let abort_read = CancellationToken::new();
         let (holder, current_read) = watch::channel(None);
         let watcher = LockWatcher {
             server: server.clone(),
@@ -47,9 +51,12 @@ impl YieldingReader {
             current_read,
             abort_read: abort_read.clone(),
         };
-        let (probe_sql, watcher) =
-            (format!("SELECT 1 FROM {} LIMIT 0", quote_table(table)), Job::spawn_reader(watcher.run()));
-        Ok(Self { connection, probe_sql, read_count: 0, current_read: holder, abort_read, watcher })
+        let (server, table, watcher) = (server.clone(), table.clone(), Job::spawn_reader(watcher.run()));
+        Self { connection, server, table, waits, read_count: 0, current_read: holder, abort_read, watcher }
+    }
+
+    pub async fn wait_until_readable(&mut self) -> Result<()> {
+        locks::wait_until_readable(&mut self.connection, &self.server, &self.table, &self.waits).await
     }
 
     /// Starts the transaction for a [`Self::read`] that needs no particular snapshot.
@@ -61,7 +68,7 @@ impl YieldingReader {
     /// lock. After that, the reader can only be closed.
     pub async fn read<T>(&mut self, work: impl AsyncFnOnce(&mut Connection) -> Result<T>) -> Result<Option<T>> {
         // Acquire the table's lock before probing starts. A reader that is still waiting for the lock blocks nobody.
-        self.connection.execute(&self.probe_sql).await?;
+        self.wait_until_readable().await?;
         self.read_count += 1;
         self.current_read.send_replace(Some(self.read_count));
         let connection = &mut self.connection;

@@ -9,7 +9,9 @@ use futures::future::BoxFuture;
 
 use super::charset::Charsets;
 use super::connection::Connection;
+use super::copy::CopyContext;
 use super::event_stream::EventStream;
+use super::failover::AddressWatch;
 use super::log_scan::LogScanner;
 use super::log_state::{LogState, SourceServer};
 use super::names::NameCase;
@@ -35,6 +37,7 @@ pub type MySqlTables = Tables<MySqlLog>;
 /// The state of the binlog reader. `dispatch.rs` passes each event to the field that handles it.
 pub struct MySqlLog {
     events: EventStream,
+    address: AddressWatch,
     pub(super) position: ReadPosition,
     pub(super) tracker: TableTracker,
     pub(super) rows: RowApplier,
@@ -54,7 +57,7 @@ impl MySqlLog {
         output: ChangeSender,
     ) -> Result<(Self, Tables<Self>)> {
         let mut connection = Connection::open(&config.server).await?;
-        catalog::disable_stats_cache(&mut connection).await?;
+        catalog::prepare_session(&mut connection).await?;
         let name = server_log::server_name(&mut connection).await?;
         let has_gtids = connection.is_mariadb || connection.query_one("SELECT @@gtid_mode = 'ON'", ()).await?;
         let name_case = NameCase::read(&mut connection).await?;
@@ -62,12 +65,19 @@ impl MySqlLog {
         let mut charsets = Charsets::read(&mut connection).await?;
 
         let saved = start.resume_state.as_ref().map(saved_log_state::<LogState>).transpose()?;
-        let source = SourceServer { config, connection: &mut connection, name, has_gtids, reader_id };
+        let has_new_server = saved.as_ref().is_some_and(|saved| saved.server != name);
+        let source = SourceServer { config, start, connection: &mut connection, name, has_gtids, reader_id };
         let (mut state, gap) = source.resume(saved).await?;
         output.masks().record_families(state.unlogged.merge_families());
         let mut tables = Tables::open(output, start, config.server.mapping.clone()).await?;
         if gap.as_deref().is_some_and(|gap| gap != UNLOGGED_CHANGES) && !config.is_bounded {
             tables.note_lost_position().await?;
+        }
+        // An unfinished copy has read ahead of the log, and so may have rows of transactions that a failover has lost.
+        for id in tables.ids() {
+            if has_new_server && tables.copies.is_copying(&id) {
+                tables.mark_needs_copy(&id);
+            }
         }
         if let Some(from) = config.log_start.as_ref().filter(|_| start.resume_state.is_none()) {
             let scanner =
@@ -79,6 +89,7 @@ impl MySqlLog {
         let session = Session::new(config.clone(), connection, charsets);
         let mut log = Self {
             events,
+            address: AddressWatch::new(state.server.clone()),
             position: ReadPosition::new(state.executed, state.marker),
             tracker: TableTracker::new(session, name_case, state.unfollowed_keys, state.unlogged),
             rows: RowApplier::default(),
@@ -106,6 +117,7 @@ impl LogReader for MySqlLog {
     async fn decode(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         let Some(event) = self.events.take() else { return Ok(()) };
         self.position.begin_event(event.header().log_pos());
+        self.tracker.load_keys_if_needed(tables).await?;
         self.dispatch(&event, tables).await?;
         self.position.end_event();
         Ok(())
@@ -113,6 +125,10 @@ impl LogReader for MySqlLog {
 
     fn in_transaction(&self) -> bool {
         !self.position.is_resumable()
+    }
+
+    fn may_start_copies(&self) -> bool {
+        !self.tracker.locked.is_empty()
     }
 
     fn decoded_position(&self) -> &FilePosition {
@@ -125,7 +141,11 @@ impl LogReader for MySqlLog {
 
     async fn reconcile_tables(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         self.replication.require_no_unlogged_changes(&mut self.tracker.session.connection).await?;
+        let session = &mut self.tracker.session;
+        self.address.require_unmoved(&mut session.connection, &session.config.server).await?;
         self.position.advance_marker();
+        self.tracker.return_to_unlocked_tables(tables, &self.position).await?;
+        self.tracker.send_backlogs_early(tables, &self.position).await?;
         self.tracker.check_expected_schemas(tables, &self.position).await?;
         self.tracker.copy_postponed_tables(tables, &self.position).await?;
         self.tracker.copy_stale_tables(tables, &self.position, self.stops_when_caught_up).await?;
@@ -134,6 +154,10 @@ impl LogReader for MySqlLog {
 
     async fn copy_again(&mut self, tables: &mut Tables<Self>, id: &TableId, reason: &str) -> Result<()> {
         self.tracker.copy_again(tables, &self.position, id, reason).await
+    }
+
+    async fn retry_tables(&mut self, tables: &mut Tables<Self>, ids: &[TableId]) -> Result<()> {
+        self.tracker.retry_tables(tables, &self.position, ids).await
     }
 
     /// There is nothing to do here, because taking a snapshot already waits for all logged transactions.
@@ -146,7 +170,8 @@ impl LogReader for MySqlLog {
     }
 
     fn copy(&self, table: Arc<MySqlTable>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
-        copy::copy(self.tracker.session.config.clone(), table, job).boxed()
+        let (config, address) = (self.tracker.session.config.clone(), self.address.clone());
+        copy::copy(CopyContext { config, address, is_verification: false }, table, job).boxed()
     }
 
     fn position(&self) -> Position {

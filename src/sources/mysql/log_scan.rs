@@ -70,10 +70,13 @@ impl LogScanner<'_> {
                     )
                 }
                 true => tracing::warn!("{id} is copied, because its definition has changed since the start in the log"),
-                false => {
-                    let table = found.to_table(&id, self.config, self.charsets, before.clone())?;
-                    tables.follow_without_copy(&id, MySqlTable { was_never_copied: true, ..table }).await?
-                }
+                false if found.is_locked => tracing::warn!("{id} is copied, because a lock hides its definition"),
+                false => match found.to_table(&id, self.config, self.charsets, before.clone()) {
+                    Ok(table) => {
+                        tables.follow_without_copy(&id, MySqlTable { was_never_copied: true, ..table }).await?
+                    }
+                    Err(refusal) => tables.fail_table(&id, refusal).await?,
+                },
             }
         }
         Ok(before)
@@ -130,7 +133,7 @@ impl LogScanner<'_> {
             _ if !by_gtid || self.connection.is_mariadb != matches!(given, ExecutedSet::Domains(_)) => {
                 return Err(cannot_start_error(given, "the server does not assign such GTIDs"));
             }
-            _ => server_log::can_resume_from(self.connection, given, true).await?,
+            _ => server_log::can_resume_from(self.connection, given).await?,
         };
         if is_available {
             Ok(given.clone())

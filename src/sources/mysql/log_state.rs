@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
+use super::failover::{self, LOST_IN_FAILOVER, Succession};
 use super::foreign_keys::ForeignKeyEdge;
 use super::marker::LastCommitMarker;
 use super::position::ExecutedSet;
@@ -13,8 +14,9 @@ use super::statement_writes::NewerCatalog;
 use super::unlogged::UnloggedChanges;
 use super::xa::BufferedXaEvents;
 use super::{Config, server_log};
+use crate::connector::SourceContext;
 use crate::error::{Kind, Result};
-use crate::sources::database::SERVER_RESTORED_REASON;
+use crate::sources::database::{NEW_SERVER_REASON, SERVER_RESTORED_REASON};
 
 #[derive(Serialize, Deserialize)]
 pub struct LogState {
@@ -44,6 +46,7 @@ pub struct LogState {
 /// The server that a run is about to read.
 pub struct SourceServer<'a> {
     pub config: &'a Config,
+    pub start: &'a SourceContext,
     pub connection: &'a mut Connection,
     pub name: String,
     pub has_gtids: bool,
@@ -64,6 +67,7 @@ impl SourceServer<'_> {
         }
         let trace = ReplicationTrace::read(self.connection).await?;
         let gap = match &mut saved {
+            Some(_) if self.start.is_new_server => Some(NEW_SERVER_REASON.to_owned()),
             Some(saved) => self.find_gap(saved, &trace, logs_replica_updates).await?,
             None => None,
         };
@@ -92,6 +96,9 @@ impl SourceServer<'_> {
         logs_replica_updates: bool,
     ) -> Result<Option<String>> {
         let same_server = saved.server == self.name;
+        if !same_server && let Some(reason) = self.find_gap_on_other_server(saved).await? {
+            return Ok(Some(reason.to_owned()));
+        }
         // The marker names a binlog file, so it means nothing on another server.
         saved.marker.take_if(|_| !same_server);
         let has_unlogged_changes = match saved.replicated.as_ref().filter(|_| same_server) {
@@ -102,10 +109,27 @@ impl SourceServer<'_> {
             && marker.is_missing_from_log(self.connection, &self.config.server, self.reader_id).await?
         {
             Ok(Some(SERVER_RESTORED_REASON.to_owned()))
-        } else if !server_log::can_resume_from(self.connection, &saved.executed, same_server).await? {
+        } else if !server_log::can_resume_from(self.connection, &saved.executed).await? {
             Ok(Some(format!("the server has purged its log after {}, where this pipeline stopped", saved.executed)))
         } else {
             Ok(has_unlogged_changes.then(|| UNLOGGED_CHANGES.to_owned()))
+        }
+    }
+
+    /// Returns why every table has to be copied again, if the server lacks transactions up to the `saved` position. Fails
+    /// if it may still get them, or if it is unrelated to the server that they were read from.
+    async fn find_gap_on_other_server(&mut self, saved: &LogState) -> Result<Option<&'static str>> {
+        let succession = failover::examine(self.connection, &saved.executed).await?;
+        let is_replicating = replication::is_running(self.connection).await?;
+        let by_gtid = self.has_gtids && !matches!(saved.executed, ExecutedSet::Before(_));
+        match succession {
+            Succession::Complete => Ok(None),
+            Succession::Diverged => Ok(Some(LOST_IN_FAILOVER)),
+            _ if self.start.accepts_new_server => Ok(Some(NEW_SERVER_REASON)),
+            Succession::Behind => Err(failover::behind_error(&saved.executed)),
+            // The first transactions that a replica gets from a new primary are what shows the relation.
+            Succession::Unrelated if is_replicating && by_gtid => Err(failover::behind_error(&saved.executed)),
+            Succession::Unrelated => Err(failover::other_server_error()),
         }
     }
 }

@@ -8,13 +8,14 @@ use std::str::FromStr;
 use bytes::Buf;
 use serde::{Deserialize, Serialize};
 
+use super::connection::Connection;
 use super::values::big_endian;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DomainGtid {
     pub domain: u32,
-    server: u32,
+    pub server: u32,
     pub number: u64,
 }
 
@@ -22,6 +23,41 @@ impl DomainGtid {
     /// The name of the server that the transaction originated on, in the format of `server_log::server_name`.
     pub fn server_name(&self) -> String {
         format!("mariadb-{}", self.server)
+    }
+
+    /// Parses GTIDs that are separated by commas.
+    fn parse_list(text: &str) -> Result<Vec<Self>> {
+        let gtid = |text: &str| {
+            let [domain, server, number] = Vec::from_iter(text.trim().split('-'))[..] else { return None };
+            Some(Self { domain: domain.parse().ok()?, server: server.parse().ok()?, number: number.parse().ok()? })
+        };
+        let gtids = text.split_terminator(',').map(gtid).collect::<Option<_>>();
+        gtids.ok_or_else(|| Error::internal(format!("`{text}` is not a GTID position")))
+    }
+}
+
+/// For each domain, the last transaction that a server has from each server that has ever written to it.
+pub struct GtidHistory(Vec<DomainGtid>);
+
+impl GtidHistory {
+    pub async fn read(connection: &mut Connection) -> Result<Self> {
+        let sql = "SELECT @@global.gtid_binlog_state, @@global.gtid_slave_pos";
+        let (logged, replicated): (String, String) = connection.query_one(sql, ()).await?;
+        Ok(Self([DomainGtid::parse_list(&logged)?, DomainGtid::parse_list(&replicated)?].concat()))
+    }
+
+    pub fn contains(&self, gtid: &DomainGtid) -> bool {
+        self.with_origin_of(gtid).any(|last| last.number >= gtid.number)
+    }
+
+    /// Whether the server has any transaction from the domain and the server of `gtid`.
+    pub fn has_origin_of(&self, gtid: &DomainGtid) -> bool {
+        self.with_origin_of(gtid).next().is_some()
+    }
+
+    fn with_origin_of(&self, gtid: &DomainGtid) -> impl Iterator<Item = &DomainGtid> {
+        let origin = (gtid.domain, gtid.server);
+        self.0.iter().filter(move |last| (last.domain, last.server) == origin)
     }
 }
 
@@ -31,6 +67,10 @@ impl DomainGtid {
 pub struct DomainPositions(BTreeMap<u32, DomainGtid>);
 
 impl DomainPositions {
+    pub fn iter(&self) -> impl Iterator<Item = &DomainGtid> {
+        self.0.values()
+    }
+
     pub fn last_number(&self, domain: u32) -> Option<u64> {
         self.0.get(&domain).map(|last| last.number)
     }
@@ -52,14 +92,7 @@ impl FromStr for DomainPositions {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let gtid = |text: &str| {
-            let [domain, server, number] = Vec::from_iter(text.trim().split('-'))[..] else { return None };
-            let gtid =
-                DomainGtid { domain: domain.parse().ok()?, server: server.parse().ok()?, number: number.parse().ok()? };
-            Some((gtid.domain, gtid))
-        };
-        let domains = text.split_terminator(',').map(gtid).collect::<Option<_>>();
-        domains.map(Self).ok_or_else(|| Error::internal(format!("`{text}` is not a GTID position")))
+        Ok(Self(DomainGtid::parse_list(text)?.into_iter().map(|gtid| (gtid.domain, gtid)).collect()))
     }
 }
 

@@ -19,6 +19,7 @@ mod dispatch;
 mod engine;
 mod event_fields;
 mod event_stream;
+mod failover;
 mod footprint;
 mod foreign_keys;
 #[cfg(any(test, fuzzing))]
@@ -27,6 +28,7 @@ mod json;
 mod json_diff;
 mod labels;
 mod lock_watch;
+mod locks;
 mod log;
 mod log_scan;
 mod log_state;
@@ -37,6 +39,7 @@ mod position;
 mod programs;
 mod read_position;
 mod recopy;
+mod replica;
 mod replication;
 mod row_applier;
 mod row_events;
@@ -63,6 +66,8 @@ use self::catalog::CatalogTable;
 use self::charset::Charsets;
 use self::config::Config;
 use self::connection::Connection;
+use self::copy::CopyContext;
+use self::failover::AddressWatch;
 use self::log::MySqlLog;
 use self::log_state::LogState;
 use self::position::{ExecutedSet, FilePosition};
@@ -146,12 +151,16 @@ impl Source for MySqlSource {
 impl SourceCatalog for MySqlSource {
     async fn list_tables(&self) -> Result<Vec<DiscoveredTable>> {
         let mut connection = Connection::open(&self.0.server).await?;
-        catalog::disable_stats_cache(&mut connection).await?;
+        catalog::prepare_session(&mut connection).await?;
         let (charsets, old_rows_remedy) =
             (Charsets::read(&mut connection).await?, server_log::full_row_image_statement(&mut connection).await?);
         let mut tables = Vec::new();
         for (id, found) in catalog::read(&mut connection, &self.0, None).await? {
-            let table = found.to_table(&id, &self.0, &charsets, ExecutedSet::Before(FilePosition::default()))?;
+            // A run sets a table aside if it cannot be mirrored, and waits for one that is locked.
+            let Ok(table) = found.to_table(&id, &self.0, &charsets, ExecutedSet::Before(FilePosition::default()))
+            else {
+                continue;
+            };
             let schema = table.plan(&id, &self.0.server.mapping).lake_schema;
             tables.push(DiscoveredTable {
                 family: found.merge_family(&id),
@@ -170,24 +179,36 @@ impl SourceCatalog for MySqlSource {
 #[async_trait]
 impl Inspector for MySqlSource {
     async fn has_selected_table(&self) -> Result<bool> {
-        Ok(!self.list_tables().await?.is_empty())
+        let mut connection = Connection::open(&self.0.server).await?;
+        catalog::prepare_session(&mut connection).await?;
+        let tables = catalog::read(&mut connection, &self.0, None).await?;
+        connection.close().await.map(|()| !tables.is_empty())
     }
 
     async fn inspect(&self, state: &SourceState) -> Result<Inspection> {
         let (config, mut connection) = (self.0.clone(), Connection::open(&self.0.server).await?);
-        // Only the server that the pipeline reads is accepted. A replica may lag behind the lake, and the comparison
-        // would then report false differences.
-        if saved_log_state::<LogState>(state)?.server != server_log::server_name(&mut connection).await? {
-            return Err(server_log::wrong_server_error().help("name the server that the pipeline reads"));
+        // Only the server that the pipeline reads is accepted as the source. A replica may lag behind the lake, and the
+        // comparison would then report false differences.
+        let server = server_log::server_name(&mut connection).await?;
+        if saved_log_state::<LogState>(state)?.server != server {
+            let help = "name the server that the pipeline reads; --copy-from can name a replica of it";
+            return Err(failover::other_server_error().help(help));
         }
-        catalog::disable_stats_cache(&mut connection).await?;
+        catalog::prepare_session(&mut connection).await?;
         let listed = |(id, table): (TableId, CatalogTable)| {
-            (id, ListedTable { columns: Some(table.column_names()), estimated_rows: table.size.rows })
+            (
+                id,
+                ListedTable {
+                    columns: (!table.is_locked).then(|| table.column_names()),
+                    estimated_rows: table.size.rows,
+                },
+            )
         };
         let catalog = catalog::read(&mut connection, &config, None).await?.into_iter().map(listed).collect();
         connection.close().await?;
         let limits = config.server.copy_limits;
-        database::inspect(state, catalog, limits, move |table, job| copy::copy(config.clone(), table, job).boxed())
+        let context = CopyContext { config, address: AddressWatch::new(server), is_verification: true };
+        database::inspect(state, catalog, limits, move |table, job| copy::copy(context.clone(), table, job).boxed())
     }
 
     async fn log_end(&self, state: &SourceState) -> Result<LogEndCheck> {

@@ -54,11 +54,27 @@ impl GtidSet {
             .is_some_and(|ranges| ranges.iter().any(|(first, last)| (first..=last).contains(&&gtid.number)))
     }
 
-    fn contains_all(&self, other: &Self) -> bool {
+    pub fn contains_all(&self, other: &Self) -> bool {
         let covers = |origin, range: &(u64, u64)| {
             self.0.get(origin).is_some_and(|own| own.iter().any(|own| own.0 <= range.0 && range.1 <= own.1))
         };
         other.0.iter().all(|(origin, ranges)| ranges.iter().all(|range| covers(origin, range)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The servers on which the transactions originated. A server can occur once for each of its tags.
+    pub fn origins(&self) -> impl Iterator<Item = &Uuid> {
+        self.0.keys().map(|(server, _)| server)
+    }
+
+    /// The transactions that originated on a server of which `other` has transactions too.
+    pub fn with_origins_of(&self, other: &Self) -> Self {
+        let mut shared = self.clone();
+        shared.0.retain(|(server, _), _| other.origins().any(|origin| origin == server));
+        shared
     }
 
     pub fn add(&mut self, gtid: Gtid) {

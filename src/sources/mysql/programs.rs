@@ -47,8 +47,9 @@ impl StoredPrograms {
     pub async fn read(connection: &mut Connection) -> Result<Self> {
         let mut triggers = BTreeMap::<_, Vec<_>>::new();
         let sql = "SELECT TRIGGER_SCHEMA, TRIGGER_NAME, EVENT_OBJECT_TABLE, EVENT_MANIPULATION FROM information_schema.TRIGGERS";
-        for (database, name, table, events) in connection.query_all::<(String, String, String, String)>(sql, ()).await?
-        {
+        let found = connection.query_catalog::<(String, String, String, String)>(sql, ()).await?;
+        let has_all_triggers = found.is_some();
+        for (database, name, table, events) in found.unwrap_or_default() {
             for (event, verb) in
                 [("INSERT", WriteKind::Insert), ("UPDATE", WriteKind::Update), ("DELETE", WriteKind::Delete)]
             {
@@ -60,16 +61,21 @@ impl StoredPrograms {
         }
         let views = query_names(connection, "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.VIEWS").await?;
         // The list of routines is used only if the user has a global SELECT grant, and so sees them all.
+        // If a lock has hidden a table, any write may run a trigger or go through a view that is not known.
+        let trigger_grants = match has_all_triggers && views.is_some() {
+            true => granted_scopes(connection, "TRIGGER").await?,
+            false => BTreeSet::new(),
+        };
         let routines = match granted_scopes(connection, "SELECT").await?.contains(&TableId::new("", "")) {
-            true => Some(
-                query_names(connection, "SELECT ROUTINE_SCHEMA, ROUTINE_NAME FROM information_schema.ROUTINES").await?,
-            ),
+            true => {
+                query_names(connection, "SELECT ROUTINE_SCHEMA, ROUTINE_NAME FROM information_schema.ROUTINES").await?
+            }
             false => None,
         };
         Ok(Self {
             triggers,
-            views: views.into_iter().map(|view| (lowercased(&view), view)).collect(),
-            trigger_grants: granted_scopes(connection, "TRIGGER").await?,
+            views: views.into_iter().flatten().map(|view| (lowercased(&view), view)).collect(),
+            trigger_grants,
             routines: routines.map(|routines| routines.iter().map(lowercased).collect()),
             bodies: BTreeMap::new(),
             has_read_catalog: true,
@@ -137,7 +143,9 @@ impl StoredPrograms {
         }
         let (kind, name) = program.kind_and_name();
         let row = match connection.query_one::<Row>(&format!("SHOW CREATE {kind} {}", quote_table(name)), ()).await {
-            Err(error) if error.kind() == Kind::Unreachable => return Err(error),
+            Err(error) if error.kind() == Kind::Unreachable && !connection.last_error_is_lock_timeout() => {
+                return Err(error);
+            }
             row => row.ok(),
         };
         let text = |column: usize| row.as_ref()?.get_opt::<String, _>(column)?.ok();
@@ -165,9 +173,10 @@ impl StoredProgram {
     }
 }
 
-async fn query_names(connection: &mut Connection, sql: &str) -> Result<Vec<TableId>> {
-    let rows = connection.query_all::<(String, String)>(sql, ()).await?;
-    Ok(rows.into_iter().map(|(database, name)| TableId::new(database, name)).collect())
+/// Returns `None` if a lock hides any of the names.
+async fn query_names(connection: &mut Connection, sql: &str) -> Result<Option<Vec<TableId>>> {
+    let rows = connection.query_catalog::<(String, String)>(sql, ()).await?;
+    Ok(rows.map(|rows| rows.into_iter().map(|(database, name)| TableId::new(database, name)).collect()))
 }
 
 /// Returns the databases and tables on which the account itself has a privilege, by [`lowercased`] name. An empty name

@@ -1,18 +1,28 @@
 //! Copies tables again when the binlog cannot express what has happened to them.
+//!
+//! A change that cannot be applied makes a running copy start over. So that a stream of such changes cannot keep a copy
+//! from ending, a table's third copy in a row is read in one snapshot, with a backlog. Cascades and partial rows wait in
+//! that backlog. Any other such change lets the copy finish as of an earlier time, and the table is then stale until its
+//! next copy.
 
 use std::collections::BTreeSet;
-use std::slice;
 
-use super::catalog::{self, CatalogTable};
 use super::log::MySqlTables;
 use super::read_position::ReadPosition;
-use super::table::MySqlTable;
+use super::session::Definition;
+use super::table::MAX_INTERRUPTIONS;
 use super::tracker::TableTracker;
 use crate::changelog::TableId;
 use crate::error::Result;
+use crate::events::InternalEvent;
+
+/// A change that coincides with the start of a snapshot interrupts a copy before it has read much, and the next attempt
+/// may well succeed. So such changes may interrupt more copies than [`MAX_INTERRUPTIONS`].
+const MAX_INTERRUPTIONS_AT_START: u32 = 5;
 
 impl TableTracker {
-    /// Starts a table's copy from the current position, or drops the table if it is gone.
+    /// Starts a table's copy from the current position, or drops the table if it is gone. The copy of a locked table
+    /// starts once the lock is released. A table that cannot be mirrored fails.
     pub async fn copy_again(
         &mut self,
         tables: &mut MySqlTables,
@@ -23,41 +33,61 @@ impl TableTracker {
         let mut pending = vec![(id.clone(), reason)];
         while let Some((id, reason)) = pending.pop() {
             self.clear_expected_schema(&id);
-            let (before, current) =
-                (tables.source_schema(&id).cloned(), self.session.read_table_definition(position, &id).await?);
+            if tables.is_set_aside(&id) {
+                continue;
+            }
+            let current = match self.locked.contains(&id) {
+                true => Definition::Locked,
+                false => self.session.read_table_definition(position, &id).await?,
+            };
             // The unread part of the binlog may still contain a cascade through a foreign key that has since been
-            // dropped. The new schema lacks that key, so inlet could not pass such a cascade on to the tables that
-            // refer to this one. They are copied again too.
-            let is_gone = |key| current.as_ref().is_none_or(|(current, _)| !current.foreign_keys.contains(key));
+            // dropped. The keys of a table that is locked or refused are remembered until its next copy.
+            let is_gone = |key| match &current {
+                Definition::Found(found) => !found.0.foreign_keys.contains(key),
+                Definition::Missing => true,
+                Definition::Locked | Definition::Refused(_) => false,
+            };
+            let before = tables.source_schema(&id).cloned();
             if before.iter().flat_map(|before| &before.foreign_keys).any(is_gone) {
                 let children = self.foreign_keys.referencing_keys(tables, &id).into_iter().map(|(child, _)| child);
                 let behind = children.filter(|child| *child != id && position.schema_of(tables, child).is_some());
                 let reason = "a table that it refers to has lost a foreign key";
                 pending.extend(BTreeSet::from_iter(behind).into_iter().map(|child| (child, reason)));
             }
-            match current {
-                Some((table, found)) => self.start_copy(tables, &id, (table, &found), reason).await?,
-                None if before.is_some() => {
-                    catalog::confirm_dropped(&self.session.config.server, slice::from_ref(&id)).await?;
-                    tables.drop_table(&id).await?;
-                }
-                None => {}
-            }
+            self.start_copy(tables, position, &id, current, reason).await?;
         }
         Ok(())
     }
 
+    /// Like [`Self::copy_again`], with the table's definition at hand.
     pub(super) async fn start_copy(
         &mut self,
         tables: &mut MySqlTables,
+        position: &ReadPosition,
         id: &TableId,
-        (table, found): (MySqlTable, &CatalogTable),
+        definition: Definition,
         reason: &str,
     ) -> Result<()> {
-        tables.masks().record_families(found.merge_family(id));
-        tables.start_copy(id, table, found.size, reason).await?;
-        self.unlogged.record_copy_start(id, found);
-        tables.send_cascade_notice(id).await
+        match definition {
+            Definition::Found(found) => {
+                let (mut table, found) = *found;
+                table.interruptions = self.interruptions.get(id).copied().unwrap_or(0);
+                tables.masks().record_families(found.merge_family(id));
+                tables.start_copy(id, table, found.size, reason).await?;
+                self.unlogged.record_copy_start(id, &found);
+                tables.send_cascade_notice(id).await
+            }
+            Definition::Missing if tables.source_schema(id).is_some() => self.drop_if_gone(tables, id).await,
+            Definition::Missing => Ok(()),
+            Definition::Refused(refusal) => tables.fail_table(id, refusal).await,
+            Definition::Locked => {
+                self.locked.add(id, &self.session.config.server, &tables.gauges.waits);
+                if !tables.mark_needs_copy(id) {
+                    self.postponed_copies.entry(id.clone()).or_insert_with(|| position.reached.clone());
+                }
+                Ok(())
+            }
+        }
     }
 
     pub async fn copy_again_if_changed(
@@ -68,9 +98,67 @@ impl TableTracker {
     ) -> Result<()> {
         let current = self.session.read_table_definition(position, id).await?;
         let is_unchanged = current
+            .table()
             .zip(tables.source_schema(id))
-            .is_some_and(|((current, _), known)| current.same_columns(known) && current.key_index == known.key_index);
+            .is_some_and(|(current, known)| current.same_columns(known) && current.key_index == known.key_index);
+        if let Definition::Locked = current {
+            self.locked.add(id, &self.session.config.server, &tables.gauges.waits);
+        }
         if is_unchanged { Ok(()) } else { self.copy_again(tables, position, id, "its definition has changed").await }
+    }
+
+    /// Copies a table again because the current transaction has changed its rows in a way that cannot be applied. A
+    /// copy that will see the change anyway is left alone, and so is one that is known to be outdated.
+    pub async fn copy_after_missed_change(
+        &mut self,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        id: &TableId,
+        reason: &str,
+    ) -> Result<()> {
+        let snapshot = tables.copies.snapshot(id);
+        let is_covered = tables.copies.awaits_start(id) || snapshot.is_some_and(|snapshot| snapshot.includes(position));
+        if is_covered || position.schema_of(tables, id).is_none() || self.unlogged.is_outdated(id) {
+            return Ok(());
+        }
+        if tables.copies.is_copying(id) {
+            let is_at_start = snapshot.is_some_and(|snapshot| snapshot.may_include(position));
+            let limit = if is_at_start { MAX_INTERRUPTIONS_AT_START } else { MAX_INTERRUPTIONS };
+            let count = self.interruptions.entry(id.clone()).or_default();
+            if *count >= limit {
+                self.let_copy_fall_behind(tables, id, reason);
+                return Ok(());
+            }
+            *count += 1;
+        }
+        self.copy_again(tables, position, id, reason).await
+    }
+
+    /// Lets the table's copy finish without any further changes. The table is copied again after that.
+    fn let_copy_fall_behind(&mut self, tables: &mut MySqlTables, id: &TableId, reason: &str) {
+        InternalEvent::RecopyDeferred { table: id.to_string(), reason: reason.into() }.emit();
+        tables.discard_backlog(id);
+        self.unlogged.mark_outdated(id);
+    }
+
+    /// Gives up the largest backlog if the backlogs take too much memory.
+    pub fn limit_backlogs(&mut self, tables: &mut MySqlTables) {
+        if let Some(id) = tables.copies.table_with_overfull_backlog() {
+            let reason = "more of its rows changed during its copy than fit in an eighth of --memory";
+            self.let_copy_fall_behind(tables, &id, reason);
+        }
+    }
+
+    /// Sends the backlogs that need not wait. The log must be between two transactions.
+    pub async fn send_backlogs_early(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
+        for id in tables.copies.tables_with_backlog() {
+            // Changes that the snapshot may see give an exact table only once all of them are applied.
+            let end = tables.copies.snapshot(&id).and_then(|snapshot| snapshot.high_watermark.as_ref());
+            if end.is_some_and(|end| *end <= position.reached) {
+                tables.send_backlog_early(&id).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Copies each of the given tables again. Skips tables that are not followed, and tables whose copy already
@@ -99,18 +187,19 @@ impl TableTracker {
         self.copy_each_again(tables, position, tables.ids().into_iter().collect(), reason).await
     }
 
-    /// Copies tables again whose rows have changed, but whose definitions have not. A copy that is still waiting to
-    /// start is left alone, because it will see the change.
+    /// Copies tables again whose rows have changed, but whose definitions have not.
     pub async fn copy_changed_rows(
         &mut self,
         tables: &mut MySqlTables,
         position: &ReadPosition,
-        mut ids: BTreeSet<TableId>,
+        ids: BTreeSet<TableId>,
         reason: &str,
     ) -> Result<()> {
         ids.iter().for_each(|id| self.unlogged.mark_merge_tables_stale(tables, position, id));
-        ids.retain(|id| !tables.copies.is_deferred(id));
-        self.copy_each_again(tables, position, ids, reason).await
+        for id in &ids {
+            self.copy_after_missed_change(tables, position, id, reason).await?;
+        }
+        Ok(())
     }
 
     /// Copies tables again whose rows have changed in an unknown way, along with all tables that those changes can have
@@ -135,10 +224,18 @@ impl TableTracker {
         position: &ReadPosition,
         once: bool,
     ) -> Result<()> {
+        self.interruptions.retain(|id, _| tables.copies.is_copying(id) || self.unlogged.is_outdated(id));
         for id in self.unlogged.tables_due_for_copy(tables, once) {
             self.copy_again(tables, position, &id, "it may have changes that the binlog does not record").await?;
         }
-        let stale = self.unlogged.stale_tables().iter().filter(|id| !tables.copies.is_copying(id));
+        // An outdated copy counts as stale from its last row on, so that no checkpoint publishes it as current.
+        let is_waiting = |id: &&TableId| match self.unlogged.is_outdated(id) {
+            true => !tables.copies.awaits_rows(id),
+            false => !tables.copies.is_copying(id),
+        };
+        let mut locked = tables.copies.tables_needing_copy();
+        locked.retain(|id| self.locked.contains(id));
+        let stale = self.unlogged.stale_tables().iter().filter(is_waiting).chain(&locked);
         tables.gauges.set_stale_tables(stale.map(TableId::to_string).collect());
         Ok(())
     }
@@ -155,6 +252,7 @@ impl TableTracker {
         let can_start = |id: &&TableId| {
             tables
                 .source_schema(id)
+                .filter(|_| !self.locked.contains(id))
                 .is_some_and(|table| !table.foreign_keys.iter().any(|key| may_propagate_cascade(&key.parent)))
         };
         for id in Vec::from_iter(held.iter().filter(can_start)) {
@@ -162,7 +260,7 @@ impl TableTracker {
                 tables,
                 position,
                 id,
-                "its copy was postponed until the tables that it references were ready",
+                "its copy had to wait for a lock, or for the tables that it references",
             )
             .await?;
         }

@@ -69,15 +69,56 @@ pub async fn is_running(connection: &mut Connection) -> Result<bool> {
         let has_other_nodes = connection.status_variable(&["wsrep_cluster_size"]).await? > 1;
         return Ok(has_other_nodes || connection.status_variable(&["Slaves_running"]).await? > 0);
     }
-    let applies = |channel: &Row| {
-        let state = |name: &str| channel.get_opt::<String, _>(name)?.ok();
-        state("Replica_SQL_Running").or_else(|| state("Slave_SQL_Running")).is_none_or(|state| state != "No")
-    };
-    Ok(connection
-        .query_all::<Row>(&format!("SHOW {} STATUS", replica_keyword(connection)), ())
-        .await?
-        .iter()
-        .any(applies))
+    let applies = |channel: &Row| channel_field(channel, "Replica_SQL_Running").is_none_or(|state| state != "No");
+    Ok(channels(connection).await?.iter().any(applies))
+}
+
+/// One row for each source that the server is configured to replicate from. On MariaDB, this needs a privilege that the
+/// user may lack.
+pub async fn channels(connection: &mut Connection) -> Result<Vec<Row>> {
+    let replicas = if connection.is_mariadb { "ALL SLAVES" } else { replica_keyword(connection) };
+    connection.query_all(&format!("SHOW {replicas} STATUS"), ()).await
+}
+
+/// Reads a field of one of the [`channels`], by its name in current MySQL or by the older form of that name.
+pub fn channel_field(channel: &Row, name: &str) -> Option<String> {
+    let older = name.replace("Replica", "Slave").replace("Source", "Master");
+    [name, &older].into_iter().find_map(|name| channel.get_opt(name)?.ok())
+}
+
+/// Whether a server gets transactions from another.
+#[derive(Clone, Copy)]
+pub enum ReplicaState {
+    /// The server is not configured to replicate.
+    NoSource,
+    Following {
+        is_caught_up: bool,
+    },
+    /// Its replication is stopped or cannot connect, or the user may not see whether any is configured.
+    Interrupted,
+}
+
+impl ReplicaState {
+    pub async fn read(connection: &mut Connection) -> Result<Self> {
+        let channels = match channels(connection).await {
+            Err(error) if error.kind() == Kind::Setup => {
+                let sql = "SHOW GLOBAL STATUS WHERE Variable_name = 'Slave_running' AND Value = 'ON'";
+                let is_following = !connection.query_all::<Row>(sql, ()).await?.is_empty();
+                return Ok(if is_following { Self::Following { is_caught_up: false } } else { Self::Interrupted });
+            }
+            channels => channels?,
+        };
+        let all_have = |name: &str, value: &str| {
+            channels.iter().all(|channel| channel_field(channel, name).is_some_and(|found| found == value))
+        };
+        Ok(if channels.is_empty() {
+            Self::NoSource
+        } else if all_have("Replica_IO_Running", "Yes") && all_have("Replica_SQL_Running", "Yes") {
+            Self::Following { is_caught_up: all_have("Seconds_Behind_Source", "0") }
+        } else {
+            Self::Interrupted
+        })
+    }
 }
 
 /// The error for a replica that does not log what it receives. Its `kind` is `Setup` for a pipeline that starts. For

@@ -14,8 +14,12 @@ use crate::error::{Error, Kind as ErrorKind, Result};
 use crate::sources::database::SourceSchema;
 
 /// How many consecutive times a table may be copied again because its rows do not match its schema, while the catalog
-/// still shows the same columns. After that, the pipeline fails.
+/// still shows the same columns. After that, the table fails.
 const MAX_SCHEMA_MISMATCHES: u32 = 3;
+
+/// A reason to copy a table again.
+pub const CHANGED_AT_SNAPSHOT: &str =
+    "it was written just as its copy in one snapshot began, which the privilege LOCK TABLES prevents";
 
 #[derive(Default)]
 pub struct RowApplier {
@@ -43,11 +47,11 @@ impl RowApplier {
         let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id) else { return Ok(()) };
         // The copy's snapshot may or may not include a transaction before its high watermark. Without a key, applying
         // the rows could duplicate them and skipping them could lose them, so the copy starts over.
-        if let Some(snapshot) = tables.copies.snapshot(id)
-            && snapshot.high_watermark.as_ref().is_none_or(|end| position.is_before(end))
+        // Only whole rows with a key can be applied to a snapshot that may have them already.
+        if tables.copies.snapshot(id).is_some_and(|snapshot| snapshot.may_include(position))
+            && (table.key.is_empty() || !event.has_full_images)
         {
-            let reason = "it has no key, and was written just as its copy began; a key, or the privilege LOCK TABLES, prevents this";
-            return tracker.copy_again(tables, position, id, reason).await;
+            return tracker.copy_after_missed_change(tables, position, id, CHANGED_AT_SNAPSHOT).await;
         }
         let Some(decoder) = self.maps.decoder(&mut tracker.session, event.table_map_id, &table).await? else {
             return self.copy_after_mismatch(tracker, tables, position, id).await;
@@ -85,6 +89,7 @@ impl RowApplier {
         let count = self.mismatches.entry(id.clone()).or_default();
         *count = if unexplained { *count + 1 } else { 0 };
         if *count > MAX_SCHEMA_MISMATCHES {
+            *count = 0;
             return Err(Error::data(format!("the log's rows of {id} do not match its columns in the catalog"))
                 .help("grant SELECT on all of its columns, or leave it out with --exclude"));
         }
@@ -106,7 +111,7 @@ async fn resolve_labels(
     match labels::resolve(&mut tracker.session, position, id, &excluded, decoder, event).await? {
         None => {
             let reason = "the binlog has an ENUM or SET label that inlet cannot read, because no row has it any more";
-            tracker.copy_again(tables, position, id, reason).await
+            tracker.copy_after_missed_change(tables, position, id, reason).await
         }
         Some(table) if table == *decoder.table => Ok(()),
         Some(table) => {
@@ -125,7 +130,8 @@ fn append_full_rows(tables: &mut MySqlTables, id: &TableId, decoder: &RowDecoder
 }
 
 /// Appends rows whose images omit columns. Values that an update omits are normally taken from the lake. During a copy,
-/// the lake may not have them yet, so the current row is read from the source.
+/// the lake may not have them yet, so the current row is read from the source, unless the copy has a backlog in
+/// which the update can wait.
 async fn append_partial_rows(
     tracker: &mut TableTracker,
     tables: &mut MySqlTables,
@@ -134,7 +140,7 @@ async fn append_partial_rows(
     decoder: &RowDecoder,
     mut event: RowsEvent<'_>,
 ) -> Result<()> {
-    let mut images = RowImages::default();
+    let (mut images, can_wait) = (RowImages::default(), tables.copies.has_backlog(id));
     while decoder.next_row(&mut event, &mut images)? {
         let RowImages { old, new } = &images;
         let columns = 0..decoder.table.columns.len();
@@ -153,12 +159,12 @@ async fn append_partial_rows(
         };
         let has_unknown_value = columns.clone().any(is_unknown);
         let needs_lake = !old.is_empty() && columns.clone().any(|index| new.get(index) == Some(&Cell::Absent));
-        if (has_unknown_value || needs_lake) && !tables.copies.note_partial_row(id) {
-            return tracker
-                .copy_again(tables, position, id, "both a cascade and a partial row image arrived during its copy")
-                .await;
+        let lacks_values = (has_unknown_value || needs_lake) && !can_wait;
+        if lacks_values && !tables.copies.note_partial_row(id) {
+            let reason = "both a cascade and a partial row image arrived during its copy";
+            return tracker.copy_after_missed_change(tables, position, id, reason).await;
         }
-        let may_read_again = identified && (has_unknown_value || needs_lake) && tables.copies.is_copying(id);
+        let may_read_again = identified && lacks_values && tables.copies.is_copying(id);
         let key = if may_read_again { copy::key_condition(decoder, new) } else { None };
         // If the lake cannot supply a missing value either, the row is read again like a row whose key has changed.
         let key = key.filter(|_| tables.copies.must_reread_row(id, has_unknown_value || decoder.changes_key(&images)));
@@ -166,7 +172,7 @@ async fn append_partial_rows(
             tracker.session.wait_until_visible(position).await?;
         } else if has_unknown_value || !identified {
             let reason = "a session logged incomplete row images (see binlog_row_image and binlog_row_value_options)";
-            return tracker.copy_again(tables, position, id, reason).await;
+            return tracker.copy_after_missed_change(tables, position, id, reason).await;
         }
         let Some(followed) = tables.get_mut(id) else { return Ok(()) };
         let Some(key) = key else {
@@ -176,7 +182,12 @@ async fn append_partial_rows(
         for image in [old, new].into_iter().filter(|image| !image.is_empty()) {
             decoder.append_old_image(&mut followed.rows, image, RowKind::Delete)?;
         }
-        copy::reread_row(&mut tracker.session.connection, id, &key, followed).await?;
+        let outcome = copy::reread_row(&mut tracker.session.connection, id, &key, followed).await;
+        if tracker.session.connection.last_error_is_lock_timeout() {
+            let reason = "it was locked when a row that the log has only in part had to be read";
+            return tracker.copy_after_missed_change(tables, position, id, reason).await;
+        }
+        outcome?;
     }
     Ok(())
 }

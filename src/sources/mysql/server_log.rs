@@ -20,6 +20,12 @@ pub async fn server_name(connection: &mut Connection) -> Result<String> {
     connection.query_one(&format!("SELECT {name}"), ()).await
 }
 
+/// Like [`server_name`], but it also distinguishes unrelated MariaDB servers, which often have the same name.
+pub async fn installation(connection: &mut Connection) -> Result<String> {
+    let place: String = connection.query_one("SELECT CONCAT_WS(':', @@hostname, @@port, @@datadir)", ()).await?;
+    Ok(format!("{} {place}", server_name(connection).await?))
+}
+
 async fn binlog_status(connection: &mut Connection) -> Result<Row> {
     let renamed = !connection.is_mariadb && connection.conn.server_version() >= (8, 2, 0);
     connection.query_one(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }, ()).await
@@ -95,38 +101,23 @@ pub async fn executed_set(connection: &mut Connection, by_gtid: bool) -> Result<
     })
 }
 
-/// Whether the server's binlog still has everything after `position`. Fails if this is a different server that lacks
-/// the transactions before `position`.
-pub async fn can_resume_from(connection: &mut Connection, position: &ExecutedSet, same_server: bool) -> Result<bool> {
+/// Whether the server's binlog has everything after `position`, which must be from this server or from one that it has
+/// replicated.
+pub async fn can_resume_from(connection: &mut Connection, position: &ExecutedSet) -> Result<bool> {
     match position {
-        _ if connection.is_mariadb != matches!(position, ExecutedSet::Domains(_)) => Err(wrong_server_error()),
         ExecutedSet::Domains(domains) => {
             let oldest = file_ends(connection).await?.into_iter().next().unwrap_or_default().file;
-            // 4 is the offset of a file's first event, so the second value covers the transactions that were purged.
             let sql = "SELECT @@global.gtid_binlog_pos, COALESCE(BINLOG_GTID_POS(?, 4), @@global.gtid_binlog_pos)";
             let (logged, purged): (String, String) = connection.query_one(sql, (oldest,)).await?;
-            let (has_earlier, has_later) =
-                (logged.parse::<DomainPositions>()?.contains_all(domains), domains.contains_all(&purged.parse()?));
-            if has_earlier || same_server { Ok(has_earlier && has_later) } else { Err(wrong_server_error()) }
+            Ok(logged.parse::<DomainPositions>()?.contains_all(domains) && domains.contains_all(&purged.parse()?))
         }
         ExecutedSet::Gtids(set) => {
-            let sql = "SELECT GTID_SUBSET(?, @@global.gtid_executed), GTID_SUBSET(@@global.gtid_purged, ?), @@gtid_mode = 'ON'";
-            let (has_earlier, has_later, has_gtids): (bool, bool, bool) =
-                connection.query_one(sql, (set.to_string(), set.to_string())).await?;
-            if has_earlier || same_server {
-                Ok(has_earlier && has_later && has_gtids)
-            } else {
-                Err(wrong_server_error())
-            }
+            let sql = "SELECT GTID_SUBSET(?, @@global.gtid_executed) AND GTID_SUBSET(@@global.gtid_purged, ?) \
+                       AND @@gtid_mode = 'ON'";
+            connection.query_one(sql, (set.to_string(), set.to_string())).await
         }
-        ExecutedSet::Before(_) if !same_server => Err(wrong_server_error()),
         ExecutedSet::Before(position) => has_position(connection, position).await,
     }
-}
-
-pub fn wrong_server_error() -> Error {
-    Error::setup("this pipeline was started on another MySQL server, and this one cannot carry on from its position")
-        .help("check the source's address, or wait until this replica has caught up; to mirror it afresh, use another warehouse")
 }
 
 /// Returns the time at which the server opened a binlog file, in seconds. The artificial event that precedes the file's

@@ -5,14 +5,31 @@ use std::sync::Arc;
 
 use super::catalog::{self, CatalogTable};
 use super::charset::{Charset, Charsets};
-use super::connection::{Connection, quote_table};
+use super::connection::Connection;
 use super::position::{ExecutedSet, FilePosition};
 use super::read_position::ReadPosition;
 use super::table::MySqlTable;
 use super::{Config, collation, server_log, snapshot};
 use crate::changelog::{Collation, TableId};
-use crate::error::{Kind, Result};
+use crate::error::{Error, Result};
 use crate::sources::mysql_dialect::Encoding;
+
+/// What the catalog says about a table.
+pub enum Definition {
+    Found(Box<(MySqlTable, CatalogTable)>),
+    /// The table does not exist, or the user may not see it.
+    Missing,
+    /// Another session's lock hides the definition.
+    Locked,
+    /// The table cannot be mirrored as it is.
+    Refused(Error),
+}
+
+impl Definition {
+    pub fn table(&self) -> Option<&MySqlTable> {
+        if let Self::Found(found) = self { Some(&found.0) } else { None }
+    }
+}
 
 pub struct Session {
     pub config: Arc<Config>,
@@ -49,23 +66,22 @@ impl Session {
 
     /// Reads a table's definition from the catalog. The definition is at least as recent as the position at which a
     /// copy would start now.
-    pub async fn read_table_definition(
-        &mut self,
-        position: &ReadPosition,
-        id: &TableId,
-    ) -> Result<Option<(MySqlTable, CatalogTable)>> {
+    pub async fn read_table_definition(&mut self, position: &ReadPosition, id: &TableId) -> Result<Definition> {
         let copied = self.visible_transactions(position).await?;
-        // DDL is logged before the catalog shows its effect, but it holds the table's metadata lock until then. This
-        // query waits for that lock.
-        if let Err(error) = self.connection.execute(&format!("SELECT 1 FROM {} LIMIT 0", quote_table(id))).await
-            && error.kind() == Kind::Unreachable
-        {
-            return Err(error);
+        if !catalog::wait_for_logged_ddl(&mut self.connection, id).await? {
+            return Ok(Definition::Locked);
         }
-        let Some(found) = catalog::read(&mut self.connection, &self.config, Some(id)).await?.remove(id) else {
-            return Ok(None);
-        };
-        Ok(Some((found.to_table(id, &self.config, &self.charsets, copied)?, found)))
+        let found = catalog::read(&mut self.connection, &self.config, Some(id)).await?.remove(id);
+        Ok(found.map_or(Definition::Missing, |found| self.to_definition(id, found, copied)))
+    }
+
+    /// `copied` is the set of transactions that the catalog's entry reflects.
+    pub fn to_definition(&self, id: &TableId, found: CatalogTable, copied: ExecutedSet) -> Definition {
+        match found.to_table(id, &self.config, &self.charsets, copied) {
+            _ if found.is_locked => Definition::Locked,
+            Ok(table) => Definition::Found(Box::new((table, found))),
+            Err(refusal) => Definition::Refused(refusal),
+        }
     }
 
     /// Waits until queries see the current transaction.

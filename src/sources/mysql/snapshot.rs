@@ -6,7 +6,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::{Connection, quote_table};
-use super::position::FilePosition;
+use super::position::{ExecutedSet, FilePosition};
+use super::read_position::ReadPosition;
 use super::server_log::log_end;
 use crate::changelog::TableId;
 use crate::error::Result;
@@ -20,16 +21,26 @@ const COMMIT_GAP_TIMEOUT: Duration = Duration::from_secs(1);
 /// Writers queue behind a request for a table's lock, so the request is withdrawn after this long.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// The position of a snapshot in the binlog. The snapshot sees every transaction before `low_watermark`, and none after
+/// The position of a snapshot in the binlog. The snapshot sees every transaction of `low_watermark`, and none after
 /// `high_watermark`. It may or may not see those in between. `high_watermark` is `None` if no upper limit is known.
 pub struct Snapshot {
-    pub low_watermark: FilePosition,
+    pub low_watermark: ExecutedSet,
     pub high_watermark: Option<FilePosition>,
 }
 
 impl Snapshot {
     fn at(position: FilePosition) -> Self {
-        Self { high_watermark: Some(position.clone()), low_watermark: position }
+        Self { high_watermark: Some(position.clone()), low_watermark: ExecutedSet::Before(position) }
+    }
+
+    /// Whether the snapshot is known to see the transaction that is being read.
+    pub fn includes(&self, position: &ReadPosition) -> bool {
+        position.is_part_of(&self.low_watermark)
+    }
+
+    /// Whether the snapshot may see the transaction that is being read.
+    pub fn may_include(&self, position: &ReadPosition) -> bool {
+        self.high_watermark.as_ref().is_none_or(|end| position.is_before(end))
     }
 }
 
@@ -105,7 +116,7 @@ async fn snapshot_position(connection: &mut Connection) -> Result<FilePosition> 
 /// Starts the transaction for a table whose engine has no snapshots. The copy may or may not see what is logged during
 /// it.
 pub async fn begin_without_snapshot(connection: &mut Connection) -> Result<Snapshot> {
-    let low_watermark = visible_end(connection).await?;
+    let low_watermark = ExecutedSet::Before(visible_end(connection).await?);
     begin(connection).await.map(|()| Snapshot { low_watermark, high_watermark: None })
 }
 
@@ -129,7 +140,7 @@ pub async fn take(connection: &mut Connection) -> Result<Snapshot> {
         // An attempt that began during a commit has kept an older low watermark, and so is less precise. It is accepted
         // only after twice the time.
         if low_watermark == after || began.elapsed() > COMMIT_GAP_TIMEOUT * if quiet { 1 } else { 2 } {
-            return Ok(Snapshot { low_watermark, high_watermark: Some(after) });
+            return Ok(Snapshot { low_watermark: ExecutedSet::Before(low_watermark), high_watermark: Some(after) });
         }
     }
 }
@@ -159,6 +170,6 @@ pub async fn take_under_lock(
     Ok(snapshot.filter(|_| was_held))
 }
 
-async fn begin(connection: &mut Connection) -> Result<()> {
+pub async fn begin(connection: &mut Connection) -> Result<()> {
     connection.execute("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await
 }

@@ -131,7 +131,7 @@ impl StatementWrites {
             let sql = "SELECT TABLE_SCHEMA, TABLE_NAME, CAST(UNIX_TIMESTAMP(UPDATE_TIME) AS SIGNED) FROM information_schema.TABLES \
                        WHERE TABLE_SCHEMA = COALESCE(DATABASE(), TABLE_SCHEMA) AND ENGINE = 'InnoDB' \
                        AND UPDATE_TIME IS NOT NULL AND CREATE_OPTIONS NOT LIKE '%partitioned%'";
-            let rows = session.connection.query_all::<(String, String, i64)>(sql, ()).await?;
+            let rows = session.connection.query_catalog::<(String, String, i64)>(sql, ()).await?.unwrap_or_default();
             let times = rows.into_iter().map(|(database, table, time)| (TableId::new(database, table), time)).collect();
             self.update_times = Some(UpdateTimes { valid_up_to, times });
         }

@@ -12,6 +12,9 @@ use crate::sources::mysql_dialect::sql::{ForeignKey, Literal};
 use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
 pub const PRIMARY: &str = "PRIMARY";
+/// After this many [interruptions](MySqlTable::interruptions), a table is copied in a way that no change of its rows can
+/// interrupt.
+pub const MAX_INTERRUPTIONS: u32 = 2;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct MySqlTable {
@@ -41,6 +44,10 @@ pub struct MySqlTable {
     /// Whether the table was never copied, so that the lake lacks its rows from before the pipeline.
     #[serde(rename = "lacks_old_rows", default, skip_serializing_if = "std::ops::Not::not")]
     pub was_never_copied: bool,
+    /// How many copies of the table had to start over before the one that uses this schema, because of row changes that
+    /// could not be applied to them.
+    #[serde(skip)]
+    pub interruptions: u32,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -89,6 +96,11 @@ impl MySqlTable {
         self.key.iter().filter_map(|name| self.columns.get(self.position_of(name)?))
     }
 
+    /// The index by which the table is read in chunks. `None` if it is read in one snapshot.
+    pub fn chunk_index(&self) -> Option<&str> {
+        self.key_index.as_deref().filter(|_| !self.needs_backlog())
+    }
+
     pub fn has_generated_columns(&self) -> bool {
         self.columns.iter().any(|column| column.generated)
     }
@@ -103,6 +115,10 @@ impl SourceSchema for MySqlTable {
     fn is_cascade_target(&self) -> bool {
         self.has_unreadable_foreign_keys
             || self.foreign_keys.iter().any(|key| key.on_delete.is_some() || key.on_update.is_some())
+    }
+
+    fn needs_backlog(&self) -> bool {
+        self.innodb && self.interruptions >= MAX_INTERRUPTIONS
     }
 
     fn declared_type(&self, column: usize) -> Option<DeclaredType> {

@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog;
 use super::foreign_keys::{ForeignKeyEdge, ForeignKeys};
+use super::locks::LockedTables;
 use super::log::MySqlTables;
 use super::names::NameCase;
 use super::position::FilePosition;
 use super::read_position::ReadPosition;
-use super::session::Session;
+use super::session::{Definition, Session};
 use super::table::MySqlTable;
 use super::unlogged::UnloggedChanges;
 use crate::changelog::TableId;
+use crate::connector::TableWaits;
 use crate::error::Result;
 use crate::events::InternalEvent;
 
@@ -30,9 +32,12 @@ pub struct TableTracker {
     pub name_case: NameCase,
     pub foreign_keys: ForeignKeys,
     pub unlogged: UnloggedChanges,
+    pub locked: LockedTables,
+    /// How many copies of each table in a row had to start over because of row changes that could not be applied.
+    pub(super) interruptions: BTreeMap<TableId, u32>,
     expected_schemas: BTreeMap<TableId, ExpectedSchema>,
     /// Tables that are new in the catalog, each with the binlog position that must be reached before its copy starts.
-    postponed_copies: BTreeMap<TableId, FilePosition>,
+    pub(super) postponed_copies: BTreeMap<TableId, FilePosition>,
 }
 
 impl TableTracker {
@@ -48,6 +53,8 @@ impl TableTracker {
             name_case,
             foreign_keys,
             unlogged,
+            locked: LockedTables::default(),
+            interruptions: BTreeMap::new(),
             expected_schemas: BTreeMap::new(),
             postponed_copies: BTreeMap::new(),
         }
@@ -68,14 +75,13 @@ impl TableTracker {
             tables.release_table(id).await?;
         }
         let missing = Vec::from_iter(tables.ids().into_iter().filter(|id| gap.is_some() && !found.contains_key(id)));
-        catalog::confirm_dropped(&config.server, &missing).await?;
         for id in &missing {
             // A table that vanished during a gap may have been renamed to any of the new tables, and its columns may
             // have been renamed too. A new table that has the old columns proves nothing, since it may be a backup.
             for new in found.keys().filter(|new| tables.source_schema(new).is_none()) {
                 tables.masks().record_ancestor(id, new);
             }
-            tables.drop_table(id).await?;
+            self.drop_if_gone(tables, id).await?;
         }
         if found.is_empty() && tables.ids().is_empty() {
             tracing::info!("no table that this user can see is selected; tables are copied as they are created");
@@ -87,14 +93,15 @@ impl TableTracker {
         tables.masks().record_families(found.iter().filter_map(|(id, found)| found.merge_family(id)));
         // Tables with masked or excluded columns go first. Another table may be a backup copy of one of them, and its
         // mask then depends on the current names of those columns.
-        let mut in_order = Vec::from_iter(&found);
+        let mut in_order = Vec::from_iter(found.into_iter().filter(|(id, _)| !tables.is_set_aside(id)));
         in_order.sort_by_key(|(id, _)| !tables.masks().has_known_mask(id, None));
         for (id, found) in in_order {
+            let id = &id;
             let remapped = |known: &MySqlTable| {
                 known.columns.iter().any(|column| column.lake_type != config.lake_type(id, &column.name, &column.kind))
             };
             let reason = match tables.source_schema(id) {
-                Some(_) if !self.unlogged.try_resume_table(id, found.engine) => {
+                Some(_) if !found.is_locked && !self.unlogged.try_resume_table(id, found.engine) => {
                     gap.or(Some("the binlog does not record its row changes"))
                 }
                 Some(known) => gap.or(remapped(known).then_some("its types are mapped differently now")),
@@ -105,8 +112,8 @@ impl TableTracker {
                 None => Some("it is new"),
             };
             if let Some(reason) = reason {
-                let table = found.to_table(id, &config, &self.session.charsets, copied.clone())?;
-                self.start_copy(tables, id, (table, found), reason).await?;
+                let definition = self.session.to_definition(id, found, copied.clone());
+                self.start_copy(tables, position, id, definition, reason).await?;
             }
         }
         self.foreign_keys.remove_followed_keys(tables);
@@ -115,11 +122,63 @@ impl TableTracker {
 
     /// Reads the foreign keys of tables that are not followed, but through which a cascade can reach a followed table.
     pub async fn load_unfollowed_keys(&mut self, tables: &MySqlTables) -> Result<()> {
-        self.foreign_keys.load_unfollowed_keys(&mut self.session.connection, tables).await
+        for id in self.foreign_keys.load_unfollowed_keys(&mut self.session.connection, tables).await? {
+            // The table is not mirrored, so its wait is not reported.
+            self.locked.add(&id, &self.session.config.server, &TableWaits::default());
+        }
+        Ok(())
+    }
+
+    /// Reads the foreign keys of tables that have been set aside since the last call, because cascades still pass
+    /// through those tables.
+    pub async fn load_keys_if_needed(&mut self, tables: &MySqlTables) -> Result<()> {
+        if self.foreign_keys.has_unexamined_parents(tables) { self.load_unfollowed_keys(tables).await } else { Ok(()) }
+    }
+
+    /// Tries tables again that were set aside.
+    pub async fn retry_tables(
+        &mut self,
+        tables: &mut MySqlTables,
+        position: &ReadPosition,
+        ids: &[TableId],
+    ) -> Result<()> {
+        for id in ids {
+            if !self.session.config.selects(id) {
+                tables.release_table(id).await?;
+            } else if !self.locked.contains(id) {
+                match self.session.read_table_definition(position, id).await? {
+                    Definition::Missing => self.drop_if_gone(tables, id).await?,
+                    definition => self.start_copy(tables, position, id, definition, "it was set aside").await?,
+                }
+            }
+        }
+        self.foreign_keys.remove_followed_keys(tables);
+        self.load_unfollowed_keys(tables).await
+    }
+
+    /// Drops a table that the catalog lacks. The table fails instead if it may only be hidden from the user.
+    pub(super) async fn drop_if_gone(&mut self, tables: &mut MySqlTables, id: &TableId) -> Result<()> {
+        match catalog::confirm_dropped(&self.session.config.server, id).await {
+            Ok(()) => tables.drop_table(id).await,
+            Err(error) => tables.fail_table(id, error).await,
+        }
+    }
+
+    /// Reads what the locks that have since been released were hiding. The copies that had to wait start afterwards,
+    /// like any other postponed copies.
+    pub async fn return_to_unlocked_tables(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
+        let released = self.locked.take_released();
+        for id in &released {
+            if tables.source_schema(id).is_some() && !tables.copies.is_copying(id) {
+                self.record_expected_schema(tables, position, id).await?;
+            }
+        }
+        if released.is_empty() { Ok(()) } else { self.load_unfollowed_keys(tables).await }
     }
 
     pub async fn copy_postponed_tables(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
-        for (id, _) in Vec::from_iter(self.postponed_copies.extract_if(.., |_, place| *place <= position.reached)) {
+        let is_due = |id: &TableId, place: &mut FilePosition| *place <= position.reached && !self.locked.contains(id);
+        for (id, _) in Vec::from_iter(self.postponed_copies.extract_if(.., is_due)) {
             if tables.source_schema(&id).is_none() {
                 self.copy_again(tables, position, &id, "it is new").await?;
                 self.load_unfollowed_keys(tables).await?;
@@ -130,11 +189,24 @@ impl TableTracker {
 
     /// Records the catalog's schema of a table whose schema has just been derived from a statement.
     /// [`Self::check_expected_schemas`] compares the two later.
-    pub async fn record_expected_schema(&mut self, position: &ReadPosition, id: &TableId) -> Result<()> {
+    pub async fn record_expected_schema(
+        &mut self,
+        tables: &MySqlTables,
+        position: &ReadPosition,
+        id: &TableId,
+    ) -> Result<()> {
         self.clear_expected_schema(id);
-        if let Some((table, _)) = self.session.read_table_definition(position, id).await? {
-            let check_at = self.session.log_end().await?;
-            self.expected_schemas.insert(id.clone(), ExpectedSchema { table, check_at });
+        if self.locked.contains(id) {
+            return Ok(());
+        }
+        match self.session.read_table_definition(position, id).await? {
+            Definition::Found(found) => {
+                let check_at = self.session.log_end().await?;
+                self.expected_schemas.insert(id.clone(), ExpectedSchema { table: found.0, check_at });
+            }
+            Definition::Locked => self.locked.add(id, &self.session.config.server, &tables.gauges.waits),
+            // The log will show the later statement that has dropped the table or made it unfit.
+            Definition::Missing | Definition::Refused(_) => {}
         }
         Ok(())
     }

@@ -39,17 +39,35 @@ pub struct UnloggedChanges {
     /// at a position at which they were members.
     members: BTreeSet<(TableId, TableId)>,
     stale: BTreeSet<TableId>,
+    /// The stale tables whose copy was left to finish without the log's changes. Their row events are skipped until
+    /// their next copy.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    outdated: BTreeSet<TableId>,
     #[serde(skip)]
     remote: BTreeSet<TableId>,
 
     /// When each stale or remote table was last seen being copied in this run.
     #[serde(skip)]
     last_copied_at: BTreeMap<TableId, Instant>,
+    /// The stale tables that were being copied when [`Self::tables_due_for_copy`] was last called.
+    #[serde(skip)]
+    were_copying: BTreeSet<TableId>,
 }
 
 impl UnloggedChanges {
     pub fn is_copy_only(&self, id: &TableId) -> bool {
-        self.copy_only_tables.contains(id)
+        self.copy_only_tables.contains(id) || self.is_outdated(id)
+    }
+
+    pub fn is_outdated(&self, id: &TableId) -> bool {
+        self.outdated.contains(id)
+    }
+
+    /// Records that the table's running copy gets no more changes from the log.
+    pub fn mark_outdated(&mut self, id: &TableId) {
+        self.outdated.insert(id.clone());
+        self.stale.insert(id.clone());
+        self.last_copied_at.insert(id.clone(), Instant::now());
     }
 
     /// The followed MERGE tables with their members.
@@ -85,6 +103,7 @@ impl UnloggedChanges {
         }
         self.members.retain(|(merge, _)| merge != id || found.engine == Engine::Merge);
         self.members.extend(found.definition.members.iter().map(|member| (id.clone(), member.clone())));
+        self.outdated.remove(id);
         if self.stale.remove(id) || found.engine == Engine::Remote {
             self.last_copied_at.insert(id.clone(), Instant::now());
         }
@@ -94,17 +113,20 @@ impl UnloggedChanges {
     /// of them only once.
     pub fn tables_due_for_copy(&mut self, tables: &MySqlTables, once: bool) -> Vec<TableId> {
         let (now, is_followed) = (Instant::now(), |id: &TableId| tables.source_schema(id).is_some());
-        for set in [&mut self.copy_only_tables, &mut self.stale, &mut self.remote] {
+        for set in [&mut self.copy_only_tables, &mut self.stale, &mut self.outdated, &mut self.remote] {
             set.retain(is_followed);
         }
         self.members.retain(|(merge, _)| is_followed(merge));
         self.last_copied_at.retain(|id, _| is_followed(id));
         self.last_copied_at.iter_mut().filter(|(id, _)| tables.copies.is_copying(id)).for_each(|(_, last)| *last = now);
+        // A copy that has just finished must be published by a checkpoint before the next one starts.
+        let copying = self.stale.iter().filter(|id| tables.copies.is_copying(id)).cloned().collect();
+        let were_copying = std::mem::replace(&mut self.were_copying, copying);
         let is_due = |id: &&TableId| match self.last_copied_at.get(id) {
             // A `once` run cannot wait for a running copy to finish, because the run would exit at that point.
             last if once => last.is_none(),
             Some(last) if self.remote.contains(id) && now < *last + MIN_REMOTE_COPY_PAUSE => false,
-            _ => !tables.copies.is_copying(id) && tables.backoff.pause_end(id).is_none(),
+            _ => !tables.copies.is_copying(id) && !were_copying.contains(*id) && tables.backoff.pause_end(id).is_none(),
         };
         self.stale.union(&self.remote).filter(is_due).cloned().collect()
     }
@@ -122,7 +144,7 @@ impl UnloggedChanges {
         id: &TableId,
     ) -> Option<Arc<MySqlTable>> {
         let is_in_copy = tables.copies.awaits_start(id)
-            || tables.copies.snapshot(id).is_some_and(|snapshot| position.is_before(&snapshot.low_watermark));
+            || tables.copies.snapshot(id).is_some_and(|snapshot| snapshot.includes(position));
         position.schema_of(tables, id).filter(|_| !is_in_copy && !self.is_copy_only(id))
     }
 
@@ -192,6 +214,10 @@ impl UnloggedChanges {
         let could_be_affected = |id: &TableId| tables.source_schema(id).is_some_and(|table| !table.innodb);
         if tables.source_schema(id).is_none() && tables.ids().iter().any(could_be_affected) {
             match catalog::definition(connection, id).await {
+                // The locked table may be a MERGE table with any members.
+                Err(_) if connection.last_error_is_lock_timeout() => {
+                    members.extend(tables.ids().into_iter().filter(could_be_affected));
+                }
                 Err(error) if error.kind() == Kind::Unreachable => return Err(error),
                 definition => members.extend(definition.into_iter().flatten().flat_map(|table| table.members)),
             }

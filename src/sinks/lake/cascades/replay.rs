@@ -10,7 +10,8 @@ use std::sync::Arc;
 use super::Step;
 use super::child::{ChildTable, Row};
 use crate::changelog::{
-    BatchBuilder, Cascade, CascadingForeignKey, ChangeBatch, Datum, ParentChange, PostponedChanges, ReferentialAction, RowKind, TableId,
+    BatchBuilder, Cascade, CascadingForeignKey, ChangeBatch, Datum, ParentChange, PostponedChanges, ReferentialAction,
+    RowKind, TableId,
 };
 use crate::error::{Error, Result};
 
