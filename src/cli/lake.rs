@@ -10,7 +10,7 @@ use crate::environment::Environment;
 use crate::error::{Error, Kind, Result, closest_match};
 use crate::pipeline::journal::Journal;
 use crate::pipeline::with_maintenance_lease;
-use crate::query::{Catalog, TablePin};
+use crate::query::{Catalog, OpenedSnapshots, TablePin};
 use crate::registry::REGISTRY;
 use crate::sinks::lake::OWNER_OPTION;
 use crate::storage::Folder;
@@ -48,7 +48,7 @@ impl Lake {
             }
         }
         Ok(Self {
-            catalog: Catalog { warehouse: warehouse.clone(), env: env.clone(), tables: Arc::new(tables), as_of: None },
+            catalog: Catalog { warehouse: warehouse.clone(), env: env.clone(), tables: Arc::new(tables), as_of: None, opened: OpenedSnapshots::default() },
             owners,
             pending_owners: BTreeMap::new(),
             unmirrored,

@@ -61,17 +61,24 @@ enum Format {
 
 pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let lake = Lake::open(&Folder::open(&arguments.warehouse)?, env).await?;
-    let mut batches =
-        query::execute(Catalog { as_of: arguments.selector.selector(), ..lake.query_catalog() }, &arguments.query).await?;
+    let catalog = Catalog { as_of: arguments.selector.selector(), ..lake.query_catalog() };
+    match print_result(catalog.clone(), &arguments.query, arguments.format).await {
+        Ok(()) => Ok(()),
+        Err(error) => Err(query::explain_expiry(&catalog, &error).await.unwrap_or(error)),
+    }
+}
+
+async fn print_result(catalog: Catalog, sql: &str, format: Format) -> Result<()> {
+    let mut batches = query::execute(catalog, sql).await?;
     let schema = batches.schema();
     let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
     let (mut table_rows, mut text) = (Vec::new(), String::new());
-    if arguments.format == Format::Csv {
+    if format == Format::Csv {
         text = csv_line(names.iter().map(|name| Some(name.to_string())));
     }
     while let Some(batch) = batches.try_next().await.map_err(query::from_datafusion_error)? {
-        for row in cells(&batch, if arguments.format == Format::Jsonl { json_cells } else { plain_cells })? {
-            match arguments.format {
+        for row in cells(&batch, if format == Format::Jsonl { json_cells } else { plain_cells })? {
+            match format {
                 Format::Table => table_rows.push(row.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect()),
                 Format::Csv => text += &csv_line(row),
                 Format::Jsonl => text += &(json_object(names.iter().zip(row)) + "\n"),
@@ -82,7 +89,7 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
             return Ok(());
         }
     }
-    print(&if arguments.format == Format::Table { format_table(&names, table_rows) } else { text }).map(drop)
+    print(&if format == Format::Table { format_table(&names, table_rows) } else { text }).map(drop)
 }
 
 /// The text of each value of an array, or `None` for NULL.

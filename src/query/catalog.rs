@@ -7,13 +7,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::catalog::{CatalogProvider, MemTable, SchemaProvider, TableProvider};
 
+use super::expiry::{OpenedSnapshot, OpenedSnapshots};
 use super::provider::PaimonTable;
 use super::{system_tables, to_datafusion_error};
 use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::Folder;
-use crate::table::format::{SchemaId, SnapshotId};
+use crate::table::format::{SchemaId, Snapshot, SnapshotId};
 use crate::table::{Layout, SnapshotSelector, TableFolder, Version};
 
 /// Which state of a table a query sees.
@@ -42,6 +43,7 @@ pub struct Catalog {
     pub tables: Arc<BTreeMap<TableId, TablePin>>,
     /// The time or version that the query asks for. If it is set, it overrides the [`TablePin`] of every table.
     pub as_of: Option<SnapshotSelector>,
+    pub opened: OpenedSnapshots,
 }
 
 impl Catalog {
@@ -52,6 +54,10 @@ impl Catalog {
     /// Loads the version of the table that the query should see. Returns `None` if there is no such table.
     pub async fn open(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
         let folder = self.folder(id).await?;
+        let note = |id, snapshot: Option<&Snapshot>| {
+            let (folder, snapshot) = (folder.clone(), snapshot.cloned());
+            self.opened.add(OpenedSnapshot { folder, id, snapshot, is_time_travel: self.as_of.is_some() });
+        };
         let (snapshot, schema) = match (self.tables.get(id), &self.as_of) {
             (None, _) => return Ok(None),
             // The newer of this schema and the snapshot's is used below, so 0 selects the snapshot's own schema.
@@ -59,15 +65,23 @@ impl Catalog {
             (Some(TablePin::Latest { warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
                 // The snapshot is loaded before the schema, so that the schema is never older than the files.
-                let version = Version::latest(&folder).await?;
+                let version = match folder.snapshots.latest().await? {
+                    Some(snapshot) => {
+                        note(snapshot.id, Some(&snapshot));
+                        Version::load(&folder, snapshot).await?
+                    }
+                    None => Version::default(),
+                };
                 return Ok(Layout::latest(&folder).await?.map(|layout| (layout, version)));
             }
             (Some(TablePin::At { snapshot, schema, warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
-                (folder.snapshots.last_before_next_checkpoint(*snapshot).await?, *schema)
+                let found = folder.snapshots.last_before_next_checkpoint(*snapshot).await;
+                (found.inspect_err(|_| note(*snapshot, None))?, *schema)
             }
             (Some(TablePin::Unreadable { cause, help }), _) => return Err(Error::data(cause).help(help)),
         };
+        note(snapshot.id, Some(&snapshot));
         Ok(Some((
             Layout::load(&folder, schema.max(snapshot.schema_id)).await?,
             Version::load(&folder, snapshot).await?,

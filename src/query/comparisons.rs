@@ -8,11 +8,11 @@ use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::error::Result;
-use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, cast, lit};
 use sqlparser::dialect::GenericDialect;
 use sqlparser::tokenizer::{Token, Tokenizer};
+
+use super::rewrite_expressions;
 
 /// Rewrites each number that has more digits than a double holds as a cast to DECIMAL, before the planner can round it.
 pub fn cast_long_numbers(sql: String) -> String {
@@ -43,20 +43,7 @@ fn parse_decimal_literal(text: &str) -> Option<(i128, u8, i8)> {
 
 /// Gives the operands of each comparison exact types. The plan's types must not have been coerced yet.
 pub fn make_exact(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let rewritten = plan.transform_up_with_subqueries(|plan| {
-        let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
-        let rewrite = |expr: Expr| {
-            let name = names.save(&expr);
-            Ok(expr.transform_up(|expr| align_operands(expr, &schema))?.update_data(|expr| name.restore(expr)))
-        };
-        // Restoring the name adds an alias, and an aliased grouping set is no longer recognised. So only its children
-        // are rewritten.
-        plan.map_expressions(|expr| match expr {
-            Expr::GroupingSet(_) => expr.map_children(&rewrite),
-            _ => rewrite(expr),
-        })
-    });
-    Ok(rewritten?.data)
+    rewrite_expressions(plan, align_operands)
 }
 
 fn align_operands(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {

@@ -1,26 +1,37 @@
 //! Read-only SQL over lake tables, on DataFusion.
 
+mod arithmetic;
 mod catalog;
 mod comparisons;
+mod expiry;
 mod filters;
 mod provider;
+mod sum;
 mod system_tables;
 mod time_travel;
 
 use std::sync::Arc;
 
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::DataFusionError;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::execution::context::SQLOptions;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan};
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 
 pub use self::catalog::{Catalog, TablePin};
+pub use self::expiry::{OpenedSnapshots, explain_expiry};
 use crate::error::{Error, Result};
 
 /// Starts a query. Tables are named `db.table`, and `table` alone means `default.table`.
 pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchStream> {
     let config = SessionConfig::new().with_default_catalog_and_schema("lake", "default").with_information_schema(true);
     let context = SessionContext::new_with_config(config);
+    context.add_analyzer_rule(Arc::new(arithmetic::CheckOverflow));
+    context.register_udaf(AggregateUDF::new_from_impl(sum::ExactSum::default()));
     // Each `AS OF` clause is taken out of the query, and its table is read from a catalog of its own for that version.
     let (sql, selectors) = time_travel::extract(sql)?;
     for (index, selector) in selectors.into_iter().enumerate() {
@@ -37,6 +48,27 @@ pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchS
         .execute_stream()
         .await
         .map_err(from_datafusion_error)
+}
+
+/// Applies `change` to every expression of the plan, operands first. The plan's columns keep their names.
+fn rewrite_expressions(
+    plan: LogicalPlan,
+    change: fn(Expr, &DFSchema) -> Result<Transformed<Expr>, DataFusionError>,
+) -> Result<LogicalPlan, DataFusionError> {
+    let rewritten = plan.transform_up_with_subqueries(|plan| {
+        let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+        let rewrite = |expr: Expr| {
+            let name = names.save(&expr);
+            Ok(expr.transform_up(|expr| change(expr, &schema))?.update_data(|expr| name.restore(expr)))
+        };
+        // Restoring the name adds an alias, and an aliased grouping set is no longer recognised. So only its children
+        // are rewritten.
+        plan.map_expressions(|expr| match expr {
+            Expr::GroupingSet(_) => expr.map_children(&rewrite),
+            _ => rewrite(expr),
+        })
+    });
+    Ok(rewritten?.data)
 }
 
 pub fn from_datafusion_error(error: DataFusionError) -> Error {

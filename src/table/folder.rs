@@ -112,6 +112,19 @@ impl TableFolder {
                 .help(format!("it may have expired; the tables {database}.{table}$snapshots and {database}.{table}$tags show what there is"))
         })
     }
+
+    /// Whether expiry, a rollback or a drop has removed this snapshot, so that its files may rightly be missing.
+    pub async fn has_removed(&self, snapshot: &Snapshot) -> Result<bool> {
+        // After a rollback, another snapshot can have the same id.
+        let is_same = |other: &Snapshot| other.delta_manifest_list == snapshot.delta_manifest_list;
+        Ok(!self.snapshots.get(snapshot.id).await?.as_ref().is_some_and(is_same)
+            && !self.tags.list().await?.iter().any(|tag| is_same(&tag.snapshot)))
+    }
+
+    /// The error for a reader whose snapshot [was removed](Self::has_removed). It has no remedy yet.
+    pub fn removed_snapshot_error(&self, snapshot: SnapshotId) -> Error {
+        Error::data(format!("snapshot {snapshot} of {} has expired or was removed while it was being read", self.id))
+    }
 }
 
 /// Returns a unique name for a new file, in Paimon's naming format.

@@ -15,7 +15,7 @@ use super::lake::Lake;
 use super::output::print;
 use super::run::stop_on_signal;
 use crate::environment::Environment;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::sinks::JsonLinesFormatter;
 use crate::storage::Folder;
 use crate::table::changes::{self, ChangeStream};
@@ -24,6 +24,8 @@ use crate::table::format::{Snapshot, SnapshotId};
 use crate::table::{Layout, SnapshotSelector, TableFolder};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const LOST_HISTORY_HELP: &str =
+    "start again from all of its rows, with --full; a --consumer keeps snapshots until it has read them";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -100,8 +102,7 @@ impl ChangePrinter {
             if let Some(consumer) = &self.consumer {
                 consumer.hold_initial_snapshot(start).await?;
             }
-            let layout = self.layout_of(&snapshot).await?;
-            if !self.print(&snapshot, changes::rows_at(&layout, &snapshot).await?).await? {
+            if !self.print_snapshot(&snapshot, true).await? {
                 return Ok(());
             }
         }
@@ -116,8 +117,7 @@ impl ChangePrinter {
                 tokio::join!(self.confirm(), tokio::time::sleep(POLL_INTERVAL)).0?;
                 continue;
             };
-            let layout = self.layout_of(&snapshot).await?;
-            if !self.print(&snapshot, changes::snapshot_changes(&layout, &snapshot).await?).await? {
+            if !self.print_snapshot(&snapshot, false).await? {
                 return Ok(());
             }
             (last, next) = (Some(snapshot), next.next());
@@ -179,8 +179,7 @@ impl ChangePrinter {
             _ if last_is_unchanged == Some(false) => format!("{id} was rolled back"),
             _ => return Ok(()),
         };
-        Err(Error::data(cause)
-            .help("start again from all of its rows, with --full; a --consumer keeps snapshots until it has read them"))
+        Err(Error::data(cause).help(LOST_HISTORY_HELP))
     }
 
     async fn layout_of(&mut self, snapshot: &Snapshot) -> Result<Arc<Layout>> {
@@ -201,6 +200,20 @@ impl ChangePrinter {
     async fn confirm(&mut self) -> Result<()> {
         let Some(consumer) = &mut self.consumer else { return Ok(()) };
         consumer.confirm().await
+    }
+
+    /// Prints all rows of a snapshot, or only its changes. Returns false once stdout is closed.
+    async fn print_snapshot(&mut self, snapshot: &Snapshot, all_rows: bool) -> Result<bool> {
+        let layout = self.layout_of(snapshot).await?;
+        let changes = match all_rows {
+            true => changes::rows_at(&layout, snapshot).await,
+            false => changes::snapshot_changes(&layout, snapshot).await,
+        };
+        let printed = async { self.print(snapshot, changes?).await }.await;
+        if printed.as_ref().is_err_and(|error| error.kind() == Kind::Data) && self.folder.has_removed(snapshot).await? {
+            return Err(self.folder.removed_snapshot_error(snapshot.id).help(LOST_HISTORY_HELP));
+        }
+        printed
     }
 
     /// Prints the changes as JSON lines. Returns false once the program that reads stdout has closed the pipe.

@@ -13,7 +13,7 @@ use crate::cli::lake::Lake;
 use crate::cli::sql::SnapshotFlags;
 use crate::connector::TableState;
 use crate::error::{Error, Result};
-use crate::query::{Catalog, TablePin};
+use crate::query::{Catalog, TablePin, explain_expiry};
 use crate::storage::ListedFile;
 use crate::table::compact::{ClusterOrder, CompactionMode, RewriteResources, cluster, compact_table};
 use crate::table::consumers::is_pipeline_consumer;
@@ -322,6 +322,10 @@ impl Fsck {
             match checked.await.unwrap_or_else(|error| (0, vec![error.to_string()])) {
                 (files, faults) if faults.is_empty() => print_line(format!("{id}: ok, {files} files"))?,
                 (_, faults) => {
+                    // The files of a snapshot that expires during the check go missing, which is no fault.
+                    if let Some(expired) = explain_expiry(&catalog, &Error::data(faults.join("\n"))).await {
+                        return Err(expired);
+                    }
                     faults.iter().try_for_each(|fault| print_line(format!("{id}: {fault}")))?;
                     damaged.push(id.to_string());
                 }
