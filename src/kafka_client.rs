@@ -1,11 +1,13 @@
-//! What the Kafka source and the Kafka sink share: librdkafka's properties, and the meaning of its errors.
+//! What the Kafka source and the Kafka sink share: librdkafka's properties, its admin client, and the meaning of its
+//! errors.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use rdkafka::client::Client;
+use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, ResourceSpecifier};
+use rdkafka::client::{Client, DefaultClientContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, ClientContext};
@@ -21,6 +23,7 @@ pub const GENERATION_HEADER: &CStr = c"inlet.generation";
 pub const MESSAGE_ID_FIELD: &str = "inlet.message";
 /// Debezium's placeholder for a large value that an update has left out because it did not change.
 pub const UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
+const ADMIN_TIMEOUT: Duration = Duration::from_secs(15);
 const PROTOCOL_PROPERTY: &str = "security.protocol";
 /// The timeouts of successive metadata requests, in milliseconds. The first ones are short, so that a refused login is
 /// reported at once.
@@ -111,6 +114,37 @@ impl Properties {
 
     pub fn creation_error(error: KafkaError) -> Error {
         Error::setup(error).help("check the `properties.` keys, and the files that they name")
+    }
+}
+
+/// A client of Kafka's admin API.
+pub struct Admin {
+    pub client: AdminClient<DefaultClientContext>,
+    pub options: AdminOptions,
+    pub errors: ErrorTracker,
+}
+
+impl Admin {
+    pub async fn connect(properties: &Properties) -> Result<Self> {
+        let client = properties.login_config().await?.create().map_err(Properties::creation_error)?;
+        let options = AdminOptions::new().request_timeout(Some(ADMIN_TIMEOUT));
+        Ok(Self { client, options, errors: ErrorTracker::new(properties) })
+    }
+
+    /// Returns those of the topics that are compacted, except any whose configuration the user may not read.
+    pub async fn compacted_topics(&self, topics: &[&str]) -> Result<BTreeSet<String>> {
+        let requested = Vec::from_iter(topics.iter().copied().map(ResourceSpecifier::Topic));
+        let described = self.client.describe_configs(&requested, &self.options).await;
+        let mut compacted = BTreeSet::new();
+        for resource in described.map_err(|error| self.errors.explain(&error))?.into_iter().flatten() {
+            let policy = resource.get("cleanup.policy").and_then(|entry| entry.value.as_deref());
+            if let OwnedResourceSpecifier::Topic(topic) = &resource.specifier
+                && policy.is_some_and(|policy| policy.contains("compact"))
+            {
+                compacted.insert(topic.clone());
+            }
+        }
+        Ok(compacted)
     }
 }
 

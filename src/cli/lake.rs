@@ -48,7 +48,13 @@ impl Lake {
             }
         }
         Ok(Self {
-            catalog: Catalog { warehouse: warehouse.clone(), env: env.clone(), tables: Arc::new(tables), as_of: None, opened: OpenedSnapshots::default() },
+            catalog: Catalog {
+                warehouse: warehouse.clone(),
+                env: env.clone(),
+                tables: Arc::new(tables),
+                as_of: None,
+                opened: OpenedSnapshots::default(),
+            },
             owners,
             pending_owners: BTreeMap::new(),
             unmirrored,

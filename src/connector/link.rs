@@ -89,6 +89,7 @@ pub struct SourceContext {
     pub is_new_server: bool,
     /// Whether updates must include the old row, and deletes the whole row, if the log has these rows.
     pub needs_old_images: bool,
+    pub whole_rows: super::WholeRowsRequest,
     /// Whether truncates reach the sink.
     pub forwards_truncates: bool,
     pub masks: Masks,
@@ -118,6 +119,7 @@ impl SourceContext {
             accepts_new_server: false,
             is_new_server: false,
             needs_old_images: false,
+            whole_rows: Default::default(),
             forwards_truncates: true,
             masks: Masks::default(),
             limits: Limits::default(),

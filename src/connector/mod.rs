@@ -38,7 +38,7 @@ pub use server_resources::{
     CheckpointLocation, ReplicationResources, ResourceOwner, ServerResources, WarehouseLocation,
 };
 pub use set_aside::SetAside;
-pub use sink::{Sink, SinkConfig, SinkContext};
+pub use sink::{Sink, SinkConfig, SinkContext, WholeRowsRequest};
 pub use sink_capabilities::{
     CatchUp, Maintenance, PARTITION_OPTION, RowRetention, STAGING_DATABASE, SinkCatalog, SinkTableInfo, Staging,
     TableOptions,

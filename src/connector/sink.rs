@@ -1,6 +1,8 @@
 //! The contract between the pipeline and a sink, which takes part in checkpoints as one side of a two-phase commit.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 
@@ -54,6 +56,21 @@ pub struct SinkContext<'a> {
     pub role: Role,
 }
 
+/// A sink's request that updates include the values that they did not change. The sink may make it at any time, and the
+/// source sees it through a clone. A source that cannot meet the request ignores it.
+#[derive(Clone, Default)]
+pub struct WholeRowsRequest(Arc<AtomicBool>);
+
+impl WholeRowsRequest {
+    pub fn make(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_made(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
 /// An open sink. It keeps this delivery contract:
 ///
 /// - Readers of a lake do not see applied changes until `commit`. Readers of a stream may see a change at once, and may
@@ -84,6 +101,10 @@ pub trait Sink: Send {
     /// Whether the sink needs the old row of an update, and the whole row of a delete. Called after `recover`.
     fn wants_old_images(&self) -> bool {
         false
+    }
+
+    fn whole_rows_request(&self) -> WholeRowsRequest {
+        WholeRowsRequest::default()
     }
 
     /// The tables that only a new copy can repair, each with the reason.

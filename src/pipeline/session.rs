@@ -185,6 +185,7 @@ impl<'a> Session<'a> {
             accepts_new_server: definition.accepts_new_server,
             is_new_server: self.run.binding.is_from_replaced_server(&self.writer.newest),
             needs_old_images: self.sink.wants_old_images() || self.rules.needs_old_images(),
+            whole_rows: self.sink.whole_rows_request(),
             forwards_truncates: self.rules.follows_truncates(),
             masks: self.rules.masks_for_source(),
             limits: definition.limits,

@@ -33,9 +33,11 @@ impl AnalyzerRule for CheckOverflow {
 
 fn check_overflow(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     let (operator, left, right) = match &expr {
-        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::Plus | Operator::Minus | Operator::Multiply), right }) => {
-            (*op, Some(left), right)
-        }
+        Expr::BinaryExpr(BinaryExpr {
+            left,
+            op: op @ (Operator::Plus | Operator::Minus | Operator::Multiply),
+            right,
+        }) => (*op, Some(left), right),
         Expr::Negative(operand) => (Operator::Minus, None, operand),
         _ => return Ok(Transformed::no(expr)),
     };
@@ -91,7 +93,9 @@ impl ScalarUDFImpl for CheckedOperator {
         };
         apply(left, right, compute).map_err(|error| {
             let cause = format!("the result does not fit in {}: {}", self.data_type, error.find_root().message());
-            to_datafusion_error(Error::data(cause).help("compute in decimals: write an operand as CAST(… AS DECIMAL(38, 0))"))
+            to_datafusion_error(
+                Error::data(cause).help("compute in decimals: write an operand as CAST(… AS DECIMAL(38, 0))"),
+            )
         })
     }
 }

@@ -69,5 +69,7 @@ fn tag_advice(catalog: &Catalog, tables: BTreeSet<String>) -> String {
         false => String::new(),
     };
     let (warehouse, tag) = (shell_quote(&catalog.warehouse.to_string()), format!("query-{}", catalog.env.now().0));
-    format!("keep the rows from expiring with `inlet table tag {warehouse}{tables} {tag} --retain 1d`, and try again with `--tag {tag}`")
+    format!(
+        "keep the rows from expiring with `inlet table tag {warehouse}{tables} {tag} --retain 1d`, and try again with `--tag {tag}`"
+    )
 }

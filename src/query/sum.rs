@@ -32,7 +32,9 @@ impl SumTypes {
         let wide = match result {
             DataType::Int64 | DataType::UInt64 => DataType::Decimal128(DECIMAL128_MAX_PRECISION, 0),
             // A result with fewer digits has ten more than its input, and 128 bits hold far more than that.
-            DataType::Decimal128(DECIMAL128_MAX_PRECISION, scale) => DataType::Decimal256(DECIMAL256_MAX_PRECISION, *scale),
+            DataType::Decimal128(DECIMAL128_MAX_PRECISION, scale) => {
+                DataType::Decimal256(DECIMAL256_MAX_PRECISION, *scale)
+            }
             other => other.clone(),
         };
         Self { result: result.clone(), wide }

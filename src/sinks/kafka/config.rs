@@ -23,12 +23,15 @@ inventory::submit!(&DESCRIPTOR);
 const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 const SCHEMA_KEY: &str = "debezium-json.include-schema.enabled";
 const PARTITIONER_KEY: &str = "partitioner";
-const QUEUE_KEY: &str = "queue.buffering.max.kbytes";
+pub(super) const QUEUE_KEY: &str = "queue.buffering.max.kbytes";
+pub(super) const MESSAGE_SIZE_KEY: &str = "message.max.bytes";
+/// librdkafka's default for `batch.size`.
+const DEFAULT_BATCH_BYTES: usize = 1_000_000;
 /// Default client properties. The partitioner matches that of Kafka's Java client. The client's limit on the message
 /// size is set so high that only the brokers' limit applies.
 const DEFAULT_PROPERTIES: &[(&str, &str)] = &[
     (PARTITIONER_KEY, "murmur2_random"),
-    ("message.max.bytes", "1000000000"),
+    (MESSAGE_SIZE_KEY, "1000000000"),
     (QUEUE_KEY, "65536"),
     ("message.timeout.ms", "30000"),
     // This is shorter than `message.timeout.ms`, so that a missing topic is reported as missing and not as a timeout.
@@ -86,6 +89,11 @@ impl KafkaConfig {
     /// The size of the producer's queue in bytes. A larger message can never be sent.
     pub(super) fn queue_bytes(&self) -> usize {
         self.properties.config().get(QUEUE_KEY).and_then(|kibibytes| kibibytes.parse().ok()).unwrap_or(0usize) << 10
+    }
+
+    /// The size up to which the producer puts several messages into one batch. A topic's limit applies to whole batches.
+    pub(super) fn batch_bytes(&self) -> usize {
+        self.properties.config().get("batch.size").and_then(|bytes| bytes.parse().ok()).unwrap_or(DEFAULT_BATCH_BYTES)
     }
 
     /// Returns the partitioning for a table whose topic has `partitions` partitions when its first message is sent.

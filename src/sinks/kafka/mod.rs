@@ -1,21 +1,21 @@
 //! Writes records to Kafka. A checkpoint waits until the brokers have acknowledged every message sent before it.
 
 mod config;
+mod deliveries;
 mod topics;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
-use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
-use rdkafka::{ClientContext, Message};
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, Producer, ThreadedProducer};
 use uuid::Uuid;
 
 use self::config::KafkaConfig;
+use self::deliveries::{ClientLimit, DeliveryTracker, POLL_INTERVAL, client_limit_error};
 use self::topics::Topics;
 use super::stream::encoder::{Encoder, add_message_id};
 use super::stream::partitioning::Partitioning;
@@ -24,59 +24,7 @@ use super::stream::{Output, StreamTable};
 use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::kafka_client::{ErrorTracker, GENERATION_HEADER, Properties};
-
-const POLL_INTERVAL: Duration = Duration::from_millis(2);
-
-/// The producer's callback context, which tracks the delivery reports of the messages that were sent.
-struct DeliveryTracker {
-    client_errors: ErrorTracker,
-    unacknowledged: AtomicUsize,
-    /// The first failed delivery, with its topic.
-    failure: Mutex<Option<(String, KafkaError)>>,
-}
-
-impl ClientContext for DeliveryTracker {
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.client_errors.record(&error, reason);
-    }
-}
-
-impl ProducerContext for DeliveryTracker {
-    type DeliveryOpaque = ();
-
-    fn delivery(&self, outcome: &DeliveryResult<'_>, (): ()) {
-        if let Err((error, message)) = outcome {
-            self.failure
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .get_or_insert_with(|| (message.topic().into(), error.clone()));
-        }
-        self.unacknowledged.fetch_sub(1, Ordering::SeqCst);
-    }
-}
-
-impl DeliveryTracker {
-    fn check(&self) -> Result<()> {
-        match &*self.failure.lock().unwrap_or_else(PoisonError::into_inner) {
-            Some((topic, error)) => Err(self.explain(topic, error)),
-            None => Ok(()),
-        }
-    }
-
-    fn explain(&self, topic: &str, error: &KafkaError) -> Error {
-        let refused = |help: &str| Error::setup(format!("cannot write to the topic {topic}: {error}")).help(help);
-        match error.rdkafka_error_code() {
-            Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => {
-                refused("raise the topic's max.message.bytes, or set properties.compression.type")
-            }
-            Some(Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::InvalidTopic) => {
-                refused("create the topic, or correct its name")
-            }
-            _ => self.client_errors.explain(error),
-        }
-    }
-}
+use crate::kafka_client::{GENERATION_HEADER, Properties};
 
 pub struct KafkaOutput {
     config: KafkaConfig,
@@ -92,11 +40,7 @@ pub struct KafkaOutput {
 
 impl KafkaOutput {
     pub fn new(config: &KafkaConfig, identity: &str, env: &Environment) -> Result<Self> {
-        let deliveries = DeliveryTracker {
-            client_errors: ErrorTracker::new(&config.properties),
-            unacknowledged: AtomicUsize::new(0),
-            failure: Mutex::default(),
-        };
+        let deliveries = DeliveryTracker::new(config);
         let producer =
             config.properties.config().create_with_context(deliveries).map_err(Properties::creation_error)?;
         let producer = Arc::new(producer);
@@ -205,27 +149,29 @@ impl Output for KafkaOutput {
             message.headers = (!headers.is_empty()).then(|| headers.iter().fold(OwnedHeaders::new(), add));
             deliveries.unacknowledged.fetch_add(1, Ordering::SeqCst);
             while let Err((error, unsent)) = self.producer.send(message) {
-                if error.rdkafka_error_code() != Some(Code::QueueFull) {
-                    return Err(deliveries.explain(topic, &error));
-                } else if value.len() > self.config.queue_bytes() {
-                    return Err(Error::setup(format!("a row of {} takes {} bytes", table.id, value.len()))
-                        .help("raise properties.queue.buffering.max.kbytes, and the topic's max.message.bytes"));
+                let too_large = |limit| client_limit_error(topic, &key, key.len() + value.len(), limit);
+                match error.rdkafka_error_code() {
+                    Some(Code::QueueFull) if value.len() > self.config.queue_bytes() => {
+                        return Err(too_large(ClientLimit::QueueSize));
+                    }
+                    Some(Code::QueueFull) => {}
+                    Some(Code::MessageSizeTooLarge) => return Err(too_large(ClientLimit::MessageSize)),
+                    _ => return Err(deliveries.explain(topic, &error)),
                 }
                 message = unsent;
-                deliveries.check()?;
+                deliveries.check().await?;
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
         }
-        deliveries.check()
+        deliveries.check().await
     }
 
     async fn flush(&mut self) -> Result<()> {
-        let deliveries = self.producer.context();
-        while deliveries.unacknowledged.load(Ordering::SeqCst) > 0 {
-            deliveries.check()?;
-            tokio::time::sleep(POLL_INTERVAL).await;
-        }
-        deliveries.check()
+        self.producer.context().wait_for_all().await
+    }
+
+    async fn compacted(&mut self, topics: &[&str]) -> Result<Vec<bool>> {
+        self.topics.compacted(&self.config.properties, topics).await
     }
 
     async fn end_offset(&mut self, table: &StreamTable) -> Result<Option<i64>> {

@@ -1,6 +1,6 @@
-//! Caches the metadata of the sink's topics: the number of partitions, and the end offset of each partition.
+//! Caches the metadata of the sink's topics: their partitions, their end offsets, and whether they are compacted.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,9 +8,10 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::producer::{Producer, ThreadedProducer};
 
-use super::DeliveryTracker;
+use super::deliveries::DeliveryTracker;
 use crate::environment::Job;
 use crate::error::Result;
+use crate::kafka_client::{Admin, Properties};
 
 const WATERMARKS_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often to poll for a new topic. If automatic creation is enabled, the brokers create a topic in the background
@@ -23,11 +24,19 @@ pub struct Topics {
     partitions: HashMap<String, u32>,
     /// The cached end offsets, by topic and partition. A topic's entry is removed when the sink writes to the topic.
     end_offsets: HashMap<String, HashMap<i32, i64>>,
+    is_compacted: HashMap<String, bool>,
+    admin: Option<Admin>,
 }
 
 impl Topics {
     pub fn new(producer: &Arc<ThreadedProducer<DeliveryTracker>>) -> Self {
-        Self { producer: producer.clone(), partitions: HashMap::new(), end_offsets: HashMap::new() }
+        Self {
+            producer: producer.clone(),
+            partitions: HashMap::new(),
+            end_offsets: HashMap::new(),
+            is_compacted: HashMap::new(),
+            admin: None,
+        }
     }
 
     /// Fetches the metadata of all topics. Requesting a single topic by name could make the brokers create it.
@@ -38,6 +47,22 @@ impl Topics {
     /// The number of the topic's partitions, or `None` if the topic did not exist when metadata was last fetched.
     pub fn partitions(&self, topic: &str) -> Option<u32> {
         self.partitions.get(topic).copied()
+    }
+
+    /// Returns for each topic whether it is compacted. The brokers are asked once about each topic that exists.
+    pub async fn compacted(&mut self, properties: &Properties, topics: &[&str]) -> Result<Vec<bool>> {
+        let is_unknown = |topic: &&str| self.partitions.contains_key(*topic) && !self.is_compacted.contains_key(*topic);
+        let unknown = Vec::from_iter(BTreeSet::from_iter(topics.iter().copied().filter(is_unknown)));
+        if !unknown.is_empty() {
+            let admin = match self.admin.take() {
+                Some(admin) => admin,
+                None => Admin::connect(properties).await?,
+            };
+            let compacted = admin.compacted_topics(&unknown).await?;
+            self.is_compacted.extend(unknown.iter().map(|topic| (topic.to_string(), compacted.contains(*topic))));
+            self.admin = Some(admin);
+        }
+        Ok(topics.iter().map(|topic| self.is_compacted.get(*topic) == Some(&true)).collect())
     }
 
     /// Waits until the topic exists, and returns the number of its partitions. Call this before sending to the topic.

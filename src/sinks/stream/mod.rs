@@ -25,8 +25,8 @@ use self::cascades::{ChildRowStore, ChildRows};
 use self::changes_during_copy::ChangesDuringCopy;
 use self::partitioning::Partitioning;
 use self::records::{Record, to_records};
-use crate::changelog::{Change, ChangeBatch, CheckpointId, PostponedChanges, SavedState, TableId, TableSchema};
-use crate::connector::{Sink, SinkContext, SinkPhase, TableSnapshot};
+use crate::changelog::{Change, ChangeBatch, CheckpointId, PostponedChanges, RowKind, SavedState, TableId, TableSchema};
+use crate::connector::{Sink, SinkContext, SinkPhase, TableSnapshot, WholeRowsRequest};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::settings::{Block, KeySet};
@@ -69,6 +69,11 @@ pub trait Output: Send {
         None
     }
 
+    /// Returns for each destination whether it keeps only the last message of each key.
+    async fn compacted(&mut self, destinations: &[&str]) -> Result<Vec<bool>> {
+        Ok(vec![false; destinations.len()])
+    }
+
     /// Sends the records, and gives the table a partitioning if it has none yet.
     async fn write(&mut self, table: &mut StreamTable, records: &[Record<'_>]) -> Result<()>;
 
@@ -94,6 +99,7 @@ pub struct StreamSink {
     /// Whether an earlier run may have sent rows of tables that no checkpoint knows.
     may_have_unknown_tables: bool,
     warned_tables: Vec<TableId>,
+    whole_rows: WholeRowsRequest,
     env: Environment,
 }
 
@@ -108,6 +114,7 @@ impl StreamSink {
             postponed: PostponedChanges::default(),
             may_have_unknown_tables: false,
             warned_tables: Vec::new(),
+            whole_rows: WholeRowsRequest::default(),
             env: context.env.clone(),
         }
     }
@@ -167,6 +174,8 @@ impl StreamSink {
         table.is_empty &= records.is_empty();
         table.child_rows.take_if(|rows| !rows.apply(&records));
         self.output.write(table, &records).await?;
+        table.has_partial_rows |=
+            batch.unchanged_values.iter().any(|value| !RowKind::is_retraction(batch.kinds[value.row] as i8));
         let has_many_partitions = table.partitioning.is_some_and(|partitioning| partitioning.partitions() > 1);
         if has_many_partitions && !batch.unchanged_values.is_empty() && records.iter().any(Record::changes_key) {
             self.mark_needs_copy(id, "a row has changed its key, and its unchanged values may be in another partition");
@@ -183,6 +192,27 @@ impl StreamSink {
                 .help("raise --memory, or copy fewer tables at a time, or at a quieter time"));
         }
         self.limit_child_rows();
+        self.protect_from_compaction(std::slice::from_ref(id)).await
+    }
+
+    /// A compacted destination drops the earlier message that has the values which an update leaves out. So the source
+    /// is asked for whole rows, and a table that has already sent such an update is sent again.
+    async fn protect_from_compaction(&mut self, ids: &[TableId]) -> Result<()> {
+        let destinations = Vec::from_iter(ids.iter().filter_map(|id| Some(self.tables.get(id)?.destination.as_str())));
+        let compacted = self.output.compacted(&destinations).await?;
+        for (id, _) in ids.iter().zip(compacted).filter(|(_, is_compacted)| *is_compacted) {
+            self.whole_rows.make();
+            if self
+                .tables
+                .get_mut(id)
+                .is_some_and(|table| std::mem::take(&mut table.has_partial_rows) && !table.has_ended)
+            {
+                self.mark_needs_copy(
+                    id,
+                    "its topic is compacted, and the source's log has left values out of an update",
+                );
+            }
+        }
         Ok(())
     }
 
@@ -259,6 +289,7 @@ impl StreamSink {
         if let Some(table) = self.tables.get_mut(id) {
             table.has_pending_truncate |= may_have_rows;
             table.is_empty = true;
+            table.has_partial_rows = false;
             (table.is_copying, table.changes_during_copy, table.needs_copy) =
                 (true, Some(ChangesDuringCopy::new(self.env.now())), None);
         }
@@ -318,6 +349,8 @@ impl Sink for StreamSink {
         for table in SavedState::read_or_default::<Vec<StreamTable>>(state)? {
             self.resume(table).await?;
         }
+        let ids = Vec::from_iter(self.tables.keys().cloned());
+        self.protect_from_compaction(&ids).await?;
         self.limit_child_rows();
         self.child_store.delete_orphans(self.tables.values()).await
     }
@@ -347,6 +380,10 @@ impl Sink for StreamSink {
 
     fn wants_old_images(&self) -> bool {
         self.output.wants_old_images()
+    }
+
+    fn whole_rows_request(&self) -> WholeRowsRequest {
+        self.whole_rows.clone()
     }
 
     fn mark_copy_as_additive(&mut self, id: &TableId) {

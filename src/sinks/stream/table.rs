@@ -37,6 +37,9 @@ pub struct StreamTable {
     /// so that readers keep the earlier rows while the copy waits.
     #[serde(rename = "owes_truncate", default, skip_serializing_if = "std::ops::Not::not")]
     pub has_pending_truncate: bool,
+    /// Whether an update has been sent without some of its values, which only an earlier message has.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_partial_rows: bool,
     /// The files that hold `child_rows` as of the checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub child_files: Option<Vec<String>>,
@@ -65,6 +68,7 @@ impl StreamTable {
             has_ended: false,
             needs_copy: None,
             has_pending_truncate: false,
+            has_partial_rows: false,
             child_files: None,
             child_rows: None,
             is_empty: true,

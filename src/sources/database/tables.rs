@@ -15,7 +15,7 @@ use crate::changelog::{
     Alteration, CascadingForeignKey, Change, ColumnOrigin, SavedState, SizeEstimate, SourceState, TableId,
 };
 use crate::connector::masks::Masks;
-use crate::connector::{Backoff, ChangeSender, SetAside, SourceContext, SourceMetrics};
+use crate::connector::{Backoff, ChangeSender, SetAside, SourceContext, SourceMetrics, WholeRowsRequest};
 use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
 use crate::sources::mapping::{MappingPlan, TypeAdjustments, TypeMapping, TypesOutgrown};
@@ -32,6 +32,7 @@ pub struct Tables<L: LogReader> {
     pub backoff: Backoff,
     /// Whether an update must include the old row, and a delete the whole row.
     pub needs_old_images: bool,
+    pub whole_rows: WholeRowsRequest,
     /// Changes whenever the schema of any table changes, so that a source knows when to rebuild its decoders.
     pub schema_revision: u64,
     /// How many rows were added since the size of all unsent rows was last measured.
@@ -54,6 +55,7 @@ impl<L: LogReader> Tables<L> {
             gauges: start.metrics.clone(),
             backoff: start.backoff.clone(),
             needs_old_images: start.needs_old_images,
+            whole_rows: start.whole_rows.clone(),
             schema_revision: 0,
             rows_since_measuring: 0,
             is_first_start: start.resume_state.is_none(),

@@ -2,22 +2,15 @@
 
 use std::time::Duration;
 
-use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, ResourceSpecifier};
-use rdkafka::client::DefaultClientContext;
+use rdkafka::admin::{OwnedResourceSpecifier, ResourceSpecifier};
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use crate::connector::{Finding, Findings};
 use crate::error::Result;
-use crate::kafka_client::{ErrorTracker, Properties};
+use crate::kafka_client::{Admin, Properties};
 
-const TIMEOUT: Duration = Duration::from_secs(15);
 const MIN_ADVISED_RETENTION: Duration = Duration::from_secs(3 * 86_400);
 const COMPACTION_LAG: &str = "min.compaction.lag.ms";
-
-async fn connect(properties: &Properties) -> Result<(AdminClient<DefaultClientContext>, AdminOptions)> {
-    let client = properties.login_config().await?.create().map_err(Properties::creation_error)?;
-    Ok((client, AdminOptions::new().request_timeout(Some(TIMEOUT))))
-}
 
 /// Adds findings on how long the topics keep their messages. Skips a topic whose configuration the user may not read.
 pub async fn advise_on_retention(
@@ -25,7 +18,7 @@ pub async fn advise_on_retention(
     topics: impl Iterator<Item = &String>,
     findings: &mut Findings,
 ) -> Result<()> {
-    let (client, options) = connect(properties).await?;
+    let Admin { client, options, .. } = Admin::connect(properties).await?;
     let requested = Vec::from_iter(topics.map(|topic| ResourceSpecifier::Topic(topic)));
     let described = client.describe_configs(&requested, &options);
     for resource in described.await.into_iter().flatten().flatten() {
@@ -59,17 +52,12 @@ pub async fn advise_on_retention(
 
 /// Returns false for a topic whose configuration the user may not read.
 pub async fn is_compacted(properties: &Properties, topic: &str) -> Result<bool> {
-    let (client, options) = connect(properties).await?;
-    let described = client.describe_configs(&[ResourceSpecifier::Topic(topic)], &options).await;
-    let resources = described.map_err(|error| ErrorTracker::new(properties).explain(&error))?;
-    let mut policies =
-        resources.iter().flatten().filter_map(|resource| resource.get("cleanup.policy")?.value.as_deref());
-    Ok(policies.any(|policy| policy.contains("compact")))
+    Ok(Admin::connect(properties).await?.compacted_topics(&[topic]).await?.contains(topic))
 }
 
 /// Deletes a consumer group, and returns whether it existed.
 pub async fn delete_group(properties: &Properties, group: &str) -> Result<bool> {
-    let ((client, options), errors) = (connect(properties).await?, ErrorTracker::new(properties));
+    let Admin { client, options, errors } = Admin::connect(properties).await?;
     match client.delete_groups(&[group], &options).await.map_err(|error| errors.explain(&error))?.pop() {
         Some(Ok(_)) => Ok(true),
         None | Some(Err((_, Code::GroupIdNotFound))) => Ok(false),

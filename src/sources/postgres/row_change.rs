@@ -44,11 +44,12 @@ pub async fn write(
     }
     let key_changed = change.changes_key(table);
     // The log leaves out large values that an update did not change. While the table is being copied, the lake may lack
-    // the row that has those values. The whole row is then read from the source.
+    // the row that has those values. A compacted topic would lose them too. The row is then read from the source.
     let mut reread = None;
-    if let Some(new) = change.new.as_ref().filter(|new| new.contains(&Cell::Unchanged))
-        && tables.copies.must_reread_row(id, key_changed)
-    {
+    let is_partial = change.new.as_ref().is_some_and(|new| new.contains(&Cell::Unchanged));
+    let is_for_copy = is_partial && tables.copies.must_reread_row(id, key_changed);
+    let is_for_sink = is_partial && tables.whole_rows.is_made() && !table.key.is_empty();
+    if let Some(new) = change.new.as_ref().filter(|_| is_for_copy || is_for_sink) {
         reread = match reconciler.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
             Err(error) if is_about_table(&error) => {
                 return reconciler.copy_again(tables, id, "it was changed or locked while it was being read").await;
@@ -64,14 +65,22 @@ pub async fn write(
     if let Some(old) = change.old.as_ref().filter(|_| key_changed || change.new.is_none()) {
         append_old(rows, table, old, RowKind::Delete, old_row)?;
     }
+    let kind = if change.is_update && !key_changed { RowKind::Update } else { RowKind::Insert };
     match (&change.new, reread) {
         (Some(new), None) => {
-            let kind = if change.is_update && !key_changed { RowKind::Update } else { RowKind::Insert };
             if let Some(old) = change.old.as_ref().filter(|_| kind == RowKind::Update && rows.needs_old_images) {
                 append_old(rows, table, old, RowKind::Before, old_row)?;
             }
             append(rows, table, new, kind, key_changed)?;
         }
+        // Only the missing values are taken from the row that was read. If one of them has changed since, or the row is
+        // gone, the log has a later change that says so.
+        (Some(new), Some(Some(reread))) if !is_for_copy => {
+            let cells = new.iter().zip(&reread);
+            let whole = cells.map(|(logged, read)| if *logged == Cell::Unchanged { Cell::from(read) } else { *logged });
+            append(rows, table, &Vec::from_iter(whole), kind, false)?;
+        }
+        (Some(_), Some(None)) if !is_for_copy => {}
         // The row that was read replaces the lake's row. If the source no longer has it, only the delete is sent.
         (Some(new), Some(reread)) => {
             append_old(rows, table, new, RowKind::Delete, OldRowCompleteness::Partial)?;
