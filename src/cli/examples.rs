@@ -37,7 +37,8 @@ pub const CHANGES: &str = "Examples:
 
 pub const TABLE: &str = "Examples:
   inlet table list ./lake
-  inlet table describe ./lake shop.orders";
+  inlet table describe ./lake shop.orders
+  inlet table drop ./lake 'old_shop.*' --dry-run";
 
 pub const RECOPY: &str = "Examples:
   inlet recopy ./lake 'shop.*'";
@@ -47,7 +48,7 @@ pub const SERVE: &str = "Examples:
 
 pub const TEARDOWN: &str = "Examples:
   inlet teardown postgres://me@db:5432/shop ./lake
-  inlet teardown shop.yaml";
+  inlet teardown shop.yaml --forget";
 
 pub const COMPLETIONS: &str = "Examples:
   inlet completions bash";

@@ -1,12 +1,16 @@
 //! `inlet teardown`.
 
 use super::definition::PipelineArguments;
+use super::lake::Lake;
 use super::output::print;
 use super::run::Flags;
+use super::table::release_former_table;
 use crate::changelog::escape_control_chars;
+use crate::connector::TableState;
 use crate::environment::Environment;
 use crate::error::Result;
-use crate::pipeline::tear_down;
+use crate::pipeline::{Definition, forget, tear_down};
+use crate::query::TablePin;
 use crate::storage::Folder;
 
 #[derive(clap::Args)]
@@ -21,13 +25,24 @@ pub struct Arguments {
     /// it
     #[arg(long)]
     take_over: bool,
+    /// Also remove the pipeline from its warehouse, so that its tables belong to no pipeline. It cannot run on afterwards
+    #[arg(long, conflicts_with = "orphans")]
+    forget: bool,
+    /// With --forget: do not connect to the source, because it is gone for good
+    #[arg(long, requires = "forget", conflicts_with = "take_over")]
+    without_source: bool,
 }
 
-pub async fn execute(Arguments { pipeline, orphans, take_over }: Arguments, env: &Environment) -> Result<()> {
+pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
+    let Arguments { pipeline, orphans, take_over, forget: forgets, without_source } = arguments;
     let mut flags = Flags::default();
     flags.take_over = take_over;
     let definition = pipeline.definition(None, flags)?;
-    let mut lines = tear_down(&definition, &Folder::open(&definition.warehouse_location)?, orphans, env).await?;
+    let warehouse = Folder::open(&definition.warehouse_location)?;
+    if forgets {
+        return forget_pipeline(&definition, &warehouse, without_source, env).await;
+    }
+    let mut lines = tear_down(&definition, &warehouse, orphans, env).await?;
     if lines.is_empty() {
         lines.push(match orphans {
             true => "nothing was removed".into(),
@@ -35,5 +50,37 @@ pub async fn execute(Arguments { pipeline, orphans, take_over }: Arguments, env:
         });
     }
     lines.extend(definition.sink.is_lake().then(|| "the tables stay as they are".into()));
+    print_lines(&lines)
+}
+
+async fn forget_pipeline(
+    definition: &Definition,
+    warehouse: &Folder,
+    without_source: bool,
+    env: &Environment,
+) -> Result<()> {
+    let lake = Lake::open(warehouse, env).await?;
+    print_lines(&forget(definition, warehouse, without_source, env).await?)?;
+    if !definition.sink.is_lake() {
+        return Ok(());
+    }
+    let after = Lake::open(warehouse, env).await.ok();
+    for (id, (_, state)) in lake.owners.iter().filter(|(_, (owner, _))| *owner == definition.name) {
+        if *state != TableState::Dropped && matches!(lake.catalog.tables.get(id), Some(TablePin::Unreadable { .. })) {
+            tracing::warn!("the first copy of {id} was unfinished, so the table has none of its rows");
+        }
+        let Some(after) = &after else { continue };
+        let release = async {
+            let Some((layout, version)) = after.open_for_write(id).await? else { return Ok(()) };
+            release_former_table(after, &layout, &version).await
+        };
+        if let Err(error) = release.await {
+            tracing::warn!("cannot release the snapshots of {id}: {error}; `inlet table expire` does that");
+        }
+    }
+    print_lines(&["the tables stay as they are, and belong to no pipeline; `inlet table drop` deletes them".into()])
+}
+
+fn print_lines(lines: &[String]) -> Result<()> {
     print(&String::from_iter(lines.iter().map(|line| escape_control_chars(line) + "\n"))).map(drop)
 }

@@ -5,6 +5,7 @@
 
 mod data_age;
 mod definition;
+mod forget;
 mod heartbeat_task;
 pub mod journal;
 mod lease;
@@ -25,6 +26,7 @@ mod warehouse_copies;
 
 pub use data_age::DataAge;
 pub use definition::Definition;
+pub use forget::forget;
 pub use lease::{repair_table, with_maintenance_lease};
 pub use metrics::{Activity, ProcessMetrics, Sample};
 pub use ownership::{check_ownership, find_ownership_problems};

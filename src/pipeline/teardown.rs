@@ -54,10 +54,7 @@ async fn tear_down_pipeline(
     env: &Environment,
 ) -> Result<Vec<String>> {
     let (journal, mut lines) = (Journal::new(warehouse, &definition.name), Vec::new());
-    if !journal.heartbeats().running_processes(record, env).await?.is_empty() {
-        return Err(Error::setup(format!("the pipeline `{}` is running", definition.name))
-            .help("stop it first; it would only set everything up again. To remove only what deleted pipelines have left, add --orphans"));
-    }
+    require_stopped(&journal, record, env).await?;
     if let Some(footprint) = definition.source.server_resources() {
         let mut binding = journal.binding().await?;
         if let Relation::Copy(original) | Relation::CopyOrMove(original) =
@@ -75,6 +72,16 @@ async fn tear_down_pipeline(
     }
     journal.heartbeats().write(&Heartbeat::new("teardown", &record.writer, Activity::TornDown, env.now())).await?;
     Ok(lines)
+}
+
+pub(super) async fn require_stopped(journal: &Journal, record: &Record, env: &Environment) -> Result<()> {
+    if journal.heartbeats().running_processes(record, env).await?.is_empty() {
+        return Ok(());
+    }
+    Err(Error::setup(format!("the pipeline `{}` is running", journal.name)).help(
+        "stop it first; it would only set everything up again. To remove only what deleted pipelines have left, add \
+         --orphans",
+    ))
 }
 
 /// After a run has failed or was stopped, removes the resources that it has created on the source, unless a later run

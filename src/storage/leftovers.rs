@@ -90,6 +90,17 @@ impl Folder {
         Ok(())
     }
 
+    /// Removes the folders at and below this one that hold no file at any depth.
+    pub async fn remove_if_empty(&self) -> Result<()> {
+        self.remove_empty_folders(|_, _| true).await?;
+        let Some(path) = self.local_path() else { return Ok(()) };
+        match tokio::fs::remove_dir(path).await {
+            // The folder may also be a link to another.
+            Err(error) if matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::NotADirectory) => Ok(()),
+            outcome => ignore_not_found(outcome).map_err(|error| self.operation_error("delete", "", &error)),
+        }
+    }
+
     /// Deletes a file, finished or not.
     pub async fn delete_listed(&self, name: &str) -> Result<()> {
         match self.local_path().filter(|_| is_unfinished(name)) {

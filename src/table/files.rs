@@ -75,6 +75,17 @@ impl TableFolder {
         self.remove_empty_partitions(Duration::ZERO).await
     }
 
+    /// Removes what a [removed](Self::remove) table leaves on a local disk, so that the table is no longer listed.
+    pub async fn remove_empty_folders(&self) -> Result<()> {
+        for file in self.root.unfinished_uploads().await? {
+            if matches!(&file.parents[..], [only] if HISTORY_FOLDERS.contains(&&**only) || views::is_view_folder(only))
+            {
+                file.folder.delete_listed(&file.name).await?;
+            }
+        }
+        self.root.remove_if_empty().await
+    }
+
     /// Deletes empty partition folders. On a local disk, a folder remains after its files are deleted, and its name
     /// reveals values of the deleted rows.
     pub async fn remove_empty_partitions(&self, older_than: Duration) -> Result<()> {

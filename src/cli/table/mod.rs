@@ -1,10 +1,12 @@
 //! `inlet table`.
 
+mod drop;
 mod erasure;
 mod history;
 mod maintenance;
 mod show;
 
+pub use erasure::release_former_table;
 pub use show::summarize;
 
 use super::lake::Lake;
@@ -31,6 +33,8 @@ pub enum Command {
     Rescale(maintenance::Rescale),
     /// Delete the files that no snapshot or tag names
     Clean(maintenance::Clean),
+    /// Delete tables that no pipeline owns, with their history and their views
+    Drop(drop::DropTables),
     /// Check that files hold what the manifests say: sizes, checksums, key order, buckets and statistics
     Fsck(maintenance::Fsck),
 }
@@ -52,6 +56,7 @@ pub struct SeveralTables {
 pub async fn execute(command: Command, env: &Environment) -> Result<()> {
     let warehouse = match &command {
         Command::List { warehouse } | Command::Tag(history::Tag { warehouse, .. }) => warehouse,
+        Command::Drop(arguments) => &arguments.warehouse,
         Command::Describe(one)
         | Command::Rollback(history::Rollback { one, .. })
         | Command::Rescale(maintenance::Rescale { one, .. }) => &one.warehouse,
@@ -76,6 +81,7 @@ pub async fn execute_on(lake: Lake, command: Command) -> Result<()> {
         Command::Rollback(arguments) => arguments.execute(lake).await,
         Command::Rescale(arguments) => arguments.execute(lake).await,
         Command::Clean(arguments) => arguments.execute(lake).await,
+        Command::Drop(arguments) => arguments.execute(lake).await,
         Command::Fsck(arguments) => arguments.execute(lake).await,
     }
 }

@@ -2,7 +2,7 @@
 //! sets](SnapshotSet), [heartbeats](Heartbeat) and the [binding](Binding).
 //!
 //! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Snapshot set N follows
-//! once every table has committed. Old files are deleted oldest first, and the newest one is never deleted.
+//! once every table has committed. Old files are deleted oldest first, and the newest one only with its pipeline.
 
 mod binding;
 mod group;
@@ -162,6 +162,25 @@ impl Journal {
 
     pub(super) async fn has_snapshot_set(&self, id: CheckpointId) -> Result<bool> {
         self.folder.contains_file(&format!("{SNAPSHOT_SET_PREFIX}{id}")).await
+    }
+
+    pub(super) async fn has_files(&self) -> Result<bool> {
+        Ok(!self.folder.file_names().await?.is_empty())
+    }
+
+    /// Deletes all of the pipeline's own files. The pipeline exists until its newest record is gone, and needs its
+    /// binding until then. A new pipeline of this name must find none of its snapshot sets.
+    pub(super) async fn remove(&self) -> Result<()> {
+        for prefix in [SNAPSHOT_SET_PREFIX, RECORD_PREFIX] {
+            for number in self.folder.file_numbers(prefix).await? {
+                self.folder.delete(&format!("{prefix}{number}")).await?;
+            }
+        }
+        self.folder.clear().await?;
+        for file in self.folder.unfinished_uploads().await? {
+            file.folder.delete_listed(&file.name).await?;
+        }
+        self.folder.remove_if_empty().await
     }
 
     pub fn heartbeats(&self) -> Heartbeats {

@@ -131,8 +131,14 @@ impl Writer {
         }
         self.newest = record;
         // The number may have been free only because a successor has used it, and has since deleted that record.
-        match self.journal.folder.file_numbers(RECORD_PREFIX).await?.pop() {
-            Some(highest) if highest > self.newest.id.0 => Err(self.fenced_error()),
+        let id = self.newest.id;
+        match self.journal.folder.file_numbers(RECORD_PREFIX).await?[..] {
+            [.., highest] if highest > id.0 => Err(self.fenced_error()),
+            // No earlier record is left, so the pipeline has been removed while this process was paused.
+            [only] if only == id.0 && id.0 > 1 => {
+                self.journal.folder.delete(&format!("{RECORD_PREFIX}{id}")).await?;
+                Err(self.removed_error())
+            }
             _ => Ok(()),
         }
     }
@@ -163,8 +169,7 @@ impl Writer {
         }
         let generation = |record: &Record| record.group.as_ref().map(|group| group.generation);
         let newest = self.journal.newest_record().await?;
-        let newest = newest
-            .ok_or_else(|| self.journal.folder.missing_file_error(&format!("{RECORD_PREFIX}{}", self.newest.id)))?;
+        let newest = newest.ok_or_else(|| self.removed_error())?;
         if newest.writer != self.newest.writer {
             return Err(self.fenced_error());
         } else if newest.lease.is_some() {
@@ -196,6 +201,14 @@ impl Writer {
             }
         }
         Ok(set)
+    }
+
+    fn removed_error(&self) -> Error {
+        let Journal { name, folder } = &self.journal;
+        Error::new(Kind::Fenced, format!("the checkpoints of the pipeline `{name}` are missing from {folder}")).help(
+            "if `inlet teardown --forget` has retired it, nothing is left to do; otherwise restore that folder, or \
+             sync into a new warehouse",
+        )
     }
 
     fn fenced_error(&self) -> Error {
@@ -234,6 +247,16 @@ mod tests {
         assert_eq!(paused.check_not_fenced().await.unwrap_err().kind(), Kind::Fenced);
         assert_eq!(paused.append(paused.newest.clone()).await.unwrap_err().kind(), Kind::Fenced);
         successor.check_not_fenced().await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_writer_that_was_paused_does_not_bring_a_removed_pipeline_back() {
+        let (journal, env) = (Journal::new(&Folder::in_memory(), "shop"), Environment::system());
+        let mut paused = Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await.unwrap();
+        journal.remove().await.unwrap();
+        assert_eq!(paused.check_not_fenced().await.unwrap_err().kind(), Kind::Fenced);
+        assert_eq!(paused.append(paused.newest.clone()).await.unwrap_err().kind(), Kind::Fenced);
+        assert!(!journal.has_files().await.unwrap());
     }
 
     #[tokio::test]

@@ -33,7 +33,10 @@ impl LakeContext {
             && !super::state_folder(&self.warehouse, owner).file_names().await?.is_empty()
         {
             return Err(Error::setup(format!("the table {} belongs to the pipeline `{owner}`", layout.folder.id))
-                .help(format!("carry that pipeline on with --name '{owner}', or use another warehouse")));
+                .help(format!(
+                    "carry that pipeline on with --name '{owner}', or use another warehouse; if it is retired, remove it \
+                     with `inlet teardown --forget`"
+                )));
         }
         layout.check_writable()
     }
@@ -95,5 +98,8 @@ fn ownership_error(id: &TableId, cause: String) -> Error {
         true => "give the pipeline another name with --name",
         false => "leave the table out with --exclude",
     };
-    Error::setup(cause).help(format!("use another warehouse, {workaround}, or let inlet have it with --take-over"))
+    Error::setup(cause).help(format!(
+        "use another warehouse, {workaround}, delete the table with `inlet table drop`, or let inlet have it with \
+         --take-over"
+    ))
 }

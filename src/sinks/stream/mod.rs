@@ -25,7 +25,9 @@ use self::cascades::{ChildRowStore, ChildRows};
 use self::changes_during_copy::ChangesDuringCopy;
 use self::partitioning::Partitioning;
 use self::records::{Record, to_records};
-use crate::changelog::{Change, ChangeBatch, CheckpointId, PostponedChanges, RowKind, SavedState, TableId, TableSchema};
+use crate::changelog::{
+    Change, ChangeBatch, CheckpointId, PostponedChanges, RowKind, SavedState, TableId, TableSchema,
+};
 use crate::connector::{Sink, SinkContext, SinkPhase, TableSnapshot, WholeRowsRequest};
 use crate::environment::Environment;
 use crate::error::{Error, Result};

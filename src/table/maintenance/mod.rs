@@ -19,7 +19,7 @@ pub use purge::purge;
 pub use rescale::{RESCALED_OPTION, rescale};
 pub use rollback::roll_back;
 
-use super::{Layout, Retention};
+use super::{Layout, Retention, TableFolder};
 use crate::error::{Error, Result};
 
 /// Creates the periodic tag that is due, and deletes the consumers, tags and snapshots that have expired. The new tag
@@ -42,12 +42,17 @@ pub async fn tag_and_expire(layout: &Layout, retention: Retention) -> Result<Exp
 /// Fails if the table has branches, or changelogs that outlive their snapshots. Both use the table's files in ways that
 /// inlet does not track, so it must not delete any.
 pub async fn check_safe_to_delete_files(layout: &Layout) -> Result<()> {
-    let root = &layout.folder.root;
+    check_has_no_branches(&layout.folder).await
+}
+
+/// Like [`check_safe_to_delete_files`], for a table whose schema may be unreadable.
+pub async fn check_has_no_branches(folder: &TableFolder) -> Result<()> {
+    let root = &folder.root;
     for (name, what) in [("branch", "branches"), ("changelog", "changelogs that outlive their snapshots")] {
         if !root.child(name).list_recursively().await?.is_empty() {
             return Err(Error::setup(format!(
                 "{} has {what}, which are not implemented, so no file of it is deleted",
-                layout.folder.id
+                folder.id
             ))
             .help("leave that to Flink or Spark"));
         }

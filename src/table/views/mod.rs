@@ -114,6 +114,15 @@ pub(super) async fn remove_all(table: &TableFolder) -> Result<()> {
     inserted_rows::remove(table).await
 }
 
+/// Deletes the views that the table's options ask for, which may be outside of its folder.
+pub async fn remove_configured(layout: &Layout) -> Result<()> {
+    for view in layout.options.views.open(&layout.folder) {
+        view.remove().await?;
+        view.location().remove_if_empty().await?;
+    }
+    Ok(())
+}
+
 /// [Marks as read-only](View::mark_read_only) the views of a table to which nothing is published any more.
 pub async fn mark_read_only(table: &TableFolder) -> Result<()> {
     for mut view in all_in_folder(table) {
