@@ -5,7 +5,7 @@ use std::net::TcpListener;
 
 use bson::doc;
 
-use crate::support::{Database, Kafka, Lake, MongoDatabase, PipelineFixture, Pulsar};
+use crate::support::{Database, Kafka, Lake, MongoDatabase, PipelineFixture, Pulsar, Reader, assert_mirrors};
 
 /// For each text in `findings`, returns the first SQL statement of the remedy for the finding that contains the text.
 fn statements(report: &str, findings: &[&str]) -> String {
@@ -70,6 +70,100 @@ fn mysql_gets_grants_for_its_own_account() {
         assert!(!second.contains("has no key"), "{second}");
         fixture.write_pipeline("transform:\n  - source-table: DB.t\n    projection: id, flog");
         assert!(check().stdout.contains("did you mean `flag`"));
+    }
+}
+
+/// Names that would end a quoted name, a comment or a statement, or that look like a client's command or a password.
+const ODD_NAMES: [&str; 5] =
+    ["a\nDROP TABLE t1; --", "b\"; DROP TABLE t1; --", "c`; DROP TABLE t1; #", r"d\q :v */ '$$", "é token=1 u:p@h"];
+
+/// Runs the script of `inlet check --script` as an administrator would, and returns it. The check must pass afterwards.
+fn apply_script(database: &Database, lake: &Lake, url: &str) -> String {
+    let first = lake.check(url, &["--script"]);
+    let script = first.stdout.clone();
+    println!("{script}");
+    first.assert_failure(1, "not ready", "the script");
+    database.execute_as_admin(&script);
+    lake.check(url, &[]).assert_success();
+    script
+}
+
+#[test]
+fn one_script_prepares_many_postgres_tables_and_those_that_come_later() {
+    let (database, lake) = (Database::postgres(), Lake::new());
+    let (user, url) = (&database.name, database.url());
+    let numbered = (1..=61).map(|n| format!("CREATE TABLE t{n} (id INT PRIMARY KEY); INSERT INTO t{n} VALUES (1);"));
+    let odd = ODD_NAMES.map(|name| format!("CREATE TABLE \"{}\" (n INT);", name.replace('"', "\"\"")));
+    database.execute_as_admin(&format!(
+        "CREATE ROLE {user}_app; GRANT CREATE ON SCHEMA public TO {user}_app; ALTER ROLE {user} NOREPLICATION;
+         REVOKE CREATE ON DATABASE {user} FROM {user}; CREATE TABLE by_admin (id INT PRIMARY KEY);
+         SET ROLE {user}_app; {}",
+        String::from_iter(numbered.chain(odd))
+    ));
+    let report = lake.check(&url, &[]);
+    assert!(
+        report.stdout.contains("67 tables may not be read") && report.stdout.lines().count() < 30,
+        "{}",
+        report.stdout
+    );
+    report.assert_failure(1, "4 problems", "--script");
+
+    let script = apply_script(&database, &lake, &url);
+    assert!(script.contains(&format!("\nALTER DEFAULT PRIVILEGES FOR ROLE \"{user}_app\"")));
+    // The application keeps its tables as they were, and can still write them.
+    database.execute_as_admin(&format!(
+        "SET ROLE {user}_app; INSERT INTO t1 VALUES (2); CREATE TABLE later (id INT PRIMARY KEY)"
+    ));
+    database
+        .execute_as_admin("CREATE TABLE later_by_admin (id INT PRIMARY KEY); INSERT INTO later_by_admin VALUES (3)");
+    assert_eq!(database.execute("SELECT count(*) FROM pg_attribute WHERE attname = 'row_id'"), "0");
+    lake.sync(&url, &["--tables=t1,later*,*token*"]);
+    assert_eq!(lake.sql("SELECT * FROM public.t1 UNION ALL SELECT * FROM public.later_by_admin ORDER BY 1"), "1 2 3");
+}
+
+#[test]
+fn the_script_creates_a_given_publication_without_failing_the_applications_updates() {
+    let (database, lake) = (Database::postgres(), Lake::new());
+    database.execute_as_admin(
+        "CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE bare (n INT); CREATE UNLOGGED TABLE quick (id INT PRIMARY KEY);
+         INSERT INTO t VALUES (1); INSERT INTO bare VALUES (1);",
+    );
+    let url = format!("{}?publication=lake", database.url());
+    assert!(!apply_script(&database, &lake, &url).contains("OWNER TO"));
+    lake.sync(&url, &[]);
+    database.execute_as_admin("UPDATE bare SET n = 2; UPDATE t SET id = 3");
+    lake.sync(&url, &[]);
+    assert_eq!(lake.sql("SELECT * FROM public.bare, public.t"), "2,3");
+}
+
+#[test]
+fn one_script_prepares_a_mysql_user_without_any_privilege() {
+    let (database, lake) = (Database::mysql(), Lake::new());
+    database.execute(&format!(
+        "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1); REVOKE ALL PRIVILEGES, GRANT OPTION FROM {}",
+        database.name
+    ));
+    apply_script(&database, &lake, &database.url());
+    lake.sync(&database.url(), &[]);
+    assert_mirrors(&lake, &database, &[Reader::Inlet]);
+}
+
+#[test]
+fn odd_names_stay_text_in_a_mysql_script() {
+    for database in [Database::mysql(), Database::mariadb()] {
+        let (lake, user) = (Lake::new(), &database.name);
+        database.execute(&format!("REVOKE SELECT ON {user}.* FROM {user}"));
+        for name in ODD_NAMES.iter().chain(&["t1"]) {
+            let table = format!("`{}`", name.replace('`', "``"));
+            database.execute(&format!("CREATE TABLE {table} (a INT, b INT); GRANT SELECT (a) ON {table} TO {user}"));
+        }
+        lake.check(&database.url(), &[]).assert_failure(1, "1 problem", "--script");
+        apply_script(&database, &lake, &database.url());
+        // What is left are warnings, whose statements are comments.
+        let warnings = lake.check(&database.url(), &["--script"]).assert_success().stdout;
+        assert!(warnings.contains("6 tables have no key"), "{warnings}");
+        database.execute(&warnings);
+        assert_eq!(database.columns("t1"), ["a", "b"]);
     }
 }
 

@@ -267,14 +267,45 @@ fn a_message_that_the_broker_refuses_stops_the_pipeline_before_its_checkpoint() 
         &["type: kafka", &servers, r"sink.tableId-to-topic.mapping: other.t:no;public.\.*:mapped"],
     );
     once(&sender);
-    database.execute("INSERT INTO t VALUES (1, repeat('x', 2000000))");
-    for _ in 0..2 {
-        sender.run(&["run", "pipeline.yaml", "--once"]).assert_failure(
-            1,
-            "cannot write to the topic mapped",
-            "max.message.bytes",
-        );
-    }
+    database.execute("INSERT INTO t VALUES (1, 'small'), (2, repeat('x', 2000000)), (3, 'small')");
+    let try_run = || sender.run(&["run", "pipeline.yaml", "--once"]);
+    try_run().assert_failure(1, "the row of public.t with id = 2", "--topic mapped");
+    apply_size_limit("mapped", &try_run().stderr);
+    once(&sender);
+    assert!(Kafka::shared().messages("mapped", 1).iter().any(|message| message.payload().unwrap().len() > 2_000_000));
+}
+
+/// Gives the topic the limit that the `kafka-configs.sh` command in an error's help sets.
+fn apply_size_limit(topic: &str, report: &str) {
+    let setting = report.split_once("--add-config ").unwrap().1.split_once('`').unwrap().0;
+    let (name, value) = setting.split_once('=').unwrap();
+    Kafka::shared().configure(topic, name, value);
+}
+
+#[test]
+fn an_oversized_message_shows_no_hidden_key_and_names_each_limit_in_its_way() {
+    let (database, kafka) = (Database::postgres(), Kafka::shared());
+    database.execute(
+        "CREATE TABLE t (email TEXT PRIMARY KEY, body TEXT);
+         INSERT INTO t SELECT n || '@private.example', repeat('x', CASE n WHEN 5 THEN 300000 ELSE 9 END) FROM generate_series(1, 9) n",
+    );
+    let mut sender = to_kafka(&database, "mirror", 1, &["properties.queue.buffering.max.kbytes: 100"]);
+    kafka.configure(&database.name, "max.message.bytes", "100000");
+    sender.environment.push(("INLET_HASH_KEY", "5f".repeat(32)));
+    let run = ["run", "pipeline.yaml", "--once", "--hash-columns=email"];
+    let refusal = |remedy: &str| {
+        let outcome = sender.run(&run);
+        let report = outcome.stderr.clone();
+        assert!(!report.contains("private") && report.contains(" takes 300"), "{report}");
+        outcome.assert_failure(1, "the row of public.t with email = ", remedy);
+        report
+    };
+    let report = refusal("queue.buffering.max.kbytes");
+    let setting = report.split_once("help: set `").unwrap().1.split_once('`').unwrap().0;
+    let yaml = std::fs::read_to_string(sender.folder.path().join("pipeline.yaml")).unwrap();
+    sender.write("pipeline.yaml", &yaml.replace("properties.queue.buffering.max.kbytes: 100", setting));
+    apply_size_limit(&database.name, &refusal("max.message.bytes"));
+    sender.run(&run).assert_success();
 }
 
 #[test]
@@ -343,18 +374,52 @@ fn a_table_without_a_key_survives_the_compaction_of_its_topic() {
     database.execute("DELETE FROM t WHERE n = 1; UPDATE t SET n = 3 WHERE n = 2");
     once(&sender);
 
-    // Simulate log compaction: keep the last message of each key, in the original order.
-    let (messages, compacted) = (kafka.messages(&database.name, 3), format!("{}-compacted", database.name));
-    let last = HashMap::<_, _>::from_iter(messages.iter().map(|message| (message.key(), message.offset())));
+    let messages = kafka.messages(&database.name, 3);
     assert_eq!(BTreeSet::from_iter(messages.iter().map(Message::partition)).len(), 1);
+    lake.sync(&compacted_copy(&database.name, &messages), &[]);
+    assert_mirrors(&lake, &database, &[Reader::Inlet]);
+}
+
+/// Simulates log compaction of one partition: fills a new topic with the last message of each key, in the original
+/// order. Returns that topic's URL.
+fn compacted_copy(topic: &str, messages: &[rdkafka::message::OwnedMessage]) -> String {
+    let (kafka, compacted) = (Kafka::shared(), format!("{topic}-compacted"));
+    let last = HashMap::<_, _>::from_iter(messages.iter().map(|message| (message.key(), message.offset())));
     kafka.create(&compacted, 1);
     let cleaner = kafka.sender();
     for message in messages.iter().filter(|message| last[&message.key()] == message.offset()) {
         cleaner.send(&compacted, Some(0), message.key(), message.payload());
     }
     cleaner.flush();
-    lake.sync(&kafka.url(&compacted), &[]);
-    assert_mirrors(&lake, &database, &[Reader::Inlet]);
+    kafka.url(&compacted)
+}
+
+#[test]
+fn unchanged_values_survive_the_compaction_of_their_topic() {
+    for is_compacted_from_the_start in [true, false] {
+        let (database, lake, kafka) = (Database::postgres(), Lake::new(), Kafka::shared());
+        database.execute(
+            "CREATE TABLE t (id INT PRIMARY KEY, n INT, body TEXT);
+             INSERT INTO t SELECT id, 0, (SELECT string_agg(md5((id * n)::text), '') FROM generate_series(1, 500) n)
+               FROM generate_series(1, 5) id",
+        );
+        let sender = to_kafka(&database, "mirror", 1, &[]);
+        let compact = || kafka.configure(&database.name, "cleanup.policy", "compact");
+        let recopies = || sender.run_for_log(&["run", "pipeline.yaml", "--once"]).recopies_of("t");
+        if is_compacted_from_the_start {
+            compact();
+        }
+        once(&sender);
+        database.execute(
+            "UPDATE t SET n = 1; DELETE FROM t WHERE id = 2; UPDATE t SET body = 'short' WHERE id = 3;
+             UPDATE t SET id = 6 WHERE id = 4; UPDATE t SET id = 7 WHERE id = 6;",
+        );
+        assert_eq!(recopies(), 0);
+        compact();
+        assert_eq!(recopies(), usize::from(!is_compacted_from_the_start));
+        lake.sync(&compacted_copy(&database.name, &kafka.messages(&database.name, 1)), &[]);
+        assert_mirrors(&lake, &database, &[Reader::Inlet]);
+    }
 }
 
 #[test]

@@ -63,7 +63,7 @@ impl PostgresSource {
     pub(super) async fn advise(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
         findings.encoding_statement = Some("SET client_encoding = 'UTF8'");
         let given = start::given_publication(&self.config, None, connection).await?;
-        let (is_given, selection) = (given.is_some(), self.first_run_selection(connection).await?);
+        let (is_given, mut selection) = (given.is_some(), self.first_run_selection(connection).await?);
         advise_on_release_and_standby(connection, findings).await?;
         self.advise_on_server(connection, is_given, findings).await?;
         let leaves_tables_out =
@@ -77,7 +77,11 @@ impl PostgresSource {
             let fact = format!("the publication {} has every kind of change", publication.name);
             findings.record_check(fact, publication.require_all_changes(&selection.publication));
         }
-        selection.refusals.into_values().for_each(|refusal| findings.problem(refusal));
+        for (id, refusal) in selection.refusals {
+            findings.add(Finding::problem(refusal).about_table(id, "tables are published only in part"));
+        }
+        // Once its filter is lifted, a table has to meet the same requirements as the others.
+        selection.selected.append(&mut selection.filtered);
         for id in &selection.without_columns {
             let warning =
                 Finding::warning(format!("{id} is left out until it has a column"), "add one, or drop the table");

@@ -3,7 +3,9 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, AlterConfig, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
+};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::message::OwnedMessage;
@@ -81,6 +83,17 @@ impl Kafka {
         let new = NewPartitions::new(topic, partitions as usize);
         block_on(self.admin().create_partitions([&new], &AdminOptions::new())).unwrap().remove(0).unwrap();
         self.await_partition(topic, partitions - 1);
+    }
+
+    /// Sets one of a topic's settings, and resets its others.
+    pub fn configure(&self, topic: &str, name: &str, value: &str) {
+        let (admin, options) = (self.admin(), AdminOptions::new());
+        let change = AlterConfig::new(ResourceSpecifier::Topic(topic)).set(name, value);
+        block_on(admin.alter_configs([&change], &options)).unwrap().remove(0).unwrap();
+        wait_until("the broker has the setting", || {
+            let described = block_on(admin.describe_configs([&change.specifier], &options)).unwrap().remove(0).unwrap();
+            described.get(name).unwrap().value.as_deref() == Some(value)
+        });
     }
 
     pub fn await_partition(&self, topic: &str, partition: i32) {
