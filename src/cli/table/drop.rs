@@ -54,7 +54,7 @@ async fn require_unowned(lake: &Lake, ids: &[&TableId]) -> Result<()> {
         };
         let (name, owned) = (&journal.name, saved_tables(record.sink.as_ref())?);
         let is_in_snapshot_set = |id: &TableId| lake.owners.get(id).is_some_and(|(owner, _)| owner == name);
-        if let Some(id) = ids.iter().find(|id| owned.contains(id) || is_in_snapshot_set(id)) {
+        if let Some(id) = ids.iter().find(|id| owned.contains(**id) || is_in_snapshot_set(id)) {
             let source = journal.binding().await?.source.map_or("SOURCE".into(), |source| shell_quote(&source.address));
             let (warehouse, quoted) = (shell_quote(&warehouse.to_string()), shell_quote(name));
             return Err(Error::setup(format!("the table {id} belongs to the pipeline `{name}`")).help(format!(
