@@ -131,11 +131,11 @@ impl Writer {
         }
         self.newest = record;
         // The number may have been free only because a successor has used it, and has since deleted that record.
-        let id = self.newest.id;
-        match self.journal.folder.file_numbers(RECORD_PREFIX).await?[..] {
-            [.., highest] if highest > id.0 => Err(self.fenced_error()),
-            // No earlier record is left, so the pipeline has been removed while this process was paused.
-            [only] if only == id.0 && id.0 > 1 => {
+        let (id, numbers) = (self.newest.id, self.journal.folder.file_numbers(RECORD_PREFIX).await?);
+        match numbers.last() {
+            Some(highest) if *highest > id.0 => Err(self.fenced_error()),
+            // The previous record is gone too, so the pipeline has been removed while this process was paused.
+            _ if id.0 > 1 && !numbers.contains(&(id.0 - 1)) => {
                 self.journal.folder.delete(&format!("{RECORD_PREFIX}{id}")).await?;
                 Err(self.removed_error())
             }
