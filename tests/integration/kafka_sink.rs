@@ -134,6 +134,21 @@ fn a_cascade_sends_only_the_rows_that_it_changes() {
 }
 
 #[test]
+fn a_table_whose_deletes_cascade_to_itself_reaches_the_topic() {
+    let (database, lake) = (Database::mariadb(), Lake::new());
+    crate::mysql_busy_copies::create_forest(&database);
+    let sender = to_kafka(&database, "mirror", 1, &[]);
+    let load = database.start_workload(crate::mysql_busy_copies::change_forest);
+    let running = sender.start(&["run", "pipeline.yaml", "--copy-rate", "1500"]);
+    database.wait_for_status(&sender, "tree", "state", "current");
+    drop(load);
+    running.stop();
+    once(&sender);
+    lake.sync(&Kafka::shared().url(&database.name), &[]);
+    assert_mirrors(&lake, &database, &[Reader::Inlet]);
+}
+
+#[test]
 fn cascades_reach_the_topic_during_copies_and_kills() {
     let (database, lake) = (Database::mariadb(), Lake::new());
     database.execute(

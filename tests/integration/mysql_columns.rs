@@ -62,7 +62,7 @@ fn grants_on_the_other_columns_are_enough() {
 }
 
 #[test]
-fn a_column_that_is_neither_granted_nor_excluded_stops_a_run() {
+fn a_column_that_is_neither_granted_nor_excluded_fails_its_table() {
     let (database, lake) = (Database::new(Server::mariadb(&[])), Lake::new());
     let user = &database.name;
     create_users(&database);
@@ -71,7 +71,7 @@ fn a_column_that_is_neither_granted_nor_excluded_stops_a_run() {
     ));
     let refused = lake.try_sync(&database.url(), &EXCLUDE);
     let grant = refused.stderr.split_once("help: run `").unwrap().1.trim_end().trim_end_matches('`').to_owned();
-    refused.assert_failure(1, "cannot read", "GRANT SELECT (`id`, `name`, `team`)");
+    refused.assert_failure(1, "denied", "GRANT SELECT (`id`, `name`, `team`)");
     sync_after(&lake, &database, &grant, "id, name, team");
 }
 

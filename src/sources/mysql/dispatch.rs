@@ -3,6 +3,10 @@
 use mysql_async::binlog::events::{Event, EventData, ExecuteLoadQueryEvent, QueryEvent};
 
 use super::cascades;
+use super::codes::event::{
+    COMMIT, COMPRESSED_QUERY, EXECUTE_LOAD_QUERY, FORMAT_DESCRIPTION, HEARTBEAT, INCIDENT, MARIADB_GTID, QUERY, ROTATE,
+    TABLE_MAP, XA_PREPARE, has_rows, needs_no_handling,
+};
 use super::ddl::DdlApplier;
 use super::event_fields::{
     fails_checksum, gtid_of, position_after_rotate, read_statement, statement_text, unreadable_event, used_databases,
@@ -11,7 +15,7 @@ use super::log::{MySqlLog, MySqlTables};
 use super::mariadb::{self, GtidEvent};
 use super::position::AnyGtid;
 use super::replication::{GtidSequenceError, UNLOGGED_CHANGES};
-use super::row_events::{RowsEvent, TABLE_MAP, malformed_row_event, table_map_id};
+use super::row_events::{RowsEvent, malformed_row_event, table_map_id};
 use super::tracker::TableTracker;
 use super::xa::BufferedXaEvents;
 use crate::changelog::TableId;
@@ -23,18 +27,6 @@ use crate::sources::mysql_dialect::sql::{SqlMode, Statement};
 /// The flag of an event that a reader may skip if it does not know the event's type.
 const IGNORABLE_FLAG: u16 = 0x80;
 
-// The type codes of events.
-const QUERY: u8 = 2;
-const ROTATE: u8 = 4;
-const FORMAT_DESCRIPTION: u8 = 15;
-const COMMIT: u8 = 16;
-const EXECUTE_LOAD_QUERY: u8 = 18;
-const INCIDENT: u8 = 26;
-const HEARTBEAT: u8 = 27;
-const XA_PREPARE: u8 = 38;
-const MARIADB_GTID: u8 = 162;
-const COMPRESSED_QUERY: u8 = 165;
-
 impl MySqlLog {
     pub(super) async fn dispatch(&mut self, event: &Event, tables: &mut MySqlTables) -> Result<()> {
         let code = event.header().event_type_raw();
@@ -45,8 +37,7 @@ impl MySqlLog {
         }
         self.position.event_time = Millis(i64::from(event.header().timestamp()) * 1000);
         match code {
-            // The numeric codes are those of inserts, updates and deletes, in their several versions.
-            TABLE_MAP | 23..=25 | 30..=32 | 39 | 166..=171 => self.handle_row_event(tables, code, event.data()).await?,
+            _ if code == TABLE_MAP || has_rows(code) => self.handle_row_event(tables, code, event.data()).await?,
             QUERY | COMPRESSED_QUERY => {
                 let query: QueryEvent = event.read_event().map_err(|error| unreadable_event(event, error))?;
                 self.handle_query_event(tables, &query, &statement_text(event, &query)?).await?;
@@ -78,9 +69,7 @@ impl MySqlLog {
                 }
                 self.end_transaction(tables);
             }
-            // These events need no handling: framing events, context for statements, and the wrapper of a compressed
-            // transaction, whose contents the driver yields next.
-            3 | 5 | 9 | 11 | 13 | 14 | 17 | 28 | 29 | 35 | 36 | 37 | 40 | 160 | 161 | 163 | 164 => {}
+            _ if needs_no_handling(code) => {}
             _ => match event.read_data().map_err(|error| unreadable_event(event, error))? {
                 Some(EventData::GtidEvent(event)) => {
                     let gtid = AnyGtid::MySql(gtid_of(&event));

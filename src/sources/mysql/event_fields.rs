@@ -7,6 +7,8 @@ use mysql_async::binlog::events::{self, Event, QueryEvent, StatusVarVal};
 use mysql_async::binlog::{BinlogChecksumAlg, StatusVarKey};
 
 use super::charset::Charsets;
+use super::codes::event::{COMPRESSED_QUERY, has_changes};
+use super::codes::status_variable as variable;
 use super::connection::Connection;
 use super::mariadb;
 use super::position::{FilePosition, Gtid};
@@ -18,9 +20,7 @@ use crate::sources::mysql_dialect::sql::{SqlMode, Statement, classify};
 /// events that hold rows and statements.
 pub fn fails_checksum(event: &Event) -> bool {
     const HEADER_AND_CHECKSUM: usize = 19 + 4;
-    // 2 is a statement, 19 a table map, and 40 a compressed transaction. 165 to 171 are MariaDB's compressed statements
-    // and row events. The other codes are row events.
-    matches!(event.header().event_type_raw(), 2 | 19 | 23..=25 | 30..=32 | 39 | 40 | 165..=171)
+    has_changes(event.header().event_type_raw())
         // Events inside a compressed transaction have no checksum.
         && event.header().event_size() as usize == event.data().len() + HEADER_AND_CHECKSUM
         && event.checksum() != Some(event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32).to_le_bytes())
@@ -42,7 +42,7 @@ pub fn gtid_of(event: &events::GtidEvent) -> Gtid {
 pub fn statement_text<'a>(event: &Event, query: &'a QueryEvent) -> Result<Cow<'a, [u8]>> {
     match event.header().event_type_raw() {
         // This is the code of MariaDB's compressed query event.
-        165 => {
+        COMPRESSED_QUERY => {
             mariadb::inflate(query.query_raw()).map(Cow::Owned).ok_or_else(|| unreadable_event(event, "it is damaged"))
         }
         _ => Ok(query.query_raw().into()),
@@ -83,20 +83,19 @@ pub async fn read_statement(
 /// Returns the databases that a statement has used, including through triggers and routines, in lower case. MySQL lists
 /// up to 16 of them in the event's status variables. The driver misreads that list, so it is parsed here.
 pub fn used_databases(mut variables: &[u8]) -> Option<Vec<String>> {
-    const DATABASES: u8 = 12;
     const TOO_MANY: u8 = 254;
     loop {
         let key = *variables.split_off_first()?;
         let text_size = |from: usize| variables.get(from).map(|length| 1 + usize::from(*length));
         // The variables before the list are skipped. Each variable's key determines the length of its value.
         let length = match key {
-            7 | 8 => 2,
-            0 | 3 | 10 => 4,
-            4 => 6,
-            1 | 9 => 8,
-            5 | 6 => text_size(0)?,
-            11 => text_size(0)? + text_size(text_size(0)?)?,
-            DATABASES => {
+            variable::TIME_NAMES | variable::DATABASE_CHARSET => 2,
+            variable::FLAGS | variable::AUTO_INCREMENT | variable::SOURCE_DATA_WRITTEN => 4,
+            variable::CHARSETS => 6,
+            variable::SQL_MODE | variable::TABLES_TO_UPDATE => 8,
+            variable::TIME_ZONE | variable::CATALOG => text_size(0)?,
+            variable::INVOKER => text_size(0)? + text_size(text_size(0)?)?,
+            variable::DATABASES => {
                 let (count, names) = variables.split_first().filter(|(count, _)| **count != TOO_MANY)?;
                 let names = names.split(|byte| *byte == 0).take((*count).into());
                 return Some(names.map(|name| String::from_utf8_lossy(name).to_lowercase()).collect());

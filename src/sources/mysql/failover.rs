@@ -123,7 +123,8 @@ pub fn behind_error(position: &ExecutedSet) -> Error {
     Error::unreachable(format!("the server is a replica that has not reached this pipeline's position, {position}"))
         .help(
             "inlet goes on when the replica has caught up, or is promoted and takes a write; if its replication has \
-         stopped, run `START REPLICA`; to give up the missing transactions now, run once with --accept-new-server",
+         stopped, run `START REPLICA`; to give up the missing transactions, stop its replication \
+         and run once with --accept-new-server",
         )
 }
 

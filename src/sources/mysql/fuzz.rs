@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use super::codes::event::{PARTIAL_UPDATE_ROWS, UPDATE_ROWS};
 use super::log::MySqlLog;
 use super::log_state::LogState;
 use super::row_events::{Cell, ColumnStorage, RowsEvent, TableMap};
@@ -11,9 +12,6 @@ use crate::changelog::SourceState;
 use crate::fuzz::{Target, owned_samples, tagged_samples};
 use crate::sources::mysql_dialect::ColumnType;
 use crate::sources::mysql_dialect::sql::{SqlMode, Statement, TableDefinition, classify};
-
-const UPDATE_ROWS: u8 = 31;
-const PARTIAL_UPDATE_ROWS: u8 = 39;
 
 /// The input consists of a byte that selects the parser, the length of the parser's first argument, and the arguments.
 pub const BINLOG_ROWS: Target = Target {

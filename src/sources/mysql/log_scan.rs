@@ -6,6 +6,9 @@ use futures::StreamExt;
 use mysql_async::binlog::events::{Event, EventData, QueryEvent};
 
 use super::charset::Charsets;
+use super::codes::event::{
+    ANONYMOUS_GTID, COMMIT, COMPRESSED_QUERY, GTID, MARIADB_GTID, QUERY, ROTATE, TAGGED_GTID, XA_PREPARE, has_changes,
+};
 use super::connection::{Connection, convert_error};
 use super::event_fields::{gtid_of, position_after_rotate, read_statement, statement_text, unreadable_event};
 use super::log::MySqlLog;
@@ -176,12 +179,9 @@ impl LogScanner<'_> {
         let (mut scanned, mut place) = (ScannedLog::default(), FilePosition::default());
         while let Some(event) = events.next().await.transpose().map_err(convert_error)? {
             let header = event.header();
-            // 4 is a rotation to another file. 33, 34, 42 and 162 are the GTID events, which begin a transaction. 2 and
-            // 165 are statements. The remaining codes are commits, table maps, rows and the like, which occur only
-            // inside a transaction.
             match header.event_type_raw() {
-                4 => place = position_after_rotate(&event)?,
-                33 | 34 | 42 | 162 => {
+                ROTATE => place = position_after_rotate(&event)?,
+                GTID | ANONYMOUS_GTID | TAGGED_GTID | MARIADB_GTID => {
                     place.offset = header.log_pos().saturating_sub(header.event_size()).into();
                     if scanned.first_transaction.is_some()
                         || i64::from(header.timestamp()) >= not_before
@@ -194,11 +194,12 @@ impl LogScanner<'_> {
                         }
                     }
                 }
-                2 | 165 if scanned.first_transaction.is_some() => {
+                QUERY | COMPRESSED_QUERY if scanned.first_transaction.is_some() => {
                     scanned.ddl_statements.extend(self.parse_ddl(&event).await?)
                 }
-                2 | 16 | 19 | 23..=25 | 30..=32 | 38..=40 | 165..=171
-                    if scanned.first_transaction.is_none() && not_before == 0 =>
+                code if (has_changes(code) || matches!(code, COMMIT | XA_PREPARE))
+                    && scanned.first_transaction.is_none()
+                    && not_before == 0 =>
                 {
                     return Err(Error::data("that is inside a transaction"));
                 }

@@ -125,6 +125,7 @@ impl SourceServer<'_> {
         match succession {
             Succession::Complete => Ok(None),
             Succession::Diverged => Ok(Some(LOST_IN_FAILOVER)),
+            Succession::Behind if is_replicating => Err(failover::behind_error(&saved.executed)),
             _ if self.start.accepts_new_server => Ok(Some(NEW_SERVER_REASON)),
             Succession::Behind => Err(failover::behind_error(&saved.executed)),
             // The first transactions that a replica gets from a new primary are what shows the relation.

@@ -6,6 +6,7 @@ mod cascades;
 mod catalog;
 mod charset;
 mod check;
+mod codes;
 mod collation;
 mod column_grants;
 mod config;

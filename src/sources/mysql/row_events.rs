@@ -1,15 +1,18 @@
 //! Parses the binlog's table map events and row events. The driver's decoder is not used, because it loses the
 //! signedness of integers and builds a tree for each row.
 
+use super::codes::column::{
+    BIGINT, BIT, BLOB, CHAR, COMPRESSED_BLOB, COMPRESSED_VARCHAR, DATE, DATETIME, DECIMAL, DOUBLE, ENUM, FLOAT,
+    GEOMETRY, INT, JSON, MEDIUMINT, SET, SMALLINT, TIME, TIMESTAMP, TINYINT, VARCHAR, VECTOR, YEAR,
+};
+use super::codes::event::{
+    COMPRESSED_INSERT_ROWS, COMPRESSED_INSERT_ROWS_V1, COMPRESSED_UPDATE_ROWS, COMPRESSED_UPDATE_ROWS_V1, INSERT_ROWS,
+    INSERT_ROWS_V1, PARTIAL_UPDATE_ROWS, UPDATE_ROWS, UPDATE_ROWS_V1, has_compressed_rows,
+};
 use super::values::{decimal_size, little_endian};
 use crate::changelog::TableId;
 use crate::error::Error;
 use crate::sources::mysql_dialect::ColumnType;
-
-/// The type code of a table map event.
-pub const TABLE_MAP: u8 = 19;
-/// The type code of a JSON column.
-const JSON: u8 = 245;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Operation {
@@ -74,39 +77,35 @@ impl TableMap {
 }
 
 impl ColumnStorage {
-    /// The type codes are those of MySQL's `enum_field_types`. 1, 2, 9, 3 and 8 are the integers, from TINYINT to
-    /// BIGINT. 4 is FLOAT, 5 DOUBLE, 10 DATE, 13 YEAR, 15 VARCHAR, 16 BIT, 17 TIMESTAMP, 18 DATETIME and 19 TIME. 242
-    /// is VECTOR, 246 DECIMAL, 247 ENUM, 248 SET, 252 BLOB or TEXT, 254 CHAR and 255 GEOMETRY. 140 and 141 are
-    /// MariaDB's compressed columns.
     fn parse(mut type_code: u8, details: &mut &[u8]) -> Option<Self> {
         let mut metadata = [0; 2];
         let length = match type_code {
-            15 | 16 | 141 | 246 | 254 => 2,
-            4 | 5 | 17..=19 | 140 | 242 | JSON | 252 | 255 => 1,
+            VARCHAR | COMPRESSED_VARCHAR | CHAR | BIT | DECIMAL => 2,
+            FLOAT | DOUBLE | TIMESTAMP | DATETIME | TIME | BLOB | COMPRESSED_BLOB | VECTOR | JSON | GEOMETRY => 1,
             _ => 0,
         };
         metadata[..length].copy_from_slice(details.split_off(..length)?);
         let [first, second] = metadata.map(usize::from);
         let width = match type_code {
-            1 | 13 => Width::Fixed(1),
-            2 => Width::Fixed(2),
-            9 | 10 => Width::Fixed(3),
-            3 | 4 => Width::Fixed(4),
-            5 | 8 => Width::Fixed(8),
-            15 | 141 => Width::LengthPrefixed(if second > 0 { 2 } else { 1 }),
-            16 => Width::Fixed(second + usize::from(first > 0)),
-            17 => Width::Fixed(4 + first.div_ceil(2)),
-            18 => Width::Fixed(5 + first.div_ceil(2)),
-            19 => Width::Fixed(3 + first.div_ceil(2)),
-            246 => Width::Fixed(decimal_size(metadata[0], metadata[1])),
-            140 | 242 | JSON | 252 | 255 => Width::LengthPrefixed(first),
+            TINYINT | YEAR => Width::Fixed(1),
+            SMALLINT => Width::Fixed(2),
+            MEDIUMINT | DATE => Width::Fixed(3),
+            INT | FLOAT => Width::Fixed(4),
+            DOUBLE | BIGINT => Width::Fixed(8),
+            VARCHAR | COMPRESSED_VARCHAR => Width::LengthPrefixed(if second > 0 { 2 } else { 1 }),
+            BIT => Width::Fixed(second + usize::from(first > 0)),
+            TIMESTAMP => Width::Fixed(4 + first.div_ceil(2)),
+            DATETIME => Width::Fixed(5 + first.div_ceil(2)),
+            TIME => Width::Fixed(3 + first.div_ceil(2)),
+            DECIMAL => Width::Fixed(decimal_size(metadata[0], metadata[1])),
+            BLOB | COMPRESSED_BLOB | VECTOR | JSON | GEOMETRY => Width::LengthPrefixed(first),
             // ENUM and SET have CHAR's type code, with their real code in the first metadata byte. A long CHAR uses two
             // bits of that byte for its length.
-            254 if matches!(first, 247 | 248) => {
+            CHAR if matches!(metadata[0], ENUM | SET) => {
                 type_code = metadata[0];
                 Width::Fixed(second)
             }
-            254 => Width::LengthPrefixed(if first & 0x30 == 0x30 { 1 } else { 2 }),
+            CHAR => Width::LengthPrefixed(if first & 0x30 == 0x30 { 1 } else { 2 }),
             _ => return None,
         };
         Some(Self { type_code, metadata, width })
@@ -114,22 +113,29 @@ impl ColumnStorage {
 
     /// Whether this is one of MariaDB's COMPRESSED columns.
     pub fn is_compressed(&self) -> bool {
-        matches!(self.type_code, 140 | 141)
+        matches!(self.type_code, COMPRESSED_BLOB | COMPRESSED_VARCHAR)
     }
 
     /// Whether a column of that kind is stored like this.
     pub fn can_store(&self, kind: &ColumnType) -> bool {
         match (kind, self.type_code) {
-            (ColumnType::Integer { bytes, .. }, 1 | 2 | 3 | 8 | 9) => self.width == Width::Fixed((*bytes).into()),
-            (ColumnType::Decimal { precision, scale }, 246) => self.metadata == [*precision, *scale],
-            (ColumnType::Bit { width }, 16) => self.metadata == [width % 8, width / 8],
-            (ColumnType::Timestamp { digits }, 17)
-            | (ColumnType::DateTime { digits }, 18)
-            | (ColumnType::Time { digits }, 19) => self.metadata[0] == *digits,
-            (ColumnType::Text(_) | ColumnType::Bytes { .. }, code) => matches!(code, 15 | 140 | 141 | 252 | 254),
-            (ColumnType::Geometry, 255) | (ColumnType::Uuid | ColumnType::Inet4 | ColumnType::Inet6, 254) => true,
-            (ColumnType::Float, 4) | (ColumnType::Double, 5) | (ColumnType::Date, 10) | (ColumnType::Year, 13) => true,
-            (ColumnType::Json, JSON) | (ColumnType::Enum(_), 247) | (ColumnType::Set(_), 248) => true,
+            (ColumnType::Integer { bytes, .. }, TINYINT | SMALLINT | MEDIUMINT | INT | BIGINT) => {
+                self.width == Width::Fixed((*bytes).into())
+            }
+            (ColumnType::Decimal { precision, scale }, DECIMAL) => self.metadata == [*precision, *scale],
+            (ColumnType::Bit { width }, BIT) => self.metadata == [width % 8, width / 8],
+            (ColumnType::Timestamp { digits }, TIMESTAMP)
+            | (ColumnType::DateTime { digits }, DATETIME)
+            | (ColumnType::Time { digits }, TIME) => self.metadata[0] == *digits,
+            (ColumnType::Text(_) | ColumnType::Bytes { .. }, code) => {
+                matches!(code, CHAR | VARCHAR | COMPRESSED_VARCHAR | BLOB | COMPRESSED_BLOB)
+            }
+            (ColumnType::Geometry, GEOMETRY) | (ColumnType::Uuid | ColumnType::Inet4 | ColumnType::Inet6, CHAR) => true,
+            (ColumnType::Float, FLOAT)
+            | (ColumnType::Double, DOUBLE)
+            | (ColumnType::Date, DATE)
+            | (ColumnType::Year, YEAR) => true,
+            (ColumnType::Json, JSON) | (ColumnType::Enum(_), ENUM) | (ColumnType::Set(_), SET) => true,
             _ => false,
         }
     }
@@ -168,24 +174,24 @@ pub struct RowsEvent<'a> {
 
 impl<'a> RowsEvent<'a> {
     pub fn parse(code: u8, event: &'a [u8]) -> Option<Self> {
-        // Row events have the codes 23 to 25 in version 1, and 30 to 32 in version 2. MariaDB's compressed forms of
-        // these are 166 to 168, and 169 to 171. 39 is an update that may hold JSON diffs.
         let operation = match code {
-            23 | 30 | 166 | 169 => Operation::Insert,
-            24 | 31 | 39 | 167 | 170 => Operation::Update,
+            INSERT_ROWS | INSERT_ROWS_V1 | COMPRESSED_INSERT_ROWS | COMPRESSED_INSERT_ROWS_V1 => Operation::Insert,
+            UPDATE_ROWS | UPDATE_ROWS_V1 | PARTIAL_UPDATE_ROWS | COMPRESSED_UPDATE_ROWS | COMPRESSED_UPDATE_ROWS_V1 => {
+                Operation::Update
+            }
             _ => Operation::Delete,
         };
         let mut input = event.get(6..)?;
         let flags = little_endian(input.split_off(..2)?);
         // Version 2 of the event has a variable-length block of extra data after its flags.
-        if matches!(code, 30..=39 | 169..) {
+        if matches!(code, INSERT_ROWS..=PARTIAL_UPDATE_ROWS | COMPRESSED_INSERT_ROWS..) {
             input.split_off(..little_endian(input.get(..2)?) as usize)?;
         }
         let count = packed_integer(&mut input)?;
         let first = input.split_off(..count.div_ceil(8))?;
         let column_bitmaps =
             [first, if operation == Operation::Update { input.split_off(..first.len())? } else { first }];
-        let has_json_diffs = code == 39;
+        let has_json_diffs = code == PARTIAL_UPDATE_ROWS;
         Some(Self {
             table_map_id: table_map_id(event)?,
             operation,
@@ -195,7 +201,7 @@ impl<'a> RowsEvent<'a> {
             ends_statement: flags & 1 != 0,
             has_full_images: !has_json_diffs
                 && column_bitmaps.iter().all(|bits| (0..count).all(|column| is_bit_set(bits, column))),
-            is_compressed: code >= 166,
+            is_compressed: has_compressed_rows(code),
             has_json_diffs,
             column_bitmaps,
             images: input,

@@ -8,8 +8,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 
+use super::codes::event::TABLE_MAP;
 use super::log::MySqlTables;
-use super::row_events::{TABLE_MAP, malformed_row_event};
+use super::row_events::malformed_row_event;
 use super::table_maps::TableMaps;
 use crate::changelog::TableId;
 use crate::error::Result;

@@ -41,7 +41,15 @@ impl Drop for Workload {
 impl Database {
     pub fn new(server: Arc<Server>) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let name = format!("shop{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        Self::named(server, format!("shop{}", COUNT.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    /// Creates an empty database and a user with this one's name on another server.
+    pub fn create_on(&self, server: &Arc<Server>) -> Self {
+        Self::named(server.clone(), self.name.clone())
+    }
+
+    fn named(server: Arc<Server>, name: String) -> Self {
         let sql = match server.engine {
             Engine::Postgres => format!(
                 "{FEW_SCRAM_ITERATIONS} CREATE ROLE {name} LOGIN REPLICATION PASSWORD '{PASSWORD}'; CREATE DATABASE {name} OWNER {name};"
