@@ -143,7 +143,10 @@ impl TableTracker {
 
     /// Gives up the largest backlog if the backlogs take too much memory.
     pub fn limit_backlogs(&mut self, tables: &mut MySqlTables) {
-        if let Some(id) = tables.copies.table_with_overfull_backlog() {
+        // Only interrupted copies have a backlog, so most row events skip the search.
+        if !self.interruptions.is_empty()
+            && let Some(id) = tables.copies.table_with_overfull_backlog()
+        {
             let reason = "more of its rows changed during its copy than fit in an eighth of --memory";
             self.let_copy_fall_behind(tables, &id, reason);
         }

@@ -101,6 +101,7 @@ impl MySqlSession {
 
 impl Drop for MySqlSession {
     fn drop(&mut self) {
+        self.client.kill().unwrap();
         self.client.wait().unwrap();
     }
 }
