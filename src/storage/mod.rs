@@ -36,6 +36,7 @@ const TRUNCATED_READ_DELAY: Duration = Duration::from_millis(50);
 const MAX_TRUNCATED_READ_RETRIES: usize = 10;
 /// The maximum length of an object key in bytes. It is the same in S3, GCS and Azure.
 const MAX_OBJECT_KEY_BYTES: usize = 1024;
+const MAX_FILE_NAME_BYTES: usize = 255;
 
 #[derive(Clone)]
 pub struct Folder {
@@ -267,6 +268,7 @@ impl Folder {
     }
 
     pub fn operation_error(&self, action: &str, name: &str, error: &dyn std::error::Error) -> Error {
+        let has_long_name = self.path_of(name).parts().any(|part| part.as_ref().len() > MAX_FILE_NAME_BYTES);
         let (kind, help) = match self.is_remote() {
             true if self.path_of(name).as_ref().len() > MAX_OBJECT_KEY_BYTES => (
                 Kind::Setup,
@@ -276,11 +278,16 @@ impl Folder {
                 Kind::Unreachable,
                 "check the bucket's name, its endpoint, and the credentials in the environment or the profile",
             ),
+            false if has_long_name => (
+                Kind::Setup,
+                "a disk takes names of up to 255 bytes: shorten the table's name or its partition values, or leave it \
+                 out with --exclude",
+            ),
             false => (Kind::Setup, "check that the warehouse is a folder that this user may write, with free space"),
         };
         let error = Error::new(kind, format!("cannot {action} {self}/{name}: {}", cause_chain(error))).help(help);
         // A disk that is full or read-only is so for all tables.
-        if self.is_remote() { error } else { error.stops_pipeline() }
+        if self.is_remote() || has_long_name { error } else { error.stops_pipeline() }
     }
 
     pub fn corrupt_file_error(&self, name: &str, cause: impl Display) -> Error {

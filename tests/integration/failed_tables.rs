@@ -157,3 +157,17 @@ fn a_time_series_is_skipped_until_it_becomes_an_ordinary_collection() {
     lake.sync(&database.url(), &[]);
     assert_eq!(lake.sql(&format!("SELECT count(*) FROM {series}")), "1");
 }
+
+#[test]
+fn a_table_whose_name_is_too_long_for_the_disk_fails_until_it_is_renamed() {
+    let (database, lake) = (Database::postgres(), Lake::new());
+    database.execute("CREATE TABLE t (id INT PRIMARY KEY);");
+    lake.sync(&database.url(), &[]);
+    let name = format!("\"{}\"", "#".repeat(60));
+    database.execute(&format!("CREATE TABLE {name} (id INT PRIMARY KEY); INSERT INTO t VALUES (1);"));
+    lake.try_sync(&database.url(), &[]).assert_failure(1, "has failed", "shorten the table's name");
+    assert_eq!(lake.sql("SELECT * FROM public.t"), "1");
+    database.execute(&format!("ALTER TABLE {name} RENAME TO short;"));
+    lake.sync(&database.url(), &[]);
+    assert_eq!(lake.status()["tables"].as_array().unwrap().len(), 2);
+}
