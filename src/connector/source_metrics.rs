@@ -17,7 +17,7 @@ pub enum CopyStage {
     /// The copy waits for the end of a [back-off](super::Backoff) pause.
     Paused,
     Reading,
-    /// All rows have been read, and the log has yet to be read up to that moment.
+    /// All rows have been read. The first checkpoint past that moment in the log publishes them.
     Finishing,
 }
 
@@ -28,7 +28,7 @@ impl CopyStage {
             Self::Queued => Some("a free connection for its copy"),
             Self::Paused => Some("the end of the pause before its next copy"),
             Self::Reading => None,
-            Self::Finishing => Some("the log to catch up with its copy"),
+            Self::Finishing => Some("the checkpoint that publishes its copy"),
         }
     }
 }
