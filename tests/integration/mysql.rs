@@ -132,3 +132,33 @@ fn tls_is_verified_as_far_as_the_url_asks() {
     lake.try_sync(&checked(&url), &[]).assert_failure(1, "not valid for name", "ssl-mode");
     lake.try_sync(&format!("{url}?ssl-mode=VERIFY_CA"), &[]).assert_failure(1, "UnknownIssuer", "ssl-ca");
 }
+
+#[test]
+fn numbers_and_bytes_can_be_kept_as_text() {
+    let (database, lake) = (Database::mysql(), Lake::new());
+    let (as_text, table) = (format!("{}?columns.as-text=n,price,raw", database.url()), database.lake_table("t"));
+    database.execute(
+        "CREATE TABLE t (id INT PRIMARY KEY, n INT, price DECIMAL(5, 2), raw BLOB); INSERT INTO t VALUES (1, -7, 1.5, 'a');",
+    );
+    lake.sync(&database.url(), &[]);
+    // This makes the checkpoint one of an earlier release, in which these columns kept their types despite the setting.
+    lake.sync(&as_text.replace("n,price,raw", "unused"), &[]);
+    let records = std::fs::read_dir(format!("{}/_inlet/{}", lake.warehouse, database.name)).unwrap();
+    let mut edits = 0;
+    for path in records.map(|entry| entry.unwrap().path()).filter(|path| path.to_str().unwrap().contains("checkpoint-"))
+    {
+        let record = std::fs::read_to_string(&path).unwrap();
+        edits += record.matches("unused").count();
+        std::fs::write(path, record.replace("converts_text_columns", "unknown").replace("unused", "n")).unwrap();
+    }
+    assert!(edits > 0);
+
+    assert_eq!(lake.sync(&as_text.replace(",price,raw", ""), &[]).recopies_of("t"), 1);
+    assert_eq!(lake.column_types(&table), "id INT, n STRING, price DECIMAL(5, 2), raw BYTES");
+    lake.sync(&as_text, &[]);
+    database.execute("INSERT INTO t VALUES (2, -7, 1.5, 'a')");
+    assert!(!lake.sync(&as_text, &[]).repeated_work());
+    assert_eq!(lake.column_types(&table), "id INT, n STRING, price STRING, raw STRING");
+    assert_eq!(lake.sql(&format!("SELECT n, price, count(*) FROM {table} GROUP BY n, price, raw")), "-7,1.50,2");
+    lake.verify(&as_text, &[]).assert_success();
+}

@@ -46,6 +46,10 @@ const TYPE_MAPPING_OPTIONS: [(&str, Option<MappingRule>); 8] = [
 pub struct TypeMapping {
     rules: MappingRules,
     text_columns: Globs,
+    /// Whether a text column of any decoded type becomes STRING even if there are no `rules`. This is false only in older
+    /// checkpoints, where numbers and bytes then kept their types.
+    #[serde(default)]
+    converts_text_columns: bool,
     /// The columns that have become text because a value did not fit. All clones share this set, because the code that
     /// reads the catalog chooses a column's decoded type, while other code encounters the value.
     #[serde(default)]
@@ -66,6 +70,7 @@ impl TypeMapping {
         Ok(Self {
             rules: MappingRules(given.into_iter().flatten().chain((!mirror).then_some(MappingRule::Flink)).collect()),
             text_columns: block.optional("columns.as-text", Globs::parse)?.unwrap_or_default(),
+            converts_text_columns: true,
             turned_to_text: Arc::default(),
         })
     }

@@ -66,9 +66,10 @@ impl TypeMapping {
         decoded_schema: TableSchema,
         declared_type: impl Fn(usize) -> Option<DeclaredType>,
     ) -> MappingPlan {
+        let converts_to_text = self.converts_text_columns || !self.rules.0.is_empty();
         let plan = |(index, Column { name, data_type, .. }): (usize, &Column)| {
             let choice = match self.wants_text(id, name) {
-                true => (!self.rules.0.is_empty() && *data_type != DataType::String)
+                true => (converts_to_text && *data_type != DataType::String)
                     .then(|| TypeChoice::converted(DataType::String, ValueConversion::Text)),
                 false => declared_type(index).and_then(|declared| self.rules.choose(declared, data_type)),
             };
