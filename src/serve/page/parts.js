@@ -10,6 +10,7 @@ const TONES = {
   starting: "busy",
   copying: "busy",
   recopying: "busy",
+  rewriting: "busy",
   stale: "wary",
   blocked: "wary",
   warning: "wary",

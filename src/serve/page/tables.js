@@ -14,7 +14,17 @@ import { badge, bytes, count, duration, element, keyed, UNKNOWN, whole, withAttr
  */
 
 const ROWS_SHOWN_AT_FIRST = 25;
-const STATES_BY_URGENCY = ["failed", "stale", "detached", "recopying", "copying", "skipped", "current", "dropped"];
+const STATES_BY_URGENCY = [
+  "failed",
+  "stale",
+  "detached",
+  "recopying",
+  "rewriting",
+  "copying",
+  "skipped",
+  "current",
+  "dropped",
+];
 const INEXACT_ROWS_NOTE =
   "A count with ≤ includes deleted rows and old versions until compaction merges them. Queries do not see those.";
 
