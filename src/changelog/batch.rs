@@ -1,6 +1,7 @@
 //! A batch of changes to the rows of one table. The changes are in log order, and are stored by column.
 
 use arrow::array::{Array, ArrayRef};
+use serde::{Deserialize, Serialize};
 
 /// The kind of a change. The discriminants are the numbers that Paimon stores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +33,7 @@ impl RowKind {
 }
 
 /// A value that the log left out because it did not change. The array holds NULL in its place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UnchangedValue {
     pub row: usize,
     pub column: usize,
@@ -65,7 +66,7 @@ pub struct LogMetadata {
 }
 
 /// Whether every delete carries its whole row, and every update follows its whole old row.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OldRowCompleteness {
     Whole,
     /// Some deletes or updates have only the old key, or no old row at all.

@@ -7,9 +7,10 @@ use arrow::datatypes::{
     DataType as Arrow, Date32Type, Decimal128Type, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type, Int64Type,
     Time32MillisecondType, TimeUnit, TimestampMicrosecondType, TimestampMillisecondType,
 };
+use serde::{Deserialize, Serialize};
 
 /// One value of a column. Two values of the same column compare in the order that Paimon uses for keys.
-#[derive(Clone, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub enum Datum<'a> {
     Null,
     Boolean(bool),
@@ -24,9 +25,22 @@ pub enum Datum<'a> {
     List(Vec<Datum<'a>>),
 }
 
-/// A float in total order, which puts NaN last and -0 before 0.
-#[derive(Clone, Copy, Debug)]
+/// A float in total order, which puts NaN last and -0 before 0. It is stored as its bits, because JSON has no NaN.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "u64", into = "u64")]
 pub struct Float(pub f64);
+
+impl From<u64> for Float {
+    fn from(bits: u64) -> Self {
+        Self(f64::from_bits(bits))
+    }
+}
+
+impl From<Float> for u64 {
+    fn from(float: Float) -> Self {
+        float.0.to_bits()
+    }
+}
 
 impl PartialEq for Float {
     fn eq(&self, other: &Self) -> bool {

@@ -49,7 +49,7 @@ pub struct Alteration {
 }
 
 /// What a table's existing rows hold in one column after an alteration.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ColumnOrigin {
     /// The values of the old column with this name. The new type holds them exactly.
     Column(String),

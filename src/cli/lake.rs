@@ -208,6 +208,10 @@ fn pin_for_table(table: &TableSnapshot, pipeline: &str) -> TablePin {
             cause: format!("the first copy of {id} is unfinished"),
             help: format!("let the pipeline `{pipeline}` run; `inlet status` shows how far it is"),
         },
+        (TableState::Rewriting, Some((snapshot, schema))) => {
+            let warning = format!("{id} is being rewritten, so its rows are older than those of the other tables");
+            TablePin::At { snapshot, schema, warning: Some(warning) }
+        }
         (state, Some((snapshot, schema))) => {
             let stale = format!("{id} awaits a new copy, so its rows are older than those of the other tables");
             TablePin::At { snapshot, schema, warning: (state == TableState::Recopying).then_some(stale) }

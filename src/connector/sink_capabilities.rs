@@ -71,6 +71,10 @@ pub trait Maintenance: Send {
     /// Waits for background work until the condition `until` is met.
     async fn catch_up(&mut self, until: CatchUp) -> Result<()>;
 
+    /// Waits until the running rewrites of tables have ended, and returns whether there were any. [`Sink::check_rows`] then
+    /// brings these tables up to date, which may start further rewrites. Cancelling the wait loses nothing.
+    async fn wait_for_rewrites(&mut self) -> bool;
+
     /// Waits until all readers can see what has been committed. For example, a lake writes the metadata of its Iceberg
     /// and Delta views in the background. This is called before the sink is dropped, even if another of the sink's
     /// methods has failed or `catch_up` was cancelled.
@@ -132,6 +136,11 @@ impl dyn Sink + '_ {
     pub async fn catch_up(&mut self, until: CatchUp) -> Result<()> {
         let Some(maintenance) = self.maintenance() else { return Ok(()) };
         maintenance.catch_up(until).await
+    }
+
+    pub async fn wait_for_rewrites(&mut self) -> bool {
+        let Some(maintenance) = self.maintenance() else { return false };
+        maintenance.wait_for_rewrites().await
     }
 
     pub async fn finish_publishing(&mut self) -> Result<()> {

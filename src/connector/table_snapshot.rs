@@ -111,6 +111,8 @@ pub enum SinkPhase {
     Live,
     /// A copy of the table has started, and has not finished.
     Copying,
+    /// The sink rewrites the table in the background, and holds its changes back until then.
+    Rewriting,
     /// The sink could not follow a change, so the table differs from its source until its next copy.
     NeedsCopy,
     Dropped,
@@ -129,6 +131,8 @@ pub enum TableState {
     Copying,
     /// Awaits a new copy, and holds its contents of an earlier checkpoint.
     Recopying,
+    /// Its files are being rewritten for new columns. It holds its contents of an earlier checkpoint.
+    Rewriting,
     /// Known to be behind its source, and waits for its next copy to start. This is reported, but never stored.
     Stale,
     /// [Set aside](SetAside) because of a fault. It holds its contents of an earlier checkpoint, if it has had any.
@@ -158,6 +162,7 @@ impl TableState {
             Self::Current => "current",
             Self::Copying => "copying",
             Self::Recopying => "recopying",
+            Self::Rewriting => "rewriting",
             Self::Stale => "stale",
             Self::Failed => "failed",
             Self::Skipped => "skipped",

@@ -30,6 +30,7 @@ pub(super) fn snapshot_set_entries(
             SinkPhase::Live => TableState::Current,
             SinkPhase::Copying if table.snapshot.is_none() => TableState::Copying,
             SinkPhase::Copying | SinkPhase::NeedsCopy => TableState::Recopying,
+            SinkPhase::Rewriting => TableState::Rewriting,
             SinkPhase::Dropped => TableState::Dropped,
             SinkPhase::Detached => TableState::Detached,
         };

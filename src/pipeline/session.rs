@@ -251,6 +251,9 @@ impl<'a> Session<'a> {
                             true => DueCopies::NotPaused,
                             false => DueCopies::SkippedOnly,
                         };
+                        if is_last {
+                            self.finish_rewrites().await?;
+                        }
                         let took = self.handle_barrier(state.clone(), due, control).await?;
                         // A source that has reached its end by itself still accepts requests for copies.
                         if is_last && (stop.is_cancelled() || !self.tables.awaits_answer()) {
@@ -376,6 +379,18 @@ impl<'a> Session<'a> {
             control.request_barrier(BarrierRequest::Checkpoint);
         }
         Ok(took)
+    }
+
+    /// Lets the sink's background rewrites end, so that the last checkpoint has all tables. After a stop, they are left to
+    /// the next run.
+    async fn finish_rewrites(&mut self) -> Result<()> {
+        let stop = self.run.stop;
+        self.router.resume(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
+        while !stop.is_cancelled() && stop.run_until_cancelled(self.sink.wait_for_rewrites()).await == Some(true) {
+            self.sink.check_rows().await?;
+            self.skip_diverged_tables().await?;
+        }
+        Ok(())
     }
 
     /// Makes routing skip the changes of each table that the sink has rolled back to the last checkpoint. The routing

@@ -92,6 +92,7 @@ pub async fn run_workload(world: &Arc<World>, trouble: Trouble) {
         "snapshot.num-retained.min=1".into(),
         "num-sorted-run.compaction-trigger=2".into(),
         "manifest.merge-min-count=4".into(),
+        format!("inlet.background-rewrite-size={}", world.random_choice(&["1B", "1B", "4MiB"])),
     ];
     if trouble == Trouble::TableFaults {
         options.extend(unstorable_column_options());
@@ -109,6 +110,10 @@ pub async fn run_workload(world: &Arc<World>, trouble: Trouble) {
                 world
                     .database
                     .execute(world, &[(KEYED_TABLE, Statement::ChangeRow), (KEYLESS_TABLE, Statement::Phantom)]);
+            }
+            if world.random_below(12) == 0 {
+                let table = world.random_choice(names);
+                world.database.execute(world, &[(table, Statement::ChangeRow), (table, Statement::AddColumnWithDefault)]);
             }
             if trouble == Trouble::TableFaults && world.random_below(3) > 0 {
                 change_a_fault(world);

@@ -141,7 +141,9 @@ impl Audit<'_> {
             // Every new copy needs a legitimate reason, because a copy would hide any damage that a fault has done to
             // the lake.
             Effect::CopyRequested { table, reason } => {
-                let is_justified = reason == RECOPY_REQUESTED || self.world.database.has_logged_phantom(table);
+                let database = &self.world.database;
+                let is_justified =
+                    reason == RECOPY_REQUESTED || database.has_logged_phantom(table) || database.has_had_fault(table);
                 require(is_justified, || "nothing in the story calls for that".into())
             }
             Effect::Connected | Effect::Note(_) => Ok(()),

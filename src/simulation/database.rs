@@ -58,6 +58,8 @@ pub(super) enum Statement {
     Drop,
     Truncate,
     Alter,
+    /// Adds a column whose default is not NULL, so that the lake's files have to be rewritten.
+    AddColumnWithDefault,
     ChangeRow,
     Phantom,
     Revoke,
@@ -190,6 +192,10 @@ impl Database {
                     LogEntry::Truncate
                 }
                 (Statement::Alter, Some(table)) => LogEntry::Alter(table.alter(world, position)),
+                (Statement::AddColumnWithDefault, Some(table)) => {
+                    let column = Column::new(format!("d{position}"), DataType::Int);
+                    LogEntry::Alter(table.add_column(column, Datum::Integer(7), position))
+                }
                 (Statement::ChangeRow, Some(table)) => table.change_a_row(world),
                 (Statement::Phantom, Some(table)) => {
                     let mut row = vec![Datum::Null; table.schema.columns.len()];
@@ -255,24 +261,29 @@ impl Table {
 
     /// Adds or drops the [`UNSTORABLE_COLUMN`]. Returns `None` if there is nothing to do.
     fn set_unstorable_column(&mut self, world: &World, is_wanted: bool, position: usize) -> Option<Vec<ColumnOrigin>> {
-        let mut origins = ColumnOrigin::by_name(&self.schema, |_| true);
         match self.schema.columns.iter().position(|column| column.name == UNSTORABLE_COLUMN) {
             None if is_wanted => {
                 // With a default of NULL, the table fails only at a later row.
                 let default = if world.random_below(2) == 0 { Datum::Null } else { Datum::text("text") };
-                self.rows.iter_mut().for_each(|row| row.push(default.clone()));
-                origins.push(ColumnOrigin::Value(default));
-                self.schema.columns.push(Column::new(UNSTORABLE_COLUMN, DataType::String));
+                Some(self.add_column(Column::new(UNSTORABLE_COLUMN, DataType::String), default, position))
             }
             Some(index) if !is_wanted => {
                 self.rows.iter_mut().for_each(|row| drop(row.remove(index)));
-                origins.remove(index);
                 self.schema.columns.remove(index);
+                self.schema_revision = position;
+                Some(ColumnOrigin::by_name(&self.schema, |_| true))
             }
-            _ => return None,
+            _ => None,
         }
+    }
+
+    fn add_column(&mut self, column: Column, default: Datum<'static>, position: usize) -> Vec<ColumnOrigin> {
+        let mut origins = ColumnOrigin::by_name(&self.schema, |_| true);
+        self.rows.iter_mut().for_each(|row| row.push(default.clone()));
+        origins.push(ColumnOrigin::Value(default));
+        self.schema.columns.push(column);
         self.schema_revision = position;
-        Some(origins)
+        origins
     }
 
     fn alter(&mut self, world: &World, position: usize) -> Vec<ColumnOrigin> {

@@ -16,11 +16,14 @@ mod world;
 use std::cell::Cell;
 use std::ops::Range;
 use std::panic::catch_unwind;
+use std::time::Duration;
 
 use actors::Trouble;
 pub use process::Process;
 use world::World;
 
+/// How long a background rewrite of a table takes, on top of its calls to the store.
+pub const REWRITE_TIME: Duration = Duration::from_secs(4);
 const DEFAULT_SEED_COUNT: u64 = 200;
 const SLOW_TIER_SEED_COUNT: u64 = 10_000;
 /// A thread stops after this many seeds have failed.

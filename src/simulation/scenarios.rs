@@ -1,5 +1,5 @@
-//! Short, fixed scenarios without random faults. Each tests one property of copying a table again, or of setting it
-//! aside.
+//! Short, fixed scenarios without random faults. Each tests one property of copying a table again, of setting it
+//! aside, or of rewriting it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use super::actors::{definition, run_command, run_pipeline, unstorable_column_opt
 use super::audit::{self, rows_in_lake, rows_in_source};
 use super::database::{DisconnectPoint, KEYED_TABLE, KEYLESS_TABLE, Statement};
 use super::world::{Effect, Event, World};
-use super::{Process, block_on};
+use super::{Process, REWRITE_TIME, block_on};
 use crate::changelog::TableId;
 use crate::cli::Lake;
 use crate::connector::TableState;
@@ -49,7 +49,8 @@ fn merging_routes() -> Vec<Block> {
 
 async fn run(world: &Arc<World>, routes: Vec<Block>, once: bool, stop: &CancellationToken) -> Result<()> {
     let process = Process::new(world, "pipeline".into());
-    let definition = definition(&process, &unstorable_column_options(), routes, once);
+    let options = [&unstorable_column_options()[..], &["inlet.background-rewrite-size=1B".into()]].concat();
+    let definition = definition(&process, &options, routes, once);
     timeout(Duration::from_secs(900), Box::pin(run_pipeline(&process, definition, stop))).await.expect("it never ends")
 }
 
@@ -278,6 +279,36 @@ fn a_copy_whose_own_connection_always_breaks_fails_its_table_and_leaves_the_log_
             let history = world.take_history();
             assert_eq!((error.kind(), connection_count(&history)), (Kind::Data, 1));
             assert_eq!(snapshot_sets(&history).pop().unwrap().unmirrored[0].source, id(table));
+        });
+    }
+}
+
+#[test]
+fn rewrites_hold_up_no_other_table_and_outlast_a_restart_without_a_copy() {
+    use Statement::*;
+    for (altered, other) in [(KEYED_TABLE, KEYLESS_TABLE), (KEYLESS_TABLE, KEYED_TABLE)] {
+        block_on(async {
+            let (world, stop) = (world_with(&[KEYED_TABLE, KEYLESS_TABLE]), CancellationToken::new());
+            let application = async {
+                sleep(CATCH_UP_TIME).await;
+                for _ in 0..2 {
+                    world.database.execute(&world, &[(altered, AddColumnWithDefault)]);
+                    world.database.execute(&world, &[(altered, ChangeRow), (altered, ChangeRow), (other, ChangeRow)]);
+                }
+                sleep(REWRITE_TIME / 2).await;
+                assert_eq!(state_of(&world, altered).await, Some(TableState::Rewriting));
+                assert_matches_sources(&world, other, &[other]).await;
+                stop.cancel();
+            };
+            futures::join!(run(&world, Vec::new(), false, &stop), application).0.unwrap();
+            assert_eq!(state_of(&world, altered).await, Some(TableState::Rewriting));
+            world.database.execute(&world, &[(altered, ChangeRow)]);
+            run(&world, Vec::new(), true, &CancellationToken::new()).await.unwrap();
+
+            let history = world.take_history();
+            assert!(requested_copies(&history).is_empty());
+            audit::check(&world, &history).await.unwrap();
+            assert_matches_sources(&world, altered, &[altered]).await;
         });
     }
 }

@@ -26,7 +26,7 @@ pub struct TableFolder {
     pub tags: TagStore,
     pub consumers: ConsumerStore,
     pub manifests: ManifestStore,
-    pub(super) indexes: IndexStore,
+    pub indexes: IndexStore,
     pub(super) root: Folder,
     /// The folder in which Iceberg's Hadoop catalog looks for a table of this name.
     pub(super) catalog_root: Folder,

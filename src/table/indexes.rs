@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use roaring::RoaringBitmap;
 
 use super::folder::unique_name;
@@ -21,6 +22,17 @@ impl IndexStore {
 
     pub(super) fn new(root: &Folder, env: &Environment) -> Self {
         Self { folder: root.child(Self::FOLDER), env: env.clone() }
+    }
+
+    /// Writes a file that no snapshot will name, and returns its name. If the writer dies, the file is an ordinary orphan.
+    pub async fn write_file(&self, bytes: Vec<u8>) -> Result<String> {
+        let name = unique_name("index", &self.env);
+        self.folder.write(&name, bytes).await?;
+        Ok(name)
+    }
+
+    pub async fn read_file(&self, name: &str) -> Result<Bytes> {
+        self.folder.read(name).await?.ok_or_else(|| self.folder.missing_file_error(name))
     }
 
     /// Returns the positions of the file's deleted rows. The result is empty if the file has no deletion vector.

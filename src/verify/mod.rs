@@ -247,6 +247,9 @@ impl<'a> Verifier<'a> {
             Some(entry) if entry.state == TableState::Detached => {
                 Ok(Err(Verdict::Drifted("it was rolled back".into())))
             }
+            Some(entry) if entry.state == TableState::Rewriting => {
+                Ok(Err(Verdict::Failed("its files are being rewritten".into())))
+            }
             _ => Ok(Err(Verdict::Failed("its copy is unfinished".into()))),
         }
     }

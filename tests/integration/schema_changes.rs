@@ -170,3 +170,29 @@ fn postgres_partitions() {
     }
     assert!(!recopies("UPDATE t SET n = 9; TRUNCATE p2;"));
 }
+
+#[test]
+fn a_large_table_is_rewritten_in_the_background_and_a_crash_meanwhile_costs_no_copy() {
+    let (database, lake) = (Database::postgres(), Lake::new());
+    database.execute(
+        "CREATE TABLE small (id INT PRIMARY KEY); CREATE TABLE large (id INT PRIMARY KEY, n INT, body TEXT);
+         ALTER TABLE large ALTER body SET STORAGE EXTERNAL;
+         INSERT INTO large SELECT id, 0, repeat(md5(id::text), CASE id WHEN 1 THEN 1000 ELSE 1 END)
+         FROM generate_series(1, 400000) id;",
+    );
+    lake.sync(&database.url(), &[]);
+    let running = lake.start_sync(&database.url(), &[]);
+    database.execute(
+        "BEGIN; DELETE FROM large WHERE id = 2; ALTER TABLE large ADD a INT DEFAULT 1;
+         UPDATE large SET n = 5 WHERE id = 1; INSERT INTO small VALUES (1); COMMIT;",
+    );
+    crate::support::wait_until("the rewrite has begun", || lake.status()["tables"][0]["state"] == "rewriting");
+    drop(running);
+    assert_eq!(lake.sql("SELECT count(*) FROM public.small"), "1");
+
+    database.execute("ALTER TABLE large ADD b INT DEFAULT 2; INSERT INTO large VALUES (0, 1, '', 10, 20);");
+    assert!(!lake.sync(&database.url(), &[]).copied_any());
+    let totals = "SELECT count(*), sum(n), sum(a), sum(b), max(length(body)) FROM public.large";
+    assert_eq!(lake.sql(totals), "400000,6,400009,800018,32000");
+    assert!(lake.file_names("public.large", "index").is_empty());
+}

@@ -257,6 +257,8 @@ pub fn check_not_copying(lake: &Lake, id: &TableId) -> Result<()> {
     match lake.state(id) {
         Some(TableState::Copying | TableState::Recopying) => Err(Error::setup(format!("a copy of {id} is unfinished"))
             .help("let its pipeline run; `inlet status` shows how far it is")),
+        Some(TableState::Rewriting) => Err(Error::setup(format!("a rewrite of {id} is unfinished"))
+            .help("let its pipeline run until `inlet status` shows the table as current")),
         // The pipeline may be trying the table again, with a copy.
         Some(TableState::Failed | TableState::Skipped) => Err(Error::setup(format!("{id} is set aside"))
             .help("`inlet status` shows why; remove the cause, or leave the table out of its pipeline with --exclude")),

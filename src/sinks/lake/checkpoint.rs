@@ -9,6 +9,7 @@ use super::LakeContext;
 use super::commits::{CommitQueue, PendingCommit, is_default};
 use super::lake_table::{LakeTable, Phase};
 use super::rescue::RescueTags;
+use super::rewrites::SavedRewrite;
 use super::uncommitted::RowSource;
 use crate::changelog::{CheckpointId, TableId};
 use crate::connector::{Role, SinkPhase, TableSnapshot, ViewsStatus};
@@ -42,7 +43,7 @@ pub struct SavedTable {
     rescue_tags: BTreeSet<String>,
 }
 
-/// The schemas and the files of a running copy, from which the copy resumes after a restart.
+/// The schemas and the files of a running copy or rewrite, from which it resumes after a restart.
 #[derive(Serialize, Deserialize)]
 pub struct StagedCopy {
     schemas: Vec<Schema>,
@@ -50,6 +51,8 @@ pub struct StagedCopy {
     logged: Option<ManifestFile>,
     /// The files of the copied rows.
     copied: Option<ManifestFile>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rewrite: Option<SavedRewrite>,
 }
 
 impl SavedTable {
@@ -81,9 +84,18 @@ impl SavedTable {
         table.uncommitted.has_distinct_keys =
             lake.role == Role::Alone && (self.has_distinct_keys || table.stored.version.tree.is_empty());
         if let Some(staged) = self.staged {
-            staged.schemas.into_iter().try_for_each(|schema| table.schemas.push(schema))?;
+            let mut previous_layout = None;
+            for schema in staged.schemas {
+                previous_layout = table.schemas.current.clone();
+                table.schemas.push(schema)?;
+            }
             table.uncommitted.restore_staged(RowSource::Log, staged.logged).await?;
             table.uncommitted.restore_staged(RowSource::Copy, staged.copied).await?;
+            if let Some(SavedRewrite { origins, replaces, deferred }) = staged.rewrite {
+                let from = previous_layout.ok_or_else(|| Error::internal("a rewrite lacks its schemas"))?;
+                table.uncommitted.replaces_committed = replaces;
+                table.start_background_rewrite(Conversion { from, to: table.schemas.layout()?, origins }, deferred);
+            }
         }
         table.uncommitted.advance_sequence_past(&table.stored.version.tree);
         table.apply_options().await?;
@@ -102,6 +114,14 @@ impl LakeTable {
                 schemas: self.schemas.uncommitted.clone(),
                 logged: self.uncommitted.save_staged(&layout, RowSource::Log).await?,
                 copied: self.uncommitted.save_staged(&layout, RowSource::Copy).await?,
+                rewrite: None,
+            });
+        } else if let Some(rewrite) = &mut self.background_rewrite {
+            staged = Some(StagedCopy {
+                schemas: self.schemas.uncommitted.clone(),
+                logged: self.uncommitted.save_staged(&rewrite.from, RowSource::Log).await?,
+                copied: None,
+                rewrite: Some(rewrite.save(self.uncommitted.replaces_committed).await?),
             });
         } else if self.uncommitted.replaces_committed
             || self.uncommitted.has_flushed_changes()
@@ -199,6 +219,7 @@ impl LakeTable {
         let state = match self.phase {
             Phase::Live => SinkPhase::Live,
             Phase::Copying => SinkPhase::Copying,
+            Phase::Rewriting => SinkPhase::Rewriting,
             Phase::Dropped => SinkPhase::Dropped,
             Phase::Detached => SinkPhase::Detached,
             Phase::Released => return Ok(None),

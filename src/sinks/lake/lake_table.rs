@@ -12,6 +12,7 @@ use super::commits::CommitQueue;
 use super::options::TableFacts;
 use super::ownership::Occupant;
 use super::rescue::RescueTags;
+use super::rewrites::{BackgroundRewrite, explain_failure};
 use super::schedule::MaintenanceSchedule;
 use super::schemas::Schemas;
 use super::stored::StoredTable;
@@ -19,7 +20,7 @@ use super::uncommitted::{RowSource, UncommittedChanges};
 use crate::changelog::{Alteration, ChangeBatch, ColumnOrigin, SizeEstimate, TableId, TableSchema};
 use crate::connector::Role;
 use crate::environment::Job;
-use crate::error::{Error, Kind, Result};
+use crate::error::Result;
 use crate::events::InternalEvent;
 use crate::table::compact::{Conversion, combine_staged};
 use crate::table::maintenance::rescale;
@@ -34,6 +35,9 @@ pub enum Phase {
     /// A copy is running. The copied rows and the logged changes are staged: checkpoints remember their files, but do
     /// not commit them.
     Copying,
+    /// The table's files are being [rewritten](super::rewrites) in the background. Checkpoints remember its changes, but do
+    /// not commit them.
+    Rewriting,
     /// The source has dropped the table. It stays in the pipeline, empty, until its last tag has expired.
     Dropped,
     /// The table was rolled back. It ignores all changes until it is copied again.
@@ -56,6 +60,8 @@ pub struct LakeTable {
     pub stored: StoredTable,
     pub schemas: Schemas,
     pub uncommitted: UncommittedChanges,
+    /// Set in the phase `Rewriting`.
+    pub background_rewrite: Option<BackgroundRewrite>,
     pub commits: CommitQueue,
     pub schedule: MaintenanceSchedule,
     pub rescue_tags: RescueTags,
@@ -76,6 +82,7 @@ impl LakeTable {
             phase: Phase::Live,
             schemas: Schemas::new(lake, &stored),
             uncommitted: UncommittedChanges::new(lake, &stored.folder, &stored.version.tree),
+            background_rewrite: None,
             commits: CommitQueue::default(),
             schedule: MaintenanceSchedule::new(lake, &stored.version),
             rescue_tags: RescueTags::default(),
@@ -157,13 +164,20 @@ impl LakeTable {
     }
 
     pub fn release(&mut self) {
-        if self.phase == Phase::Copying {
+        if matches!(self.phase, Phase::Copying | Phase::Rewriting) {
             self.revert_to_committed();
         }
         self.phase = Phase::Released;
     }
 
-    /// Goes back to the last checkpoint, and abandons an unfinished copy. Returns the table's columns, or `None` if it has
+    pub fn detach(&mut self) {
+        if self.phase == Phase::Rewriting {
+            self.revert_to_committed();
+        }
+        self.phase = Phase::Detached;
+    }
+
+    /// Goes back to the last snapshot, and abandons an unfinished copy or rewrite. Returns the table's columns, or `None` if it has
     /// left the pipeline. A table that the pipeline has never committed is released, so that it is claimed anew.
     pub async fn roll_back(&mut self) -> Result<Option<TableSchema>> {
         if matches!(self.phase, Phase::Dropped | Phase::Released) {
@@ -229,7 +243,14 @@ impl LakeTable {
             self.phase = Phase::Live;
         }
         self.schemas.source = Some(alteration.schema.clone());
-        self.change_schema(&alteration).await
+        match self.change_schema(&alteration).await? {
+            Some(conversion) if self.should_rewrite_in_background(&conversion) => {
+                self.start_background_rewrite(conversion, Vec::new());
+                Ok(())
+            }
+            Some(conversion) => self.rewrite(conversion).await.map_err(|error| explain_failure(self.id(), error)),
+            None => Ok(()),
+        }
     }
 
     /// Applies the options that have changed since the last run, and finishes a rescale that another writer has left
@@ -245,21 +266,55 @@ impl LakeTable {
         if self.stored.version.needs_rescaling(&layout) {
             rescale(&layout, &mut self.stored.version, layout.options.buckets, &self.lake.resources).await?;
         }
-        self.change_schema(&Alteration { origins: ColumnOrigin::by_name(&schema, |_| true), schema }).await
+        match self.change_schema(&Alteration { origins: ColumnOrigin::by_name(&schema, |_| true), schema }).await? {
+            Some(conversion) => self.rewrite(conversion).await.map_err(|error| explain_failure(self.id(), error)),
+            None => Ok(()),
+        }
     }
 
-    /// Switches the table to its next schema. Rewrites the files if readers would misread them under that schema.
-    async fn change_schema(&mut self, alteration: &Alteration) -> Result<()> {
+    /// Switches the table to its next schema. Returns the rewrite that has to follow, if readers would misread the files
+    /// under that schema.
+    async fn change_schema(&mut self, alteration: &Alteration) -> Result<Option<Conversion>> {
         self.mask_deleted_rows().await?;
         let from = self.rows_layout().ok();
         let origins = self.schemas.evolve(alteration, self.facts(None))?;
         let conversion = from.zip(self.rows_layout().ok()).map(|(from, to)| Conversion { from, to, origins });
-        let Some(conversion) = conversion.filter(Conversion::is_needed) else { return Ok(()) };
-        let id = self.id().clone();
-        self.rewrite(conversion).await.map_err(|error| match error.kind() {
-            Kind::Internal => Error::diverged(&id, format!("the rows of {id} do not fit its new columns: {error}")),
-            _ => error,
-        })
+        Ok(conversion.filter(Conversion::is_needed))
+    }
+
+    /// A small table is rewritten at once, so that it stays in the consistent snapshot set.
+    fn should_rewrite_in_background(&self, conversion: &Conversion) -> bool {
+        // If a deferred change cannot be applied, only a new copy can repair the table.
+        let can_be_repaired = self.lake.source_can_copy_again && self.lake.config.is_some();
+        // Deletion vectors refer to the last snapshot's files, which a command may compact during the rewrite.
+        let can_be_stored = self.uncommitted.vectors.is_empty()
+            && self.commits.is_empty()
+            && conversion.from.schema.id != conversion.to.schema.id;
+        let bytes: u64 = self.flushed_files().files().map(|file| file.size).sum();
+        let is_published = self.phase == Phase::Live && self.stored.version.id().is_some();
+        can_be_repaired && can_be_stored && is_published && bytes >= conversion.to.options.background_rewrite_size
+    }
+
+    /// Starts or resumes a rewrite of the flushed files. `deferred` names the files of the changes deferred so far.
+    pub fn start_background_rewrite(&mut self, conversion: Conversion, deferred: Vec<String>) {
+        if self.lake.config.is_some() {
+            InternalEvent::RewriteStarted { table: self.id().to_string() }.emit();
+        }
+        // A running compaction must not be committed, because expiry could then delete the files that are being read.
+        self.uncommitted.epoch = self.lake.env.uuid();
+        self.background_rewrite = Some(BackgroundRewrite::start(&self.lake, conversion, self.flushed_files(), deferred));
+        self.phase = Phase::Rewriting;
+    }
+
+    /// Prepares the rewritten `files` to replace the table's rows at the next checkpoint.
+    pub fn replace_with_rewritten(&mut self, files: Tree) {
+        self.discard_uncommitted_rows();
+        self.uncommitted.replaces_committed = true;
+        self.uncommitted.logged.files = files;
+        self.uncommitted.advance_sequence_past(&self.stored.version.tree);
+        if self.phase == Phase::Rewriting {
+            self.phase = Phase::Live;
+        }
     }
 
     /// Rewrites all of the table's rows. The buffers must have been flushed.
@@ -273,13 +328,11 @@ impl LakeTable {
             let converted = Job::spawn(conversion.run_staged(copied, logged, resources)).await?;
             self.discard_uncommitted_rows();
             [self.uncommitted.copied.files, self.uncommitted.logged.files] = converted;
+            self.uncommitted.advance_sequence_past(&self.stored.version.tree);
         } else {
             let converted = Job::spawn(conversion.run(files, FlushInput::Rewrite, resources)).await?;
-            self.discard_uncommitted_rows();
-            self.uncommitted.replaces_committed = true;
-            self.uncommitted.logged.files = converted;
+            self.replace_with_rewritten(converted);
         }
-        self.uncommitted.advance_sequence_past(&self.stored.version.tree);
         Ok(())
     }
 
@@ -295,6 +348,9 @@ impl LakeTable {
     }
 
     pub fn discard_uncommitted_rows(&mut self) {
+        if let Some(rewrite) = self.background_rewrite.take() {
+            self.uncommitted.obsolete.add_indexes(&self.stored.folder, rewrite.deferred.files);
+        }
         self.uncommitted.discard(self.schemas.current.as_ref());
     }
 }

@@ -13,6 +13,7 @@ mod checkpoint;
 mod columns;
 mod commits;
 mod config;
+mod deferred;
 mod descriptor;
 mod divergence;
 mod dry_run;
@@ -25,6 +26,7 @@ mod maintenance;
 mod options;
 mod ownership;
 mod rescue;
+mod rewrites;
 mod schedule;
 mod schemas;
 mod stored;
@@ -90,6 +92,8 @@ struct LakeContext {
     pub role: Role,
     pub resources: RewriteResources,
     pub search_memory: keyless::SearchMemory,
+    /// Held during a background rewrite. The memory budget has room for only one at a time.
+    pub rewrite_lock: tokio::sync::Mutex<()>,
 }
 
 /// Returns the folder that holds a pipeline's checkpoints and staged copies.
@@ -116,6 +120,7 @@ impl LakeContext {
             role: context.role,
             resources: RewriteResources::for_memory_budget(context.memory),
             search_memory: Default::default(),
+            rewrite_lock: Default::default(),
         })
     }
 
@@ -238,6 +243,7 @@ impl Sink for LakeSink {
     }
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
+        let Some(change) = rewrites::defer(self, &id, change).await? else { return Ok(()) };
         if !self.should_apply(&id, &change)? {
             return Ok(());
         }
@@ -295,6 +301,7 @@ impl Sink for LakeSink {
     }
 
     async fn check_rows(&mut self) -> Result<()> {
+        rewrites::finish_ended(self).await?;
         self.look_up_changed_rows().await
     }
 
@@ -408,6 +415,7 @@ impl SinkCatalog for LakeSink {
 #[async_trait]
 impl Staging for LakeSink {
     async fn staged_rows(&mut self, id: &TableId) -> Result<BoxStream<'static, Result<ChangeBatch>>> {
+        rewrites::finish(self, id).await?;
         self.require_no_divergence()?;
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_table(&mut self.tables, id).await?;
@@ -455,6 +463,17 @@ impl Maintenance for LakeSink {
         self.maintenance.catch_up(&mut self.tables, &mut self.views, until).await
     }
 
+    async fn wait_for_rewrites(&mut self) -> bool {
+        let mut has_rewrite = false;
+        for table in self.tables.values_mut() {
+            if let Some(rewrite) = &mut table.background_rewrite {
+                rewrite.wait().await;
+                has_rewrite = true;
+            }
+        }
+        has_rewrite
+    }
+
     async fn finish_publishing(&mut self) -> Result<()> {
         self.views.finish().await
     }
@@ -486,7 +505,7 @@ impl ReopenedSink for LakeSink {
         let Some(table) = self.tables.get_mut(id) else { return };
         match mark {
             TableMark::NeedsCopy => table.needs_copy = table.phase != Phase::Dropped,
-            TableMark::RollingBack if self.lake.source_can_copy_again => table.phase = Phase::Detached,
+            TableMark::RollingBack if self.lake.source_can_copy_again => table.detach(),
             TableMark::RollingBack => {
                 table.may_roll_back = true;
                 table.uncommitted.has_distinct_keys = false;

@@ -63,6 +63,7 @@ options! {
     "dynamic-bucket.max-buckets", Persistent, |options, _| options.max_buckets => |text| buckets(text).map(|most| Some(most).filter(|most| *most > 0));
     "comment", Persistent, |_options, _| _ => Ok::<&str, String>;
     "inlet.target-bucket-size", PerRun = "1GiB", |options, _| options.bucket_target_size => size;
+    "inlet.background-rewrite-size", PerRun = "4MiB", |options, _| options.background_rewrite_size => size;
     "inlet.max-partitions-per-write", PerRun = "100000", |options, _| options.max_partitions_per_write => positive;
 
     "merge-engine", Immutable = "deduplicate", |options, _| options.merging.engine => choice(MergeEngine::NAMES);

@@ -23,6 +23,7 @@ pub struct Options {
     pub bucket_key: Vec<String>,
     pub bucket_target_rows: u64,
     pub bucket_target_size: u64,
+    pub background_rewrite_size: u64,
     pub max_partitions_per_write: usize,
     pub initial_buckets: i32,
     pub max_buckets: Option<i32>,
