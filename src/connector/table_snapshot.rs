@@ -146,10 +146,11 @@ pub enum TableState {
 }
 
 impl TableState {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Current,
         Self::Copying,
         Self::Recopying,
+        Self::Rewriting,
         Self::Stale,
         Self::Failed,
         Self::Skipped,

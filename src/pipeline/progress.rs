@@ -211,7 +211,7 @@ impl Progress {
         for table in published.1.tables.iter().filter(|table| table.state != TableState::Copying) {
             let is_followed = match reported_state(table, &report) {
                 TableState::Current | TableState::Copying | TableState::Dropped => continue,
-                TableState::Recopying | TableState::Stale => true,
+                TableState::Recopying | TableState::Rewriting | TableState::Stale => true,
                 TableState::Failed | TableState::Skipped | TableState::Detached => false,
             };
             behind.insert(table.id.to_string(), is_followed);

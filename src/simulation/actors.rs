@@ -113,7 +113,9 @@ pub async fn run_workload(world: &Arc<World>, trouble: Trouble) {
             }
             if world.random_below(12) == 0 {
                 let table = world.random_choice(names);
-                world.database.execute(world, &[(table, Statement::ChangeRow), (table, Statement::AddColumnWithDefault)]);
+                world
+                    .database
+                    .execute(world, &[(table, Statement::ChangeRow), (table, Statement::AddColumnWithDefault)]);
             }
             if trouble == Trouble::TableFaults && world.random_below(3) > 0 {
                 change_a_fault(world);

@@ -25,8 +25,14 @@ const MAX_UNWRITTEN_BYTES: usize = 4 * MIB;
 #[serde(rename_all = "lowercase")]
 enum Header {
     /// The stream that follows has the batch's columns, and then one with the kinds of its rows.
-    Rows { unchanged_values: Vec<UnchangedValue>, old_rows: OldRowCompleteness },
-    Alter { schema: Arc<TableSchema>, origins: Vec<ColumnOrigin> },
+    Rows {
+        unchanged_values: Vec<UnchangedValue>,
+        old_rows: OldRowCompleteness,
+    },
+    Alter {
+        schema: Arc<TableSchema>,
+        origins: Vec<ColumnOrigin>,
+    },
 }
 
 pub struct DeferredChanges {
@@ -131,7 +137,8 @@ mod tests {
         encode_rows(batch.clone(), &mut bytes).unwrap();
         encode_header(&Header::Alter { schema: schema.clone(), origins: origins.clone() }, &mut bytes).unwrap();
         encode_rows(batch.clone(), &mut bytes).unwrap();
-        let expected = [Change::Rows(batch.clone()), Change::Alter(Alteration { schema, origins }), Change::Rows(batch)];
+        let expected =
+            [Change::Rows(batch.clone()), Change::Alter(Alteration { schema, origins }), Change::Rows(batch)];
         assert_eq!(format!("{:?}", decode(&bytes).unwrap()), format!("{expected:?}"));
         assert!(decode(&bytes[..bytes.len() - 20]).is_err());
     }

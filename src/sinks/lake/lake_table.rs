@@ -302,7 +302,8 @@ impl LakeTable {
         }
         // A running compaction must not be committed, because expiry could then delete the files that are being read.
         self.uncommitted.epoch = self.lake.env.uuid();
-        self.background_rewrite = Some(BackgroundRewrite::start(&self.lake, conversion, self.flushed_files(), deferred));
+        self.background_rewrite =
+            Some(BackgroundRewrite::start(&self.lake, conversion, self.flushed_files(), deferred));
         self.phase = Phase::Rewriting;
     }
 

@@ -311,6 +311,7 @@ impl Sink for LakeSink {
 
     async fn roll_back(&mut self, id: &TableId) -> Result<Option<SinkTableInfo>> {
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
+        self.cascades.postponed.forget(id);
         self.diverged.remove(id);
         let Some(table) = self.tables.get_mut(id) else { return Ok(None) };
         let schema = table.roll_back().await?;
