@@ -1,8 +1,6 @@
 //! Copies of MySQL and MariaDB tables end although changes that they cannot apply never do.
 
-use crate::support::{
-    Database, Lake, Log, Reader, Server, assert_mirrors, assert_never_diverged, causes_recopy, wait_until,
-};
+use crate::support::{Database, Lake, Log, Server, assert_never_diverged, causes_recopy, wait_until};
 
 const BOTH: &str = "ON DELETE CASCADE ON UPDATE CASCADE";
 /// The table `numbers` has the ids 0 to 2,999. At [`RATE`], copying as many rows takes two seconds.

@@ -89,6 +89,8 @@ struct Year<'a> {
     addresses: [Proxy; 2],
 }
 
+type Incident = fn(&mut Year);
+
 /// Replaces the user's grant on the database with one on each table, whether or not the table exists yet.
 fn grant_each_table(database: &Database) {
     let user = &database.name;
@@ -248,7 +250,7 @@ fn lives_through_a_year(engine: Engine) {
     };
     let flags = ["--copy-from", &replica_url, "--accept-new-server", "--copy-rate", "2000"];
     let mut year = Year { shared, running: shared.lake.start_sync(&url, &flags), primary, replica, addresses };
-    let mut events: [(&str, fn(&mut Year)); 6] = [
+    let mut events: [(&str, Incident); 6] = [
         ("a clean failover", |year| year.a_replica_that_is_behind_catches_up_and_is_promoted()),
         ("a lossy failover", |year| year.a_failover_loses_a_transaction()),
         ("a move", |year| year.the_database_moves_to_a_new_server()),
