@@ -125,8 +125,19 @@ fn of_two_primaries_the_promoted_one_is_read() {
     standby.server.promote();
     primary.execute("INSERT INTO t VALUES (2, 'old primary')");
     standby.execute("INSERT INTO t VALUES (3, 'new primary')");
-    assert!(!lake.sync(&primary.url_with_ports(&[primary.server.port, standby.server.port]), &[]).copied_any());
+    let url = primary.url_with_ports(&[primary.server.port, standby.server.port]);
+    assert!(!lake.sync(&url, &[]).copied_any());
     assert_mirrors(&lake, &standby, &[Reader::Inlet]);
+
+    // While the new primary restarts, the pipeline does not return to the old one.
+    standby.server.shut_down("fast");
+    let running = lake.start_sync(&url, &[]);
+    wait_until("inlet waits for the new primary", || running.log().retried());
+    standby.server.process.restart("true");
+    standby.server.await_ready();
+    standby.execute("INSERT INTO t VALUES (4)");
+    lake.wait_for("SELECT id FROM public.t ORDER BY id", "1 3 4");
+    assert!(!running.stop().copied_any());
 }
 
 #[test]

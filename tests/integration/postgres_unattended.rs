@@ -87,6 +87,8 @@ struct Year<'a> {
     addresses: [Proxy; 2],
 }
 
+type Incident = fn(&mut Year);
+
 impl Year<'_> {
     fn wait_for_new_heartbeat(&mut self) {
         let now = now_ms();
@@ -230,7 +232,7 @@ fn one_process_keeps_the_lake_fresh_through_all_of_it() {
     let flags = ["--checkpoint-interval=1s", "--accept-new-server", "--copy-from", &replica];
     let running = lake.start(&[&["sync", &url, &lake.warehouse], &flags[..]].concat());
     let mut year = Year { shared: &shared, running, primary, standby, addresses };
-    let mut events: [(&str, fn(&mut Year)); 9] = [
+    let mut events: [(&str, Incident); 9] = [
         ("a failover", |year| year.fail_over()),
         ("another failover", |year| year.fail_over()),
         ("a failover that loses transactions", |year| year.fail_over_with_lost_transactions()),
