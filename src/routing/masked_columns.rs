@@ -1,7 +1,9 @@
 //! Applies a table's mask, which lists its hashed and excluded columns, to its transform.
 //!
-//! The transform's expressions are rewritten so that they see a hashed column only as its hash, and a renamed column
-//! under its earlier name. After that, routing treats the result like any projection that the user has written.
+//! The transform's expressions are rewritten so that they see a hashed column only as its hash. The exception is a
+//! column that the transform itself hashes or leaves out. The expressions see its values, and if the source has renamed
+//! it, they still find it under its earlier name, so that the rename does not expose it. After that, routing treats the
+//! result like any projection that the user has written.
 
 use crate::changelog::{TableId, TableSchema};
 use crate::connector::masks::{Projection, TableMask, Treatment, how_to_reveal};
@@ -12,6 +14,7 @@ pub struct MaskedColumns<'a> {
     pub id: &'a TableId,
     pub source: &'a TableSchema,
     pub mask: &'a TableMask,
+    /// Whether the source can copy the table again. This only decides which option an error's help text suggests.
     pub can_copy_again: bool,
 }
 
@@ -31,7 +34,8 @@ impl MaskedColumns<'_> {
     pub fn expand_wildcard(&self, name: &str) -> Result<WildcardColumn> {
         let Some(hidden) = self.mask.hidden.get(name) else { return Ok(WildcardColumn::Unchanged) };
         Ok(match (&hidden.known_as, hidden.treatment) {
-            // This only reserves the column's position, which a later item of the projection fills.
+            // The projection hides this column itself, with an item that has the name `known_as`. That item supplies
+            // the value, so the NULL is only a placeholder that keeps the column's position among the outputs.
             (Some(known_as), _) => WildcardColumn::Replaced(known_as.clone(), Syntax::null()),
             (None, Treatment::Hash) => {
                 WildcardColumn::Replaced(name.to_owned(), Syntax::column(name).wrap_in_call("HASH")?)
@@ -75,11 +79,13 @@ pub fn summarize_projection(items: Option<&[ProjectionItem]>, filter: Option<&Sy
     // A later item replaces an earlier one of the same name.
     let outputs = std::collections::BTreeMap::from_iter(named.clone());
     let filtered = filter.iter().flat_map(|filter| filter.columns()).filter(|name| !outputs.contains_key(name));
-    let others = outputs.iter().filter(|(name, syntax)| syntax.as_revealed_column() != Some(name));
+    // An output does not count as replaced if it still shows the values of the source column with the same name, as
+    // `UPPER(name) AS name` does.
+    let replaced = outputs.iter().filter(|(name, syntax)| syntax.as_revealed_column() != Some(name));
     (filter.is_some() || !outputs.is_empty()).then(|| Projection {
         is_explicit_list: !items.iter().any(|item| matches!(item, ProjectionItem::Wildcard)),
         passed_through: outputs.values().filter_map(|syntax| syntax.as_revealed_column()).map(String::from).collect(),
-        replaced: others.map(|(name, _)| (*name).clone()).collect(),
+        replaced: replaced.map(|(name, _)| (*name).clone()).collect(),
         hashed: outputs.values().filter_map(|syntax| syntax.as_hashed_column()).map(String::from).collect(),
         referenced: named.flat_map(|(_, syntax)| syntax.columns()).chain(filtered).collect(),
     })

@@ -85,6 +85,7 @@ impl MessageTable {
         }
         let new_key = check_key(&self.id, &self.state.columns, self.is_key_configured, &event)?;
         let key_columns = new_key.as_ref().unwrap_or(&self.state.columns.key);
+        // This says how message keys encode the key column's value: as text, as a JSON string or as a binary integer.
         let mut key_form = self.state.key_form;
         // `Action::Create` only fills the gap while the action is moved out. Each arm either returns or sets the action
         // again.
@@ -104,7 +105,8 @@ impl MessageTable {
             Action::Incomplete(error) => return Err(error),
             action => event.action = action,
         }
-        // AWS DMS omits NULL columns, so the old value `BI_x` of a hidden column `x` can look like a column of its own.
+        // AWS DMS sends the old value of a column `x` as `BI_x`, and omits `x` if it is NULL. `BI_x` then looks like a
+        // column of its own. It must not be stored if the user has asked to hash or exclude `x`.
         if event.omitted_columns == OmittedColumns::UnchangedOrNull {
             dms::drop_hidden_old_values(&mut event.action, |column| context.start.masks.hides(Some(&self.id), column));
         }
@@ -136,6 +138,8 @@ impl MessageTable {
         if message.position.partition().is_some() && !state.topics.contains(message.origin) {
             state.topics.insert(message.origin.to_owned());
         }
+        // A later truncate or drop must not remove newer rows from other partitions if the reader cannot deliver them
+        // again. The time of the newest row shows whether there are such rows.
         if message.other_partitions == OtherPartitions::ReadOnce && message.position.partition().is_some() {
             state.newest_row = state.newest_row.max(message.time);
         }

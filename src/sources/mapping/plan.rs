@@ -1,4 +1,7 @@
-//! The lake type of each of a table's decoded columns, and the conversion to that type.
+//! Plans which type each of a table's columns has in the lake, and how its values are converted to that type.
+//!
+//! A source first decodes the database's values into inlet's own types. The *decoded* schema, columns and values are
+//! the result of that step, before any conversion.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -68,6 +71,8 @@ impl TypeMapping {
     ) -> MappingPlan {
         let plan = |(index, Column { name, data_type, .. }): (usize, &Column)| {
             let choice = match self.wants_text(id, name) {
+                // If no mapping rule is set, as in `inlet sync` by default, the column keeps its decoded type. It is
+                // then text only if the source has already decoded it as text.
                 true => (!self.rules.0.is_empty() && *data_type != DataType::String)
                     .then(|| TypeChoice::converted(DataType::String, ValueConversion::Text)),
                 false => declared_type(index).and_then(|declared| self.rules.choose(declared, data_type)),
@@ -175,6 +180,7 @@ impl MappingPlan {
             match (old, origin, &mut adjustments.digits) {
                 (Some(old), ..) => *adjustments = before.columns[old].adjustments,
                 (None, ColumnOrigin::Value(Datum::Text(default)), Some(digits)) => {
+                    // The scale of a new column must fit its default, which does not count as an inserted value.
                     digits.adjust_to_values([(default.as_ref(), false)].into_iter())
                 }
                 _ => {}

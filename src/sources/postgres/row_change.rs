@@ -38,6 +38,8 @@ pub async fn write(
     table: &PostgresTable,
     change: RowChange<'_>,
 ) -> Result<()> {
+    // The log lacks some changes of a polled table. inlet detects them by comparing a checksum of the rows that it has
+    // written with a checksum that the server computes.
     if table.is_polled {
         reconciler.poller.add_to_checksum(table, &change);
     }

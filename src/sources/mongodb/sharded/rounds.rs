@@ -35,11 +35,12 @@ pub async fn read(
         }
         let mut round = Round::new(snapshot, connection.cluster_time().await?);
         // The stream shows that it has all events up to a time only once every oplog has passed that time.
-        let past_horizon = connection.advance_oplogs_to(round.fully_logged_at).await?;
+        // Opening the stream therefore advances every oplog to `oplogs_target`, the cluster time after this call.
+        let oplogs_target = connection.advance_oplogs_to(round.fully_logged_at).await?;
         // Dropping the database ends the stream. A new stream then resumes after that event.
         while from.time <= round.fully_logged_at {
             let watching =
-                stream::watch(connection, from.start_options()?, full_document.clone(), Some(past_horizon)).await;
+                stream::watch(connection, from.start_options()?, full_document.clone(), Some(oplogs_target)).await;
             let mut batches = watching.map_err(|error| StreamError::from_driver(connection, error))?;
             while from.time <= round.fully_logged_at
                 && let Some(batch) = stream::next_batch(connection, &mut batches).await?
@@ -70,7 +71,8 @@ struct Round {
     events: Vec<RawDocumentBuf>,
     bytes: usize,
     /// The collection and the key of each event in a transaction that was logged after `snapshot_time`, but by
-    /// `fully_logged_at`. The snapshot may include these transactions, so their documents are looked up too.
+    /// `fully_logged_at`. The snapshot may include these transactions. inlet reads changed documents from the snapshot,
+    /// and must read these as well, or the lake could get only a part of a transaction.
     late_events: Vec<RawDocumentBuf>,
 }
 

@@ -41,8 +41,9 @@ pub fn column_names(schema: &Schema) -> Vec<String> {
 
 /// Returns the first column of `schema` that Delta's readers would misread in a file written under `stored`.
 ///
-/// The view relies on names and exact types. Delta has table features for column ids and for type widening. But common
-/// readers reject type widening, and return NULLs for a renamed column.
+/// A column is read correctly only if it has the same name and exactly the same type in the file as in the view. Delta
+/// has table features for column ids and for type widening, but they do not help here: common readers reject type
+/// widening, and return NULLs for a renamed column even if the view maps columns by their ids.
 pub fn first_misread_column(schema: &Schema, stored: &Schema) -> Option<usize> {
     let old_names = column_names(stored);
     let is_read = |field: &Field, name: String| match stored.fields.iter().position(|old| old.id == field.id) {
