@@ -37,6 +37,7 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let mut flags = Flags::default();
     (flags.copy_connections, flags.copy_rate) = (copy_connections, copy_rate);
     let definition = pipeline.definition(None, flags)?;
+    // Only a database source has an *inspector*, which reads the source's rows for the comparison.
     require_inspector(&definition)?;
     if !definition.sink.is_lake() {
         return Err(Error::usage("this pipeline writes no lake").help("`inlet verify` compares a lake with its source"));
@@ -52,6 +53,8 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
         report = verifier.run(is_wanted, repair) => report,
         () = stopped => Err(Error::setup("stopped before all tables were compared").help("run it again")),
     };
+    // The verifier keeps the snapshots that it reads from expiring. This lets them expire again, also after a failure
+    // or a signal.
     verifier.release_all().await;
     let report = report?;
     let tables = report.tables.iter().flat_map(|(id, outcome)| render(id, outcome));

@@ -36,6 +36,8 @@ pub async fn run_preflight_checks(
         record = journal.newest_record().await?;
         let checker = PreflightChecker { definition, warehouse, env, journal, record: record.as_ref() };
         checker.require_same_kinds().await?;
+        // `footprint` identifies the source's server, and manages what that server keeps for pipelines, such as
+        // replication slots.
         if let Some(footprint) = definition.source.server_resources() {
             if record.is_some() {
                 admission.binding = checker.journal.binding().await?;
@@ -168,7 +170,8 @@ impl PreflightChecker<'_> {
             return Err(Error::setup(format!("the pipeline `{name}` is running on {other}"))
                 .help("to mirror this one too, use another warehouse; after a failover, stop that process first"));
         } else if record.source.is_none() {
-            // Any resources that an interrupted start has left on the other server become orphans, which `inlet check`
+            // A pipeline's *identity* is the id that marks its resources on the source. With a new identity, any
+            // resources that an interrupted start has left on the other server become orphans, which `inlet check`
             // finds.
             binding.change_identity(record, &given.server_id);
         }

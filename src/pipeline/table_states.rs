@@ -11,8 +11,8 @@
 //! ```
 //!
 //! These states do not have to survive a crash. When routing or the sink finds that a table needs a copy, it stores
-//! that need in the same record as the position at which the table fell behind. The need stays in the records until the
-//! start of the copy is stored. So a lost request is simply made again.
+//! that need in the same checkpoint as the log position at which the table fell behind. Every later checkpoint repeats
+//! the need, until one stores the start of the copy. So a lost request is simply made again.
 
 use std::collections::BTreeMap;
 
@@ -77,6 +77,7 @@ impl TableStates {
                     *chunks += 1;
                 }
             }
+            // `Release` means that the pipeline no longer follows the table.
             Change::CopyFinished | Change::Drop | Change::Release => {
                 self.has_finished_copy |= matches!(change, Change::CopyFinished);
                 self.max_stored_chunks.remove(table);

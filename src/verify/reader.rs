@@ -75,6 +75,8 @@ impl<'a> TableReader<'a> {
         }
         let place = |name: &str| expected.schema.columns.iter().position(|column| column.name == name);
         let expected_indexes = Vec::from_iter(fields.iter().map(|field| place(&field.name)));
+        // A column is not compared if it may hold old values that the source no longer has. Nor is it compared unless
+        // it is *repeatable*, which means that the same source row gives the same value at any time.
         let is_compared = |column| !expected.may_keep_old_values(column) && expected.is_repeatable(column);
         let compared_columns =
             Vec::from_iter((0..fields.len()).filter(|column| expected_indexes[*column].is_some_and(is_compared)));
@@ -171,6 +173,8 @@ impl<'a> TableReader<'a> {
                         rows += digested.kinds.len() as u64;
                         on_rows(digested).await?;
                     }
+                    // These are the previous rows again, with their values formatted as the log would deliver them. The
+                    // lake may hold either form, and the rows are not counted twice.
                     ScanItem::RowsInLogFormat(batch) => {
                         on_rows(self.digest_source_batch(source, batch, range)?).await?
                     }

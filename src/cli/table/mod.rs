@@ -66,6 +66,8 @@ pub async fn execute(command: Command, env: &Environment) -> Result<()> {
 
 pub async fn execute_on(lake: Lake, command: Command) -> Result<()> {
     let only_shows = matches!(command, Command::List { .. } | Command::Describe(_));
+    // The other commands may have to avoid a checkpoint of the pipeline that owns a table. So they also look up the
+    // *pending owners*, which are the owners of tables that no finished checkpoint names yet.
     let lake = &if only_shows { lake } else { lake.with_pending_owners().await? };
     match command {
         Command::List { .. } => print(&show::list(lake, lake.catalog.tables.keys()).await?).map(drop),

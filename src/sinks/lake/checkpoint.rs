@@ -34,10 +34,12 @@ pub struct SavedTable {
     needs_copy: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     superseded: Vec<PendingCommit>,
+    /// How long a tag keeps the rows that the table's next truncate, drop or new copy replaces.
     #[serde(default, skip_serializing_if = "is_default")]
     keep: ReplacedRetention,
     #[serde(default, skip_serializing_if = "is_default")]
     has_distinct_keys: bool,
+    /// The tags that were created when the log position was lost. They keep rows that a restored source may lack.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     rescue_tags: BTreeSet<String>,
 }
@@ -176,6 +178,8 @@ impl LakeTable {
         (self.phase != Phase::Released || !self.commits.is_empty()).then(|| SavedTable {
             id: self.id().clone(),
             phase: self.phase,
+            // The id is left out if a rollback is about to remove snapshots, or has done so. `restore` would otherwise
+            // report those snapshots as lost.
             snapshot: self.stored.version.id().filter(|_| !self.may_roll_back && self.phase != Phase::Detached),
             pending: self.commits.pending.clone(),
             staged,
@@ -187,8 +191,8 @@ impl LakeTable {
         })
     }
 
-    /// Makes the prepared changes visible. Returns the table's part of the checkpoint's snapshot set, or `None` if the
-    /// table has left the pipeline.
+    /// Makes the prepared changes visible. Returns the table's entry in the *snapshot set*, which is the file that
+    /// names every table's snapshot at this checkpoint. Returns `None` if the table has left the pipeline.
     pub async fn commit(&mut self) -> Result<Option<TableSnapshot<SinkPhase>>> {
         self.commit_queued().await?;
         std::mem::take(&mut self.uncommitted.obsolete).delete().await?;
@@ -237,6 +241,7 @@ impl LakeTable {
             self.schemas.current = self.stored.layout.clone();
         }
         if count > 0 {
+            // If someone else created the table, only the first commit had to keep the columns and key that they chose.
             self.schemas.precreated = None;
             self.note_commits(count);
         }

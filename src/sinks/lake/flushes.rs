@@ -22,7 +22,8 @@ pub struct Flushes {
     running_bytes: usize,
     /// The table of each running flush.
     flushing: Vec<TableId>,
-    /// See [`FillContext::large_fill_lock`].
+    /// A flush *fills in* the unchanged values that the log has left out of a change. This lock lets only one flush at
+    /// a time fill in many bytes. See [`FillContext::large_fill_lock`].
     large_fills: Arc<Mutex<()>>,
 }
 

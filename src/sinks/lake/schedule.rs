@@ -34,7 +34,8 @@ pub struct MaintenanceSchedule {
     lake: Arc<LakeContext>,
     /// The last snapshot expiry. Its `snapshot` is the one that the pipeline's Paimon consumer held at that time.
     snapshot_expiry: LastRun,
-    /// The last check for expired partitions, expired records and overdue compactions.
+    /// The last check for expired partitions, expired records and overdue files. A file is *overdue* if it is older
+    /// than `compaction.optimization-interval` and has not been compacted to the top level.
     age_check: LastRun,
     /// When this last checked whether the daily search for orphan files is due.
     orphan_check: Millis,

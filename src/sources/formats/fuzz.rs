@@ -33,6 +33,8 @@ fn decode(value: &[u8]) -> Option<()> {
     let config = FormatConfig::parse(&mut block).ok()?;
     let (link, mut control) = Link::new(SourceContext::for_test(None));
     let mut decoder = Decoder::new(config, SavedDecoder::default(), "test");
+    // The input is treated as the first line of a file. So it has no other partitions to read again, and no
+    // `generation`, which only messages from inlet's own sink carry.
     let message = Message {
         origin: "file",
         default_table: "t",

@@ -22,6 +22,7 @@ impl TableTracker {
     ) -> Result<()> {
         let mut pending = vec![(id.clone(), reason)];
         while let Some((id, reason)) = pending.pop() {
+            // The definition is read afresh, so a pending comparison of the table's schema with the catalog is dropped.
             self.clear_expected_schema(&id);
             let (before, current) =
                 (tables.source_schema(&id).cloned(), self.session.read_table_definition(position, &id).await?);
@@ -54,9 +55,12 @@ impl TableTracker {
         (table, found): (MySqlTable, &CatalogTable),
         reason: &str,
     ) -> Result<()> {
+        // A `MERGE` table and its members share their rows, so a column that is hashed or excluded in one of them must
+        // be hidden in all of them.
         tables.masks().record_families(found.merge_family(id));
         tables.start_copy(id, table, found.size, reason).await?;
         self.unlogged.record_copy_start(id, found);
+        // If cascades can reach the table, this tells a sink such as Kafka to keep the copied rows for them.
         tables.send_cascade_notice(id).await
     }
 

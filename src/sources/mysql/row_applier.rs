@@ -34,6 +34,8 @@ impl RowApplier {
         id: &TableId,
         event: RowsEvent<'_>,
     ) -> Result<()> {
+        // `schema_for_rows` returns `None` if the event's rows are to be skipped, for example because the table is not
+        // followed, or because its copy already includes them.
         if let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id)
             && table.columns.iter().any(|column| !column.uncertain_labels.is_empty())
             && let Some(decoder) = self.maps.decoder(&mut tracker.session, event.table_map_id, &table).await?
@@ -153,6 +155,8 @@ async fn append_partial_rows(
         };
         let has_unknown_value = columns.clone().any(is_unknown);
         let needs_lake = !old.is_empty() && columns.clone().any(|index| new.get(index) == Some(&Cell::Absent));
+        // A copy can handle partial rows or cascades, but not both. `note_partial_row` returns false if this copy has
+        // already had a cascade.
         if (has_unknown_value || needs_lake) && !tables.copies.note_partial_row(id) {
             return tracker
                 .copy_again(tables, position, id, "both a cascade and a partial row image arrived during its copy")
@@ -160,9 +164,12 @@ async fn append_partial_rows(
         }
         let may_read_again = identified && (has_unknown_value || needs_lake) && tables.copies.is_copying(id);
         let key = if may_read_again { copy::key_condition(decoder, new) } else { None };
-        // If the lake cannot supply a missing value either, the row is read again like a row whose key has changed.
+        // Normally a row is read again only while the copy still has chunks to read. It is also read after the last
+        // chunk if the lake cannot supply a missing value, or if the row's key has changed, because the chunks may then
+        // have missed the row under both keys.
         let key = key.filter(|_| tables.copies.must_reread_row(id, has_unknown_value || decoder.changes_key(&images)));
         if key.is_some() {
+            // A transaction can be in the binlog before queries see it, so the read has to wait for it.
             tracker.session.wait_until_visible(position).await?;
         } else if has_unknown_value || !identified {
             let reason = "a session logged incomplete row images (see binlog_row_image and binlog_row_value_options)";

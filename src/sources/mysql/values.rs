@@ -1,5 +1,5 @@
-//! Decodes values from the binlog's storage formats. The copy shares the final steps, such as those for integers and
-//! dates.
+//! Decodes values from the binlog's storage formats. The code that copies a table's existing rows (`copy.rs`) also uses
+//! some of these functions, such as those for integers and dates.
 
 use chrono::{DateTime, Datelike, Timelike};
 
@@ -238,7 +238,8 @@ impl CalendarTime {
     }
 
     /// Decides how to store a date that does not exist. The all-zero date is MySQL's way to say "no date", so it means
-    /// NULL.
+    /// NULL. Any other such date is a *misfit*, a value that its column's type cannot represent. It becomes NULL too,
+    /// and its text is kept in the extra column `_unfit`.
     #[cold]
     fn invalid_date(&self, digits: Option<u8>) -> BadValue {
         match (self.date, self.time, self.micros) {

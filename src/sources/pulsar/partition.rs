@@ -112,8 +112,8 @@ impl Partition {
             last_read = acknowledged;
         }
         // The broker does not delete unacknowledged messages, so an end before the cursor means that the topic was
-        // recreated. The cursor must also be past the acknowledged position, because `end_entry` does not count
-        // transaction markers, and so can lie before that position.
+        // recreated. This conclusion holds only if the cursor is past the acknowledged position. `end_entry` does not
+        // count transaction markers, and so can lie before that position in an intact topic.
         if last_read.entry >= 0 && acknowledged < last_read && (end_entry.entry < 0 || end_entry < last_read) {
             config.handle_lost_position(
                 topic,

@@ -118,6 +118,7 @@ pub fn merge_progress<C: PartialEq + Display + Serialize + DeserializeOwned>(
             }
         }
     }
+    // The decoder's state holds what this member has learned about the tables, such as their columns.
     let decoder_of = |state: &SourceState| state.details.read::<SavedQueue<C, SavedState>>().map(|saved| saved.decoder);
     let decoder = decoder_of(own)?;
     let has_new_table_info = base.map(decoder_of).transpose()?.as_ref() != Some(&decoder);

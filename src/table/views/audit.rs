@@ -28,6 +28,8 @@ pub async fn check(layout: &Arc<Layout>) -> Result<Vec<SnapshotId>> {
             .into_iter()
             .map(|(name, file)| (name, file.deletion_vector.as_ref().and_then(|vector| vector.masked_rows)));
         let expected = MaskedRowCounts::from_iter(masked.map(|(name, rows)| (name, rows.unwrap_or(0))));
+        // A view can also list files into which inserted rows were copied for streaming readers. No Paimon snapshot has
+        // those files, so they are not compared.
         listed.retain(|name, _| inserted_rows::snapshot_of(name).is_none());
         if listed != expected {
             return Err(Error::data(format!("{format} lists {listed:?}, and snapshot {snapshot} has {expected:?}")));

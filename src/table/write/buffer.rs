@@ -55,7 +55,8 @@ impl WriteBuffer {
         self.batches.is_empty()
     }
 
-    /// Whether the flush looks up earlier rows, and so needs all earlier changes to be in files.
+    /// Whether the flush looks up earlier rows, and so needs all earlier changes to be in files. One such case is an
+    /// *undecided* delete, whose effect depends on the sequence columns of its key's earlier versions.
     pub fn needs_earlier_rows(&self, layout: &Layout, has_distinct_keys: bool) -> bool {
         matches!(layout.bucket_mode, BucketMode::Dynamic | BucketMode::CrossPartition)
             || (has_distinct_keys && layout.needs_old_rows())
@@ -91,6 +92,8 @@ impl WriteBuffer {
                 old_rows::keys_stay_distinct(&layout, &context.earlier_files, &self.batches, &keys).await?;
         }
         for batch in &mut self.batches {
+            // The values that an old row lacks are marked, so that they are filled in below. An aggregated column that
+            // an update has left unchanged is neither retracted nor added again.
             old_rows::mark_incomplete(&layout, batch, has_distinct_keys)?;
             absent::skip_unchanged_aggregates(&layout, batch)?;
         }

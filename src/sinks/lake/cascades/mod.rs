@@ -180,9 +180,13 @@ async fn child_tables(
         if !children.contains_key(&reference.child) {
             flushes.flush_table(tables, &reference.child).await?;
             let table = table_mut(tables, &reference.child)?;
+            // In a table without a key, this turns the flushed deletes into deletion vectors, so that the replay does
+            // not see the deleted rows.
             table.mask_deleted_rows().await?;
             let stored: Tree = match source {
                 RowSource::Copy => table.uncommitted.copied.files.clone(),
+                // The child is still being copied, so only its rows from the log are searched now. `correct_copy`
+                // applies the cascade to the copied rows later.
                 RowSource::Log if reference.awaits_copied_rows => table.uncommitted.logged.files.clone(),
                 RowSource::Log => table.flushed_files(),
             };

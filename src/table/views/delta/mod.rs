@@ -33,8 +33,8 @@ pub static FORMAT: ViewFormat = ViewFormat {
     name_with_article: "a Delta",
     metadata_folder: log::LOG_FOLDER,
     other_folders: &[vectors::VECTOR_FOLDER],
-    // The log continues with no data files. If a new table of the same name started again at version zero, a late
-    // commit to the old log could end up in the new log.
+    // When the table is dropped, its Delta log is kept, and lists no data files. If a new table of the same name
+    // started again at version zero, a late commit to the old log could end up in the new log.
     outlives_table: true,
     first_misread_column: names::first_misread_column,
     open: |table, _| Box::new(DeltaView { table: table.clone(), cached_log: None }),
@@ -96,6 +96,7 @@ async fn publish(target: &PublishTarget<'_>, cached_log: &mut Option<DeltaLog>) 
         if !log.is_ours() {
             return Err(foreign_table_error(&log.folder, &FORMAT));
         }
+        // The log's *provenance* names the Paimon snapshot and schema that its last commit was made from.
         let progress = state.progress(log.provenance.as_ref()).await?;
         // An existing log is unrelated if its snapshot was rolled back, or if another writer has committed to it. All
         // files are then listed anew, and the log's earlier versions are expired.
@@ -183,8 +184,9 @@ async fn actions_for_step(log: &DeltaLog, step: &PublishStep<'_>, is_unrelated: 
     };
     let removed = log.files.iter().filter(|(name, old)| !state.files.contains_key(*name) || is_replaced(name, old));
     let removed = Vec::from_iter(removed.map(|(_, old)| old));
-    // After a crash between an append and its compaction, the log already has the appended rows, possibly in other
-    // files.
+    // A crash can come between an append step and the compaction step that follows it. The append step is then
+    // repeated, although the log already has its rows, possibly in other files. Such a commit removes as many rows as
+    // it adds. It must not count as a data change, or streaming readers would get the rows twice.
     let data_change =
         step.effect == CommitEffect::Change || live_rows(removed.iter().copied()) != live_rows(added.values());
     actions.extend(removed.into_iter().map(|old| Action::from_remove(Remove::from_add(old, now, data_change))));
