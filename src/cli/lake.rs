@@ -130,7 +130,8 @@ impl Lake {
     }
 
     /// Runs `work`. If a pipeline is named, it takes a maintenance lease on that pipeline, so that no checkpoint runs
-    /// meanwhile.
+    /// meanwhile. The `marks` are flags on that pipeline's tables, such as "needs a copy". They are stored before the
+    /// work starts.
     pub async fn with_pipeline_paused<T>(
         &self,
         pipeline: Option<&str>,

@@ -60,7 +60,8 @@ impl FieldMask {
     }
 
     /// Hides the fields within a column's value. `on_hidden` is called with the text of each hidden value, which
-    /// includes the column's value if the whole column is hidden.
+    /// includes the column's value if the whole column is hidden. The caller can then check that the message's key does
+    /// not contain such a value.
     pub fn mask_value(&self, column: &str, value: &mut Datum, on_hidden: &mut dyn FnMut(&str)) -> Result<()> {
         let hidden = self.columns.get(column);
         // A column is not secret merely because a projection omits it.
@@ -119,6 +120,7 @@ impl<'a> Editor for FieldMasker<'a> {
                 first = first.or(Some(field));
             }
         }
+        // A field is not hidden if the user has exempted it with `--reveal-columns`.
         let is_revealed = || (0..path.len()).any(|start| rules.columns.reveals(id, &path[start..].join(".")));
         first.filter(|_| !(rules.columns.may_reveal_in(id) && is_revealed()))
     }

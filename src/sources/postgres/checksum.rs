@@ -20,7 +20,8 @@ use crate::error::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checksum(pub u64);
 
-/// The result of reading a whole table, in a copy or in a check.
+/// The result of reading a whole table, either to copy it or to check whether a polled table still equals its copy in
+/// the lake (see `polling.rs`).
 #[derive(Clone, Copy)]
 pub struct ChecksumScan {
     pub checksum: Checksum,

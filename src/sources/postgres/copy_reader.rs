@@ -26,7 +26,8 @@ pub fn select_list(table: &PostgresTable) -> String {
             (name, true) => output_text_sql(&name),
             (name, false) => name,
         });
-    // Aliases keep ORDER BY on the key itself, even where the key is selected as text.
+    // Aliases keep ORDER BY on the key itself, even where the key is selected as text. An alias starts with a space so
+    // that it is unlikely to equal the name of a column.
     Vec::from_iter(columns.enumerate().map(|(index, column)| format!("{column} AS \" {index}\""))).join(", ")
 }
 

@@ -1,4 +1,5 @@
-//! Narrows a search of stored rows down to the keys of some newer files.
+//! Builds a filter from the keys in newly written data files. A search for the earlier versions of those rows uses the
+//! filter to skip the parts of the older files that cannot hold these keys.
 
 use std::sync::Arc;
 
@@ -34,5 +35,6 @@ pub async fn filter_on_keys_of(layout: &Arc<Layout>, files: Vec<Arc<DataFile>>) 
     }
     // The second argument is the most values to list. With 0, the conditions are the range of the values.
     let conditions = Condition::covering(values.into_iter(), if lists_keys { usize::MAX } else { 0 });
+    // `trimmed_key` is the primary key without the partition columns. The files are sorted by it.
     Ok(Filter(conditions.into_iter().map(|condition| (layout.trimmed_key[0], condition)).collect()))
 }
