@@ -1,4 +1,7 @@
 //! A read-only Iceberg REST catalog. Each database is a namespace, and every response is read from the lake.
+//!
+//! In inlet, a table's *Iceberg view* is the Iceberg metadata that inlet publishes over the Paimon table's files. The
+//! catalog serves it as an Iceberg table. The protocol's `/views` routes mean SQL views, of which there are none.
 
 use std::collections::HashMap;
 

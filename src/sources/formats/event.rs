@@ -23,10 +23,12 @@ pub type Name<'a> = Cow<'a, str>;
 pub struct Event<'a> {
     pub database: Option<Name<'a>>,
     pub table: Option<Name<'a>>,
+    /// Who sent the message, such as a Debezium connector of a certain name.
     pub producer: Producer<'a>,
     pub action: Action<'a>,
     /// The primary key's columns, if the message names them. An empty list means that the table has no key.
     pub key: Option<Vec<Name<'a>>>,
+    /// The columns and their types, if the message or its schema declares them.
     pub declarations: Option<Arc<Declarations>>,
     /// Whether the message is a plain row or a tombstone, and not a change event.
     pub is_plain_row: bool,
@@ -47,7 +49,8 @@ pub enum OmittedColumns {
 
 pub enum Action<'a> {
     Rows(Vec<RowChange<'a>>),
-    /// A plain row, or a tombstone. What it does depends on its table's key.
+    /// A row that is not wrapped in a change event, or `None` for a tombstone. It is turned into a [`RowChange`] later,
+    /// when its table's key is known. For example, a table without a key stores every such row as a new one.
     PlainRow(Option<JsonObject<'a>>),
     /// An update that holds only the changed fields of a document. It holds an error if those fields cannot be applied.
     PartialUpdate(Result<RowChange<'a>>),

@@ -53,6 +53,7 @@ pub struct TypeMapping {
 }
 
 impl TypeMapping {
+    /// Reads the type options of a source. With `mirror`, the lake gets inlet's own types, and otherwise Flink CDC's.
     pub fn parse(block: &mut Block, mirror: bool) -> Result<Self> {
         let rule = |word: &String| {
             let word = word.replace('_', "-");
@@ -70,7 +71,8 @@ impl TypeMapping {
         })
     }
 
-    /// Reads `key` from the block, and adds the rule that `values` lists for its value, if there is one.
+    /// Reads `key` from the block, and adds the rule that `values` lists for its value, if there is one. If the
+    /// block lacks the key, its default is taken from `keys`, which describes the source's settings.
     pub fn read_rule(
         &mut self,
         keys: KeySet,

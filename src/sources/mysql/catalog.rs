@@ -279,6 +279,7 @@ impl CatalogTable {
             Ok(TableColumn {
                 name: column.name.clone(),
                 lake_type: config.lake_type(id, &column.name, &kind),
+                // These are the ENUM or SET labels that the catalog may have misspelled. See `labels.rs`.
                 uncertain_labels: labels::uncertain_indexes(&kind, column.charset.as_deref()),
                 kind,
                 capacity: Capacity::from_tokens(&tokenize(&column.column_type, SqlMode::default())),
@@ -293,6 +294,7 @@ impl CatalogTable {
         let innodb = self.engine == Engine::InnoDb;
         Ok(MySqlTable {
             columns: self.columns.iter().map(column).collect::<Result<_>>()?,
+            // MariaDB enforces a long unique key through a hidden column of hashes, which the binlog's rows include.
             hash_column_count: self.unique_indexes.values().filter(|index| index.is_hash && innodb).count(),
             ungranted_positions: self.has_column_grants.then(|| self.ungranted_positions()),
             has_unreadable_foreign_keys: self.has_unreadable_foreign_keys,

@@ -1,4 +1,5 @@
-//! Column names in the Delta view. Delta's readers reject two names that differ only in case.
+//! Column names in the Delta view, which is the Delta metadata that inlet publishes over a Paimon table's files.
+//! Delta's readers reject two names that differ only in case.
 //!
 //! The later of two such columns gets a numeric suffix, such as `Name_1` after `name`. The view then maps columns by
 //! their ids. DuckDB ignores the ids, but it adds the same suffixes to the columns of a Parquet file, so it also finds
