@@ -35,8 +35,8 @@ impl ServerResources for KafkaSource {
         self.properties.config().get("group.id").map(|group| format!("the consumer group {group}"))
     }
 
-    /// Deletes only the pipeline's own group. A group that the user has named is always kept, because it retains no
-    /// messages.
+    /// Deletes only the pipeline's own group. A group that the user has named is always kept. That does no harm,
+    /// because a consumer group does not make the brokers retain messages.
     async fn tear_down(&self, owner: &ResourceOwner, _: Option<&SourceState>, _: bool) -> Result<Vec<String>> {
         self.topics().await?;
         let group = default_group_id(&owner.identity);

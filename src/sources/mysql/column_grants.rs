@@ -11,7 +11,7 @@ use crate::error::{Kind, Result};
 use crate::sources::mysql_dialect::sql::{AlterClause, ForeignKey};
 
 /// A placeholder for the columns of a foreign key when the user cannot see all of them. No table has a column with this
-/// name, so the key's action is never derived, and the child table is copied again instead.
+/// name, so inlet never works out which child rows a cascade has changed, and copies the child table again instead.
 const UNGRANTED_COLUMN: &str = "";
 
 pub async fn may_read_all_columns(connection: &mut Connection, id: &TableId) -> Result<bool> {

@@ -36,6 +36,7 @@ impl PostgresSource {
         }
         // Hosted servers have their own ways of granting replication, so the only reliable check is to try it.
         findings.record_check("the user may read the log", replication::check_access(&self.config.server).await);
+        // A named publication is *optional* if Debezium would create it when it is missing. inlet then creates its own.
         if let Some(name) = self.config.publication.as_ref().filter(|_| !self.config.publication_is_optional) {
             let publication = Publication { name: name.clone(), ours: false };
             return publication.require_existing(&publication.read(connection).await?);
@@ -53,6 +54,7 @@ impl PostgresSource {
     }
 
     pub(super) async fn advise(&self, connection: &Connection, findings: &mut Findings) -> Result<()> {
+        // A *given* publication is one that the user supplies. Without one, inlet creates and maintains its own.
         let given = start::given_publication(&self.config, None, connection).await?;
         let (is_given, selection) = (given.is_some(), self.first_run_selection(connection).await?);
         if let Some(name) = given {

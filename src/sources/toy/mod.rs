@@ -76,12 +76,14 @@ impl Source for Counter {
         }
         output.send_rows(&table, Some(&mut rows)).await?;
 
-        // Nothing more will come, so every barrier has the same state.
+        // The pipeline asks for a *barrier* when it wants a checkpoint. A barrier holds the state from which the source
+        // would resume. Nothing more will come, so every barrier has the same state.
         let sent = already_sent.max(self.up_to);
         let state = SourceState { position: Position(sent.to_string()), details: SavedState::from_value(&sent)? };
         while !context.once && requests.next().await != BarrierRequest::Stop {
             output.send_barrier(state.clone(), false).await?;
         }
+        // `true` marks the last barrier. With `--once`, it is the only one.
         output.send_barrier(state, true).await
     }
 }

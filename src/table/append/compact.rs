@@ -56,8 +56,11 @@ fn pick_file_groups(layout: &Layout, files: &[Arc<DataFile>], mode: CompactionMo
     }
     match mode {
         CompactionMode::Due => due_file_groups(layout, files),
+        // This mode is for buckets with expired records, or with files older than `compaction.optimization-interval`.
+        // It does nothing for a table without a key.
         CompactionMode::Stale => Vec::new(),
         CompactionMode::Full => {
+            // A file is rewritten if it has deleted rows, or still holds a column that the table has dropped.
             let needs_rewrite =
                 |file: &Arc<DataFile>| file.deletion_vector.is_some() || layout.history.has_dropped_values(file);
             let groups = files.split(|file| !needs_rewrite(file) && file.size >= target / 4 * 3);

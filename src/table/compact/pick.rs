@@ -47,6 +47,7 @@ pub fn pick_compaction(
         file.level < top_level
             && options.optimization_interval.is_some_and(|interval| now.since(file.created) >= interval)
     };
+    // `has_dropped_values` is true for a file that still holds a column that the table has dropped.
     let needs_rewrite = |file: &Arc<DataFile>| {
         let has_deletes = file.deletion_vector.is_some() || file.delete_rows.is_some_and(|count| count > 0);
         file.level < top_level || has_deletes || layout.history.has_dropped_values(file)

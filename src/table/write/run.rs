@@ -47,6 +47,7 @@ struct OpenFile {
 
 impl RunWriter {
     pub fn new(layout: &Arc<Layout>, bucket: Bucket, level: Level, row_group_bytes: usize) -> Self {
+        // `Sequence::COPIED` is the lowest sequence number, which the rows of a copy from the source get.
         let (layout, next_sequence) = (layout.clone(), Sequence::COPIED);
         Self {
             layout,
@@ -85,6 +86,7 @@ impl RunWriter {
             (&self.layout, |(min, max): (i64, i64), number: &i64| (min.min(*number), max.max(*number)));
         file.max_key = self.key_at(batch, last);
         if layout.has_key() {
+            // A batch holds the key columns, the sequence number, the row kind and the table's columns, in that order.
             file.sequence_range = batch
                 .column(layout.trimmed_key.len())
                 .as_primitive::<Int64Type>()

@@ -52,6 +52,7 @@ impl StreamSink {
                 if (changes.is_full() || index + 1 == children.len())
                     && let Some(batch) = changes.finish()?
                 {
+                    // `false` says that these rows are changes, and not part of a copy of the table.
                     self.send_rows(&reference.child, batch, false).await?;
                 }
             }
