@@ -64,6 +64,7 @@ pub enum TableRequest {
 
 /// The settings and shared state that a source gets when it starts.
 pub struct SourceContext {
+    /// Identifies the pipeline as the owner of what it creates on the server, such as a slot or a consumer group.
     pub owner: ResourceOwner,
     pub pipeline: String,
     pub resume_state: Option<SourceState>,
@@ -224,6 +225,7 @@ impl ChangeSender {
             Change::Alter(Alteration { schema, origins }) => {
                 self.observe(table, schema, SchemaEvent::Altered(origins)).await?;
             }
+            // `Release` means that the pipeline no longer follows the table, which keeps its contents.
             Change::Drop | Change::Release => self.masks.record_table_removed(table),
             _ => {}
         }
@@ -252,6 +254,8 @@ impl ChangeSender {
     }
 
     pub async fn send_barrier(&self, state: SourceState, is_last: bool) -> Result<()> {
+        // This fails if a rule for hiding columns has matched nothing and seems to be a mistake. The argument says
+        // whether the source has read all of its messages.
         self.masks.on_barrier(is_last && self.once)?;
         self.send_masks().await?;
         self.send(Message::Barrier { state, is_last }).await

@@ -1,5 +1,7 @@
 //! Decides whether a run starts another session after one has failed, and how soon. A session is the part of a run that
 //! uses one connection to the source and one open sink.
+//!
+//! A table has *diverged* if it no longer matches its source, and only a new copy can repair it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -38,8 +40,9 @@ impl Retries {
         &self.diverged
     }
 
-    /// Notes that a session has stored a checkpoint. A checkpoint does not count as progress while the copies are
-    /// stuck. The log advances, and a copy that starts over changes the record, but the run is no closer to its end.
+    /// Notes that a session has stored a checkpoint. The copies are *stuck* if some were unfinished throughout the
+    /// session, and none got further than it had been before. A checkpoint then does not count as progress. It may hold
+    /// a later log position, or a copy that has started over, but the run is no closer to its end.
     pub fn record_checkpoint(&mut self, are_copies_stuck: bool) {
         self.diverged.clear();
         if !are_copies_stuck {
@@ -63,6 +66,7 @@ impl Retries {
                 self.diverged.insert(table.clone(), error.to_string());
                 Retry::WithCopyOf(table.clone())
             }
+            // `can_replay` says whether the source can read again what it has read since the last checkpoint.
             None if error.kind() == Kind::Unreachable && definition.source.properties().can_replay => {
                 let doublings = self.failures.saturating_sub(1);
                 Retry::After(FIRST_PAUSE.saturating_mul(2u32.saturating_pow(doublings)).min(MAX_PAUSE))

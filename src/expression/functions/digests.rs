@@ -34,6 +34,7 @@ fn keyed_hash(call: &mut Call) -> Result<Term> {
     let missing = || Error::usage("HASH needs a key").help("set `hash-key` in the pipeline block, or INLET_HASH_KEY");
     let key = call.context.hash_key.as_ref().filter(|key| !key.0.is_empty()).ok_or_else(missing)?;
     let hash = KeyedHash::new(key)?;
+    // `dependencies` records what the expression's result depends on, besides the row's columns.
     call.dependencies.hash_key = true;
     Ok(Term::by_row(vec![call.text_or_bytes(0)?], DataType::String, move |row| {
         Ok(Datum::text(hash.hex_digest(row.bytes(0))))

@@ -153,6 +153,7 @@ impl StreamSink {
             batch = current;
         }
         let mut records = to_records(&batch);
+        // `overtaken` tracks the changes from the log during a copy, which may be newer than the copied rows to come.
         match &mut table.changes_during_copy {
             Some(overtaken) if is_copied => overtaken.remove_outdated(&table.schema, &mut records),
             Some(overtaken) if table.schema.key.is_empty() => {
@@ -312,6 +313,7 @@ impl Sink for StreamSink {
                 table.mark_ended();
                 self.send_truncate_or_drop(&id, Record::Drop).await?;
             }
+            // The pipeline no longer follows the table. Unlike a drop, this sends no message.
             (Change::Release, Some(table)) => table.mark_ended(),
             (Change::ChunkCopied, _)
             | (Change::AllRowsCopied | Change::CopyFinished | Change::Drop | Change::Release, None) => {}
@@ -341,6 +343,7 @@ impl Sink for StreamSink {
         self.output.wants_old_images()
     }
 
+    /// Starts a copy that adds to the table's rows and does not replace them, so no truncate is sent.
     fn mark_copy_as_additive(&mut self, id: &TableId) {
         if let Some(table) = self.tables.get_mut(id) {
             table.is_copying = true;

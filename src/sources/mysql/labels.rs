@@ -84,6 +84,8 @@ async fn look_up_label(
     let bit = 1u64 << (label % 64);
     let has_label = if is_set { format!("{name} & {bit}") } else { format!("{name} + 0 = {}", label + 1) };
     let sql = format!("SELECT {name}, CAST({name} AS UNSIGNED) FROM {} WHERE {has_label} LIMIT 1", quote_table(id));
+    // A commit is logged a moment before queries see it, so this waits until they see the event's transaction. The
+    // reader then *yields*: it aborts its query if another statement needs an exclusive lock on the table.
     session.wait_until_visible(position).await?;
     let mut reader = YieldingReader::open(&session.config.server, id).await?;
     reader.begin().await?;

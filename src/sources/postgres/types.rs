@@ -25,9 +25,11 @@ const TYPES_SQL: &str = "
 /// A column's decoded type, and the form in which the copy reads its values.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ColumnDecoding {
+    /// The lake type that the column's values are decoded to.
     pub lake: DataType,
     /// Whether the copy asks for the text form, because inlet does not decode the type's binary form.
     pub copied_as_text: bool,
+    /// The column's type in Postgres, such as `varchar(20)` or `money`, if the type mapping treats that type specially.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub declared: Option<DeclaredType>,
 }
@@ -38,6 +40,7 @@ struct DerivedType {
     dimensions: i32,
     element: u32,
     labels: Vec<String>,
+    /// The oids of the types of a composite type's fields, or of a range's bounds.
     parts: Vec<u32>,
     is_hstore: bool,
 }

@@ -20,6 +20,8 @@ const ROW_OVERHEAD_BYTES: usize = 96;
 
 pub type EncodedRow = Arc<[u8]>;
 
+/// A change to the cached rows. Each checkpoint stores its edits in a file, so that the rows survive a restart (see
+/// `store.rs`).
 pub enum Edit {
     Added(EncodedRow),
     Removed(EncodedRow),
@@ -187,6 +189,8 @@ impl ChildRows {
         reference: &CascadingForeignKey,
         cause: &ParentChange,
     ) -> Option<Vec<EncodedRow>> {
+        // `awaits_copied_rows` means that the child table is being copied, and that rows which were read before this
+        // change may still arrive. A delete of the parent can be applied to those rows later, but an update cannot.
         if self.may_be_incomplete
             || reference.columns.is_empty()
             || (reference.awaits_copied_rows && cause.new.is_some())
