@@ -152,6 +152,7 @@ pub struct MaskRules {
     pub columns: ColumnRules,
     /// The transforms in the order of the pipeline file. The first one that matches a table applies.
     pub transforms: Vec<TransformRule>,
+    /// How many parts the source's table names have. A Postgres name can be `database.schema.table`.
     pub naming: TableNaming,
     /// Whether the source lists its tables' columns. Otherwise a column appears with its first value.
     pub has_catalog: bool,
@@ -159,6 +160,7 @@ pub struct MaskRules {
     pub hash_key: Option<Secret>,
     /// Whether `on-edit` says that the user means to change the rules.
     pub accepts_edits: bool,
+    /// Whether a rule may match no table or column (`--allow-unmatched-rules`).
     pub allows_unmatched: bool,
 }
 
@@ -217,6 +219,7 @@ fn hidden_by_rule(treatment: Treatment, table: &TableId, column: &str, is_transf
         treatment,
         rule,
         known_as: is_transform.then(|| column.to_owned()),
+        // A *namesake* has only its name in common with the column that a rule has matched.
         is_namesake: false,
         is_pattern: false,
     }

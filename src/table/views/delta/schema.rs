@@ -72,6 +72,8 @@ fn has_timestamp_ntz(data_type: &DataType) -> bool {
     }
 }
 
+/// Returns the Delta metadata of the table. `VIEW_PROPERTY` marks it as inlet's own. `is_partitioned` is false if Delta
+/// cannot represent the table's partitions, and the metadata then names no partition columns.
 pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool) -> Metadata {
     let (schema, env) = (&layout.schema, &layout.folder.env);
     let mut configuration = Settings::from([(VIEW_PROPERTY.into(), "true".into())]);
@@ -96,6 +98,7 @@ pub fn metadata(layout: &Layout, before: Option<&Metadata>, is_partitioned: bool
 }
 
 /// Returns the protocol that the table needs. A feature is never removed, because earlier versions still need it.
+/// `into_read_only` adds a writer feature that no engine supports, so that other engines refuse to write the table.
 pub fn protocol(layout: &Layout, before: Option<&Protocol>) -> Protocol {
     let needs = [
         ("columnMapping", names::needs_column_mapping(&layout.schema)),

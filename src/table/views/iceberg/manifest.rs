@@ -196,6 +196,7 @@ impl ManifestWriter<'_> {
     }
 
     pub async fn write_list(&self, manifests: &[Manifest], parent: Option<i64>) -> Result<String> {
+        // `provenance.snapshot` is the Paimon snapshot that this Iceberg snapshot shows. Expiry reads it from the name.
         let name = self.snapshot_ids.new_file_name(
             "list",
             &format!("{}.avro", self.state.provenance.snapshot),
