@@ -1,4 +1,5 @@
-//! Finds the common type of several values, and converts the values to it.
+//! Finds the common type of several values, and converts the values to it. A [`Term`] is a part of an expression that
+//! has a type and can be evaluated.
 
 use arrow::compute::{CastOptions, cast_with_options};
 

@@ -32,8 +32,9 @@ pub struct Rules {
     checks: Arc<[Check]>,
     routes: Arc<[Route]>,
     mask_rules: Arc<MaskRules>,
-    /// The masks that `mask_rules` have given the tables so far. This is empty in a pipeline's definition, and each
-    /// session fills its own copy.
+    /// The masks that `mask_rules` have given the tables so far. A table's *mask* lists its hashed and excluded
+    /// columns. This is empty when the rules are parsed, and each session (one connection to the source) fills its own
+    /// copy.
     pub(super) masks: TableMasks,
     takes_first_route: bool,
     pub(super) behavior: SchemaChangeBehavior,
@@ -57,7 +58,8 @@ pub struct Rules {
 
 impl Rules {
     /// Parses the rules, and removes their keys from the `pipeline` block. `lists` has a block for each transform,
-    /// check and route.
+    /// check and route. `mirror` is true under `mode: mirror`, where the defaults keep the lake equal to the source and
+    /// do not follow Flink CDC.
     pub fn parse(
         lists: Vec<Block>,
         pipeline: &mut Block,

@@ -1,5 +1,8 @@
 //! A table under one schema. A layout has everything needed to write data files, and to read the files of earlier
 //! schemas.
+//!
+//! While a source table is being copied, its rows are *staged*: they are written to files that no snapshot names yet. A
+//! [`Tree`] is a set of data files, such as those of one snapshot.
 
 use std::sync::Arc;
 

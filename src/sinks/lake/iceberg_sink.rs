@@ -1,4 +1,5 @@
 //! Flink CDC's `iceberg` sink. inlet runs it as a lake with an Iceberg view, located where a Hadoop catalog expects it.
+//! Such a *view* is Iceberg metadata that inlet publishes over the files of a Paimon table.
 
 use super::config::{LakeConfig, PROPERTIES_PREFIX, VIEWS_KEY};
 use crate::error::{Error, Result};

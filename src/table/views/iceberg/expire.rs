@@ -1,4 +1,5 @@
-//! Takes old snapshots out of the Iceberg view, and deletes the files of `metadata` that only they need.
+//! Takes old snapshots out of the Iceberg view, which is the Iceberg metadata that inlet publishes over a Paimon table.
+//! It also deletes the files in the view's `metadata` folder that only those snapshots need.
 //!
 //! A file's name contains the sequence number of the snapshot that wrote it. The file is needed by a consecutive range
 //! of snapshots that starts at that one. So a file can be deleted if it is no newer than the oldest retained snapshot,
