@@ -34,6 +34,8 @@ fn common_names_need_no_backticks() {
 
 #[test]
 fn an_expression_says_what_it_depends_on() {
+    // An input is *passed through* if the expression is just that column, and *one to one* if it is that column or its
+    // `HASH`. The column `wall` is a timestamp without a zone, and `at` is an instant.
     let facts = |text| {
         let expression = parse_and_bind(text).unwrap();
         (

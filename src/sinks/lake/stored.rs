@@ -35,7 +35,8 @@ impl StoredTable {
     }
 
     /// Writes the commit's schemas and its snapshot, and returns the snapshot's layout. Each step is skipped if an
-    /// earlier process, or one that is being fenced, has done it already.
+    /// earlier process has done it already. That process may still be running, and not yet have noticed that it was
+    /// replaced.
     pub async fn commit(&mut self, author: CommitIdentity<'_>, commit: PendingCommit) -> Result<Arc<Layout>> {
         for schema in commit.schemas {
             self.folder.schemas.create(&schema).await?;
@@ -51,9 +52,11 @@ impl StoredTable {
             vectors: &commit.vectors,
             hash_indexes: &commit.hashes,
             is_overwrite: commit.replaces,
+            // This says how long a tag keeps the rows that an overwrite replaces.
             replaced_retention: commit.keep,
         };
         self.version.commit(&layout, author, delta).await?;
+        // In a table without a key, a compaction is stored in the checkpoint, and is committed right after its rows.
         if let Some(manifest) = &commit.compaction {
             commit_recorded_compaction(&layout, &mut self.version, author, manifest).await?;
         }

@@ -1,4 +1,7 @@
 //! Converts a decoded value to its column's lake type.
+//!
+//! A *misfit* is a value that the lake type cannot hold. The error then says what to do instead: widen the column, make
+//! it text, or store the nearest value and keep the exact text (`nearest_misfit`).
 
 use super::{postgres_text, spatial, wide_decimal};
 use crate::changelog::{DataType, Datum, hex, parse_decimal, parse_digits, value_to_text};

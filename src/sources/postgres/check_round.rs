@@ -147,6 +147,8 @@ async fn check_tables(
         let interrupted = match watch.run(connection, scan_all).await? {
             Ok(()) => break,
             Err(BlockedSession::WaitsForLock) => tables.split_off(..1),
+            // A statement such as `CREATE INDEX CONCURRENTLY` waits for this whole transaction, so all remaining checks
+            // are given up.
             Err(BlockedSession::WaitsForTransaction) => Some(std::mem::take(&mut tables)),
         };
         connection.execute(RELEASE_LOCK_SQL).await?;

@@ -1,5 +1,5 @@
 //! Tests of when views are published and how much metadata they keep. The integration tests check that other engines
-//! can read the views.
+//! can read the views. A *view* is Iceberg or Delta metadata over the files of a Paimon table.
 
 use std::time::Duration;
 
@@ -57,6 +57,8 @@ async fn view_metadata_is_bounded_and_expires_with_its_snapshots() {
 
 #[tokio::test]
 async fn a_stalled_view_holds_back_expiry_and_no_checkpoint() {
+    // This store blocks the writes of the Iceberg view while its gate is locked. `audit::check` returns the Paimon
+    // snapshot that each view shows.
     let store = GatedStore::default();
     let stall = store.gate.clone().lock_owned().await;
     let options = "inlet.views=iceberg snapshot.num-retained.max=1";
