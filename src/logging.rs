@@ -66,7 +66,8 @@ pub fn start(format: Format, env: &Environment) -> MultiProgress {
     bars
 }
 
-/// A text line leaves out the fields of a typed event, because its message already says the same.
+/// A text line leaves out the fields of a typed event (one that `events.rs` defines), because its message already says
+/// the same.
 fn write_only_message(writer: &mut Writer<'_>, field: &Field, value: &dyn std::fmt::Debug) -> std::fmt::Result {
     let mut visitor = DefaultVisitor::new(writer.by_ref(), true);
     if field.name() == "message" {

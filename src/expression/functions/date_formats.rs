@@ -75,6 +75,7 @@ fn date_format(call: &mut Call) -> Result<Term> {
         data_type.has_date() || data_type.is_integer() || matches!(data_type, DataType::Time | DataType::String)
     };
     let (time, pattern) = (call.typed_argument(0, "a date or a time", DataType::Timestamp, accepts)?, call.text(1)?);
+    // A number is a Unix timestamp, and the argument at index 2 gives its precision.
     if let Some(time) = epoch_argument(call, 2)? {
         return format_timestamp(vec![time, pattern], DatePattern::strict, Zone::UTC);
     }

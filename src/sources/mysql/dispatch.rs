@@ -101,6 +101,7 @@ impl MySqlLog {
         let commit_micros = u64::from(header.timestamp()) * 1_000_000;
         let transaction = self.position.begin_transaction(Some(AnyGtid::MariaDb(start.gtid)), commit_micros)?;
         transaction.has_begin = !start.is_standalone;
+        // MariaDB can log an ALTER in two phases. The transaction that starts it or rolls it back changes nothing.
         transaction.changes_nothing = start.changes_nothing;
         if start.prepares_xa {
             self.xa.start();
@@ -153,6 +154,8 @@ impl MySqlLog {
             touched.insert(map.table.clone());
         }
         let (tracker, position) = (&mut self.tracker, &self.position);
+        // Some tables, such as MERGE tables, change without row events of their own. Those that this event may have
+        // changed are marked as stale, and are copied again.
         tracker.unlogged.mark_stale_after_rows(
             tables,
             position,
@@ -176,6 +179,8 @@ impl MySqlLog {
         let ends =
             !transaction.has_begin || matches!(statement, Statement::Commit | Statement::Rollback { is_full: true });
         if !transaction.changes_nothing {
+            // If the statement drops or replaces a trigger, a view or a routine, inlet may have misjudged which tables
+            // an earlier write in statement format has changed. All tables are then copied again.
             self.statement_writes.recheck_earlier_writes(&mut self.tracker, tables, &self.position, &statement).await?;
             self.apply_statement(tables, event, statement, mode).await?;
         }
@@ -214,6 +219,7 @@ impl MySqlLog {
             Statement::Truncate(name) => self.truncate(tables, name).await?,
             Statement::Create { table, like } => self.ddl(tables).create(table, like).await?,
             Statement::Alter(name, clauses) => self.ddl(tables).alter(name, &clauses, mode).await?,
+            // This statement may have changed the tables in any way.
             Statement::Redefine { tables: names, renames } => self.ddl(tables).redefine(names, renames).await?,
             Statement::Drop(names) => self.ddl(tables).drop_tables(names).await?,
             Statement::DropDatabase(name) => self.ddl(tables).drop_database(&name).await?,
@@ -235,7 +241,8 @@ impl MySqlLog {
     }
 
     /// Handles a ROLLBACK. The binlog does not say which of the transaction's rows it undoes, so every table that the
-    /// transaction has changed is copied again.
+    /// transaction has changed is copied again. So are their *descendants*, the tables that foreign keys can have
+    /// passed those changes on to.
     async fn roll_back(&mut self, tables: &mut MySqlTables) -> Result<()> {
         if let Some(held) = self.xa.current() {
             held.discard_events();

@@ -1,4 +1,7 @@
 //! Applies the stream's row and truncate messages to the followed tables that they belong to.
+//!
+//! The [`Reconciler`] keeps the followed tables consistent with the catalog. A table is *polled* if the log lacks some
+//! of its changes, so that it has to be compared with the server from time to time (see `polling.rs`).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -93,6 +96,7 @@ impl ChangeApplier {
         oid: u32,
     ) -> Result<Option<(Arc<TableId>, Arc<PostgresTable>)>> {
         let Some(id) = reconciler.ids_by_oid.get(&oid).cloned() else { return Ok(None) };
+        // A table ignores the log if, for example, someone else's publication omits or filters its rows.
         let Some(table) = tables.source_schema(&id).filter(|table| !table.ignores_log) else { return Ok(None) };
         let awaits_start = tables.copies.awaits_start(&id);
         if awaits_start || table.is_polled {
@@ -212,10 +216,12 @@ impl ChangeApplier {
         }
         let (table, change) =
             (&columns.table, RowChange { old, new, old_is_whole: columns.has_whole_old_rows, ..change });
+        // If a change of a polled table cannot be applied, `admit_row` marks the table for a new copy.
         if table.is_polled && !reconciler.poller.admit_row(table, &change) {
             return Ok(());
         }
-        // In a table with generated columns, every column has a `cast`. In any other table, none has.
+        // In a table with generated columns, every column has a `cast`, which is its type and collation in SQL. In any
+        // other table, none has.
         let has_generated_columns = table.columns.first().is_some_and(|column| column.cast.is_some());
         if !has_generated_columns {
             return row_change::write(reconciler, tables, &id, table, change).await;
