@@ -102,6 +102,7 @@ impl<'a> Session<'a> {
         tables: &'a mut TableStates,
     ) -> Result<Self> {
         let RunContext { definition, warehouse, env, progress, .. } = run;
+        // A process is *fenced* once another process has taken the pipeline over, or a command has paused it.
         writer.check_not_fenced().await?;
         let record = &writer.newest;
         progress.resume_from(record.report.clone());
@@ -225,6 +226,8 @@ impl<'a> Session<'a> {
                 () = self.sink.wait_for_maintenance() => self.sink.maintain().await?,
                 message = control.next() => match message {
                     Some(Message::Barrier { state, is_last }) => {
+                        // Tables whose changes are being skipped get their new copy at any barrier. Other tables get it
+                        // once per interval, unless they are pausing between repeated copies, and at the last barrier.
                         let due = match std::mem::take(&mut has_interval_passed) {
                             _ if is_last => DueCopies::All,
                             true => DueCopies::NotPaused,
@@ -267,6 +270,7 @@ impl<'a> Session<'a> {
                 self.router.note_resumed(table, schema);
             }
             Message::Masks(changed) => {
+                // `resume` binds the tables of the earlier run to the current rules. A repeated call does nothing.
                 self.router.resume(&mut RoutingContext { rules, sink }).await?;
                 rules.update_masks(changed);
             }
@@ -292,6 +296,7 @@ impl<'a> Session<'a> {
     async fn handle_barrier(&mut self, state: SourceState, due: DueCopies, control: &Control) -> Result<Duration> {
         let began = Instant::now();
         self.router.resume(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
+        // The sink may have put off checking that the rows it was given are consistent with their tables.
         self.sink.check_rows().await?;
         self.skip_diverged_tables().await?;
         // This comes before the checkpoint, whose report names the tables that have to wait for their copy.

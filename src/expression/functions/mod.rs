@@ -1,5 +1,7 @@
 //! The SQL operators and functions. Each file has a table of the ones that it implements, with the code that binds each
-//! of them.
+//! of them. To *bind* a call is to check the types of its arguments, and to build the [`Term`] that evaluates it.
+//!
+//! `newer_text` has the string functions that Flink CDC has added since version 3.6.
 
 mod arithmetic;
 mod calendar;

@@ -33,6 +33,8 @@ pub fn to_wall_clock(term: Term, call: &mut Call) -> Term {
             or_out_of_range(row.integer(0).checked_mul(MICROS_PER_DAY)).map(Datum::Integer)
         }),
         DataType::String => {
+            // `call.zone()` also notes that the result depends on the pipeline's time zone. A constant without an
+            // offset does not, so it avoids that call.
             let is_local =
                 matches!(term.as_constant(), Some(Datum::Text(text)) if matches!(parse_iso_timestamp(&text), Ok((_, None))));
             let zone = if is_local { Zone::UTC } else { call.zone() };

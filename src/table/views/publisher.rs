@@ -1,4 +1,5 @@
-//! Updates all views of one table to a snapshot.
+//! Updates all views of one table to a snapshot. A *view* is Iceberg or Delta metadata over the table's files, and its
+//! [`Provenance`] names the Paimon snapshot that it shows.
 
 use std::sync::Arc;
 
@@ -93,6 +94,7 @@ async fn remove_all_but(layout: &Layout, wanted: &ViewOptions) -> Result<()> {
         view.remove().await?;
     }
     if !wanted.is_enabled() && asked.iter().any(ViewOptions::is_enabled) {
+        // These are the copies of inserted rows that the views kept for their streaming readers.
         inserted_rows::remove(&layout.folder).await
     } else {
         Ok(())
