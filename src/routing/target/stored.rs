@@ -21,9 +21,11 @@ struct StoredTarget<Inputs> {
     schema: Arc<TableSchema>,
     #[serde(flatten)]
     inputs: Inputs,
+    /// Whether the target still takes whatever columns its source tables have, regardless of `schema.change.behavior`.
     is_new: bool,
     is_copying: bool,
     keeps_rows: bool,
+    /// The columns that a source table no longer has, but the target keeps.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     lost_columns: BTreeSet<String>,
 }

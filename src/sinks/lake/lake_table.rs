@@ -58,6 +58,7 @@ pub struct LakeTable {
     pub uncommitted: UncommittedChanges,
     pub commits: CommitQueue,
     pub schedule: MaintenanceSchedule,
+    /// The names of the tags that keep the table's rows from before the source lost the pipeline's log position.
     pub rescue_tags: RescueTags,
     /// The retention of the tag that will preserve the committed rows when they are next replaced.
     pub tag_retention: ReplacedRetention,
@@ -144,6 +145,8 @@ impl LakeTable {
     pub fn truncate(&mut self) {
         self.discard_uncommitted_rows();
         self.uncommitted.replaces_committed = true;
+        // Keys are *distinct* while each has had only one source row. That holds for an empty table, unless other
+        // members of a consumer group write it too.
         self.uncommitted.has_distinct_keys = self.lake.role == Role::Alone;
     }
 
@@ -215,6 +218,7 @@ impl LakeTable {
     /// Applies the options that have changed since the last run, and finishes a rescale that another writer has left
     /// half done. The table must have no uncommitted changes.
     pub async fn apply_options(&mut self) -> Result<()> {
+        // There is no configuration if a command, and not the pipeline, has opened the sink.
         if self.lake.config.is_none() {
             return Ok(());
         } else if self.phase == Phase::Copying {

@@ -17,6 +17,7 @@ pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
     kind: "values",
     keys: &[STREAM_KEYS, KEYS],
     build: |block, _| Ok(Box::new(Values::parse(block)?)),
+    // No command can open this sink from a checkpoint alone, without the pipeline's settings.
     reopen: None,
 };
 inventory::submit!(&DESCRIPTOR);

@@ -81,6 +81,8 @@ pub async fn list(connection: &Connection, config: &Config) -> Result<Vec<Replic
         holdings.push(holding(Some(identity), whereabouts, slot, state));
     }
     for (slot, state) in slots {
+        // If the user supplies the publication, it has no comment from inlet. The slot's name then ends in digests of
+        // the warehouse's location and machine.
         let name = PipelineObjectName::parse(&slot);
         let whereabouts = match name.as_ref().and_then(|name| name.digests) {
             Some(digests) => WarehouseLocation::Digests(digests.map(String::from)),

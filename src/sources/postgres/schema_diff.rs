@@ -12,6 +12,8 @@ use crate::sources::database::SourceSchema;
 /// Compares the `known` schema with the schema that the table has `now`. Returns the new schema with its recent
 /// changes, and the origin of each column's values in the existing rows. The error says why the lake's rows may no
 /// longer equal the table's rows. `read_at` is a log position after the newer read of the catalog.
+///
+/// *Recent* changes are those that the catalog already shows, while the log can still bring rows from before them.
 pub fn diff_schemas(
     known: &PostgresTable,
     now: &PostgresTable,
@@ -35,7 +37,8 @@ pub fn diff_schemas(
         () if known.is_polled && !now.is_polled => return Err("the log has all of its changes from here on"),
         () if !known.is_polled && now.is_polled => return Err("the log may have missed some of its changes"),
         () if (key(known), known.key_oid) != (key(now), now.key_oid) => return Err("its key has changed"),
-        // Detaching or truncating one partition leaves no trace in the stream.
+        // Detaching or truncating one partition leaves no trace in the stream. `attached` is a number that changes when
+        // a partition is detached and attached again.
         () if has_lost(|old, new| old.attached == new.attached) => {
             return Err("a partition or a child table was removed");
         }
@@ -77,6 +80,8 @@ pub fn diff_schemas(
             }
         }
     }
+    // `columns_ever` counts dropped columns too, so this includes the columns that were both added and dropped between
+    // the two reads.
     let all_numbers = known.columns.iter().map(|column| column.number).chain(known.columns_ever + 1..=now.columns_ever);
     for number in all_numbers.filter(|number| now.column(*number).is_none()) {
         recent.dropped.push((number, known.column(number).filter(|_| !rewritten).map(|column| column.type_oid)));
@@ -91,7 +96,7 @@ pub fn diff_schemas(
 }
 
 /// Whether a column's values are certain to be unchanged. A type change that rewrote the table may have had any USING
-/// clause.
+/// clause. A column's `revision` changes whenever the column is altered.
 fn keeps_values(old: &TableColumn, new: &TableColumn, rewritten: bool) -> bool {
     have_same_text_form(old.type_oid, new.type_oid)
         && old.mapping.lake.widens_to(&new.mapping.lake)

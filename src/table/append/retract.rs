@@ -121,6 +121,8 @@ impl RetractionSearch {
         }
     }
 
+    /// Marks the file's rows that equal a row to delete. The reader also returns rows that are already marked as
+    /// deleted ("masked"), and those do not count as matches.
     async fn mask_matching_rows(&mut self, mut reader: FileReader, name: &str) -> Result<()> {
         let mut mask = self.masks.get(name).unwrap_or(&reader.mask).clone();
         let before = mask.len();

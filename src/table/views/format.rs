@@ -1,4 +1,7 @@
 //! The interface that a table format implements so that tables can have views in that format.
+//!
+//! A *view* is that format's metadata over the files of a Paimon table. The *provenance* of one of its commits names
+//! the Paimon snapshot and schema that the commit was made from.
 
 use std::fmt::{self, Debug};
 
