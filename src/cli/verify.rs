@@ -81,6 +81,7 @@ fn render(id: &TableId, Outcome { verdict, repair }: &Outcome) -> Vec<String> {
         Verdict::Differs { rows: count, is_truncated, .. } => {
             format!("{id}: differs in {}{}", if *is_truncated { "more than " } else { "" }, row_count_text(*count))
         }
+        // The table differs as a whole, for example in its columns.
         Verdict::Drifted(cause) => format!("{id}: differs, because {cause}"),
         Verdict::Failed(cause) => format!("{id}: cannot be compared: {cause}"),
         Verdict::Skipped(cause) => format!("{id}: not compared, because {cause}"),

@@ -1,4 +1,5 @@
 //! Writes a buffer with [absent values](super::absent) in parts, each of which fits in memory once it is filled.
+//! An *absent* value is one that the log has left out of a change. It is *filled* in from the stored row.
 //!
 //! A few megabytes of updates can omit gigabytes of unchanged values. The stored rows are therefore read in key order,
 //! and whenever enough of them are in memory, the changes that need them are written. So the table is usually read
@@ -19,7 +20,7 @@ use crate::error::Result;
 const ROW_GROUPS_PER_PART: usize = 8;
 
 /// Fills in the absent values, and writes all rows of the batches. A flush that needs more memory than one row group
-/// holds `large_fill_lock` from then on.
+/// holds `large_fill_lock` from then on. All flushes share that lock, so only one at a time uses that much memory.
 pub async fn fill_and_write(
     flush: &mut Flush,
     batches: &[ChangeBatch],
