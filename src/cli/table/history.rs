@@ -102,6 +102,8 @@ async fn snapshot_to_tag(lake: &Lake, id: &TableId, selector: Option<&SnapshotSe
         _ if lake.state(id) == Some(TableState::Dropped) => Ok(None),
         (None, Some(TablePin::At { snapshot, .. })) => {
             check_not_copying(lake, id)?;
+            // `snapshot` is the table's snapshot at its pipeline's newest checkpoint. The tag also includes what
+            // maintenance and other writers have committed since, but no later checkpoint.
             folder.snapshots.last_before_next_checkpoint(*snapshot).await.map(Some)
         }
         _ => {

@@ -126,6 +126,7 @@ impl Schemas {
                 tracing::warn!("{id}: it has no column {name}, so the options for that have no effect yet");
             }
         }
+        // An option can require a type for a column, as `inlet.type.<column>` does.
         let wanted = self
             .column_mapper()
             .with_required_types(wanted, &Options::from_stored(&settings).map_err(Error::usage)?)?;

@@ -159,6 +159,7 @@ impl Flush {
         }
         self.context.earlier_files.add_tree(&part.files);
         self.result.changelog.extend(part.changelog);
+        // `add_tree` returns the hash indexes of earlier parts that this part has replaced. Their files are deleted.
         let mut garbage = Garbage::default();
         garbage
             .add_indexes(&layout.folder, self.result.files.add_tree(&part.files).into_iter().map(|index| index.name));

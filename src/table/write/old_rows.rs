@@ -34,6 +34,7 @@ pub fn add_old_images(layout: &Layout, batch: ChangeBatch) -> Result<ChangeBatch
         source_rows.resize(kinds.len(), row as u32);
     }
     let mut completed = ChangeBatch::new(take_arrays(&batch.columns, &UInt32Array::from(source_rows), None)?, kinds);
+    // `old_key_row` is the row of the batch that holds the key from before the update.
     for absent in &batch.unchanged_values {
         let (row, column) = (new_rows[absent.row], absent.column);
         completed.unchanged_values.push(UnchangedValue { row, column, old_key_row: new_rows[absent.old_key_row] });
@@ -67,6 +68,7 @@ pub async fn keys_stay_distinct(
     // distinct.
     let columns =
         Vec::from_iter(layout.all_columns().into_iter().filter(|column| layout.engine.retracts_column(*column)));
+    // `false` leaves out the keys whose last stored record is a delete.
     let mut search = keys.search(earlier, &first_inserts, &columns, false)?;
     while let Some(matched) = search.next().await? {
         for (column, values) in columns.iter().zip(matched.values.columns()) {

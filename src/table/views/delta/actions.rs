@@ -29,6 +29,7 @@ pub struct Action {
 }
 
 impl Action {
+    /// Describes a commit. Its `provenance` names the Paimon snapshot and schema that it was made from.
     pub fn commit_info(now: Millis, provenance: &Provenance, effect: CommitEffect) -> Self {
         let operation = if effect == CommitEffect::Compaction { "OPTIMIZE" } else { "STREAMING UPDATE" };
         let mut info = Map::from_iter(provenance.properties().into_iter().map(|(key, value)| (key, value.into())));
