@@ -72,8 +72,8 @@ impl Tag {
             let created = folder.tags.create(&name, snapshot, self.retain).await?;
             // If a concurrent expiry has missed the new tag, it has already deleted the snapshot. A snapshot that was
             // chosen by another tag is safe, because that tag keeps its files.
-            let is_kept =
-                folder.snapshots.get(snapshot.id).await?.is_some() || matches!(selector, Some(SnapshotSelector::Tag(_)));
+            let is_kept = folder.snapshots.get(snapshot.id).await?.is_some()
+                || matches!(selector, Some(SnapshotSelector::Tag(_)));
             if !created || !is_kept {
                 for (folder, _) in &chosen[..nth + usize::from(created)] {
                     folder.tags.delete_tag_file(&name).await?;

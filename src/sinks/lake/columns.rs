@@ -30,7 +30,9 @@ impl ColumnMapper<'_> {
     /// Returns the table's schema if its columns take precedence over the source's. They do if another writer has
     /// created the table, unless the source is a database.
     fn overriding_schema(&self) -> Option<&Schema> {
-        self.layout.map(|layout| layout.schema.as_ref()).filter(|schema| is_adopted(schema) && !self.source_can_copy_again)
+        self.layout
+            .map(|layout| layout.schema.as_ref())
+            .filter(|schema| is_adopted(schema) && !self.source_can_copy_again)
     }
 
     /// Returns the columns and the key that the table gets for this source schema, before options change any type.

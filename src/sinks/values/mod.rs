@@ -66,7 +66,8 @@ impl SinkConfig for Values {
 }
 
 fn stdout_error(error: std::io::Error) -> Error {
-    Error::setup(format!("cannot print the events: {error}")).help("check the file or pipe that stdout is redirected to")
+    Error::setup(format!("cannot print the events: {error}"))
+        .help("check the file or pipe that stdout is redirected to")
 }
 
 #[async_trait]

@@ -73,7 +73,9 @@ async fn records_expire_in_a_table_that_no_one_writes() {
             &[(1, json!(START / 1000)), (2, json!(START + 86_400_000)), (3, json!(null)), (4, json!(START * 2))][..],
             &[(4, json!(START))],
         ] {
-            fixture.write(&Vec::from_iter(rows.iter().map(|(id, at)| (Insert, row(json!({"id": id, "at": at})))))).await;
+            fixture
+                .write(&Vec::from_iter(rows.iter().map(|(id, at)| (Insert, row(json!({"id": id, "at": at}))))))
+                .await;
             fixture.checkpoint(CatchUp::UntilIdle).await;
         }
         for expected in [&[1, 2, 3, 4][..], &[2, 3], &[3]] {
@@ -162,7 +164,9 @@ async fn files_commit_time_and_memory_level_off() {
     let mut fixture = Fixture::new(warehouse, parse_schema("id BIGINT, at BIGINT", &["id"]), "", 512 * MIB).await;
     // Orphan cleanup compares the test clock with the files' real modification times. If that clock ran ahead of real
     // time, a file that was just written would look old enough to delete.
-    fixture.now.store(crate::environment::Environment::system().now().0 - 200 * HOUR.as_millis() as i64, super::Relaxed);
+    fixture
+        .now
+        .store(crate::environment::Environment::system().now().0 - 200 * HOUR.as_millis() as i64, super::Relaxed);
     let mut thousands = Vec::new();
     for thousand in 1..=10 {
         let mut times = Vec::new();
