@@ -72,8 +72,8 @@ impl Tag {
             let created = folder.tags.create(&name, snapshot, self.retain).await?;
             // If a concurrent expiry has missed the new tag, it has already deleted the snapshot. A snapshot that was
             // chosen by another tag is safe, because that tag keeps its files.
-            let is_kept =
-                folder.snapshots.get(snapshot.id).await?.is_some() || matches!(selector, Some(SnapshotSelector::Tag(_)));
+            let is_kept = folder.snapshots.get(snapshot.id).await?.is_some()
+                || matches!(selector, Some(SnapshotSelector::Tag(_)));
             if !created || !is_kept {
                 for (folder, _) in &chosen[..nth + usize::from(created)] {
                     folder.tags.delete_tag_file(&name).await?;
@@ -102,6 +102,8 @@ async fn snapshot_to_tag(lake: &Lake, id: &TableId, selector: Option<&SnapshotSe
         _ if lake.state(id) == Some(TableState::Dropped) => Ok(None),
         (None, Some(TablePin::At { snapshot, .. })) => {
             check_not_copying(lake, id)?;
+            // `snapshot` is the table's snapshot at its pipeline's newest checkpoint. The tag also includes what
+            // maintenance and other writers have committed since, but no later checkpoint.
             folder.snapshots.last_before_next_checkpoint(*snapshot).await.map(Some)
         }
         _ => {

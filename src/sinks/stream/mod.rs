@@ -164,6 +164,7 @@ impl StreamSink {
             batch = current;
         }
         let mut records = to_records(&batch);
+        // `overtaken` tracks the changes from the log during a copy, which may be newer than the copied rows to come.
         match &mut table.changes_during_copy {
             Some(overtaken) if is_copied => overtaken.remove_outdated(&table.schema, &mut records),
             Some(overtaken) if table.schema.key.is_empty() => {
@@ -335,6 +336,7 @@ impl StreamSink {
                 table.mark_ended();
                 self.send_truncate_or_drop(&id, Record::Drop).await?;
             }
+            // The pipeline no longer follows the table. Unlike a drop, this sends no message.
             (Change::Release, Some(table)) => table.mark_ended(),
             (Change::ChunkCopied, _)
             | (Change::AllRowsCopied | Change::CopyFinished | Change::Drop | Change::Release, None) => {}

@@ -17,6 +17,7 @@ pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
     kind: "values",
     keys: &[STREAM_KEYS, KEYS],
     build: |block, _| Ok(Box::new(Values::parse(block)?)),
+    // No command can open this sink from a checkpoint alone, without the pipeline's settings.
     reopen: None,
 };
 inventory::submit!(&DESCRIPTOR);
@@ -65,7 +66,8 @@ impl SinkConfig for Values {
 }
 
 fn stdout_error(error: std::io::Error) -> Error {
-    Error::setup(format!("cannot print the events: {error}")).help("check the file or pipe that stdout is redirected to")
+    Error::setup(format!("cannot print the events: {error}"))
+        .help("check the file or pipe that stdout is redirected to")
 }
 
 #[async_trait]

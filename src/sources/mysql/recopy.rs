@@ -32,6 +32,7 @@ impl TableTracker {
     ) -> Result<()> {
         let mut pending = vec![(id.clone(), reason)];
         while let Some((id, reason)) = pending.pop() {
+            // The definition is read afresh, so a pending comparison of the table's schema with the catalog is dropped.
             self.clear_expected_schema(&id);
             if tables.is_set_aside(&id) {
                 continue;
