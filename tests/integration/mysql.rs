@@ -135,14 +135,17 @@ fn tls_is_verified_as_far_as_the_url_asks() {
 
 #[test]
 fn numbers_and_bytes_can_be_kept_as_text() {
-    let (database, lake) = (Database::mysql(), Lake::new());
-    let (as_text, table) = (format!("{}?columns.as-text=n,price,raw", database.url()), database.lake_table("t"));
+    let (database, mut lake) = (Database::mysql(), Lake::new());
+    let table = database.lake_table("t");
+    let run = |lake: &mut Lake, columns: &str| {
+        let file = lake.pipeline_file(&database, &[&format!("columns.as-text: {columns}")]);
+        lake.run_for_log(&["run", file, "--once"])
+    };
     database.execute(
         "CREATE TABLE t (id INT PRIMARY KEY, n INT, price DECIMAL(5, 2), raw BLOB); INSERT INTO t VALUES (1, -7, 1.5, 'a');",
     );
-    lake.sync(&database.url(), &[]);
-    // This makes the checkpoint one of an earlier release, in which these columns kept their types despite the setting.
-    lake.sync(&as_text.replace("n,price,raw", "unused"), &[]);
+    run(&mut lake, "unused");
+    // This makes the checkpoint one of an earlier release, in which `n` kept its type despite the setting.
     let records = std::fs::read_dir(format!("{}/_inlet/{}", lake.warehouse, database.name)).unwrap();
     let mut edits = 0;
     for path in records.map(|entry| entry.unwrap().path()).filter(|path| path.to_str().unwrap().contains("checkpoint-"))
@@ -153,12 +156,12 @@ fn numbers_and_bytes_can_be_kept_as_text() {
     }
     assert!(edits > 0);
 
-    assert_eq!(lake.sync(&as_text.replace(",price,raw", ""), &[]).recopies_of("t"), 1);
+    assert_eq!(run(&mut lake, "n").recopies_of("t"), 1);
     assert_eq!(lake.column_types(&table), "id INT, n STRING, price DECIMAL(5, 2), raw BYTES");
-    lake.sync(&as_text, &[]);
+    run(&mut lake, "n, price, raw");
     database.execute("INSERT INTO t VALUES (2, -7, 1.5, 'a')");
-    assert!(!lake.sync(&as_text, &[]).repeated_work());
+    assert!(!run(&mut lake, "n, price, raw").repeated_work());
     assert_eq!(lake.column_types(&table), "id INT, n STRING, price STRING, raw STRING");
     assert_eq!(lake.sql(&format!("SELECT n, price, count(*) FROM {table} GROUP BY n, price, raw")), "-7,1.50,2");
-    lake.verify(&as_text, &[]).assert_success();
+    lake.run(&["verify", "pipeline.yaml"]).assert_success();
 }

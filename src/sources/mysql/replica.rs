@@ -102,12 +102,34 @@ impl ReplicaProgress {
         loop {
             let low_watermark = self.applied(replica).await?;
             snapshot::begin(replica).await?;
-            self.require_not_ahead(replica).await?;
-            let high_watermark = Some(server_log::log_end(&mut self.source).await?).filter(|_| has_snapshots);
-            if low_watermark.includes_all(&self.logged().await?) || began.elapsed() > SNAPSHOT_STEP_TIMEOUT {
-                return Ok(Snapshot { low_watermark, high_watermark });
+            let is_exact = has_snapshots && self.has_begun_nothing_after(replica, &low_watermark).await?;
+            if is_exact || !has_snapshots || began.elapsed() > SNAPSHOT_STEP_TIMEOUT {
+                self.require_not_ahead(replica).await?;
+                let source_end = Some(server_log::log_end(&mut self.source).await?).filter(|_| has_snapshots);
+                return Ok(match is_exact {
+                    true => Snapshot::of_exactly(low_watermark),
+                    false => Snapshot { low_watermark, high_watermark: source_end },
+                });
             }
         }
+    }
+
+    /// Whether it is certain that the replica has not begun to commit any transaction beyond `applied`.
+    async fn has_begun_nothing_after(&mut self, replica: &mut Connection, applied: &ExecutedSet) -> Result<bool> {
+        let begun = match applied {
+            // A transaction owns its GTID from before it is visible until it counts as executed.
+            ExecutedSet::Gtids(_) if !replica.query_one::<bool>("SELECT @@global.gtid_owned = ''", ()).await? => {
+                return Ok(false);
+            }
+            ExecutedSet::Gtids(_) => server_log::executed_set(replica, true).await?,
+            // A transaction is logged before it is visible.
+            ExecutedSet::Domains(_) => match replica.query_one("SELECT @@log_bin AND @@log_slave_updates", ()).await? {
+                true => server_log::executed_set(replica, true).await?,
+                false => self.logged().await?,
+            },
+            ExecutedSet::Before(_) => self.channel_position(replica, "Source_Log_File", "Read_Source_Log_Pos").await?,
+        };
+        Ok(applied.includes_all(&begun))
     }
 
     /// Fails if the replica has transactions that the source has lost, as it can after a failover. Transactions from
@@ -163,10 +185,15 @@ impl ReplicaProgress {
         } else if self.by_gtid {
             return server_log::executed_set(replica, true).await;
         }
+        self.channel_position(replica, "Relay_Source_Log_File", "Exec_Source_Log_Pos").await
+    }
+
+    /// Reads a position in the source's log from two fields of the replica's status.
+    async fn channel_position(&mut self, replica: &mut Connection, file: &str, offset: &str) -> Result<ExecutedSet> {
         let position = |channel: &Row| {
-            let field = |name| replication::channel_field(channel, name);
+            let field = |name: &str| replication::channel_field(channel, name);
             field("Source_UUID").filter(|uuid| *uuid == self.source_name)?;
-            Some(FilePosition::new(field("Relay_Source_Log_File")?, field("Exec_Source_Log_Pos")?.parse().ok()?))
+            Some(FilePosition::new(field(file)?, field(offset)?.parse().ok()?))
         };
         let position = replication::channels(replica).await?.iter().find_map(position);
         position.map(ExecutedSet::Before).ok_or_else(not_a_replica_error)

@@ -18,8 +18,7 @@ use crate::sources::database::SourceSchema;
 const MAX_SCHEMA_MISMATCHES: u32 = 3;
 
 /// A reason to copy a table again.
-pub const CHANGED_AT_SNAPSHOT: &str =
-    "it was written just as its copy in one snapshot began, which the privilege LOCK TABLES prevents";
+pub const CHANGED_AT_SNAPSHOT: &str = "it was written just as its copy in one snapshot began; on the source itself, the privilege LOCK TABLES prevents this";
 
 #[derive(Default)]
 pub struct RowApplier {

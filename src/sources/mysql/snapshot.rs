@@ -33,6 +33,11 @@ impl Snapshot {
         Self { high_watermark: Some(position.clone()), low_watermark: ExecutedSet::Before(position) }
     }
 
+    /// A snapshot that sees the transactions in `seen` and no others. No position is below its upper limit.
+    pub fn of_exactly(seen: ExecutedSet) -> Self {
+        Self { low_watermark: seen, high_watermark: Some(FilePosition::default()) }
+    }
+
     /// Whether the snapshot is known to see the transaction that is being read.
     pub fn includes(&self, position: &ReadPosition) -> bool {
         position.is_part_of(&self.low_watermark)
