@@ -65,7 +65,9 @@ fn a_promoted_replica_that_lacks_a_transaction_is_copied_and_a_tag_keeps_the_los
         cluster.wait_for_ids("1 3 4");
         assert_eq!(rescued_ids(&cluster.lake, &cluster.replica), "1 2");
         assert_eq!(cluster.running.stop().recopies_of("t"), 1);
-        assert!(!causes_recopy(&cluster.lake, &cluster.replica, "INSERT INTO t VALUES (5)"));
+        cluster.replica.execute("INSERT INTO t VALUES (5)");
+        assert!(!cluster.lake.sync(&cluster.replica.mysql_url_at(cluster.address.port), &[]).repeated_work());
+        assert_mirrors(&cluster.lake, &cluster.replica, &[Reader::Inlet]);
     }
 }
 
@@ -85,6 +87,17 @@ fn a_stopped_pipeline_goes_on_at_the_address_of_a_promoted_replica() {
         ));
         assert_eq!(rescued_ids(&lake, &replica), "1 2");
     }
+}
+
+#[test]
+fn a_clone_from_an_older_backup_at_another_address_is_refused() {
+    let (database, lake) = (Database::new(Engine::MySql.start_node()), Lake::new());
+    let backed_up = database.execute(&format!("{TABLE} SELECT @@global.gtid_executed"));
+    let clone = database.create_on(&Engine::MySql.start_node());
+    clone.execute(&format!("{TABLE} SET GLOBAL gtid_purged = '+{backed_up}';"));
+    causes_recopy(&lake, &database, "INSERT INTO t VALUES (2)");
+    lake.try_sync(&clone.url(), &[]).assert_failure(1, "another MySQL server", "--accept-new-server");
+    assert_mirrors(&lake, &database, &[Reader::Inlet]);
 }
 
 #[test]

@@ -129,6 +129,16 @@ impl<L: LogReader> Copier<L> {
             });
             self.running.insert(table.clone(), (running_id, job));
         }
+        let stages = tables.copies.by_table.iter().map(|(table, copy)| {
+            let stage = match copy.chunks {
+                _ if self.running.contains_key(table) => CopyStage::Reading,
+                _ if copy.deferred_reason.is_some() => CopyStage::Paused,
+                ChunkProgress::Done => CopyStage::Finishing,
+                ChunkProgress::After(_) | ChunkProgress::NeedsCopy => CopyStage::Queued,
+            };
+            (table.to_string(), stage)
+        });
+        tables.gauges.set_copy_stages(stages.collect());
     }
 
     /// Has the jobs that wait for a lock give their connections to other copies, if any copy lacks a connection.
@@ -146,16 +156,6 @@ impl<L: LogReader> Copier<L> {
                 tables.copies.replace_job(table);
             }
         }
-        let stages = tables.copies.by_table.iter().map(|(table, copy)| {
-            let stage = match copy.chunks {
-                _ if self.running.contains_key(table) => CopyStage::Reading,
-                _ if copy.deferred_reason.is_some() => CopyStage::Paused,
-                ChunkProgress::Done => CopyStage::Finishing,
-                ChunkProgress::After(_) | ChunkProgress::NeedsCopy => CopyStage::Queued,
-            };
-            (table.to_string(), stage)
-        });
-        tables.gauges.set_copy_stages(stages.collect());
     }
 }
 

@@ -64,6 +64,10 @@ pub async fn follow<L: LogReader>(
                     tables.output.send_change(&id, Change::CopyFinished).await?;
                     tables.send_backlog(&id, backlog).await?;
                 }
+                // A table that has outgrown its types in the middle of its backlog must not be published.
+                if !tables.copies.outgrown_tables.is_empty() {
+                    continue;
+                }
                 if !tables.copies.tables_needing_copy().is_empty() {
                     // A source may have postponed a copy until the copies that have just finished were done.
                     log.reconcile_tables(&mut tables).await?;

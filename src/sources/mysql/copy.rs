@@ -65,9 +65,8 @@ async fn read_from_replica(
     table: &MySqlTable,
     job: &mut CopyJob<MySqlLog>,
 ) -> Result<bool> {
-    let mut connection = Connection::open(replica).await.map_err(|error| {
-        error.with_context("the replica that --copy-from names").help("check that replica, or leave out --copy-from")
-    })?;
+    let mut connection =
+        Connection::open(replica).await.map_err(|error| error.with_context("the replica that --copy-from names"))?;
     let by_gtid = !matches!(table.copied, ExecutedSet::Before(_));
     let Some(mut progress) = ReplicaProgress::new(source, &mut connection, by_gtid).await? else {
         return read_table(context, (connection, replica), None, table, job).await;

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::connection::Connection;
 use super::failover::{self, Succession};
 use super::position::ExecutedSet;
-use super::{MySqlSource, server_log};
+use super::{MySqlSource, replication, server_log};
 use crate::changelog::SourceState;
 use crate::connector::ServerResources;
 use crate::error::Result;
@@ -37,11 +37,14 @@ impl ServerResources for MySqlSource {
         let is_recognized = if saved.server == server_log::server_name(&mut connection).await? {
             // Most MariaDB servers have the id 1, and two that were started together have logs that look alike.
             !connection.is_mariadb
-        } else if failover::examine(&mut connection, &saved.executed).await? == Succession::Unrelated {
-            return Err(failover::other_server_error());
         } else {
-            // An empty GTID set is a subset of every server's set, so it identifies no server.
-            !saved.executed.to_string().is_empty()
+            match failover::examine(&mut connection, &saved.executed).await? {
+                Succession::Unrelated => return Err(failover::other_server_error()),
+                // An empty GTID set is a subset of every server's set, so it identifies no server.
+                Succession::Complete => !saved.executed.to_string().is_empty(),
+                // A clone from an older backup lacks transactions too, and must not replace the tables by mistake.
+                Succession::Behind | Succession::Diverged => replication::has_been_replica(&mut connection).await?,
+            }
         };
         connection.close().await.map(|()| is_recognized)
     }

@@ -5,22 +5,27 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use super::connection::{Connection, quote_table};
 use crate::changelog::TableId;
 use crate::connector::TableWaits;
 use crate::environment::Job;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sources::database::ServerConfig;
 
 const WAIT_REASON: &str = "a lock on the table";
 /// A shorter wait is not reported.
 const REPORT_AFTER: Duration = Duration::from_millis(300);
-const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+/// How many background jobs may have a connection at a time. If more tables are locked, their jobs take turns.
+const MAX_WAITING_CONNECTIONS: usize = 4;
+const TURN_SECONDS: u32 = 10;
 
 /// The sessions that hold a lock on a table, or wait for one that blocks readers. Those that block readers come first.
 const BLOCKERS_IN_PERFORMANCE_SCHEMA: &str = "
@@ -54,7 +59,9 @@ pub async fn wait_until_readable(
         outcome = connection.execute(&sql) => outcome,
         never = report_blockers(server, table, waits) => match never {},
     };
-    waits.clear(table);
+    if !connection.last_error_is_lock_timeout() {
+        waits.clear(table);
+    }
     outcome
 }
 
@@ -91,32 +98,53 @@ async fn describe_blockers(server: &ServerConfig, table: &TableId) -> Result<Str
 }
 
 /// The tables that the binlog reader has found locked, each with the job that waits for its lock.
-#[derive(Default)]
-pub struct LockedTables(BTreeMap<TableId, Job<()>>);
+pub struct LockedTables {
+    jobs: BTreeMap<TableId, Job<()>>,
+    connections: Arc<Semaphore>,
+}
+
+impl Default for LockedTables {
+    fn default() -> Self {
+        Self { jobs: BTreeMap::new(), connections: Arc::new(Semaphore::new(MAX_WAITING_CONNECTIONS)) }
+    }
+}
 
 impl LockedTables {
     pub fn add(&mut self, table: &TableId, server: &ServerConfig, waits: &TableWaits) {
-        self.0.entry(table.clone()).or_insert_with(|| {
-            let (table, server, waits) = (table.clone(), server.clone(), waits.clone());
-            Job::spawn_reader(async move {
+        if self.contains(table) {
+            return;
+        }
+        let (id, server, waits, connections) = (table.clone(), server.clone(), waits.clone(), self.connections.clone());
+        let job = Job::spawn_reader(async move {
+            if connections.available_permits() == 0 {
+                waits.set(&id, WAIT_REASON, None);
+            }
+            loop {
+                let _permit = connections.acquire().await.map_err(Error::internal)?;
                 let mut connection = Connection::open(&server).await?;
-                wait_until_readable(&mut connection, &server, &table, &waits).await?;
-                connection.close().await
-            })
+                connection.execute(&format!("SET lock_wait_timeout = {TURN_SECONDS}")).await?;
+                let outcome = wait_until_readable(&mut connection, &server, &id, &waits).await;
+                let is_locked = connection.last_error_is_lock_timeout();
+                connection.close().await?;
+                if !is_locked {
+                    return outcome;
+                }
+            }
         });
+        self.jobs.insert(table.clone(), job);
     }
 
     pub fn contains(&self, table: &TableId) -> bool {
-        self.0.contains_key(table)
+        self.jobs.contains_key(table)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.jobs.is_empty()
     }
 
     /// Removes and returns the tables whose wait has ended. A wait that has failed counts too, because the reader's next
     /// query on the table meets the same error, and handles it.
     pub fn take_released(&mut self) -> Vec<TableId> {
-        self.0.extract_if(.., |_, job| job.now_or_never().is_some()).map(|(table, _)| table).collect()
+        self.jobs.extract_if(.., |_, job| job.now_or_never().is_some()).map(|(table, _)| table).collect()
     }
 }

@@ -73,6 +73,15 @@ pub async fn is_running(connection: &mut Connection) -> Result<bool> {
     Ok(channels(connection).await?.iter().any(applies))
 }
 
+/// Whether the server is a replica, or has been one since it was started. A promotion stops replication with a statement.
+pub async fn has_been_replica(connection: &mut Connection) -> Result<bool> {
+    let stops =
+        ["Com_replica_stop", "Com_slave_stop", "Com_stop_slave", "Com_stop_all_slaves", "Com_group_replication_start"];
+    Ok(connection.status_variable(&stops).await? > 0
+        || is_running(connection).await?
+        || (!connection.is_mariadb && !channels(connection).await?.is_empty()))
+}
+
 /// One row for each source that the server is configured to replicate from. On MariaDB, this needs a privilege that the
 /// user may lack.
 pub async fn channels(connection: &mut Connection) -> Result<Vec<Row>> {
