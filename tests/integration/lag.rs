@@ -30,7 +30,7 @@ impl<'a> Watched<'a> {
         let interval = format!("--checkpoint-interval={checkpoint_interval}");
         let running = lake.start(&["sync", source, &lake.warehouse, &interval, "--listen=0"]);
         let url = catalog_url(&running);
-        wait_until("the pipeline is ready", || metric(&url, "ready", "") == Some(1.0));
+        wait_until("the pipeline has started", || metric(&url, "lag_seconds", "").is_some());
         Self { lake, browser: Browser::open(&url), url, running }
     }
 
@@ -67,6 +67,9 @@ fn lag_is_true(source: &str, link: Option<&Proxy>, write: impl Fn()) {
     watched.wait_for_lag("an idle source has no lag", |lag| lag < THRESHOLD);
 
     if let Some(link) = link {
+        wait_until("the pipeline is ready", || metric(&watched.url, "ready", "") == Some(1.0));
+        let is_current = |table: &Value| table["state"] == "current";
+        wait_until("the copies have ended", || lake.status()["tables"].as_array().unwrap().iter().all(is_current));
         link.silence();
         watched.wait_for_lag("the link is silent", |lag| lag > THRESHOLD);
         assert!(!watched.running.log().retried(), "the lag must grow before the silence is taken for a failure");
@@ -194,7 +197,10 @@ fn the_lag_is_at_least_the_age_of_a_huge_transaction_until_readers_see_it() {
 fn a_locked_table_is_reported(database: &Database, lock: &str) -> Value {
     let (lake, name) = (Lake::new(), database.lake_table("locked"));
     database.execute("CREATE TABLE free (id INT PRIMARY KEY); CREATE TABLE locked (id INT PRIMARY KEY)");
-    database.execute("INSERT INTO locked VALUES (1), (2), (3), (4), (5), (6), (7), (8), (9), (10), (11), (12)");
+    database.execute(&format!(
+        "INSERT INTO locked VALUES (0){}",
+        String::from_iter((1..999).map(|id| format!(", ({id})")))
+    ));
     let table = |name: &str| {
         let tables = lake.status()["tables"].take();
         tables.as_array().into_iter().flatten().find(|table| table["name"] == name).cloned().unwrap_or_default()
@@ -206,12 +212,10 @@ fn a_locked_table_is_reported(database: &Database, lock: &str) -> Value {
     writeln!(holder.stdin.as_ref().unwrap(), "{lock}").unwrap();
 
     let mut watched = Watched { lake: &lake, browser: Browser::open(&url), url, running };
+    wait_until("the table has a lag", || lag_in_status(&table(&name)) > Some(THRESHOLD));
     watched.wait_for_lag("a table is locked", |lag| lag > THRESHOLD);
     let waiting = table(&name);
-    assert!(
-        waiting["waiting_for"].to_string().contains("lock") && lag_in_status(&waiting) > Some(THRESHOLD),
-        "{waiting}"
-    );
+    assert!(waiting["waiting_for"].to_string().contains("lock"), "{waiting}");
     watched
         .browser
         .wait_for_text(".tables tbody tr", &format!("waits for {}", waiting["waiting_for"].as_str().unwrap()));
@@ -224,7 +228,7 @@ fn a_locked_table_is_reported(database: &Database, lock: &str) -> Value {
     }
 
     assert!(holder.wait().unwrap().success());
-    lake.wait_for(&format!("SELECT count(*) FROM {name}"), "12");
+    wait_until("the copy goes on", || table(&name)["copied_rows"].as_u64() > waiting["copied_rows"].as_u64());
     watched.wait_for_lag("the lock is gone", |lag| lag < THRESHOLD);
     wait_until("the wait is over", || table(&name)["waiting_for"].is_null());
     waiting
