@@ -1,5 +1,7 @@
 //! `inlet teardown`.
 
+use std::sync::Arc;
+
 use super::definition::PipelineArguments;
 use super::lake::Lake;
 use super::output::print;
@@ -10,8 +12,9 @@ use crate::connector::TableState;
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::pipeline::{Definition, forget, tear_down};
-use crate::query::TablePin;
+use crate::sinks::lake::OWNER_OPTION;
 use crate::storage::Folder;
+use crate::table::{Layout, Version, list_tables};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -59,22 +62,26 @@ async fn forget_pipeline(
     without_source: bool,
     env: &Environment,
 ) -> Result<()> {
-    let lake = Lake::open(warehouse, env).await?;
+    let before = Lake::open(warehouse, env).await?;
     print_lines(&forget(definition, warehouse, without_source, env).await?)?;
-    if !definition.sink.is_lake() {
+    if !definition.sink.is_lake() || list_tables(warehouse).await?.is_empty() {
         return Ok(());
     }
-    let after = Lake::open(warehouse, env).await.ok();
-    for (id, (_, state)) in lake.owners.iter().filter(|(_, (owner, _))| *owner == definition.name) {
-        if *state != TableState::Dropped && matches!(lake.catalog.tables.get(id), Some(TablePin::Unreadable { .. })) {
-            tracing::warn!("the first copy of {id} was unfinished, so the table has none of its rows");
-        }
-        let Some(after) = &after else { continue };
+    let lake = Lake::open(warehouse, env).await?;
+    for id in lake.catalog.tables.keys().filter(|id| lake.owner(id).is_none()) {
+        let was_copying = before.state(id) == Some(TableState::Copying);
         let release = async {
-            let Some((layout, version)) = after.open_for_write(id).await? else { return Ok(()) };
-            release_former_table(after, &layout, &version).await
+            let folder = lake.folder(id).await?;
+            if was_copying && folder.snapshots.latest().await?.is_none() {
+                tracing::warn!("the first copy of {id} was unfinished, so the table has none of its rows");
+            }
+            let is_former = |layout: &Arc<Layout>| layout.schema.options.get(OWNER_OPTION) == Some(&definition.name);
+            let Some(layout) = Layout::latest(&folder).await?.filter(is_former) else { return Ok(()) };
+            release_former_table(&lake, &layout, &Version::latest(&folder).await?).await
         };
-        if let Err(error) = release.await {
+        if let Err(error) = release.await
+            && before.owner(id).is_some()
+        {
             tracing::warn!("cannot release the snapshots of {id}: {error}; `inlet table expire` does that");
         }
     }

@@ -38,7 +38,14 @@ pub async fn forget(
         let writer = Writer::take_over(journal.clone(), kinds, false, None, env).await?;
         // Without its record, nobody could finish a checkpoint that only some of the tables have committed.
         if !is_committed && definition.registry.sink(&record.sink_type).is_some_and(|sink| sink.reopen.is_some()) {
-            SinkOpener { warehouse, env, registry: definition.registry }.roll_forward(&writer, Role::Alone).await?;
+            let opener = SinkOpener { warehouse, env, registry: definition.registry };
+            match opener.roll_forward(&writer, Role::Alone).await {
+                // A damaged or deleted table must not keep its pipeline's names for ever.
+                Err(error) if error.kind() == Kind::Data => {
+                    tracing::warn!("cannot finish the last checkpoint: {error}")
+                }
+                outcome => drop(outcome?),
+            }
         }
     }
     journal.remove().await?;

@@ -2,11 +2,12 @@
 //!
 //! DataFusion still does the adding, but in a type that is too wide to overflow. Only the total is converted back.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray};
+use arrow::array::{ArrayRef, AsArray, BooleanArray};
 use arrow::compute::{CastOptions, cast, cast_with_options};
-use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, Field, FieldRef};
+use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, Decimal128Type, Field, FieldRef};
 use datafusion::common::ScalarValue;
 use datafusion::error::Result;
 use datafusion::functions_aggregate::sum::Sum;
@@ -92,6 +93,9 @@ impl AggregateUDFImpl for ExactSum {
     }
 
     fn create_sliding_accumulator(&self, args: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
+        if args.is_distinct && *args.return_type() == DataType::Int64 {
+            return Ok(widened(args, |_| Ok(Box::new(SlidingDistinctSum::default()) as Box<dyn Accumulator>))?);
+        }
         Ok(widened(args, |args| self.0.create_sliding_accumulator(args))?)
     }
 
@@ -177,5 +181,64 @@ impl GroupsAccumulator for Widened<Box<dyn GroupsAccumulator>> {
 
     fn size(&self) -> usize {
         self.inner.size()
+    }
+}
+
+/// The sum of the distinct integers in a moving window. DataFusion has this only for 64 bits.
+#[derive(Debug, Default)]
+struct SlidingDistinctSum {
+    counts: HashMap<i128, usize>,
+    total: i128,
+}
+
+fn non_null_values(arrays: &[ArrayRef]) -> impl Iterator<Item = i128> {
+    arrays.iter().filter_map(|array| array.as_primitive_opt::<Decimal128Type>()).flatten().flatten()
+}
+
+fn only_for_windows<T>() -> Result<T> {
+    Err(to_datafusion_error(Error::internal("the sum of a window cannot be merged with another")))
+}
+
+impl Accumulator for SlidingDistinctSum {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        for value in non_null_values(values) {
+            let count = self.counts.entry(value).or_default();
+            if *count == 0 {
+                self.total += value;
+            }
+            *count += 1;
+        }
+        Ok(())
+    }
+
+    fn retract_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        for value in non_null_values(values) {
+            match self.counts.remove(&value) {
+                Some(1) => self.total -= value,
+                Some(count) => _ = self.counts.insert(value, count - 1),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn supports_retract_batch(&self) -> bool {
+        true
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        only_for_windows()
+    }
+
+    fn merge_batch(&mut self, _: &[ArrayRef]) -> Result<()> {
+        only_for_windows()
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        Ok(ScalarValue::Decimal128((!self.counts.is_empty()).then_some(self.total), DECIMAL128_MAX_PRECISION, 0))
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.counts.capacity() * size_of::<(i128, usize)>()
     }
 }

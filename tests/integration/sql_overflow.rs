@@ -37,6 +37,7 @@ fn an_overflow_is_an_error_wherever_it_occurs() {
         "SELECT sum(big) FROM t GROUP BY team",
         "SELECT sum(big) OVER (ORDER BY id) FROM t",
         "SELECT sum(big) OVER (ORDER BY id ROWS 1 PRECEDING) FROM t",
+        "SELECT sum(DISTINCT big) OVER (ORDER BY id ROWS 1 PRECEDING) FROM t",
         "SELECT sum(wide) FROM t",
     ] {
         println!("{query}");
@@ -60,6 +61,7 @@ fn results_that_fit_keep_their_values_types_and_names() {
         ("SELECT team + 1, sum(id + 1) FROM t GROUP BY team + 1 HAVING sum(id) > 1 ORDER BY 1", "2,7 3,5"),
         ("SELECT sum(id) FILTER (WHERE id > 2), sum(DISTINCT team), count(DISTINCT id) FROM t", "7,3,5"),
         ("SELECT sum(id) OVER (ORDER BY id ROWS 1 PRECEDING) FROM t ORDER BY id", "0 1 3 5 7"),
+        ("SELECT sum(DISTINCT team) OVER (ORDER BY id ROWS 1 PRECEDING) FROM t ORDER BY id", "0 0 1 1 3"),
         ("SELECT (SELECT sum(b.id) + 1 FROM t b WHERE b.team = a.id) FROM t a ORDER BY a.id", "2 6 5  "),
         ("SELECT (SELECT count(*) + 1 FROM t b WHERE b.team = a.id) FROM t a ORDER BY a.id", "3 3 2 1 1"),
         ("SELECT -id, id + NULL FROM t WHERE id = 1 + 1 LIMIT 2 - 1", "-2,"),

@@ -86,7 +86,7 @@ fn a_forgotten_pipeline_frees_its_name_and_its_tables() {
     lake.table_command("drop public.t");
     lake.sync(&url, &["--tables=t"]);
     lake.sync(&url, &["--tables=u", "--name=old", "--take-over"]);
-    assert_mirrors(&lake, &database, &[Reader::Inlet]);
+    assert_eq!(lake.sql("SELECT * FROM public.t, public.u"), "2,2");
 }
 
 #[test]
@@ -104,18 +104,22 @@ fn a_pipeline_is_forgotten_only_on_its_own_server_unless_that_is_gone() {
 }
 
 #[test]
-fn forgetting_finishes_the_last_checkpoint() {
-    let lake = Lake::new();
-    lake.append("t.jsonl", [json!({"id": 1})]);
-    lake.sync("t.jsonl", &["--primary-key=id"]);
-    // Leave the warehouse as a crash does that comes just after the checkpoint's record.
-    std::fs::remove_dir_all(lake.table_folder("default.t").join("snapshot")).unwrap();
-    let journal = file_checksums(format!("{}/_inlet", lake.warehouse));
-    for path in journal.keys().filter(|path| path.file_name().unwrap().to_str().unwrap().starts_with("cut-")) {
-        std::fs::remove_file(path).unwrap();
+fn forgetting_finishes_the_last_checkpoint_unless_a_table_is_damaged() {
+    for is_damaged in [false, true] {
+        let lake = Lake::new();
+        lake.append("t.jsonl", [json!({"id": 1})]);
+        lake.sync("t.jsonl", &["--primary-key=id"]);
+        // The record 2 has the table's commit, and the record 3 says that the table has its snapshot.
+        std::fs::remove_dir_all(lake.table_folder("default.t").join("snapshot")).unwrap();
+        for name in if is_damaged { &["cut-3"][..] } else { &["cut-3", "checkpoint-3", "cut-2"] } {
+            std::fs::remove_file(format!("{}/_inlet/t/{name}", lake.warehouse)).unwrap();
+        }
+        let warnings = lake.tear_down("t.jsonl", &["--forget"]).assert_success().stderr;
+        assert_eq!(warnings.contains("lost snapshots"), is_damaged, "{warnings}");
+        assert_eq!(lake.sql("SELECT id FROM t"), if is_damaged { "" } else { "1" });
+        assert_eq!(lake.sql("SELECT count(*) FROM t$consumers"), "0");
+        lake.table_command("drop default.t");
     }
-    lake.tear_down("t.jsonl", &["--forget"]).assert_success();
-    assert_eq!(lake.sql("SELECT id FROM t"), "1");
 }
 
 #[test]
