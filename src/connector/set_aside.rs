@@ -32,6 +32,13 @@ impl SetAside {
         }
     }
 
+    pub fn help(&self) -> &str {
+        match self {
+            Self::Failed { help, .. } => help,
+            Self::Skipped { .. } => DEFAULT_HELP,
+        }
+    }
+
     pub fn state(&self) -> TableState {
         match self {
             Self::Failed { .. } => TableState::Failed,

@@ -77,11 +77,19 @@ impl CopyReport {
 pub struct SetAsideTable {
     /// The table's name at the source.
     pub source: TableId,
-    /// The sink's tables that are behind because of it. There are none if the table has never been mirrored.
+    /// The sink's tables that are behind because of it. If the table has never been mirrored, the sink may have none of them.
     pub targets: Vec<TableId>,
     pub cause: SetAside,
     /// When the table was set aside. A try that fails does not change this.
     pub since: Millis,
+}
+
+impl SetAsideTable {
+    /// Returns this entry with `more` targets.
+    pub(super) fn with_targets(&self, more: Vec<TableId>) -> Self {
+        let targets = BTreeSet::from_iter(self.targets.iter().cloned().chain(more));
+        Self { targets: Vec::from_iter(targets), ..self.clone() }
+    }
 }
 
 /// A handle that the pipeline writes to, and that other threads read.

@@ -354,6 +354,11 @@ impl<'a> Session<'a> {
     /// Passes over the table's changes from now on. `is_confirmed` says whether the source has stopped following it.
     async fn set_aside(&mut self, source: TableId, cause: SetAside, is_confirmed: bool) -> Result<()> {
         let context = &mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() };
+        self.router.resume(context).await?;
+        if let Some(target) = self.router.target_needing_every_change(&source, context.rules) {
+            let reason = format!("{source} cannot be set aside, because {target} keeps deleted rows");
+            return Err(Error::data(cause.text()).help(cause.help()).with_context(reason));
+        }
         let targets = self.router.set_aside(&source, context).await?;
         self.source_tables.remove(&source);
         self.run.progress.forget_copy(&source);
@@ -428,7 +433,10 @@ impl<'a> Session<'a> {
     async fn checkpoint(&mut self, state: SourceState) -> Result<()> {
         let routing = self.router.prepare(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
         let sink = Some(self.sink.prepare(self.writer.newest.id.next()).await?);
-        self.run.progress.set_aside(self.tables.set_aside_tables().cloned().collect());
+        // A try that has started a copy may have given the table its first targets.
+        let set_aside =
+            self.tables.set_aside_tables().map(|table| table.with_targets(self.router.targets_of(&table.source)));
+        self.run.progress.set_aside(set_aside.collect());
         let report = self.run.progress.report_for_checkpoint();
         if let Some(membership) = &mut self.membership {
             let own = MemberCheckpoint { state, routing, report };

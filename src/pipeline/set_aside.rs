@@ -55,9 +55,7 @@ impl SetAsideTables {
     pub fn insert(&mut self, table: SetAsideTable) {
         let entry = self.0.entry(table.source.clone()).or_insert_with(|| Entry::new(table.clone()));
         // Routing forgets a target to which the table has contributed no rows, but that target is still incomplete.
-        let targets = BTreeSet::from_iter(table.targets.into_iter().chain(entry.table.targets.drain(..)));
-        entry.table.targets = Vec::from_iter(targets);
-        entry.table.cause = table.cause;
+        entry.table = SetAsideTable { cause: table.cause, ..entry.table.with_targets(table.targets) };
         entry.is_recovering = false;
         entry.start_pause();
         let (table, cause) = (entry.table.source.to_string(), entry.table.cause.clone());

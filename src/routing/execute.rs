@@ -275,9 +275,7 @@ impl TransformProgram {
 
     pub fn missing_old_row_error(&self, needed_by: &str) -> Error {
         let cause = format!("a change of {} lacks its old row, which {needed_by} needs", self.id);
-        let error = Error::data(cause).help(WHOLE_ROWS_HELP);
-        // A new copy would not mark the deleted row, so a table that was set aside would come back wrong.
-        if self.soft_deletes { error.stops_pipeline() } else { error }
+        Error::data(cause).help(WHOLE_ROWS_HELP)
     }
 }
 

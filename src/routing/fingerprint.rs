@@ -82,6 +82,14 @@ const BEHAVIOR_PART: &str = "schema.change.behavior";
 const MASK_PART: &str = "hidden columns";
 const ZONE_PART: &str = "local-time-zone";
 
+/// Like [`edited_keys`], for a table whose columns may have changed unseen, which also shows as a change of the behavior.
+pub fn edited_keys_except_behavior(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
+    let [mut old, mut new] = [old.clone(), new.clone()];
+    old.remove(BEHAVIOR_PART);
+    new.remove(BEHAVIOR_PART);
+    edited_keys(&old, &new)
+}
+
 /// The keys of the pipeline file in which two fingerprints differ, formatted for an error message.
 pub fn edited_keys(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
     let parts = std::collections::BTreeSet::from_iter(old.keys().chain(new.keys()));

@@ -43,7 +43,7 @@ use self::cascades::CascadeRouter;
 use self::dead_letters::DeadLetters;
 use self::graph::RouteGraph;
 use self::resume::ResumedTables;
-use self::target::{AlterCause, InputPhase};
+use self::target::{AlterCause, InputPhase, needs_every_delete};
 use crate::changelog::{Alteration, Change, ChangeBatch, ColumnOrigin, DEAD_LETTER_DATABASE, TableId, TableSchema};
 use crate::connector::{Sink, SourceMetrics};
 use crate::environment::Environment;
@@ -95,6 +95,19 @@ impl Router {
     /// repeated call does nothing.
     pub async fn resume(&mut self, context: &mut RoutingContext<'_>) -> Result<()> {
         std::mem::take(&mut self.resumed).bind(&mut self.graph, context).await.map_err(Error::stops_pipeline)
+    }
+
+    /// The sink's tables that a source table goes to at present.
+    pub fn targets_of(&self, id: &TableId) -> Vec<TableId> {
+        self.graph.targets_of(id)
+    }
+
+    /// Returns a table of the sink that no new copy could repair if the changes of this source table were passed over.
+    /// [`Self::resume`] must have been called.
+    pub fn target_needing_every_change(&self, id: &TableId, rules: &Rules) -> Option<TableId> {
+        let needs =
+            |target: &TableId| self.graph.targets.get(target).is_some_and(|to| needs_every_delete(to, id, rules));
+        self.graph.targets_of(id).into_iter().find(needs)
     }
 
     /// Stops routing a source table until its next copy starts. This may follow a call that has failed because of the

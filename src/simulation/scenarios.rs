@@ -94,9 +94,13 @@ fn state_in(set: &SnapshotSet, table: &str) -> TableState {
 
 /// Asserts that the lake's table is current, and has the rows that these source tables have now.
 async fn assert_matches_sources(world: &Arc<World>, table: &str, sources: &[&str]) {
+    assert_eq!(state_of(world, table).await, Some(TableState::Current));
+    assert_has_rows_of(world, table, sources).await;
+}
+
+async fn assert_has_rows_of(world: &Arc<World>, table: &str, sources: &[&str]) {
     let process = Process::new(world, "reader".into());
     let lake = Lake::open(&process.warehouse(), &process.env).await.unwrap();
-    assert_eq!(lake.state(&id(table)), Some(TableState::Current));
     let (layout, version) = lake.catalog.open(&id(table)).await.unwrap().unwrap();
     let rows_of = |source: &&str| rows_in_source(world, &id(source), world.database.end_position()).unwrap();
     let mut expected = Vec::from_iter(sources.iter().flat_map(rows_of));
@@ -311,4 +315,21 @@ fn rewrites_hold_up_no_other_table_and_outlast_a_restart_without_a_copy() {
             assert_matches_sources(&world, altered, &[altered]).await;
         });
     }
+}
+
+#[test]
+fn a_try_that_fails_in_its_copy_does_not_hold_up_the_other_sources_of_a_merged_table() {
+    block_on(async {
+        let (world, never) = (world_with(&[KEYLESS_TABLE, JOURNAL_TABLE]), CancellationToken::new());
+        run(&world, merging_routes(), true, &never).await.unwrap();
+        world.database.execute(&world, &[(JOURNAL_TABLE, Statement::Revoke)]);
+        run(&world, merging_routes(), true, &never).await.unwrap_err();
+        world.database.execute(&world, &[(JOURNAL_TABLE, Statement::Grant), (KEYLESS_TABLE, Statement::ChangeRow)]);
+        world.database.break_connections(DisconnectPoint::CopyConnection);
+        run(&world, merging_routes(), true, &never).await.unwrap_err();
+
+        assert!(requested_copies(&world.take_history()).is_empty());
+        assert_eq!(state_of(&world, "merged").await, Some(TableState::Failed));
+        assert_has_rows_of(&world, "merged", &[KEYLESS_TABLE, JOURNAL_TABLE]).await;
+    });
 }

@@ -171,3 +171,30 @@ fn a_table_whose_name_is_too_long_for_the_disk_fails_until_it_is_renamed() {
     lake.sync(&database.url(), &[]);
     assert_eq!(lake.status()["tables"].as_array().unwrap().len(), 2);
 }
+
+#[test]
+fn a_column_that_is_hidden_while_its_table_has_failed_is_gone_after_the_new_copy() {
+    let fixture = PipelineFixture::new(
+        Database::postgres(),
+        "CREATE TABLE bad (id INT PRIMARY KEY, n INT, ssn TEXT); INSERT INTO bad VALUES (1, 1, 'SECRET');",
+    );
+    fixture.write_pipeline(&NARROWING.replace("id,", "id, ssn,")).run(&[]);
+    fixture.database.execute("UPDATE bad SET n = 300;");
+    fixture.try_run(&[]).assert_failure(1, "public.bad has failed", "TRY_CAST");
+    fixture.write_pipeline(NARROWING).execute_and_run("UPDATE bad SET n = 3;");
+    assert_eq!(fixture.rows("DB.bad"), "1,3");
+}
+
+#[test]
+fn a_fault_in_a_table_with_soft_deletes_stops_the_pipeline_so_that_no_delete_is_lost() {
+    let fixture = PipelineFixture::new(Database::mysql(), TWO_TABLES);
+    let with_limit = |columns: u32| {
+        let transform = "transform: [{source-table: DB.bad, converter-after-transform: SOFT_DELETE}]";
+        format!("{transform}\npipeline: {{limit.columns: {columns}}}")
+    };
+    fixture.write_pipeline(&with_limit(2)).run(&[]);
+    fixture.database.execute("ALTER TABLE bad ADD a INT; INSERT INTO bad VALUES (2, 2, 2); DELETE FROM bad;");
+    fixture.try_run(&[]).assert_failure(1, "cannot be set aside", "raise `limit.columns`");
+    assert!(!fixture.write_pipeline(&with_limit(3)).run(&[]).copied_any());
+    assert_eq!(fixture.rows("DB.bad"), "1,1, 2,2,2");
+}

@@ -1,7 +1,7 @@
 //! inlet applies a schema change directly if its effect on existing rows is certain, and copies the table again
 //! otherwise.
 
-use crate::support::{Database, Lake, Reader, assert_filtered_equal, assert_mirrors, causes_recopy};
+use crate::support::{Database, Lake, Reader, assert_filtered_equal, assert_mirrors, causes_recopy, wait_until};
 
 fn field_id(lake: &Lake, database: &Database, column: &str) -> i64 {
     let schema = lake.metadata(&database.lake_table("t"), "schema").pop().unwrap();
@@ -180,15 +180,17 @@ fn a_large_table_is_rewritten_in_the_background_and_a_crash_meanwhile_costs_no_c
          INSERT INTO large SELECT id, 0, repeat(md5(id::text), CASE id WHEN 1 THEN 1000 ELSE 1 END)
          FROM generate_series(1, 400000) id;",
     );
-    lake.sync(&database.url(), &[]);
     let running = lake.start_sync(&database.url(), &[]);
+    lake.wait_for("SELECT count(*) FROM public.large", "400000");
     database.execute(
         "BEGIN; DELETE FROM large WHERE id = 2; ALTER TABLE large ADD a INT DEFAULT 1;
          UPDATE large SET n = 5 WHERE id = 1; INSERT INTO small VALUES (1); COMMIT;",
     );
-    crate::support::wait_until("the rewrite has begun", || lake.status()["tables"][0]["state"] == "rewriting");
+    wait_until("the small table has gone on during the rewrite", || {
+        let tables = &lake.status()["tables"];
+        tables[0]["state"] == "rewriting" && tables[1]["size"]["rows"] == 1
+    });
     drop(running);
-    assert_eq!(lake.sql("SELECT count(*) FROM public.small"), "1");
 
     database.execute("ALTER TABLE large ADD b INT DEFAULT 2; INSERT INTO large VALUES (0, 1, '', 10, 20);");
     assert!(!lake.sync(&database.url(), &[]).copied_any());

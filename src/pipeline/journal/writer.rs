@@ -8,8 +8,8 @@ use crate::changelog::CheckpointId;
 use crate::connector::{SinkPhase, TableSnapshot};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::pipeline::Report;
 use crate::pipeline::reported_state::snapshot_set_entries;
+use crate::pipeline::{Report, SetAsideTable};
 
 /// How many records and snapshot sets are kept. It is more than one, so that a reader who has just listed the folder
 /// still finds the newest file of that listing.
@@ -185,8 +185,8 @@ impl Writer {
         let (folder, id) = (&self.journal.folder, self.newest.id);
         let position = self.newest.source.as_ref().map(|source| source.position.clone());
         let tables = snapshot_set_entries(&self.newest, tables)?;
-        let unmirrored =
-            self.newest.report.set_aside.iter().filter(|table| table.targets.is_empty()).cloned().collect();
+        let has_target = |aside: &&SetAsideTable| tables.iter().any(|table| aside.targets.contains(&table.id));
+        let unmirrored = self.newest.report.set_aside.iter().filter(|aside| !has_target(aside)).cloned().collect();
         let set = SnapshotSet { version: FORMAT_VERSION, id, position, tables, unmirrored };
         // A set that an earlier attempt left for this record shows the same rows.
         folder.create_json(&format!("{SNAPSHOT_SET_PREFIX}{id}"), &set).await?;

@@ -8,6 +8,7 @@
 
 use std::sync::Arc;
 
+use super::set_aside::follow_edits;
 use super::staged::StagedCopy;
 use super::{InputPhase, Target};
 use crate::changelog::{Alteration, Change, SizeEstimate};
@@ -28,12 +29,12 @@ impl Target {
         size: SizeEstimate,
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
-        let (index, mapping) = (self.inputs.find_or_add(&program.id), self.mapping_for(program, context.rules)?);
+        let (index, is_requested) = (self.inputs.find_or_add(&program.id), self.is_recopy_requested(context));
+        follow_edits(self, index, program, is_requested, context).await?;
+        let mapping = self.mapping_for(program, context.rules)?;
         // A copy that starts for another reason, such as a lost log position, does not mean that the user has accepted
         // an edit of the rules.
-        if !self.is_recopy_requested(context)
-            && let Some(refusal) = self.inputs.take_refusal()
-        {
+        if !is_requested && let Some(refusal) = self.inputs.take_refusal() {
             return Err(refusal);
         }
         let input = &self.inputs[index];
@@ -41,7 +42,9 @@ impl Target {
         let old = old.map(|old| &*old.schema);
         let new = Alteration { schema: mapping.schema.clone(), origins: lineage.origins.clone() };
         let mut change = InputChange { source: &program.id, old, new: &new, is_shared: self.inputs.is_shared() };
-        let replaces = self.is_replaced_by(index, context) && !self.carries_kept_columns(&mapping, &change, context);
+        let is_trial = input.is_on_trial && input.has_rows && !self.is_copying && !self.columns.is_new;
+        let replaces =
+            !is_trial && self.is_replaced_by(index, context) && !self.carries_kept_columns(&mapping, &change, context);
         change.is_shared = self.inputs.len() > 1 || !replaces;
         let is_alone =
             self.inputs.iter().enumerate().all(|(nth, other)| nth == index || other.phase == InputPhase::Suspended);
@@ -63,7 +66,7 @@ impl Target {
             self.send(Change::CopyStarted { alteration, size }, context).await?;
             self.is_copying = true;
             self.empty_copy_size = Some(size);
-        } else {
+        } else if !is_trial {
             self.send_alteration(alteration, context).await?;
         }
         if !is_direct {
@@ -82,6 +85,7 @@ impl Target {
         input.phase = if is_direct { InputPhase::Direct } else { InputPhase::Staged };
         input.has_rows &= !replaces;
         input.is_copied = false;
+        input.is_on_trial = is_trial;
         input.needs_copy = None;
         input.refusal = None;
         input.rules = fingerprint(&mapping, &self.columns.schema, context.rules);
@@ -208,7 +212,13 @@ impl Target {
             self.columns.is_new = false;
         }
         for index in 0..self.inputs.len() {
-            if std::mem::take(&mut self.inputs[index].is_copied) {
+            let input = &mut self.inputs[index];
+            if !std::mem::take(&mut input.is_copied) {
+                continue;
+            }
+            if std::mem::take(&mut input.is_on_trial) && input.has_rows {
+                input.suspend(&self.id, "it can be read again", context).await?;
+            } else {
                 self.merge_staged_copy(index, context).await.inspect_err(|_| self.is_partly_changed = true)?;
                 self.inputs[index].phase = InputPhase::Live;
             }

@@ -37,6 +37,10 @@ pub struct RouteInput {
     pub is_copied: bool,
     /// Whether the target may hold rows of this input. Staged rows do not count.
     pub has_rows: bool,
+    /// Whether the input was set aside while other inputs go on. Its next copy is then staged and thrown away. Only if that
+    /// trial succeeds is the target replaced, which holds up the other inputs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_on_trial: bool,
     /// The reason, if the input has to be copied again.
     #[serde(rename = "stale")]
     pub needs_copy: Option<String>,
@@ -58,6 +62,7 @@ impl RouteInput {
             phase: InputPhase::Suspended,
             is_copied: false,
             has_rows: false,
+            is_on_trial: false,
             needs_copy: None,
             rules: Fingerprint::new(),
             mapping: None,

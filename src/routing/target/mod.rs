@@ -16,7 +16,7 @@ use std::sync::Arc;
 use arrow::array::BooleanArray;
 use arrow::compute::filter;
 pub use inputs::{InputPhase, RouteInput};
-pub use set_aside::set_input_aside;
+pub use set_aside::{needs_every_delete, set_input_aside};
 
 use self::columns::TargetColumns;
 use self::inputs::RouteInputs;
@@ -243,7 +243,7 @@ impl Target {
         let change = if is_copied { Change::CopiedRows } else { Change::Rows };
         if let Some(staged) = input.staged_copy(&self.id) {
             staged.apply(change(mapping.add_staged_key_columns(batch.clone(), &rows.scope)?), context.sink).await?;
-            if is_copied || !input.has_rows {
+            if is_copied || !input.has_rows || input.is_on_trial {
                 return Ok(());
             }
         } else if findings.has_blind_deletes && self.combines_rows {

@@ -2,12 +2,55 @@
 
 use std::sync::Arc;
 
-use super::Target;
+use super::{InputPhase, Target};
 use crate::changelog::TableId;
-use crate::error::Result;
-use crate::routing::RoutingContext;
+use crate::error::{Error, Result};
+use crate::routing::fingerprint::{edited_keys_except_behavior, fingerprint};
+use crate::routing::program::TransformProgram;
+use crate::routing::rules::OnEdit;
+use crate::routing::{RoutingContext, Rules};
 
 const REASON_FOR_COPY: &str = "it was set aside";
+
+/// Whether passing over the changes of `source` would leave the target wrong for good. A copy is merged into a target that
+/// keeps deleted rows, so it would neither remove nor mark the rows that were deleted meanwhile.
+pub fn needs_every_delete(target: &Target, source: &TableId, rules: &Rules) -> bool {
+    let keeps_rows = target.keeps_deleted_rows || rules.transform(source).is_some_and(|rule| rule.soft_deletes);
+    let mut followed = target.inputs.iter().filter(|input| input.has_rows && input.phase != InputPhase::Suspended);
+    keeps_rows && !target.columns.is_new && followed.any(|input| input.source == *source)
+}
+
+/// Called when the copy of an input starts. If the input was set aside and its rules have been edited since, the copy must
+/// replace all rows and columns, as after `--on-edit recopy`. Otherwise a column that is hidden now would keep its values.
+/// The user has to accept the edit only if the target has kept something that the source no longer has.
+pub async fn follow_edits(
+    target: &mut Target,
+    index: usize,
+    program: &Arc<TransformProgram>,
+    is_copy_requested: bool,
+    context: &mut RoutingContext<'_>,
+) -> Result<()> {
+    let (input, rules) = (&target.inputs[index], context.rules);
+    if target.columns.is_new || !input.has_rows || input.mapping.is_some() {
+        return Ok(());
+    }
+    let current = fingerprint(&target.mapping_for(program, rules)?, &target.columns.schema, rules);
+    let edits = edited_keys_except_behavior(&input.rules, &current);
+    if edits.is_empty() {
+        return Ok(());
+    }
+    let cause =
+        format!("{} changed since the rows of {} were written to {}", edits.join(" and "), program.id, target.id);
+    let has_kept = target.keeps_deleted_rows || !target.columns.lost_columns.is_empty();
+    if has_kept && rules.on_edit != OnEdit::Recopy && !is_copy_requested {
+        return Err(Error::usage(cause).help(
+            "undo the edit, or accept it with `--on-edit recopy`, which removes the rows and columns that the table has kept",
+        ));
+    }
+    target.columns.is_new = true;
+    target.is_copying = false;
+    target.inputs.suspend_all(&target.id, &cause, context).await
+}
 
 /// Stops the changes of `source` from reaching the target until the next copy of `source` starts. Returns whether the
 /// target still exists.
@@ -23,6 +66,7 @@ pub async fn set_input_aside(target: &mut Target, source: &TableId, context: &mu
     if let Some(index) = index {
         target.inputs[index].suspend(&target.id, REASON_FOR_COPY, context).await?;
         target.inputs[index].mapping = None;
+        target.inputs[index].is_on_trial = !is_alone && !target.is_partly_changed && context.sink.can_stage();
         // An input that has contributed no rows must not hold up the copies of the others.
         if !is_alone && !is_being_replaced && !target.inputs[index].has_rows {
             target.inputs.remove(index);
