@@ -1,6 +1,8 @@
 //! Pipelines that read the log of a Postgres standby, or that copy and verify from one.
 
-use crate::support::{Database, Lake, Reader, Server, Session, assert_mirrors, assert_never_diverged, wait_until};
+use crate::support::{
+    Database, Lake, PASSWORD, Reader, Server, Session, assert_mirrors, assert_never_diverged, wait_until,
+};
 
 const TABLES: &str = "
     CREATE TABLE keyed (id SERIAL PRIMARY KEY, n INT); INSERT INTO keyed (n) SELECT generate_series(1, 1000);
@@ -111,6 +113,26 @@ fn copies_and_verify_read_a_replica_once_it_has_caught_up() {
     let rows_read =
         "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_user_tables WHERE relname <> 'quick'";
     assert_eq!(primary.execute(rows_read), "0");
+    assert_mirrors(&lake, &primary, &[Reader::Inlet]);
+}
+
+#[test]
+fn a_long_copy_waits_again_for_a_replica_whose_user_may_only_read() {
+    let ((primary, standby), lake) = (primary_and_standby(), Lake::new());
+    primary.execute_as_admin(&format!(
+        "CREATE ROLE reader LOGIN PASSWORD '{PASSWORD}' IN ROLE pg_read_all_data; DROP TABLE bag"
+    ));
+    standby.server.catch_up_with(&primary.server);
+    let replica = format!("postgres://reader:{PASSWORD}@127.0.0.1:{}", standby.server.port);
+    let running = lake.start_sync(&primary.url(), &["--copy-from", &replica, "--copy-rate", "10"]);
+    let has_read = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'reader' AND query LIKE 'COPY%'";
+    wait_until("the copy has begun", || standby.execute_as_admin(has_read) != "0");
+    standby.server.execute("SELECT pg_wal_replay_pause()");
+    primary.execute("DELETE FROM keyed WHERE id > 900");
+    wait_until("the copy waits", || lake.public_table("keyed")["waiting_for"].to_string().contains("replica"));
+    running.stop();
+    standby.server.execute("SELECT pg_wal_replay_resume()");
+    lake.sync(&primary.url(), &["--copy-from", &replica]);
     assert_mirrors(&lake, &primary, &[Reader::Inlet]);
 }
 

@@ -104,7 +104,7 @@ impl PostgresSource {
             findings.problem(refusal);
         }
         if let Some(replica) = &host.server.copy_from {
-            let outcome = copy_server::connect_to_replica(replica, host).await.map(drop);
+            let outcome = copy_server::connect_to_replica(replica, host, None).await.map(drop);
             findings.record_check("the replica for copies has the source's log", outcome);
         }
         standby::advise(host, findings).await

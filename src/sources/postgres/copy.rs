@@ -5,6 +5,7 @@
 //! then resumes after the last row that was read.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::connection::{Connection, quote_literal};
 use super::copy_reader::{CopyReader, select_list};
@@ -16,6 +17,10 @@ use super::table::PostgresTable;
 use crate::connector::KeyBound;
 use crate::error::Result;
 use crate::sources::database::CopyJob;
+
+/// A stream sink remembers only the keys that the log has changed lately, so a chunk must not show much older rows. A
+/// long copy therefore waits for its replica again after this long.
+const MAX_CHUNK_AGE: Duration = Duration::from_secs(10);
 
 /// Copies a table. If `result` is given, the copy also computes the table's checksum and returns it there. Such a copy
 /// reads the table in one Postgres snapshot, as does the copy of a table without a key.
@@ -39,7 +44,6 @@ pub async fn copy(
 }
 
 async fn copy_chunks(server: &CopyServer, table: &PostgresTable, job: &mut CopyJob<PostgresLog>) -> Result<()> {
-    server.catch_up(job).await?;
     let connection = server.connection();
     let (key, columns) = (table.key_list(), select_list(table));
     let names = table.same_names_condition(&job.table, job.masks.is_active());
@@ -52,7 +56,12 @@ async fn copy_chunks(server: &CopyServer, table: &PostgresTable, job: &mut CopyJ
         }
         None => "true".to_owned(),
     };
+    let mut caught_up_to: Option<Instant> = None;
     loop {
+        if caught_up_to.is_none_or(|time| time.elapsed() >= MAX_CHUNK_AGE) {
+            caught_up_to = Some(Instant::now());
+            server.catch_up(job).await?;
+        }
         let mut above = compare(">", &job.resume_after);
         let last_key = format!("SELECT {key} {rows} AND {above} ORDER BY {key} OFFSET {} LIMIT 1", job.chunk_rows - 1);
         let upper = watch.retry(connection, || connection.first_row_as_text(&last_key)).await?;

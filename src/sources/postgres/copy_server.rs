@@ -15,7 +15,7 @@ use super::locks::SESSION_NAME_SQL;
 use super::log::PostgresLog;
 use super::table::PostgresTable;
 use super::{standby, timeline};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::sources::database::{CopyJob, ServerConfig};
 
 /// The longest that the log is paused for a replica to catch up with it.
@@ -27,6 +27,8 @@ const REPLICA_HELP: &str = "give --copy-from a running standby of the source, or
 pub struct CopySource {
     pub monitor: BlockingMonitor,
     pub instance: Instance,
+    /// The source's timeline, if it is known and cannot change, as that of a primary cannot.
+    pub timeline: Option<u32>,
 }
 
 pub struct CopyServer {
@@ -44,7 +46,7 @@ impl CopyServer {
         let replica = match &host.server.copy_from {
             // A standby has no rows of an unlogged table.
             Some(replica) if !has_unlogged_rows(&host.connection, table).await? => {
-                Some(connect_to_replica(replica, &host).await?)
+                Some(connect_to_replica(replica, &host, source.timeline).await?)
             }
             _ => None,
         };
@@ -116,8 +118,8 @@ impl CopyServer {
     }
 }
 
-/// Connects to the replica. Fails unless its log is the log of `source`.
-pub async fn connect_to_replica(replica: &Arc<ServerConfig>, source: &Host) -> Result<Host> {
+/// Connects to the replica. Fails unless its log is the log of `source`, whose timeline may be `known`.
+pub async fn connect_to_replica(replica: &Arc<ServerConfig>, source: &Host, known: Option<u32>) -> Result<Host> {
     let replica = hosts::replica(replica).await.map_err(|error| error.with_context("cannot read the replica"))?;
     let (own, other) = (&replica.instance, &source.instance);
     let cause = if own == other {
@@ -127,7 +129,7 @@ pub async fn connect_to_replica(replica: &Arc<ServerConfig>, source: &Host) -> R
         "has another cluster or database than the source"
     } else if !own.is_standby && !other.is_standby {
         "is not a standby"
-    } else if timeline::current(&replica.server).await? != timeline::current(&source.server).await? {
+    } else if !is_on_timeline_of(&replica, source, known).await? {
         // After a failover, it takes a standby a moment to follow the new primary.
         let cause = format!("the replica {} is on another timeline than the source", replica.address());
         return Err(Error::unreachable(cause).help("make it follow the present primary, or leave --copy-from out"));
@@ -135,6 +137,24 @@ pub async fn connect_to_replica(replica: &Arc<ServerConfig>, source: &Host) -> R
         return Ok(replica);
     };
     Err(Error::setup(format!("the replica {} {cause}", replica.address())).help(REPLICA_HELP))
+}
+
+async fn is_on_timeline_of(replica: &Host, source: &Host, known: Option<u32>) -> Result<bool> {
+    let wanted = match known {
+        Some(timeline) => timeline,
+        None => timeline::current(&source.server).await?,
+    };
+    // The control file lags behind for a few minutes after a failover. Only then is a replication connection needed.
+    let sql = "SELECT greatest(timeline_id, min_recovery_end_timeline)::int8 FROM pg_control_checkpoint(), pg_control_recovery()";
+    if replica.connection.query_one(sql, &[]).await?.get::<_, i64>(0) == i64::from(wanted) {
+        return Ok(true);
+    }
+    match timeline::current(&replica.server).await {
+        Err(error) if error.kind() == Kind::Setup => Err(error
+            .with_context("cannot ask the replica for its timeline")
+            .help("have a superuser run `CHECKPOINT` on the replica, or give its user the attribute REPLICATION")),
+        timeline => Ok(timeline? == wanted),
+    }
 }
 
 async fn has_unlogged_rows(connection: &Connection, table: &PostgresTable) -> Result<bool> {

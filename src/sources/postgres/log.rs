@@ -292,7 +292,8 @@ impl LogReader for PostgresLog {
     fn copy(&self, table: Arc<PostgresTable>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
         let result = table.is_polled.then(|| self.reconciler.poller.copy_result(table.oid));
         let Session { monitor, instance, .. } = &self.reconciler.session;
-        copy::copy(CopySource { monitor: monitor.clone(), instance: instance.clone() }, table, job, result).boxed()
+        let source = CopySource { monitor: monitor.clone(), instance: instance.clone(), timeline: self.state.timeline };
+        copy::copy(source, table, job, result).boxed()
     }
 
     fn position(&self) -> Position {

@@ -248,7 +248,11 @@ impl Inspector for PostgresSource {
             )
         };
         let (catalog, limits) = (selected.iter().map(listed).collect(), server.copy_limits);
-        let source = CopySource { monitor: blocking::BlockingMonitor::new(server), instance };
+        let timeline = match server.copy_from.is_some() && !instance.is_standby {
+            true => Some(timeline::current(&server).await?),
+            false => None,
+        };
+        let source = CopySource { monitor: blocking::BlockingMonitor::new(server), instance, timeline };
         let read = move |table, job| copy::copy(source.clone(), table, job, None).boxed();
         let mut inspection = database::inspect(state, catalog, limits, read)?;
         // A table is read without its child tables until the pipeline knows of them.
