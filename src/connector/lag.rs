@@ -36,6 +36,12 @@ impl LagTracker {
         self.lock().read_up_to = Some(time);
     }
 
+    /// Like [`Self::set_read_up_to`], for a source that may have reported a later time already.
+    pub fn advance_read_up_to(&self, time: Millis) {
+        let mut times = self.lock();
+        times.read_up_to = times.read_up_to.max(Some(time));
+    }
+
     /// Notes that the source has read a change whose time it does not know. The change counts as no older than the last
     /// [`Self::set_read_up_to`]. One call between two barriers is enough.
     pub fn note_change(&self) {

@@ -30,6 +30,7 @@ fn three_hundred_tables_can_be_filtered_and_sorted_and_fit_three_widths() {
     lake.append("in.jsonl", (0..2000).map(|id| change("c", "orders", id)).chain([change("c", long_name, 1)]));
     lake.sync("in.jsonl", &["--primary-key=id"]);
     lake.append("in.jsonl", (0..1500).map(|id| change("d", "orders", id)));
+    lake.sync("in.jsonl", &["--primary-key=id"]);
     let running = lake.start_sync("in.jsonl", &["--primary-key=id", "--listen=0"]);
     let mut browser = Browser::open(&catalog_url(&running));
 

@@ -1,9 +1,10 @@
 // Draws a chart of the last few minutes. A line has a gap wherever its value was unknown.
 
-import { duration, element } from "./parts.js";
+import { duration, element, short } from "./parts.js";
 
 /** @typedef {import("./status").Sample} Sample */
 /** @typedef {{ name: string, color: string, of: (sample: Sample) => number | null }} Series */
+/** @typedef {{ top: (highest: number) => number, text: (value: number) => string }} Axis */
 
 const SPANS = [1, 2, 5, 10, 15].map((minutes) => minutes * 60000);
 
@@ -19,6 +20,18 @@ const svg = (tag, attributes, ...children) => {
 const roundedUp = (value) => {
   const unit = 10 ** Math.floor(Math.log10(value));
   return unit * ([1, 2, 4, 6, 8].find((step) => step * unit >= value) ?? 10);
+};
+
+/** @type {Axis} */
+export const ROWS_AXIS = { top: (highest) => roundedUp(Math.max(10, highest)), text: short };
+
+/** @type {Axis} The top is a round number in the unit in which it is shown, and so is its half. */
+export const DURATION_AXIS = {
+  top: (highest) => {
+    const unit = [86400000, 3600000, 60000].find((unit) => highest > 2 * unit) ?? 1000;
+    return unit * roundedUp(Math.max(2, highest / unit));
+  },
+  text: duration,
 };
 
 /** @type {(series: Series, samples: Sample[], place: (time: number, value: number) => string) => SVGElement} */
@@ -37,13 +50,13 @@ const line = (series, samples, place) => {
   return svg("g", { class: series.color }, ...paths);
 };
 
-/** @type {(title: string, all: Series[], samples: Sample[], minTop: number, text: (value: number) => string) => Node} */
-export const chart = (title, all, samples, minTop, text) => {
+/** @type {(title: string, all: Series[], samples: Sample[], scale: Axis) => Node} */
+export const chart = (title, all, samples, scale) => {
   const visible = all.filter((series, nth) => nth === 0 || samples.some((sample) => series.of(sample)));
   const [start, end] = [samples[0]?.time ?? 0, samples.at(-1)?.time ?? 0];
   const span = SPANS.find((span) => span >= end - start) ?? Math.max(...SPANS);
   const values = visible.flatMap((series) => samples.map((sample) => series.of(sample) ?? 0));
-  const top = roundedUp(Math.max(minTop, ...values));
+  const top = scale.top(Math.max(0, ...values));
   /** @type {(time: number, value: number) => string} */
   const place = (time, value) => `${100 - (100 * (end - time)) / span},${100 - (100 * value) / top}`;
   const plot = svg(
@@ -59,7 +72,7 @@ export const chart = (title, all, samples, minTop, text) => {
     "section",
     "card chart",
     element("h2", "", title, ...(visible.length > 1 ? legend : [])),
-    axis("values", [text(top), text(top / 2), "0"]),
+    axis("values", [scale.text(top), scale.text(top / 2), "0"]),
     plot,
     axis("times", [`${duration(span)} ago`, "now"]),
   );

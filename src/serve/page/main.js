@@ -1,6 +1,6 @@
 // Draws the page from `status.json`, every two seconds.
 
-import { chart } from "./chart.js";
+import { chart, DURATION_AXIS, ROWS_AXIS } from "./chart.js";
 import { copies } from "./copies.js";
 import { badge, bytes, count, duration, element, keyed, short, UNKNOWN, whole } from "./parts.js";
 import { patchChildren } from "./patch.js";
@@ -12,6 +12,8 @@ import { listenForChoices, tables } from "./tables.js";
 
 const REFRESH_INTERVAL_MILLIS = 2000;
 const TIMEOUT_MILLIS = 5000;
+/** This many samples cover the default checkpoint interval. */
+const RATE_SAMPLES = 5;
 /** @type {Outage} */
 const NO_ANSWER = { activity: "no answer", notice: "The process does not answer." };
 /** @type {Outage} */
@@ -32,10 +34,15 @@ const figure = (label, value, note) =>
     element("p", "", note),
   );
 
+/** @type {(samples: Status["samples"]) => number} A quiet source's changes arrive in bursts, at its checkpoints. */
+const changesPerSecond = (samples) => {
+  const recent = samples.slice(-RATE_SAMPLES);
+  return recent.reduce((sum, sample) => sum + sample.changes_per_second, 0) / Math.max(1, recent.length);
+};
+
 /** @type {(status: Status) => HTMLElement} */
 const flow = ({ source, sink, pipeline, activity, samples }) => {
-  const newest = samples.at(-1);
-  const isMoving = activity === "running" && newest && newest.changes_per_second + newest.copied_per_second > 0;
+  const isMoving = activity === "running" && changesPerSecond(samples) + (samples.at(-1)?.copied_per_second ?? 0) > 0;
   const pipe = () => element("div", `pipe ${isMoving ? "moving" : ""} ${activity === "retrying" ? "broken" : ""}`);
   /** @type {(label: string, name: string, note: string) => Node} */
   const stage = (label, name, note) =>
@@ -62,7 +69,7 @@ const figures = ({ pipeline, samples, checked, now }) => {
     "div",
     "figures",
     figure("Lag", lag === null ? UNKNOWN : duration(lag), "the age of what readers see"),
-    figure("Changes", `${short(samples.at(-1)?.changes_per_second ?? 0)}/s`, `${whole(pipeline?.changes ?? 0)} in all`),
+    figure("Changes", `${short(changesPerSecond(samples))}/s`, `${whole(pipeline?.changes ?? 0)} in all`),
     figure("Last checkpoint", checked === null ? UNKNOWN : duration(now - checked), "ago"),
     figure("Log held", held === null ? UNKNOWN : bytes(held), held === null ? "not measured" : "on the source"),
   );
@@ -78,8 +85,8 @@ const charts = ({ samples }) => {
   return element(
     "div",
     "charts",
-    chart("Rows a second", rates, samples, 10, short),
-    chart("Lag", [{ name: "lag", color: "violet", of: (sample) => sample.lag_ms }], samples, 2000, duration),
+    chart("Rows a second", rates, samples, ROWS_AXIS),
+    chart("Lag", [{ name: "lag", color: "violet", of: (sample) => sample.lag_ms }], samples, DURATION_AXIS),
   );
 };
 

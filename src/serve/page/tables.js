@@ -83,7 +83,7 @@ const COLUMNS = [
   { title: "Rows", classes: "number", cell: rowsCell, rank: ({ size }) => -(size?.rows ?? -1) },
   {
     title: "Size",
-    classes: "number from-medium",
+    classes: "number from-wide",
     cell: ({ size }) => [size ? bytes(size.bytes) : UNKNOWN],
     rank: ({ size }) => -(size?.bytes ?? -1),
   },

@@ -76,7 +76,7 @@ pub async fn run_read_loop<Q: Queue>(mut queue: Q, config: &QueueConfig, mut lin
     loop {
         let has_caught_up = link.context.once && queue.has_caught_up()?;
         if has_caught_up {
-            link.context.metrics.lag.set_read_up_to(began);
+            link.context.metrics.lag.advance_read_up_to(began);
         } else if lag_updated.elapsed() >= LAG_UPDATE_INTERVAL {
             lag_updated = Instant::now();
             if let Some(time) = queue.read_up_to(link.context.env.now())? {
