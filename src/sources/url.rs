@@ -2,6 +2,7 @@
 
 use percent_encoding::percent_decode_str;
 
+use super::tls::{TlsMode, parse_mode};
 use crate::error::{Error, Result};
 use crate::settings::Block;
 
@@ -111,6 +112,22 @@ pub fn server_key(parameter: &str) -> Option<&'static str> {
     SERVER_PARAMETERS.iter().find(|(names, _)| names.contains(&parameter)).map(|(_, key)| *key)
 }
 
+/// Sets the key of a parameter. Several parameters can ask for a mode of TLS, and then the strictest one applies,
+/// whatever their order.
+pub fn set_parameter(block: &mut Block, key: String, value: String) -> Result<()> {
+    if let Some(earlier) = block.peek(&key).filter(|_| key == "ssl.mode") {
+        let parse = |text: &str| parse_mode(text).map_err(|cause| Error::usage(cause).help("correct the mode of TLS"));
+        let (earlier, later) = (parse(earlier)?, parse(&value)?);
+        if earlier != later && earlier.min(later) == TlsMode::Disable {
+            return Err(Error::usage("the URL's parameters turn TLS both on and off").help("keep only one of them"));
+        } else if earlier > later {
+            return Ok(());
+        }
+    }
+    block.set(key, value);
+    Ok(())
+}
+
 /// `client` is the program whose parameters the URL takes.
 pub fn unknown_parameter_error(name: &str, client: &str) -> Error {
     Error::usage(format!("the URL parameter `{name}` is not supported"))
@@ -186,6 +203,23 @@ mod tests {
                 assert_eq!(values, ["db", "me@corp", "a+b+@c#d", "shop"], "{location}");
             }
             assert_eq!(value(&format!("{scheme}://me:12?a=b@db/shop"), "password"), "12?a=b");
+        }
+    }
+
+    #[test]
+    fn no_parameter_weakens_the_tls_that_another_asks_for() {
+        for (scheme, strict, weak, mode) in [
+            ("postgres", "sslmode=verify-full", "ssl=true", "verify-full"),
+            ("postgres", "sslmode=verify-ca", "requiressl=1", "verify-ca"),
+            ("mysql", "ssl-mode=VERIFY_IDENTITY", "ssl=true", "VERIFY_IDENTITY"),
+            ("mysql", "ssl-verify-server-cert=1", "ssl=1", "verify-full"),
+            ("mysql", "verifyServerCertificate=true", "ssl=1", "verify-ca"),
+            ("mysql", "requireSSL=true", "ssl-mode=PREFERRED", "require"),
+        ] {
+            for (first, second) in [(strict, weak), (weak, strict)] {
+                assert_eq!(value(&format!("{scheme}://me@db/shop?{first}&{second}"), "ssl.mode"), mode);
+            }
+            assert!(REGISTRY.parse_source_url(&format!("{scheme}://me@db/shop?{strict}&sslmode=disable")).is_err());
         }
     }
 

@@ -3,7 +3,7 @@
 use super::descriptor::KEYS;
 use crate::error::{Error, Result};
 use crate::settings::{Block, KeySet};
-use crate::sources::url::{UrlParts, require_part, server_key, unknown_parameter_error};
+use crate::sources::url::{UrlParts, require_part, server_key, set_parameter, unknown_parameter_error};
 
 pub const SCHEMES: &[&str] = &["mysql", "mariadb"];
 pub const CLIENT_KEYS: KeySet = KeySet(include_str!("client_keys.txt"));
@@ -19,7 +19,7 @@ pub fn read_url(block: &mut Block, rest: &str) -> Result<()> {
     let url = UrlParts::split_before_parameters(&rest, |name| to_setting(name, "0").is_ok());
     for (name, value) in url.set_server_keys(block)? {
         if let Some((key, value)) = to_setting(&name, &value)? {
-            block.set(key, value);
+            set_parameter(block, key, value)?;
         }
     }
     Ok(())
@@ -54,7 +54,12 @@ fn to_setting(name: &str, value: &str) -> Result<Option<(String, String)>> {
         "schema" => ("database", bare.to_owned()),
         "ssl-capath" => ("ssl.ca", bare.to_owned()),
         "ssl" => ("ssl.mode", if is_off { "disable" } else { "require" }.to_owned()),
-        "ssl-verify-server-cert" | "connect-timeout" if is_off => return Ok(None),
+        "useSSL" if is_off => ("ssl.mode", "disable".to_owned()),
+        "ssl-verify-server-cert" | "verifyServerCertificate" | "requireSSL" | "connect-timeout" if is_off => {
+            return Ok(None);
+        }
+        "requireSSL" => ("ssl.mode", "require".to_owned()),
+        "verifyServerCertificate" => ("ssl.mode", "verify-ca".to_owned()),
         "ssl-verify-server-cert" => ("ssl.mode", "verify-full".to_owned()),
         // MySQL Shell counts milliseconds, and the `mysql` client seconds. Nobody means a timeout below a second.
         "connect-timeout" => match value.parse::<u32>() {

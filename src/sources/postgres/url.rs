@@ -6,7 +6,7 @@ use std::path::Path;
 use super::client_files::{home_file, service_parameters, variable};
 use crate::error::{Error, Result};
 use crate::settings::{Block, KeySet};
-use crate::sources::url::{UrlParts, require_part, server_key, unknown_parameter_error};
+use crate::sources::url::{UrlParts, require_part, server_key, set_parameter, unknown_parameter_error};
 
 pub const SCHEMES: &[&str] = &["postgres", "postgresql"];
 pub const LIBPQ_KEYS: KeySet = KeySet(include_str!("libpq_keys.txt"));
@@ -65,7 +65,7 @@ fn set_url_parts(block: &mut Block, rest: &str) -> Result<Option<String>> {
         if name == "service" {
             service = Some(value);
         } else if let Some((key, value)) = to_setting(&name, &value)? {
-            block.set(key, value);
+            set_parameter(block, key, value)?;
         }
     }
     Ok(service)
@@ -77,11 +77,14 @@ fn add_service(block: &mut Block, service: Option<String>) -> Result<()> {
 
 /// Sets the key of each parameter, unless the block has it already.
 fn add_missing(block: &mut Block, parameters: impl IntoIterator<Item = (String, String)>) -> Result<()> {
+    let mut fallbacks = Block::new(&block.name);
     for (name, value) in parameters {
-        if let Some((key, value)) = to_setting(&name, &value)?.filter(|(key, _)| block.peek(key).is_none()) {
-            block.set(key, value);
+        if let Some((key, value)) = to_setting(&name, &value)? {
+            set_parameter(&mut fallbacks, key, value)?;
         }
     }
+    fallbacks.settings.retain(|setting| block.peek(&setting.key).is_none());
+    block.settings.extend(fallbacks.settings);
     Ok(())
 }
 

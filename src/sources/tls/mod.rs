@@ -128,7 +128,7 @@ impl Tls {
     }
 }
 
-fn parse_mode(text: &str) -> Result<TlsMode, String> {
+pub fn parse_mode(text: &str) -> Result<TlsMode, String> {
     match text.to_ascii_lowercase().replace('_', "-").as_str() {
         "disable" | "disabled" => Ok(TlsMode::Disable),
         "allow" | "prefer" | "preferred" => Ok(TlsMode::Prefer),
