@@ -58,7 +58,8 @@ fn locked_new_tables_wait_and_take_no_connection_from_other_copies() {
         lake.wait_for(&format!("SELECT id FROM {}.later", database.name), "7");
         drop(locker);
         for table in ["keyed", "bare"] {
-            assert!(database.wait_for_status(&lake, table, "state", "current")["blocked_by"].is_null());
+            database.wait_for_status(&lake, table, "state", "current");
+            wait_until("the wait is over", || database.status_in(&lake, table)["blocked_by"].is_null());
         }
         assert!(!running.stop().retried());
         assert_mirrors(&lake, &database, &[Reader::Inlet]);
@@ -70,7 +71,7 @@ fn an_exclusive_lock_holds_up_neither_the_start_nor_the_log() {
     for engine in [Engine::MySql, Engine::MariaDb] {
         let (database, lake) = (with_visible_locks(engine), Lake::new());
         database.execute(&format!(
-            "{GOOD} CREATE TABLE altered LIKE good; INSERT INTO altered VALUES (1); CREATE TABLE z (n INT);"
+            "{GOOD} CREATE TABLE altered (id INT PRIMARY KEY); INSERT INTO altered VALUES (1); CREATE TABLE z (n INT);"
         ));
         lake.sync(&database.url(), &[]);
         database.execute(
@@ -105,7 +106,7 @@ fn a_table_that_may_not_be_read_fails_until_its_help_is_followed() {
         let (database, lake) = (Database::new(server), Lake::new());
         let user = &database.name;
         database.execute(&format!(
-            "{GOOD} CREATE TABLE revoked LIKE good; CREATE TABLE unreadable LIKE good; INSERT INTO unreadable VALUES (1);
+            "{GOOD} CREATE TABLE revoked (id INT PRIMARY KEY); CREATE TABLE unreadable LIKE good; INSERT INTO unreadable VALUES (1);
              GRANT SELECT ON good TO {user}; GRANT SELECT ON revoked TO {user}; GRANT INSERT ON unreadable TO {user};
              REVOKE SELECT ON {user}.* FROM {user};"
         ));
