@@ -106,7 +106,8 @@ fn a_table_that_may_not_be_read_fails_until_its_help_is_followed() {
         let (database, lake) = (Database::new(server), Lake::new());
         let user = &database.name;
         database.execute(&format!(
-            "{GOOD} CREATE TABLE revoked (id INT PRIMARY KEY); CREATE TABLE unreadable LIKE good; INSERT INTO unreadable VALUES (1);
+            "{GOOD} CREATE TABLE revoked (id INT PRIMARY KEY); CREATE TABLE unreadable LIKE good; CREATE TABLE unseen LIKE good;
+             INSERT INTO unreadable VALUES (1);
              GRANT SELECT ON good TO {user}; GRANT SELECT ON revoked TO {user}; GRANT INSERT ON unreadable TO {user};
              REVOKE SELECT ON {user}.* FROM {user};"
         ));
@@ -120,7 +121,8 @@ fn a_table_that_may_not_be_read_fails_until_its_help_is_followed() {
         for failed in &failures {
             database.execute(statement_in(failed));
         }
-        for table in ["revoked", "unreadable"] {
+        database.execute(&format!("GRANT SELECT ON unseen TO {user}"));
+        for table in ["revoked", "unreadable", "unseen"] {
             database.wait_for_status(&lake, table, "state", "current");
         }
         assert!(!running.stop().retried());

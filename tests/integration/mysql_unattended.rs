@@ -24,7 +24,7 @@ const TABLES: &str = "
     CREATE TABLE orders (id INT AUTO_INCREMENT PRIMARY KEY, n INT); INSERT INTO orders (n) SELECT n FROM tree;
     CREATE TABLE bag (n INT); CREATE TABLE outside (id INT PRIMARY KEY);";
 /// The user has a grant on each table, so that a new table can lack one.
-const GRANTED: [&str; 8] = ["heartbeat", "orders", "bag", "tree", "outside", "locked", "reserved", "unreadable"];
+const GRANTED: [&str; 7] = ["heartbeat", "orders", "bag", "tree", "outside", "locked", "reserved"];
 
 fn now_ms() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
@@ -94,8 +94,9 @@ type Incident = fn(&mut Year);
 /// Replaces the user's grant on the database with one on each table, whether or not the table exists yet.
 fn grant_each_table(database: &Database) {
     let user = &database.name;
+    let tables = GRANTED.map(String::from).into_iter().chain(database.tables());
     // MySQL takes a grant on a table that does not exist only together with CREATE.
-    let grants = String::from_iter(GRANTED.map(|table| format!("GRANT CREATE, SELECT ON {table} TO {user};")));
+    let grants = String::from_iter(tables.map(|table| format!("GRANT CREATE, SELECT ON {table} TO {user};")));
     database.execute(&format!("{grants} REVOKE SELECT ON {user}.* FROM {user};"));
 }
 
@@ -204,7 +205,7 @@ impl Year<'_> {
         let (lake, user) = (&self.shared.lake, &self.shared.name);
         self.primary.execute(&format!(
             "CREATE TABLE reserved (id INT PRIMARY KEY, _VALUE_KIND INT); INSERT INTO reserved VALUES (1, 1);
-             REVOKE SELECT ON unreadable FROM {user}; GRANT INSERT ON unreadable TO {user}; CREATE TABLE unreadable (id INT PRIMARY KEY);
+             GRANT CREATE, INSERT ON unreadable TO {user}; CREATE TABLE unreadable (id INT PRIMARY KEY);
              INSERT INTO unreadable VALUES (1);"
         ));
         let failed = self.primary.wait_for_status(lake, "unreadable", "state", "failed");

@@ -91,18 +91,22 @@ pub async fn read(
     } else if let Some(id) = only {
         return Ok(CatalogTable::locked(id));
     }
-    // The server lists names without opening the tables. Reading one table at a time then finds the locked ones.
-    let (filter, names) = name_filter(config, None);
-    let sql = format!("SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE {filter}");
+    // Reading one table at a time finds the locked ones.
     let mut tables = BTreeMap::new();
-    for (database, name) in connection.query_all::<(String, String)>(&sql, names).await? {
-        let id = TableId::new(database, name);
-        if config.selects(&id) {
-            let found = read_unless_locked(connection, config, Some(&id)).await?;
-            tables.extend(found.unwrap_or_else(|| CatalogTable::locked(&id)));
-        }
+    for id in selected_names(connection, config).await? {
+        let found = read_unless_locked(connection, config, Some(&id)).await?;
+        tables.extend(found.unwrap_or_else(|| CatalogTable::locked(&id)));
     }
     Ok(tables)
+}
+
+/// The names of the selected tables, and of views too. The server lists them without opening them, so no lock is in the
+/// way.
+pub async fn selected_names(connection: &mut Connection, config: &Config) -> Result<Vec<TableId>> {
+    let (filter, names) = name_filter(config, None);
+    let sql = format!("SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE {filter}");
+    let found = connection.query_all::<(String, String)>(&sql, names).await?;
+    Ok(found.into_iter().map(|(database, name)| TableId::new(database, name)).filter(|id| config.selects(id)).collect())
 }
 
 /// The condition on a view of `information_schema` for the source's tables, or for `only` one, and its parameters.

@@ -68,8 +68,10 @@ impl DdlApplier<'_> {
         Ok(())
     }
 
-    /// Applies a GRANT. It may have made more columns visible in the tables for which the user has only column grants.
+    /// Applies a GRANT. It may have made more tables visible, or more columns of the tables for which the user has only
+    /// column grants.
     pub async fn grant(self) -> Result<()> {
+        self.tracker.look_for_new_tables(self.tables).await?;
         for id in self.tables.ids() {
             if self.position.schema_of(self.tables, &id).is_some_and(|table| table.ungranted_positions.is_some()) {
                 self.tracker.copy_again_if_changed(self.tables, self.position, &id).await?;

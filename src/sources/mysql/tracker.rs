@@ -135,6 +135,17 @@ impl TableTracker {
         if self.foreign_keys.has_unexamined_parents(tables) { self.load_unfollowed_keys(tables).await } else { Ok(()) }
     }
 
+    /// Plans a copy of each selected table that is not followed yet. The copies wait until the log has been read as far as
+    /// the catalog was, because a table that looks new may be a renamed one with hidden columns.
+    pub async fn look_for_new_tables(&mut self, tables: &MySqlTables) -> Result<()> {
+        let found = catalog::selected_names(&mut self.session.connection, &self.session.config).await?;
+        let end = self.session.log_end().await?;
+        for id in found.into_iter().filter(|id| tables.source_schema(id).is_none()) {
+            self.postponed_copies.entry(id).or_insert_with(|| end.clone());
+        }
+        Ok(())
+    }
+
     /// Tries tables again that were set aside.
     pub async fn retry_tables(
         &mut self,
