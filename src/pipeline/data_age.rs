@@ -20,7 +20,8 @@ pub struct DataAge {
 struct TableBehind {
     complete_as_of: Millis,
     /// False for a table that is failed, skipped or detached. Such a table may stay behind for weeks. If it counted
-    /// toward the pipeline's lag, it would hide a stall of all other tables.
+    /// toward the pipeline's lag, it would hide a stall of all other tables. This stays false while the table is
+    /// tried again, because a try may fail too.
     is_followed: bool,
 }
 
@@ -43,8 +44,9 @@ impl DataAge {
     pub(super) fn set_tables_behind(&mut self, tables: BTreeMap<String, bool>, complete_as_of: Millis) {
         let earlier = std::mem::take(&mut self.tables_behind);
         for (name, is_followed) in tables {
-            let complete_as_of = earlier.get(&name).map_or(complete_as_of, |table| table.complete_as_of);
-            self.tables_behind.insert(name, TableBehind { complete_as_of, is_followed });
+            let mut table = earlier.get(&name).copied().unwrap_or(TableBehind { complete_as_of, is_followed });
+            table.is_followed &= is_followed;
+            self.tables_behind.insert(name, table);
         }
     }
 
@@ -65,6 +67,8 @@ mod tests {
         age.set_tables_behind([("failed".into(), false), ("locked".into(), true)].into(), Millis(50));
         assert_eq!(["failed", "locked", "current"].map(|table| age.table_lag_ms(table, now)), [90, 50, 10].map(Some));
         assert_eq!(age.lag_ms(now), Some(50));
+        age.set_tables_behind([("failed".into(), true), ("locked".into(), true)].into(), Millis(60));
+        assert_eq!(age.lag_ms(now), Some(50), "a new try of a failed table does not count");
         age.note_finished_copy("locked");
         assert_eq!(age.lag_ms(now), Some(10));
     }
