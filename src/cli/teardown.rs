@@ -69,11 +69,17 @@ async fn forget_pipeline(
     }
     let lake = Lake::open(warehouse, env).await?;
     for id in lake.catalog.tables.keys().filter(|id| lake.owner(id).is_none()) {
-        let was_copying = before.state(id) == Some(TableState::Copying);
+        let is_behind = |state: &TableState| !matches!(state, TableState::Current | TableState::Dropped);
+        let state = before.state(id).filter(is_behind);
         let release = async {
             let folder = lake.folder(id).await?;
-            if was_copying && folder.snapshots.latest().await?.is_none() {
-                tracing::warn!("the first copy of {id} was unfinished, so the table has none of its rows");
+            // Queries have warned of such a table so far, and no longer can.
+            match (state, folder.snapshots.latest().await?) {
+                (Some(_), None) => tracing::warn!("the first copy of {id} was unfinished, so the table has no rows"),
+                (Some(TableState::Copying) | None, _) => {}
+                (Some(state), Some(_)) => {
+                    tracing::warn!("{id} had the state `{}`, so it lacks the source's latest changes", state.name())
+                }
             }
             let is_former = |layout: &Arc<Layout>| layout.schema.options.get(OWNER_OPTION) == Some(&definition.name);
             let Some(layout) = Layout::latest(&folder).await?.filter(is_former) else { return Ok(()) };

@@ -171,3 +171,14 @@ fn a_table_that_has_left_a_running_pipeline_can_be_dropped() {
     running.stop();
     assert!(!lake.table_folder("public.u").exists());
 }
+
+#[test]
+fn forgetting_warns_of_a_table_that_is_behind_its_source() {
+    let (database, lake) = (Database::postgres(), Lake::new());
+    database
+        .execute("CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE u (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
+    lake.sync(&database.url(), &[]);
+    lake.run(&["recopy", &lake.warehouse, "public.t"]).assert_success();
+    let warnings = lake.tear_down(&database.url(), &["--forget"]).assert_success().stderr;
+    assert!(warnings.contains("public.t had the state") && !warnings.contains("public.u"), "{warnings}");
+}
