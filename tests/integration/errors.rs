@@ -57,22 +57,26 @@ fn a_wrong_url_or_password_changes_nothing() {
 fn a_missing_postgres_privilege_is_named() {
     let database = Database::postgres();
     let (lake, user) = (synced(&database), &database.name);
-    let fails = |breaking: &str, cause: &str, remedy: &str| {
+    let fails = |breaking: &str, cause: &str, remedy: &str, rows: &str| {
         database.execute_as_admin(breaking);
         lake.try_sync(&database.url(), &[]).assert_failure(1, cause, remedy);
-        assert_eq!(lake.sql("SELECT * FROM public.t"), "1");
+        assert_eq!(lake.sql("SELECT * FROM public.t ORDER BY 1"), rows);
     };
     fails(
         &format!("ALTER ROLE {user} NOREPLICATION"),
         "permission denied",
         &format!("ALTER ROLE \"{user}\" REPLICATION"),
+        "1",
     );
+    // A table that the user may not read fails alone, and the others go on.
     fails(
         &format!("ALTER ROLE {user} REPLICATION; CREATE TABLE other (id INT PRIMARY KEY)"),
         "public.other",
         "GRANT SELECT",
+        "1 2",
     );
-    fails(&format!("GRANT SELECT ON other TO {user}"), "must be owner of table other", "publication");
+    database.execute_as_admin(&format!("GRANT SELECT ON other TO {user}"));
+    lake.sync(&database.url(), &[]);
 
     database.execute_as_admin(&format!("ALTER DATABASE {user} OWNER TO admin"));
     Lake::new().try_sync(&database.url(), &[]).assert_failure(

@@ -178,7 +178,7 @@ fn forgetting_warns_of_a_table_that_is_behind_its_source() {
     database
         .execute("CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE u (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
     lake.sync(&database.url(), &[]);
-    lake.run(&["recopy", &lake.warehouse, "public.t"]).assert_success();
+    lake.table_command("rollback public.t 1");
     let warnings = lake.tear_down(&database.url(), &["--forget"]).assert_success().stderr;
     assert!(warnings.contains("public.t had the state") && !warnings.contains("public.u"), "{warnings}");
 }
