@@ -32,12 +32,18 @@ impl SnapshotStore {
     /// Deletes the late snapshots that killed writers have left behind. Returns the ids of the remaining snapshots.
     pub(super) async fn delete_late_snapshots(&self) -> Result<Vec<i64>> {
         let mut ids = self.ids().await?;
-        while let [first, second, ..] = ids[..]
-            && second > first + 1
-            // A listing can miss a file that is created meanwhile, and a rollback to a tag leaves a gap for a while.
-            && !self.has(SnapshotId(first + 1)).await?
-            && self.hinted_earliest().await? != Some(SnapshotId(first))
-        {
+        while let [first, second, ..] = ids[..] {
+            let is_late = match self.hinted_earliest().await? {
+                // Expiry moves `EARLIEST` only after it has deleted all snapshots before that one.
+                Some(earliest) if earliest.0 > first => true,
+                // A rollback to a tag leaves a gap after the earliest snapshot for a while.
+                Some(earliest) if earliest.0 == first => false,
+                // The gap is checked again, because a listing can miss a file that is created meanwhile.
+                _ => second > first + 1 && !self.has(SnapshotId(first + 1)).await?,
+            };
+            if !is_late {
+                break;
+            }
             self.delete(SnapshotId(ids.remove(0))).await?;
         }
         Ok(ids)

@@ -16,7 +16,7 @@ use super::lake_table::{LakeTable, Phase};
 use super::{LakeContext, OWNER_OPTION, Tables};
 use crate::changelog::TableId;
 use crate::environment::Job;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::storage::{concurrently, concurrently_with_limit};
 use crate::table::format::{Schema, SnapshotId};
 use crate::table::views::{self, ViewOptions, ViewPublisher};
@@ -54,6 +54,14 @@ impl Consumer {
         let oldest = checkpoint.map(|id| published.map_or(id, |published| id.min(published)));
         if let Some(id) = oldest.filter(|_| oldest != self.held_snapshot) {
             self.folder.consumers.set_position(&self.name, id).await?;
+            // The process that this one has replaced may have compacted the table and expired the snapshot meanwhile.
+            if let Some(id) = checkpoint.filter(|_| self.held_snapshot.is_none())
+                && self.folder.snapshots.get(id).await?.is_none()
+            {
+                let table = &self.folder.id;
+                return Err(Error::unreachable(format!("another process has expired snapshot {id} of {table}"))
+                    .help("run again; nothing is lost"));
+            }
             self.held_snapshot = oldest;
         }
         Ok(())

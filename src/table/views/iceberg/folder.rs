@@ -82,6 +82,10 @@ impl MetadataFolder {
         Ok(self.files.read(VERSION_HINT_FILE).await?.and_then(|bytes| str::from_utf8(&bytes).ok()?.trim().parse().ok()))
     }
 
+    async fn highest_listed_version(&self) -> Result<Option<i64>> {
+        Ok(self.files.file_names().await?.iter().filter_map(|name| version_number(name)).max())
+    }
+
     async fn read_version(&self, number: Option<i64>) -> Result<Option<(i64, bytes::Bytes)>> {
         let Some(number) = number else { return Ok(None) };
         Ok(self.files.read(&version_name(number)).await?.map(|bytes| (number, bytes)))
@@ -90,8 +94,7 @@ impl MetadataFolder {
     async fn read_newest<T: DeserializeOwned>(&self) -> Result<Option<(i64, T)>> {
         let mut found = self.read_version(self.hinted_version().await?).await?;
         if found.is_none() {
-            let listed = self.files.file_names().await?.iter().filter_map(|name| version_number(name)).max();
-            found = self.read_version(listed).await?;
+            found = self.read_version(self.highest_listed_version().await?).await?;
         }
         let Some(mut newest) = found else { return Ok(None) };
         while let Some(next) = self.read_version(Some(newest.0 + 1)).await? {
@@ -117,7 +120,10 @@ impl MetadataFolder {
         }
         // If this process was paused, the number may be free only because other processes have used and deleted it, or
         // have recreated the view.
-        if number > 1 && self.table_uuid(number - 1).await?.as_ref() != Some(&metadata.table_uuid) {
+        // Then the version before it is missing, or belongs to another view. The first version has none before it, so
+        // it is compared with the newest.
+        let other = if number > 1 { number - 1 } else { self.highest_listed_version().await?.unwrap_or(number) };
+        if self.table_uuid(other).await?.as_ref() != Some(&metadata.table_uuid) {
             return self.files.delete(&version_name(number)).await.map(|()| false);
         }
         if number > MAX_METADATA_VERSIONS {
