@@ -94,7 +94,7 @@ impl Numeral {
     /// Returns the DOUBLE that prints as this number, if there is one. `text` is the text that the number was parsed
     /// from.
     #[inline]
-    pub fn to_exact_double(&self, text: &str) -> Option<f64> {
+    pub fn as_exact_double(&self, text: &str) -> Option<f64> {
         match POWERS_OF_TEN.get(self.exponent.unsigned_abs() as usize) {
             // Both operands are exact, so the result is rounded once, as parsing would round it.
             Some(power) if self.coefficient < DOUBLE_ROUND_TRIP_LIMIT => {
@@ -197,7 +197,7 @@ mod tests {
     use super::*;
 
     fn double(text: &str) -> Option<f64> {
-        Numeral::parse(text)?.to_exact_double(text)
+        Numeral::parse(text)?.as_exact_double(text)
     }
 
     #[test]

@@ -28,7 +28,7 @@ impl<'a> Cell<'a> {
     /// Decodes a JSON number. Its type is the first of BIGINT, DOUBLE, DECIMAL and STRING that holds it exactly.
     pub fn from_json_number(json: &'a str) -> Self {
         // An integer that is too large for a BIGINT has no digits after the point. It never becomes a DOUBLE.
-        let double = || Numeral::parse(json).filter(|numeral| numeral.written_places != Some(0))?.to_exact_double(json);
+        let double = || Numeral::parse(json).filter(|numeral| numeral.written_places != Some(0))?.as_exact_double(json);
         let (value, data_type) = match json.parse() {
             Ok(integer) => (Datum::Integer(integer), &DataType::BigInt),
             Err(_) if let Some(double) = double() => (Datum::float(double), &DataType::Double),

@@ -66,7 +66,7 @@ impl InferredColumn {
             // An integer this long may exceed 2⁵³, so the caller has to decode it as a `Cell`, which checks for that.
             Some(DataType::Double) if json.len() > 15 && numeral.written_places == Some(0) => None,
             Some(DataType::Double) if self.covers_digits_and_spelling(&numeral) => {
-                numeral.to_exact_double(json).map(Datum::float)
+                numeral.as_exact_double(json).map(Datum::float)
             }
             _ => self.convert_to_decimal(&numeral),
         }

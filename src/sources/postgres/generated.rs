@@ -49,7 +49,7 @@ pub struct PendingChanges {
 
 impl PendingChanges {
     pub fn push(&mut self, id: Arc<TableId>, change: &RowChange) {
-        let (old, new) = (self.to_owned_row(&change.old), self.to_owned_row(&change.new));
+        let (old, new) = (self.copy_row(&change.old), self.copy_row(&change.new));
         let RowChange { transaction, is_update, old_is_whole, .. } = *change;
         self.changes.entry(id).or_default().push(PendingChange { transaction, is_update, old, old_is_whole, new });
     }
@@ -83,7 +83,7 @@ impl PendingChanges {
         Ok(())
     }
 
-    fn to_owned_row(&mut self, row: &Option<Tuple>) -> Option<Vec<OwnedCell>> {
+    fn copy_row(&mut self, row: &Option<Tuple>) -> Option<Vec<OwnedCell>> {
         let keep = |cell: &Cell| {
             self.bytes += size_of::<OwnedCell>() + if let Cell::Text(text) = cell { text.len() } else { 0 };
             match cell {
