@@ -99,8 +99,10 @@ fn a_writer_does_not_queue_behind_the_lock_for_a_snapshot() {
     let slow =
         database.start_workload(|_| format!("{IMPATIENT} BEGIN; INSERT INTO bare VALUES (1); DO SLEEP(3); COMMIT;"));
     // Each of these statements restarts the copy. From its third attempt on, the copy requests the lock.
-    let quick =
-        database.start_workload(|_| format!("{IMPATIENT} SET binlog_format = STATEMENT; INSERT INTO bare VALUES (2);"));
+    // The pause between them leaves the copy time for that request, even on a busy machine.
+    let quick = database.start_workload(|_| {
+        format!("{IMPATIENT} SET binlog_format = STATEMENT; DO SLEEP(0.5); INSERT INTO bare VALUES (2);")
+    });
     let running = lake.start_sync(&database.url(), &[]);
     let count = |name: &str| -> u32 {
         database.execute(&format!("SHOW GLOBAL STATUS LIKE '{name}'")).split('\t').nth(1).unwrap().parse().unwrap()

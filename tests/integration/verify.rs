@@ -184,5 +184,5 @@ fn a_collection_is_compared_with_a_running_and_with_a_stopped_pipeline() {
     assert_says(lake.verify(&mongo.url(), &[]), 1, &["_id=9001: differs in n\n", "the pipeline is not running"]);
     assert_says(lake.verify(&mongo.url(), &["--repair"]), 0, &["repaired 1 row\n"]);
     assert_eq!(lake.sql(&format!("SELECT sum(n) FROM {}", mongo.table("items"))), "3");
-    lake.verify("in.jsonl", &[]).assert_failure(2, "no rows to compare", "MySQL, Postgres and MongoDB");
+    lake.verify("in.jsonl", &[]).assert_failure(2, "no rows to compare", "MongoDB, MySQL and Postgres");
 }
