@@ -95,6 +95,7 @@ fn a_chunk_gives_way_to_a_migration_and_is_read_again() {
 fn a_writer_does_not_queue_behind_the_lock_for_a_snapshot() {
     let (database, lake) = (Database::new(Server::mysql(&[])), Lake::new());
     database.execute(&format!("CREATE TABLE bare (n INT); GRANT LOCK TABLES, TRIGGER ON {0}.* TO {0};", database.name));
+    database.execute(&format!("INSERT INTO bare VALUES {}", ["(0)"; 50].join(", ")));
     // One of these transactions is open nearly all the time, so that a request for the lock has to wait.
     let slow =
         database.start_workload(|_| format!("{IMPATIENT} BEGIN; INSERT INTO bare VALUES (1); DO SLEEP(3); COMMIT;"));
@@ -103,7 +104,8 @@ fn a_writer_does_not_queue_behind_the_lock_for_a_snapshot() {
     let quick = database.start_workload(|_| {
         format!("{IMPATIENT} SET binlog_format = STATEMENT; DO SLEEP(0.5); INSERT INTO bare VALUES (2);")
     });
-    let running = lake.start_sync(&database.url(), &[]);
+    // At this rate, no copy ends between two of those statements.
+    let running = lake.start_sync(&database.url(), &["--copy-rate", "1"]);
     let count = |name: &str| -> u32 {
         database.execute(&format!("SHOW GLOBAL STATUS LIKE '{name}'")).split('\t').nth(1).unwrap().parse().unwrap()
     };
