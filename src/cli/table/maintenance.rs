@@ -128,9 +128,14 @@ impl Compact {
             ClusterOrder { is_z_order: !self.zorder.is_empty(), columns: [self.order_by, self.zorder].concat() };
         // A compaction must not move rows while a checkpoint marks them in deletion vectors. A table with Iceberg or
         // Delta views needs the pause too, because the checkpoint that ends the pause publishes the views.
-        let needs_pause = async |layout: &Layout, _: &Version| {
+        let needs_pause = async |layout: &Layout, version: &Version| {
             let options = &layout.options;
-            Ok(options.views.is_enabled() || (options.deletion_vectors && (!layout.has_key() || !options.write_only)))
+            // A schema that is newer than the snapshot may belong to a half-finished commit, which the pause completes.
+            // Otherwise the compaction's snapshot would show the old rows under that schema.
+            let has_newer_schema = version.snapshot.as_ref().is_some_and(|last| last.schema_id < layout.schema.id);
+            Ok(has_newer_schema
+                || options.views.is_enabled()
+                || (options.deletion_vectors && (!layout.has_key() || !options.write_only)))
         };
         let compact = async |layout: Arc<Layout>, mut version: Version, _| {
             let (id, before) = (&layout.folder.id, version.tree.files().count());
