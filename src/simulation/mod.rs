@@ -95,9 +95,12 @@ fn every_promise_holds_for_many_seeds() {
 #[test]
 fn seeds_that_have_found_bugs_pass() {
     assert_eq!(
-        [236, 248, 291, 332, 351, 373, 482, 641, 700, 1403, 2045, 2633, 3292, 5309, 5731, 8177, 8256, 8484, 8927]
-            .into_iter()
-            .find_map(failure_of),
+        [
+            236, 248, 291, 332, 351, 373, 482, 641, 700, 1403, 2045, 2633, 3292, 4423, 5309, 5731, 7561, 8177, 8256,
+            8484, 8927
+        ]
+        .into_iter()
+        .find_map(failure_of),
         None
     );
 }

@@ -141,6 +141,12 @@ impl MetadataFolder {
             if !self.files.contains_file(&version_name(number)).await? {
                 return Ok(());
             }
+            // A paused process may have left a version of an earlier view, which readers would take for the newest.
+            if let (Some(hinted), Some(next)) = (self.table_uuid(number - 1).await?, self.table_uuid(number).await?)
+                && hinted != next
+            {
+                return self.files.delete(&version_name(number)).await;
+            }
         }
     }
 
