@@ -91,29 +91,20 @@ struct Audit<'a> {
 }
 
 pub async fn check(world: &World, history: &[Event]) -> Result<(), String> {
-    let (
-        files,
-        records,
-        fenced_writers,
-        needed_files,
-        files_by_manifest_list,
-        committed_checkpoints,
-        newest_rows,
-        rows_cache,
-    ) = Default::default();
+    let files = Files::default();
     let (warehouse, env) = (Folder::from_store(Store::faultless(&files)), world.env());
     let mut audit = Audit {
         world,
         files,
         warehouse,
         env,
-        records,
-        fenced_writers,
-        needed_files,
-        files_by_manifest_list,
-        committed_checkpoints,
-        newest_rows,
-        rows_cache,
+        records: BTreeMap::new(),
+        fenced_writers: BTreeSet::new(),
+        needed_files: BTreeMap::new(),
+        files_by_manifest_list: HashMap::new(),
+        committed_checkpoints: BTreeMap::new(),
+        newest_rows: BTreeMap::new(),
+        rows_cache: HashMap::new(),
     };
     for event in history {
         audit.replay_event(event).await.map_err(|fault| format!("{event}: {fault}"))?;
