@@ -162,7 +162,7 @@ impl Audit<'_> {
             [_, table, "snapshot", _] if is_newest("snapshot-") => {
                 self.check_snapshot(path, self.folder(table), serde_json::from_slice(bytes).unwrap()).await
             }
-            [database, table, "tag", _] => {
+            [database, table, "tag", name] if name.starts_with("tag-") => {
                 let snapshot: Snapshot = serde_json::from_slice(bytes).unwrap();
                 let snapshot_path = Path::from(format!("{database}/{table}/snapshot/snapshot-{}", snapshot.id));
                 // If the snapshot has already expired, the command deletes the new tag again. Such a tag needs no

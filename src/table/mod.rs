@@ -47,6 +47,6 @@ pub use garbage::Garbage;
 pub use layout::{BucketMode, Layout};
 pub use options::{COUNT_OPTION_PREFIX, ChangelogProducer, OptionScope, Options, Retention};
 pub use snapshot_selector::SnapshotSelector;
-pub use tags::{ReplacedRetention, Tag};
+pub use tags::{ReplacedRetention, Tag, TagCreation};
 pub use tree::Tree;
 pub use version::Version;

@@ -54,7 +54,7 @@ impl SnapshotStore {
         self.get(id).await?.ok_or_else(|| self.folder.missing_file_error(&file_name(id)))
     }
 
-    pub(super) async fn has(&self, id: SnapshotId) -> Result<bool> {
+    pub async fn has(&self, id: SnapshotId) -> Result<bool> {
         self.folder.contains_file(&file_name(id)).await
     }
 

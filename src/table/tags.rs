@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Version;
-use super::format::Snapshot;
+use super::format::{Snapshot, SnapshotId};
 use super::snapshots::SnapshotStore;
 use crate::environment::{Environment, Millis};
 use crate::error::{Error, Result};
 use crate::storage::{Folder, concurrently, escape_name};
 
 const PREFIX: &str = "tag-";
+const UNCONFIRMED_PREFIX: &str = "unconfirmed-";
 const REPLACED_TAG_PREFIX: &str = "inlet-replaced-";
 const REPLACED_TAG_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// A table that is copied repeatedly gets at most this many tags for replaced rows in a day.
@@ -73,6 +74,19 @@ fn file_name(tag: &str) -> String {
     format!("{PREFIX}{}", escape_name(tag))
 }
 
+/// The name of the empty file that exists while a tag's creator has not yet seen that the snapshot is still there.
+fn unconfirmed_marker(tag: &str, snapshot: SnapshotId) -> String {
+    format!("{UNCONFIRMED_PREFIX}{snapshot}-{}", escape_name(tag))
+}
+
+/// The outcome of an attempt to create a tag.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TagCreation {
+    Created,
+    NameTaken,
+    SnapshotExpired,
+}
+
 /// A table's `tag` folder.
 #[derive(Clone)]
 pub struct TagStore {
@@ -116,7 +130,8 @@ impl TagStore {
         Ok(self.list().await?.iter().any(|tag| !tag.is_expired(self.env.now())))
     }
 
-    /// Creates a tag, which expires after `retained` if that is given. Returns false if the name is taken.
+    /// Creates a tag, which expires after `retained` if that is given. Returns false if the name is taken. Something
+    /// else, such as another tag, must keep the snapshot's files meanwhile.
     pub async fn create(&self, name: &str, snapshot: &Snapshot, retained: Option<Duration>) -> Result<bool> {
         let (mut stored, now) = (snapshot.clone(), self.env.now().date_time());
         let created =
@@ -135,18 +150,37 @@ impl TagStore {
         self.folder.clear().await
     }
 
-    /// Creates a tag, and deletes it again if its snapshot has expired meanwhile. If an interrupted attempt has already
-    /// created a tag with this name, that tag is kept.
-    pub(super) async fn create_unless_expired(
+    /// Creates a tag, and deletes it again if its snapshot has expired meanwhile. A concurrent expiry that has missed the
+    /// tag has already deleted the snapshot, so one of the two processes notices the other.
+    ///
+    /// If this call is interrupted, a tag without files may remain. A marker file then shows that the tag is
+    /// unconfirmed, so that it can be told from a tag whose files were lost later.
+    pub async fn create_unless_expired(
         &self,
         name: &str,
         snapshot: &Snapshot,
         retained: Option<Duration>,
-    ) -> Result<()> {
-        if self.create(name, snapshot, retained).await? && !self.snapshots.has(snapshot.id).await? {
+    ) -> Result<TagCreation> {
+        let marker = unconfirmed_marker(name, snapshot.id);
+        self.folder.write(&marker, "").await?;
+        let outcome = if !self.create(name, snapshot, retained).await? {
+            TagCreation::NameTaken
+        } else if self.snapshots.has(snapshot.id).await? {
+            TagCreation::Created
+        } else {
             self.delete_tag_file(name).await?;
+            TagCreation::SnapshotExpired
+        };
+        // A tag that has the name may come from an interrupted attempt, which nobody has confirmed.
+        if outcome != TagCreation::NameTaken || self.snapshots.has(snapshot.id).await? {
+            self.folder.delete(&marker).await?;
         }
-        Ok(())
+        Ok(outcome)
+    }
+
+    /// Whether the tag's creator was interrupted before it could check that the snapshot still existed.
+    pub(super) async fn is_unconfirmed(&self, tag: &Tag) -> Result<bool> {
+        self.folder.contains_file(&unconfirmed_marker(&tag.name, tag.snapshot.id)).await
     }
 
     /// Keeps the rows of `version` in a tag that does not expire, and returns the tag's name. Makes no tag if there are
@@ -173,7 +207,8 @@ impl TagStore {
             }
         }
         let retained = (retention != ReplacedRetention::Forever).then_some(REPLACED_TAG_RETENTION);
-        self.create_unless_expired(&format!("{REPLACED_TAG_PREFIX}{}", snapshot.id), snapshot, retained).await
+        self.create_unless_expired(&format!("{REPLACED_TAG_PREFIX}{}", snapshot.id), snapshot, retained).await?;
+        Ok(())
     }
 }
 

@@ -62,6 +62,12 @@ fn a_tag_whose_files_are_gone_is_named_and_can_be_deleted() {
     std::fs::write(tag("inlet-replaced-1"), &late).unwrap();
     lake.table_command(clean);
     assert_eq!(lake.sql(VALUES), "bbc");
+
+    // A `tag` command was interrupted, and its write arrived after the snapshot had expired.
+    let snapshot = &serde_json::from_slice::<serde_json::Value>(&late).unwrap()["id"];
+    std::fs::write(tag("one").with_file_name(format!("unconfirmed-{snapshot}-one")), "").unwrap();
+    std::fs::write(tag("one"), &late).unwrap();
+    lake.table_command(clean);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::query::TablePin;
 use crate::sinks::lake::rescue_tags;
 use crate::table::format::Snapshot;
-use crate::table::{self, SnapshotSelector, maintenance};
+use crate::table::{self, SnapshotSelector, TagCreation, maintenance};
 use crate::units::parse_duration;
 
 #[derive(clap::Args)]
@@ -69,19 +69,26 @@ impl Tag {
             chosen.extend(snapshot_to_tag(lake, id, selector.as_ref()).await?.map(|snapshot| (folder, snapshot)));
         }
         for (nth, (folder, snapshot)) in chosen.iter().enumerate() {
-            let created = folder.tags.create(&name, snapshot, self.retain).await?;
-            // If a concurrent expiry has missed the new tag, it has already deleted the snapshot. A snapshot that was
-            // chosen by another tag is safe, because that tag keeps its files.
-            let is_kept = folder.snapshots.get(snapshot.id).await?.is_some()
-                || matches!(selector, Some(SnapshotSelector::Tag(_)));
-            if !created || !is_kept {
-                for (folder, _) in &chosen[..nth + usize::from(created)] {
-                    folder.tags.delete_tag_file(&name).await?;
+            let outcome = match selector {
+                // The other tag keeps the files, even if the snapshot has expired.
+                Some(SnapshotSelector::Tag(_)) => match folder.tags.create(&name, snapshot, self.retain).await? {
+                    true => TagCreation::Created,
+                    false => TagCreation::NameTaken,
+                },
+                _ => folder.tags.create_unless_expired(&name, snapshot, self.retain).await?,
+            };
+            let error = match outcome {
+                TagCreation::Created => continue,
+                TagCreation::NameTaken => tag_exists_error(&folder.id, &name),
+                TagCreation::SnapshotExpired => {
+                    Error::setup(format!("snapshot {} of {} has just expired", snapshot.id, folder.id))
+                        .help("try again")
                 }
-                let expired = Error::setup(format!("snapshot {} of {} has just expired", snapshot.id, folder.id))
-                    .help("try again");
-                return Err(if created { expired } else { tag_exists_error(&folder.id, &name) });
+            };
+            for (folder, _) in &chosen[..nth] {
+                folder.tags.delete_tag_file(&name).await?;
             }
+            return Err(error);
         }
         chosen.iter().try_for_each(|(folder, snapshot)| {
             print_line(format!("{}: tagged snapshot {} as {name}", folder.id, snapshot.id))

@@ -132,10 +132,13 @@ impl Writer {
         self.newest = record;
         // The number may have been free only because a successor has used it, and has since deleted that record.
         let (id, numbers) = (self.newest.id, self.journal.folder.file_numbers(RECORD_PREFIX).await?);
+        let follows_previous = id.0 == 1 || numbers.contains(&(id.0 - 1));
+        // A pipeline that waits for a lease to end may append its own record at once. That is no sign of fencing.
+        let expects_successor = follows_previous && self.newest.lease == Some(MaintenanceLease::Returned);
         match numbers.last() {
-            Some(highest) if *highest > id.0 => Err(self.fenced_error()),
+            Some(highest) if *highest > id.0 && !expects_successor => Err(self.fenced_error()),
             // The previous record is gone too, so the pipeline has been removed while this process was paused.
-            _ if id.0 > 1 && !numbers.contains(&(id.0 - 1)) => {
+            _ if !follows_previous => {
                 self.journal.folder.delete(&format!("{RECORD_PREFIX}{id}")).await?;
                 Err(self.removed_error())
             }
@@ -257,6 +260,17 @@ mod tests {
         assert_eq!(paused.check_not_fenced().await.unwrap_err().kind(), Kind::Fenced);
         assert_eq!(paused.append(paused.newest.clone()).await.unwrap_err().kind(), Kind::Fenced);
         assert!(!journal.has_files().await.unwrap());
+    }
+
+    #[tokio::test]
+    async fn a_command_is_not_fenced_by_the_pipeline_to_which_it_has_returned_the_lease() {
+        let (journal, env) = (Journal::new(&Folder::in_memory(), "shop"), Environment::system());
+        let pipeline = Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await.unwrap();
+        let mut command = Writer::take_lease(journal.clone(), &env).await.unwrap();
+        // The pipeline's record exists by the time that the command lists the folder.
+        let reclaimed = Record { id: CheckpointId(4), ..pipeline.newest };
+        assert!(journal.folder.create_json("checkpoint-4", &reclaimed).await.unwrap());
+        command.append(Record { lease: Some(MaintenanceLease::Returned), ..command.newest.clone() }).await.unwrap();
     }
 
     #[tokio::test]

@@ -56,7 +56,7 @@ impl Consumer {
             self.folder.consumers.set_position(&self.name, id).await?;
             // The process that this one has replaced may have compacted the table and expired the snapshot meanwhile.
             if let Some(id) = checkpoint.filter(|_| self.held_snapshot.is_none())
-                && self.folder.snapshots.get(id).await?.is_none()
+                && !self.folder.snapshots.has(id).await?
             {
                 let table = &self.folder.id;
                 return Err(Error::unreachable(format!("another process has expired snapshot {id} of {table}"))

@@ -1,13 +1,13 @@
 //! Finds tags whose files are gone.
 //!
 //! If a snapshot expires just as a process tags it, the process deletes the tag again. If the process is killed before
-//! that, a tag without files remains.
+//! that, an unconfirmed tag without files remains.
 
 use crate::error::{Kind, Result};
 use crate::table::{TableFolder, Tag, Version};
 
-/// The names of the unreadable tags that inlet has made, or that `should_delete` accepts. Any other unreadable tag is
-/// an error, since the user may still restore its files.
+/// The names of the unreadable tags that are unconfirmed, that inlet has made for replaced rows, or that `should_delete`
+/// accepts. Any other unreadable tag is an error, since the user may still restore its files.
 pub(super) async fn broken_tags(folder: &TableFolder, should_delete: impl Fn(&Tag) -> bool) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for tag in folder.tags.list().await? {
@@ -19,7 +19,7 @@ pub(super) async fn broken_tags(folder: &TableFolder, should_delete: impl Fn(&Ta
         if folder.snapshots.has(tag.snapshot.id).await? || folder.tags.get(&tag.name).await?.is_none() {
             continue;
         }
-        if !should_delete(&tag) && !tag.holds_replaced_rows() {
+        if !should_delete(&tag) && !tag.holds_replaced_rows() && !folder.tags.is_unconfirmed(&tag).await? {
             let broken = error.with_context(format!("the tag {} of {} is broken", tag.name, folder.id));
             return Err(broken.help("restore that file, or remove the tag with `inlet table tag --delete`"));
         }
