@@ -3,9 +3,8 @@
 
 use std::process::Command;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::sleep;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -13,40 +12,30 @@ use rand::seq::SliceRandom;
 
 use crate::mysql_busy_copies::{change_forest, create_forest};
 use crate::mysql_table_faults::statement_in;
+use crate::support::freshness::{Freshness, HEARTBEAT_TABLE, MAX_HEARTBEAT_AGE, now_ms};
 use crate::support::{
     Database, Engine, Event, Lake, MySqlSession, Proxy, Reader, RunningInlet, assert_mirrors, assert_never_diverged,
     output_of, seed, tool_path, wait_until,
 };
 
-const MAX_AGE_MS: u64 = 10_000;
 const TABLES: &str = "
-    CREATE TABLE heartbeat (id INT PRIMARY KEY, at BIGINT); INSERT INTO heartbeat VALUES (1, 0);
     CREATE TABLE orders (id INT AUTO_INCREMENT PRIMARY KEY, n INT); INSERT INTO orders (n) SELECT n FROM tree;
     CREATE TABLE bag (n INT); CREATE TABLE outside (id INT PRIMARY KEY);";
 /// The user has a grant on each table, so that a new table can lack one.
 const GRANTED: [&str; 7] = ["heartbeat", "orders", "bag", "tree", "outside", "locked", "reserved"];
 
-fn now_ms() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
-}
-
-/// What the application and the watcher of the heartbeat share with the test.
+/// What the background threads share with the test.
 struct Shared {
     lake: Lake,
     name: String,
     /// The database that the application writes to. Holding the lock pauses the application.
     target: Mutex<Database>,
-    /// The newest heartbeat that the lake has shown.
-    heartbeat: AtomicU64,
-    /// The greatest age of the heartbeat outside a failover, since this was last reset.
-    oldest: AtomicU64,
-    is_failing_over: AtomicBool,
-    is_done: AtomicBool,
+    freshness: Freshness,
 }
 
 impl Shared {
     fn keep_writing(&self) {
-        for round in (0..).take_while(|_| !self.is_done.load(Ordering::Relaxed)) {
+        for round in (0..).take_while(|_| !self.freshness.has_ended()) {
             self.target.lock().unwrap().execute(&format!(
                 "UPDATE heartbeat SET at = {}; INSERT INTO orders (n) VALUES (0); UPDATE orders SET n = n + 1 WHERE id = {round};
                  INSERT INTO bag VALUES ({round} % 20); DELETE FROM bag WHERE n = {round} % 50 LIMIT 1; {}",
@@ -55,28 +44,6 @@ impl Shared {
             ));
             sleep(Duration::from_millis(50));
         }
-    }
-
-    fn keep_watching(&self) {
-        while !self.is_done.load(Ordering::Relaxed) {
-            let was_failing_over = self.is_failing_over.load(Ordering::Relaxed);
-            let answer = self.lake.try_sql(&format!("SELECT at FROM {}.heartbeat", self.name), "csv").stdout;
-            let at = answer.lines().nth(1).map_or(0, |at| at.parse().unwrap());
-            let newest = self.heartbeat.fetch_max(at, Ordering::Relaxed).max(at);
-            if !was_failing_over && !self.is_failing_over.load(Ordering::Relaxed) {
-                self.oldest.fetch_max(now_ms().saturating_sub(newest), Ordering::Relaxed);
-            }
-            sleep(Duration::from_millis(300));
-        }
-    }
-}
-
-/// Ends the background threads, also if the test fails.
-struct EndOfTest<'a>(&'a Shared);
-
-impl Drop for EndOfTest<'_> {
-    fn drop(&mut self) {
-        self.0.is_done.store(true, Ordering::Relaxed);
     }
 }
 
@@ -107,7 +74,7 @@ impl Year<'_> {
         wait_until("the lake is current", || {
             self.running.assert_running();
             let is_current = |table: &serde_json::Value| table["state"] == "current";
-            self.shared.heartbeat.load(Ordering::Relaxed) > now
+            self.shared.freshness.has_heartbeat_after(now)
                 && self.shared.lake.status()["tables"].as_array().unwrap().iter().all(is_current)
         });
     }
@@ -130,7 +97,7 @@ impl Year<'_> {
     /// Pauses the application, and makes the database that `succeed` returns the primary, with a new replica.
     fn fail_over(&mut self, succeed: impl FnOnce(&Self) -> Database) {
         let shared = self.shared;
-        shared.is_failing_over.store(true, Ordering::Relaxed);
+        shared.freshness.set_measuring(false);
         let mut target = shared.target.lock().unwrap();
         self.primary = succeed(self);
         *target = self.primary.on(&self.primary.server);
@@ -139,7 +106,7 @@ impl Year<'_> {
         self.move_address(1, &self.replica);
         self.move_address(0, &self.primary);
         self.wait_until_current();
-        shared.is_failing_over.store(false, Ordering::Relaxed);
+        shared.freshness.set_measuring(true);
     }
 
     fn promote_the_replica(&self) -> Database {
@@ -209,7 +176,7 @@ impl Year<'_> {
              INSERT INTO unreadable VALUES (1);"
         ));
         let failed = self.primary.wait_for_status(lake, "unreadable", "state", "failed");
-        sleep(Duration::from_millis(MAX_AGE_MS));
+        sleep(MAX_HEARTBEAT_AGE + Duration::from_secs(3));
         self.primary.execute(statement_in(&failed));
     }
 
@@ -221,7 +188,7 @@ impl Year<'_> {
             [&self.primary, &self.replica].map(|database| MySqlSession::after(database, "LOCK TABLES locked WRITE;"));
         self.running.signal("CONT");
         self.primary.wait_for_status(&self.shared.lake, "locked", "waiting_for", "a lock on the table");
-        sleep(Duration::from_millis(MAX_AGE_MS));
+        sleep(MAX_HEARTBEAT_AGE + Duration::from_secs(3));
         drop(lockers);
     }
 
@@ -235,7 +202,7 @@ impl Year<'_> {
 fn lives_through_a_year(engine: Engine) {
     let primary = Database::new(engine.start_node());
     create_forest(&primary);
-    primary.execute(TABLES);
+    primary.execute(&format!("{HEARTBEAT_TABLE} {TABLES}"));
     grant_each_table(&primary);
     let replica = primary.start_replica();
     let addresses = [&primary, &replica].map(|database| Proxy::to(database.server.port));
@@ -244,10 +211,7 @@ fn lives_through_a_year(engine: Engine) {
         lake: Lake::new(),
         name: primary.name.clone(),
         target: Mutex::new(primary.on(&primary.server)),
-        heartbeat: AtomicU64::default(),
-        oldest: AtomicU64::default(),
-        is_failing_over: AtomicBool::new(true),
-        is_done: AtomicBool::default(),
+        freshness: Freshness::default(),
     };
     let flags = ["--copy-from", &replica_url, "--accept-new-server", "--copy-rate", "2000"];
     let mut year = Year { shared, running: shared.lake.start_sync(&url, &flags), primary, replica, addresses };
@@ -261,17 +225,15 @@ fn lives_through_a_year(engine: Engine) {
     ];
     events.shuffle(&mut StdRng::seed_from_u64(seed()));
     std::thread::scope(|scope| {
-        let _end = EndOfTest(shared);
+        let _end = shared.freshness.end_on_drop();
         scope.spawn(|| shared.keep_writing());
-        scope.spawn(|| shared.keep_watching());
+        scope.spawn(|| shared.freshness.keep_watching(&shared.lake, &shared.name));
         year.wait_until_current();
-        shared.is_failing_over.store(false, Ordering::Relaxed);
+        shared.freshness.set_measuring(true);
         for (name, event) in events {
             event(&mut year);
             year.wait_until_current();
-            let oldest = shared.oldest.swap(0, Ordering::Relaxed);
-            println!("{name}: the heartbeat was at most {oldest} ms old");
-            assert!(oldest <= MAX_AGE_MS);
+            shared.freshness.assert_stayed_fresh(name);
         }
         shared.lake.verify(&url, &["--copy-from", &replica_url]).assert_success();
     });

@@ -1,24 +1,22 @@
 //! One process follows Postgres under writes through what a year brings, in a random order: tables that cannot be
 //! mirrored, locks, failovers, a restore and an upgrade.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::sleep;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 
 use crate::postgres_table_faults::statements_in;
+use crate::support::freshness::{Freshness, HEARTBEAT_TABLE, MAX_HEARTBEAT_AGE, now_ms};
 use crate::support::{
     Database, Event, Lake, Proxy, Reader, RunningInlet, Server, Session, assert_mirrors, assert_never_diverged,
     run_with_input, seed, wait_until,
 };
 
-const MAX_AGE_MS: u64 = 10_000;
 const TABLES: &str = "
-    CREATE TABLE heartbeat (id INT PRIMARY KEY, at BIGINT); INSERT INTO heartbeat VALUES (1, 0);
     CREATE TABLE orders (id SERIAL PRIMARY KEY, n INT); INSERT INTO orders (n) SELECT generate_series(1, 20000);
     CREATE TABLE bag (n INT); ALTER TABLE bag REPLICA IDENTITY FULL;";
 const WRITES: &str = "
@@ -27,54 +25,23 @@ const WRITES: &str = "
     INSERT INTO bag SELECT random() * 20; DELETE FROM bag WHERE n = (SELECT (random() * 200)::int);
     SELECT pg_sleep(0.02);";
 
-fn now_ms() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
-}
-
-/// What the application and the watcher of the heartbeat share with the test.
+/// What the background threads share with the test.
 struct Shared {
     lake: Lake,
     /// The database that the application writes to. Holding the lock pauses the application.
     target: Mutex<Database>,
-    /// The newest heartbeat that the lake has shown.
-    heartbeat: AtomicU64,
-    /// The greatest age of the heartbeat outside a failover, since this was last reset.
-    oldest: AtomicU64,
-    is_failing_over: AtomicBool,
-    is_done: AtomicBool,
+    freshness: Freshness,
 }
 
 impl Shared {
     fn keep_writing(&self) {
-        while !self.is_done.load(Ordering::Relaxed) {
+        while !self.freshness.has_ended() {
             let target = self.target.lock().unwrap();
             // The writes fail while the server is down or is a standby.
             run_with_input(&mut target.server.client(Some(&target.name)), &WRITES.repeat(5));
             drop(target);
             sleep(Duration::from_millis(20));
         }
-    }
-
-    fn keep_watching(&self) {
-        while !self.is_done.load(Ordering::Relaxed) {
-            let was_failing_over = self.is_failing_over.load(Ordering::Relaxed);
-            let answer = self.lake.try_sql("SELECT at FROM public.heartbeat", "csv").stdout;
-            let at = answer.lines().nth(1).map_or(0, |at| at.parse().unwrap());
-            let newest = self.heartbeat.fetch_max(at, Ordering::Relaxed).max(at);
-            if !was_failing_over && !self.is_failing_over.load(Ordering::Relaxed) {
-                self.oldest.fetch_max(now_ms().saturating_sub(newest), Ordering::Relaxed);
-            }
-            sleep(Duration::from_millis(300));
-        }
-    }
-}
-
-/// Ends the background threads, also if the test fails.
-struct EndOfTest<'a>(&'a Shared);
-
-impl Drop for EndOfTest<'_> {
-    fn drop(&mut self) {
-        self.0.is_done.store(true, Ordering::Relaxed);
     }
 }
 
@@ -94,7 +61,7 @@ impl Year<'_> {
         let now = now_ms();
         wait_until("the lake has a new heartbeat", || {
             self.running.assert_running();
-            self.shared.heartbeat.load(Ordering::Relaxed) > now
+            self.shared.freshness.has_heartbeat_after(now)
         });
     }
 
@@ -122,11 +89,11 @@ impl Year<'_> {
         self.addresses[0].lead_to(server.port);
         *self.shared.target.lock().unwrap() = self.primary.on(server);
         self.wait_for_new_heartbeat();
-        self.shared.is_failing_over.store(false, Ordering::Relaxed);
+        self.shared.freshness.set_measuring(true);
     }
 
     fn crash_and_promote(&mut self) {
-        self.shared.is_failing_over.store(true, Ordering::Relaxed);
+        self.shared.freshness.set_measuring(false);
         self.addresses[0].lead_to(self.standby.port);
         self.primary.server.shut_down("immediate");
         sleep(Duration::from_secs(3));
@@ -160,7 +127,7 @@ impl Year<'_> {
     }
 
     fn upgrade(&mut self) {
-        self.shared.is_failing_over.store(true, Ordering::Relaxed);
+        self.shared.freshness.set_measuring(false);
         self.addresses[0].cut();
         // pg_upgrade refuses a slot that has changes left to send.
         let drop_slot =
@@ -200,7 +167,7 @@ impl Year<'_> {
         migration.execute(
             "BEGIN; CREATE TABLE locked (id INT PRIMARY KEY); COMMIT; BEGIN; LOCK locked; INSERT INTO locked VALUES (1)",
         );
-        sleep(Duration::from_millis(MAX_AGE_MS + 3000));
+        sleep(MAX_HEARTBEAT_AGE + Duration::from_secs(3));
         migration.execute("COMMIT");
         self.shared.lake.wait_for("SELECT count(*) FROM public.locked", "1");
     }
@@ -215,7 +182,7 @@ impl Year<'_> {
 #[ignore = "slow tier: scripts/test --slow"]
 fn one_process_keeps_the_lake_fresh_through_all_of_it() {
     let primary = Database::new(Server::postgres_17());
-    primary.execute(TABLES);
+    primary.execute(&format!("{HEARTBEAT_TABLE} {TABLES}"));
     let standby = primary.server.standby();
     primary.server.configure("synchronized_standby_slots", "standby");
     let addresses = [Proxy::to(primary.server.port), Proxy::to(standby.port)];
@@ -223,10 +190,7 @@ fn one_process_keeps_the_lake_fresh_through_all_of_it() {
     let shared = Shared {
         lake: Lake::new(),
         target: Mutex::new(primary.on(&primary.server)),
-        heartbeat: AtomicU64::new(0),
-        oldest: AtomicU64::new(0),
-        is_failing_over: AtomicBool::new(true),
-        is_done: AtomicBool::new(false),
+        freshness: Freshness::default(),
     };
     let lake = &shared.lake;
     let flags = ["--checkpoint-interval=1s", "--accept-new-server", "--copy-from", &replica];
@@ -246,19 +210,17 @@ fn one_process_keeps_the_lake_fresh_through_all_of_it() {
     events.shuffle(&mut StdRng::seed_from_u64(seed()));
 
     std::thread::scope(|scope| {
-        let _end = EndOfTest(&shared);
+        let _end = shared.freshness.end_on_drop();
         scope.spawn(|| shared.keep_writing());
-        scope.spawn(|| shared.keep_watching());
+        scope.spawn(|| shared.freshness.keep_watching(&shared.lake, "public"));
         year.wait_for_new_heartbeat();
         year.wait_until_all_tables_are_copied();
-        shared.is_failing_over.store(false, Ordering::Relaxed);
+        shared.freshness.set_measuring(true);
         for (name, event) in events {
             event(&mut year);
             year.wait_for_new_heartbeat();
             year.wait_until_all_tables_are_copied();
-            let oldest = shared.oldest.swap(0, Ordering::Relaxed);
-            println!("{name}: the heartbeat was up to {oldest} ms old");
-            assert!(oldest <= MAX_AGE_MS);
+            shared.freshness.assert_stayed_fresh(name);
         }
         year.primary.execute_as_admin(statements_in(&lake.public_table("private")["help"]));
         lake.wait_for("SELECT * FROM public.private", "1");

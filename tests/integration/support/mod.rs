@@ -4,6 +4,7 @@ mod browser;
 mod database;
 mod disk;
 mod engines;
+pub mod freshness;
 mod kafka;
 mod lake;
 mod log;
