@@ -29,8 +29,9 @@ pub struct CascadingForeignKey {
     pub on_update: Option<ReferentialAction>,
     /// Whether more copied rows of the child table will arrive. Such rows may have been read before this change.
     pub awaits_copied_rows: bool,
-    /// Set if the child's changes are held back until its copy has finished. The sink then changes no row of the child.
-    /// It keeps the parent changes that reach this key, until a cascade [resumes](Cascade::resumes) this number.
+    /// Set if the child table's changes are held back until its copy has finished. The sink must not change the child's
+    /// rows yet. Instead it stores, under this number, the parent changes that trigger this foreign key. A later
+    /// cascade [resumes](Cascade::resumes) them.
     pub postponed_as: Option<u64>,
 }
 

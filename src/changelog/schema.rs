@@ -124,8 +124,8 @@ pub fn is_reserved_name(name: &str) -> bool {
     name.starts_with("_KEY_") || name == "_SEQUENCE_NUMBER" || name == "_VALUE_KIND"
 }
 
-/// Gives a name that Paimon reserves one more leading underscore. So that different names stay different, a name that
-/// could collide with such an escaped name gets one too.
+/// Prefixes an underscore to a name that Paimon reserves. A name that already looks like an escaped one, such as
+/// `__VALUE_KIND`, gets an underscore too, so that two columns never end up with the same name.
 #[inline]
 pub fn escape_reserved_name(name: &str) -> Cow<'_, str> {
     let underscores = name.len() - name.trim_start_matches('_').len();

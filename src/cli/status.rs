@@ -70,10 +70,10 @@ fn parse_state(text: &str) -> Result<TableState, String> {
 
 fn render(pipeline: &Pipeline, is_filtered: bool, now: Millis) -> String {
     let warnings = pipeline.warnings.iter().map(|warning| ("warning", Some(warning.clone())));
-    let facts =
-        pipeline_facts(pipeline).into_iter().chain(pipeline.tables.iter().flat_map(table_facts)).chain(warnings);
+    let lines =
+        pipeline_summary(pipeline).into_iter().chain(pipeline.tables.iter().flat_map(table_summary)).chain(warnings);
     let text = String::from_iter(
-        facts.filter_map(|(label, fact)| Some(format!("{label:<12}{}\n", escape_control_chars(&fact?)))),
+        lines.filter_map(|(label, text)| Some(format!("{label:<12}{}\n", escape_control_chars(&text?)))),
     );
     if is_filtered && pipeline.tables.is_empty() {
         return format!("{text}\nNo table matches the filter.\n");
@@ -99,10 +99,10 @@ fn render(pipeline: &Pipeline, is_filtered: bool, now: Millis) -> String {
     format!("{text}\n{}{note}", format_table(&header[..columns], rows.collect()))
 }
 
-/// A line above the list of tables: its label, and its text if there is anything to say.
-type Fact = (&'static str, Option<String>);
+/// A line above the list of tables, as its label and its text. A line without text is not printed.
+type SummaryLine = (&'static str, Option<String>);
 
-fn pipeline_facts(pipeline: &Pipeline) -> [Fact; 8] {
+fn pipeline_summary(pipeline: &Pipeline) -> [SummaryLine; 8] {
     let Pipeline { name, source, checkpoint, checkpoint_time, changes, processes, running, .. } = pipeline;
     let age = ago(Duration::from_millis(pipeline.checkpoint_age_ms));
     let state = match pipeline.state {
@@ -132,7 +132,7 @@ fn pipeline_facts(pipeline: &Pipeline) -> [Fact; 8] {
 }
 
 /// Says why the table is set aside, and which session blocks it.
-fn table_facts(table: &Table) -> [Fact; 4] {
+fn table_summary(table: &Table) -> [SummaryLine; 4] {
     let Table { name, error, help, reason, waiting_for, blocked_by, .. } = table;
     let since = table.set_aside_since.as_ref().map(|time| format!(", since {time}")).unwrap_or_default();
     let wait = waiting_for.as_ref().zip(blocked_by.as_ref());

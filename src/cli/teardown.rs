@@ -73,7 +73,8 @@ async fn forget_pipeline(
         let state = before.state(id).filter(is_behind);
         let release = async {
             let folder = lake.folder(id).await?;
-            // Queries have warned of such a table so far, and no longer can.
+            // Without its pipeline, queries can no longer warn that a table is behind its source, so this warns one
+            // last time.
             match (state, folder.snapshots.latest().await?) {
                 (Some(_), None) => tracing::warn!("the first copy of {id} was unfinished, so the table has no rows"),
                 (Some(TableState::Copying) | None, _) => {}

@@ -54,7 +54,7 @@ impl Catalog {
     /// Loads the version of the table that the query should see. Returns `None` if there is no such table.
     pub async fn open(&self, id: &TableId) -> Result<Option<(Arc<Layout>, Version)>> {
         let folder = self.folder(id).await?;
-        let note = |id, snapshot: Option<&Snapshot>| {
+        let record_opened = |id, snapshot: Option<&Snapshot>| {
             let (folder, snapshot) = (folder.clone(), snapshot.cloned());
             self.opened.add(OpenedSnapshot { folder, id, snapshot, is_time_travel: self.as_of.is_some() });
         };
@@ -67,7 +67,7 @@ impl Catalog {
                 // The snapshot is loaded before the schema, so that the schema is never older than the files.
                 let version = match folder.snapshots.latest().await? {
                     Some(snapshot) => {
-                        note(snapshot.id, Some(&snapshot));
+                        record_opened(snapshot.id, Some(&snapshot));
                         Version::load(&folder, snapshot).await?
                     }
                     None => Version::default(),
@@ -77,11 +77,11 @@ impl Catalog {
             (Some(TablePin::At { snapshot, schema, warning }), _) => {
                 warning.iter().for_each(|warning| tracing::warn!("{warning}"));
                 let found = folder.snapshots.last_before_next_checkpoint(*snapshot).await;
-                (found.inspect_err(|_| note(*snapshot, None))?, *schema)
+                (found.inspect_err(|_| record_opened(*snapshot, None))?, *schema)
             }
             (Some(TablePin::Unreadable { cause, help }), _) => return Err(Error::data(cause).help(help)),
         };
-        note(snapshot.id, Some(&snapshot));
+        record_opened(snapshot.id, Some(&snapshot));
         Ok(Some((
             Layout::load(&folder, schema.max(snapshot.schema_id)).await?,
             Version::load(&folder, snapshot).await?,

@@ -1,4 +1,5 @@
-//! Tells a snapshot that has expired during a query from a damaged table. To the query, both look like a missing file.
+//! Distinguishes a snapshot that expired during a query from a damaged table. In both cases the query fails on a
+//! missing file.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -18,7 +19,7 @@ pub(super) struct OpenedSnapshot {
     pub id: SnapshotId,
     /// `None` if the snapshot's own file could not be read.
     pub snapshot: Option<Snapshot>,
-    /// Whether the user has asked for this very version.
+    /// Whether the user has asked for this specific version, for example with `AS OF` or `--tag`.
     pub is_time_travel: bool,
 }
 
@@ -61,7 +62,8 @@ pub async fn explain_expiry(catalog: &Catalog, error: &Error) -> Option<Error> {
 }
 
 fn tag_advice(catalog: &Catalog, tables: BTreeSet<String>) -> String {
-    // Several names are read as globs, in which other characters are special. Without names, all tables are tagged.
+    // `inlet table tag` reads a list of names as globs. If a name contains a special character, the advice names no
+    // table, so that all tables are tagged.
     let is_plain = |name: &String| name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c) || c == '.');
     let is_listable = |name: &String| is_plain(name) && name.matches('.').count() == 1;
     let tables = match tables.len() == 1 || tables.iter().all(is_listable) {

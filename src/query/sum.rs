@@ -32,7 +32,8 @@ impl SumTypes {
     fn new(result: &DataType) -> Self {
         let wide = match result {
             DataType::Int64 | DataType::UInt64 => DataType::Decimal128(DECIMAL128_MAX_PRECISION, 0),
-            // A result with fewer digits has ten more than its input, and 128 bits hold far more than that.
+            // Only a decimal result with the maximum precision needs widening. Any other has ten more digits than its
+            // input, and cannot overflow 128 bits in practice.
             DataType::Decimal128(DECIMAL128_MAX_PRECISION, scale) => {
                 DataType::Decimal256(DECIMAL256_MAX_PRECISION, *scale)
             }

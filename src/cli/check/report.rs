@@ -45,7 +45,7 @@ impl Group<'_> {
         }
     }
 
-    /// The cause and the remedy. The remedy of many tables is that of the first, as an example.
+    /// Returns the cause and the remedy. For a group of tables, the first table's remedy is shown as an example.
     fn summary(&self) -> (String, Option<String>) {
         let (count, remedy) = (self.members.len(), self.first.remedy.clone());
         let Some(subject) = self.first.subject.as_ref().filter(|_| count > 1) else {
@@ -108,7 +108,8 @@ pub fn format_script(groups: &[Group], source: &str, encoding_statement: Option<
     script
 }
 
-/// A line break in a name would end the comment, so control characters are escaped.
+/// Formats `text` as an SQL comment. Control characters are escaped, because a line break in a name would end the
+/// comment.
 fn comment(text: &str) -> String {
     format!("-- {}\n", redact_passwords(&escape_control_chars(text)))
 }

@@ -45,7 +45,7 @@ impl DropTables {
     }
 }
 
-/// Fails if the newest checkpoint of a pipeline has one of the tables, or if its next checkpoint may have.
+/// Fails if a pipeline's newest checkpoint includes one of the tables, or if a running pipeline may be creating one.
 async fn require_unowned(lake: &Lake, ids: &[&TableId]) -> Result<()> {
     let (warehouse, env) = (&lake.catalog.warehouse, &lake.catalog.env);
     for journal in Journal::all(warehouse).await? {
@@ -62,7 +62,7 @@ async fn require_unowned(lake: &Lake, ids: &[&TableId]) -> Result<()> {
                  or leave only this table out of it with --exclude, and let it run"
             )));
         }
-        // A new table has files before its first checkpoint, and nothing yet that says whose they are.
+        // A new table has data files before its first checkpoint, but no schema yet that names its pipeline.
         for id in ids {
             if lake.folder(id).await?.schemas.latest_id().await?.is_none()
                 && !journal.heartbeats().running_processes(&record, env).await?.is_empty()
@@ -89,7 +89,7 @@ async fn check_droppable(folder: &TableFolder) -> Result<()> {
 }
 
 async fn drop_table(folder: &TableFolder) -> Result<()> {
-    // A table whose schema is damaged can be dropped too. Only a view outside of its folder then stays.
+    // A table with a damaged schema can be dropped too, but any view of it outside its folder is then left behind.
     match Layout::latest(folder).await {
         Ok(Some(layout)) => views::remove_configured(&layout).await?,
         Err(error) if error.kind() == Kind::Unreachable => return Err(error),

@@ -1,5 +1,5 @@
-//! Asks the brokers where the partitions end, on a thread of its own. A broker answers only after the fetch that it is
-//! holding, and the reader must not wait for that.
+//! Asks the brokers for the partitions' end offsets, on a separate thread. A broker answers the requests of a
+//! connection in order, so this request waits behind a long-polling fetch. The reader must not block on it.
 
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
@@ -12,7 +12,8 @@ use crate::environment::Millis;
 use crate::error::Result;
 use crate::sources::queue::END_PROBE_INTERVAL;
 
-/// The client drops a connection on which a request has timed out. So this is as long as a fetch may take by default.
+/// The client drops a connection on which a request has timed out. So this timeout is as long as the default timeout of
+/// a fetch.
 const TIMEOUT: Duration = Duration::from_secs(60);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -38,7 +39,8 @@ impl EndProbe {
         self.answer.is_none() && self.last_asked.elapsed() >= END_PROBE_INTERVAL
     }
 
-    /// A request that fails gives no answer, so the lag grows. The consumer itself reports what is wrong.
+    /// Starts a request in the background. If it fails, no end offsets are returned, so the reported lag grows. The
+    /// consumer reports the error itself.
     pub fn ask(&mut self, brokers: &Brokers, partitions: &[PartitionId], now: Millis) -> Result<()> {
         let asked = partition_list(partitions.iter().map(|(topic, number)| (topic.as_str(), *number, Offset::End)))?;
         let consumer = brokers.consumer.clone();

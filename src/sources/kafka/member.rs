@@ -39,7 +39,7 @@ const FATAL_JOIN_ERRORS: [Code; 5] = [
 ];
 const POLL_TIMEOUT: Duration = Duration::from_millis(100);
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
-const LOGIN_PAUSE: Duration = Duration::from_secs(1);
+const LOGIN_RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 type Offsets = Vec<(PartitionId, i64)>;
 
@@ -85,15 +85,17 @@ impl KafkaMember {
             Ok((brokers, end_offsets))
         })
         .await?;
-        let ((share_sender, assignments), (commits, mut to_commit)) = (watch::channel(None), mpsc::unbounded_channel());
-        let empty_share =
+        let ((assignment_sender, assignments), (commits, mut to_commit)) =
+            (watch::channel(None), mpsc::unbounded_channel());
+        let empty_assignment =
             AssignedPartitions { partitions: BTreeSet::new(), is_leader: false, commits: commits.downgrade() };
         let (own_source, own_group) = (source.clone(), group.clone());
         let membership = Job::spawn(async move {
             let mut brokers = brokers;
-            while stay_in_group(&brokers, &own_source, &empty_share, &share_sender, &mut to_commit)? == Exit::LogInAgain
+            while stay_in_group(&brokers, &own_source, &empty_assignment, &assignment_sender, &mut to_commit)?
+                == Exit::LogInAgain
             {
-                tokio::time::sleep(LOGIN_PAUSE).await;
+                tokio::time::sleep(LOGIN_RETRY_PAUSE).await;
                 // If the password cannot be read now, the old client fails again. The reader reports the cause.
                 if let Ok(renewed) = connect_member(&own_source, &own_group).await {
                     brokers = renewed;
@@ -108,14 +110,14 @@ impl KafkaMember {
 #[async_trait]
 impl Member for KafkaMember {
     async fn assignment(&mut self) -> Result<Assignment> {
-        let share = self.assignments.wait_for(Option::is_some).await.ok().and_then(|share| share.clone());
-        let Some(share) = share.filter(|_| self.assignments.has_changed().is_ok()) else {
+        let assigned = self.assignments.wait_for(Option::is_some).await.ok().and_then(|assigned| assigned.clone());
+        let Some(assigned) = assigned.filter(|_| self.assignments.has_changed().is_ok()) else {
             return (&mut self.membership).await.and(Err(Error::internal("a member left its group unasked")));
         };
         let (source, group) = (self.source.clone(), self.group.clone());
         Ok(Assignment {
-            is_leader: share.is_leader,
-            read: Box::new(move |link| Box::pin(read_assigned(source, group, share, link))),
+            is_leader: assigned.is_leader,
+            read: Box::new(move |link| Box::pin(read_assigned(source, group, assigned, link))),
         })
     }
 
@@ -161,11 +163,11 @@ async fn connect_member(source: &KafkaSource, group: &str) -> Result<Brokers> {
     Ok(brokers)
 }
 
-async fn read_assigned(source: KafkaSource, group: String, share: AssignedPartitions, link: Link) -> Result<()> {
+async fn read_assigned(source: KafkaSource, group: String, assigned: AssignedPartitions, link: Link) -> Result<()> {
     let mut client = source.properties.login_config().await?;
     client.set("group.id", group);
     let (brokers, config) = (Brokers::connect(client, &source.properties)?, source.config.clone());
-    queue::run_read_loop(KafkaQueue::new(brokers, source, link.context.once, Some(share)), &config, link).await
+    queue::run_read_loop(KafkaQueue::new(brokers, source, link.context.once, Some(assigned)), &config, link).await
 }
 
 fn fetch_end_offsets(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets> {
@@ -190,8 +192,8 @@ enum Exit {
 fn stay_in_group(
     brokers: &Brokers,
     source: &KafkaSource,
-    empty_share: &AssignedPartitions,
-    shares: &watch::Sender<Option<AssignedPartitions>>,
+    empty_assignment: &AssignedPartitions,
+    assignments: &watch::Sender<Option<AssignedPartitions>>,
     commits: &mut mpsc::UnboundedReceiver<Offsets>,
 ) -> Result<Exit> {
     let config = &*source.config;
@@ -222,9 +224,17 @@ fn stay_in_group(
         if let Some(partitions) = brokers.consumer.context().take_assignment().or(assigned) {
             let is_leader =
                 topics.iter().flatten().next().is_some_and(|first| partitions.contains(&(first.clone(), 0)));
-            if shares.borrow().as_ref().is_none_or(|old| (&old.partitions, old.is_leader) != (&partitions, is_leader)) {
+            if assignments
+                .borrow()
+                .as_ref()
+                .is_none_or(|old| (&old.partitions, old.is_leader) != (&partitions, is_leader))
+            {
                 InternalEvent::PartitionsAssigned { count: partitions.len() }.emit();
-                shares.send_replace(Some(AssignedPartitions { partitions, is_leader, ..empty_share.clone() }));
+                assignments.send_replace(Some(AssignedPartitions {
+                    partitions,
+                    is_leader,
+                    ..empty_assignment.clone()
+                }));
             }
         }
         loop {

@@ -58,7 +58,7 @@ impl KafkaQueue {
     }
 
     fn reads_partition(&self, topic: &str, number: i32) -> bool {
-        self.assignment.as_ref().is_none_or(|share| share.contains(topic, number))
+        self.assignment.as_ref().is_none_or(|assigned| assigned.contains(topic, number))
     }
 
     /// Advances the cursors to the consumer's positions. This is needed because the consumer skips transaction markers
@@ -237,7 +237,7 @@ impl Queue for KafkaQueue {
         let offsets =
             Vec::from_iter(own.map(|(topic, number, partition)| ((topic.to_owned(), number), partition.cursor.next)));
         match &self.assignment {
-            Some(share) => share.commit(offsets),
+            Some(assigned) => assigned.commit(offsets),
             None => self.brokers.commit(&offsets, if last { CommitMode::Sync } else { CommitMode::Async })?,
         }
         Ok(())

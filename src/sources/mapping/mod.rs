@@ -46,8 +46,8 @@ const TYPE_MAPPING_OPTIONS: [(&str, Option<MappingRule>); 8] = [
 pub struct TypeMapping {
     rules: MappingRules,
     text_columns: Globs,
-    /// Whether a text column of any decoded type becomes STRING even if there are no `rules`. This is false only in older
-    /// checkpoints, where numbers and bytes then kept their types.
+    /// Whether a column that is to be text becomes STRING even if there are no `rules`. This is false only in
+    /// checkpoints of older versions, in which such a column kept a numeric or binary type.
     #[serde(default)]
     converts_text_columns: bool,
     /// The columns that have become text because a value did not fit. All clones share this set, because the code that

@@ -125,7 +125,7 @@ impl MongoLog {
         }
     }
 
-    /// Notes how far a segment has brought the stream. `newest` is the time of its last event.
+    /// Updates the lag after a segment, which is a batch of change events. `newest` is the time of its last event.
     fn update_lag(&self, segment: &Segment, newest: Option<ClusterTime>, lag: &LagTracker) {
         let (now, first) = (self.env.now(), segment.events.first());
         if let Some(oldest) = first.and_then(|event| event.get_timestamp("clusterTime").ok()) {
@@ -134,7 +134,8 @@ impl MongoLog {
         match newest {
             Some(newest) => lag.note_commit(newest.millis(), now),
             None if segment.ends_in_transaction => {}
-            // The server is passing over other databases' events, which may be old ones.
+            // The stream has advanced without events, so the server is skipping those of other databases. It may still
+            // be far behind the present.
             None if segment.complete_up_to > self.reached => {
                 lag.set_read_up_to(segment.complete_up_to.millis().min(now));
             }

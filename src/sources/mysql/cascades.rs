@@ -40,22 +40,22 @@ pub async fn propagate(
         return Ok(());
     }
     // The schema of a table whose new copy waits for a lock may be out of date.
-    let is_known = !(tracker.locked.contains(parent) && tables.copies.awaits_start(parent));
-    let decoder = match position.schema_of(tables, parent).filter(|_| is_known) {
+    let is_schema_current = !(tracker.locked.contains(parent) && tables.copies.awaits_start(parent));
+    let decoder = match position.schema_of(tables, parent).filter(|_| is_schema_current) {
         Some(table) => maps.decoder(&mut tracker.session, event.table_map_id, &table).await?,
         None => None,
     };
     let (mut plan, mut changes) = (CascadePlan::default(), Vec::new());
-    for hit in direct {
-        match decoder.as_ref().and_then(|decoder| decoder.value_changes(&hit.edge.1.parent_columns, event)) {
+    for action in direct {
+        match decoder.as_ref().and_then(|decoder| decoder.value_changes(&action.edge.1.parent_columns, event)) {
             Some(found) if found.is_empty() => continue,
             Some(found) => changes.extend(found.into_iter().map(|change| (plan.actions.len(), change))),
             None => {
                 plan.underivable
-                    .insert(hit.edge.0.clone(), format!("the log does not say which rows of {parent} changed"));
+                    .insert(action.edge.0.clone(), format!("the log does not say which rows of {parent} changed"));
             }
         }
-        plan.actions.push(hit);
+        plan.actions.push(action);
     }
     plan.direct_action_count = plan.actions.len();
     tracker.foreign_keys.graph(tables).add_transitive_actions(&mut plan.actions);
@@ -65,16 +65,16 @@ pub async fn propagate(
 
     // The server completes all actions for one parent row before it moves on to the next row.
     changes.sort_by_key(|(_, change)| change.row);
-    let cause = |(hit, change): (usize, ValueChange)| {
-        let foreign_key_index = references.iter().position(|(edge, _)| *edge == plan.actions[hit].edge)?;
+    let to_parent_change = |(action_index, change): (usize, ValueChange)| {
+        let foreign_key_index = references.iter().position(|(edge, _)| *edge == plan.actions[action_index].edge)?;
         Some(ParentChange { foreign_key_index, old: change.old, new: change.new })
     };
-    let parent_changes = Vec::from_iter(changes.into_iter().filter_map(cause));
-    let references = Vec::from_iter(references.into_iter().map(|(_, foreign_key_index)| foreign_key_index));
+    let parent_changes = Vec::from_iter(changes.into_iter().filter_map(to_parent_change));
+    let references = Vec::from_iter(references.into_iter().map(|(_, reference)| reference));
     if !parent_changes.is_empty() {
-        for foreign_key_index in &references {
-            tables.copies.note_cascade(&foreign_key_index.child);
-            tables.send_rows(&foreign_key_index.child).await?;
+        for reference in &references {
+            tables.copies.note_cascade(&reference.child);
+            tables.send_rows(&reference.child).await?;
         }
         let children = BTreeSet::from_iter(references.iter().map(|reference| reference.child.clone()));
         match tables.send_cascade(parent, Cascade::new(references.into(), parent_changes)).await {
@@ -118,19 +118,19 @@ impl CascadePlan {
         position: &ReadPosition,
     ) -> Result<Vec<(ForeignKeyEdge, CascadingForeignKey)>> {
         let mut references: Vec<(ForeignKeyEdge, CascadingForeignKey)> = Vec::new();
-        for hit in &self.actions {
-            let (id, key) = &hit.edge;
+        for action in &self.actions {
+            let (id, key) = &action.edge;
             let Some(child) = unlogged.schema_for_rows(tables, position, id) else { continue };
-            let obstacle = self.underivable_reason(tables, position, hit, &child);
+            let obstacle = self.underivable_reason(tables, position, action, &child);
             let reference = match (obstacle, position.schema_of(tables, &key.parent)) {
                 (None, Some(parent)) => {
-                    to_lake_reference(session, &hit.edge, &child, &parent, tables.copies.awaits_rows(id)).await?
+                    to_lake_reference(session, &action.edge, &child, &parent, tables.copies.awaits_rows(id)).await?
                 }
                 _ => None,
             };
             match reference.filter(|reference| tables.can_match_foreign_key(reference)) {
-                Some(_) if references.iter().any(|(edge, _)| *edge == hit.edge) => {}
-                Some(reference) => references.push((hit.edge.clone(), reference)),
+                Some(_) if references.iter().any(|(edge, _)| *edge == action.edge) => {}
+                Some(reference) => references.push((action.edge.clone(), reference)),
                 None => {
                     let incomparable = || format!("inlet cannot compare its columns with those of {}", key.parent);
                     self.underivable.insert(id.clone(), obstacle.map_or_else(incomparable, String::from));
@@ -140,27 +140,27 @@ impl CascadePlan {
         Ok(references)
     }
 
-    /// Returns the reason why the action `hit` cannot be derived for its `child` table, or `None` if it can be.
+    /// Returns the reason why `action` cannot be derived for its `child` table, or `None` if it can be.
     fn underivable_reason(
         &self,
         tables: &MySqlTables,
         position: &ReadPosition,
-        hit: &TriggeredAction,
+        action: &TriggeredAction,
         child: &MySqlTable,
     ) -> Option<&'static str> {
-        let id = &hit.edge.0;
+        let id = &action.edge.0;
         if tables.copies.snapshot(id).is_some_and(|snapshot| snapshot.may_include(position)) {
             Some(CHANGED_AT_SNAPSHOT)
         } else if tables.copies.is_copying(id)
             && !tables.copies.has_backlog(id)
-            && (!hit.is_parent_deleted || child.key.is_empty() || tables.copies.has_partial_rows(id))
+            && (!action.is_parent_deleted || child.key.is_empty() || tables.copies.has_partial_rows(id))
         {
             Some("it happened while the table was being copied")
         } else if child.was_never_copied && self.actions.iter().any(|next| next.edge.1.parent == *id) {
             Some("it may cascade further through rows that were never copied to the lake")
-        } else if !hit.deletes_children() && child.has_generated_columns() {
+        } else if !action.deletes_children() && child.has_generated_columns() {
             Some("generated columns may depend on it")
-        } else if self.actions.iter().any(|other| hit.conflicts_with(other)) {
+        } else if self.actions.iter().any(|other| action.conflicts_with(other)) {
             Some("two foreign keys act on the same column")
         } else {
             None
@@ -177,13 +177,14 @@ impl CascadePlan {
         config: &Config,
     ) -> BTreeSet<TableId> {
         let is_deleted_by_cascade =
-            |parent: &TableId| self.actions.iter().any(|hit| hit.edge.0 == *parent && hit.deletes_children());
+            |parent: &TableId| self.actions.iter().any(|action| action.edge.0 == *parent && action.deletes_children());
         let mut waiting = BTreeSet::new();
         loop {
             let count_before = self.underivable.len();
             for (index, TriggeredAction { edge: (child, key), .. }) in self.actions.iter().enumerate() {
                 let through = &key.parent;
-                // A cascade within one table can wait in that table's backlog.
+                // If a table cascades to itself and its copy has a backlog, the cascade waits there until all rows are
+                // copied.
                 let has_all_rows =
                     !tables.copies.is_copying(through) || (through == child && tables.copies.has_backlog(child));
                 let is_current = !self.underivable.contains_key(through)

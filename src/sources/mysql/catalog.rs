@@ -18,10 +18,11 @@ use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 /// One table as `information_schema` and `SHOW CREATE TABLE` describe it.
 #[derive(Default)]
 pub struct CatalogTable {
-    /// Whether another session's lock hides the table's definition. Nothing else is then known of the table.
+    /// Whether the definition could not be read because another session has locked the table. If so, the other fields
+    /// must not be used.
     pub is_locked: bool,
     /// Why the table's definition cannot be read, if it cannot.
-    fault: Option<String>,
+    definition_error: Option<String>,
     pub size: SizeEstimate,
     is_system_versioned: bool,
     pub engine: Engine,
@@ -58,15 +59,16 @@ struct Index {
     is_hash: bool,
 }
 
-/// Makes the session wait at most a second for a lock, which is the shortest limit that MySQL has. Also turns off MySQL's
+/// Limits the session's lock waits to one second, which is the shortest limit that MySQL allows. Also turns off MySQL's
 /// cache of table sizes, whose answers can be up to a day old.
 pub async fn prepare_session(connection: &mut Connection) -> Result<()> {
-    let fresh_sizes = if connection.is_mariadb { "" } else { ", information_schema_stats_expiry = 0" };
-    connection.execute(&format!("SET lock_wait_timeout = 1{fresh_sizes}")).await
+    let no_stats_cache = if connection.is_mariadb { "" } else { ", information_schema_stats_expiry = 0" };
+    connection.execute(&format!("SET lock_wait_timeout = 1{no_stats_cache}")).await
 }
 
-/// Waits until the catalog shows the effect of any DDL on the table that is in the log. DDL is logged first, but holds
-/// an exclusive lock until then. Returns false if the table is still locked when the session's time limit is up.
+/// Waits until the catalog reflects all DDL on the table that is already in the binlog. The server logs DDL before the
+/// catalog shows it, but holds an exclusive lock on the table in between. Returns false if the wait for that lock times
+/// out.
 pub async fn wait_for_logged_ddl(connection: &mut Connection, id: &TableId) -> Result<bool> {
     // Unlike a query, `SHOW CREATE TABLE` waits neither for `LOCK TABLES` nor behind DDL that is itself waiting.
     let mut outcome = show_create(connection, id).await.map(drop);
@@ -91,7 +93,7 @@ pub async fn read(
     } else if let Some(id) = only {
         return Ok(CatalogTable::locked(id));
     }
-    // Reading one table at a time finds the locked ones.
+    // The server does not say which tables are locked, so each table is now read on its own.
     let mut tables = BTreeMap::new();
     for id in selected_names(connection, config).await? {
         let found = read_unless_locked(connection, config, Some(&id)).await?;
@@ -100,8 +102,7 @@ pub async fn read(
     Ok(tables)
 }
 
-/// The names of the selected tables, and of views too. The server lists them without opening them, so no lock is in the
-/// way.
+/// Lists the selected tables and views. The server does not open them for this query, so it never waits for a lock.
 pub async fn selected_names(connection: &mut Connection, config: &Config) -> Result<Vec<TableId>> {
     let (filter, names) = name_filter(config, None);
     let sql = format!("SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE {filter}");
@@ -109,7 +110,8 @@ pub async fn selected_names(connection: &mut Connection, config: &Config) -> Res
     Ok(found.into_iter().map(|(database, name)| TableId::new(database, name)).filter(|id| config.selects(id)).collect())
 }
 
-/// The condition on a view of `information_schema` for the source's tables, or for `only` one, and its parameters.
+/// Returns a WHERE condition for `information_schema`, with its parameters. The condition matches the table `only`, or
+/// else all of the source's tables.
 fn name_filter(config: &Config, only: Option<&TableId>) -> (&'static str, Vec<String>) {
     match (only, &config.server.database) {
         (Some(id), _) => ("TABLE_SCHEMA = ? AND TABLE_NAME = ?", vec![id.database.clone(), id.table.clone()]),
@@ -118,7 +120,7 @@ fn name_filter(config: &Config, only: Option<&TableId>) -> (&'static str, Vec<St
     }
 }
 
-/// Returns `None` if a locked table has made an answer incomplete.
+/// Like [`read`], but returns `None` if a locked table has made any query's result incomplete.
 async fn read_unless_locked(
     connection: &mut Connection,
     config: &Config,
@@ -198,22 +200,23 @@ async fn read_unless_locked(
             Ok(false) => continue,
             Err(_) if connection.last_error_is_lock_timeout() => table.is_locked = true,
             Err(error) if error.kind() == error::Kind::Unreachable => return Err(error),
-            Err(error) => table.fault = Some(error.to_string()),
+            Err(error) => table.definition_error = Some(error.to_string()),
         }
         complete.insert(id, table);
     }
     Ok(Some(complete))
 }
 
-/// Confirms that a table which is missing from the catalog really does not exist. The catalog also omits tables that the
-/// user may not see. Fails if the server refuses to say, which it does if the user may not read a table of that name.
+/// Confirms that a table which is missing from the catalog really does not exist. The catalog also omits tables that
+/// the user may not see. Fails if the user may not read a table of that name, because the server then does not reveal
+/// whether it exists.
 pub async fn confirm_dropped(server: &ServerConfig, id: &TableId) -> Result<()> {
     // A session keeps the privileges that it once had on its current database, even after they are revoked. So this
     // check opens a new session with no current database.
     let mut connection = Connection::open(&ServerConfig { database: None, ..server.clone() }).await?;
     prepare_session(&mut connection).await?;
     let outcome = match connection.execute(&locks::probe_sql(id)).await {
-        // A lock on the name belongs to a statement that creates the table anew, which the log will show.
+        // If the name is locked, a statement is creating the table again, and the binlog will show that statement.
         Err(_) if connection.last_error_is_missing_table() || connection.last_error_is_lock_timeout() => Ok(()),
         Err(error) if error.kind() == error::Kind::Setup => {
             let grant = format!("GRANT SELECT ON {} TO {}", quote_table(id), connection.account().await?);
@@ -247,7 +250,7 @@ fn parse_definition(sql: &[u8], id: &TableId) -> Result<TableDefinition> {
 }
 
 impl CatalogTable {
-    /// The catalog of one table that is locked.
+    /// Returns what [`read`] reports for a single table that is locked.
     fn locked(id: &TableId) -> BTreeMap<TableId, Self> {
         [(id.clone(), Self { is_locked: true, ..Self::default() })].into()
     }
@@ -319,8 +322,8 @@ impl CatalogTable {
         };
         if self.is_locked {
             return Err(refuse("another session has locked it", "end that session"));
-        } else if let Some(fault) = &self.fault {
-            return Err(refuse(fault, "repair it on the server"));
+        } else if let Some(definition_error) = &self.definition_error {
+            return Err(refuse(definition_error, "repair it on the server"));
         } else if self.is_system_versioned {
             return Err(refuse("system-versioned tables are not implemented", "drop its versioning"));
         }

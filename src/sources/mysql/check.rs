@@ -37,8 +37,9 @@ pub async fn examine(config: &Config, findings: &mut Findings) -> Result<()> {
     connection.close().await
 }
 
-/// A user without any privilege in the database cannot even connect to it. This reports the missing grant together with
-/// all else that the server needs. If connecting has failed for another reason, it returns that `error`.
+/// Continues the check after connecting to the database has failed with `error`. A user without any privilege in a
+/// database cannot connect to it. In that case this reports the missing grant, and then checks the server over a
+/// connection without a database. In any other case it returns `error`.
 async fn examine_without_database(config: &Config, error: Error, findings: &mut Findings) -> Result<()> {
     let Some(database) = config.server.database.as_deref().filter(|_| error.kind() == error::Kind::Setup) else {
         return Err(error);
@@ -129,8 +130,8 @@ async fn check_access(connection: &mut Connection) -> Result<()> {
     if connection.is_mariadb { Ok(()) } else { connection.execute(replication::show_replicas(connection)).await }
 }
 
-/// Whether the server is an Azure Database for MySQL or MariaDB. A private address may have any name, so this also looks
-/// for the marks of Azure's builds.
+/// Whether the server is an Azure Database for MySQL or MariaDB. A private endpoint can have any host name, so this
+/// also looks for server variables that only Azure's builds have.
 async fn is_on_azure(connection: &mut Connection, hostname: &str) -> Result<bool> {
     let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name = 'aad_auth_only' \
                OR (Variable_name = 'version' AND Value LIKE '%azure%')";
@@ -139,7 +140,8 @@ async fn is_on_azure(connection: &mut Connection, hostname: &str) -> Result<bool
     Ok(has_azure_name || !connection.query_all::<mysql_async::Row>(sql, ()).await?.is_empty())
 }
 
-/// Checks the replica that `copy-from` names. A run starts even if the replica is of no use, because only copies need it.
+/// Checks the replica that `copy-from` names. An unusable replica causes only a warning, because the pipeline can
+/// follow the binlog without it.
 async fn examine_replica(config: &Config, findings: &mut Findings) -> Result<()> {
     let Some(replica) = &config.server.copy_from else { return Ok(()) };
     let mut source = Connection::open(&config.server).await?;
@@ -167,7 +169,7 @@ async fn advise_on_server(connection: &mut Connection, config: &Config, findings
     let text = format!("the server keeps its log for {}", humantime::format_duration(retention));
     let is_on_azure = is_on_azure(connection, &config.server.hostname).await?;
     match retention {
-        // Azure allows no `SET` for this variable, and gives zero another meaning.
+        // On Azure, `SET` cannot change the retention, and zero means no retention instead of an unlimited one.
         _ if is_on_azure && retention < MIN_RETENTION => findings.warn(
             match retention {
                 Duration::ZERO => "on Azure, a retention of 0 means that the server deletes its log as soon as nobody \

@@ -1,4 +1,4 @@
-//! The numbers by which the binlog names the types of events, the types of columns and a statement's status variables.
+//! The binlog's numeric codes for event types, column types and the status variables of a query event.
 
 pub mod event {
     pub const QUERY: u8 = 2;

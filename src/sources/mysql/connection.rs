@@ -209,7 +209,7 @@ pub fn convert_error(error: mysql_async::Error) -> Error {
     let mysql_async::Error::Server(reply) = error else { return connection_lost(cause_chain(&error)) };
     let message = format!("MySQL says: {}", reply.message);
     match reply.code {
-        // After the login, the server gives this code to a reader of the binlog that lacks the grant.
+        // After a successful login, this "access denied" code means that the user may not read the binlog.
         1045 => Error::setup(message).help(REPLICATION_GRANT),
         1044 | 1142 | 1143 => {
             Error::setup(message).help("check the database's name, and run `GRANT SELECT ON db.* TO user`")

@@ -33,7 +33,7 @@ const RESTARTS_BEFORE_LOCK: u32 = 2;
 /// Once a copy in one snapshot has restarted this many times, it is read from the source and not from the replica.
 const RESTARTS_BEFORE_SOURCE: u32 = 4;
 
-/// What all copies of a run have in common.
+/// The settings and state that all copy jobs of a run share.
 #[derive(Clone)]
 pub struct CopyContext {
     pub config: Arc<Config>,
@@ -76,8 +76,8 @@ async fn read_from_replica(
     progress.close().await.map(|()| is_complete)
 }
 
-/// Reads the table's remaining chunks from `server`. Returns false if a read had to give way to another statement.
-/// `replica` is given if that server is not the source.
+/// Reads the table's remaining chunks from `server`. Returns false if a read was cancelled so that another statement
+/// could lock the table. `replica` is set if `server` is a replica, and not the source.
 async fn read_table(
     context: &CopyContext,
     (connection, server): (Connection, &ServerConfig),
@@ -123,7 +123,8 @@ async fn read_in_one_snapshot(
     table: &MySqlTable,
     job: &mut CopyJob<MySqlLog>,
 ) -> Result<Option<Option<KeyBound>>> {
-    // The server keeps old row versions for a snapshot, so none is held while the table is locked.
+    // An open snapshot makes the server keep old row versions. So the snapshot is taken only after any wait for a lock
+    // has ended.
     reader.wait_until_readable().await?;
     let (id, connection) = (job.table.clone(), &mut reader.connection);
     let may_lock = job.restarts >= RESTARTS_BEFORE_LOCK && !connection.is_mariadb;

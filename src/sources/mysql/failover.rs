@@ -1,7 +1,7 @@
-//! Decides how a pipeline goes on when its address leads to another server than the one whose log it has read.
+//! Decides how a pipeline continues when its address no longer leads to the server whose binlog it has read.
 //!
-//! A server that lacks some of the pipeline's transactions is either a replica that will still get them, or the
-//! successor of a primary that took them with it. The first is waited for. From the second, every table is copied again.
+//! The new server may lack transactions that the pipeline has already read. If it is a replica that can still receive
+//! them, the pipeline waits. If it has been promoted without them, they are lost, and every table is copied again.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,7 +28,7 @@ pub enum Succession {
     Complete,
     /// The server lacks some of them, and may still get them.
     Behind,
-    /// The server lacks some of them, and has gone on without them.
+    /// The server lacks some of them, and has been promoted or has applied other transactions instead.
     Diverged,
     /// Nothing shows that the two servers have the same data.
     Unrelated,
@@ -38,7 +38,7 @@ pub enum Succession {
 struct NewTransactions {
     /// Whether some were first written on this server.
     are_own: bool,
-    /// Whether the server has replicated some in place of those that it lacks.
+    /// Whether the server has received some from another server, instead of the transactions that it lacks.
     are_replicated: bool,
 }
 
@@ -53,22 +53,23 @@ pub async fn examine(connection: &mut Connection, position: &ExecutedSet) -> Res
         Err(succession) => return Ok(succession),
     };
     let is_writable = is_writable(connection).await?;
-    let has_gone_on = match ReplicaState::read(connection).await? {
-        // MariaDB never accepts a transaction whose number it has used.
+    let has_diverged = match ReplicaState::read(connection).await? {
+        // The server has used the sequence numbers of the missing transactions, so MariaDB will never apply them.
         _ if new.are_replicated && connection.is_mariadb => true,
         ReplicaState::NoSource => is_writable,
         ReplicaState::Following { is_caught_up } => is_caught_up && new.are_replicated,
         // Many replicas are writable, so only a write shows that this one has been promoted.
         ReplicaState::Interrupted => is_writable && new.are_own,
     };
-    Ok(if has_gone_on { Succession::Diverged } else { Succession::Behind })
+    Ok(if has_diverged { Succession::Diverged } else { Succession::Behind })
 }
 
 async fn is_writable(connection: &mut Connection) -> Result<bool> {
     connection.query_one("SELECT CAST(@@global.read_only AS CHAR) IN ('0', 'OFF')", ()).await
 }
 
-/// The inner error is the verdict on a server that has the whole position, or none of it.
+/// Compares the server's executed GTIDs with `position`. The inner `Err` is a final result: the server has all of the
+/// position's transactions, or is unrelated. The inner `Ok` means that it lacks only some of them.
 async fn compare_gtids(connection: &mut Connection, position: &GtidSet) -> Result<Result<NewTransactions, Succession>> {
     let sql = "SELECT @@global.gtid_executed, GTID_SUBTRACT(@@global.gtid_executed, ?), @@server_uuid";
     let (executed, new, own_uuid): (String, String, String) =
@@ -85,8 +86,8 @@ async fn compare_gtids(connection: &mut Connection, position: &GtidSet) -> Resul
     }))
 }
 
-/// Like [`compare_gtids`]. The number of a MariaDB GTID proves nothing alone, because a promoted replica gives the
-/// numbers of the transactions that it lacks to its own.
+/// Like [`compare_gtids`], for MariaDB. Comparing sequence numbers is not enough, because a promoted replica reuses the
+/// numbers of the transactions that it lacks for its own writes.
 async fn compare_domains(
     connection: &mut Connection,
     position: &DomainPositions,
@@ -104,10 +105,12 @@ async fn compare_domains(
     }
     let (newest, mut new) =
         (newest.parse::<DomainPositions>()?, NewTransactions { are_own: false, are_replicated: false });
-    for lacked in missing {
-        for last in newest.iter().filter(|last| last.domain == lacked.domain && last.server != lacked.server) {
+    for missing_gtid in missing {
+        for last in
+            newest.iter().filter(|last| last.domain == missing_gtid.domain && last.server != missing_gtid.server)
+        {
             new.are_own |= last.server == own_id;
-            new.are_replicated |= last.server != own_id && last.number >= lacked.number;
+            new.are_replicated |= last.server != own_id && last.number >= missing_gtid.number;
         }
     }
     Ok(Ok(new))
@@ -128,8 +131,8 @@ pub fn behind_error(position: &ExecutedSet) -> Error {
         )
 }
 
-/// Notices that the source's address has moved to another server while the connections to the old one still work, as
-/// they do after a switchover by DNS. The clones of a watch share what any of them has noticed.
+/// Detects that the source's address has moved to another server while the connections to the old one still work, as
+/// they do after a switchover by DNS. Once any clone has detected the move, all clones report it.
 #[derive(Clone)]
 pub struct AddressWatch {
     /// The name of the server whose log is read.
@@ -151,8 +154,9 @@ impl AddressWatch {
         self.fail_if_moved()
     }
 
-    /// Fails if the address has moved, so that the pipeline connects anew. `current` leads to the server whose log is
-    /// read. While that server neither takes writes nor replicates, this looks up the address from time to time.
+    /// Fails if the address has moved, which makes the pipeline reconnect. `current` is a connection to the server
+    /// whose binlog is being read. If that server is read-only and does not replicate, it may be a demoted primary. In
+    /// that case this opens a new connection every few seconds, to see where the address leads.
     pub async fn require_unmoved(&mut self, current: &mut Connection, address: &ServerConfig) -> Result<()> {
         if self.checked_at.elapsed() > ADDRESS_CHECK_INTERVAL {
             self.checked_at = Instant::now();

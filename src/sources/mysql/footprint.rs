@@ -42,7 +42,8 @@ impl ServerResources for MySqlSource {
                 Succession::Unrelated => return Err(failover::other_server_error()),
                 // An empty GTID set is a subset of every server's set, so it identifies no server.
                 Succession::Complete => !saved.executed.to_string().is_empty(),
-                // A clone from an older backup lacks transactions too, and must not replace the tables by mistake.
+                // A clone made from an older backup also lacks transactions, and must not replace the lake's tables by
+                // mistake. So the server is accepted only if it is or was a replica.
                 Succession::Behind | Succession::Diverged => replication::has_been_replica(&mut connection).await?,
             }
         };

@@ -58,28 +58,28 @@ impl ForeignKeyGraph {
         let edges = self.by_parent.get(parent).into_iter().flatten();
         edges
             .map(move |edge| TriggeredAction { edge: edge.clone(), is_parent_deleted })
-            .filter(|hit| hit.action().is_some())
+            .filter(|triggered| triggered.action().is_some())
     }
 
     /// Returns the tables that any change in one of the `parents` can cascade to.
     pub fn descendants(&self, parents: &BTreeSet<TableId>) -> BTreeSet<TableId> {
-        let mut hits = Vec::from_iter(
+        let mut actions = Vec::from_iter(
             parents.iter().flat_map(|id| self.triggered_actions(id, true).chain(self.triggered_actions(id, false))),
         );
-        self.add_transitive_actions(&mut hits);
-        hits.into_iter().map(|hit| hit.edge.0).collect()
+        self.add_transitive_actions(&mut actions);
+        actions.into_iter().map(|triggered| triggered.edge.0).collect()
     }
 
-    /// Extends `hits` with all further actions that they trigger, directly or indirectly.
-    pub fn add_transitive_actions(&self, hits: &mut Vec<TriggeredAction>) {
+    /// Extends `actions` with all further actions that they trigger, directly or indirectly.
+    pub fn add_transitive_actions(&self, actions: &mut Vec<TriggeredAction>) {
         let mut next = 0;
-        while let Some(hit) = hits.get(next).cloned() {
-            let is_changed = |name: &String| hit.edge.1.columns.iter().any(|column| same_name(column, name));
-            for next_hit in self.triggered_actions(&hit.edge.0, hit.deletes_children()) {
-                if (next_hit.is_parent_deleted || next_hit.edge.1.parent_columns.iter().any(is_changed))
-                    && !hits.contains(&next_hit)
+        while let Some(triggered) = actions.get(next).cloned() {
+            let is_changed = |name: &String| triggered.edge.1.columns.iter().any(|column| same_name(column, name));
+            for next_action in self.triggered_actions(&triggered.edge.0, triggered.deletes_children()) {
+                if (next_action.is_parent_deleted || next_action.edge.1.parent_columns.iter().any(is_changed))
+                    && !actions.contains(&next_action)
                 {
-                    hits.push(next_hit);
+                    actions.push(next_action);
                 }
             }
             next += 1;
@@ -97,9 +97,9 @@ pub struct ForeignKeys {
     unreadable_parents: BTreeSet<TableId>,
     /// The tables that a cascade can reach through one of the unreadable parents.
     unreadable_key_descendants: BTreeSet<TableId>,
-    /// The tables that are not followed, and whose keys [`Self::load_unfollowed_keys`] last looked for.
+    /// The unfollowed tables whose foreign keys the last call of [`Self::load_unfollowed_keys`] tried to read.
     examined_parents: BTreeSet<TableId>,
-    /// The revision of the followed tables at which all parents were found to be followed or examined.
+    /// The `schema_revision` at the last call of [`Self::has_unexamined_parents`].
     examined_revision: Option<u64>,
 }
 
@@ -127,7 +127,7 @@ impl ForeignKeys {
     /// Returns the graph, after rebuilding it if the schema of any table has changed.
     pub fn graph(&mut self, tables: &MySqlTables) -> &ForeignKeyGraph {
         if self.graph.revision != Some(tables.schema_revision) {
-            // Cascades still pass through a table that has been set aside.
+            // Cascades still pass through a table that has been set aside, so its foreign keys are kept.
             let earlier = std::mem::take(&mut self.graph.by_parent).into_values().flatten();
             self.unfollowed_keys.extend(earlier.filter(|(child, _)| tables.is_set_aside(child)));
             let keys = |id: TableId| {
@@ -156,7 +156,8 @@ impl ForeignKeys {
         self.unfollowed_keys.retain(|(child, _)| tables.source_schema(child).is_none());
     }
 
-    /// Whether a foreign key refers to a table that is not followed, and whose own keys have not been looked for.
+    /// Whether a foreign key refers to an unfollowed table whose own foreign keys inlet has not yet tried to read. It
+    /// returns true at most once for each `schema_revision`.
     pub fn has_unexamined_parents(&mut self, tables: &MySqlTables) -> bool {
         if self.examined_revision.replace(tables.schema_revision) == Some(tables.schema_revision) {
             return false;

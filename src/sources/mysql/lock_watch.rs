@@ -35,24 +35,24 @@ pub struct YieldingReader {
     /// The sequence number of the read that currently holds the table's metadata lock.
     current_read: watch::Sender<Option<u64>>,
     abort_read: CancellationToken,
-    /// The watcher has a thread of its own, so that decoding rows does not delay it.
-    watcher: Job<()>,
+    /// The probe job has a thread of its own, so that decoding rows does not delay it.
+    probe_job: Job<()>,
 }
 
 impl YieldingReader {
     /// `connection` must lead to `server`. Waits for other sessions' locks are reported to `waits`.
     pub fn new(connection: Connection, server: &ServerConfig, table: &TableId, waits: TableWaits) -> Self {
         let abort_read = CancellationToken::new();
-        let (holder, current_read) = watch::channel(None);
-        let watcher = LockWatcher {
+        let (read_sender, current_read) = watch::channel(None);
+        let prober = LockProber {
             server: server.clone(),
             table: table.clone(),
             reader_connection_id: connection.conn.id(),
             current_read,
             abort_read: abort_read.clone(),
         };
-        let (server, table, watcher) = (server.clone(), table.clone(), Job::spawn_reader(watcher.run()));
-        Self { connection, server, table, waits, read_count: 0, current_read: holder, abort_read, watcher }
+        let (server, table, probe_job) = (server.clone(), table.clone(), Job::spawn_reader(prober.run()));
+        Self { connection, server, table, waits, read_count: 0, current_read: read_sender, abort_read, probe_job }
     }
 
     pub async fn wait_until_readable(&mut self) -> Result<()> {
@@ -77,19 +77,19 @@ impl YieldingReader {
             connection.execute("COMMIT").await.map(|()| result)
         };
         let outcome = self.abort_read.run_until_cancelled(reading).await;
-        // From here on, the watcher cannot decide to end the connection.
+        // From here on, the probe job cannot decide to end the connection.
         self.current_read.send_replace(None);
         outcome.filter(|_| !self.abort_read.is_cancelled()).transpose()
     }
 
     pub async fn close(self) -> Result<()> {
         drop(self.current_read);
-        self.watcher.await?;
+        self.probe_job.await?;
         if self.abort_read.is_cancelled() { Ok(()) } else { self.connection.close().await }
     }
 }
 
-struct LockWatcher {
+struct LockProber {
     server: ServerConfig,
     table: TableId,
     /// The id of the reader's connection.
@@ -98,17 +98,17 @@ struct LockWatcher {
     abort_read: CancellationToken,
 }
 
-impl LockWatcher {
+impl LockProber {
     /// Probes until the reader is closed. If probing fails, for example because the user may not open another
     /// connection, this logs a warning and the read continues.
     async fn run(mut self) -> Result<()> {
-        if let Err(error) = self.watch().await {
+        if let Err(error) = self.probe_during_reads().await {
             tracing::warn!("a migration of {} may have to wait for inlet's read of it: {error}", self.table);
         }
         Ok(())
     }
 
-    async fn watch(&mut self) -> Result<()> {
+    async fn probe_during_reads(&mut self) -> Result<()> {
         // A small table is read before the first probe is due, and needs no second connection.
         let Some(mut read) = self.next_probe().await else { return Ok(()) };
         let mut connection = Connection::open(&self.server).await?;
@@ -145,8 +145,8 @@ impl LockWatcher {
     /// Cancels the given read unless it has already ended, and returns whether a read has been cancelled. The borrow of
     /// `current_read` prevents the read from ending in the meantime.
     fn cancel_read(&self, read: u64) -> bool {
-        let holder = self.current_read.borrow();
-        if *holder == Some(read) {
+        let current = self.current_read.borrow();
+        if *current == Some(read) {
             self.abort_read.cancel();
         }
         self.abort_read.is_cancelled()

@@ -23,9 +23,10 @@ const WAIT_REASON: &str = "a lock on the table";
 /// A shorter wait is not reported.
 const REPORT_AFTER: Duration = Duration::from_millis(300);
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
-/// How many background jobs may have a connection at a time. If more tables are locked, their jobs take turns.
+/// How many background jobs may have a connection at a time. If more tables are locked, the jobs take turns: each gives
+/// up its connection after [`LOCK_WAIT_SECONDS`].
 const MAX_WAITING_CONNECTIONS: usize = 4;
-const TURN_SECONDS: u32 = 10;
+const LOCK_WAIT_SECONDS: u32 = 10;
 
 /// The sessions that hold a lock on a table, or wait for one that blocks readers. Those that block readers come first.
 const BLOCKERS_IN_PERFORMANCE_SCHEMA: &str = "
@@ -68,7 +69,7 @@ pub async fn wait_until_readable(
 async fn report_blockers(server: &ServerConfig, table: &TableId, waits: &TableWaits) -> Infallible {
     sleep(REPORT_AFTER).await;
     loop {
-        // The wait itself goes on if the user may not open another connection.
+        // Finding the blockers needs another connection. If that fails, the wait is reported without their names.
         let blockers = describe_blockers(server, table).await.unwrap_or_else(|_| "another session".into());
         waits.set(table, WAIT_REASON, Some(blockers));
         sleep(REPORT_INTERVAL).await;
@@ -122,7 +123,7 @@ impl LockedTables {
             loop {
                 let _permit = connections.acquire().await.map_err(Error::internal)?;
                 let mut connection = Connection::open(&server).await?;
-                connection.execute(&format!("SET lock_wait_timeout = {TURN_SECONDS}")).await?;
+                connection.execute(&format!("SET lock_wait_timeout = {LOCK_WAIT_SECONDS}")).await?;
                 let outcome = wait_until_readable(&mut connection, &server, &id, &waits).await;
                 let is_locked = connection.last_error_is_lock_timeout();
                 connection.close().await?;
@@ -142,8 +143,8 @@ impl LockedTables {
         self.jobs.is_empty()
     }
 
-    /// Removes and returns the tables whose wait has ended. A wait that has failed counts too, because the reader's next
-    /// query on the table meets the same error, and handles it.
+    /// Removes and returns the tables whose wait has ended, even with an error. The binlog reader's next query on such
+    /// a table gets the same error, and handles it.
     pub fn take_released(&mut self) -> Vec<TableId> {
         self.jobs.extract_if(.., |_, job| job.now_or_never().is_some()).map(|(table, _)| table).collect()
     }

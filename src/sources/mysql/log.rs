@@ -93,7 +93,7 @@ impl MySqlLog {
             position: ReadPosition::new(state.executed, state.marker),
             tracker: TableTracker::new(session, name_case, state.unfollowed_keys, state.unlogged),
             rows: RowApplier::default(),
-            statement_writes: StatementWrites::new(state.catalog_lead),
+            statement_writes: StatementWrites::new(state.newer_catalog),
             xa: XaTransactions::new(state.prepared),
             replication: ReplicationCheck { server: state.server, trace_at_last_copy: state.replicated },
             env: start.env.clone(),
@@ -144,7 +144,7 @@ impl LogReader for MySqlLog {
         let session = &mut self.tracker.session;
         self.address.require_unmoved(&mut session.connection, &session.config.server).await?;
         self.position.advance_marker();
-        self.tracker.return_to_unlocked_tables(tables, &self.position).await?;
+        self.tracker.refresh_unlocked_tables(tables, &self.position).await?;
         self.tracker.send_backlogs_early(tables, &self.position).await?;
         self.tracker.check_expected_schemas(tables, &self.position).await?;
         self.tracker.copy_postponed_tables(tables, &self.position).await?;
@@ -187,7 +187,7 @@ impl LogReader for MySqlLog {
             marker: self.position.marker.clone(),
             replicated: self.replication.trace_at_last_copy.clone(),
             unlogged: self.tracker.unlogged.clone(),
-            catalog_lead: self.statement_writes.newer_catalog().cloned(),
+            newer_catalog: self.statement_writes.newer_catalog().cloned(),
         })
     }
 

@@ -39,8 +39,8 @@ pub struct LogState {
     #[serde(default)]
     pub unlogged: UnloggedChanges,
     /// This is set if logged statements were analyzed with a catalog that is newer than the position in `executed`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub catalog_lead: Option<NewerCatalog>,
+    #[serde(rename = "catalog_lead", default, skip_serializing_if = "Option::is_none")]
+    pub newer_catalog: Option<NewerCatalog>,
 }
 
 /// The server that a run is about to read.
@@ -82,7 +82,7 @@ impl SourceServer<'_> {
                 marker: None,
                 replicated,
                 unlogged: UnloggedChanges::default(),
-                catalog_lead: None,
+                newer_catalog: None,
             },
         };
         Ok((state, gap))
@@ -116,8 +116,8 @@ impl SourceServer<'_> {
         }
     }
 
-    /// Returns why every table has to be copied again, if the server lacks transactions up to the `saved` position. Fails
-    /// if it may still get them, or if it is unrelated to the server that they were read from.
+    /// Returns why every table has to be copied again, or `None` if the server has all transactions up to the `saved`
+    /// position. Fails if the server may still receive the missing ones, or if it is unrelated to the old server.
     async fn find_gap_on_other_server(&mut self, saved: &LogState) -> Result<Option<&'static str>> {
         let succession = failover::examine(self.connection, &saved.executed).await?;
         let is_replicating = replication::is_running(self.connection).await?;
@@ -128,7 +128,8 @@ impl SourceServer<'_> {
             Succession::Behind if is_replicating => Err(failover::behind_error(&saved.executed)),
             _ if self.start.accepts_new_server => Ok(Some(NEW_SERVER_REASON)),
             Succession::Behind => Err(failover::behind_error(&saved.executed)),
-            // The first transactions that a replica gets from a new primary are what shows the relation.
+            // A replica looks unrelated until it has applied a transaction from the pipeline's primary, so it is waited
+            // for.
             Succession::Unrelated if is_replicating && by_gtid => Err(failover::behind_error(&saved.executed)),
             Succession::Unrelated => Err(failover::other_server_error()),
         }

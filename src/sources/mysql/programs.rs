@@ -60,12 +60,13 @@ impl StoredPrograms {
             }
         }
         let views = query_names(connection, "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.VIEWS").await?;
-        // The list of routines is used only if the user has a global SELECT grant, and so sees them all.
-        // If a lock has hidden a table, any write may run a trigger or go through a view that is not known.
+        // If a lock has made the list of triggers or views incomplete, any write may run an unknown trigger or go
+        // through an unknown view. That is handled as if the user could see no triggers.
         let trigger_grants = match has_all_triggers && views.is_some() {
             true => granted_scopes(connection, "TRIGGER").await?,
             false => BTreeSet::new(),
         };
+        // The list of routines is used only if the user has a global SELECT grant, and so sees them all.
         let routines = match granted_scopes(connection, "SELECT").await?.contains(&TableId::new("", "")) {
             true => {
                 query_names(connection, "SELECT ROUTINE_SCHEMA, ROUTINE_NAME FROM information_schema.ROUTINES").await?
@@ -173,7 +174,7 @@ impl StoredProgram {
     }
 }
 
-/// Returns `None` if a lock hides any of the names.
+/// Returns `None` if a locked table has made the result incomplete.
 async fn query_names(connection: &mut Connection, sql: &str) -> Result<Option<Vec<TableId>>> {
     let rows = connection.query_catalog::<(String, String)>(sql, ()).await?;
     Ok(rows.map(|rows| rows.into_iter().map(|(database, name)| TableId::new(database, name)).collect()))

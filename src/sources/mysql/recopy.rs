@@ -1,9 +1,9 @@
 //! Copies tables again when the binlog cannot express what has happened to them.
 //!
-//! A change that cannot be applied makes a running copy start over. So that a stream of such changes cannot keep a copy
-//! from ending, a table's third copy in a row is read in one snapshot, with a backlog. Cascades and partial rows wait in
-//! that backlog. Any other such change lets the copy finish as of an earlier time, and the table is then stale until its
-//! next copy.
+//! A change that cannot be applied makes a running copy start over, so frequent changes of that kind could keep a copy
+//! from ever finishing. To prevent this, the third copy in a row is read in one snapshot and has a *backlog*: cascades
+//! and partial rows wait in memory until all rows have been copied. If another kind of change cannot be applied, that
+//! copy ignores the binlog from then on and finishes anyway. The table is then stale until its next copy.
 
 use std::collections::BTreeSet;
 
@@ -16,8 +16,8 @@ use crate::changelog::TableId;
 use crate::error::Result;
 use crate::events::InternalEvent;
 
-/// A change that coincides with the start of a snapshot interrupts a copy before it has read much, and the next attempt
-/// may well succeed. So such changes may interrupt more copies than [`MAX_INTERRUPTIONS`].
+/// The limit that replaces [`MAX_INTERRUPTIONS`] for a change made just as the copy's snapshot is taken. It is higher
+/// because the interrupted copy has read little, and the next attempt is likely to succeed.
 const MAX_INTERRUPTIONS_AT_START: u32 = 5;
 
 impl TableTracker {
@@ -42,7 +42,9 @@ impl TableTracker {
                 false => self.session.read_table_definition(position, &id).await?,
             };
             // The unread part of the binlog may still contain a cascade through a foreign key that has since been
-            // dropped. The keys of a table that is locked or refused are remembered until its next copy.
+            // dropped. The new schema lacks that key, so inlet could not pass such a cascade on to the tables that
+            // refer to this one. They are copied again too. A table that is locked or cannot be mirrored keeps its
+            // known foreign keys until its next copy.
             let is_gone = |key| match &current {
                 Definition::Found(found) => !found.0.foreign_keys.contains(key),
                 Definition::Missing => true,
@@ -60,7 +62,7 @@ impl TableTracker {
         Ok(())
     }
 
-    /// Like [`Self::copy_again`], with the table's definition at hand.
+    /// Like [`Self::copy_again`], for a caller that has already read the table's definition.
     pub(super) async fn start_copy(
         &mut self,
         tables: &mut MySqlTables,
@@ -108,8 +110,9 @@ impl TableTracker {
         if is_unchanged { Ok(()) } else { self.copy_again(tables, position, id, "its definition has changed").await }
     }
 
-    /// Copies a table again because the current transaction has changed its rows in a way that cannot be applied. A
-    /// copy that will see the change anyway is left alone, and so is one that is known to be outdated.
+    /// Copies a table again because the current transaction has changed its rows in a way that cannot be applied. It
+    /// does nothing if the table's copy will include the change anyway, or if the table already ignores the binlog
+    /// until its next copy.
     pub async fn copy_after_missed_change(
         &mut self,
         tables: &mut MySqlTables,
@@ -127,7 +130,7 @@ impl TableTracker {
             let limit = if is_at_start { MAX_INTERRUPTIONS_AT_START } else { MAX_INTERRUPTIONS };
             let count = self.interruptions.entry(id.clone()).or_default();
             if *count >= limit {
-                self.let_copy_fall_behind(tables, id, reason);
+                self.finish_copy_as_stale(tables, id, reason);
                 return Ok(());
             }
             *count += 1;
@@ -135,28 +138,32 @@ impl TableTracker {
         self.copy_again(tables, position, id, reason).await
     }
 
-    /// Lets the table's copy finish without any further changes. The table is copied again after that.
-    fn let_copy_fall_behind(&mut self, tables: &mut MySqlTables, id: &TableId, reason: &str) {
+    /// Lets the table's running copy finish without any more changes from the binlog. The table is then stale, and is
+    /// copied again.
+    fn finish_copy_as_stale(&mut self, tables: &mut MySqlTables, id: &TableId, reason: &str) {
         InternalEvent::RecopyDeferred { table: id.to_string(), reason: reason.into() }.emit();
         tables.discard_backlog(id);
         self.unlogged.mark_outdated(id);
     }
 
-    /// Gives up the largest backlog if the backlogs take too much memory.
+    /// Discards the largest backlog if all backlogs together take too much memory. Its table becomes stale.
     pub fn limit_backlogs(&mut self, tables: &mut MySqlTables) {
         // Only interrupted copies have a backlog, so most row events skip the search.
         if !self.interruptions.is_empty()
             && let Some(id) = tables.copies.table_with_overfull_backlog()
         {
             let reason = "more of its rows changed during its copy than fit in an eighth of --memory";
-            self.let_copy_fall_behind(tables, &id, reason);
+            self.finish_copy_as_stale(tables, &id, reason);
         }
     }
 
-    /// Sends the backlogs that need not wait. The log must be between two transactions.
+    /// Sends each backlog in which no change depends on the copied rows. The binlog reader must be between two
+    /// transactions.
     pub async fn send_backlogs_early(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         for id in tables.copies.tables_with_backlog() {
-            // Changes that the snapshot may see give an exact table only once all of them are applied.
+            // The snapshot may already include some transactions before its high watermark. Applying only a part of
+            // them could give a state that the table never had, so they are held until the reader has passed that
+            // watermark.
             let end = tables.copies.snapshot(&id).and_then(|snapshot| snapshot.high_watermark.as_ref());
             if end.is_some_and(|end| *end <= position.reached) {
                 tables.send_backlog_early(&id).await?;
@@ -232,7 +239,8 @@ impl TableTracker {
         for id in self.unlogged.tables_due_for_copy(tables, once) {
             self.copy_again(tables, position, &id, "it may have changes that the binlog does not record").await?;
         }
-        // An outdated copy counts as stale from its last row on, so that no checkpoint publishes it as current.
+        // An outdated table is reported as stale as soon as its last row has been copied, so that no checkpoint
+        // publishes it as current.
         let is_waiting = |id: &&TableId| match self.unlogged.is_outdated(id) {
             true => !tables.copies.awaits_rows(id),
             false => !tables.copies.is_copying(id),
@@ -247,10 +255,10 @@ impl TableTracker {
     /// Starts the copy of each table that is marked as needing one, once no cascade can reach it through another
     /// table that is still being copied.
     pub async fn start_deferred_copies(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
-        let held = tables.copies.tables_needing_copy();
+        let needing_copy = tables.copies.tables_needing_copy();
         let may_propagate_cascade = |id: &TableId| {
             tables.copies.is_copying(id)
-                && !held.contains(id)
+                && !needing_copy.contains(id)
                 && tables.source_schema(id).is_some_and(|table| !table.foreign_keys.is_empty())
         };
         let can_start = |id: &&TableId| {
@@ -259,7 +267,7 @@ impl TableTracker {
                 .filter(|_| !self.locked.contains(id))
                 .is_some_and(|table| !table.foreign_keys.iter().any(|key| may_propagate_cascade(&key.parent)))
         };
-        for id in Vec::from_iter(held.iter().filter(can_start)) {
+        for id in Vec::from_iter(needing_copy.iter().filter(can_start)) {
             self.copy_again(
                 tables,
                 position,

@@ -1,7 +1,8 @@
 //! Reads tables from the replica that `copy-from` names, while the log comes from the source.
 //!
-//! A copy is exact if its queries see every change from before its start, and none from after its handover. So the copy
-//! waits until the replica has applied what the source has, and makes sure that the replica has nothing beyond that.
+//! A copy is correct if its queries see every change from before its start, and none from after its *handover*, the
+//! binlog position at which the table is published. So a copy first waits until the replica has applied all of the
+//! source's transactions. It also checks that the replica has none that the source lacks.
 
 use std::time::Duration;
 
@@ -17,11 +18,12 @@ use crate::changelog::TableId;
 use crate::connector::TableWaits;
 use crate::error::{Error, Result};
 
-/// A stream sink assumes that a chunk is not much older than the changes that it has sent. So a long copy waits for the
-/// replica again after this long.
+/// How often a long copy waits for the replica to catch up again. A streaming sink, such as Kafka, assumes that a
+/// copied chunk is not much older than the changes that it has already sent.
 const CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// The log is paused while a snapshot is taken, so each of its two steps may take only this long.
+/// The binlog reader is paused while a snapshot is taken. So this limits each of the two steps: waiting for the
+/// replica, and finding the snapshot's exact position.
 const SNAPSHOT_STEP_TIMEOUT: Duration = Duration::from_secs(1);
 /// A replica can apply a transaction a moment before its source has finished the commit.
 const SOURCE_COMMIT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,7 +36,7 @@ pub struct ReplicaProgress {
     source: Connection,
     source_name: String,
     by_gtid: bool,
-    /// Whether a replica that applies nothing is waited for without a limit.
+    /// Whether to keep waiting for a replica that has stalled. If false, the wait fails after [`STALL_TIMEOUT`].
     pub waits_forever: bool,
     caught_up_at: Option<Instant>,
 }
@@ -90,8 +92,8 @@ impl ReplicaProgress {
     }
 
     /// Starts a transaction on the replica whose snapshot sees all that the source has logged by now. Like
-    /// [`snapshot::take`], it looks for a moment at which the snapshot's position is known exactly. A table whose engine
-    /// has no snapshots may show any later change.
+    /// [`snapshot::take`], it retries until it knows the snapshot's exact position, or until its time is up. If the
+    /// table's engine has no snapshots, the copy may also see any later change.
     pub async fn take_snapshot(&mut self, replica: &mut Connection, has_snapshots: bool) -> Result<Snapshot> {
         snapshot::visible_end(&mut self.source).await?;
         let target = self.logged().await?;
@@ -102,7 +104,7 @@ impl ReplicaProgress {
         loop {
             let low_watermark = self.applied(replica).await?;
             snapshot::begin(replica).await?;
-            let is_exact = has_snapshots && self.has_begun_nothing_after(replica, &low_watermark).await?;
+            let is_exact = has_snapshots && self.has_no_commit_after(replica, &low_watermark).await?;
             if is_exact || !has_snapshots || began.elapsed() > SNAPSHOT_STEP_TIMEOUT {
                 self.require_not_ahead(replica).await?;
                 let source_end = Some(server_log::log_end(&mut self.source).await?).filter(|_| has_snapshots);
@@ -115,9 +117,9 @@ impl ReplicaProgress {
     }
 
     /// Whether it is certain that the replica has not begun to commit any transaction beyond `applied`.
-    async fn has_begun_nothing_after(&mut self, replica: &mut Connection, applied: &ExecutedSet) -> Result<bool> {
+    async fn has_no_commit_after(&mut self, replica: &mut Connection, applied: &ExecutedSet) -> Result<bool> {
         let begun = match applied {
-            // A transaction owns its GTID from before it is visible until it counts as executed.
+            // `gtid_owned` lists a transaction from before it becomes visible until it is added to `gtid_executed`.
             ExecutedSet::Gtids(_) if !replica.query_one::<bool>("SELECT @@global.gtid_owned = ''", ()).await? => {
                 return Ok(false);
             }
@@ -132,8 +134,9 @@ impl ReplicaProgress {
         Ok(applied.includes_all(&begun))
     }
 
-    /// Fails if the replica has transactions that the source has lost, as it can after a failover. Transactions from
-    /// servers that the source has none of, such as the replica's own, are taken to concern other tables.
+    /// Fails if the replica has transactions that the source has lost, as it can after a failover. This ignores
+    /// transactions that originated on a server unknown to the source, such as the replica's own writes. They are
+    /// assumed not to change the selected tables.
     pub async fn require_not_ahead(&mut self, replica: &mut Connection) -> Result<()> {
         let (applied, began) = (self.applied(replica).await?, Instant::now());
         loop {

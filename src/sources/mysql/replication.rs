@@ -73,7 +73,8 @@ pub async fn is_running(connection: &mut Connection) -> Result<bool> {
     Ok(channels(connection).await?.iter().any(applies))
 }
 
-/// Whether the server is a replica, or has been one since it was started. A promotion stops replication with a statement.
+/// Whether the server is a replica, or has been one since it was started. A promotion runs `STOP REPLICA` or the like,
+/// which the server's statement counters record.
 pub async fn has_been_replica(connection: &mut Connection) -> Result<bool> {
     let stops =
         ["Com_replica_stop", "Com_slave_stop", "Com_stop_slave", "Com_stop_all_slaves", "Com_group_replication_start"];

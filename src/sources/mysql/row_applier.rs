@@ -46,9 +46,9 @@ impl RowApplier {
             resolve_labels(tracker, tables, position, id, &decoder, event).await?;
         }
         let Some(table) = tracker.unlogged.schema_for_rows(tables, position, id) else { return Ok(()) };
-        // The copy's snapshot may or may not include a transaction before its high watermark. Without a key, applying
-        // the rows could duplicate them and skipping them could lose them, so the copy starts over.
-        // Only whole rows with a key can be applied to a snapshot that may have them already.
+        // The copy's snapshot may or may not include a transaction before its high watermark. Full row images of a
+        // table with a key can safely be applied twice. For any other rows, applying them could duplicate or corrupt
+        // data and skipping them could lose it, so the copy starts over.
         if tables.copies.snapshot(id).is_some_and(|snapshot| snapshot.may_include(position))
             && (table.key.is_empty() || !event.has_full_images)
         {

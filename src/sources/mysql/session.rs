@@ -19,7 +19,7 @@ pub enum Definition {
     Found(Box<(MySqlTable, CatalogTable)>),
     /// The table does not exist, or the user may not see it.
     Missing,
-    /// Another session's lock hides the definition.
+    /// The definition cannot be read, because another session has locked the table.
     Locked,
     /// The table cannot be mirrored as it is.
     Refused(Error),

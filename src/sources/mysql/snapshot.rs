@@ -33,7 +33,8 @@ impl Snapshot {
         Self { high_watermark: Some(position.clone()), low_watermark: ExecutedSet::Before(position) }
     }
 
-    /// A snapshot that sees the transactions in `seen` and no others. No position is below its upper limit.
+    /// A snapshot that sees exactly the transactions in `seen`. Its high watermark is the lowest possible position, so
+    /// that [`Self::may_include`] is always false.
     pub fn of_exactly(seen: ExecutedSet) -> Self {
         Self { low_watermark: seen, high_watermark: Some(FilePosition::default()) }
     }

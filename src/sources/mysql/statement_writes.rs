@@ -153,11 +153,11 @@ impl StatementWrites {
         if self.programs.as_mut().is_some_and(|programs| std::mem::take(&mut programs.has_read_catalog)) {
             let by_gtid = !matches!(position.executed, ExecutedSet::Before(_));
             let until = server_log::executed_set(connection, by_gtid).await?;
-            let written = self.newer_catalog.take().map(|lead| lead.written).unwrap_or_default();
+            let written = self.newer_catalog.take().map(|newer| newer.written).unwrap_or_default();
             self.newer_catalog = Some(NewerCatalog { until, written });
         }
-        if let Some(lead) = self.newer_catalog.as_mut().filter(|_| effects.incomplete_reason.is_none()) {
-            lead.written.extend(effects.written.iter().map(|(name, _)| lowercased(name)));
+        if let Some(newer) = self.newer_catalog.as_mut().filter(|_| effects.incomplete_reason.is_none()) {
+            newer.written.extend(effects.written.iter().map(|(name, _)| lowercased(name)));
         }
         Ok(())
     }
@@ -175,16 +175,16 @@ impl StatementWrites {
             return Ok(());
         }
         self.programs = None;
-        let Some(lead) = self.newer_catalog.take().filter(|lead| position.is_part_of(&lead.until)) else {
+        let Some(newer) = self.newer_catalog.take().filter(|newer| position.is_part_of(&newer.until)) else {
             return Ok(());
         };
         let may_have_been_used = match statement {
             Statement::DropStoredProgram | Statement::DropDatabase(_) | Statement::Unknown(_) => {
-                !lead.written.is_empty()
+                !newer.written.is_empty()
             }
             // Dropping a table also drops its triggers.
             Statement::Drop(names) | Statement::Redefine { tables: names, .. } => {
-                names.iter().any(|name| lead.written.contains(&lowercased(name)))
+                names.iter().any(|name| newer.written.contains(&lowercased(name)))
             }
             _ => false,
         };
@@ -193,7 +193,7 @@ impl StatementWrites {
                 .copy_all_again(tables, position, &format!("{RECOPY_REASON}, and may have run a trigger that is gone"))
                 .await;
         }
-        self.newer_catalog = Some(lead);
+        self.newer_catalog = Some(newer);
         Ok(())
     }
 }
@@ -206,12 +206,12 @@ async fn written_with_cascades(
     effects: &WriteEffects,
 ) -> Result<BTreeSet<TableId>> {
     let TableTracker { session, name_case, foreign_keys, unlogged, .. } = tracker;
-    let (mut changed, mut hits) = (BTreeSet::new(), Vec::new());
+    let (mut changed, mut actions) = (BTreeSet::new(), Vec::new());
     for (name, verb) in &effects.written {
         let id = name_case.stored_name(tables, name.clone());
         unlogged.mark_stale_after_statement(&mut session.connection, tables, position, &id).await?;
         if *verb != WriteKind::Insert {
-            hits.extend(foreign_keys.graph(tables).triggered_actions(&id, *verb == WriteKind::Delete));
+            actions.extend(foreign_keys.graph(tables).triggered_actions(&id, *verb == WriteKind::Delete));
             let has_unseen_keys =
                 |id: &TableId| tables.source_schema(id).is_some_and(|table| table.has_unreadable_foreign_keys);
             let reached = tables.ids().into_iter().filter(has_unseen_keys).collect();
@@ -219,8 +219,8 @@ async fn written_with_cascades(
         }
         changed.insert(id);
     }
-    foreign_keys.graph(tables).add_transitive_actions(&mut hits);
-    changed.extend(hits.into_iter().map(|hit| hit.edge.0));
+    foreign_keys.graph(tables).add_transitive_actions(&mut actions);
+    changed.extend(actions.into_iter().map(|action| action.edge.0));
     changed.retain(|id| tables.source_schema(id).is_some());
     Ok(changed)
 }

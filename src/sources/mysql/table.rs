@@ -12,8 +12,8 @@ use crate::sources::mysql_dialect::sql::{ForeignKey, Literal};
 use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
 pub const PRIMARY: &str = "PRIMARY";
-/// After this many [interruptions](MySqlTable::interruptions), a table is copied in a way that no change of its rows can
-/// interrupt.
+/// After this many [interruptions](MySqlTable::interruptions), row changes no longer make a table's copy start over. An
+/// InnoDB table is then read in one snapshot (see `recopy.rs`).
 pub const MAX_INTERRUPTIONS: u32 = 2;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

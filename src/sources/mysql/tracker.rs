@@ -33,7 +33,7 @@ pub struct TableTracker {
     pub foreign_keys: ForeignKeys,
     pub unlogged: UnloggedChanges,
     pub locked: LockedTables,
-    /// How many copies of each table in a row had to start over because of row changes that could not be applied.
+    /// For each table, how many consecutive copies had to start over because a row change could not be applied.
     pub(super) interruptions: BTreeMap<TableId, u32>,
     expected_schemas: BTreeMap<TableId, ExpectedSchema>,
     /// Tables that are new in the catalog, each with the binlog position that must be reached before its copy starts.
@@ -135,8 +135,8 @@ impl TableTracker {
         if self.foreign_keys.has_unexamined_parents(tables) { self.load_unfollowed_keys(tables).await } else { Ok(()) }
     }
 
-    /// Plans a copy of each selected table that is not followed yet. The copies wait until the log has been read as far as
-    /// the catalog was, because a table that looks new may be a renamed one with hidden columns.
+    /// Plans a copy of each selected table that is not followed yet. The copies wait until the reader reaches the
+    /// present end of the binlog, because a table that looks new may be a renamed one with hidden columns.
     pub async fn look_for_new_tables(&mut self, tables: &MySqlTables) -> Result<()> {
         let found = catalog::selected_names(&mut self.session.connection, &self.session.config).await?;
         let end = self.session.log_end().await?;
@@ -175,9 +175,9 @@ impl TableTracker {
         }
     }
 
-    /// Reads what the locks that have since been released were hiding. The copies that had to wait start afterwards,
-    /// like any other postponed copies.
-    pub async fn return_to_unlocked_tables(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
+    /// Reads the definitions and foreign keys of the tables whose locks have been released. Copies that were waiting
+    /// for those locks are started later, with the other postponed copies.
+    pub async fn refresh_unlocked_tables(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         let released = self.locked.take_released();
         for id in &released {
             if tables.source_schema(id).is_some() && !tables.copies.is_copying(id) {
@@ -216,7 +216,8 @@ impl TableTracker {
                 self.expected_schemas.insert(id.clone(), ExpectedSchema { table: found.0, check_at });
             }
             Definition::Locked => self.locked.add(id, &self.session.config.server, &tables.gauges.waits),
-            // The log will show the later statement that has dropped the table or made it unfit.
+            // A later statement has dropped the table, or made it impossible to mirror. The reader handles that when it
+            // reaches the statement.
             Definition::Missing | Definition::Refused(_) => {}
         }
         Ok(())

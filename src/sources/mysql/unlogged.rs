@@ -39,8 +39,8 @@ pub struct UnloggedChanges {
     /// at a position at which they were members.
     members: BTreeSet<(TableId, TableId)>,
     stale: BTreeSet<TableId>,
-    /// The stale tables whose copy was left to finish without the log's changes. Their row events are skipped until
-    /// their next copy.
+    /// The stale tables whose copy was allowed to finish without the binlog's changes (see `recopy.rs`). Their row
+    /// events are skipped until their next copy.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     outdated: BTreeSet<TableId>,
     #[serde(skip)]

@@ -42,7 +42,8 @@ fn encode_socket_path(rest: &str) -> String {
 
 /// Returns the key and the value that a parameter stands for, or `None` if it asks for the default.
 fn to_setting(name: &str, value: &str) -> Result<Option<(String, String)>> {
-    // The client takes `_` in place of `-`. A URL has a path in parentheses, and a list in brackets.
+    // The `mysql` client accepts `_` in place of `-`. In MySQL Shell's URLs, a path is written in parentheses and a
+    // list in brackets.
     let option = name.replace('_', "-").replace("tls-versions", "tls-version");
     let between = |[open, close]: [char; 2]| value.strip_prefix(open)?.strip_suffix(close);
     let bare = between(['(', ')']).or(between(['[', ']'])).filter(|_| name != "password").unwrap_or(value);
@@ -61,7 +62,8 @@ fn to_setting(name: &str, value: &str) -> Result<Option<(String, String)>> {
         "requireSSL" => ("ssl.mode", "require".to_owned()),
         "verifyServerCertificate" => ("ssl.mode", "verify-ca".to_owned()),
         "ssl-verify-server-cert" => ("ssl.mode", "verify-full".to_owned()),
-        // MySQL Shell counts milliseconds, and the `mysql` client seconds. Nobody means a timeout below a second.
+        // MySQL Shell takes milliseconds, and the `mysql` client takes seconds. A number below 1000 is read as seconds,
+        // because a timeout of less than a second is unlikely.
         "connect-timeout" => match value.parse::<u32>() {
             Ok(seconds @ ..1000) => ("connect.timeout", format!("{seconds}s")),
             Ok(milliseconds) => ("connect.timeout", format!("{milliseconds}ms")),

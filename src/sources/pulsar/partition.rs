@@ -170,8 +170,8 @@ impl Partition {
         self.end_entry.entry < 0 || self.last_read >= self.end_entry
     }
 
-    /// Asks the broker for the partition's last entry. A request that fails gives no answer, so the lag grows. The
-    /// connection itself reports what is wrong.
+    /// Asks the broker for the partition's last entry. If the request fails, this gives `None`, so the reported lag
+    /// grows. The connection reports the error itself.
     pub fn fetch_end(&self) -> impl Future<Output = Option<EntryId>> + use<> {
         let (connection, consumer_id) = (self.connection.clone(), self.durable_consumer_id);
         async move {

@@ -36,7 +36,8 @@ pub trait Queue: Send {
     /// `startup` says.
     async fn discover(&mut self, saved: &Cursors<Self::Cursor>, startup: &StartupMode) -> Result<()>;
 
-    /// Decodes a batch of messages, or waits briefly if there are none. It tells the lag tracker if there are some.
+    /// Decodes a batch of messages, or waits briefly if there are none. If it reads any, it must call `note_change` on
+    /// the lag tracker.
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()>;
 
     /// Whether every partition has been read up to where it ended when it was discovered.

@@ -1,8 +1,8 @@
-//! The time up to which a partition has been read, from which the pipeline's lag follows.
+//! Tracks the time up to which a partition has been read. The pipeline's lag is computed from that time.
 //!
-//! A partition that delivers nothing may be idle or cut off, and a message's timestamp is whatever its producer says.
-//! So the source keeps asking the brokers where each partition ends. Once it has read that far, it has every message
-//! from before the question. Timestamps only tell how far it has come on the way there.
+//! A partition that delivers nothing may be idle or unreachable, and a producer can give a message any timestamp. So
+//! the source regularly asks the brokers for each partition's end position. Once it has read up to that position, it
+//! has every message that was written before it asked. Until then, the messages' timestamps serve as an estimate.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ pub const END_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct ReadTime<Position> {
     read_up_to: Option<Millis>,
-    /// The position that the source has yet to reach, and when the partition ended there.
+    /// An end position that the source has not reached yet, and the time at which the brokers were asked for it.
     target: Option<(Position, Millis)>,
 }
 
@@ -24,7 +24,8 @@ impl<Position> Default for ReadTime<Position> {
 }
 
 impl<Position: Ord> ReadTime<Position> {
-    /// Notes where the partition ended. An earlier target stays, unless the partition has become shorter than that.
+    /// Records the partition's end position. An earlier target that has not been reached is kept, unless `end` is not
+    /// beyond it.
     pub fn note_end(&mut self, end: Position, asked_at: Millis) {
         if self.target.as_ref().is_none_or(|(target, _)| end <= *target) {
             self.target = Some((end, asked_at));
