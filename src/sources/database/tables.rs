@@ -101,6 +101,11 @@ impl<L: LogReader> Tables<L> {
         self.followed.keys().cloned().collect()
     }
 
+    /// The followed tables, and those that are set aside.
+    pub fn known_ids(&self) -> Vec<TableId> {
+        self.followed.keys().chain(self.set_aside.keys()).cloned().collect()
+    }
+
     /// `None` if the table is not followed.
     pub fn source_schema(&self, id: &TableId) -> Option<&Arc<L::SourceSchema>> {
         self.followed.get(id).map(|table| &table.source_schema)

@@ -74,11 +74,11 @@ impl TableTracker {
         for id in tables.ids().iter().filter(|id| !config.selects(id)) {
             tables.release_table(id).await?;
         }
-        let missing = Vec::from_iter(tables.ids().into_iter().filter(|id| gap.is_some() && !found.contains_key(id)));
+        let missing = Vec::from_iter(tables.known_ids().into_iter().filter(|id| gap.is_some() && config.selects(id) && !found.contains_key(id)));
         for id in &missing {
             // A table that vanished during a gap may have been renamed to any of the new tables, and its columns may
             // have been renamed too. A new table that has the old columns proves nothing, since it may be a backup.
-            for new in found.keys().filter(|new| tables.source_schema(new).is_none()) {
+            for new in found.keys().filter(|new| tables.source_schema(new).is_none() && !tables.is_set_aside(new)) {
                 tables.masks().record_ancestor(id, new);
             }
             self.drop_if_gone(tables, id).await?;
@@ -88,7 +88,7 @@ impl TableTracker {
         }
         // A table that looks new may be a renamed table with masked or excluded columns. Its copy has to wait until the
         // binlog has been read far enough to show such a rename.
-        let must_wait = gap.is_none() && tables.masks().is_active() && !tables.ids().is_empty();
+        let must_wait = gap.is_none() && tables.masks().is_active() && !tables.known_ids().is_empty();
         let end = self.session.log_end().await?;
         tables.masks().record_families(found.iter().filter_map(|(id, found)| found.merge_family(id)));
         // Tables with masked or excluded columns go first. Another table may be a backup copy of one of them, and its
@@ -101,6 +101,8 @@ impl TableTracker {
                 known.columns.iter().any(|column| column.lake_type != config.lake_type(id, &column.name, &column.kind))
             };
             let reason = match tables.source_schema(id) {
+                // A lock hides the table's engine, which may be one whose rows the binlog does not describe.
+                Some(known) if found.is_locked && !known.innodb => gap.or(Some("its storage engine cannot be checked")),
                 Some(_) if !found.is_locked && !self.unlogged.try_resume_table(id, found.engine) => {
                     gap.or(Some("the binlog does not record its row changes"))
                 }
