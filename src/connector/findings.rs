@@ -1,4 +1,5 @@
-//! The results of `inlet check`. A run makes the quick checks too, and stops at the first problem of its whole source.
+//! The results of `inlet check`. A run makes the quick checks too, and stops at the first problem that affects the
+//! whole source.
 
 use std::fmt::Display;
 
@@ -18,7 +19,8 @@ pub struct Finding {
     pub remedy: Option<String>,
     /// The SQL statements that apply the remedy, each without its last semicolon.
     pub statements: Vec<String>,
-    /// Whether someone has to weigh the statements first, so that `inlet check --script` prints them as comments.
+    /// Whether the user should review the statements before running them. `inlet check --script` then comments them
+    /// out.
     pub needs_decision: bool,
     pub subject: Option<Subject>,
 }
@@ -26,7 +28,7 @@ pub struct Finding {
 /// The one table, column, schema or topic that a finding is about.
 pub struct Subject {
     pub name: String,
-    /// What to say, after their number, if many have this finding. An example is "tables have no key".
+    /// The text that follows the count if many subjects have this finding, as in "61 tables have no key".
     pub plural_cause: String,
 }
 

@@ -22,7 +22,7 @@ struct Times {
 }
 
 impl Times {
-    /// The time of the oldest change that readers will still lack once this many more `checkpoints` are committed.
+    /// The time up to which readers will see all changes, once the given number of further `checkpoints` are committed.
     fn complete_after(&self, checkpoints: usize) -> Option<Millis> {
         let uncommitted = self.uncommitted_barriers.iter().skip(checkpoints).find_map(|first| *first);
         uncommitted.or(self.first_since_barrier).or(self.read_up_to)
@@ -49,7 +49,7 @@ impl LagTracker {
         times.first_since_barrier = times.first_since_barrier.or(times.read_up_to);
     }
 
-    /// Notes that the source has read a transaction from a log that is in the order of commits. `committed` is by the
+    /// Notes that the source has read a transaction from a log that is in commit order. `committed` comes from the
     /// server's clock, which may be ahead of `now`.
     pub fn note_commit(&self, committed: Millis, now: Millis) {
         let (mut times, committed) = (self.lock(), committed.min(now));

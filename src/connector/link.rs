@@ -36,7 +36,7 @@ pub enum Message {
         table: TableId,
         is_followed: bool,
     },
-    /// The source passes over the table's changes from here on, even if this is the middle of a transaction. The table's
+    /// The source sends no more row changes of this table, even if it is in the middle of a transaction. The table's
     /// next change, if there is one, starts a new copy, drops the table or releases it.
     SetAside(TableId, SetAside),
     /// A checkpoint may be taken here.
@@ -66,7 +66,7 @@ pub enum TableRequest {
     /// Asks the source to stop following a table in which the pipeline has found a fault. If the source still follows
     /// the table, it answers with [`Message::SetAside`].
     SetAside(TableId, SetAside),
-    /// Asks the source to try these tables again, which are set aside.
+    /// Asks the source to retry these tables, which are set aside.
     Retry(BTreeSet<TableId>),
 }
 
@@ -76,7 +76,7 @@ pub struct SourceContext {
     pub owner: ResourceOwner,
     pub pipeline: String,
     pub resume_state: Option<SourceState>,
-    /// The tables that are set aside. The source leaves them alone until a [`TableRequest::Retry`] names them.
+    /// The tables that are set aside. The source ignores them until a [`TableRequest::Retry`] names them.
     pub set_aside: BTreeMap<TableId, SetAside>,
     /// Whether to stop at the current end of the source's log.
     pub once: bool,
@@ -288,15 +288,15 @@ impl ChangeSender {
         // whether the source has read all of its messages.
         self.masks.on_barrier(is_last && self.once)?;
         self.send_masks().await?;
-        // The barrier is noted only if the pipeline will get it, because the next session shares the metrics.
+        // The lag tracker outlives the session, so it must not count a barrier that the pipeline never receives.
         let permit = self.sender.reserve().await.map_err(pipeline_ended_error)?;
         self.metrics.lag.note_barrier();
         permit.send(Message::Barrier { state, is_last });
         Ok(())
     }
 
-    async fn observe(&self, table: &TableId, schema: &Arc<TableSchema>, sighting: SchemaEvent<'_>) -> Result<()> {
-        self.masks.observe_schema(table, schema, sighting)?;
+    async fn observe(&self, table: &TableId, schema: &Arc<TableSchema>, event: SchemaEvent<'_>) -> Result<()> {
+        self.masks.observe_schema(table, schema, event)?;
         self.send_masks().await
     }
 

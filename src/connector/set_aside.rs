@@ -8,8 +8,8 @@ use crate::logging::redact_passwords;
 
 const DEFAULT_HELP: &str = "remove the cause at the source, or leave the table out with --exclude";
 
-/// Why a table is set aside. Such a table keeps the rows of its last checkpoint, and its changes in the log are passed
-/// over. The pipeline has the source try it again from time to time, and it is copied once the cause is gone.
+/// Why a table is set aside. Such a table keeps the rows of its last checkpoint, and its changes in the log are
+/// ignored. The pipeline retries it periodically, and copies it again once the cause is gone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "state", rename_all = "lowercase")]
 pub enum SetAside {

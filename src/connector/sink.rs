@@ -56,8 +56,8 @@ pub struct SinkContext<'a> {
     pub role: Role,
 }
 
-/// A sink's request that updates include the values that they did not change. The sink may make it at any time, and the
-/// source sees it through a clone. A source that cannot meet the request ignores it.
+/// A flag with which a sink asks that updates also include the values that did not change. The sink may set it at any
+/// time, and the source reads it through a clone. A source that cannot meet the request ignores it.
 #[derive(Clone, Default)]
 pub struct WholeRowsRequest(Arc<AtomicBool>);
 
@@ -79,9 +79,9 @@ impl WholeRowsRequest {
 ///   die at any moment. `recover` must then finish the commit from that state alone, and must be harmless if the commit
 ///   has already finished.
 /// - After `recover`, the source sends again whatever came after that position.
-/// - After an error the sink is dropped, and a new one recovers. The exception is an error of `apply` that
-///   [is the fault of its table](Error::is_table_fault). If the source is a database, `roll_back` follows, and the other
-///   tables go on.
+/// - After an error the sink is dropped, and a new one recovers. The exception is an error of `apply` that [concerns
+///   only its table](Error::is_table_fault). If the source is a database, the pipeline then calls `roll_back` for that
+///   table, and the other tables continue.
 ///
 /// Only the first four methods are required. The last five return optional capabilities.
 #[async_trait]
@@ -124,9 +124,9 @@ pub trait Sink: Send {
         None
     }
 
-    /// Discards what the table has received since the last checkpoint, and its unfinished copy, as far as readers have not
-    /// seen them. The table's next change starts a copy, drops it or releases it. Returns what is left of the table, or
-    /// `None` if the pipeline has never committed it.
+    /// Discards the table's unfinished copy and its changes since the last checkpoint, unless readers have already seen
+    /// them. The table's next change starts a copy, drops it or releases it. Returns a description of the table after
+    /// the rollback, or `None` if the pipeline has never committed it.
     async fn roll_back(&mut self, _table: &TableId) -> Result<Option<SinkTableInfo>> {
         Ok(Some(SinkTableInfo::default()))
     }

@@ -71,8 +71,8 @@ pub trait Maintenance: Send {
     /// Waits for background work until the condition `until` is met.
     async fn catch_up(&mut self, until: CatchUp) -> Result<()>;
 
-    /// Waits until the running rewrites of tables have ended, and returns whether there were any. [`Sink::check_rows`] then
-    /// brings these tables up to date, which may start further rewrites. Cancelling the wait loses nothing.
+    /// Waits until the running rewrites of tables have ended, and returns whether there were any. [`Sink::check_rows`]
+    /// then brings these tables up to date, which may start further rewrites. This method is cancel safe.
     async fn wait_for_rewrites(&mut self) -> bool;
 
     /// Waits until all readers can see what has been committed. For example, a lake writes the metadata of its Iceberg

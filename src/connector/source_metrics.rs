@@ -17,12 +17,12 @@ pub enum CopyStage {
     /// The copy waits for the end of a [back-off](super::Backoff) pause.
     Paused,
     Reading,
-    /// All rows have been read. The first checkpoint past that moment in the log publishes them.
+    /// All rows have been read. They are published once a checkpoint passes the log position at which reading ended.
     Finishing,
 }
 
 impl CopyStage {
-    /// Completes the words "waiting for", unless the copy is reading.
+    /// Returns the text that follows "waiting for" in the status, or `None` if the copy is not waiting.
     pub fn waiting_for(self) -> Option<&'static str> {
         match self {
             Self::Queued => Some("a free connection for its copy"),
@@ -46,7 +46,7 @@ pub struct SourceMetrics {
 }
 
 impl SourceMetrics {
-    /// Replaces the stages of all unfinished copies, which are by the source's `db.table`.
+    /// Replaces the stages of all unfinished copies. The keys are the source's `db.table` names.
     pub fn set_copy_stages(&self, stages: BTreeMap<String, CopyStage>) {
         *self.copy_stages.lock().unwrap_or_else(PoisonError::into_inner) = stages;
     }

@@ -111,7 +111,7 @@ pub enum SinkPhase {
     Live,
     /// A copy of the table has started, and has not finished.
     Copying,
-    /// The sink rewrites the table in the background, and holds its changes back until then.
+    /// The sink is rewriting the table in the background, and defers the table's changes until it has finished.
     Rewriting,
     /// The sink could not follow a change, so the table differs from its source until its next copy.
     NeedsCopy,

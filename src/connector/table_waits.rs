@@ -9,10 +9,10 @@ use crate::changelog::TableId;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TableWait {
-    /// Completes the words "waiting for", as "a lock on the table" does.
+    /// The text that follows "waiting for" in the status, such as "a lock on the table".
     pub reason: String,
-    /// The session that is in the way, if the server tells. The text has the id by which an administrator can end that
-    /// session. It must not have the session's statement, which may hold passwords or hidden values.
+    /// The blocking session, if the server reports it. The text includes the id with which an administrator can end
+    /// that session. It must not include the session's statement, which may contain passwords or hidden values.
     pub blocked_by: Option<String>,
 }
 
@@ -21,7 +21,7 @@ pub struct TableWait {
 pub struct TableWaits(Arc<Mutex<BTreeMap<TableId, TableWait>>>);
 
 impl TableWaits {
-    /// Reports that the table waits. It need not be followed yet.
+    /// Reports that the table is waiting. This may be a new table whose first copy has not started yet.
     pub fn set(&self, table: &TableId, reason: impl Into<String>, blocked_by: Option<String>) {
         self.lock().insert(table.clone(), TableWait { reason: reason.into(), blocked_by });
     }

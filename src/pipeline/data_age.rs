@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::environment::Millis;
 
-/// Records and heartbeats store times and not ages, so that the lag goes on growing when no newer one is written.
+/// The times from which the lag is computed. Checkpoint records and heartbeats store times instead of ages, so that the
+/// reported lag keeps growing when the pipeline stops writing them.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct DataAge {
-    /// The current tables have every change that the source committed before this time.
+    /// Every table that is not in `tables_behind` has all changes that the source committed before this time.
     pub complete_as_of: Option<Millis>,
-    /// The tables that are older than that, or that wait for something, by `db.table`.
+    /// The tables that are behind `complete_as_of`, or that wait for something such as a lock, by `db.table`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     tables_behind: BTreeMap<String, TableBehind>,
 }
@@ -20,8 +21,8 @@ pub struct DataAge {
 struct TableBehind {
     complete_as_of: Millis,
     /// False for a table that is failed, skipped or detached. Such a table may stay behind for weeks. If it counted
-    /// toward the pipeline's lag, it would hide a stall of all other tables. This stays false while the table is
-    /// tried again, because a try may fail too.
+    /// toward the pipeline's lag, it would hide a stall of all other tables. This stays false while the table is being
+    /// retried, because the retry may fail too.
     is_followed: bool,
 }
 
@@ -39,8 +40,8 @@ impl DataAge {
         Some(now.since(oldest).as_millis() as u64)
     }
 
-    /// Replaces the tables that are behind. `tables` says for each whether it is followed. A table that was not behind
-    /// until now is taken to be `complete_as_of` that time.
+    /// Replaces the set of tables that are behind. `tables` maps each name to whether the table is followed. A table
+    /// that was already behind keeps its time, and one that has just fallen behind gets `complete_as_of`.
     pub(super) fn set_tables_behind(&mut self, tables: BTreeMap<String, bool>, complete_as_of: Millis) {
         let earlier = std::mem::take(&mut self.tables_behind);
         for (name, is_followed) in tables {

@@ -32,15 +32,16 @@ pub async fn forget(
             })?;
             lines = tear_down(definition, warehouse, false, env).await?;
         }
-        // This fences a process that was only paused.
+        // Taking the pipeline over fences any process that looks stopped but is only suspended.
         let kinds = [record.source_type.as_str(), record.sink_type.as_str()];
         let is_committed = record.sink.is_none() || journal.has_snapshot_set(record.id).await?;
         let writer = Writer::take_over(journal.clone(), kinds, false, None, env).await?;
-        // Without its record, nobody could finish a checkpoint that only some of the tables have committed.
+        // The last checkpoint may be committed in only some of the tables. It has to be completed now, because that
+        // needs the record which is about to be deleted.
         if !is_committed && definition.registry.sink(&record.sink_type).is_some_and(|sink| sink.reopen.is_some()) {
             let opener = SinkOpener { warehouse, env, registry: definition.registry };
             match opener.roll_forward(&writer, Role::Alone).await {
-                // A damaged or deleted table must not keep its pipeline's names for ever.
+                // A damaged or deleted table must not prevent the removal of its pipeline.
                 Err(error) if error.kind() == Kind::Data => {
                     tracing::warn!("cannot finish the last checkpoint: {error}")
                 }
@@ -53,21 +54,22 @@ pub async fn forget(
     Ok(lines)
 }
 
-/// Fails if the source is another server than the pipeline's. Its slot would stay, with no record left that names it.
+/// Fails if the given source is not the server that the pipeline ran on. Otherwise the replication slot on the real
+/// server would be left behind, and no record would name it any more.
 async fn require_own_server(definition: &Definition, journal: &Journal, record: &Record) -> Result<()> {
-    let Some(footprint) = definition.source.server_resources() else { return Ok(()) };
-    let (server_id, address) = (footprint.server_id().await?, definition.source.describe());
+    let Some(source_server) = definition.source.server_resources() else { return Ok(()) };
+    let (server_id, address) = (source_server.server_id().await?, definition.source.describe());
     let bound = journal.binding().await?.source;
     if bound.as_ref().is_some_and(|bound| bound.server_id == server_id) {
         return Ok(());
     }
     let is_recognized = match &record.source {
-        Some(state) => footprint.recognizes_checkpoint(state).await?,
+        Some(state) => source_server.recognizes_checkpoint(state).await?,
         None => false,
     };
     match bound.filter(|bound| !is_recognized && bound.address != address) {
         Some(bound) => {
-            let (name, kind) = (&definition.name, footprint.kind_of_server());
+            let (name, kind) = (&definition.name, source_server.kind_of_server());
             Err(Error::setup(format!("the pipeline `{name}` was started on another {kind}, {}", bound.address)))
         }
         None => Ok(()),

@@ -47,7 +47,8 @@ pub struct ProcessMetrics {
     pub error: Option<String>,
     pub changes: u64,
     pub copied_rows: u64,
-    /// How many tables have been copied since no copy was last in progress, and how many rows they had.
+    /// How many table copies have finished, and how many rows they had. Both counts are reset when a copy starts while
+    /// no other is running.
     pub finished_copies: u64,
     pub rows_of_finished_copies: u64,
     pub retries: u64,

@@ -32,22 +32,22 @@ pub async fn run_preflight_checks(
     warehouse: Option<&Folder>,
     env: &Environment,
 ) -> Result<PreflightResult> {
-    let mut admission = PreflightResult::default();
+    let mut result = PreflightResult::default();
     let (mut record, mut has_new_selection) = (None, false);
     if let Some(warehouse) = warehouse {
         let journal = Journal::new(warehouse, &definition.name);
         record = journal.newest_record().await?;
         let checker = PreflightChecker { definition, warehouse, env, journal, record: record.as_ref() };
         checker.require_same_kinds().await?;
-        // `footprint` identifies the source's server, and manages what that server keeps for pipelines, such as
+        // `source_server` identifies the source's server, and manages what that server keeps for pipelines, such as
         // replication slots.
-        if let Some(footprint) = definition.source.server_resources() {
+        if let Some(source_server) = definition.source.server_resources() {
             if record.is_some() {
-                admission.binding = checker.journal.binding().await?;
+                result.binding = checker.journal.binding().await?;
             }
-            let bound = admission.binding.source.as_ref();
+            let bound = result.binding.source.as_ref();
             has_new_selection = bound.is_some_and(|bound| bound.selection != definition.selection);
-            checker.update_binding(&mut admission, footprint).await?;
+            checker.update_binding(&mut result, source_server).await?;
         }
     }
     let checkpoint = record.as_ref().filter(|record| record.source.is_some());
@@ -59,9 +59,9 @@ pub async fn run_preflight_checks(
     {
         let set_aside = checkpoint.iter().flat_map(|record| &record.report.set_aside).map(|table| &table.source);
         plan(&tables, &definition.rules, (checkpoint.is_none(), routing), &Vec::from_iter(set_aside), env).await?;
-        admission.has_validated_rules = true;
+        result.has_validated_rules = true;
     }
-    Ok(admission)
+    Ok(result)
 }
 
 /// Fails if no table is selected, with two exceptions. A new pipeline without table patterns waits for the first table
@@ -86,7 +86,7 @@ async fn require_a_table(definition: &Definition, is_first_run: bool, has_new_se
 /// Which server a pipeline's checkpoint is from.
 #[derive(Clone, Copy, PartialEq)]
 enum CheckpointOrigin {
-    /// The given server, or one that it has succeeded in a failover or a restore.
+    /// The given server, or its predecessor before a failover or a restore.
     ThisServer,
     /// Another server, which the user has replaced with the given one.
     ReplacedServer,
@@ -121,21 +121,21 @@ impl PreflightChecker<'_> {
     }
 
     /// Updates the binding for this run, and notes whether the server is new and whether the warehouse is a new copy.
-    async fn update_binding(&self, admission: &mut PreflightResult, footprint: &dyn ServerResources) -> Result<()> {
-        let PreflightResult { binding, copied_from, is_new_server, .. } = admission;
+    async fn update_binding(&self, result: &mut PreflightResult, source_server: &dyn ServerResources) -> Result<()> {
+        let PreflightResult { binding, copied_from, is_new_server, .. } = result;
         let Definition { source, selection, group, take_over, .. } = self.definition;
         let group = group.as_ref().map(|group| format!("the consumer group {group}"));
         let given = BoundSource {
             address: source.describe(),
-            server_id: footprint.server_id().await?,
+            server_id: source_server.server_id().await?,
             selection: selection.clone(),
-            names: footprint.user_named_resource().into_iter().chain(group).collect(),
+            names: source_server.user_named_resource().into_iter().chain(group).collect(),
         };
         if let Some(record) = self.record {
-            let origin = self.checkpoint_origin(record, binding, &given, footprint).await?;
+            let origin = self.checkpoint_origin(record, binding, &given, source_server).await?;
             *is_new_server = origin == CheckpointOrigin::ReplacedServer;
-            self.require_same_source(record, binding, (&given, origin), footprint).await?;
-            *copied_from = self.separate_if_copied(record, binding, &given.names, footprint).await?;
+            self.require_same_source(record, binding, (&given, origin), source_server).await?;
+            *copied_from = self.separate_if_copied(record, binding, &given.names, source_server).await?;
         }
         if *take_over {
             binding.originals_names.retain(|name| !given.names.contains(name));
@@ -145,7 +145,7 @@ impl PreflightChecker<'_> {
             ));
         }
         binding.source = Some(given);
-        self.require_ownership(binding, *is_new_server, footprint).await
+        self.require_ownership(binding, *is_new_server, source_server).await
     }
 
     /// Fails if the checkpoint is certainly from another server, unless the user accepts the given server.
@@ -154,7 +154,7 @@ impl PreflightChecker<'_> {
         record: &Record,
         binding: &Binding,
         given: &BoundSource,
-        footprint: &dyn ServerResources,
+        source_server: &dyn ServerResources,
     ) -> Result<CheckpointOrigin> {
         let Some(state) = &record.source else { return Ok(CheckpointOrigin::Unknown) };
         let has_bound_id = binding.source.as_ref().is_some_and(|bound| bound.server_id == given.server_id);
@@ -162,7 +162,7 @@ impl PreflightChecker<'_> {
             return Ok(CheckpointOrigin::ReplacedServer);
         }
         let accepts = self.definition.accepts_new_server;
-        match footprint.recognizes_checkpoint(state).await {
+        match source_server.recognizes_checkpoint(state).await {
             Ok(true) => Ok(CheckpointOrigin::ThisServer),
             Ok(false) if accepts && !has_bound_id => Ok(CheckpointOrigin::ReplacedServer),
             Ok(false) => Ok(CheckpointOrigin::Unknown),
@@ -178,7 +178,7 @@ impl PreflightChecker<'_> {
         record: &Record,
         binding: &mut Binding,
         (given, origin): (&BoundSource, CheckpointOrigin),
-        footprint: &dyn ServerResources,
+        source_server: &dyn ServerResources,
     ) -> Result<()> {
         let Definition { name, source, take_over, group, .. } = self.definition;
         let Some(bound) = binding.source.as_ref().filter(|_| !take_over) else { return Ok(()) };
@@ -190,7 +190,7 @@ impl PreflightChecker<'_> {
             }
             return Ok(());
         }
-        let other = format!("another {}, {}", footprint.kind_of_server(), bound.address);
+        let other = format!("another {}, {}", source_server.kind_of_server(), bound.address);
         // A queue's pipeline that has read no message has no rows, so no rows can be mixed with those of another
         // cluster.
         let has_rows = record.report.changes > 0 || (record.source.is_some() && source.can_copy_again());
@@ -223,13 +223,13 @@ impl PreflightChecker<'_> {
         record: &Record,
         binding: &mut Binding,
         names: &BTreeSet<String>,
-        footprint: &dyn ServerResources,
+        source_server: &dyn ServerResources,
     ) -> Result<Option<String>> {
         let original = match warehouse_copies::relation_to_original(
             (&self.journal, record),
             binding,
             self.warehouse,
-            footprint,
+            source_server,
             self.env,
         )
         .await?
@@ -238,7 +238,7 @@ impl PreflightChecker<'_> {
             Relation::Same => return Ok(None),
             // If a move were mistaken for a copy, the source would retain its log for a pipeline that no longer
             // exists.
-            Relation::CopyOrMove(place) if footprint.retains_log() || !names.is_empty() => {
+            Relation::CopyOrMove(place) if source_server.retains_log() || !names.is_empty() => {
                 return Err(Error::setup(format!("{} was copied or moved from {place}", self.warehouse)).help(
                     "if it replaces that warehouse, run once with --take-over; if it is a copy, run `inlet teardown` \
                      on it first, which separates it from the original",
@@ -255,13 +255,13 @@ impl PreflightChecker<'_> {
         &self,
         binding: &Binding,
         is_new_server: bool,
-        footprint: &dyn ServerResources,
+        source_server: &dyn ServerResources,
     ) -> Result<()> {
         let state = self.record.and_then(|record| record.source.as_ref());
-        // What the pipeline owned on the old server says nothing about the new one.
+        // The checkpoint's state describes resources on the old server, so it cannot prove ownership on the new one.
         let own_state = state.filter(|_| !is_new_server);
         let owner = binding.owner(&self.journal, self.record);
-        let Err(refusal) = footprint.require_ownership(&owner, own_state, self.definition.take_over).await else {
+        let Err(refusal) = source_server.require_ownership(&owner, own_state, self.definition.take_over).await else {
             return Ok(());
         };
         // A process that runs the pipeline may have advanced its slot since the record was read. In that case the

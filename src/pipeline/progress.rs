@@ -77,10 +77,10 @@ impl CopyReport {
 pub struct SetAsideTable {
     /// The table's name at the source.
     pub source: TableId,
-    /// The sink's tables that are behind because of it. If the table has never been mirrored, the sink may have none of them.
+    /// The sink's tables that lack this table's changes. They may not exist yet if the table was never mirrored.
     pub targets: Vec<TableId>,
     pub cause: SetAside,
-    /// When the table was set aside. A try that fails does not change this.
+    /// When the table was first set aside. A failed retry does not change this time.
     pub since: Millis,
 }
 
@@ -210,8 +210,8 @@ impl Progress {
         age
     }
 
-    /// Finds the tables that do not advance with the log. A table in its first copy counts only while something blocks
-    /// it, because readers see no rows of it that could be old.
+    /// Updates the set of tables whose lag is greater than that of the log. A table in its first copy is included only
+    /// while it is blocked, because readers cannot see any of its rows yet.
     fn update_tables_behind(&self) {
         let published = self.lock_metrics().last_published.clone();
         let (Some(report), Some(published)) = (self.report(), published) else { return };

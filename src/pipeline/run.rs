@@ -75,22 +75,22 @@ async fn take_over(
 ) -> Result<(Writer, PreflightResult)> {
     // A process that cannot reach the source must not fence one that can.
     definition.source.check().await?;
-    let admission = match run_preflight_checks(definition, Some(warehouse), env).await {
-        Ok(admission) => Box::pin(check_ownership(definition, warehouse, env)).await.map(|()| admission),
+    let preflight = match run_preflight_checks(definition, Some(warehouse), env).await {
+        Ok(preflight) => Box::pin(check_ownership(definition, warehouse, env)).await.map(|()| preflight),
         refusal => refusal,
     };
     let journal = Journal::new(warehouse, &definition.name);
     // The probe checks that the store can create a file only if it is absent. A store that cannot may be the reason why
     // the run was refused, so an object store is probed even after a refusal. A local disk is not, because the probe
     // would leave folders behind.
-    if admission.is_ok() || warehouse.is_remote() {
+    if preflight.is_ok() || warehouse.is_remote() {
         journal.probe(env).await?;
     }
-    let admission = admission?;
+    let preflight = preflight?;
     let kinds = [definition.source.kind(), definition.sink.kind()];
     let reads_once = !definition.source.properties().can_replay;
     let writer = Writer::take_over(journal, kinds, reads_once, definition.group.as_deref(), env).await?;
-    Ok((writer, admission))
+    Ok((writer, preflight))
 }
 
 async fn run_sessions(
@@ -171,13 +171,14 @@ async fn run_sessions(
 }
 
 /// Ends a run that has caught up or was stopped. If the source only copies its tables and has finished, this also
-/// removes what the pipeline created on the source's server. A run that has caught up fails if one of its tables has.
+/// removes what the pipeline created on the source's server. A run that has caught up returns an error if any table is
+/// in the state `failed`.
 async fn finish(run: RunContext<'_>, writer: &mut Writer) -> Result<()> {
     let source = &run.definition.source;
-    if let Some(footprint) =
+    if let Some(source_server) =
         source.server_resources().filter(|_| source.properties().is_bounded && !run.stop.is_cancelled())
     {
-        footprint.tear_down(run.owner, writer.newest.source.as_ref(), false).await?;
+        source_server.tear_down(run.owner, writer.newest.source.as_ref(), false).await?;
     }
     writer.record_end_of_pipe().await?;
     if run.stop.is_cancelled() { Ok(()) } else { require_no_failure(&writer.newest.report.set_aside) }

@@ -164,8 +164,8 @@ impl<'a> Session<'a> {
         Ok(SessionEnd::Done)
     }
 
-    /// Starts the source on its own thread. The requests for all needed copies and tries are queued first, so the source
-    /// serves them before it reads any of its log.
+    /// Starts the source on its own thread. The requests for copies and for retries of set-aside tables are queued
+    /// first, so that the source handles them before it reads any of its log.
     fn start_source(
         &mut self,
         assignment: Option<Assignment>,
@@ -298,9 +298,9 @@ impl<'a> Session<'a> {
                 self.router.resume(&mut RoutingContext { rules, sink }).await?;
                 rules.update_masks(changed);
             }
-            Message::Change(table, change) if self.tables.passes_over(&table, &change) => {}
-            // A cascade changes other tables, and a table that has left the source cannot be tried again. So their errors
-            // end the session.
+            Message::Change(table, change) if self.tables.should_ignore(&table, &change) => {}
+            // Setting the table aside would not help with these changes, so an error ends the session. A cascade
+            // modifies other tables, and a dropped or released table cannot be retried.
             Message::Change(table, change @ (Change::Cascade(_) | Change::Drop | Change::Release)) => {
                 self.apply_change(&table, change).await?;
             }
@@ -334,7 +334,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Sets aside a table whose change could not be applied. Returns the error if that is not enough.
+    /// Sets aside a table whose change could not be applied. Returns the error instead if it has to end the session.
     async fn fail_table(&mut self, table: TableId, error: Error, control: &Control) -> Result<()> {
         let definition = self.run.definition;
         // At a pipeline's very first start, a setting that does not fit a table is a mistake in the user's command.
@@ -344,14 +344,15 @@ impl<'a> Session<'a> {
         }
         let cause = SetAside::failed(&error);
         self.set_aside(table.clone(), cause.clone(), false).await?;
-        // Each record lists these tables, so a runaway source must not be able to add to them without end.
+        // Every checkpoint record lists the tables that are set aside, so their number has to be limited too.
         definition.limits.check_tables(&table, self.tables.set_aside_tables().count())?;
         control.queue_table_request(TableRequest::SetAside(table, cause));
         control.request_barrier(BarrierRequest::Checkpoint);
         Ok(())
     }
 
-    /// Passes over the table's changes from now on. `is_confirmed` says whether the source has stopped following it.
+    /// Ignores the table's changes from now on. `is_confirmed` says whether the source has already stopped sending
+    /// them.
     async fn set_aside(&mut self, source: TableId, cause: SetAside, is_confirmed: bool) -> Result<()> {
         let context = &mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() };
         self.router.resume(context).await?;
@@ -366,8 +367,8 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Takes a checkpoint, and asks the source for the copies and tries that are `due`. Returns how long the checkpoint
-    /// took.
+    /// Takes a checkpoint. Then asks the source for the copies that are `due`, and for retries of the tables that are
+    /// set aside. Returns how long the checkpoint took.
     async fn handle_barrier(&mut self, state: SourceState, due: DueCopies, control: &Control) -> Result<Duration> {
         let began = Instant::now();
         self.router.resume(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
@@ -382,7 +383,7 @@ impl<'a> Session<'a> {
         self.tables.record_checkpoint();
         self.run.progress.record_checkpoint(self.run.env.now(), took);
         control.acknowledge(&position);
-        // A run that is meant to end tries each table once, at its start.
+        // A run that ends by itself, as with `--once`, retries each set-aside table only once, when it starts.
         let retries = (!self.run.ends_by_itself()).then(|| self.tables.request_retries()).flatten();
         for request in request.into_iter().chain(retries).filter(|_| !self.run.stop.is_cancelled()) {
             control.queue_table_request(request);
@@ -391,8 +392,8 @@ impl<'a> Session<'a> {
         Ok(took)
     }
 
-    /// Lets the sink's background rewrites end, so that the last checkpoint has all tables. After a stop, they are left to
-    /// the next run.
+    /// Waits for the sink's background rewrites, so that the run's last checkpoint commits the changes of all tables.
+    /// If the user stops the run, the next run repeats the unfinished rewrites.
     async fn finish_rewrites(&mut self) -> Result<()> {
         let stop = self.run.stop;
         self.router.resume(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
@@ -433,7 +434,7 @@ impl<'a> Session<'a> {
     async fn checkpoint(&mut self, state: SourceState) -> Result<()> {
         let routing = self.router.prepare(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
         let sink = Some(self.sink.prepare(self.writer.newest.id.next()).await?);
-        // A try that has started a copy may have given the table its first targets.
+        // A table that was never mirrored gets its targets only when a retry starts its copy, so they are added here.
         let set_aside =
             self.tables.set_aside_tables().map(|table| table.with_targets(self.router.targets_of(&table.source)));
         self.run.progress.set_aside(set_aside.collect());

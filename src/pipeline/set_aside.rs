@@ -12,8 +12,8 @@ use crate::error::{Error, Result};
 use crate::events::InternalEvent;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-/// A try that gets as far as a copy is also subject to the [back-off](crate::connector::Backoff) of copies, whose pauses
-/// grow with the load on the source.
+/// The longest pause between two retries. A retry that starts a copy also waits for the
+/// [back-off](crate::connector::Backoff) of copies, whose pauses grow with the load on the source.
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 const MAX_NAMES_SHOWN: usize = 10;
 
@@ -23,27 +23,28 @@ pub(super) struct SetAsideTables(BTreeMap<TableId, Entry>);
 
 struct Entry {
     table: SetAsideTable,
-    /// Whether the table's new copy has delivered rows. Until then the table is reported as set aside, so that its state
-    /// does not change with each try that fails at once.
+    /// Whether the table's new copy has delivered rows. Until then the table is still reported as set aside, so that
+    /// its state does not flap when each retry fails immediately.
     is_recovering: bool,
     /// The cause that this process has last logged.
     logged: Option<SetAside>,
-    tries: u32,
-    next_try: Instant,
+    retries: u32,
+    next_retry: Instant,
 }
 
 impl Entry {
     fn new(table: SetAsideTable) -> Self {
-        Self { table, is_recovering: false, logged: None, tries: 0, next_try: Instant::now() }
+        Self { table, is_recovering: false, logged: None, retries: 0, next_retry: Instant::now() }
     }
 
     fn start_pause(&mut self) {
-        self.next_try = Instant::now() + FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.tries)).min(MAX_PAUSE);
+        self.next_retry = Instant::now() + FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.retries)).min(MAX_PAUSE);
     }
 }
 
 impl SetAsideTables {
-    /// Goes back to the tables that a checkpoint has stored. All of them are due for a try.
+    /// Resets the set to the tables that a checkpoint has `stored`, and makes all of them due for a retry. Any other
+    /// entry is no longer reported, but keeps its retry count in case its table fails again.
     pub fn restore(&mut self, stored: &[SetAsideTable]) {
         self.0.values_mut().for_each(|entry| entry.is_recovering = true);
         for table in stored {
@@ -54,7 +55,8 @@ impl SetAsideTables {
 
     pub fn insert(&mut self, table: SetAsideTable) {
         let entry = self.0.entry(table.source.clone()).or_insert_with(|| Entry::new(table.clone()));
-        // Routing forgets a target to which the table has contributed no rows, but that target is still incomplete.
+        // The earlier targets are kept. Routing forgets a target to which the table has contributed no rows, although
+        // that target still lacks the table's rows.
         entry.table = SetAsideTable { cause: table.cause, ..entry.table.with_targets(table.targets) };
         entry.is_recovering = false;
         entry.start_pause();
@@ -82,11 +84,12 @@ impl SetAsideTables {
         self.0.values().filter(|entry| !entry.is_recovering).map(|entry| &entry.table)
     }
 
-    /// Returns the tables whose pause has ended and that are `is_waiting` for a try, and starts their next pause.
+    /// Returns the tables that are due for a retry, and starts their next pause. `is_waiting` must return false for a
+    /// table whose retry is still running.
     pub fn take_due(&mut self, is_waiting: impl Fn(&TableId) -> bool) -> BTreeSet<TableId> {
         let (now, mut due) = (Instant::now(), BTreeSet::new());
-        for (table, entry) in self.0.iter_mut().filter(|(table, entry)| entry.next_try <= now && is_waiting(table)) {
-            entry.tries = entry.tries.saturating_add(1);
+        for (table, entry) in self.0.iter_mut().filter(|(table, entry)| entry.next_retry <= now && is_waiting(table)) {
+            entry.retries = entry.retries.saturating_add(1);
             entry.start_pause();
             due.insert(table.clone());
         }
@@ -94,7 +97,7 @@ impl SetAsideTables {
     }
 }
 
-/// The outcome of a run that has caught up: an error if one of these tables has failed.
+/// Returns an error if any of these tables has failed. Skipped tables do not count.
 pub(super) fn require_no_failure(tables: &[SetAsideTable]) -> Result<()> {
     let failed = Vec::from_iter(tables.iter().filter_map(|table| match &table.cause {
         SetAside::Failed { error, help } => Some((table.source.to_string(), error, help)),

@@ -1,5 +1,5 @@
-//! The state of each of the source's tables. It decides when the source is asked for a new copy of a table, and
-//! whose changes are passed over.
+//! The state of each of the source's tables. It decides when the source is asked for a new copy of a table, and which
+//! tables' changes are ignored.
 //!
 //! ```text
 //!            routing or the sink           the copy              the source
@@ -10,14 +10,15 @@
 //!    │   ▼                                               │
 //!   Copying ◄────────────────────────────────────────────┘
 //!    ▲
-//!    │ a try succeeds
+//!    │ a retry succeeds
 //!    │
 //!   SetAside ◄──── from any state: the table fails, or the source skips it
 //! ```
 //!
-//! Each record lists the tables that are set aside. The other states do not have to survive a crash. When routing or the
-//! sink finds that a table needs a copy, it stores that need in the same record as the position at which the table fell
-//! behind. The need stays in the records until the start of the copy is stored. So a lost request is simply made again.
+//! Each checkpoint record lists the tables that are set aside. The other states do not have to survive a crash. When
+//! routing or the sink finds that a table needs a copy, it stores that need in the same checkpoint as the log position
+//! at which the table fell behind. Every later checkpoint repeats the need, until one stores the start of the copy. So
+//! a lost request is simply made again.
 
 use std::collections::BTreeMap;
 
@@ -39,7 +40,7 @@ enum State {
     Copying { chunks: u64 },
     /// The source has answered that it does not follow the table, so it is not asked again.
     NotFollowed,
-    /// The table has failed or is skipped, and its changes are passed over until the source starts a new copy.
+    /// The table has failed or is skipped, and its changes are ignored until the source starts a new copy.
     SetAside {
         /// Whether the source has stopped following the table.
         is_confirmed: bool,
@@ -96,12 +97,12 @@ pub(super) struct TableStates {
     has_finished_copy: bool,
     /// Whether a checkpoint of this session has advanced a copy, or has had no unfinished copy.
     has_progressed: bool,
-    /// The causes and the tries of the tables that are set aside. This is kept across sessions.
+    /// Why tables were set aside, and when each is retried. This is kept across sessions.
     set_aside: SetAsideTables,
 }
 
 impl TableStates {
-    /// Resets the states to those of a record, which lists the tables that are `set_aside`.
+    /// Resets the states for a new session. `set_aside` is the list from the checkpoint that the session starts from.
     pub fn begin_session(&mut self, set_aside: &[SetAsideTable]) {
         let states = set_aside.iter().map(|table| (table.source.clone(), State::SetAside { is_confirmed: true }));
         *self = Self {
@@ -117,9 +118,9 @@ impl TableStates {
         matches!(self.states.get(table), Some(State::SetAside { .. }))
     }
 
-    /// Whether the change belongs to a table that is set aside, and does not end that state. A cascade is never passed
-    /// over, because it changes other tables.
-    pub fn passes_over(&self, table: &TableId, change: &Change) -> bool {
+    /// Whether the change must be ignored because its table is set aside. A new copy, a drop and a release are not
+    /// ignored, because they end that state. Neither is a cascade, because it modifies other tables.
+    pub fn should_ignore(&self, table: &TableId, change: &Change) -> bool {
         self.is_set_aside(table)
             && !matches!(change, Change::CopyStarted { .. } | Change::Drop | Change::Release | Change::Cascade(_))
     }
@@ -136,7 +137,7 @@ impl TableStates {
         self.set_aside.reported()
     }
 
-    /// The request to try those tables again whose pause has ended, if there are any. The caller must send it.
+    /// Returns a request to retry the set-aside tables that are due, if there are any. The caller must send it.
     pub fn request_retries(&mut self) -> Option<TableRequest> {
         let states = &self.states;
         let due = self.set_aside.take_due(|table| matches!(states.get(table), Some(State::SetAside { .. })));
@@ -249,7 +250,7 @@ mod tests {
         TableId::new("shop", "orders")
     }
 
-    /// Says that the table needs a copy, and returns whether the source is asked for one.
+    /// Marks the table as needing a copy, and returns whether the source is asked for one.
     fn is_requested(tables: &mut TableStates, skips_changes: bool, due: DueCopies) -> bool {
         tables.set_needed_copies(BTreeMap::from([(orders(), NeedsCopy { reason: "a test".into(), skips_changes })]));
         tables.request_copies(due, &Backoff::default()).is_some()
@@ -285,7 +286,7 @@ mod tests {
             }
             (0..chunks).for_each(|_| tables.observe(&orders(), CopyStep::ChunkEnded));
             tables.record_checkpoint();
-            // No checkpoint stores this one.
+            // No checkpoint stores this chunk.
             tables.observe(&orders(), CopyStep::ChunkEnded);
             tables.are_copies_stuck()
         };

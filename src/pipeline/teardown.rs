@@ -37,9 +37,9 @@ pub async fn tear_down(
     if let Some(error) = no_pipeline.filter(|_| removable.is_empty()) {
         return Err(error);
     }
-    if let Some(footprint) = definition.source.server_resources() {
+    if let Some(source_server) = definition.source.server_resources() {
         for orphan in &removable {
-            lines.extend(footprint.remove(&orphan.resources).await?);
+            lines.extend(source_server.remove(&orphan.resources).await?);
         }
     }
     Ok(lines)
@@ -55,10 +55,11 @@ async fn tear_down_pipeline(
 ) -> Result<Vec<String>> {
     let (journal, mut lines) = (Journal::new(warehouse, &definition.name), Vec::new());
     require_stopped(&journal, record, env).await?;
-    if let Some(footprint) = definition.source.server_resources() {
+    if let Some(source_server) = definition.source.server_resources() {
         let mut binding = journal.binding().await?;
         if let Relation::Copy(original) | Relation::CopyOrMove(original) =
-            warehouse_copies::relation_to_original((&journal, record), &mut binding, warehouse, footprint, env).await?
+            warehouse_copies::relation_to_original((&journal, record), &mut binding, warehouse, source_server, env)
+                .await?
             && !definition.take_over
         {
             warehouse_copies::separate_from_original(&mut binding, record, warehouse);
@@ -68,7 +69,7 @@ async fn tear_down_pipeline(
         }
         journal.store_binding(&mut binding, warehouse).await?;
         let owner = binding.owner(&journal, Some(record));
-        lines.extend(footprint.tear_down(&owner, record.source.as_ref(), definition.take_over).await?);
+        lines.extend(source_server.tear_down(&owner, record.source.as_ref(), definition.take_over).await?);
     }
     journal.heartbeats().write(&Heartbeat::new("teardown", &record.writer, Activity::TornDown, env.now())).await?;
     Ok(lines)
@@ -93,7 +94,7 @@ pub(super) async fn clean_up(
     is_fresh_start: bool,
     failure: Option<&Error>,
 ) {
-    let Some(footprint) = definition.source.server_resources() else { return };
+    let Some(source_server) = definition.source.server_resources() else { return };
     let is_refusal = failure.is_some_and(|error| matches!(error.kind(), Kind::Usage | Kind::Setup | Kind::Data));
     if writer.newest.source.is_some() && !is_refusal {
         return;
@@ -101,11 +102,11 @@ pub(super) async fn clean_up(
     let work = async {
         // If another process has taken over the pipeline, that process needs the slot.
         if writer.check_not_fenced().await.is_err()
-            || are_resources_reusable(footprint, &writer.newest, owner, is_fresh_start).await?
+            || are_resources_reusable(source_server, &writer.newest, owner, is_fresh_start).await?
         {
             return Ok(Vec::new());
         }
-        footprint.tear_down(owner, writer.newest.source.as_ref(), false).await
+        source_server.tear_down(owner, writer.newest.source.as_ref(), false).await
     };
     let timed_out = |_| Err(Error::unreachable("it does not answer"));
     match tokio::time::timeout(CLEAN_UP_TIMEOUT, work).await.unwrap_or_else(timed_out) {
@@ -116,7 +117,7 @@ pub(super) async fn clean_up(
 
 /// Whether a later run would benefit from the pipeline's resources on the source.
 async fn are_resources_reusable(
-    footprint: &dyn ServerResources,
+    source_server: &dyn ServerResources,
     record: &Record,
     owner: &ResourceOwner,
     is_fresh_start: bool,
@@ -124,5 +125,5 @@ async fn are_resources_reusable(
     let (Some(state), report) = (&record.source, &record.report) else { return Ok(false) };
     let has_only_begun_copies =
         report.changes == 0 && !report.copies.is_empty() && report.copies.values().all(|copy| copy.rows == 0);
-    Ok(!(is_fresh_start && has_only_begun_copies) && footprint.can_resume(owner, state).await?)
+    Ok(!(is_fresh_start && has_only_begun_copies) && source_server.can_resume(owner, state).await?)
 }

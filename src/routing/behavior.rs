@@ -113,7 +113,7 @@ impl SchemaChangeBehavior {
                     .help("set it to `evolve`, `lenient` or `ignore`, and run the pipeline again")
                     .stops_pipeline())
             }
-            admitted => Ok(admitted),
+            is_allowed => Ok(is_allowed),
         }
     }
 }

@@ -82,7 +82,8 @@ const BEHAVIOR_PART: &str = "schema.change.behavior";
 const MASK_PART: &str = "hidden columns";
 const ZONE_PART: &str = "local-time-zone";
 
-/// Like [`edited_keys`], for a table whose columns may have changed unseen, which also shows as a change of the behavior.
+/// Like [`edited_keys`], but ignores `schema.change.behavior`. The columns of a table may change while it is set aside,
+/// and that alters this part of the fingerprint even if the user has edited nothing.
 pub fn edited_keys_except_behavior(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
     let [mut old, mut new] = [old.clone(), new.clone()];
     old.remove(BEHAVIOR_PART);

@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct SourceTable {
-    /// `None` while the table is set aside, or the current rules cannot be bound to the columns that it was resumed with.
+    /// The table's transform, compiled for its columns. It is `None` while the table is set aside, and while the
+    /// current rules cannot be compiled for the columns that were restored from the checkpoint.
     pub program: Option<Arc<TransformProgram>>,
     pub targets: Vec<TableId>,
 }
@@ -124,7 +125,7 @@ impl RouteGraph {
         Ok(behind)
     }
 
-    /// Gives a table that was set aside the routes of the current rules, which the user may have edited meanwhile.
+    /// Routes a table that was set aside by the current rules, because the user may have edited them in the meantime.
     pub async fn update_routes(&mut self, source: &TableId, context: &mut RoutingContext<'_>) -> Result<()> {
         let wanted = context.rules.targets(source);
         let Some(table) = self.sources.get_mut(source).filter(|table| table.program.is_none()) else { return Ok(()) };
@@ -136,7 +137,8 @@ impl RouteGraph {
         Ok(())
     }
 
-    /// Removes a source table from the inputs of the target `id`.
+    /// Removes a source table from the inputs of the target `id`. `is_dropped` is true if the source has dropped the
+    /// table, and false if the table is merely no longer routed there.
     pub async fn remove_route(
         &mut self,
         source: &TableId,

@@ -68,12 +68,12 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(pipeline: &str, env: &Environment, gauges: Arc<SourceMetrics>) -> Self {
+    pub fn new(pipeline: &str, env: &Environment, metrics: Arc<SourceMetrics>) -> Self {
         Self {
             graph: RouteGraph::default(),
             resumed: ResumedTables::default(),
             cascades: CascadeRouter::default(),
-            dead_letters: DeadLetters::new(pipeline, gauges),
+            dead_letters: DeadLetters::new(pipeline, metrics),
             source_dead_letter_table: TableId::new(DEAD_LETTER_DATABASE, pipeline),
             env: env.clone(),
         }
@@ -102,16 +102,16 @@ impl Router {
         self.graph.targets_of(id)
     }
 
-    /// Returns a table of the sink that no new copy could repair if the changes of this source table were passed over.
-    /// [`Self::resume`] must have been called.
+    /// Returns a target of this source table that keeps deleted rows, if there is one. A new copy could not repair such
+    /// a target after changes were ignored. [`Self::resume`] must have been called.
     pub fn target_needing_every_change(&self, id: &TableId, rules: &Rules) -> Option<TableId> {
         let needs =
             |target: &TableId| self.graph.targets.get(target).is_some_and(|to| needs_every_delete(to, id, rules));
         self.graph.targets_of(id).into_iter().find(needs)
     }
 
-    /// Stops routing a source table until its next copy starts. This may follow a call that has failed because of the
-    /// table. Returns the sink's tables that lack the table's changes from now on.
+    /// Stops routing a source table until its next copy starts. It is safe to call this after one of the table's
+    /// changes has failed. Returns the sink's tables that lack the table's changes from now on.
     pub async fn set_aside(&mut self, id: &TableId, context: &mut RoutingContext<'_>) -> Result<Vec<TableId>> {
         self.resume(context).await?;
         self.graph.set_aside(id, context).await

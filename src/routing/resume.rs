@@ -51,7 +51,8 @@ impl ResumedTables {
             }
             graph.sources.insert(id, SourceTable { program, targets: wanted });
         }
-        // The checkpoint may hold the start of a copy by which one of these tables was being tried again.
+        // A retry may have started a copy of one of these tables before the checkpoint. Setting the table aside again
+        // abandons that copy.
         for id in &self.set_aside {
             graph.set_aside(id, context).await?;
         }

@@ -57,7 +57,7 @@ struct StatusPageData {
     copies: Vec<CopyInProgress>,
     finished_copies: u64,
     rows_of_finished_copies: u64,
-    /// The last warnings in the log, without those that are known to be over.
+    /// The last warnings in the log, except for those whose cause is known to be resolved.
     logged_warnings: Vec<Warning>,
     /// `None` until the pipeline has started.
     pipeline: Option<Pipeline>,
@@ -107,7 +107,7 @@ impl Monitor {
 async fn status_page_data(State(monitor): State<Arc<Monitor>>) -> Json<StatusPageData> {
     let (process, report, heartbeat, pipeline) = monitor.observe();
     let mut logged_warnings = Vec::from(logging::warnings().last);
-    logged_warnings.retain(|warning| !is_over(warning, process.activity, pipeline.as_ref()));
+    logged_warnings.retain(|warning| !is_resolved(warning, process.activity, pipeline.as_ref()));
     Json(StatusPageData {
         name: monitor.name.clone(),
         source: monitor.source.clone(),
@@ -136,9 +136,9 @@ fn copies_in_progress(report: &Report, heartbeat: &Heartbeat) -> Vec<CopyInProgr
     copies.collect()
 }
 
-/// Whether a logged warning is known to be over. That is so for a failed connection once the pipeline runs again, and
-/// for an event about a table once that table is current or gone.
-fn is_over(warning: &Warning, activity: Activity, pipeline: Option<&Pipeline>) -> bool {
+/// Whether the cause of a logged warning is known to be resolved. A failed connection is resolved once the pipeline
+/// runs again. A warning about a table is resolved once that table is current or gone.
+fn is_resolved(warning: &Warning, activity: Activity, pipeline: Option<&Pipeline>) -> bool {
     let Some((name, pipeline)) = warning.table.as_ref().zip(pipeline) else {
         return warning.event.as_deref() == Some("retrying") && activity == Activity::Running;
     };

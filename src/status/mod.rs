@@ -133,11 +133,12 @@ impl Pipeline {
     }
 }
 
-/// Returns the ages of the data that a pipeline's processes or its record report, each with the time at which to take
-/// its lag.
+/// Returns each running process's [`DataAge`], or the newest stored one if no process runs. Each comes with the time at
+/// which its lag is to be measured.
 ///
-/// A heartbeat that is not overdue stands for the present, so that an idle pipeline shows no lag between two heartbeats.
-/// Without a running process, nobody knows what the source has done since, and all of that time counts.
+/// The lag of a running process is measured at the time of its heartbeat, unless the next heartbeat is overdue.
+/// Otherwise an idle pipeline would show a growing lag between two heartbeats. The lag of a stopped pipeline is
+/// measured now, because the source may have changed at any time since it stopped.
 fn data_ages<'a>(
     record: &Record,
     report: &'a Report,
@@ -146,7 +147,8 @@ fn data_ages<'a>(
 ) -> Vec<(&'a DataAge, Millis)> {
     let own = heartbeats.iter().filter(|heartbeat| heartbeat.is_current_writer(record));
     let on_time_since = Millis(now.0 - Heartbeat::RENEW_INTERVAL.as_millis() as i64);
-    let running = own.clone().filter(|beat| beat.is_alive(record, now) && beat.data_age.complete_as_of.is_some());
+    let running =
+        own.clone().filter(|heartbeat| heartbeat.is_alive(record, now) && heartbeat.data_age.complete_as_of.is_some());
     let running = Vec::from_iter(running.map(|heartbeat| (&heartbeat.data_age, heartbeat.time.max(on_time_since))));
     if !running.is_empty() {
         return running;

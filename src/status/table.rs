@@ -22,7 +22,7 @@ pub struct Table {
     /// Why the table is skipped.
     pub reason: Option<String>,
     pub set_aside_since: Option<String>,
-    /// Completes the words "waiting for". Only a table of a running pipeline waits.
+    /// The text that follows "waiting for". It is set only while the pipeline is running.
     pub waiting_for: Option<String>,
     /// The session at the source that the table waits for.
     pub blocked_by: Option<String>,
@@ -51,10 +51,10 @@ pub struct Table {
     pub rescue_tags: BTreeSet<String>,
 }
 
-/// Everything besides the snapshot set that tells about a pipeline's tables.
+/// The information about a pipeline's tables that does not come from the snapshot set.
 pub(super) struct TableFacts<'a> {
     pub report: &'a Report,
-    /// The heartbeats of the processes that run.
+    /// The heartbeats of the running processes.
     pub alive: &'a [&'a Heartbeat],
     pub rescue_tags: BTreeMap<TableId, BTreeSet<String>>,
     pub lag_ms: &'a dyn Fn(&str) -> Option<u64>,
@@ -92,7 +92,7 @@ impl TableFacts<'_> {
             Some(SetAside::Skipped { reason }) => (None, None, Some(reason)),
             None => (None, None, None),
         };
-        let is_cause = |aside: &&SetAsideTable| aside.source == table.id || aside.targets.contains(&table.id);
+        let is_cause = |entry: &&SetAsideTable| entry.source == table.id || entry.targets.contains(&table.id);
         let set_aside = table.set_aside.as_ref().and_then(|_| self.report.set_aside.iter().find(is_cause));
         let wait = self.alive.iter().find_map(|heartbeat| heartbeat.waiting.get(&name));
         let has_lag = match table.state {
@@ -106,7 +106,7 @@ impl TableFacts<'_> {
             error,
             help,
             reason,
-            set_aside_since: set_aside.map(|aside| aside.since.rfc3339()),
+            set_aside_since: set_aside.map(|entry| entry.since.rfc3339()),
             waiting_for: wait.map(|wait| &*wait.reason).or_else(|| self.copy_wait(&name, state)).map(String::from),
             blocked_by: wait.and_then(|wait| wait.blocked_by.clone()),
             lag_ms: (self.lag_ms)(&name).filter(|_| has_lag),

@@ -85,7 +85,8 @@ pub struct Report {
     pub may_lag: bool,
 }
 
-/// The verdicts on the lake's tables whose sources are set aside, and on those sources that have no lake table.
+/// Returns a verdict for each lake table that has a set-aside source table. A set-aside table without a lake table is
+/// listed under its source name.
 fn verdicts_on_set_aside(tables: &[SetAsideTable]) -> BTreeMap<TableId, Verdict> {
     let mut verdicts = BTreeMap::new();
     for SetAsideTable { source, targets, cause, .. } in tables {

@@ -135,7 +135,7 @@ impl Masks {
     /// The columns that would be excluded if the table got this schema.
     pub fn would_exclude(&self, id: &TableId, schema: &TableSchema, identity: Option<&CatalogIds>) -> BTreeSet<String> {
         let state = self.state();
-        let decision = MaskInputs {
+        let inputs = MaskInputs {
             rules: &self.rules,
             state: &state,
             id,
@@ -143,7 +143,7 @@ impl Masks {
             identity,
             schema_event: SchemaEvent::Discovered,
         };
-        decision.compute_mask().excluded_columns(schema)
+        inputs.compute_mask().excluded_columns(schema)
     }
 
     /// The globs of the excluded fields, for a table whose fields are not known in advance.
@@ -186,7 +186,8 @@ impl Masks {
         self.state().identities.insert(id.clone(), identity);
     }
 
-    /// Forgets the ids of all tables and columns, because they are those of another server. Masks then follow the names.
+    /// Forgets the catalog ids of all tables and columns, because they came from another server. Masks are then matched
+    /// to tables and columns by name.
     pub fn forget_identities(&self) {
         let state = &mut *self.state();
         state.identities.clear();
@@ -227,8 +228,8 @@ impl Masks {
         state.masks.contains_key(id) || state.masks.values().any(has_number)
     }
 
-    /// Gives a table the mask for its new schema. Fails if the rules cannot be applied to it. The mask is kept even then,
-    /// so that its columns are still hidden if the table is mirrored later.
+    /// Gives a table the mask for its new schema. Fails if the rules cannot be applied to it. The mask is stored even
+    /// then, so that its columns are still hidden if the table is mirrored later.
     pub fn observe_schema(&self, id: &TableId, schema: &Arc<TableSchema>, schema_event: SchemaEvent) -> Result<()> {
         let state = &mut *self.state();
         if (self.rules.is_empty() && state.masks.is_empty()) || self.rules.is_exempt(id) {
@@ -236,9 +237,9 @@ impl Masks {
         }
         state.record_found_fields(id);
         let identity = state.identities.get(id);
-        let decision = MaskInputs { rules: &self.rules, state, id, schema, identity, schema_event };
-        let mut mask = decision.compute_mask();
-        let verdict = review_mask(&decision, &mask);
+        let inputs = MaskInputs { rules: &self.rules, state, id, schema, identity, schema_event };
+        let mut mask = inputs.compute_mask();
+        let verdict = review_mask(&inputs, &mask);
         mask.is_withheld = verdict.is_err();
         if self.rules.has_catalog || mask.hidden.is_empty() {
             state.field_masks.remove(id);

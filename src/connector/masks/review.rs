@@ -17,19 +17,19 @@ pub fn how_to_reveal(id: &TableId, column: &str, can_copy_again: bool) -> String
 }
 
 /// Fails if the table cannot be mirrored with this mask.
-pub fn review_mask(decision: &MaskInputs, mask: &TableMask) -> Result<()> {
-    refuse_shadowed_rules(decision)?;
-    let (MaskInputs { rules, id, schema, .. }, own) = (decision, decision.previous_mask());
+pub fn review_mask(inputs: &MaskInputs, mask: &TableMask) -> Result<()> {
+    refuse_shadowed_rules(inputs)?;
+    let (MaskInputs { rules, id, schema, .. }, own) = (inputs, inputs.previous_mask());
     let key = schema.key_names();
     let is_excluded = |column: &Column| {
         mask.masked_before_transform()
             .any(|(name, hidden)| *name == column.name && hidden.treatment == Treatment::Exclude)
     };
-    let last_column = decision.columns().last().filter(|_| decision.columns().iter().all(is_excluded));
+    let last_column = inputs.columns().last().filter(|_| inputs.columns().iter().all(is_excluded));
     for (name, hidden) in mask.masked_before_transform().filter(|(name, _)| schema.column(name).is_some()) {
         let HiddenColumn { treatment, rule: RuleMatch { table, column, .. }, .. } = hidden;
         let reveal = || how_to_reveal(id, name, rules.can_copy_again);
-        let should_warn = decision.is_resumed() || own.is_none_or(|own| !own.columns.contains(name));
+        let should_warn = inputs.is_resumed() || own.is_none_or(|own| !own.columns.contains(name));
         let why_needed = match key.contains(name) {
             true => Some("is in the key"),
             false => last_column.filter(|last| last.name == *name).map(|_| "is all that is left of its table"),
@@ -56,8 +56,8 @@ pub fn review_mask(decision: &MaskInputs, mask: &TableMask) -> Result<()> {
 
 /// Only the first transform that matches a table applies. This fails if a later transform would hide a column that the
 /// first one lets through without naming it.
-fn refuse_shadowed_rules(decision: &MaskInputs) -> Result<()> {
-    let MaskInputs { rules, id, .. } = decision;
+fn refuse_shadowed_rules(inputs: &MaskInputs) -> Result<()> {
+    let MaskInputs { rules, id, .. } = inputs;
     let mut matching = rules.transforms_for(id);
     let Some(first) = matching.next() else { return Ok(()) };
     let is_let_through = |name: &str| {
@@ -67,7 +67,7 @@ fn refuse_shadowed_rules(decision: &MaskInputs) -> Result<()> {
     for later in matching {
         let would_hide =
             |name: &str| later.projection.as_ref().is_some_and(|projection| projection.treatment(name).is_some());
-        let mut names = decision.columns().iter().map(|column| &column.name);
+        let mut names = inputs.columns().iter().map(|column| &column.name);
         if let Some(name) = names.find(|name| would_hide(name) && is_let_through(name)) {
             let earlier = &first.setting.value;
             let cause = format!("this rule would hide {id}.{name}, but the earlier rule for `{earlier}` comes first");

@@ -89,8 +89,8 @@ pub struct TableMask {
     /// The table whose transform applies: this one, or one that it has been renamed or copied from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transform_of: Option<TableId>,
-    /// Whether the table is not mirrored at all, because this mask cannot be applied to it. For example, the table may have
-    /// inherited an exclusion for its key.
+    /// Whether the table is not mirrored at all, because this mask cannot be applied to it. For example, the table may
+    /// have inherited an exclusion for its key.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_withheld: bool,
     /// Whether the table has been dropped, or is no longer selected.

@@ -64,7 +64,8 @@ impl Binding {
         self.identity = Some(digest(&format!("{} {reason}", self.identity(record)), IDENTITY_BYTES));
     }
 
-    /// Notes whether the source's state in `record` is from a server that the bound one has replaced.
+    /// Stores whether the log position in `record` belongs to a previous server, which the user has replaced with
+    /// `--accept-new-server`.
     pub fn set_server_replaced(&mut self, is_replaced: bool, record: &Record) {
         self.replaced_state = state_digest(record).filter(|_| is_replaced);
     }

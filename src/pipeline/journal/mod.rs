@@ -2,7 +2,8 @@
 //! sets](SnapshotSet), [heartbeats](Heartbeat) and the [binding](Binding).
 //!
 //! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Snapshot set N follows
-//! once every table has committed. Old files are deleted oldest first, and the newest one only with its pipeline.
+//! once every table has committed. Old files are deleted oldest first. The newest one is deleted only when the whole
+//! pipeline is removed.
 
 mod binding;
 mod group;
@@ -168,8 +169,9 @@ impl Journal {
         Ok(!self.folder.file_names().await?.is_empty())
     }
 
-    /// Deletes all of the pipeline's own files. The pipeline exists until its newest record is gone, and needs its
-    /// binding until then. A new pipeline of this name must find none of its snapshot sets.
+    /// Deletes all of the pipeline's own files, in an order that is safe to interrupt. The snapshot sets go first, so
+    /// that a new pipeline of the same name never finds one. The binding goes after the records, because the pipeline
+    /// exists, and needs its binding, for as long as it has a record.
     pub(super) async fn remove(&self) -> Result<()> {
         for prefix in [SNAPSHOT_SET_PREFIX, RECORD_PREFIX] {
             for number in self.folder.file_numbers(prefix).await? {

@@ -133,7 +133,8 @@ impl Writer {
         // The number may have been free only because a successor has used it, and has since deleted that record.
         let (id, numbers) = (self.newest.id, self.journal.folder.file_numbers(RECORD_PREFIX).await?);
         let follows_previous = id.0 == 1 || numbers.contains(&(id.0 - 1));
-        // A pipeline that waits for a lease to end may append its own record at once. That is no sign of fencing.
+        // When a command returns its maintenance lease, the waiting pipeline may append the next record at once. That
+        // record does not mean that the command was fenced.
         let expects_successor = follows_previous && self.newest.lease == Some(MaintenanceLease::Returned);
         match numbers.last() {
             Some(highest) if *highest > id.0 && !expects_successor => Err(self.fenced_error()),
@@ -188,8 +189,8 @@ impl Writer {
         let (folder, id) = (&self.journal.folder, self.newest.id);
         let position = self.newest.source.as_ref().map(|source| source.position.clone());
         let tables = snapshot_set_entries(&self.newest, tables)?;
-        let has_target = |aside: &&SetAsideTable| tables.iter().any(|table| aside.targets.contains(&table.id));
-        let unmirrored = self.newest.report.set_aside.iter().filter(|aside| !has_target(aside)).cloned().collect();
+        let has_target = |entry: &&SetAsideTable| tables.iter().any(|table| entry.targets.contains(&table.id));
+        let unmirrored = self.newest.report.set_aside.iter().filter(|entry| !has_target(entry)).cloned().collect();
         let set = SnapshotSet { version: FORMAT_VERSION, id, position, tables, unmirrored };
         // A set that an earlier attempt left for this record shows the same rows.
         folder.create_json(&format!("{SNAPSHOT_SET_PREFIX}{id}"), &set).await?;

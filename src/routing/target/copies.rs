@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use super::set_aside::follow_edits;
+use super::set_aside::handle_edited_rules;
 use super::staged::StagedCopy;
 use super::{InputPhase, Target};
 use crate::changelog::{Alteration, Change, SizeEstimate};
@@ -30,7 +30,7 @@ impl Target {
         context: &mut RoutingContext<'_>,
     ) -> Result<()> {
         let (index, is_requested) = (self.inputs.find_or_add(&program.id), self.is_recopy_requested(context));
-        follow_edits(self, index, program, is_requested, context).await?;
+        handle_edited_rules(self, index, program, is_requested, context).await?;
         let mapping = self.mapping_for(program, context.rules)?;
         // A copy that starts for another reason, such as a lost log position, does not mean that the user has accepted
         // an edit of the rules.

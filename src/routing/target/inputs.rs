@@ -37,8 +37,9 @@ pub struct RouteInput {
     pub is_copied: bool,
     /// Whether the target may hold rows of this input. Staged rows do not count.
     pub has_rows: bool,
-    /// Whether the input was set aside while other inputs go on. Its next copy is then staged and thrown away. Only if that
-    /// trial succeeds is the target replaced, which holds up the other inputs.
+    /// Whether the input's next copy, or its running one, is only a test. This is set when the input is set aside while
+    /// the target has other inputs. A real copy replaces the whole target and so delays those inputs. The input is
+    /// therefore first copied into a staging table that is discarded, to see whether its fault is gone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_on_trial: bool,
     /// The reason, if the input has to be copied again.

@@ -396,7 +396,7 @@ impl Target {
 
     async fn send(&mut self, change: Change, context: &mut RoutingContext<'_>) -> Result<()> {
         self.empty_copy_size = None;
-        // The sink checks a batch of rows before it takes any of them.
+        // The sink validates a whole batch before it accepts any row, so a rejected batch leaves the table unchanged.
         let is_atomic = matches!(change, Change::Rows(_) | Change::CopiedRows(_));
         context.sink.apply(self.id.clone(), change).await.inspect_err(|_| self.is_partly_changed |= !is_atomic)
     }

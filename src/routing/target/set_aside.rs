@@ -12,18 +12,20 @@ use crate::routing::{RoutingContext, Rules};
 
 const REASON_FOR_COPY: &str = "it was set aside";
 
-/// Whether passing over the changes of `source` would leave the target wrong for good. A copy is merged into a target that
-/// keeps deleted rows, so it would neither remove nor mark the rows that were deleted meanwhile.
+/// Whether ignoring the changes of `source` would leave the target permanently wrong. That is so if the target keeps
+/// deleted rows. A new copy is merged into such a target, so it would neither remove nor mark the rows that the source
+/// has deleted in the meantime.
 pub fn needs_every_delete(target: &Target, source: &TableId, rules: &Rules) -> bool {
     let keeps_rows = target.keeps_deleted_rows || rules.transform(source).is_some_and(|rule| rule.soft_deletes);
     let mut followed = target.inputs.iter().filter(|input| input.has_rows && input.phase != InputPhase::Suspended);
     keeps_rows && !target.columns.is_new && followed.any(|input| input.source == *source)
 }
 
-/// Called when the copy of an input starts. If the input was set aside and its rules have been edited since, the copy must
-/// replace all rows and columns, as after `--on-edit recopy`. Otherwise a column that is hidden now would keep its values.
-/// The user has to accept the edit only if the target has kept something that the source no longer has.
-pub async fn follow_edits(
+/// Handles rules that the user has edited while the input was set aside. This is called when the input's copy starts.
+/// After an edit, the copy must replace all rows and columns, as with `--on-edit recopy`. Otherwise a newly hidden
+/// column would keep its old values. The user has to accept the edit only if the target has kept rows or columns that
+/// the source no longer has.
+pub async fn handle_edited_rules(
     target: &mut Target,
     index: usize,
     program: &Arc<TransformProgram>,
@@ -55,8 +57,9 @@ pub async fn follow_edits(
 /// Stops the changes of `source` from reaching the target until the next copy of `source` starts. Returns whether the
 /// target still exists.
 ///
-/// A target with no other input goes back to its last checkpoint. A target that has other inputs goes on receiving their
-/// changes, unless the sink has failed in the middle of a change. It then goes back too, and all inputs need a copy.
+/// If the target has no other input, it is rolled back to its last checkpoint. Otherwise it keeps receiving the changes
+/// of the other inputs. The exception is a target that the sink has left partly changed: it is rolled back too, and all
+/// of its inputs need a new copy.
 pub async fn set_input_aside(target: &mut Target, source: &TableId, context: &mut RoutingContext<'_>) -> Result<bool> {
     let is_alone = target.inputs.iter().all(|input| input.source == *source);
     // While a copy replaces the target's rows, the rows that readers see may include those of any input.
@@ -83,7 +86,8 @@ pub async fn set_input_aside(target: &mut Target, source: &TableId, context: &mu
     if let Some(schema) = kept.and_then(|table| table.schema) {
         target.columns.schema = Arc::new(schema);
     }
-    // The changes of columns that are passed over cannot be replayed, so a mirror takes the columns of its next copy.
+    // Schema changes are ignored from now on and cannot be replayed. So a target that mirrors its source's columns
+    // takes them from the next copy.
     target.columns.is_new |= !exists || (context.rules.behavior.mirrors_columns() && !target.keeps_deleted_rows);
     target.inputs.iter_mut().for_each(|input| input.has_rows = exists);
     target.is_copying = false;

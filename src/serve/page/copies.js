@@ -1,4 +1,4 @@
-// Shows the copies in progress: their total with the time that is left, and then each table, those being read first.
+// Shows the copies in progress: first their total and the time left, then the tables being read, then those waiting.
 
 import { count, duration, element, keyed, whole, withAttributes } from "./parts.js";
 
@@ -31,7 +31,7 @@ const noteFirstSeen = ({ copies, now }) => {
   for (const [name, rows] of reading) if (!firstSeen.has(name)) firstSeen.set(name, { time: now, rows });
 };
 
-/** @type {(rows: number, left: number | null) => Node} A bar without a value moves to and fro. */
+/** @type {(rows: number, left: number | null) => Node} The bar is indeterminate if `left` is null. */
 const bar = (rows, left) =>
   withAttributes(element("progress", ""), left === null ? {} : { max: `${rows + left || 1}`, value: `${rows}` });
 

@@ -8,7 +8,7 @@ import { loggedWarnings, problems } from "./problems.js";
 import { listenForChoices, tables } from "./tables.js";
 
 /** @typedef {import("./status").Status} Status */
-/** @typedef {{ activity: string, notice: string }} Outage Why the page has no present status. */
+/** @typedef {{ activity: string, notice: string }} Outage Why the page cannot get the current status. */
 
 const REFRESH_INTERVAL_MILLIS = 2000;
 const TIMEOUT_MILLIS = 5000;
@@ -127,8 +127,8 @@ const draw = () => {
 };
 
 /**
- * Returns what the token in the page's address may be, since a `%` in it can be an escape or a part of the token. A
- * browser does not send the address's fragment to the server, so the token appears in no access log.
+ * Returns the token from the page's URL, both decoded and as written, because a `%` may be an escape or part of the
+ * token. A browser does not send the URL's fragment to the server, so the token appears in no access log.
  * @type {() => string[]}
  */
 const possibleTokens = () => {

@@ -1,8 +1,8 @@
 // Updates the document to match a newly built tree, and touches only what differs. The nodes that stay keep the
 // reader's selection, focus and scroll position. Elements in a list are matched by their `data-key`.
 
-/** The reader opens and closes a `details` element, so its attribute is left alone. */
-const READERS_ATTRIBUTE = "open";
+/** The user opens and closes `details` elements, so a refresh must not remove this attribute. */
+const USER_SET_ATTRIBUTE = "open";
 
 /** @type {(parent: Node) => Map<string, ChildNode>} */
 const childrenByKey = (parent) => {
@@ -23,7 +23,7 @@ const patchNode = (node, wanted) => {
     return;
   }
   for (const name of node.getAttributeNames()) {
-    if (!wanted.hasAttribute(name) && name !== READERS_ATTRIBUTE) node.removeAttribute(name);
+    if (!wanted.hasAttribute(name) && name !== USER_SET_ATTRIBUTE) node.removeAttribute(name);
   }
   for (const { name, value } of wanted.attributes) {
     if (node.getAttribute(name) !== value) node.setAttribute(name, value);
@@ -37,9 +37,9 @@ export const patchChildren = (parent, wanted) => {
   for (const [key, child] of present) if (!fresh.has(key)) child.remove();
   const selected = getSelection()?.anchorNode ?? null;
   let next = parent.firstChild;
-  for (const [key, model] of fresh) {
-    const child = present.get(key) ?? model;
-    if (child !== model) patchNode(child, model);
+  for (const [key, newChild] of fresh) {
+    const child = present.get(key) ?? newChild;
+    if (child !== newChild) patchNode(child, newChild);
     // Moving a node clears the selection in it, so the nodes before it are taken out instead, and put back later.
     while (next && next !== child && child.parentNode === parent && child.contains(selected)) {
       const passed = next;

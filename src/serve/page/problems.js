@@ -5,7 +5,7 @@ import { badge, count, duration, element, keyed, withAttributes } from "./parts.
 /** @typedef {import("./status").Status} Status */
 /** @typedef {import("./status").Table} Table */
 
-/** @type {(text: string) => (Node | string)[]} Sets what is in backticks as code, which one click selects. */
+/** @type {(text: string) => (Node | string)[]} Shows text in backticks as code, which one click selects. */
 const withCode = (text) => {
   const parts = text.split("`");
   // MySQL's statements have backticks of their own, so only a single pair is known to enclose a whole command.
@@ -17,10 +17,10 @@ const item = (key, label, ...lines) =>
   keyed(key, element("li", "", label, element("div", "", ...lines.map((line) => element("p", "", ...withCode(line))))));
 
 /** @type {(table: Table) => Node} */
-const failure = ({ name, error, help }) => item(name, badge("failed"), `${name}: ${error}`, `help: ${help}`);
+const failedItem = ({ name, error, help }) => item(name, badge("failed"), `${name}: ${error}`, `help: ${help}`);
 
 /** @type {(table: Table) => Node} */
-const blockage = ({ name, waiting_for, blocked_by }) =>
+const blockedItem = ({ name, waiting_for, blocked_by }) =>
   item(name, badge("blocked"), `${name} waits for ${waiting_for}, blocked by ${blocked_by}`);
 
 /** @type {(items: Node[]) => Node} The list can be focused, so that the keyboard can scroll it. */
@@ -30,8 +30,8 @@ const scrollingList = (items) => withAttributes(element("ul", "", ...items), { t
 export const problems = ({ pipeline }) => {
   const tables = pipeline?.tables ?? [];
   const items = [
-    ...tables.filter((table) => table.error !== null).map(failure),
-    ...tables.filter((table) => table.blocked_by !== null).map(blockage),
+    ...tables.filter((table) => table.error !== null).map(failedItem),
+    ...tables.filter((table) => table.blocked_by !== null).map(blockedItem),
     ...(pipeline?.warnings ?? []).map((text) => item(text, badge("warning"), text)),
   ];
   const title = element("h2", "", `Needs attention: ${count(items.length, "item")}`);

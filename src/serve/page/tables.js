@@ -1,4 +1,4 @@
-// Shows the list of tables, which the reader can filter and sort. Unless sorted, it starts with those that need attention.
+// Shows the list of tables, which the user can filter and sort. By default, tables that need attention come first.
 
 import { badge, bytes, count, duration, element, keyed, UNKNOWN, whole, withAttributes } from "./parts.js";
 

@@ -91,7 +91,7 @@ impl KafkaConfig {
         self.properties.config().get(QUEUE_KEY).and_then(|kibibytes| kibibytes.parse().ok()).unwrap_or(0usize) << 10
     }
 
-    /// The size up to which the producer puts several messages into one batch. A topic's limit applies to whole batches.
+    /// The maximum size of a batch of several messages. A topic's `max.message.bytes` applies to whole batches.
     pub(super) fn batch_bytes(&self) -> usize {
         self.properties.config().get("batch.size").and_then(|bytes| bytes.parse().ok()).unwrap_or(DEFAULT_BATCH_BYTES)
     }

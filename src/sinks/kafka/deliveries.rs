@@ -29,8 +29,8 @@ pub struct DeliveryTracker {
     pub unacknowledged: AtomicUsize,
     servers: String,
     batch_bytes: usize,
-    /// The first failed delivery. The brokers refuse a whole batch for its size, so of such failures this is the
-    /// largest message.
+    /// The first failed delivery. If a batch is too large, all of its messages fail, and the largest of them is kept
+    /// because it is the likely cause.
     failure: Mutex<Option<FailedDelivery>>,
 }
 
@@ -139,7 +139,7 @@ impl DeliveryTracker {
     }
 }
 
-/// The error for a message that the client itself does not take, because of the `property` that limits it.
+/// The error for a message that the Kafka client rejects before sending, because it exceeds the given `property`.
 pub fn client_limit_error(topic: &str, key: &str, bytes: usize, property: ClientLimit) -> Error {
     let limit = sufficient_limit(bytes);
     let (name, value) = match property {

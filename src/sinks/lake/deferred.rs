@@ -1,7 +1,8 @@
-//! The changes that a table receives while its files are being [rewritten](super::rewrites). They are kept as they came,
-//! in files that the checkpoints list, and are applied in order when the rewrite has ended.
+//! The changes that a table receives while its files are being [rewritten](super::rewrites). They are stored in files
+//! that the checkpoints list, and are applied in their original order when the rewrite has ended.
 //!
-//! A file is a sequence of changes. Each is a line of JSON, which for rows is followed by an Arrow IPC stream.
+//! A file is a sequence of changes. Each change starts with a line of JSON. For a batch of rows, an Arrow IPC stream
+//! follows that line.
 
 use std::io::BufRead;
 use std::sync::Arc;

@@ -35,8 +35,8 @@ pub enum Phase {
     /// A copy is running. The copied rows and the logged changes are staged: checkpoints remember their files, but do
     /// not commit them.
     Copying,
-    /// The table's files are being [rewritten](super::rewrites) in the background. Checkpoints remember its changes, but do
-    /// not commit them.
+    /// The table's files are being [rewritten](super::rewrites) in the background. Checkpoints store the table's
+    /// changes, but do not commit them.
     Rewriting,
     /// The source has dropped the table. It stays in the pipeline, empty, until its last tag has expired.
     Dropped,
@@ -180,8 +180,9 @@ impl LakeTable {
         self.phase = Phase::Detached;
     }
 
-    /// Goes back to the last snapshot, and abandons an unfinished copy or rewrite. Returns the table's columns, or `None` if it has
-    /// left the pipeline. A table that the pipeline has never committed is released, so that it is claimed anew.
+    /// Reverts the table to its last snapshot, and abandons an unfinished copy or rewrite. Returns the table's columns,
+    /// or `None` if the table has left the pipeline. A table that the pipeline has never committed is released, so that
+    /// its ownership is checked again at the next retry.
     pub async fn roll_back(&mut self) -> Result<Option<TableSchema>> {
         if matches!(self.phase, Phase::Dropped | Phase::Released) {
             return Ok(None);
@@ -276,8 +277,8 @@ impl LakeTable {
         }
     }
 
-    /// Switches the table to its next schema. Returns the rewrite that has to follow, if readers would misread the files
-    /// under that schema.
+    /// Switches the table to its next schema. If readers would misread the existing files under that schema, returns
+    /// the conversion with which the caller must rewrite them.
     async fn change_schema(&mut self, alteration: &Alteration) -> Result<Option<Conversion>> {
         self.mask_deleted_rows().await?;
         let from = self.rows_layout().ok();

@@ -490,14 +490,14 @@ impl GroupCommits for LakeSink {
             )
             .await?;
         }
-        let reach = self
+        let scope = self
             .tables
             .values_mut()
             .map(|table| table.commits.renumber(checkpoint))
             .max()
             .unwrap_or(CommitScope::Nothing);
         let saved = Vec::from_iter(self.tables.values().filter_map(|table| table.to_saved(None)));
-        Ok((SavedState::from_value(&saved)?, reach))
+        Ok((SavedState::from_value(&saved)?, scope))
     }
 }
 

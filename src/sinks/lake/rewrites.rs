@@ -1,9 +1,10 @@
 //! Rewrites a table's files in the background after a change of its columns, so that the other tables do not wait.
 //!
-//! The rewrite reads the table as it was at that change: the last snapshot, and the files that were flushed since. The
-//! table commits nothing meanwhile, and its later changes are [deferred](super::deferred). Checkpoints store all of this
-//! but the rewrite's output, so after a restart the rewrite starts over and the source is not read again. The first
-//! checkpoint after the rewrite applies the deferred changes, and commits everything in one snapshot.
+//! The rewrite reads the table as it was at the schema change: the last snapshot, and the files that were flushed
+//! since. Meanwhile the table commits nothing, and its later changes are [deferred](super::deferred). Checkpoints store
+//! the rewrite's input and the deferred changes, but not its output. So after a restart the rewrite starts over,
+//! without reading the source again. The first checkpoint after the rewrite applies the deferred changes, and commits
+//! everything in one snapshot.
 
 use std::sync::Arc;
 
@@ -30,8 +31,8 @@ pub struct BackgroundRewrite {
     outcome: Option<Result<Tree>>,
 }
 
-/// What a checkpoint stores of a rewrite, besides the table's staged schemas and files. The last of those schemas is the
-/// one that the files are rewritten for.
+/// The state of a rewrite in a checkpoint. The checkpoint also has the table's staged schemas and files, and the last
+/// of those schemas is the one that the rewrite converts to.
 #[derive(Serialize, Deserialize)]
 pub struct SavedRewrite {
     pub origins: Vec<ColumnOrigin>,
@@ -75,7 +76,7 @@ impl BackgroundRewrite {
     }
 }
 
-/// Defers a change of a table that is being rewritten. Otherwise returns the change, which can then be applied.
+/// Defers the change if its table is being rewritten. Otherwise returns the change, for the caller to apply.
 ///
 /// A copy, a drop and a release abandon the rewrite. The few other changes that cannot be deferred wait for it.
 pub async fn defer(sink: &mut LakeSink, id: &TableId, change: Change) -> Result<Option<Change>> {
@@ -115,8 +116,9 @@ pub async fn finish(sink: &mut LakeSink, id: &TableId) -> Result<()> {
     Ok(())
 }
 
-/// Checkpoints have already stored the deferred changes, so going back to the last one would not get rid of a change that
-/// cannot be applied. The table therefore goes back to its last snapshot, and is copied again.
+/// Waits for the table's rewrite, and applies its deferred changes. If that fails, the table is reverted to its last
+/// snapshot and copied again. Restarting from the last checkpoint would not help, because that checkpoint already
+/// contains the change that cannot be applied.
 async fn finish_one(sink: &mut LakeSink, id: &TableId) -> Result<()> {
     match apply_deferred_changes(sink, id).await {
         Err(error) if error.is_table_fault() || error.table() == Some(id) => {
@@ -142,13 +144,14 @@ async fn apply_deferred_changes(sink: &mut LakeSink, id: &TableId) -> Result<()>
             sink.apply(id.clone(), change).await?;
         }
     }
-    // This finds the changes whose rows the table lacks.
+    // Flushing looks up the rows that the changes refer to, so a divergence is detected here and not later.
     sink.flushes.flush_table(&mut sink.tables, id).await?;
     let table = sink.table(id).await?;
     if table.background_rewrite.is_none() { table.mask_deleted_rows().await } else { Ok(()) }
 }
 
-/// The sources rule out conversions that are known to fail, so a rewrite that fails in Arrow has met unexpected rows.
+/// Turns an internal error of a rewrite into a divergence, so that the table is copied again. Sources never ask for a
+/// conversion that is known to fail, so such an error means that the table has unexpected values.
 pub fn explain_failure(id: &TableId, error: Error) -> Error {
     match error.kind() {
         Kind::Internal => Error::diverged(id, format!("the rows of {id} do not fit its new columns: {error}")),

@@ -164,14 +164,14 @@ impl StreamSink {
             batch = current;
         }
         let mut records = to_records(&batch);
-        // `overtaken` tracks the changes from the log during a copy, which may be newer than the copied rows to come.
+        // During a copy, changes from the log are tracked, because they may be newer than the copied rows to come.
         match &mut table.changes_during_copy {
-            Some(overtaken) if is_copied => overtaken.remove_outdated(&table.schema, &mut records),
-            Some(overtaken) if table.schema.key.is_empty() => {
-                overtaken.hold_back(batch.clone());
+            Some(log_changes) if is_copied => log_changes.remove_outdated(&table.schema, &mut records),
+            Some(log_changes) if table.schema.key.is_empty() => {
+                log_changes.hold_back(batch.clone());
                 records.clear();
             }
-            Some(overtaken) => overtaken.record_keys(&table.schema, &batch),
+            Some(log_changes) => log_changes.record_keys(&table.schema, &batch),
             None => {}
         }
         table.is_empty &= records.is_empty();
@@ -198,8 +198,9 @@ impl StreamSink {
         self.protect_from_compaction(std::slice::from_ref(id)).await
     }
 
-    /// A compacted destination drops the earlier message that has the values which an update leaves out. So the source
-    /// is asked for whole rows, and a table that has already sent such an update is sent again.
+    /// Keeps log compaction from losing values. An update may omit values that did not change, and a compacted topic
+    /// deletes the earlier message that has them. So the source is asked for whole rows, and a table that has already
+    /// sent such an update is copied again.
     async fn protect_from_compaction(&mut self, ids: &[TableId]) -> Result<()> {
         let destinations = Vec::from_iter(ids.iter().filter_map(|id| Some(self.tables.get(id)?.destination.as_str())));
         let compacted = self.output.compacted(&destinations).await?;
@@ -319,8 +320,8 @@ impl StreamSink {
             }
             (Change::Cascade(cascade), _) => self.send_cascade(cascade).await?,
             (Change::CopyStarted { alteration, .. }, _) => self.start_copy(&id, alteration.schema).await?,
-            (Change::ChunkCopied, Some(StreamTable { changes_during_copy: Some(overtaken), .. })) => {
-                overtaken.end_chunk(self.env.now())
+            (Change::ChunkCopied, Some(StreamTable { changes_during_copy: Some(log_changes), .. })) => {
+                log_changes.end_chunk(self.env.now())
             }
             (Change::AllRowsCopied, Some(table)) => {
                 table.child_rows.iter_mut().for_each(ChildRows::forget_missed_actions);

@@ -102,7 +102,7 @@ impl CascadeQueue {
         self.children.clear();
         self.bytes = 0;
         let steps = std::mem::take(&mut self.steps);
-        // The queue holds the changes of several tables, and an error loses them all.
+        // An error loses the queued changes of several tables, so setting one table aside would not be enough.
         self.postponed.extend(resolve(steps, RowSource::Log, tables, flushes).await.map_err(Error::stops_pipeline)?);
         match self.postponed.table_over_limit(max_rows(tables)) {
             Some(id) => Err(Error::diverged(&id, "more cascades came during its copy than fit in memory")),
@@ -148,8 +148,8 @@ fn max_rows(tables: &Tables) -> usize {
     tables.values().next().map_or(0, |table| table.lake.cascade_bytes() * 2 / BYTES_PER_ROW)
 }
 
-/// Replays the steps, and returns the changes that reach postponed foreign keys. If the rows that the steps touch do not
-/// fit in memory, each half of the steps is replayed by itself.
+/// Replays the steps. Returns the parent changes that have to wait until the copy of a child table has ended. If the
+/// rows that the steps touch do not fit in memory, each half of the steps is replayed by itself.
 async fn resolve(
     steps: Vec<Step>,
     source: RowSource,

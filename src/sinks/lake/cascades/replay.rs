@@ -51,23 +51,23 @@ pub(super) async fn until_complete(
 }
 
 fn replay(steps: &[Step], children: &mut BTreeMap<TableId, ChildTable>) -> Result<ReplayOutput> {
-    let mut models: BTreeMap<&TableId, TableState> =
+    let mut states: BTreeMap<&TableId, TableState> =
         children.iter_mut().map(|(id, child)| (id, TableState::new(child))).collect();
     let mut replayed = ReplayOutput::default();
     for step in steps {
         match step {
             Step::Rows(id, batch) => {
-                if let Some(model) = models.get_mut(id) {
-                    model.apply_logged(batch);
-                    replayed.batches.extend(model.derived.finish()?.map(|batch| (id.clone(), batch)));
+                if let Some(state) = states.get_mut(id) {
+                    state.apply_logged(batch);
+                    replayed.batches.extend(state.derived.finish()?.map(|batch| (id.clone(), batch)));
                 }
                 replayed.batches.push((id.clone(), batch.clone()));
             }
-            Step::Cascade(cascade) => apply_cascade(cascade, &mut models, &mut replayed)?,
+            Step::Cascade(cascade) => apply_cascade(cascade, &mut states, &mut replayed)?,
         }
     }
-    for (id, mut model) in models {
-        replayed.batches.extend(model.derived.finish()?.map(|batch| (id.clone(), batch)));
+    for (id, mut state) in states {
+        replayed.batches.extend(state.derived.finish()?.map(|batch| (id.clone(), batch)));
     }
     Ok(replayed)
 }
@@ -75,7 +75,7 @@ fn replay(steps: &[Step], children: &mut BTreeMap<TableId, ChildTable>) -> Resul
 /// Applies one cascade depth first, as the source database does.
 fn apply_cascade(
     cascade: &Cascade,
-    models: &mut BTreeMap<&TableId, TableState>,
+    states: &mut BTreeMap<&TableId, TableState>,
     replayed: &mut ReplayOutput,
 ) -> Result<()> {
     let mut parent_changes = Vec::from_iter(cascade.parent_changes.iter().rev().cloned());
@@ -86,12 +86,12 @@ fn apply_cascade(
         // No child row refers to a parent whose key has a NULL.
         let Some(action) = action.filter(|_| !cause.old.iter().any(Datum::is_null)) else { continue };
         let Some(cause) = replayed.postponed.keep_if_postponed(cascade, cause) else { continue };
-        let model = models.get_mut(&reference.child).ok_or_else(|| Error::internal("a cascade has no table"))?;
-        for (old, new) in model.change_children(reference, action, &cause)? {
+        let state = states.get_mut(&reference.child).ok_or_else(|| Error::internal("a cascade has no table"))?;
+        for (old, new) in state.change_children(reference, action, &cause)? {
             for (next, onward) in
                 cascade.foreign_keys.iter().enumerate().filter(|(_, onward)| onward.parent == reference.child)
             {
-                let positions = model.child.positions(&onward.parent_columns);
+                let positions = state.child.positions(&onward.parent_columns);
                 let values = |row: &Row| Vec::from_iter(positions.iter().map(|position| row[*position].clone()));
                 let cause = ParentChange { foreign_key_index: next, old: values(&old), new: new.as_ref().map(values) };
                 parent_changes.extend(Some(cause).filter(|cause| cause.new.as_ref() != Some(&cause.old)));
@@ -122,9 +122,9 @@ impl<'a> TableState<'a> {
     fn new(child: &'a mut ChildTable) -> Self {
         let (stored, derived) = (child.stored_rows.clone(), BatchBuilder::new(&child.layout.schema.table_schema()));
         let rows_by_foreign_key = vec![HashMap::new(); child.indexes.len() - 1];
-        let mut model = Self { child, rows: HashMap::new(), rows_by_foreign_key, derived };
-        stored.into_iter().for_each(|row| model.insert(row));
-        model
+        let mut state = Self { child, rows: HashMap::new(), rows_by_foreign_key, derived };
+        stored.into_iter().for_each(|row| state.insert(row));
+        state
     }
 
     fn insert(&mut self, row: Row) {
