@@ -206,10 +206,10 @@ impl ErrorTracker {
 
     pub fn to_error(&self, code: Code, reason: &str) -> Error {
         if is_access_refused(code, reason) {
-            let may_pass = self.has_renewable_password && is_login_refused(code, reason);
+            let is_retryable = self.has_renewable_password && is_login_refused(code, reason);
             return refused_password_error(
                 format!("Kafka at {} refuses this client: {reason}", self.servers),
-                may_pass,
+                is_retryable,
             )
             .help("check the user, the password, the topics' ACLs, and the `sasl.` and `ssl.` properties");
         }

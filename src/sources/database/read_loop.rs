@@ -47,9 +47,9 @@ pub async fn follow<L: LogReader>(
             next_pause_end = first_pause_end(&tables);
         }
         if !log.in_transaction() {
-            let copies_can_end = last_handover.as_ref().is_some_and(|mark| log.decoded_position() >= mark);
-            let is_caught_up =
-                stop_position.as_ref().is_some_and(|mark| log.decoded_position() >= mark) && !log.may_start_copies();
+            let copies_can_end = last_handover.as_ref().is_some_and(|position| log.decoded_position() >= position);
+            let is_caught_up = stop_position.as_ref().is_some_and(|position| log.decoded_position() >= position)
+                && !log.may_start_copies();
             if request.is_some() || copies_can_end || (is_caught_up && tables.copies.is_empty()) {
                 while let Some(request) = requests.try_next_table_request() {
                     handle_table_request(request, &mut log, &mut tables).await?;

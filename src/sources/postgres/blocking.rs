@@ -80,7 +80,7 @@ impl BlockingMonitor {
         let Self { server, connection, .. } = self.clone();
         let open = async move { connection.get_or_try_init(|| Connection::open(&server)).await.map(drop) };
         self.runtime.spawn(open).await.map_err(Error::internal)??;
-        self.connection.get().ok_or_else(|| Error::internal("the watcher has no connection"))
+        self.connection.get().ok_or_else(|| Error::internal("the blocking monitor has no connection"))
     }
 }
 

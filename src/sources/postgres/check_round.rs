@@ -61,9 +61,9 @@ impl CheckRound {
         let snapshot = Snapshot::begin(&connection, &begin).await?;
         let end = session.connection.log_end().await?;
         let (sender, results) = mpsc::unbounded_channel();
-        let watch = session.monitor.canceller();
+        let canceller = session.monitor.canceller();
         let task = tokio::spawn(async move {
-            if let Err(error) = check_tables(&connection, &watch, &tables, &sender).await {
+            if let Err(error) = check_tables(&connection, &canceller, &tables, &sender).await {
                 // The send fails only if the run has ended.
                 let _ = sender.send(Err(error));
             }
@@ -125,7 +125,7 @@ impl CheckRound {
 
 async fn check_tables(
     connection: &Connection,
-    watch: &BlockingCanceller,
+    canceller: &BlockingCanceller,
     mut tables: &[(Arc<TableId>, Arc<PostgresTable>)],
     results: &mpsc::UnboundedSender<CheckResult>,
 ) -> Result<()> {
@@ -147,7 +147,7 @@ async fn check_tables(
             }
             Ok(())
         };
-        let interrupted = match watch.run(connection, scan_all).await? {
+        let interrupted = match canceller.run(connection, scan_all).await? {
             Ok(()) => break,
             Err(BlockedSession::WaitsForLock) => tables.split_off(..1),
             // A statement such as `CREATE INDEX CONCURRENTLY` waits for this whole transaction, so all remaining checks

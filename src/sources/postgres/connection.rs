@@ -131,7 +131,7 @@ impl Connection {
         let sql = format!("SELECT CASE WHEN NOT pg_is_in_recovery() THEN {on_primary} END::text");
         match self.query_one(&sql, &[]).await?.get::<_, Option<String>>(0) {
             Some(position) => position.parse(),
-            None => standby::settled_position(self).await,
+            None => standby::position_after_visible_commits(self).await,
         }
     }
 

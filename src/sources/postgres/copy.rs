@@ -20,7 +20,7 @@ use crate::sources::database::CopyJob;
 
 /// A stream sink remembers only the keys that the log has changed lately, so a chunk must not show much older rows. A
 /// long copy therefore waits for its replica again after this long.
-const MAX_CHUNK_AGE: Duration = Duration::from_secs(10);
+const REPLICA_CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Copies a table. If `result` is given, the copy also computes the table's checksum and returns it there. Such a copy
 /// reads the table in one Postgres snapshot, as does the copy of a table without a key.
@@ -48,7 +48,8 @@ async fn copy_chunks(server: &CopyServer, table: &PostgresTable, job: &mut CopyJ
     let (key, columns) = (table.key_list(), select_list(table));
     let names = table.same_names_condition(&job.table, job.masks.is_active());
     let rows = format!("FROM {} WHERE {names}", table.relation_sql(&job.table));
-    let (watch, casts) = (server.monitor.canceller_for(&job.table, &job.waits), key_casts(connection, table).await?);
+    let (canceller, casts) =
+        (server.monitor.canceller_for(&job.table, &job.waits), key_casts(connection, table).await?);
     let compare = |operator: &str, bound: &Option<KeyBound>| match bound {
         Some(parts) => {
             let values = Vec::from_iter(parts.iter().zip(&casts).map(|(part, cast)| quote_literal(part) + cast));
@@ -56,21 +57,21 @@ async fn copy_chunks(server: &CopyServer, table: &PostgresTable, job: &mut CopyJ
         }
         None => "true".to_owned(),
     };
-    let mut caught_up_to: Option<Instant> = None;
+    let mut last_catch_up: Option<Instant> = None;
     loop {
-        if caught_up_to.is_none_or(|time| time.elapsed() >= MAX_CHUNK_AGE) {
-            caught_up_to = Some(Instant::now());
+        if last_catch_up.is_none_or(|time| time.elapsed() >= REPLICA_CATCH_UP_INTERVAL) {
+            last_catch_up = Some(Instant::now());
             server.catch_up(job).await?;
         }
         let mut above = compare(">", &job.resume_after);
         let last_key = format!("SELECT {key} {rows} AND {above} ORDER BY {key} OFFSET {} LIMIT 1", job.chunk_rows - 1);
-        let upper = watch.retry(connection, || connection.first_row_as_text(&last_key)).await?;
+        let upper = canceller.retry(connection, || connection.first_row_as_text(&last_key)).await?;
         let upper = upper.map(|parts| parts.into_iter().flatten().collect());
         server.require_no_promotion().await?;
         let (below, mut reader) = (compare("<=", &upper), CopyReader::new(connection, table));
         loop {
             let query = format!("SELECT {columns} {rows} AND {above} AND {below} ORDER BY {key}");
-            if watch.run(connection, reader.read(&query, job)).await?.is_ok() {
+            if canceller.run(connection, reader.read(&query, job)).await?.is_ok() {
                 break;
             } else if let last_read @ Some(_) = reader.last_key().await? {
                 above = compare(">", &last_read);

@@ -86,8 +86,8 @@ impl CopyServer {
 
     /// Like [`Self::catch_up`], for a caller that has paused the log. Fails if the replica takes long.
     pub async fn catch_up_briefly(&self) -> Result<()> {
-        let is_late = |_| Error::unreachable("the replica has fallen behind").help("let the replica catch up");
-        timeout(MAX_LOG_PAUSE, self.wait_for_source_position()).await.map_err(is_late)?
+        let too_slow = |_| Error::unreachable("the replica has fallen behind").help("let the replica catch up");
+        timeout(MAX_LOG_PAUSE, self.wait_for_source_position()).await.map_err(too_slow)?
     }
 
     /// Waits until the source has everything that was read here. A source that is a standby can be behind the replica,

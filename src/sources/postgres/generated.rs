@@ -15,7 +15,7 @@ use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
 use super::reconcile::Reconciler;
 use super::row_change::{self, RowChange};
-use super::session::{Session, is_about_table};
+use super::session::{Session, is_table_read_error};
 use super::snapshot::{Transaction, wait_until_visible};
 use super::table::{GenerationExpression, PostgresTable, TableColumn};
 use crate::changelog::TableId;
@@ -63,7 +63,7 @@ impl PendingChanges {
         for (id, mut changes) in std::mem::take(self).changes {
             let Some(table) = tables.source_schema(&id).cloned() else { continue };
             match fill_generated_values(&reconciler.session, &id, &table, &mut changes, tables.needs_old_images).await {
-                Err(error) if is_about_table(&error) => {
+                Err(error) if is_table_read_error(&error) => {
                     // The server's message can quote an input value, which a mask may hide.
                     let cause = if tables.masks().is_active() { String::new() } else { format!(" ({error})") };
                     let reason = format!("its generated columns cannot be computed{cause}");
@@ -74,8 +74,8 @@ impl PendingChanges {
             }
             for waiting in &changes {
                 // A change is skipped if the table is being copied from a later position, or is going to be.
-                let is_same = tables.source_schema(&id).is_some_and(|now| Arc::ptr_eq(now, &table));
-                if is_same && !tables.copies.awaits_start(&id) {
+                let has_same_schema = tables.source_schema(&id).is_some_and(|now| Arc::ptr_eq(now, &table));
+                if has_same_schema && !tables.copies.awaits_start(&id) {
                     match row_change::write(reconciler, tables, &id, &table, waiting.as_row_change()).await {
                         Err(error) if error.is_table_fault() => tables.fail_table(&id, error).await?,
                         outcome => outcome?,

@@ -122,10 +122,12 @@ impl Hosts {
 
     /// Connects to the host whose log the pipeline reads. `saved` is the state in its checkpoint, if it has one.
     pub async fn choose(&self, saved: Option<&LogState>) -> Result<Host> {
-        let Choice { best, absent } = choose(&self.server, Role::wanted_by(&self.server), saved).await?;
+        let Choice { best, connect_errors } = choose(&self.server, Role::wanted_by(&self.server), saved).await?;
         let Host { server, instance, .. } = &best.host;
         let is_old_primary = match saved.and_then(|saved| saved.timeline) {
-            Some(earlier) if !absent.is_empty() && !instance.is_standby => timeline::current(server).await? < earlier,
+            Some(earlier) if !connect_errors.is_empty() && !instance.is_standby => {
+                timeline::current(server).await? < earlier
+            }
             _ => false,
         };
         // A new primary without the slot has taken over from the old one. In the other cases, the host with the slot may
@@ -134,8 +136,10 @@ impl Hosts {
         let mut missing_since = self.slot_missing_since.lock().unwrap_or_else(PoisonError::into_inner);
         if !is_old_primary && (best.has_slot || !involves_standby) {
             *missing_since = None;
-        } else if !absent.is_empty() && missing_since.get_or_insert_with(Instant::now).elapsed() < WAIT_FOR_SLOT {
-            let cause = format!("the host that the pipeline has been reading does not answer: {}", absent.join("; "));
+        } else if !connect_errors.is_empty() && missing_since.get_or_insert_with(Instant::now).elapsed() < WAIT_FOR_SLOT
+        {
+            let cause =
+                format!("the host that the pipeline has been reading does not answer: {}", connect_errors.join("; "));
             return Err(Error::unreachable(cause).help("start the missing host, or take it out of the URL"));
         }
         Ok(best.host)
@@ -191,7 +195,7 @@ impl Candidate {
 struct Choice {
     best: Candidate,
     /// Why each host that has not answered could not be reached.
-    absent: Vec<String>,
+    connect_errors: Vec<String>,
 }
 
 async fn choose(server: &Arc<ServerConfig>, role: Role, saved: Option<&LogState>) -> Result<Choice> {
@@ -217,31 +221,32 @@ async fn choose(server: &Arc<ServerConfig>, role: Role, saved: Option<&LogState>
             None => break,
         }
     }
-    let mut absent = Vec::from_iter(errors.iter().map(ToString::to_string));
-    absent.extend((!probes.is_empty()).then(|| "a host does not answer".to_owned()));
+    let mut connect_errors = Vec::from_iter(errors.iter().map(ToString::to_string));
+    connect_errors.extend((!probes.is_empty()).then(|| "a host does not answer".to_owned()));
 
     // An old primary can go on running after its standby was promoted. The promoted server has the later timeline.
-    let has_rival_primaries = suitable.iter().filter(|(.., candidate)| !candidate.host.instance.is_standby).count() > 1;
-    let (mut ranked, mut unknown_timeline) = (Vec::new(), None);
+    let has_several_primaries =
+        suitable.iter().filter(|(.., candidate)| !candidate.host.instance.is_standby).count() > 1;
+    let (mut ranked, mut timeline_error) = (Vec::new(), None);
     for (rank, order, candidate) in suitable {
         let Host { server, instance, .. } = &candidate.host;
-        let timeline = if has_rival_primaries { timeline::current(server).await } else { Ok(0) };
+        let timeline = if has_several_primaries { timeline::current(server).await } else { Ok(0) };
         let is_other_system = saved.is_some_and(|saved| saved.system != instance.system);
         match timeline {
             Ok(timeline) => {
                 ranked.push(((is_other_system, rank, instance.is_standby, Reverse(timeline), order), candidate));
             }
-            Err(error) => unknown_timeline = Some(error),
+            Err(error) => timeline_error = Some(error),
         }
     }
     // A primary that does not name its timeline can be passed over only if another one is known to have been promoted.
     let earlier = saved.and_then(|saved| saved.timeline).unwrap_or(u32::MAX);
     let has_promoted = ranked.iter().any(|((.., Reverse(timeline), _), _)| *timeline > earlier);
-    if let Some(error) = unknown_timeline.filter(|_| !has_promoted) {
+    if let Some(error) = timeline_error.filter(|_| !has_promoted) {
         return Err(error);
     }
     match ranked.into_iter().min_by_key(|(key, _)| *key) {
-        Some((_, best)) => Ok(Choice { best, absent }),
+        Some((_, best)) => Ok(Choice { best, connect_errors }),
         None => Err(no_suitable_host(role, &unsuitable, errors)),
     }
 }

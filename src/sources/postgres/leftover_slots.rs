@@ -44,8 +44,8 @@ async fn drop_on(server: ServerConfig, followed: &Instance, owner: &ResourceOwne
     let (host, mut lines) = (Host::connect(Arc::new(server)).await?, Vec::new());
     let Host { connection, instance, .. } = &host;
     // Of two primaries, the other one may turn out to be the one that stays.
-    let is_rival = !instance.is_standby && !followed.is_standby;
-    if instance.system != followed.system || instance.started == followed.started || is_rival {
+    let are_both_primaries = !instance.is_standby && !followed.is_standby;
+    if instance.system != followed.system || instance.started == followed.started || are_both_primaries {
         return Ok(lines);
     }
     for (name, state) in slot::list_in_database(connection).await? {

@@ -154,7 +154,7 @@ impl Source for PostgresSource {
         let saved: Option<LogState> = state.map(saved_log_state).transpose()?;
         let host = self.hosts.choose(saved.as_ref()).await?;
         let (server, instance) = (host.server.clone(), host.instance.clone());
-        let mut watched = Host::reconnect(server.clone(), &instance).await?.connection;
+        let mut watchdog_connection = Host::reconnect(server.clone(), &instance).await?.connection;
         let work = async {
             let (log, tables) =
                 PostgresLog::open((&self.config, host), &context, &self.first_log_end, output, acknowledged).await?;
@@ -164,11 +164,11 @@ impl Source for PostgresSource {
                 never = leftover_slots::keep_dropping(&self.config.server, &instance, &context.owner) => match never {},
             }
         };
-        match database::with_watchdog(&mut watched, work).await {
+        match database::with_watchdog(&mut watchdog_connection, work).await {
             // During a failover, a connection can lead to another server than the session's, which refuses its work.
             Err(error) if matches!(error.kind(), Kind::Setup | Kind::Data) => {
                 match Host::reconnect(server, &instance).await {
-                    Err(change) if change.kind() == Kind::Unreachable => Err(change),
+                    Err(reconnect_error) if reconnect_error.kind() == Kind::Unreachable => Err(reconnect_error),
                     _ => Err(error),
                 }
             }
@@ -209,7 +209,7 @@ impl SourceCatalog for PostgresSource {
         let TableSelection { mut selected, filtered, .. } = self.first_run_selection(&connection).await?;
         selected.extend(filtered);
         let families = inheritance::families(selected.iter().map(|(id, selected)| (id, &selected.source_schema)));
-        let survey = |(id, SelectedTable { catalog_table, source_schema, .. }): (TableId, SelectedTable)| {
+        let describe_table = |(id, SelectedTable { catalog_table, source_schema, .. }): (TableId, SelectedTable)| {
             let schema = source_schema.plan(&id, &self.config.server.mapping).lake_schema;
             DiscoveredTable {
                 family: families.iter().find(|family| family.parent == id).cloned(),
@@ -221,7 +221,7 @@ impl SourceCatalog for PostgresSource {
                 has_unseen_columns: false,
             }
         };
-        Ok(selected.into_iter().map(survey).collect())
+        Ok(selected.into_iter().map(describe_table).collect())
     }
 }
 

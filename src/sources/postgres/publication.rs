@@ -235,12 +235,12 @@ impl Publication {
     pub async fn alter(
         &self,
         connection: &Connection,
-        watch: &BlockingCanceller,
+        canceller: &BlockingCanceller,
         change: &EntryChange,
         lock_timeout: &str,
     ) -> Result<()> {
         let mut attempts = 1..MAX_ALTER_ATTEMPTS;
-        while let Err(error) = watch.retry(connection, || self.alter_once(connection, change, lock_timeout)).await {
+        while let Err(error) = canceller.retry(connection, || self.alter_once(connection, change, lock_timeout)).await {
             connection.execute("ROLLBACK").await?;
             if error.kind() != Kind::Data || attempts.next().is_none() {
                 let remedy = format!(

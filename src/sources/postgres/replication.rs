@@ -227,14 +227,14 @@ fn choose_scram_mechanism(
 }
 
 pub async fn check_access(server: &ServerConfig) -> Result<()> {
-    let mut login = ReplicationConnection::open(server).await.map_err(|error| match error.kind() {
+    let mut connection = ReplicationConnection::open(server).await.map_err(|error| match error.kind() {
         crate::error::Kind::Setup => {
             let user = quote_identifier(&server.username);
             error.help(format!("run `ALTER ROLE {user} REPLICATION` (on RDS, `GRANT rds_replication TO {user}`)"))
         }
         _ => error,
     })?;
-    login.socket.write_all(TERMINATE).await.map_err(connection_lost)
+    connection.socket.write_all(TERMINATE).await.map_err(connection_lost)
 }
 
 pub const TERMINATE: &[u8] = b"X\0\0\0\x04";
@@ -257,32 +257,32 @@ pub async fn start(
     publications: &[String],
     from: Lsn,
 ) -> Result<(MessageReader, MessageWriter)> {
-    let mut login = ReplicationConnection::open(server).await?;
+    let mut connection = ReplicationConnection::open(server).await?;
     let (slot, names) = (quote_replication_name(slot), name_list(publications).replace('\'', "''"));
     let command =
         format!("START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')");
-    login.send(|out| frontend::query(&command, out)).await?;
+    connection.send(|out| frontend::query(&command, out)).await?;
     // `W` is the tag of CopyBothResponse, with which the server starts the stream.
-    while login.reader.next().await?.0 != b'W' {}
-    Ok((login.reader, login.socket))
+    while connection.reader.next().await?.0 != b'W' {}
+    Ok((connection.reader, connection.socket))
 }
 
 /// Runs one replication command on a connection of its own, and returns the values of its first row, if it has one.
 pub async fn query(server: &ServerConfig, command: &str) -> Result<Vec<String>> {
-    let mut login = ReplicationConnection::open(server).await?;
-    login.send(|out| frontend::query(command, out)).await?;
+    let mut connection = ReplicationConnection::open(server).await?;
+    connection.send(|out| frontend::query(command, out)).await?;
     let mut values = None;
     loop {
-        match login.reader.next().await? {
+        match connection.reader.next().await? {
             (b'D', row) if values.is_none() => values = row_values(&row),
             (b'Z', _) => break,
             _ => {}
         }
     }
     // The server has few processes for replication, so this one has to end before the next connection asks for one.
-    login.socket.write_all(TERMINATE).await.map_err(connection_lost)?;
-    login.socket.flush().await.map_err(connection_lost)?;
-    login.reader.discard_all().await;
+    connection.socket.write_all(TERMINATE).await.map_err(connection_lost)?;
+    connection.socket.flush().await.map_err(connection_lost)?;
+    connection.reader.discard_all().await;
     Ok(values.unwrap_or_default())
 }
 

@@ -3,7 +3,7 @@
 use super::log::PostgresLog;
 use super::pgoutput::{Cell, Tuple};
 use super::reconcile::Reconciler;
-use super::session::is_about_table;
+use super::session::is_table_read_error;
 use super::snapshot::Transaction;
 use super::table::PostgresTable;
 use super::text_values;
@@ -53,7 +53,7 @@ pub async fn write(
     let is_for_sink = is_partial && tables.whole_rows.is_made() && !table.key.is_empty();
     if let Some(new) = change.new.as_ref().filter(|_| is_for_copy || is_for_sink) {
         reread = match reconciler.session.read_by_key(change.transaction, id, table, new, table.columns.iter()).await {
-            Err(error) if is_about_table(&error) => {
+            Err(error) if is_table_read_error(&error) => {
                 return reconciler.copy_again(tables, id, "it was changed or locked while it was being read").await;
             }
             outcome => Some(outcome?),

@@ -308,9 +308,9 @@ impl TableSelection {
         for (id, selected) in &self.selected {
             let may_add = !is_set_aside(id) && selected.require_copyable(id, server).is_ok();
             for (oid, published) in selected.wanted_entries() {
-                let (widest, user) = wanted.entry(oid).or_insert((published, None));
+                let (widest, wanted_by) = wanted.entry(oid).or_insert((published, None));
                 *widest = published.max(*widest);
-                *user = user.or(may_add.then_some((id, selected)));
+                *wanted_by = wanted_by.or(may_add.then_some((id, selected)));
             }
         }
         let change = |table: &TableId, (oid, published): (u32, PublicationKind), is_addition, members: &[u32]| {
@@ -325,9 +325,9 @@ impl TableSelection {
                 changes.push(change(&entry.table, key, false, &[]));
             }
         }
-        for (oid, (published, user)) in wanted {
+        for (oid, (published, wanted_by)) in wanted {
             let is_missing = self.publication.entries.get(&(oid, published)).is_none_or(PublicationEntry::is_filtered);
-            if let Some((id, selected)) = user.filter(|_| is_missing) {
+            if let Some((id, selected)) = wanted_by.filter(|_| is_missing) {
                 changes.push(change(id, (oid, published), true, &selected.source_schema.relation_oids()));
             }
         }

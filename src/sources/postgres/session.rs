@@ -70,6 +70,6 @@ impl Session {
 
 /// Whether an error of a query for a table's values is about that table: it was altered or is locked, or the user may
 /// no longer read it. A new copy then waits for the lock, or finds the cause.
-pub fn is_about_table(error: &Error) -> bool {
+pub fn is_table_read_error(error: &Error) -> bool {
     matches!(error.kind(), Kind::Data | Kind::Setup) || is_lock_timeout(error)
 }

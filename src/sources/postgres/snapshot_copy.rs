@@ -50,7 +50,7 @@ pub async fn copy(
     result: Option<CopyResult>,
 ) -> Result<Option<&'static str>> {
     let (id, connection) = (job.table.clone(), server.connection());
-    let (watch, relation) = (server.monitor.canceller_for(&id, &job.waits), table.relation_sql(&id));
+    let (canceller, relation) = (server.monitor.canceller_for(&id, &job.waits), table.relation_sql(&id));
     // After a rewrite, the table looks empty to an older snapshot, so the lock is taken before the snapshot. The lock
     // blocks no writes. A user with only column grants can take the lock only with a query, and so has to check for a
     // rewrite afterwards. The same goes for a standby, on which an exact snapshot can take several transactions.
@@ -73,7 +73,7 @@ pub async fn copy(
             };
             job.take_snapshot(take).await
         };
-        match watch.run(connection, start).await? {
+        match canceller.run(connection, start).await? {
             Ok(()) => break ScanLayout::read(connection, &id, table).await?,
             Err(_) => connection.execute("ROLLBACK").await?,
         }
@@ -103,7 +103,7 @@ pub async fn copy(
             };
             reader.read(&format!("SELECT {columns} FROM {rest} WHERE {condition}"), job).await.map(|()| None)
         };
-        match watch.run(connection, read_rest).await? {
+        match canceller.run(connection, read_rest).await? {
             Ok(abandon_reason) => break abandon_reason,
             Err(BlockedSession::WaitsForTransaction) => {
                 break Some("its copy was cancelled because a migration was waiting for the copy's snapshot");

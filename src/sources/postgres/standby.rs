@@ -40,7 +40,7 @@ pub fn require_followable(host: &Host, server: &ServerConfig, has_given_publicat
 /// Returns a position that a standby has replayed, and that lies after every transaction that was visible before the
 /// call. A commit is visible a moment before the replay position passes it, so this waits for the record that is being
 /// replayed.
-pub async fn settled_position(connection: &Connection) -> Result<Lsn> {
+pub async fn position_after_visible_commits(connection: &Connection) -> Result<Lsn> {
     let sql = "SELECT pg_last_wal_replay_lsn()::text, (pg_last_wal_receive_lsn() <= pg_last_wal_replay_lsn()) IS TRUE";
     let (began, mut first) = (Instant::now(), None);
     loop {
@@ -86,7 +86,7 @@ pub async fn keep_logging_running_transactions(primary: &Connection) -> Result<I
 }
 
 /// Turns a refusal that a failover can cause into an error that is retried.
-pub fn as_passing(error: Error) -> Error {
+pub fn as_retryable(error: Error) -> Error {
     Error::unreachable(&error).help(error.remedy().unwrap_or("run inlet again"))
 }
 

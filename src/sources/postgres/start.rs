@@ -140,7 +140,7 @@ pub async fn prepare(
     reconciler.admitted.clone_from(&state.admitted);
     let Session { connection, server, instance, .. } = &reconciler.session;
     let slot = Slot { connection, name: &state.slot };
-    let fails_over = instance.version >= FIRST_FAILOVER_SLOT_VERSION
+    let wants_failover_slot = instance.version >= FIRST_FAILOVER_SLOT_VERSION
         && !instance.is_standby
         && config.startup != StartupMode::Snapshot;
     state.slot_is_adopted = Some(origin == SlotOrigin::Adopted);
@@ -153,18 +153,20 @@ pub async fn prepare(
         Some((earlier, now)) => Some(timeline::fork(server, earlier, now).await?),
         None => None,
     };
-    let is_same = is_saved_slot
+    let has_same_resources = is_saved_slot
         && matches!(origin, SlotOrigin::Own | SlotOrigin::Adopted)
         && !ownership.is_on_new_server
         && ownership.saved.as_ref().is_some_and(|saved| saved.publication == state.publication);
     let resume = ownership.position;
     let resumption = match resume {
-        Some(position) if is_same && !is_altered => failover::resumption(&slot, &state, position, fork).await?,
+        Some(position) if has_same_resources && !is_altered => {
+            failover::resumption(&slot, &state, position, fork).await?
+        }
         _ => Resumption::SlotIsLost,
     };
     let (position, gap) = match (resumption, resume) {
         (Resumption::From(position), _) => {
-            if fails_over && origin == SlotOrigin::Own {
+            if wants_failover_slot && origin == SlotOrigin::Own {
                 failover::enable_failover(server, &slot).await?;
             }
             if let Some(fork) = fork.filter(|fork| *fork < state.queried_at) {
@@ -185,7 +187,8 @@ pub async fn prepare(
             if resume.is_some() && config.startup != StartupMode::Snapshot {
                 tables.note_lost_position().await?;
             }
-            let position = create_slot(&reconciler.session, &ownership, (&slot, fails_over), primary.as_ref()).await?;
+            let position =
+                create_slot(&reconciler.session, &ownership, (&slot, wants_failover_slot), primary.as_ref()).await?;
             (state.marker, state.slot_is_from_standby) = (Some(LastCommitMarker::default()), instance.is_standby);
             state.slot_is_adopted = Some(false);
             let gap = match config.startup {
@@ -226,7 +229,7 @@ async fn primary_for_standby(
 ) -> Result<Option<Host>> {
     match standby::require_followable(host, &config.server, !state.publication.ours) {
         // A pipeline that has run at this address may be meeting a standby only for a few seconds.
-        Err(refusal) if !is_first_run => return Err(standby::as_passing(refusal)),
+        Err(refusal) if !is_first_run => return Err(standby::as_retryable(refusal)),
         outcome => outcome?,
     }
     if !host.instance.is_standby || config.server.other_hosts.is_empty() {
@@ -242,12 +245,12 @@ async fn primary_for_standby(
 async fn create_slot(
     session: &Session,
     ownership: &SlotOwnership<'_>,
-    (slot, fails_over): (&Slot<'_>, bool),
+    (slot, wants_failover_slot): (&Slot<'_>, bool),
     primary: Option<&Host>,
 ) -> Result<Lsn> {
     let create = || async {
         slot.remove().await?;
-        ownership.create(slot, fails_over).await
+        ownership.create(slot, wants_failover_slot).await
     };
     // Creating a slot waits for running transactions, while a concurrent index build would wait for the statement's
     // snapshot. So the statement is cancelled and retried if it blocks another session.

@@ -100,8 +100,8 @@ impl ReplicationStream {
         } else {
             let began = Instant::now();
             self.advance(connection, checkpoint).await?;
-            let (inbox, outbox) = replication::start(&self.server, &self.slot, &self.publications, decoded).await?;
-            (self.reader, self.reporter) = (inbox, StatusReporter::start(outbox));
+            let (reader, writer) = replication::start(&self.server, &self.slot, &self.publications, decoded).await?;
+            (self.reader, self.reporter) = (reader, StatusReporter::start(writer));
             self.next_advance = Some(Instant::now() + (began.elapsed() * ADVANCE_PAUSE_FACTOR).max(MIN_ADVANCE_PAUSE));
         }
         self.confirmed = Some(checkpoint);
