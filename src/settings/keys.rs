@@ -41,8 +41,8 @@ impl KeySet {
         self.iter().any(|key| key.name == name)
     }
 
-    /// Takes all keys of this set out of the block, and checks their values against the words of their lines. Returns
-    /// the values by the part of the key after its first dot. Ignored keys are left out.
+    /// Takes all keys of this set out of the block, and checks each value against the key's allowed values. The result
+    /// maps each key's name, without the prefix up to its first dot, to its value. Ignored keys are left out.
     pub fn read_all(self, block: &mut Block) -> Result<BTreeMap<String, String>> {
         let mut values = BTreeMap::new();
         for key in self.iter() {

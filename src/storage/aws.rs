@@ -24,7 +24,8 @@ const DEFAULT_REGION: &str = "us-east-1";
 
 pub(super) fn s3_builder() -> Result<AmazonS3Builder> {
     let mut builder = AmazonS3Builder::from_env();
-    // AWS's chain does not speak the first version of the instance metadata service, so the store's own provider stays.
+    // AWS's credential chain does not support IMDSv1. If the user has enabled that, `object_store`'s own provider is
+    // kept.
     let uses_chain = [Key::AccessKeyId, Key::SecretAccessKey].iter().all(|key| builder.get_config_value(key).is_none())
         && builder.get_config_value(&Key::ImdsV1Fallback).is_none_or(|allowed| allowed == "false");
     if uses_chain {
@@ -83,7 +84,8 @@ impl Profile {
     }
 }
 
-/// The store asks for credentials before every request, and AWS's chain would fetch them each time.
+/// Caches the credentials. `object_store` asks for them before every request, and AWS's chain would fetch them each
+/// time.
 #[derive(Debug)]
 struct CachedCredentials {
     chain: DefaultCredentialsChain,

@@ -95,7 +95,7 @@ impl Folder {
         self.remove_empty_folders(|_, _| true).await?;
         let Some(path) = self.local_path() else { return Ok(()) };
         match tokio::fs::remove_dir(path).await {
-            // The folder may also be a link to another.
+            // `NotADirectory` means that the path is a symbolic link to a folder. The link is kept.
             Err(error) if matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::NotADirectory) => Ok(()),
             outcome => ignore_not_found(outcome).map_err(|error| self.operation_error("delete", "", &error)),
         }

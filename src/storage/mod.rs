@@ -286,7 +286,7 @@ impl Folder {
             false => (Kind::Setup, "check that the warehouse is a folder that this user may write, with free space"),
         };
         let error = Error::new(kind, format!("cannot {action} {self}/{name}: {}", cause_chain(error))).help(help);
-        // A disk that is full or read-only is so for all tables.
+        // A full or read-only disk affects every table, so the error stops the whole pipeline.
         if self.is_remote() || has_long_name { error } else { error.stops_pipeline() }
     }
 

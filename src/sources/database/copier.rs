@@ -21,8 +21,9 @@ use crate::units::parse_count;
 
 /// How many times a chunk is tried before its table fails.
 const MAX_CHUNK_ATTEMPTS: u32 = 4;
-/// The same limit if the copy's connection fails. The pauses double, and add up to a minute. A table that fails loses the
-/// chunks that it has, so a short shortage of connections must not make it fail.
+/// How many times a chunk is tried if the copy's connection fails. The pauses between attempts double, and add up to
+/// about a minute. A failed table loses the chunks that were already copied, so a brief shortage of connections must
+/// not make it fail.
 const MAX_CONNECTION_ATTEMPTS: u32 = 8;
 const FIRST_CONNECTION_PAUSE: Duration = Duration::from_millis(500);
 /// The chunk size is halved after each interruption, at most this many times, so that a chunk can finish between two
@@ -96,7 +97,8 @@ impl<L: LogReader> Copier<L> {
             let copy = tables.copies.by_table.get(id);
             copy.is_some_and(|copy| copy.generation == *generation && matches!(copy.chunks, ChunkProgress::After(_)))
         });
-        // The tables that were last found locked come after all others, and take turns.
+        // Tables that were locked at their last attempt go to the end of the queue. Among them, the table whose job was
+        // replaced longest ago goes first.
         let mut queue = Vec::from_iter(&tables.copies.by_table);
         queue.sort_by_cached_key(|(table, copy)| tables.gauges.waits.is_blocked(table).then_some(copy.generation));
         for (table, copy) in queue {
@@ -141,7 +143,7 @@ impl<L: LogReader> Copier<L> {
         tables.gauges.set_copy_stages(stages.collect());
     }
 
-    /// Has the jobs that wait for a lock give their connections to other copies, if any copy lacks a connection.
+    /// If more copies are ready than there are connections, stops the jobs that wait for a lock and queues them again.
     pub fn requeue_blocked_jobs(&self, tables: &mut Tables<L>) {
         let copies = tables.copies.by_table.values();
         let ready =

@@ -203,8 +203,8 @@ impl<L: LogReader> Copies<L> {
         sizes.max().filter(|_| total > self.max_backlog_bytes).map(|(_, id)| id.clone())
     }
 
-    /// Postpones the cascade's foreign keys whose child tables have a backlog. Each of those backlogs gets a cascade
-    /// that resumes its table's keys.
+    /// Postpones the cascade for each foreign key whose child table has a backlog. That backlog gets a second cascade,
+    /// which tells the sink to apply the postponed foreign keys once the child's copy has finished.
     pub(super) fn postpone_keys(&mut self, cascade: &mut Cascade) {
         for (id, copy) in &mut self.by_table {
             let Some(backlog) = &mut copy.backlog else { continue };

@@ -24,7 +24,7 @@ pub(super) fn parse_replica(url: &str, source: &ServerConfig, dialect: &ServerDi
     let username = block.text("username").unwrap_or_else(|| source.username.clone());
     let password = match Password::parse_given(&mut block, "password")? {
         Some(password) => password,
-        // A password command is told the user, so it can serve both.
+        // A password command gets the user's name in `INLET_USER`, so it can also serve a different user.
         None if username == source.username || matches!(source.password, Password::Command(_)) => {
             source.password.clone()
         }
@@ -48,7 +48,8 @@ pub(super) fn parse_replica(url: &str, source: &ServerConfig, dialect: &ServerDi
     block.reject_unknown_keys().map(|()| replica)
 }
 
-/// The replica is checked against the source's authorities, unless the URL names others or a mode without a check.
+/// The replica's certificate is verified against the source's certificate authorities, unless the URL names other
+/// authorities or a mode that does not verify.
 fn parse_tls(block: &mut Block, source: &Tls, dialect: &ServerDialect) -> Result<Tls> {
     let may_verify = block.peek("ssl.mode").is_none_or(|mode| mode.to_ascii_lowercase().starts_with("verify"));
     match source.ca.as_ref().filter(|_| may_verify && block.peek("ssl.ca").is_none()) {

@@ -47,8 +47,9 @@ impl<L: LogReader> Tables<L> {
         Ok(())
     }
 
-    /// Sends the table's backlog ahead of the end of its copy, unless a change in it needs the copied rows. The log must
-    /// be between two transactions, so that [`Self::discard_backlog`] leaves the table without a part of one.
+    /// Sends the table's backlog before its copy has finished, unless a change in it needs the copied rows. The log
+    /// must be between two transactions. Otherwise a later [`Self::discard_backlog`] could leave the table with only
+    /// part of a transaction.
     pub async fn send_backlog_early(&mut self, id: &TableId) -> Result<()> {
         self.send_rows(id).await?;
         let backlog = self.copies.backlog_mut(id).filter(|backlog| !backlog.needs_copied_rows).map(std::mem::take);

@@ -35,7 +35,7 @@ pub struct ServerDialect {
 pub struct ServerConfig {
     pub hostname: String,
     pub port: u16,
-    /// The hosts after the first, if the settings list several. [`Self::each_host`] gives a way to connect to them.
+    /// The hosts after the first, if the settings list several. [`Self::each_host`] returns a configuration for each.
     pub other_hosts: Vec<(String, u16)>,
     /// The client library's parameters that have no key of their own, with values that the source has checked.
     pub parameters: BTreeMap<String, String>,
@@ -123,7 +123,8 @@ impl ServerConfig {
         hosts.enumerate().map(only).collect()
     }
 
-    /// Returns the password for one new connection. A password command learns from its environment which login that is.
+    /// Returns the password for one new connection. A password command gets the host, the port and the user in
+    /// environment variables.
     pub async fn current_password(&self) -> Result<Option<Secret>> {
         let port = self.port.to_string();
         let login = [("INLET_HOST", &self.hostname), ("INLET_PORT", &port), ("INLET_USER", &self.username)];

@@ -37,8 +37,9 @@ pub struct Tables<L: LogReader> {
     pub schema_revision: u64,
     /// How many rows were added since the size of all unsent rows was last measured.
     pub(super) rows_since_measuring: u32,
-    /// Whether the pipeline has yet to get its very first barrier. Until then, a rule that does not fit a table is a
-    /// mistake in the user's command, and stops the run.
+    /// Whether this is the pipeline's first run, and no barrier has been sent yet. During that time, a column rule that
+    /// a table cannot satisfy counts as a mistake in the user's command. It stops the run instead of failing only that
+    /// table.
     pub(super) is_first_start: bool,
 }
 
@@ -328,7 +329,8 @@ impl<L: LogReader> Tables<L> {
         self.fail_if_refused(id, sent).await
     }
 
-    /// Sets the table aside if the masks have refused the schema that was `sent`.
+    /// Handles the result of sending a table's schema. If the column masks have refused the schema, the table is set
+    /// aside.
     pub(super) async fn fail_if_refused(&mut self, id: &TableId, sent: Result<()>) -> Result<()> {
         match sent {
             Err(error) if error.is_table_fault() && !self.is_first_start => self.fail_table(id, error).await,

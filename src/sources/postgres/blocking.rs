@@ -22,7 +22,7 @@ use crate::sources::database::ServerConfig;
 /// How often to look for blocked sessions. This is well below the default `deadlock_timeout`, so a migration does not
 /// become the victim of a deadlock either.
 const POLL_INTERVAL: Duration = Duration::from_millis(150);
-/// A statement's own wait for a lock is looked for about once a second.
+/// Every this many polls, or about once a second, the canceller also checks whether its own statement waits for a lock.
 const POLLS_PER_REPORT: u32 = 6;
 /// Returns NULL if no session is blocked, true if a session waits for inlet's transaction, and false if it waits for a
 /// lock. inlet's own sessions do not count, because two of them would keep cancelling each other.

@@ -24,7 +24,7 @@ pub struct Catalog {
     pub tables: BTreeMap<TableId, CatalogTable>,
     pub publication: PublicationState,
     pub snapshot: Snapshot,
-    /// The other sessions' locks, as of just before that moment.
+    /// The locks that other sessions held just before the snapshot was taken.
     pub locks: Locks,
 }
 

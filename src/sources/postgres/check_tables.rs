@@ -18,7 +18,8 @@ const FOREIGN_OWNERS_SQL: &str = "
            pg_has_role(relowner, current_user, 'MEMBER'), current_setting('server_version_num')::int >= 160000,
            (SELECT rolinherit FROM pg_roles WHERE rolname = current_user)
     FROM pg_class WHERE oid = ANY ($1) AND NOT pg_has_role(relowner, 'USAGE') ORDER BY oid";
-/// Returns the owners and schemas of the given tables, unless the user could read a new table of that owner there.
+/// Returns each pair of owner and schema among the given tables for which the user could not read a new table that this
+/// owner creates in this schema.
 const MISSING_DEFAULT_PRIVILEGES_SQL: &str = "
     SELECT DISTINCT pg_get_userbyid(c.relowner)::text, n.nspname::text
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -98,7 +99,8 @@ impl TableChecker<'_> {
         quote_identifier(&self.server.username)
     }
 
-    /// Returns whether the user owns all that inlet has to publish of the table.
+    /// Returns whether the user owns the table, and each partition that needs its own entry in the publication. If not,
+    /// this adds a problem to the `findings`.
     async fn check_ownership(&self, id: &TableId, found: &CatalogTable, findings: &mut Findings) -> Result<bool> {
         let mut oids = Vec::from_iter(found.is_publishable().then_some(found.oid));
         if found.partitioned && !found.partitions_inherit_identity() {
@@ -141,7 +143,7 @@ impl TableChecker<'_> {
         findings: &mut Findings,
     ) -> Result<()> {
         let oids = Vec::from_iter(tables.values().map(|selected| selected.catalog_table.oid));
-        // Whoever keeps tables or columns from inlet may not want it to read every new table.
+        // A user who excludes tables or columns may not want inlet to be able to read every new table.
         let columns = &self.server.selection.columns;
         let is_restricted = self.leaves_tables_out || tables.keys().any(|id| columns.may_exclude_in(id));
         for row in self.connection.query_all(MISSING_DEFAULT_PRIVILEGES_SQL, &[&oids]).await? {

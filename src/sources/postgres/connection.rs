@@ -41,7 +41,7 @@ const SESSION_SETTINGS: [(&str, &str); 14] = [
 const NO_TRANSACTION_TIMEOUT: &str =
     "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
 
-/// The remedy for an object that the server does not find. It also marks such an error.
+/// The remedy for an object that the server does not find. Callers also recognize the error by this text.
 pub const MISSING_OBJECT_HELP: &str = "check in the server's log what has dropped that object";
 
 /// The statements that every session starts with. The settings are not sent as start-up parameters, because proxies
@@ -60,7 +60,8 @@ impl Connection {
         let (login, mut config) = (Login::read(server).await?, Config::new());
         config.user(&server.username).application_name(application_name(server));
         config.dbname(server.database.as_deref().unwrap_or_default());
-        // With these two, the driver leaves TLS to the socket.
+        // The socket has already negotiated TLS, or decided against it. These two settings keep the driver from sending
+        // a TLS request of its own.
         config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
         if server.parameter("channel_binding") == Some("require") {
             config.channel_binding(ChannelBinding::Require);

@@ -18,8 +18,8 @@ use crate::connector::KeyBound;
 use crate::error::Result;
 use crate::sources::database::CopyJob;
 
-/// A stream sink remembers only the keys that the log has changed lately, so a chunk must not show much older rows. A
-/// long copy therefore waits for its replica again after this long.
+/// How often a long copy waits for its replica to catch up again. A stream sink remembers only the keys that the log
+/// has changed recently, so it could not tell that a row from a replica far behind is out of date.
 const REPLICA_CATCH_UP_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Copies a table. If `result` is given, the copy also computes the table's checksum and returns it there. Such a copy

@@ -1,7 +1,7 @@
 //! The server from which a copy or `inlet verify` reads a table: the source, or the replica that `copy-from` names.
 //!
-//! A copy relies on seeing every transaction that the log reader has passed over. So a replica is read only once it has
-//! replayed the source's log up to its present end, on the source's own timeline.
+//! A copy must see every transaction that the log reader has skipped. So a replica is read only if it is on the
+//! source's timeline, and only after it has replayed the source's log up to the current end.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,12 +22,12 @@ use crate::sources::database::{CopyJob, ServerConfig};
 const MAX_LOG_PAUSE: Duration = Duration::from_secs(3);
 const REPLICA_HELP: &str = "give --copy-from a running standby of the source, or leave the option out";
 
-/// What a copy needs to know of its session.
+/// The server that the log is read from, which a copy's own connections are checked against.
 #[derive(Clone)]
 pub struct CopySource {
     pub monitor: BlockingMonitor,
     pub instance: Instance,
-    /// The source's timeline, if it is known and cannot change, as that of a primary cannot.
+    /// The source's timeline, if it is known. It is `None` for a standby, whose timeline can change during a session.
     pub timeline: Option<u32>,
 }
 
@@ -73,7 +73,7 @@ impl CopyServer {
         Ok(())
     }
 
-    /// Waits until a replica is so close behind the source that the log can be paused for it.
+    /// Waits until the replica's lag is short enough for the log reader to pause while the replica catches up.
     pub async fn wait_until_close(&self, job: &CopyJob<PostgresLog>) -> Result<()> {
         loop {
             let began = Instant::now();
@@ -118,7 +118,8 @@ impl CopyServer {
     }
 }
 
-/// Connects to the replica. Fails unless its log is the log of `source`, whose timeline may be `known`.
+/// Connects to the replica, and fails unless it has the same log as `source`. `known` is the source's timeline, if the
+/// caller already has it.
 pub async fn connect_to_replica(replica: &Arc<ServerConfig>, source: &Host, known: Option<u32>) -> Result<Host> {
     let replica = hosts::replica(replica).await.map_err(|error| error.with_context("cannot read the replica"))?;
     let (own, other) = (&replica.instance, &source.instance);
@@ -144,7 +145,8 @@ async fn is_on_timeline_of(replica: &Host, source: &Host, known: Option<u32>) ->
         Some(timeline) => timeline,
         None => timeline::current(&source.server).await?,
     };
-    // The control file lags behind for a few minutes after a failover. Only then is a replication connection needed.
+    // The timeline is read from the control file first, which needs no replication connection. That file is out of date
+    // for a few minutes after a failover, so a mismatch is checked again over a replication connection.
     let sql = "SELECT greatest(timeline_id, min_recovery_end_timeline)::int8 FROM pg_control_checkpoint(), pg_control_recovery()";
     if replica.connection.query_one(sql, &[]).await?.get::<_, i64>(0) == i64::from(wanted) {
         return Ok(true);

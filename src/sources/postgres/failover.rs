@@ -1,4 +1,5 @@
-//! What a session does at its start so that a failover costs no copy, and never leaves lost transactions in the lake.
+//! The checks that a session makes at its start in case the server has failed over. They avoid copying the tables again
+//! where possible, and keep transactions that the failover has lost out of the lake.
 
 use std::sync::Arc;
 
@@ -47,7 +48,7 @@ pub enum Resumption {
 /// the server has that log only up to `fork`.
 pub async fn resumption(slot: &Slot<'_>, state: &LogState, position: Lsn, fork: Option<Lsn>) -> Result<Resumption> {
     let shared = fork.map_or(position, |fork| fork.min(position));
-    // The lost part of the log does not matter if the lake has nothing from it.
+    // Any log between `shared` and `position` is lost. That does no harm if the lake has no data from that range.
     let has_lost_changes = state.queried_at > shared || state.marker.is_none_or(|marker| marker.end > shared);
     Ok(if shared < position && has_lost_changes {
         Resumption::ServerIsRestored
@@ -60,8 +61,8 @@ pub async fn resumption(slot: &Slot<'_>, state: &LogState, position: Lsn, fork: 
     })
 }
 
-/// Has the tables copied again whose rows or columns were read ahead of the log, possibly from transactions after the
-/// `fork` of a failover.
+/// Marks a table for a new copy if its rows or columns may have been queried after the `fork` of a failover. Such a
+/// query may have seen transactions that the new primary lacks.
 pub fn discard_queried_after(fork: Lsn, tables: &mut Tables<PostgresLog>) {
     for id in tables.ids() {
         let is_ahead = |table: &Arc<PostgresTable>| {

@@ -101,7 +101,7 @@ impl Role {
 /// The hosts of a pipeline's source.
 pub struct Hosts {
     server: Arc<ServerConfig>,
-    /// Since when no host that answers has had the pipeline's slot.
+    /// When the pipeline began to wait for an unreachable host that may have its slot.
     slot_missing_since: Mutex<Option<Instant>>,
 }
 
@@ -110,8 +110,8 @@ impl Hosts {
         Self { server, slot_missing_since: Mutex::default() }
     }
 
-    /// Connects for work that knows no checkpoint. It can do with a primary even if the settings ask for a standby,
-    /// because the pipeline stays with a standby that is promoted.
+    /// Connects for a command that has no checkpoint at hand. A primary is accepted even if the settings ask for a
+    /// standby, because a pipeline keeps reading its standby after that is promoted.
     pub async fn any(&self) -> Result<Host> {
         let role = match Role::wanted_by(&self.server) {
             Role::Standby => Role::PreferStandby,
@@ -130,8 +130,10 @@ impl Hosts {
             }
             _ => false,
         };
-        // A new primary without the slot has taken over from the old one. In the other cases, the host with the slot may
-        // only be restarting, and moving to another host would cost a copy of every table.
+        // If the pipeline was reading a primary and another primary lacks the slot, a failover has happened, and
+        // waiting would not help. If a standby is involved, or the best host is an outdated primary, the host with the
+        // slot may only be restarting. The pipeline then waits for it, because moving to another host means copying
+        // every table again.
         let involves_standby = saved.is_some_and(|saved| saved.slot_is_from_standby || instance.is_standby);
         let mut missing_since = self.slot_missing_since.lock().unwrap_or_else(PoisonError::into_inner);
         if !is_old_primary && (best.has_slot || !involves_standby) {
@@ -163,7 +165,8 @@ pub async fn replica(server: &Arc<ServerConfig>) -> Result<Host> {
 
 struct Candidate {
     host: Host,
-    /// Whether the host has the pipeline's slot, in a form that can be read there.
+    /// Whether the host has the pipeline's slot. A standby's synchronized copy does not count, because it cannot be
+    /// read.
     has_slot: bool,
 }
 
@@ -194,7 +197,7 @@ impl Candidate {
 
 struct Choice {
     best: Candidate,
-    /// Why each host that has not answered could not be reached.
+    /// One message for each host that could not be reached.
     connect_errors: Vec<String>,
 }
 
@@ -239,7 +242,8 @@ async fn choose(server: &Arc<ServerConfig>, role: Role, saved: Option<&LogState>
             Err(error) => timeline_error = Some(error),
         }
     }
-    // A primary that does not name its timeline can be passed over only if another one is known to have been promoted.
+    // A primary whose timeline could not be read may be the newest one. It is ignored only if another primary is on a
+    // later timeline than the checkpoint.
     let earlier = saved.and_then(|saved| saved.timeline).unwrap_or(u32::MAX);
     let has_promoted = ranked.iter().any(|((.., Reverse(timeline), _), _)| *timeline > earlier);
     if let Some(error) = timeline_error.filter(|_| !has_promoted) {

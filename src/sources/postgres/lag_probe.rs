@@ -1,8 +1,9 @@
 //! Finds out whether a replication stream that brings no transactions has caught up with the server.
 //!
-//! The server's keepalive messages do not tell. It sends them also while it works through WAL that has nothing for the
-//! stream, and while it holds the stream back for a standby. So the probe asks the server where its WAL ends. Once the
-//! stream has reached that position, it has every transaction from before the question.
+//! A keepalive message does not prove that the stream has caught up. The server also sends keepalives while it works
+//! through WAL that has nothing for the stream, and while it holds the stream back for a standby. So the probe asks the
+//! server where its WAL ends. Once the stream has reached that position, it has every transaction that committed before
+//! the probe asked.
 
 use std::time::Duration;
 
@@ -53,7 +54,7 @@ impl LagProbe {
         Ok(())
     }
 
-    /// Gives up the present target. The time of a commit that has just been read says more.
+    /// Discards the current target. The caller has just read a commit, whose timestamp measures the lag more precisely.
     pub fn cancel(&mut self) {
         self.target = None;
     }

@@ -14,7 +14,7 @@ use crate::connector::ResourceOwner;
 use crate::error::Result;
 use crate::sources::database::ServerConfig;
 
-/// A host that was down can return at any time.
+/// The search is repeated at this interval, because a host that was down can return at any time.
 const SEARCH_EVERY: Duration = Duration::from_secs(60);
 
 pub async fn keep_dropping(server: &ServerConfig, followed: &Instance, owner: &ResourceOwner) -> Infallible {
@@ -43,7 +43,7 @@ pub async fn drop_all(server: &ServerConfig, followed: &Instance, owner: &Resour
 async fn drop_on(server: ServerConfig, followed: &Instance, owner: &ResourceOwner) -> Result<Vec<String>> {
     let (host, mut lines) = (Host::connect(Arc::new(server)).await?, Vec::new());
     let Host { connection, instance, .. } = &host;
-    // Of two primaries, the other one may turn out to be the one that stays.
+    // If both servers are primaries, the failover is not over, and the pipeline may yet need the slot on the other one.
     let are_both_primaries = !instance.is_standby && !followed.is_standby;
     if instance.system != followed.system || instance.started == followed.started || are_both_primaries {
         return Ok(lines);

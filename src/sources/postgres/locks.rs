@@ -1,13 +1,13 @@
-//! The locks that other sessions hold on tables. The task that reads the log looks at them first, so that it does not
-//! run into them.
+//! The locks that other sessions hold on tables. The log reader checks them before it queries a table, so that a locked
+//! table does not block the replication of the others.
 
 use super::connection::Connection;
 use crate::error::{Error, Result};
 
-/// How long a statement of the log reader waits for a lock that was taken after it had looked. A table whose values
-/// cannot be read in this time is copied again, so the limit lets a brief migration pass.
+/// How long a statement of the log reader waits for a lock that was taken after that check. If the statement times out,
+/// its table is copied again. The limit is therefore long enough for a brief migration.
 pub const LOCK_TIMEOUT: &str = "2s";
-/// The remedy for a statement that has timed out on a lock. It also marks such an error.
+/// The remedy for a statement that has timed out on a lock. [`is_lock_timeout`] recognizes the error by this text.
 pub const LOCK_TIMEOUT_HELP: &str = "end the transaction that holds the lock";
 /// What the status says that a locked table is waiting for.
 pub const TABLE_LOCK: &str = "a lock on the table";

@@ -1,5 +1,5 @@
-//! What SQL connections and replication connections share when they log in: the password, the sessions' name, the ways
-//! to log in that the settings allow, and the meaning of a failure.
+//! The login logic that SQL connections and replication connections share: the password, the application name, the
+//! allowed authentication methods, and the classification of errors.
 
 use super::client_files::password_from_file;
 use super::connection::server_error;
@@ -8,12 +8,12 @@ use crate::settings::{Password, Secret, refused_password_error};
 use crate::sources::database::ServerConfig;
 use crate::sources::tls::{TlsMode, is_loopback};
 
-/// The codes with which the server asks for a way to log in.
+/// The protocol's codes for the authentication methods that the server can ask for.
 pub const AUTHENTICATION_OK: u32 = 0;
 pub const CLEARTEXT_PASSWORD: u32 = 3;
 pub const MD5_PASSWORD: u32 = 5;
 pub const SASL: u32 = 10;
-/// The names that `require_auth` has for those ways.
+/// The names of these methods in `require_auth`.
 const METHODS: [(u32, &str); 4] =
     [(AUTHENTICATION_OK, "none"), (CLEARTEXT_PASSWORD, "password"), (MD5_PASSWORD, "md5"), (SASL, "scram-sha-256")];
 const UNSUPPORTED_METHODS: [&str; 3] = ["gss", "sspi", "oauth"];
@@ -26,10 +26,11 @@ pub const METHOD_UNSUPPORTED: &str = "unsupported authentication method";
 /// The SQL condition that the row `a` of `pg_stat_activity` is a session of inlet. See [`application_name`].
 pub const IS_INLET_SESSION: &str = "(a.application_name = 'inlet' OR a.application_name LIKE '% (inlet)')";
 
-/// The user's name for the sessions gets a suffix. Without it, inlet could not tell its own sessions from those of
-/// another program that uses the same URL.
+/// Returns the `application_name` of inlet's sessions. A name that the user has set gets the suffix ` (inlet)`. Without
+/// the suffix, inlet could not tell its own sessions from those of another program that uses the same URL.
 pub fn application_name(server: &ServerConfig) -> String {
-    // The server cuts a name after 63 bytes, and writes each byte outside printable ASCII as four.
+    // The server truncates the name to 63 bytes, and escapes each byte outside printable ASCII as four bytes. Either
+    // could cut the suffix off.
     let printable = |character: char| if matches!(character, ' '..='~') { character } else { '?' };
     match server.parameter("application_name").filter(|name| *name != "inlet") {
         Some(name) => format!("{} (inlet)", String::from_iter(name.chars().map(printable).take(55))),
@@ -72,7 +73,7 @@ impl Login {
     }
 }
 
-/// Returns the codes of the ways to log in that the server must not ask for, each with the reason.
+/// Returns the codes of the authentication methods that the settings forbid, each with the reason.
 pub fn forbidden_methods(server: &ServerConfig, is_encrypted: bool) -> Result<Vec<(u32, &'static str)>> {
     let listed = Vec::from_iter(server.parameter("require_auth").into_iter().flat_map(|list| list.split(',')));
     let is_negated = listed.first().is_none_or(|name| name.starts_with('!'));
@@ -93,8 +94,8 @@ pub fn forbidden_methods(server: &ServerConfig, is_encrypted: bool) -> Result<Ve
     Ok(METHODS.into_iter().filter_map(reason).collect())
 }
 
-/// Converts a failure of the login that is not an error message from the server. The driver's errors have no types, so
-/// the refusals are told by their text. Anything else is a broken connection.
+/// Converts a login failure that was detected on the client's side. The driver's errors have no types, so a refused
+/// authentication method is recognized by the error's text. Any other failure counts as a broken connection.
 pub fn client_error(server: &ServerConfig, cause: &str) -> Error {
     let remedies = [
         (

@@ -100,7 +100,8 @@ impl PostgresSource {
         Ok(Self { hosts: Hosts::new(config.server.clone()), config, first_log_end: OnceLock::new() })
     }
 
-    /// Connects to the host that the pipeline reads. `state` is that of its checkpoint, if that is known.
+    /// Connects to the host that the pipeline reads. `state` is the source state in its checkpoint, if the caller has
+    /// one.
     async fn connect(&self, state: Option<&SourceState>) -> Result<Host> {
         match state {
             Some(state) => self.hosts.choose(Some(&saved_log_state(state)?)).await,
@@ -165,7 +166,9 @@ impl Source for PostgresSource {
             }
         };
         match database::with_watchdog(&mut watchdog_connection, work).await {
-            // During a failover, a connection can lead to another server than the session's, which refuses its work.
+            // During a failover, a new connection can reach another server than the session's, and fail with an error
+            // that looks permanent. If the session's server is gone or has changed its role, that is reported instead,
+            // so that the pipeline retries.
             Err(error) if matches!(error.kind(), Kind::Setup | Kind::Data) => {
                 match Host::reconnect(server, &instance).await {
                     Err(reconnect_error) if reconnect_error.kind() == Kind::Unreachable => Err(reconnect_error),

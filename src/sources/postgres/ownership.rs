@@ -50,6 +50,7 @@ pub struct SlotOwnership<'a> {
     pub position: Option<Lsn>,
     /// Whether the checkpoint is from another server, so that its position says nothing about this server's slots.
     pub is_on_new_server: bool,
+    /// Whether the startup mode is `committed-offset`, which allows reading a slot that another program has created.
     may_adopt: bool,
     /// Whether `--take-over` was given, which allows dropping a slot that another program has created.
     take_over: bool,

@@ -1,5 +1,5 @@
-//! The copies that cannot start yet, because their table is locked or is not in the publication yet. The log goes on
-//! meanwhile, and these tables' changes in it are passed over.
+//! The copies that cannot start yet, because their table is locked or is not in the publication yet. Meanwhile inlet
+//! keeps reading the log, and skips the changes of these tables.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -53,8 +53,8 @@ impl PostponedCopies {
         true
     }
 
-    /// Ends all waits, because the tables are about to be tried again. Returns the reason for each table's copy.
-    /// `catalog_read` is how long it has taken to read the catalog.
+    /// Empties the list and clears the reported waits, because the tables are about to be retried. Returns the reason
+    /// for each table's copy. `catalog_read` is how long the last read of the catalog took.
     pub fn take(&mut self, waits: &TableWaits, catalog_read: Duration) -> BTreeMap<TableId, String> {
         self.next_retry = Some(Instant::now() + (catalog_read * RETRY_PAUSE_FACTOR).max(MIN_RETRY_PAUSE));
         self.reasons.keys().for_each(|id| waits.clear(id));

@@ -1,8 +1,8 @@
 //! Changes the entries of inlet's own publications without holding up the log.
 //!
-//! A change that can be made at once is made on the log reader's connection. The others are made by a background task on
-//! a connection of its own: those that need a lock that another session holds, and all changes if the pipeline reads a
-//! standby. A later read of the catalog finds their results.
+//! A change that can be made at once is made on the log reader's connection. A background task with its own connection
+//! makes the changes that have to wait for a lock. If the pipeline reads a standby, that task makes all changes, on the
+//! primary. A later read of the catalog picks up the results.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub type Refusals = BTreeMap<TableId, Error>;
 
 pub struct Publisher {
     pub publication: Publication,
-    /// The settings with all hosts, among which is the primary of a standby.
+    /// The settings with all of their hosts. They are needed to find the primary if the pipeline reads a standby.
     all_hosts: Arc<ServerConfig>,
     /// Set once the run has installed the guard, or has found that installing it is unnecessary or not allowed.
     guard_installed: OnceCell<()>,
@@ -47,7 +47,8 @@ impl Publisher {
         self.guard_installed.get_or_try_init(|| guard::install(primary)).await.map(drop)
     }
 
-    /// Makes or starts the changes. Returns whether the publications have changed, and the refusals since the last call.
+    /// Makes the changes, or starts them in the background. Returns whether this call has altered the publications, and
+    /// the changes that the server has refused since the last call.
     pub async fn apply(&self, session: &Session, changes: Vec<EntryChange>) -> Result<(bool, Refusals)> {
         let mut background = self.background.lock().await;
         let mut refusals = match background.take_if(|task| task.is_finished()) {
@@ -79,7 +80,8 @@ impl Publisher {
         Ok((has_changed, refusals))
     }
 
-    /// Waits until the background task has tried each of its changes. What the server has refused is tried again later.
+    /// Waits until the background task has tried each of its changes. Refusals are discarded here, because the next
+    /// reconciliation tries those changes again.
     pub async fn finish_background_changes(&self) -> Result<()> {
         let task = self.background.lock().await.take();
         match task {
@@ -109,7 +111,7 @@ async fn attempt(
     }
 }
 
-/// `instance` is the server that the pipeline reads.
+/// Makes the changes on a new connection to the primary. `instance` is the server that the pipeline reads.
 async fn apply_in_background(
     publication: Publication,
     server: Arc<ServerConfig>,

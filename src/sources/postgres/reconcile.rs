@@ -40,9 +40,10 @@ pub struct Reconciler {
     pub truncated_by: BTreeMap<u32, u32>,
     pub poller: Poller,
     pub postponed: PostponedCopies,
-    /// The tables that were set aside, and that the pipeline wants to have tried again.
+    /// The tables that were set aside, and that the pipeline has now asked to retry.
     pub retried: BTreeSet<TableId>,
-    /// The tables that are followed, or were until they were set aside. A given publication may filter them.
+    /// The tables that are followed, or were followed until they were set aside. If someone else's publication starts
+    /// to filter or omit one of these tables, the table is polled. Any other table would be refused or left out.
     pub admitted: BTreeSet<TableId>,
     /// The warnings about individual tables from the last reconciliation. The next reconciliation does not repeat them.
     logged_warnings: BTreeSet<String>,

@@ -83,7 +83,8 @@ impl MessageReader {
         self.take_with(server_error)
     }
 
-    /// `convert` gets the code and the text of an error message, and the user.
+    /// Like [`Self::take`], but an error message is converted by `convert`, which gets the SQLSTATE, the message's text
+    /// and the user's name.
     fn take_with(&mut self, convert: impl FnOnce(&str, &str, &str) -> Error) -> Result<Option<(u8, Bytes)>> {
         if self.missing_bytes() > 0 {
             return Ok(None);
@@ -152,7 +153,8 @@ impl ReplicationConnection {
         Ok(connection)
     }
 
-    /// The socket has checked the server's first request. Every later one must be the next step of the same method.
+    /// Runs the authentication exchange. The [`Socket`] has already checked that the settings allow the method in the
+    /// server's first request. Every later request must be the next step of that method.
     async fn authenticate(&mut self, server: &ServerConfig, login: &Login, binding: Option<Vec<u8>>) -> Result<()> {
         let password = login.password.as_ref().map_or(&[][..], |password| password.0.as_bytes());
         let (method, mut body) = self.next_request(server, login, None).await?;
@@ -279,7 +281,8 @@ pub async fn query(server: &ServerConfig, command: &str) -> Result<Vec<String>> 
             _ => {}
         }
     }
-    // The server has few processes for replication, so this one has to end before the next connection asks for one.
+    // `max_wal_senders` is usually small, so this waits for the WAL sender to exit before the caller can open another
+    // replication connection.
     connection.socket.write_all(TERMINATE).await.map_err(connection_lost)?;
     connection.socket.flush().await.map_err(connection_lost)?;
     connection.reader.discard_all().await;

@@ -135,7 +135,8 @@ async fn drop_slot(slot: &Slot<'_>) -> Result<Option<String>> {
     Ok(slot.remove().await?.then(|| format!("dropped the replication slot {}", slot.name)))
 }
 
-/// `server` has all hosts of the settings, among which is the primary of a standby.
+/// Drops the pipeline's own publications. If `host` is a standby, they are dropped on its primary, which must be among
+/// the hosts of `server`.
 async fn drop_publications(host: &Host, server: &Arc<ServerConfig>, identity: &str) -> Result<Vec<String>> {
     let publication = Publication { name: pipeline_object_name(identity), ours: true };
     let missing = publication.missing_names(&host.connection).await?;

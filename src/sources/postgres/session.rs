@@ -68,8 +68,8 @@ impl Session {
     }
 }
 
-/// Whether an error of a query for a table's values is about that table: it was altered or is locked, or the user may
-/// no longer read it. A new copy then waits for the lock, or finds the cause.
+/// Whether a query for a table's values has failed because of that table alone: the table was altered or is locked, or
+/// the user may no longer read it. The caller then starts a new copy, which waits for the lock or reports the cause.
 pub fn is_table_read_error(error: &Error) -> bool {
     matches!(error.kind(), Kind::Data | Kind::Setup) || is_lock_timeout(error)
 }

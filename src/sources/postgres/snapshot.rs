@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 
 const SNAPSHOT_SQL: &str =
     "SELECT pg_snapshot_xmax(s)::text::int8, ARRAY(SELECT pg_snapshot_xip(s)::text::int8) FROM pg_current_snapshot() s";
-/// How often to try for a moment at which a standby replays no commit.
+/// How many times to try to take a snapshot on a standby without a commit being replayed at the same time.
 const MAX_STANDBY_ATTEMPTS: u32 = 1000;
 /// The record that a standby is replaying starts at its replay position, or after the page header that follows it.
 const PAGE_HEADER_BYTES: u64 = 64;
@@ -92,7 +92,8 @@ struct RunningTransactions {
 }
 
 impl RunningTransactions {
-    /// Returns a query for a later answer. It leaves out the transactions that are known to have ended.
+    /// Returns a query for the transactions that are running when it is executed. To save work, the query skips the
+    /// transactions that `self` shows to have ended.
     fn query(&self) -> String {
         let (from, xids) = (self.xmax, Vec::from_iter(self.xids.iter().map(u64::to_string)).join(","));
         format!(

@@ -1,7 +1,7 @@
 //! The socket of every connection to Postgres, with TLS already negotiated.
 //!
-//! `tokio-postgres` logs in however the server asks, and has no setting to prevent that. So the socket inspects the
-//! server's first bytes, and fails before its reader sees a request that the settings forbid.
+//! `tokio-postgres` accepts any authentication method that the server asks for, and has no setting to restrict that. So
+//! the socket inspects the server's first bytes, and fails before its reader sees a request that the settings forbid.
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};

@@ -1,5 +1,5 @@
-//! What is different on a standby. It cannot be written, it shows a transaction once it has replayed the commit, and it
-//! knows of the primary's transactions only by their ids.
+//! Support for reading a standby. A standby is read-only, and its queries see a transaction once it has replayed the
+//! commit. It knows the ids of the primary's running transactions, but not their write locks.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -17,7 +17,8 @@ use crate::sources::database::ServerConfig;
 const FIRST_DECODING_VERSION: i32 = 16;
 /// The first version whose standbys can keep a copy of a logical slot.
 pub const FIRST_FAILOVER_SLOT_VERSION: i32 = 17;
-/// A standby whose replay has not moved for this long is paused or delayed, and not in the middle of a record.
+/// The longest that the replay of one WAL record is expected to take. If the replay position stands still for longer,
+/// the standby counts as paused or delayed.
 const MAX_RECORD_REPLAY_TIME: Duration = Duration::from_millis(200);
 const LOG_RUNNING_TRANSACTIONS_EVERY: Duration = Duration::from_secs(1);
 
@@ -62,8 +63,9 @@ pub async fn wait_for_replay(connection: &Connection, position: Lsn) -> Result<(
 
 /// Waits until the standby has replayed the end of every transaction that it knows to be running on the primary.
 pub async fn wait_for_running_transactions(connection: &Connection) -> Result<()> {
-    // A snapshot does not show the running transactions that are newer than the last one to end. On a standby, `age`
-    // counts from the first id that the log has not had yet.
+    // A snapshot's `xmax` follows the newest transaction that has ended, so newer transactions may still be running. On
+    // a standby, `age` counts back from the next id after all those in the replayed WAL. Adding the age of `xmax` to
+    // `xmax` gives that next id.
     let next_id = "SELECT newest::text::int8 + age(newest::xid) FROM pg_snapshot_xmax(pg_current_snapshot()) newest";
     let next_id: i64 = connection.query_one(next_id, &[]).await?.get(0);
     let is_running = "SELECT WHERE pg_snapshot_xmin(pg_current_snapshot())::text::int8 < $1";
@@ -85,7 +87,7 @@ pub async fn keep_logging_running_transactions(primary: &Connection) -> Result<I
     }
 }
 
-/// Turns a refusal that a failover can cause into an error that is retried.
+/// Turns a setup error into one that the pipeline retries, because a failover can cause it temporarily.
 pub fn as_retryable(error: Error) -> Error {
     Error::unreachable(&error).help(error.remedy().unwrap_or("run inlet again"))
 }

@@ -49,8 +49,9 @@ pub struct LogState {
     /// The primary's timeline. It is `None` for a standby, whose timeline can change while it is read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeline: Option<u32>,
-    /// The lake has nothing from a copy or from the catalog that was committed after this position. Queries are ahead of
-    /// the log, and can see transactions that a failover loses.
+    /// An upper bound on what copies and catalog queries have seen: the lake has no data from them that was committed
+    /// after this position. Queries run ahead of the replication stream, so they can see transactions that a failover
+    /// loses.
     #[serde(default)]
     pub queried_at: Lsn,
     pub publication: Publication,
@@ -65,7 +66,7 @@ pub struct LogState {
     /// The checksum of each polled table's rows in the lake, by oid.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub checksums: BTreeMap<u32, Checksum>,
-    /// [`Reconciler::admitted`], if the publication is a given one.
+    /// The saved [`Reconciler::admitted`] tables. The set is empty if inlet maintains the publication itself.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub admitted: BTreeSet<TableId>,
 }
@@ -210,7 +211,8 @@ pub async fn prepare(
     Ok((reconciler, state, position))
 }
 
-/// Makes the tables and their masks match the catalog by name, because their oids are those of another server.
+/// Clears the saved oids, which belong to another server. The tables and their masks are then matched with the catalog
+/// by name.
 fn forget_oids(tables: &mut Tables<PostgresLog>) {
     for id in tables.ids() {
         if let Some(table) = tables.get_mut(&id) {
@@ -228,7 +230,8 @@ async fn primary_for_standby(
     is_first_run: bool,
 ) -> Result<Option<Host>> {
     match standby::require_followable(host, &config.server, !state.publication.ours) {
-        // A pipeline that has run at this address may be meeting a standby only for a few seconds.
+        // During a failover, the address can lead to a standby for a few seconds. So a pipeline that has run before
+        // retries.
         Err(refusal) if !is_first_run => return Err(standby::as_retryable(refusal)),
         outcome => outcome?,
     }
@@ -272,7 +275,7 @@ async fn create_slot(
 }
 
 /// Checks or creates the publication, and returns its version. inlet's own publications are recreated if their settings
-/// have been changed. The connection leads to the primary if they are inlet's own.
+/// have been changed. For inlet's own publications, `connection` must lead to the primary.
 async fn prepare_publication(
     publication: &Publication,
     connection: &Connection,

@@ -146,8 +146,9 @@ impl PostgresTable {
         self.storage.iter().map(|storage| storage.oid).chain([self.oid]).collect()
     }
 
-    /// Takes over the expressions of generated columns from an earlier schema. The catalog cannot show them while the
-    /// table is locked. If one has changed, the first read after the lock finds that, and the table is copied.
+    /// Fills in missing expressions of generated columns from an earlier schema. The catalog cannot show them while the
+    /// table is locked. If an expression has changed, the first catalog read after the lock is released notices that,
+    /// and the table is copied again.
     pub fn fill_in_expressions(&mut self, known: &Self) {
         for column in &mut self.columns {
             let earlier = known.column(column.number).and_then(|column| column.generation.as_ref());

@@ -18,7 +18,8 @@ pub async fn current(server: &ServerConfig) -> Result<u32> {
 pub async fn fork(server: &ServerConfig, earlier: u32, current: u32) -> Result<Lsn> {
     match replication::query(server, &format!("TIMELINE_HISTORY {current}")).await {
         Ok(reply) => Ok(reply.get(1).and_then(|history| fork_in_history(history, earlier)).unwrap_or_default()),
-        // A missing file is reported as an error that is worth a retry, but a history file does not come back.
+        // A missing file (SQLSTATE 58P01) normally counts as a transient error. A missing history file never reappears,
+        // so that error is not retried.
         Err(error) if error.kind() == Kind::Unreachable && !error.to_string().contains(".history") => Err(error),
         Err(error) => {
             tracing::warn!("cannot read the history of the server's timeline {current}: {error}");

@@ -68,7 +68,8 @@ impl ServerCertVerifier for Verifier {
         }
         let Some(check) = &self.revocation_check else { return Ok(ServerCertVerified::assertion()) };
         match check.verify_server_cert(certificate, intermediates, name, ocsp_response, now) {
-            // That verifier looks at the name last, when it has found that no certificate is revoked.
+            // The revocation check also verifies the host name, but only after it has found that no certificate is
+            // revoked. A wrong name can be ignored here, because the name was checked above if the mode requires it.
             Err(rustls::Error::InvalidCertificate(
                 CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
             )) => Ok(ServerCertVerified::assertion()),
