@@ -49,8 +49,9 @@ pub struct LogState {
     /// The primary's timeline. It is `None` for a standby, whose timeline can change while it is read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeline: Option<u32>,
-    /// The lake has nothing from a copy or from the catalog that was committed after this position. Queries are ahead of
-    /// the log, and can see transactions that a failover loses.
+    /// An upper bound on what copies and catalog queries have seen: the lake has no data from them that was committed
+    /// after this position. Queries run ahead of the replication stream, so they can see transactions that a failover
+    /// loses.
     #[serde(default)]
     pub queried_at: Lsn,
     pub publication: Publication,
@@ -65,7 +66,7 @@ pub struct LogState {
     /// The checksum of each polled table's rows in the lake, by oid.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub checksums: BTreeMap<u32, Checksum>,
-    /// [`Reconciler::admitted`], if the publication is a given one.
+    /// The saved [`Reconciler::admitted`] tables. The set is empty if inlet maintains the publication itself.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub admitted: BTreeSet<TableId>,
 }
@@ -140,7 +141,7 @@ pub async fn prepare(
     reconciler.admitted.clone_from(&state.admitted);
     let Session { connection, server, instance, .. } = &reconciler.session;
     let slot = Slot { connection, name: &state.slot };
-    let fails_over = instance.version >= FIRST_FAILOVER_SLOT_VERSION
+    let wants_failover_slot = instance.version >= FIRST_FAILOVER_SLOT_VERSION
         && !instance.is_standby
         && config.startup != StartupMode::Snapshot;
     state.slot_is_adopted = Some(origin == SlotOrigin::Adopted);
@@ -153,18 +154,20 @@ pub async fn prepare(
         Some((earlier, now)) => Some(timeline::fork(server, earlier, now).await?),
         None => None,
     };
-    let is_same = is_saved_slot
+    let has_same_resources = is_saved_slot
         && matches!(origin, SlotOrigin::Own | SlotOrigin::Adopted)
         && !ownership.is_on_new_server
         && ownership.saved.as_ref().is_some_and(|saved| saved.publication == state.publication);
     let resume = ownership.position;
     let resumption = match resume {
-        Some(position) if is_same && !is_altered => failover::resumption(&slot, &state, position, fork).await?,
+        Some(position) if has_same_resources && !is_altered => {
+            failover::resumption(&slot, &state, position, fork).await?
+        }
         _ => Resumption::SlotIsLost,
     };
     let (position, gap) = match (resumption, resume) {
         (Resumption::From(position), _) => {
-            if fails_over && origin == SlotOrigin::Own {
+            if wants_failover_slot && origin == SlotOrigin::Own {
                 failover::enable_failover(server, &slot).await?;
             }
             if let Some(fork) = fork.filter(|fork| *fork < state.queried_at) {
@@ -185,7 +188,8 @@ pub async fn prepare(
             if resume.is_some() && config.startup != StartupMode::Snapshot {
                 tables.note_lost_position().await?;
             }
-            let position = create_slot(&reconciler.session, &ownership, (&slot, fails_over), primary.as_ref()).await?;
+            let position =
+                create_slot(&reconciler.session, &ownership, (&slot, wants_failover_slot), primary.as_ref()).await?;
             (state.marker, state.slot_is_from_standby) = (Some(LastCommitMarker::default()), instance.is_standby);
             state.slot_is_adopted = Some(false);
             let gap = match config.startup {
@@ -207,7 +211,8 @@ pub async fn prepare(
     Ok((reconciler, state, position))
 }
 
-/// Makes the tables and their masks match the catalog by name, because their oids are those of another server.
+/// Clears the saved oids, which belong to another server. The tables and their masks are then matched with the catalog
+/// by name.
 fn forget_oids(tables: &mut Tables<PostgresLog>) {
     for id in tables.ids() {
         if let Some(table) = tables.get_mut(&id) {
@@ -225,8 +230,9 @@ async fn primary_for_standby(
     is_first_run: bool,
 ) -> Result<Option<Host>> {
     match standby::require_followable(host, &config.server, !state.publication.ours) {
-        // A pipeline that has run at this address may be meeting a standby only for a few seconds.
-        Err(refusal) if !is_first_run => return Err(standby::as_passing(refusal)),
+        // During a failover, the address can lead to a standby for a few seconds. So a pipeline that has run before
+        // retries.
+        Err(refusal) if !is_first_run => return Err(standby::as_retryable(refusal)),
         outcome => outcome?,
     }
     if !host.instance.is_standby || config.server.other_hosts.is_empty() {
@@ -242,12 +248,12 @@ async fn primary_for_standby(
 async fn create_slot(
     session: &Session,
     ownership: &SlotOwnership<'_>,
-    (slot, fails_over): (&Slot<'_>, bool),
+    (slot, wants_failover_slot): (&Slot<'_>, bool),
     primary: Option<&Host>,
 ) -> Result<Lsn> {
     let create = || async {
         slot.remove().await?;
-        ownership.create(slot, fails_over).await
+        ownership.create(slot, wants_failover_slot).await
     };
     // Creating a slot waits for running transactions, while a concurrent index build would wait for the statement's
     // snapshot. So the statement is cancelled and retried if it blocks another session.
@@ -269,7 +275,7 @@ async fn create_slot(
 }
 
 /// Checks or creates the publication, and returns its version. inlet's own publications are recreated if their settings
-/// have been changed. The connection leads to the primary if they are inlet's own.
+/// have been changed. For inlet's own publications, `connection` must lead to the primary.
 async fn prepare_publication(
     publication: &Publication,
     connection: &Connection,
