@@ -37,6 +37,9 @@ pub struct Report {
     /// The source's tables that have failed or are skipped.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub set_aside: Vec<SetAsideTable>,
+    /// The source tables of each table that a route has renamed or merged. The other fields name source tables.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    routed_tables: BTreeMap<String, Vec<String>>,
     /// Bad messages that went to the dead-letter table, over all runs.
     #[serde(default)]
     pub dead_letters: u64,
@@ -46,6 +49,18 @@ pub struct Report {
 }
 
 impl Report {
+    /// The names of the source tables that are written to a table of the sink.
+    pub fn source_names(&self, table: &TableId) -> Vec<String> {
+        let name = table.to_string();
+        self.routed_tables.get(&name).cloned().unwrap_or_else(|| vec![name])
+    }
+
+    /// The names of the sink's tables that a route writes this source table to.
+    fn routed_names<'a>(&'a self, source: &'a str) -> impl Iterator<Item = &'a String> {
+        let has_source = move |sources: &[String]| sources.iter().any(|name| name == source);
+        self.routed_tables.iter().filter(move |(_, sources)| has_source(sources)).map(|(target, _)| target)
+    }
+
     /// Returns the `group`'s report plus what this member has counted since its `earlier` report.
     pub(super) fn merged_into_group(&self, group: &Self, earlier: &Self) -> Self {
         let mut sum = Self { data_age: self.data_age.clone(), ..group.clone() };
@@ -153,7 +168,11 @@ impl Progress {
             Change::CopyFinished => {
                 let rows = report.copies.remove(&table.to_string()).unwrap_or_default().rows;
                 InternalEvent::CopyFinished { table: table.to_string(), rows }.emit();
-                report.data_age.note_finished_copy(&table.to_string());
+                let name = table.to_string();
+                report.data_age.note_finished_copy(&name);
+                for (target, _) in report.routed_tables.iter().filter(|(_, sources)| **sources == [name.as_str()]) {
+                    report.data_age.note_finished_copy(target);
+                }
                 let mut metrics = self.lock_metrics();
                 metrics.finished_copies += 1;
                 metrics.rows_of_finished_copies += rows;
@@ -172,6 +191,12 @@ impl Progress {
     pub(super) fn set_aside(&self, tables: Vec<SetAsideTable>) {
         if let Some(report) = &mut *self.lock_report() {
             report.set_aside = tables;
+        }
+    }
+
+    pub(super) fn set_routed_tables(&self, tables: BTreeMap<String, Vec<String>>) {
+        if let Some(report) = &mut *self.lock_report() {
+            report.routed_tables = tables;
         }
     }
 
@@ -215,7 +240,10 @@ impl Progress {
     fn update_tables_behind(&self) {
         let published = self.lock_metrics().last_published.clone();
         let (Some(report), Some(published)) = (self.report(), published) else { return };
-        let mut behind = BTreeMap::from_iter(self.source_metrics.waits.by_name().into_keys().map(|name| (name, true)));
+        let mut behind = BTreeMap::new();
+        for name in self.source_metrics.waits.by_name().keys() {
+            behind.extend(report.routed_names(name).chain([name]).map(|name| (name.clone(), true)));
+        }
         for table in published.1.tables.iter().filter(|table| table.state != TableState::Copying) {
             let is_followed = match reported_state(table, &report) {
                 TableState::Current | TableState::Copying | TableState::Dropped => continue,

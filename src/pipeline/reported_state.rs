@@ -44,7 +44,7 @@ pub(super) fn snapshot_set_entries(
 pub fn reported_state(table: &TableSnapshot, report: &Report) -> TableState {
     match table.state {
         TableState::Dropped | TableState::Detached | TableState::Failed | TableState::Skipped => table.state,
-        _ if report.stale_tables.contains(&table.id.to_string()) => TableState::Stale,
+        _ if report.source_names(&table.id).iter().any(|name| report.stale_tables.contains(name)) => TableState::Stale,
         state => state,
     }
 }

@@ -317,11 +317,25 @@ impl<'a> Session<'a> {
                 }
             }
             Message::SetAside(table, cause) => self.set_aside(table, cause, true).await?,
-            Message::PositionLost => sink.keep_committed_rows().await?,
+            Message::PositionLost => self.keep_rows_before_new_copies().await?,
             Message::CopyRequestAnswered { table, is_followed } => self.tables.record_copy_answer(table, is_followed),
             Message::Barrier { .. } => return Err(Error::internal("a barrier was taken for a change")),
         }
         Ok(())
+    }
+
+    /// Makes the sink preserve its rows, which the source may have lost. The changes that wait for a background rewrite
+    /// are committed first, under the source's old position, because the source may have lost them too.
+    async fn keep_rows_before_new_copies(&mut self) -> Result<()> {
+        if let Some(state) = self.writer.newest.source.clone()
+            && self.finish_rewrites().await?
+        {
+            self.checkpoint(state).await?;
+        }
+        if self.run.stop.is_cancelled() {
+            return Err(Error::unreachable("the run was stopped before its new copies began").help("run again"));
+        }
+        self.sink.keep_committed_rows().await
     }
 
     async fn apply_change(&mut self, table: &TableId, change: Change) -> Result<()> {
@@ -392,16 +406,17 @@ impl<'a> Session<'a> {
         Ok(took)
     }
 
-    /// Waits for the sink's background rewrites, so that the run's last checkpoint commits the changes of all tables.
-    /// If the user stops the run, the next run repeats the unfinished rewrites.
-    async fn finish_rewrites(&mut self) -> Result<()> {
-        let stop = self.run.stop;
+    /// Waits for the sink's background rewrites, so that the next checkpoint commits the changes of all tables. Returns
+    /// whether any has ended. If the user stops the run, the next run repeats the unfinished rewrites.
+    async fn finish_rewrites(&mut self) -> Result<bool> {
+        let (stop, mut has_finished_any) = (self.run.stop, false);
         self.router.resume(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
         while !stop.is_cancelled() && stop.run_until_cancelled(self.sink.wait_for_rewrites()).await == Some(true) {
             self.sink.check_rows().await?;
             self.skip_diverged_tables().await?;
+            has_finished_any = true;
         }
-        Ok(())
+        Ok(has_finished_any)
     }
 
     /// Makes routing skip the changes of each table that the sink has rolled back to the last checkpoint. The routing
@@ -438,6 +453,9 @@ impl<'a> Session<'a> {
         let set_aside =
             self.tables.set_aside_tables().map(|table| table.with_targets(self.router.targets_of(&table.source)));
         self.run.progress.set_aside(set_aside.collect());
+        if self.run.definition.source.can_copy_again() {
+            self.run.progress.set_routed_tables(self.router.routed_tables());
+        }
         let report = self.run.progress.report_for_checkpoint();
         if let Some(membership) = &mut self.membership {
             let own = MemberCheckpoint { state, routing, report };

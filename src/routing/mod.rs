@@ -30,6 +30,7 @@ mod target;
 mod transform;
 mod unfit;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use behavior::SchemaChangeBehavior;
@@ -43,7 +44,7 @@ use self::cascades::CascadeRouter;
 use self::dead_letters::DeadLetters;
 use self::graph::RouteGraph;
 use self::resume::ResumedTables;
-use self::target::{AlterCause, InputPhase, needs_every_delete};
+use self::target::{AlterCause, InputPhase, Target, needs_every_delete};
 use crate::changelog::{Alteration, Change, ChangeBatch, ColumnOrigin, DEAD_LETTER_DATABASE, TableId, TableSchema};
 use crate::connector::{Sink, SourceMetrics};
 use crate::environment::Environment;
@@ -100,6 +101,13 @@ impl Router {
     /// The sink's tables that a source table goes to at present.
     pub fn targets_of(&self, id: &TableId) -> Vec<TableId> {
         self.graph.targets_of(id)
+    }
+
+    /// The source tables of each target, by `db.table`. A target whose only source table has its own name is left out.
+    pub fn routed_tables(&self) -> BTreeMap<String, Vec<String>> {
+        let is_routed = |(id, target): &(&TableId, &Target)| target.inputs.iter().any(|input| input.source != **id);
+        let names = |target: &Target| target.inputs.iter().map(|input| input.source.to_string()).collect();
+        self.graph.targets.iter().filter(is_routed).map(|(id, target)| (id.to_string(), names(target))).collect()
     }
 
     /// Returns a target of this source table that keeps deleted rows, if there is one. A new copy could not repair such

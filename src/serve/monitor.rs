@@ -142,7 +142,7 @@ fn is_resolved(warning: &Warning, activity: Activity, pipeline: Option<&Pipeline
     let Some((name, pipeline)) = warning.table.as_ref().zip(pipeline) else {
         return warning.event.as_deref() == Some("retrying") && activity == Activity::Running;
     };
-    let table = pipeline.tables.iter().find(|table| table.name == *name);
+    let table = pipeline.tables.iter().find(|table| table.name == *name || table.source_names.contains(name));
     table.is_none_or(|table| matches!(table.state, TableState::Current | TableState::Dropped))
 }
 

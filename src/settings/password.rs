@@ -26,7 +26,12 @@ impl Password {
     /// Takes `key` and the [`PASSWORD_KEYS`] out of the block. If the block has none of them, the password comes from
     /// the environment variable that `keys` names as the default of `key`.
     pub fn parse(block: &mut Block, keys: KeySet, key: &str) -> Result<Self> {
-        let from_variable = || std::env::var(keys.default_of(key)).ok().map(|text| Self::Fixed(Secret(text)));
+        let from_variable = || {
+            std::env::var(keys.default_of(key))
+                .ok()
+                .filter(|text| !text.is_empty())
+                .map(|text| Self::Fixed(Secret(text)))
+        };
         Ok(Self::parse_given(block, key)?.or_else(from_variable).unwrap_or_default())
     }
 

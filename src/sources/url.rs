@@ -66,8 +66,17 @@ impl<'a> UrlParts<'a> {
 
     /// Sets the keys for the credentials, the hosts and the database, where the URL has these parts. Returns the
     /// decoded parameters, in which a `+` stands for itself.
-    pub fn set_server_keys(&self, block: &mut Block) -> Result<Vec<(String, String)>> {
+    pub fn set_server_keys(
+        &self,
+        block: &mut Block,
+        is_parameter: impl Fn(&str) -> bool,
+    ) -> Result<Vec<(String, String)>> {
         let ClusterAddress { hosts, path, parameters } = self.address_parts();
+        // The error does not name the parameter, because that may be the rest of a password with an `&` in it.
+        if parameters.iter().skip_while(|(name, _)| *name != "password").any(|(name, _)| !is_parameter(&decode(name))) {
+            return Err(Error::usage("a URL parameter that comes after the password is not supported")
+                .help("in a password, write `&` as %26; or put the password last, to see which parameter it is"));
+        }
         let (names, ports): (Vec<_>, Vec<_>) = hosts.split(',').map(split_host).collect::<Result<_>>()?;
         let ports = if ports.iter().all(|port| port.is_empty()) { String::new() } else { ports.join(",") };
         set_decoded(block, &[("hostname", &names.join(",")), ("port", &ports)]);
@@ -131,7 +140,7 @@ pub fn set_parameter(block: &mut Block, key: String, value: String) -> Result<()
 /// `client` is the program whose parameters the URL takes.
 pub fn unknown_parameter_error(name: &str, client: &str) -> Error {
     Error::usage(format!("the URL parameter `{name}` is not supported"))
-        .help(format!("remove it, or spell it as {client} does, like sslmode; in a password, write `&` as %26"))
+        .help(format!("remove it, or spell it as {client} does, like sslmode"))
 }
 
 /// The part after the credentials in a URL that may list several hosts, which `Url` cannot parse. It is still

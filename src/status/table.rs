@@ -15,6 +15,9 @@ pub struct Table {
     #[serde(skip)]
     id: TableId,
     pub name: String,
+    /// The names of the source tables that are written to this one.
+    #[serde(skip)]
+    pub source_names: Vec<String>,
     pub state: TableState,
     /// Why the table has failed, and what to do about it.
     pub error: Option<String>,
@@ -65,7 +68,9 @@ impl TableFacts<'_> {
     /// are set aside or their first copy cannot start.
     pub fn list_tables(&self, published: &[TableSnapshot]) -> Vec<Table> {
         let mut tables = Vec::from_iter(published.iter().map(|table| self.describe(table)));
-        let mut listed = BTreeSet::from_iter(tables.iter().map(|table| table.name.clone()));
+        let mut listed = BTreeSet::from_iter(
+            tables.iter().flat_map(|table| table.source_names.iter().chain([&table.name])).cloned(),
+        );
         let unpublished = |id, state| TableSnapshot::new(id, SinkPhase::Copying).with_state(state);
         for SetAsideTable { source, targets, cause, .. } in &self.report.set_aside {
             let has_target = targets.iter().any(|target| published.iter().any(|table| table.id == *target));
@@ -86,7 +91,9 @@ impl TableFacts<'_> {
 
     fn describe(&self, table: &TableSnapshot) -> Table {
         let (name, state) = (table.id.to_string(), reported_state(table, self.report));
-        let (copy, remedy) = (self.report.copies.get(&name), self.report.inserts_only.get(&name).cloned());
+        let source_names = self.report.source_names(&table.id);
+        let copies = Vec::from_iter(source_names.iter().filter_map(|name| self.report.copies.get(name)));
+        let remedy = source_names.iter().find_map(|name| self.report.inserts_only.get(name)).cloned();
         let (error, help, reason) = match table.set_aside.clone() {
             Some(SetAside::Failed { error, help }) => (Some(error), Some(help), None),
             Some(SetAside::Skipped { reason }) => (None, None, Some(reason)),
@@ -94,7 +101,8 @@ impl TableFacts<'_> {
         };
         let is_cause = |entry: &&SetAsideTable| entry.source == table.id || entry.targets.contains(&table.id);
         let set_aside = table.set_aside.as_ref().and_then(|_| self.report.set_aside.iter().find(is_cause));
-        let wait = self.alive.iter().find_map(|heartbeat| heartbeat.waiting.get(&name));
+        let wait =
+            self.alive.iter().find_map(|heartbeat| source_names.iter().find_map(|name| heartbeat.waiting.get(name)));
         let has_lag = match table.state {
             TableState::Copying => wait.is_some(),
             TableState::Dropped => false,
@@ -107,14 +115,21 @@ impl TableFacts<'_> {
             help,
             reason,
             set_aside_since: set_aside.map(|entry| entry.since.rfc3339()),
-            waiting_for: wait.map(|wait| &*wait.reason).or_else(|| self.copy_wait(&name, state)).map(String::from),
+            waiting_for: wait
+                .map(|wait| &*wait.reason)
+                .or_else(|| self.copy_wait(&source_names, state))
+                .map(String::from),
             blocked_by: wait.and_then(|wait| wait.blocked_by.clone()),
             lag_ms: (self.lag_ms)(&name).filter(|_| has_lag),
             last_changed: table.rows_changed.map(Millis::rfc3339),
             last_changed_time: table.rows_changed,
             snapshot: table.snapshot,
-            copied_rows: copy.map(|copy| copy.rows),
-            estimated_rows: copy.and_then(|copy| copy.expected_rows()),
+            copied_rows: copies.iter().map(|copy| copy.rows).reduce(u64::saturating_add),
+            estimated_rows: copies
+                .iter()
+                .map(|copy| copy.expected_rows())
+                .sum::<Option<u64>>()
+                .filter(|rows| *rows > 0),
             inserts_only: remedy.is_some(),
             remedy,
             suggested_buckets: table.suggested_buckets,
@@ -123,13 +138,17 @@ impl TableFacts<'_> {
             schema_changed: table.schema_changed.map(Millis::rfc3339),
             rescue_tags: self.rescue_tags.get(&table.id).cloned().unwrap_or_default(),
             name,
+            source_names,
         }
     }
 
     /// What keeps the table's copy from starting or from ending. The state is checked too, because a heartbeat can be
     /// older than the snapshot set.
-    fn copy_wait(&self, name: &str, state: TableState) -> Option<&'static str> {
-        let stage = self.alive.iter().find_map(|heartbeat| heartbeat.copy_stages.get(name).copied());
+    fn copy_wait(&self, source_names: &[String], state: TableState) -> Option<&'static str> {
+        let stage = self
+            .alive
+            .iter()
+            .find_map(|heartbeat| source_names.iter().find_map(|name| heartbeat.copy_stages.get(name).copied()));
         match (state, stage) {
             (TableState::Stale, None) if !self.alive.is_empty() => Some("its next copy"),
             (TableState::Stale | TableState::Copying | TableState::Recopying, _) => {

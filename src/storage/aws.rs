@@ -10,6 +10,7 @@ use aws_config::meta::region::RegionProviderChain;
 use aws_config::profile::ProfileFileRegionProvider;
 use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::provider::ProvideCredentials;
+use aws_credential_types::provider::error::CredentialsError;
 use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
 use tokio::sync::Mutex;
@@ -20,6 +21,7 @@ use crate::error::{Error, Result};
 const RENEWAL_MARGIN: Duration = Duration::from_secs(5 * 60);
 /// The shortest time between two requests for credentials, as long as the present ones are valid.
 const MIN_RENEWAL_PAUSE: Duration = Duration::from_secs(10);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_REGION: &str = "us-east-1";
 
 pub(super) fn s3_builder() -> Result<AmazonS3Builder> {
@@ -110,7 +112,8 @@ impl CredentialProvider for CachedCredentials {
         if let Some(fetched) = valid.as_ref().filter(|fetched| now < fetched.renew_at) {
             return Ok(fetched.credential.clone());
         }
-        let found = match (self.chain.provide_credentials().await, valid) {
+        let fetched = tokio::time::timeout(FETCH_TIMEOUT, self.chain.provide_credentials()).await;
+        let found = match (fetched.unwrap_or(Err(CredentialsError::provider_timed_out(FETCH_TIMEOUT))), valid) {
             (Ok(found), _) => found,
             // A failed renewal does no harm while the present credentials last.
             (Err(_), Some(fetched)) => {

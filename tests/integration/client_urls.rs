@@ -60,6 +60,7 @@ fn the_parameters_of_libpq_work() {
         ("channel_binding=require&sslmode=disable", 1, "channel binding", "channel_binding=prefer"),
         ("channel_binding=always", 2, "channel_binding", "correct"),
         ("gssencmode=require", 2, "use disable or prefer", "correct"),
+        ("password=first&half=2", 2, "a URL parameter that comes after the password", "%26"),
         ("port=1,2", 2, "one for each host", "correct"),
     ] {
         lake.try_sync(&format!("{}?{parameters}", database.url()), &[]).assert_failure(code, cause, remedy);

@@ -3,7 +3,7 @@
 use bson::doc;
 use serde_json::Value;
 
-use crate::support::{Database, Event, Lake, MongoDatabase, PipelineFixture, assert_no_secrets, wait_until};
+use crate::support::{Database, Engine, Event, Lake, MongoDatabase, PipelineFixture, assert_no_secrets, wait_until};
 
 /// The table's entry in `inlet status --json`, or null.
 fn status_of(lake: &Lake, name: &str) -> Value {
@@ -197,4 +197,46 @@ fn a_fault_in_a_table_with_soft_deletes_stops_the_pipeline_so_that_no_delete_is_
     fixture.try_run(&[]).assert_failure(1, "cannot be set aside", "raise `limit.columns`");
     assert!(!fixture.write_pipeline(&with_limit(3)).run(&[]).copied_any());
     assert_eq!(fixture.rows("DB.bad"), "1,1, 2,2,2");
+}
+
+#[test]
+fn a_failed_table_keeps_its_masks_when_it_is_renamed_during_a_gap_in_the_log() {
+    let fixture = PipelineFixture::new(
+        Database::new(Engine::MySql.start_node()),
+        "CREATE TABLE users (id INT PRIMARY KEY, ssn TEXT); INSERT INTO users VALUES (1, 'SECRET');",
+    );
+    let with_limit = |columns: u32| format!("  columns.exclude: users.ssn\npipeline: {{limit.columns: {columns}}}");
+    fixture.write_pipeline(&with_limit(2)).run(&[]);
+    fixture.database.execute("ALTER TABLE users ADD a INT, ADD b INT;");
+    fixture.try_run(&[]).assert_failure(1, "more than 2 columns", "raise `limit.columns`");
+    fixture.database.execute("ALTER TABLE users RENAME TO people, RENAME COLUMN ssn TO tax_id;");
+    fixture.database.purge_log();
+    fixture.write_pipeline(&with_limit(9)).run(&[]);
+    assert_eq!(fixture.lake.sql(&format!("SELECT id FROM {}", fixture.database.lake_table("people"))), "1");
+    assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
+}
+
+#[test]
+fn a_merged_table_gets_the_column_that_a_source_table_has_gained_while_it_had_failed() {
+    let fixture = PipelineFixture::new(
+        Database::postgres(),
+        "CREATE TABLE a (id INT PRIMARY KEY, n INT); INSERT INTO a VALUES (1, 1);
+         CREATE TABLE b (id INT PRIMARY KEY, n INT); INSERT INTO b VALUES (2, 2);",
+    );
+    fixture.write_pipeline(
+        "transform: [{source-table: DB.a, filter: 'CAST(n AS TINYINT) > 0'}]
+route: [{source-table: 'DB.a', sink-table: DB.merged}, {source-table: 'DB.b', sink-table: DB.merged}]",
+    );
+    fixture.run(&[]);
+    fixture.database.execute("INSERT INTO a VALUES (3, 300);");
+    fixture.try_run(&[]).assert_failure(1, "public.a has failed", "TRY_CAST");
+    fixture.execute_and_run("ALTER TABLE a ADD more INT DEFAULT 7; UPDATE a SET n = 3 WHERE id = 3;");
+    assert_eq!(fixture.rows("DB.merged"), "1,1,7 2,2, 3,3,7");
+}
+
+#[test]
+fn the_status_of_a_routed_table_has_the_facts_about_its_source_table() {
+    let fixture = PipelineFixture::new(Database::postgres(), "CREATE TABLE events (n INT);");
+    fixture.write_pipeline("route: [{source-table: DB.events, sink-table: raw.events}]").run(&[]);
+    assert_eq!(status_of(&fixture.lake, "raw.events")["inserts_only"], true);
 }

@@ -175,20 +175,23 @@ fn a_later_table_with_a_hidden_name_gets_the_mask_until_the_user_decides() {
                  CREATE TABLE weak (password text PRIMARY KEY, uses int); INSERT INTO weak VALUES ('qwerty', 9);
                  CREATE TABLE leaked AS SELECT password, api_token FROM users;
                  CREATE TABLE plain (id int PRIMARY KEY, name text, note text); INSERT INTO plain VALUES (1, 'a', 'b');";
-    sync(&fixture, later, &flags);
-    sync(&fixture, "INSERT INTO weak VALUES ('letmein', 8);", &flags);
+    let url = fixture.database.url();
+    for sql in [later, "INSERT INTO weak VALUES ('letmein', 8);"] {
+        fixture.database.execute(sql);
+        fixture.lake.try_sync(&url, &flags).assert_failure(1, "public.leaked", "--reveal-columns");
+    }
     assert_eq!(
         [fixture.rows("DB.backup"), fixture.rows("DB.plain")],
         [format!("1,{}", hash("SECRET-1")), "1,a,b".into()]
     );
     assert_no_secrets(&fixture.lake.warehouse, &["SECRET", "qwerty", "letmein"]);
-    fixture.lake.verify(&fixture.database.url(), &[]).assert_success();
 
     let remedy = "`--reveal-columns 'public.weak.password' --on-edit recopy`";
     let warnings = fixture.lake.status()["warnings"].to_string();
     assert!(warnings.contains(remedy) && warnings.contains("'public.leaked.password'"), "{warnings}");
     // Revealing one column lifts no other mask, even though this run lacks the flags for the other masks.
-    sync(&fixture, "", &["--reveal-columns", "public.weak.password", "--on-edit", "recopy"]);
+    sync(&fixture, "DROP TABLE leaked;", &["--reveal-columns", "public.weak.password", "--on-edit", "recopy"]);
+    fixture.lake.verify(&url, &[]).assert_success();
     assert_eq!(fixture.rows("DB.weak"), "letmein,8 qwerty,9");
     assert_no_secrets(&fixture.lake.warehouse, &["SECRET"]);
 }

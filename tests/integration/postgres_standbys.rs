@@ -151,3 +151,23 @@ fn a_server_that_is_no_standby_of_the_source_is_not_copied_from() {
     lake.sync(&primary.url(), &[]);
     assert_mirrors(&lake, &primary, &[Reader::Inlet]);
 }
+
+#[test]
+fn the_lag_grows_while_the_followed_standby_is_behind_its_primary() {
+    let ((primary, standby), lake) = (primary_and_standby(), Lake::new());
+    primary.execute("CREATE PUBLICATION p FOR TABLE keyed, bag");
+    standby.server.catch_up_with(&primary.server);
+    let load = primary.start_workload(|round| inserts(round) + "SELECT pg_log_standby_snapshot();");
+    let _running = lake.start_sync(&format!("{}?publication=p", standby.url()), &[]);
+    lake.wait_for_public_table("bag", "current");
+    drop(load);
+    let has_lag = || lake.status()["lag_ms"].as_u64().unwrap() > 5000;
+
+    standby.server.execute("SELECT pg_wal_replay_pause()");
+    primary.execute(&inserts(0));
+    wait_until("the paused replay shows as lag", has_lag);
+    standby.server.execute("SELECT pg_wal_replay_resume()");
+    wait_until("the lag is over", || !has_lag());
+    standby.server.stop_receiving();
+    wait_until("the lost connection shows as lag", has_lag);
+}

@@ -187,11 +187,8 @@ fn one_process_keeps_the_lake_fresh_through_all_of_it() {
     primary.server.configure("synchronized_standby_slots", "standby");
     let addresses = [Proxy::to(primary.server.port), Proxy::to(standby.port)];
     let [url, replica] = addresses.each_ref().map(|address| primary.url_with_ports(&[address.port]));
-    let shared = Shared {
-        lake: Lake::new(),
-        target: Mutex::new(primary.on(&primary.server)),
-        freshness: Freshness::default(),
-    };
+    let shared =
+        Shared { lake: Lake::new(), target: Mutex::new(primary.on(&primary.server)), freshness: Freshness::default() };
     let lake = &shared.lake;
     let flags = ["--checkpoint-interval=1s", "--accept-new-server", "--copy-from", &replica];
     let running = lake.start(&[&["sync", &url, &lake.warehouse], &flags[..]].concat());

@@ -1,7 +1,9 @@
 //! inlet applies a schema change directly if its effect on existing rows is certain, and copies the table again
 //! otherwise.
 
-use crate::support::{Database, Lake, Reader, assert_filtered_equal, assert_mirrors, causes_recopy, wait_until};
+use crate::support::{
+    Database, Lake, PipelineFixture, Reader, assert_filtered_equal, assert_mirrors, causes_recopy, wait_until,
+};
 
 fn field_id(lake: &Lake, database: &Database, column: &str) -> i64 {
     let schema = lake.metadata(&database.lake_table("t"), "schema").pop().unwrap();
@@ -171,8 +173,8 @@ fn postgres_partitions() {
     assert!(!recopies("UPDATE t SET n = 9; TRUNCATE p2;"));
 }
 
-#[test]
-fn a_large_table_is_rewritten_in_the_background_and_a_crash_meanwhile_costs_no_copy() {
+/// Kills a pipeline while the table `large` is being rewritten, and an update of it waits for the rewrite.
+fn crash_during_a_rewrite() -> (Database, Lake) {
     let (database, lake) = (Database::postgres(), Lake::new());
     database.execute(
         "CREATE TABLE small (id INT PRIMARY KEY); CREATE TABLE large (id INT PRIMARY KEY, n INT, body TEXT);
@@ -191,10 +193,45 @@ fn a_large_table_is_rewritten_in_the_background_and_a_crash_meanwhile_costs_no_c
         tables[0]["state"] == "rewriting" && tables[1]["size"]["rows"] == 1
     });
     drop(running);
+    (database, lake)
+}
 
+#[test]
+fn a_large_table_is_rewritten_in_the_background_and_a_crash_meanwhile_costs_no_copy() {
+    let (database, lake) = crash_during_a_rewrite();
     database.execute("ALTER TABLE large ADD b INT DEFAULT 2; INSERT INTO large VALUES (0, 1, '', 10, 20);");
     assert!(!lake.sync(&database.url(), &[]).copied_any());
     let totals = "SELECT count(*), sum(n), sum(a), sum(b), max(length(body)) FROM public.large";
     assert_eq!(lake.sql(totals), "400000,6,400009,800018,32000");
     assert!(lake.file_names("public.large", "index").is_empty());
+}
+
+#[test]
+fn the_tag_for_a_lost_position_has_the_changes_that_waited_for_a_rewrite() {
+    let (database, lake) = crash_during_a_rewrite();
+    database.execute("TRUNCATE large");
+    wait_until("the slot is dropped", || {
+        database.execute_as_admin(
+            "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+             WHERE database = current_database() AND NOT active",
+        );
+        database.slots().is_empty()
+    });
+    lake.sync(&database.url(), &[]);
+    let [tag]: [String; 1] = serde_json::from_value(lake.public_table("large")["rescue_tags"].take()).unwrap();
+    assert_eq!(lake.sql(&format!("SELECT count(*), sum(n) FROM public.large VERSION AS OF '{tag}'")), "399999,5");
+    assert_eq!(lake.sql("SELECT count(*) FROM public.large"), "0");
+}
+
+#[test]
+fn a_table_that_outlives_its_source_table_gets_the_changes_that_waited_for_a_rewrite() {
+    let fixture =
+        PipelineFixture::new(Database::mysql(), "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);");
+    fixture.write_pipeline(
+        "sink: {type: paimon, catalog.properties.warehouse: lake, table.properties.inlet.background-rewrite-size: 1B}
+pipeline: {schema.change.behavior: lenient}",
+    );
+    fixture.run(&[]);
+    fixture.execute_and_run("ALTER TABLE t ADD n INT DEFAULT 7; INSERT INTO t VALUES (2, 2); DROP TABLE t;");
+    assert_eq!(fixture.rows("DB.t"), "1,7 2,2");
 }

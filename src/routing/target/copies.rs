@@ -66,7 +66,7 @@ impl Target {
             self.send(Change::CopyStarted { alteration, size }, context).await?;
             self.is_copying = true;
             self.empty_copy_size = Some(size);
-        } else if !is_trial {
+        } else {
             self.send_alteration(alteration, context).await?;
         }
         if !is_direct {

@@ -167,7 +167,7 @@ impl LakeTable {
     }
 
     pub fn release(&mut self) {
-        if matches!(self.phase, Phase::Copying | Phase::Rewriting) {
+        if self.phase == Phase::Copying {
             self.revert_to_committed();
         }
         self.phase = Phase::Released;

@@ -78,7 +78,8 @@ impl BackgroundRewrite {
 
 /// Defers the change if its table is being rewritten. Otherwise returns the change, for the caller to apply.
 ///
-/// A copy, a drop and a release abandon the rewrite. The few other changes that cannot be deferred wait for it.
+/// A copy abandons the rewrite, and so does a drop, unless the table's last rows must be kept. The few other changes
+/// that cannot be deferred wait for it.
 pub async fn defer(sink: &mut LakeSink, id: &TableId, change: Change) -> Result<Option<Change>> {
     if let Change::Cascade(cascade) = &change {
         for reference in cascade.foreign_keys.iter() {
@@ -91,7 +92,7 @@ pub async fn defer(sink: &mut LakeSink, id: &TableId, change: Change) -> Result<
     match change {
         Change::Rows(batch) => rewrite.deferred.push_rows(batch).await.map(|()| None),
         Change::Alter(alteration) => rewrite.deferred.push_alteration(alteration).map(|()| None),
-        Change::CopyStarted { .. } | Change::Release => Ok(Some(change)),
+        Change::CopyStarted { .. } => Ok(Some(change)),
         Change::Drop if table.tag_retention != ReplacedRetention::Forever => Ok(Some(change)),
         _ => finish(sink, id).await.map(|()| Some(change)),
     }

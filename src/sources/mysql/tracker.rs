@@ -74,7 +74,9 @@ impl TableTracker {
         for id in tables.ids().iter().filter(|id| !config.selects(id)) {
             tables.release_table(id).await?;
         }
-        let missing = Vec::from_iter(tables.known_ids().into_iter().filter(|id| gap.is_some() && config.selects(id) && !found.contains_key(id)));
+        let missing = Vec::from_iter(
+            tables.known_ids().into_iter().filter(|id| gap.is_some() && config.selects(id) && !found.contains_key(id)),
+        );
         for id in &missing {
             // A table that vanished during a gap may have been renamed to any of the new tables, and its columns may
             // have been renamed too. A new table that has the old columns proves nothing, since it may be a backup.

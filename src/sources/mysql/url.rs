@@ -16,8 +16,8 @@ pub fn set_keys(block: &mut Block, _: &str, rest: &str) -> Result<()> {
 
 pub fn read_url(block: &mut Block, rest: &str) -> Result<()> {
     let rest = encode_socket_path(rest);
-    let url = UrlParts::split_before_parameters(&rest, |name| to_setting(name, "0").is_ok());
-    for (name, value) in url.set_server_keys(block)? {
+    let is_parameter = |name: &str| to_setting(name, "0").is_ok();
+    for (name, value) in UrlParts::split_before_parameters(&rest, is_parameter).set_server_keys(block, is_parameter)? {
         if let Some((key, value)) = to_setting(&name, &value)? {
             set_parameter(block, key, value)?;
         }

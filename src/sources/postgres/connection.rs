@@ -85,7 +85,7 @@ impl Connection {
         // The driver's result can be ignored: if the driver fails, so does the next call on the client.
         tokio::spawn(driver);
         let connection = Self { client, user: server.username.clone() };
-        connection.execute(&session_setup_sql()).await?;
+        server.with_connect_timeout(connection.execute(&session_setup_sql())).await?;
         Ok(connection)
     }
 

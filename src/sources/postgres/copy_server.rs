@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use super::blocking::BlockingMonitor;
 use super::connection::Connection;
 use super::hosts::{self, Host, Instance};
-use super::locks::SESSION_NAME_SQL;
+use super::locks::{Locks, SESSION_NAME_SQL, TABLE_LOCK};
 use super::log::PostgresLog;
 use super::table::PostgresTable;
 use super::{standby, timeline};
@@ -20,6 +20,9 @@ use crate::sources::database::{CopyJob, ServerConfig};
 
 /// The longest that the log is paused for a replica to catch up with it.
 const MAX_LOG_PAUSE: Duration = Duration::from_secs(3);
+/// How long a copy waits for a replica that stays too far behind, while it keeps its connection from other copies.
+const MAX_WAIT_FOR_SHORT_LAG: Duration = Duration::from_secs(60);
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(200);
 const REPLICA_HELP: &str = "give --copy-from a running standby of the source, or leave the option out";
 
 /// The server that the log is read from, which a copy's own connections are checked against.
@@ -50,13 +53,14 @@ impl CopyServer {
             }
             _ => None,
         };
-        Ok(match replica.filter(|replica| replica.instance != host.instance) {
+        let server = match replica.filter(|replica| replica.instance != host.instance) {
             Some(replica) => {
                 let monitor = BlockingMonitor::new(replica.server.clone());
                 Self { host: replica, monitor, source: Some(host.connection) }
             }
             None => Self { host, monitor: source.monitor, source: None },
-        })
+        };
+        wait_until_readable(server.connection(), table, job).await.map(|()| server)
     }
 
     pub fn connection(&self) -> &Connection {
@@ -75,13 +79,20 @@ impl CopyServer {
 
     /// Waits until the replica's lag is short enough for the log reader to pause while the replica catches up.
     pub async fn wait_until_close(&self, job: &CopyJob<PostgresLog>) -> Result<()> {
-        loop {
+        self.catch_up(job).await?;
+        let deadline = Instant::now() + MAX_WAIT_FOR_SHORT_LAG;
+        while Instant::now() < deadline {
             let began = Instant::now();
             self.catch_up(job).await?;
             if began.elapsed() < MAX_LOG_PAUSE / 2 {
                 return Ok(());
             }
         }
+        Err(Error::setup(format!(
+            "the replica {} stays too far behind for a copy in one snapshot",
+            self.host.address()
+        ))
+        .help("give the table a primary key, reduce the replica's lag, or leave --copy-from out"))
     }
 
     /// Like [`Self::catch_up`], for a caller that has paused the log. Fails if the replica takes long.
@@ -188,6 +199,17 @@ async fn wait_for_writers(host: &Host, table: &PostgresTable, job: &CopyJob<Post
             let what = format!("transactions that write to {}", job.table);
             connection.wait_while(&is_running, &[&oids, &transaction], &what).await?;
         }
+    }
+    job.waits.clear(&job.table);
+    Ok(())
+}
+
+/// Waits while a session holds or awaits a lock that blocks readers. A query must not do this waiting: if the job is
+/// replaced meanwhile, the server would keep the query's process until it gets the lock.
+async fn wait_until_readable(connection: &Connection, table: &PostgresTable, job: &CopyJob<PostgresLog>) -> Result<()> {
+    while let Some(session) = Locks::read(connection, &[]).await?.blocker_of_reading(&table.relation_oids()) {
+        job.waits.set(&job.table, TABLE_LOCK, Some(session.to_owned()));
+        tokio::time::sleep(LOCK_POLL_INTERVAL).await;
     }
     job.waits.clear(&job.table);
     Ok(())

@@ -57,7 +57,7 @@ pub struct Host {
 impl Host {
     pub async fn connect(server: Arc<ServerConfig>) -> Result<Self> {
         let connection = Connection::open(&server).await?;
-        let row = connection.query_one(INSTANCE_SQL, &[]).await?;
+        let row = server.with_connect_timeout(connection.query_one(INSTANCE_SQL, &[])).await?;
         let system = format!("{}/{}", row.get::<_, &str>(0), server.database.as_deref().unwrap_or_default());
         let instance = Instance { system, started: row.get(1), is_standby: row.get(2), version: row.get(3) };
         Ok(Self { server, connection, instance })

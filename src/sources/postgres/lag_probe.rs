@@ -19,9 +19,12 @@ const MIN_INTERVAL: Duration = Duration::from_millis(500);
 const WAL_PAGE_BYTES: u64 = 8192;
 /// Hardly any WAL record is longer than this.
 const LONG_RECORD_BYTES: u64 = 8 * WAL_PAGE_BYTES;
-/// Returns the end of the WAL that the server may send. Unlike [`Connection::log_end`], it never writes.
-const SENDABLE_END_SQL: &str =
-    "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END::text";
+/// Returns the end of the WAL that the server has. Unlike [`Connection::log_end`], it never writes. The result is NULL for
+/// a standby that is not connected to its primary, because that standby cannot tell how far behind it is.
+const SENDABLE_END_SQL: &str = "
+    SELECT CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_flush_lsn()
+                WHEN EXISTS (SELECT FROM pg_stat_wal_receiver)
+                THEN greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) END::text";
 
 #[derive(Default)]
 pub struct LagProbe {
@@ -42,7 +45,8 @@ impl LagProbe {
         if self.target.is_none() && self.last_asked.is_none_or(|asked| asked.elapsed() >= MIN_INTERVAL) {
             self.last_asked = Some(Instant::now());
             let asked_at = env.now();
-            let Lsn(end) = connection.query_one(SENDABLE_END_SQL, &[]).await?.get::<_, &str>(0).parse()?;
+            let row = connection.query_one(SENDABLE_END_SQL, &[]).await?;
+            let Some(Lsn(end)) = row.get::<_, Option<&str>>(0).map(str::parse).transpose()? else { return Ok(()) };
             // Until something commits, the server flushes only whole pages. The flushed WAL then ends inside a record,
             // and the stream stops before that record.
             let unfinished_record = if end.is_multiple_of(WAL_PAGE_BYTES) { LONG_RECORD_BYTES } else { 0 };

@@ -285,7 +285,7 @@ pub async fn query(server: &ServerConfig, command: &str) -> Result<Vec<String>> 
     // replication connection.
     connection.socket.write_all(TERMINATE).await.map_err(connection_lost)?;
     connection.socket.flush().await.map_err(connection_lost)?;
-    connection.reader.discard_all().await;
+    let _ = tokio::time::timeout(server.connect_timeout, connection.reader.discard_all()).await;
     Ok(values.unwrap_or_default())
 }
 

@@ -59,9 +59,10 @@ pub fn read_url(block: &mut Block, rest: &str) -> Result<()> {
 
 /// Returns the service that the URL names.
 fn set_url_parts(block: &mut Block, rest: &str) -> Result<Option<String>> {
-    let url = UrlParts::split_before_parameters(rest, |name| name == "service" || to_setting(name, "0").is_ok());
+    let is_parameter = |name: &str| name == "service" || to_setting(name, "0").is_ok();
+    let url = UrlParts::split_before_parameters(rest, is_parameter);
     let mut service = None;
-    for (name, value) in url.set_server_keys(block)? {
+    for (name, value) in url.set_server_keys(block, is_parameter)? {
         if name == "service" {
             service = Some(value);
         } else if let Some((key, value)) = to_setting(&name, &value)? {
