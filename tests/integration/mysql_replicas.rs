@@ -57,7 +57,9 @@ fn a_copy_waits_for_the_replica_and_reads_nothing_from_the_source() {
 
 #[test]
 fn a_replica_without_gtids_is_followed_by_the_position_in_the_log_of_its_source() {
-    let (source, replica) = (Server::mysql(&["--server-id=1"]), Server::mysql(&["--server-id=2"]));
+    // By default a replica reports its position only every 300 ms, which is too late for a busy table without a key.
+    let replica = Server::mysql(&["--server-id=2", "--replica-checkpoint-period=1"]);
+    let source = Server::mysql(&["--server-id=1"]);
     replicate(&replica, &source);
     let primary = Database::new(source);
     primary.execute(TABLES);

@@ -75,7 +75,9 @@ fn a_table_that_the_user_may_no_longer_see_is_not_taken_for_dropped() {
             assert_eq!(ids(&lake, &database, "t"), "1");
             database.purge_log();
         }
-        assert!(causes_recopy(&lake, &database, &format!("GRANT SELECT ON t TO {user}")));
+        database.execute(&format!("GRANT SELECT ON t TO {user}"));
+        lake.sync(&url, &[]);
+        assert_mirrors(&lake, &database, &[Reader::Inlet]);
     }
 }
 
