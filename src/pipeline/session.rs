@@ -66,7 +66,6 @@ pub(super) async fn run_session(
     tables: &mut TableStates,
     diverged: &BTreeMap<TableId, String>,
 ) -> Result<SessionEnd> {
-    tables.begin_session(&writer.newest.report.set_aside);
     let mut assignment = None;
     if let Some(membership) = &mut membership {
         match run.stop.run_until_cancelled(membership.begin_session(writer)).await {
@@ -111,7 +110,9 @@ impl<'a> Session<'a> {
         let RunContext { definition, warehouse, env, progress, .. } = run;
         // A process is *fenced* once another process has taken the pipeline over, or a command has paused it.
         writer.check_not_fenced().await?;
+        // The record is read only now, because that check may have found a newer one of this process.
         let record = &writer.newest;
+        tables.begin_session(&record.report.set_aside);
         progress.resume_from(record.report.clone(), env.now());
         let mut sink = definition.sink.open(&SinkContext {
             warehouse,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::flink_types;
-use crate::support::{Database, Engine, Event, Lake, Server, causes_recopy, wait_until};
+use crate::support::{Database, Engine, Event, Lake, Reader, Server, assert_mirrors, causes_recopy, wait_until};
 
 fn ids(lake: &Lake, database: &Database, table: &str) -> String {
     lake.sql(&all_ids(database, table))
