@@ -12,7 +12,7 @@ use rand::seq::SliceRandom;
 
 use crate::mysql_busy_copies::{change_forest, create_forest};
 use crate::mysql_table_faults::statement_in;
-use crate::support::freshness::{Freshness, HEARTBEAT_TABLE, MAX_HEARTBEAT_AGE, now_ms};
+use crate::support::freshness::{Freshness, HEARTBEAT_TABLE, MAX_HEARTBEAT_AGE, REWRITE_IN_BACKGROUND, now_ms};
 use crate::support::{
     Database, Engine, Event, Lake, MySqlSession, Proxy, Reader, RunningInlet, assert_mirrors, assert_never_diverged,
     output_of, seed, tool_path, wait_until,
@@ -213,7 +213,7 @@ fn lives_through_a_year(engine: Engine) {
         target: Mutex::new(primary.on(&primary.server)),
         freshness: Freshness::default(),
     };
-    let flags = ["--copy-from", &replica_url, "--accept-new-server", "--copy-rate", "2000"];
+    let flags = ["--copy-from", &replica_url, "--accept-new-server", "--copy-rate", "2000", REWRITE_IN_BACKGROUND];
     let mut year = Year { shared, running: shared.lake.start_sync(&url, &flags), primary, replica, addresses };
     let mut events: [(&str, Incident); 6] = [
         ("a clean failover", |year| year.a_replica_that_is_behind_catches_up_and_is_promoted()),

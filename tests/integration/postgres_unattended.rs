@@ -10,7 +10,7 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 
 use crate::postgres_table_faults::statements_in;
-use crate::support::freshness::{Freshness, HEARTBEAT_TABLE, MAX_HEARTBEAT_AGE, now_ms};
+use crate::support::freshness::{Freshness, HEARTBEAT_TABLE, MAX_HEARTBEAT_AGE, REWRITE_IN_BACKGROUND, now_ms};
 use crate::support::{
     Database, Event, Lake, Proxy, Reader, RunningInlet, Server, Session, assert_mirrors, assert_never_diverged,
     run_with_input, seed, wait_until,
@@ -190,7 +190,7 @@ fn one_process_keeps_the_lake_fresh_through_all_of_it() {
     let shared =
         Shared { lake: Lake::new(), target: Mutex::new(primary.on(&primary.server)), freshness: Freshness::default() };
     let lake = &shared.lake;
-    let flags = ["--checkpoint-interval=1s", "--accept-new-server", "--copy-from", &replica];
+    let flags = ["--checkpoint-interval=1s", "--accept-new-server", "--copy-from", &replica, REWRITE_IN_BACKGROUND];
     let running = lake.start(&[&["sync", &url, &lake.warehouse], &flags[..]].concat());
     let mut year = Year { shared: &shared, running, primary, standby, addresses };
     let mut events: [(&str, Incident); 9] = [

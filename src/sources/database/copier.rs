@@ -100,7 +100,7 @@ impl<L: LogReader> Copier<L> {
         // Tables that were locked at their last attempt go to the end of the queue. Among them, the table whose job was
         // replaced longest ago goes first.
         let mut queue = Vec::from_iter(&tables.copies.by_table);
-        queue.sort_by_cached_key(|(table, copy)| tables.gauges.waits.is_blocked(table).then_some(copy.generation));
+        queue.sort_by_cached_key(|(table, copy)| tables.metrics.waits.is_blocked(table).then_some(copy.generation));
         for (table, copy) in queue {
             let (ChunkProgress::After(after), Some(followed)) = (&copy.chunks, tables.get(table)) else { continue };
             if self.running.len() >= self.limits.connections
@@ -116,7 +116,7 @@ impl<L: LogReader> Copier<L> {
             job.resume_after = after.clone();
             job.excluded_columns = followed.excluded_columns.clone();
             job.restarts = copy.restarts;
-            job.waits = tables.gauges.waits.clone();
+            job.waits = tables.metrics.waits.clone();
             let (copying, sender) = (log.copy(followed.source_schema.clone(), job), self.sender.clone());
             let (pause, running_id) = (copy.pause, id.clone());
             let job = Job::spawn(async move {
@@ -140,7 +140,7 @@ impl<L: LogReader> Copier<L> {
             };
             (table.to_string(), stage)
         });
-        tables.gauges.set_copy_stages(stages.collect());
+        tables.metrics.set_copy_stages(stages.collect());
     }
 
     /// If more copies are ready than there are connections, stops the jobs that wait for a lock and queues them again.
@@ -154,7 +154,7 @@ impl<L: LogReader> Copier<L> {
         for (table, (id, _)) in &self.running {
             // A new job cannot continue in the snapshot of another.
             let can_be_replaced = tables.copies.snapshot(table).is_none();
-            if can_be_replaced && tables.gauges.waits.is_blocked(table) && id.started_at.elapsed() > MIN_BLOCKED_TIME {
+            if can_be_replaced && tables.metrics.waits.is_blocked(table) && id.started_at.elapsed() > MIN_BLOCKED_TIME {
                 tables.copies.replace_job(table);
             }
         }
@@ -234,7 +234,7 @@ async fn retry<L: LogReader>(job: &JobId, error: Error, log: &mut L, tables: &mu
         copy.pause = FIRST_CONNECTION_PAUSE * 2u32.pow(failures - 1);
         let pause = humantime::format_duration(copy.pause).to_string();
         InternalEvent::CopyRetrying { table: id.to_string(), error: error.to_string(), pause }.emit();
-        tables.gauges.waits.set(id, "a connection for its copy", None);
+        tables.metrics.waits.set(id, "a connection for its copy", None);
     }
     Ok(())
 }

@@ -75,7 +75,7 @@ pub async fn follow<L: LogReader>(
                 let must_stop = request.take() == Some(BarrierRequest::Stop);
                 let last = must_stop || (is_caught_up && tables.copies.is_empty() && !log.may_start_copies());
                 if last && !must_stop {
-                    tables.gauges.lag.advance_read_up_to(began);
+                    tables.metrics.lag.advance_read_up_to(began);
                 }
                 let state = tables.checkpoint_state(&log)?;
                 tables.output.send_barrier(state, last).await?;

@@ -104,7 +104,7 @@ impl<L: LogReader> Tables<L> {
         let is_skipped = self.copies.outgrown_tables.contains(id) || self.copies.is_deferred(id);
         let Some(table) = self.followed.get_mut(id).filter(|_| !is_skipped) else { return Ok(()) };
         let before = table.plan.lake_schema.clone();
-        let converted = match table.plan.convert(&rows, is_copied, &self.gauges) {
+        let converted = match table.plan.convert(&rows, is_copied, &self.metrics) {
             Ok(converted) => converted,
             Err(error) if error.is_table_fault() => return self.fail_table(id, error).await,
             Err(error) => return Err(error),

@@ -28,7 +28,7 @@ pub struct Tables<L: LogReader> {
     pub(super) set_aside: BTreeMap<TableId, SetAside>,
     pub copies: Copies<L>,
     pub(super) output: ChangeSender,
-    pub gauges: Arc<SourceMetrics>,
+    pub metrics: Arc<SourceMetrics>,
     pub backoff: Backoff,
     /// Whether an update must include the old row, and a delete the whole row.
     pub needs_old_images: bool,
@@ -53,7 +53,7 @@ impl<L: LogReader> Tables<L> {
             set_aside: start.set_aside.clone(),
             copies: Copies::new(start.memory),
             output,
-            gauges: start.metrics.clone(),
+            metrics: start.metrics.clone(),
             backoff: start.backoff.clone(),
             needs_old_images: start.needs_old_images,
             whole_rows: start.whole_rows.clone(),
@@ -170,7 +170,7 @@ impl<L: LogReader> Tables<L> {
         if self.is_set_aside(id) {
             return Ok(());
         }
-        self.gauges.waits.clear(id);
+        self.metrics.waits.clear(id);
         let (is_polled, must_wait) = (new.is_polled(), self.backoff.defer_if_paused(id));
         let table = id.to_string();
         match self.source_schema(id) {
@@ -311,7 +311,7 @@ impl<L: LogReader> Tables<L> {
     fn stop_following(&mut self, id: &TableId) {
         self.followed.remove(id);
         self.copies.forget(id);
-        self.gauges.waits.clear(id);
+        self.metrics.waits.clear(id);
         self.schema_revision += 1;
     }
 

@@ -217,7 +217,7 @@ impl LogReader for MongoLog {
             None => return Ok(()),
         };
         let newest = self.apply_segment(&segment, tables).await?;
-        self.update_lag(&segment, newest, &tables.gauges.lag);
+        self.update_lag(&segment, newest, &tables.metrics.lag);
         let last_event = newest.or(self.resume_point.last_event_time);
         (self.resume_point, self.in_transaction) = (segment.end, segment.ends_in_transaction);
         self.resume_point.last_event_time = last_event;

@@ -47,7 +47,7 @@ impl MySqlLog {
             MARIADB_GTID => self.begin_mariadb_transaction(tables, event).await?,
             COMMIT => self.end_transaction(tables),
             // The server sends a heartbeat when it has nothing else to send.
-            HEARTBEAT if self.position.transaction.is_none() => tables.gauges.lag.set_read_up_to(self.env.now()),
+            HEARTBEAT if self.position.transaction.is_none() => tables.metrics.lag.set_read_up_to(self.env.now()),
             HEARTBEAT => {}
             EXECUTE_LOAD_QUERY => {
                 let load: ExecuteLoadQueryEvent = event.read_event().map_err(|error| unreadable_event(event, error))?;
@@ -120,7 +120,7 @@ impl MySqlLog {
         let Some(transaction) = self.position.end_transaction() else { return };
         self.rows.maps.end_transaction();
         self.xa.end_transaction();
-        tables.gauges.lag.note_commit(transaction.commit_time.unwrap_or(self.position.event_time), self.env.now());
+        tables.metrics.lag.note_commit(transaction.commit_time.unwrap_or(self.position.event_time), self.env.now());
     }
 
     /// Handles a table map event or any kind of row event.

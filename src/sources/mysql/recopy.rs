@@ -84,7 +84,7 @@ impl TableTracker {
             Definition::Missing => Ok(()),
             Definition::Refused(refusal) => tables.fail_table(id, refusal).await,
             Definition::Locked => {
-                self.locked.add(id, &self.session.config.server, &tables.gauges.waits);
+                self.locked.add(id, &self.session.config.server, &tables.metrics.waits);
                 if !tables.mark_needs_copy(id) {
                     self.postponed_copies.entry(id.clone()).or_insert_with(|| position.reached.clone());
                 }
@@ -105,7 +105,7 @@ impl TableTracker {
             .zip(tables.source_schema(id))
             .is_some_and(|(current, known)| current.same_columns(known) && current.key_index == known.key_index);
         if let Definition::Locked = current {
-            self.locked.add(id, &self.session.config.server, &tables.gauges.waits);
+            self.locked.add(id, &self.session.config.server, &tables.metrics.waits);
         }
         if is_unchanged { Ok(()) } else { self.copy_again(tables, position, id, "its definition has changed").await }
     }
@@ -248,7 +248,7 @@ impl TableTracker {
         let mut locked = tables.copies.tables_needing_copy();
         locked.retain(|id| self.locked.contains(id));
         let stale = self.unlogged.stale_tables().iter().filter(is_waiting).chain(&locked);
-        tables.gauges.set_stale_tables(stale.map(TableId::to_string).collect());
+        tables.metrics.set_stale_tables(stale.map(TableId::to_string).collect());
         Ok(())
     }
 

@@ -219,7 +219,7 @@ impl TableTracker {
                 let check_at = self.session.log_end().await?;
                 self.expected_schemas.insert(id.clone(), ExpectedSchema { table: found.0, check_at });
             }
-            Definition::Locked => self.locked.add(id, &self.session.config.server, &tables.gauges.waits),
+            Definition::Locked => self.locked.add(id, &self.session.config.server, &tables.metrics.waits),
             // A later statement has dropped the table, or made it impossible to mirror. The reader handles that when it
             // reaches the statement.
             Definition::Missing | Definition::Refused(_) => {}

@@ -152,14 +152,14 @@ impl PostgresLog {
                 Message::Commit { end, time } => {
                     (self.transaction, self.position) = (None, self.position.max(end));
                     self.state.marker = Some(LastCommitMarker { end, time });
-                    tables.gauges.lag.note_commit(time, self.env.now());
+                    tables.metrics.lag.note_commit(time, self.env.now());
                     self.lag_probe.cancel();
                     break;
                 }
                 Message::Keepalive(sent) if self.transaction.is_none() => {
                     self.position = self.position.max(sent);
                     let connection = &self.reconciler.session.connection;
-                    self.lag_probe.measure(connection, self.position, &tables.gauges.lag, &self.env).await?;
+                    self.lag_probe.measure(connection, self.position, &tables.metrics.lag, &self.env).await?;
                     break;
                 }
                 Message::Keepalive(_) | Message::Ignored => {}
@@ -250,7 +250,7 @@ impl LogReader for PostgresLog {
             return Err(Error::unreachable("the standby has been promoted").help("run inlet again"));
         }
         let slot = Slot { connection, name: &self.state.slot };
-        tables.gauges.set_held_log_bytes(slot.retained_bytes().await?);
+        tables.metrics.set_held_log_bytes(slot.retained_bytes().await?);
         if !self.reconciler.ids_by_oid.values().any(|id| tables.copies.is_copying(id)) {
             self.reconciler.poller.note_end_of_copies();
         }

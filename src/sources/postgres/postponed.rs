@@ -37,9 +37,9 @@ impl PostponedCopies {
             false => locks.blocker_of_reading(&oids),
         };
         match blocker {
-            Some(session) => tables.gauges.waits.set(id, TABLE_LOCK, Some(session.to_owned())),
+            Some(session) => tables.metrics.waits.set(id, TABLE_LOCK, Some(session.to_owned())),
             None if selected.awaits_publication_entry => {
-                tables.gauges.waits.set(id, "its entry in the publication", None);
+                tables.metrics.waits.set(id, "its entry in the publication", None);
             }
             None => {
                 self.reasons.remove(id);

@@ -151,7 +151,7 @@ impl Reconciler {
         self.warn_about_tables(tables, &selection, gap.is_some());
         self.remove_and_set_aside(tables, &mut selection).await?;
         let TableSelection { selected, snapshot, locks, .. } = selection;
-        let mut earlier_reasons = self.postponed.take(&tables.gauges.waits, began.elapsed());
+        let mut earlier_reasons = self.postponed.take(&tables.metrics.waits, began.elapsed());
         self.rebuild_oid_maps(&selected);
         self.session.catalog_snapshot = snapshot;
         self.session.has_masks = tables.masks().is_active();
@@ -191,7 +191,7 @@ impl Reconciler {
             self.postponed.contains(id) || (self.poller.is_stale(oid) && !tables.copies.is_copying(id))
         };
         let stale = self.ids_by_oid.iter().filter(|(oid, id)| is_stale(**oid, id) && tables.get(id).is_some());
-        tables.gauges.set_stale_tables(stale.map(|(_, id)| id.to_string()).collect());
+        tables.metrics.set_stale_tables(stale.map(|(_, id)| id.to_string()).collect());
         Ok(())
     }
 
@@ -272,7 +272,7 @@ impl Reconciler {
             selected.iter().filter(can_copy).filter_map(|(id, selected)| Some((id, selected.limitation.as_ref()?)));
         let remedies =
             limitations.clone().filter_map(|(id, limitation)| Some((id.to_string(), limitation.remedy.clone()?)));
-        tables.gauges.set_polled_tables(remedies.collect());
+        tables.metrics.set_polled_tables(remedies.collect());
 
         let mut notices = BTreeSet::from_iter(limitations.map(|(id, limitation)| match &limitation.remedy {
             Some(remedy) => format!("{}; to avoid that, run `{remedy}`", limitation.describe(id)),

@@ -10,6 +10,8 @@ use super::Lake;
 pub const HEARTBEAT_TABLE: &str =
     "CREATE TABLE heartbeat (id INT PRIMARY KEY, at BIGINT); INSERT INTO heartbeat VALUES (1, 0);";
 pub const MAX_HEARTBEAT_AGE: Duration = Duration::from_secs(10);
+/// Makes inlet treat even a small table like a large one, whose rewrite must not delay the heartbeat.
+pub const REWRITE_IN_BACKGROUND: &str = "--set=inlet.background-rewrite-size=1B";
 
 pub fn now_ms() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
