@@ -48,6 +48,17 @@ fn a_query_that_outlives_its_snapshot_succeeds_with_the_tag_that_its_help_names(
 }
 
 #[test]
+fn a_query_of_an_earlier_version_that_expires_is_told_to_tag_another() {
+    let lake = lake_with_many_files();
+    let query = ["sql", &lake.warehouse, "SELECT * FROM t", "--format=csv"];
+    let failed = run_across_expiry(&lake, &[&query[..], &["--snapshot=1"]].concat());
+    failed.assert_failure(1, "of default.t has expired", "keep another from expiring with `inlet table tag`");
+    lake.table_command("tag kept");
+    let rows = run_across_expiry(&lake, &[&query[..], &["--tag=kept"]].concat()).assert_success().stdout;
+    assert_eq!(rows.lines().count(), ROWS + 1);
+}
+
+#[test]
 fn changes_that_outlive_their_snapshot_are_printed_in_full_for_a_consumer() {
     let lake = lake_with_many_files();
     let changes = ["changes", &lake.warehouse, "default.t", "--full"];
