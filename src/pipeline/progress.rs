@@ -28,7 +28,8 @@ pub struct Report {
     /// How many values became NULL because no lake type holds them, by `db.table.column`.
     pub nulled_values: BTreeMap<String, u64>,
     /// The tables that are checked and recopied periodically because the log lacks some of their changes, each with the
-    /// SQL that would make the source log them all.
+    /// SQL that would make the source log them all. The manual calls them *polled* tables. The field is named after one
+    /// example: a Postgres table without a replica identity, of which inlet receives only the inserts.
     #[serde(default)]
     pub inserts_only: BTreeMap<String, String>,
     /// The tables that are known to be behind their source, and wait for their next copy.
@@ -177,6 +178,7 @@ impl Progress {
                 metrics.finished_copies += 1;
                 metrics.rows_of_finished_copies += rows;
             }
+            // `Release` means that the pipeline no longer follows the table. As after a drop, its copy will not finish.
             Change::Drop | Change::Release => drop(report.copies.remove(&table.to_string())),
             Change::Schema(_)
             | Change::Alter(_)
@@ -235,22 +237,25 @@ impl Progress {
         age
     }
 
-    /// Updates the set of tables whose lag is greater than that of the log. A table in its first copy is included only
-    /// while it is blocked, because readers cannot see any of its rows yet.
+    /// Updates the set of tables that may lack changes which the pipeline's other tables already have. Readers cannot
+    /// see any rows of a table in its first copy, so such a table is included only while the source reports that it is
+    /// waiting for something, such as a lock.
     fn update_tables_behind(&self) {
         let published = self.lock_metrics().last_published.clone();
         let (Some(report), Some(published)) = (self.report(), published) else { return };
+        let (_, snapshot_set) = &*published;
+        // Maps the name of each such table to whether its lag counts toward the lag of the whole pipeline.
         let mut behind = BTreeMap::new();
         for name in self.source_metrics.waits.by_name().keys() {
             behind.extend(report.routed_names(name).chain([name]).map(|name| (name.clone(), true)));
         }
-        for table in published.1.tables.iter().filter(|table| table.state != TableState::Copying) {
-            let is_followed = match reported_state(table, &report) {
+        for table in snapshot_set.tables.iter().filter(|table| table.state != TableState::Copying) {
+            let counts_toward_pipeline_lag = match reported_state(table, &report) {
                 TableState::Current | TableState::Copying | TableState::Dropped => continue,
                 TableState::Recopying | TableState::Rewriting | TableState::Stale => true,
                 TableState::Failed | TableState::Skipped | TableState::Detached => false,
             };
-            behind.insert(table.id.to_string(), is_followed);
+            behind.insert(table.id.to_string(), counts_toward_pipeline_lag);
         }
         if let (Some(own), Some(complete_as_of)) = (&mut *self.lock_report(), report.data_age.complete_as_of) {
             own.data_age.set_tables_behind(behind, complete_as_of);

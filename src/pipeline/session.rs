@@ -110,7 +110,8 @@ impl<'a> Session<'a> {
         let RunContext { definition, warehouse, env, progress, .. } = run;
         // A process is *fenced* once another process has taken the pipeline over, or a command has paused it.
         writer.check_not_fenced().await?;
-        // The record is read only now, because that check may have found a newer one of this process.
+        // An earlier write of a record may have reported an error although it created the file. The check above then
+        // updates `writer.newest` to that record, so the field must be read after the check.
         let record = &writer.newest;
         tables.begin_session(&record.report.set_aside);
         progress.resume_from(record.report.clone(), env.now());
@@ -295,13 +296,15 @@ impl<'a> Session<'a> {
                 self.router.note_resumed(table, schema);
             }
             Message::Masks(changed) => {
-                // `resume` binds the tables of the earlier run to the current rules. A repeated call does nothing.
+                // Before the masks change, `resume` sets up the transforms and routes of the tables that the source has
+                // restored from the checkpoint. It does so only once for each table, so a repeated call does nothing.
                 self.router.resume(&mut RoutingContext { rules, sink }).await?;
                 rules.update_masks(changed);
             }
             Message::Change(table, change) if self.tables.should_ignore(&table, &change) => {}
             // Setting the table aside would not help with these changes, so an error ends the session. A cascade
-            // modifies other tables, and a dropped or released table cannot be retried.
+            // modifies other tables. After a `Drop` or a `Release`, the pipeline no longer follows the table, so it
+            // could not retry it.
             Message::Change(table, change @ (Change::Cascade(_) | Change::Drop | Change::Release)) => {
                 self.apply_change(&table, change).await?;
             }
@@ -325,8 +328,12 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Makes the sink preserve its rows, which the source may have lost. The changes that wait for a background rewrite
-    /// are committed first, under the source's old position, because the source may have lost them too.
+    /// Called when the source cannot continue its log from the checkpoint, and is about to copy its tables again. The
+    /// database may have been restored from an older backup, so the sink may have the only copy of the newer rows. This
+    /// makes the sink keep its committed rows permanently, which the lake does with tags.
+    ///
+    /// The database may also have lost the changes that are deferred until a background rewrite ends. So the rewrites
+    /// are finished first, and those changes are committed in a checkpoint that repeats the last source position.
     async fn keep_rows_before_new_copies(&mut self) -> Result<()> {
         if let Some(state) = self.writer.newest.source.clone()
             && self.finish_rewrites().await?
@@ -387,7 +394,8 @@ impl<'a> Session<'a> {
     async fn handle_barrier(&mut self, state: SourceState, due: DueCopies, control: &Control) -> Result<Duration> {
         let began = Instant::now();
         self.router.resume(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await?;
-        // The sink may have put off checking that the rows it was given are consistent with their tables.
+        // The sink may not have looked up the stored rows that the buffered updates and deletes refer to. It does so
+        // now, because a missing row means that the table has diverged from its source and needs a new copy.
         self.sink.check_rows().await?;
         self.skip_diverged_tables().await?;
         // This comes before the checkpoint, whose report names the tables that have to wait for their copy.

@@ -96,6 +96,8 @@ impl Pipeline {
             .unwrap_or_default();
         let ages = data_ages(record, report, heartbeats, now);
         let table_lag_ms = |name: &str| ages.iter().filter_map(|(age, time)| age.table_lag_ms(name, *time)).max();
+        // A *rescue tag* is a Paimon tag that keeps a table's rows from before the pipeline lost its position in the
+        // log. If the source was restored from an older backup, the tag may hold the only copy of the newer rows.
         let facts =
             TableFacts { report, alive: &alive, rescue_tags: rescue_tags(record.sink.as_ref()), lag_ms: &table_lag_ms };
         let tables = facts.list_tables(set.map(|set| set.tables.as_slice()).unwrap_or_default());

@@ -111,8 +111,10 @@ struct CatalogColumn {
     /// The value of this column in rows that were written before it was added (`attmissingval`). There is one entry for
     /// each distinct value among the partitions. An entry is the text of a one-item array, or `None` for NULL.
     old_rows_show: Vec<Option<String>>,
+    /// How the column's values are decoded, and the parts of its type's definition that their text depends on, such as
+    /// the labels of an enum. [`read`] sets this field.
     #[serde(skip)]
-    mapped: Option<(ColumnDecoding, Vec<String>)>,
+    decoding_and_type_facts: Option<(ColumnDecoding, Vec<String>)>,
     #[serde(skip)]
     excluded: bool,
     #[serde(skip)]
@@ -153,7 +155,7 @@ pub async fn read(connection: &Connection, server: &ServerConfig, publication: &
             let mapping = types.map(column.type_oid, column.modifier, column.dimensions);
             let array_in_key = key.contains(&column.number) && matches!(mapping.lake, DataType::Array(_));
             let as_text = array_in_key || server.mapping.wants_text(&id, &column.name);
-            column.mapped =
+            column.decoding_and_type_facts =
                 Some((if as_text { ColumnDecoding::text() } else { mapping }, types.type_facts(column.type_oid)));
         }
         tables.insert(id, table);
@@ -189,7 +191,10 @@ impl CatalogTable {
         self.columns.iter().all(is_as_expected)
     }
 
-    /// The column list that a publication should have, if its present one keeps an excluded column out of the log.
+    /// Returns the column list for the SQL that inlet suggests when a publication filters out rows or columns that the
+    /// pipeline needs. The list omits generated columns, and the excluded columns that the publication already omits,
+    /// so that those stay out of the log. If the publication omits no excluded column, it needs no list, and this
+    /// returns `None`.
     pub fn needed_column_list(&self) -> Option<String> {
         let needed =
             self.columns.iter().filter(|column| column.generation.is_none() && !(column.excluded && column.unlisted));
@@ -355,7 +360,8 @@ impl CatalogTable {
     pub fn source_schema(&self) -> PostgresTable {
         let generates = self.has_generated_columns();
         let columns = self.columns.iter().map(|column| {
-            let (mapping, type_facts) = column.mapped.clone().unwrap_or((ColumnDecoding::text(), Vec::new()));
+            let (mapping, type_facts) =
+                column.decoding_and_type_facts.clone().unwrap_or((ColumnDecoding::text(), Vec::new()));
             let CatalogColumn { number, type_oid, modifier, excluded, unlisted, .. } = *column;
             let (name, revision) = (column.name.clone(), column.revision.clone());
             let (generation, cast) = (column.generation.clone(), generates.then(|| column.cast.clone()));
@@ -394,6 +400,7 @@ impl CatalogTable {
             is_polled: false,
             ignores_log: false,
             logs_whole_rows: self.old_rows_remedy().is_none(),
+            // These two identify the publication's entry for the table, or for the table's schema.
             listing: None,
             schema_listing: None,
             copied_from: Lsn::default(),
