@@ -152,8 +152,9 @@ impl LakeTable {
     pub fn truncate(&mut self) {
         self.discard_uncommitted_rows();
         self.uncommitted.replaces_committed = true;
-        // Keys are *distinct* while each has had only one source row. That holds for an empty table, unless other
-        // members of a consumer group write it too.
+        // This flag says that no two source rows have been written under the same key, so a key's stored row can serve
+        // as the old row of an update or a delete. That is true of an empty table, unless other members of a consumer
+        // group write the table too.
         self.uncommitted.has_distinct_keys = self.lake.role == Role::Alone;
     }
 
@@ -181,8 +182,8 @@ impl LakeTable {
     }
 
     /// Reverts the table to its last snapshot, and abandons an unfinished copy or rewrite. Returns the table's columns,
-    /// or `None` if the table has left the pipeline. A table that the pipeline has never committed is released, so that
-    /// its ownership is checked again at the next retry.
+    /// or `None` if the table has left the pipeline. A table that the pipeline has never committed leaves the pipeline.
+    /// If the pipeline later retries that table, it must [claim](Self::claim) the table again.
     pub async fn roll_back(&mut self) -> Result<Option<TableSchema>> {
         if matches!(self.phase, Phase::Dropped | Phase::Released) {
             return Ok(None);
@@ -209,7 +210,7 @@ impl LakeTable {
         self.uncommitted.replaces_committed = false;
         self.needs_copy = false;
         self.phase = Phase::Copying;
-        self.schemas.evolve(alteration, self.facts(Some(size.bytes))).map(drop)
+        self.schemas.evolve(alteration, self.facts_for_options(Some(size.bytes))).map(drop)
     }
 
     /// Prepares the staged files to replace the table's rows at the next checkpoint. The buffers must have been
@@ -282,22 +283,27 @@ impl LakeTable {
     async fn change_schema(&mut self, alteration: &Alteration) -> Result<Option<Conversion>> {
         self.mask_deleted_rows().await?;
         let from = self.rows_layout().ok();
-        let origins = self.schemas.evolve(alteration, self.facts(None))?;
+        let origins = self.schemas.evolve(alteration, self.facts_for_options(None))?;
         let conversion = from.zip(self.rows_layout().ok()).map(|(from, to)| Conversion { from, to, origins });
         Ok(conversion.filter(Conversion::is_needed))
     }
 
-    /// A small table is rewritten at once, so that it stays in the consistent snapshot set.
+    /// Whether to rewrite the table's files in the background, so that the other tables do not wait. The table commits
+    /// nothing during such a rewrite, so readers see it at an older source position than the other tables. To avoid
+    /// that, a small table is rewritten at once.
     fn should_rewrite_in_background(&self, conversion: &Conversion) -> bool {
-        // If a deferred change cannot be applied, only a new copy can repair the table.
+        // Changes that arrive during the rewrite are checkpointed first, and applied after the rewrite. If one of them
+        // then fails, a restart would fail on it again, so only a new copy can repair the table.
         let can_be_repaired = self.lake.source_can_copy_again && self.lake.config.is_some();
-        // Deletion vectors refer to the last snapshot's files, which a command may compact during the rewrite.
-        let can_be_stored = self.uncommitted.vectors.is_empty()
+        // A checkpoint must store the rewrite's input, so that the rewrite can start over after a restart. It cannot
+        // store uncommitted deletion vectors, because they refer to the last snapshot's files, which a command may
+        // compact during the rewrite.
+        let can_be_checkpointed = self.uncommitted.vectors.is_empty()
             && self.commits.is_empty()
             && conversion.from.schema.id != conversion.to.schema.id;
         let bytes: u64 = self.flushed_files().files().map(|file| file.size).sum();
         let is_published = self.phase == Phase::Live && self.stored.version.id().is_some();
-        can_be_repaired && can_be_stored && is_published && bytes >= conversion.to.options.background_rewrite_size
+        can_be_repaired && can_be_checkpointed && is_published && bytes >= conversion.to.options.background_rewrite_size
     }
 
     /// Starts or resumes a rewrite of the flushed files. `deferred` names the files of the changes deferred so far.
@@ -305,7 +311,8 @@ impl LakeTable {
         if self.lake.config.is_some() {
             InternalEvent::RewriteStarted { table: self.id().to_string() }.emit();
         }
-        // A running compaction must not be committed, because expiry could then delete the files that are being read.
+        // A new epoch makes the sink discard the result of any compaction that is running. If that compaction were
+        // committed, snapshot expiry could delete the files that the rewrite is reading.
         self.uncommitted.epoch = self.lake.env.uuid();
         self.background_rewrite =
             Some(BackgroundRewrite::start(&self.lake, conversion, self.flushed_files(), deferred));
@@ -342,7 +349,9 @@ impl LakeTable {
         Ok(())
     }
 
-    fn facts(&self, copied_bytes: Option<u64>) -> TableFacts {
+    /// Returns the facts from which the table options of the next schema are chosen. `copied_bytes` is the estimated
+    /// size of the copy that is starting, if there is one.
+    fn facts_for_options(&self, copied_bytes: Option<u64>) -> TableFacts {
         let flushed_bytes = self.flushed_files().files().map(|file| file.size).sum();
         TableFacts { is_stored: self.stored.layout.is_some(), copied_bytes, flushed_bytes }
     }

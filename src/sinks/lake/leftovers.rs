@@ -1,4 +1,7 @@
 //! Finds the staged copies that a killed process has left behind under `_inlet/<pipeline>/`.
+//!
+//! A staged copy is a temporary table that holds the copied rows of a source table until they are merged into their
+//! target table.
 
 use super::{saved_tables, state_folder};
 use crate::changelog::SavedState;
@@ -17,7 +20,8 @@ pub async fn abandoned_staged_files(
     env: &Environment,
 ) -> Result<Vec<ListedFile>> {
     let (parent, mut files) = (state_folder(warehouse, pipeline), Vec::new());
-    // Only a lake stages copies, so the state of another kind of sink is never read here.
+    // `saved_tables` can parse only the state of a lake sink. Other sinks stage no copies, so for them this loop is
+    // empty and `state` is never parsed.
     for id in list_database_tables(&parent, STAGING_DATABASE).await? {
         if !saved_tables(state)?.contains(&id) {
             files.extend(TableFolder::open(&parent, &id, env).await?.files().await?);

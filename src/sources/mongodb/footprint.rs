@@ -36,8 +36,8 @@ impl ServerResources for MongoSource {
     }
 
     /// Recognizes the deployment if it still has one of the checkpoint's collections. A collection keeps its UUID
-    /// through a failover and a restore of the data files. If no UUID matches, the collections may also all have been
-    /// dropped, which only the change stream can show.
+    /// through a failover and a restore of the data files. If no UUID matches, this returns false, which means "cannot
+    /// tell": the deployment may be a different one, or the same one with all of those collections dropped.
     async fn recognizes_checkpoint(&self, state: &SourceState) -> Result<bool> {
         let saved: SavedState = state.details.read()?;
         let listing = catalog::list(&Connection::open(&self.0).await?).await?;

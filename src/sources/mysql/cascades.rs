@@ -30,6 +30,7 @@ pub async fn propagate(
     parent: &TableId,
     event: RowsEvent<'_>,
 ) -> Result<()> {
+    // `may_hide_cascades` says whether foreign keys may have changed other rows without row events of their own.
     if event.operation == Operation::Insert || !event.may_hide_cascades {
         return Ok(());
     }
@@ -39,7 +40,8 @@ pub async fn propagate(
     if direct.is_empty() {
         return Ok(());
     }
-    // The schema of a table whose new copy waits for a lock may be out of date.
+    // If another session's lock has kept inlet from reading the parent's definition for a new copy, the schema that
+    // inlet has for the parent may be out of date.
     let is_schema_current = !(tracker.locked.contains(parent) && tables.copies.awaits_start(parent));
     let decoder = match position.schema_of(tables, parent).filter(|_| is_schema_current) {
         Some(table) => maps.decoder(&mut tracker.session, event.table_map_id, &table).await?,
@@ -60,7 +62,7 @@ pub async fn propagate(
     plan.direct_action_count = plan.actions.len();
     tracker.foreign_keys.graph(tables).add_transitive_actions(&mut plan.actions);
     let mut references = plan.derivable_references(&mut tracker.session, &tracker.unlogged, tables, position).await?;
-    let waiting = plan.mark_underivable_children(tables, &tracker.unlogged, &tracker.session.config);
+    let children_to_copy_later = plan.mark_underivable_children(tables, &tracker.unlogged, &tracker.session.config);
     references.retain(|((child, _), _)| !plan.underivable.contains_key(child));
 
     // The server completes all actions for one parent row before it moves on to the next row.
@@ -88,7 +90,8 @@ pub async fn propagate(
         if tracker.unlogged.schema_for_rows(tables, position, &child).is_some() {
             let reason = format!("a foreign key's action cannot be derived: {cause}");
             tracker.copy_after_missed_change(tables, position, &child, &reason).await?;
-            if waiting.contains(&child) && !tracker.unlogged.is_outdated(&child) {
+            // The mark delays the child's new copy until no cascade can reach it through a table that is being copied.
+            if children_to_copy_later.contains(&child) && !tracker.unlogged.is_outdated(&child) {
                 tables.mark_needs_copy(&child);
             }
         }
@@ -108,8 +111,9 @@ struct CascadePlan {
 }
 
 impl CascadePlan {
-    /// Returns the foreign keys whose actions the lake must derive, for the child tables to which the current
-    /// transaction applies. A child table whose action cannot be derived is added to `underivable`.
+    /// Returns the foreign keys whose actions the lake must derive. A child table is skipped if it takes no row changes
+    /// from the current transaction, for example because it is not followed or its copy already includes them. A child
+    /// table whose action cannot be derived is added to `underivable`.
     async fn derivable_references(
         &mut self,
         session: &mut Session,
@@ -178,13 +182,13 @@ impl CascadePlan {
     ) -> BTreeSet<TableId> {
         let is_deleted_by_cascade =
             |parent: &TableId| self.actions.iter().any(|action| action.edge.0 == *parent && action.deletes_children());
-        let mut waiting = BTreeSet::new();
+        let mut children_to_copy_later = BTreeSet::new();
         loop {
             let count_before = self.underivable.len();
             for (index, TriggeredAction { edge: (child, key), .. }) in self.actions.iter().enumerate() {
                 let through = &key.parent;
-                // If a table cascades to itself and its copy has a backlog, the cascade waits there until all rows are
-                // copied.
+                // A copy with a backlog holds back the table's cascades until all of its rows have been copied. So a
+                // cascade from such a table to itself will find all rows, even though the copy is still running.
                 let has_all_rows =
                     !tables.copies.is_copying(through) || (through == child && tables.copies.has_backlog(child));
                 let is_current = !self.underivable.contains_key(through)
@@ -195,11 +199,11 @@ impl CascadePlan {
                     self.underivable.entry(child.clone()).or_insert_with(|| {
                         format!("it cascaded through {through}, which is not up to date in the lake")
                     });
-                    waiting.extend((through != child && config.selects(through)).then(|| child.clone()));
+                    children_to_copy_later.extend((through != child && config.selects(through)).then(|| child.clone()));
                 }
             }
             if self.underivable.len() == count_before {
-                return waiting;
+                return children_to_copy_later;
             }
         }
     }
