@@ -17,7 +17,7 @@ pub trait Inspector: Send + Sync {
     /// Whether a first run would find a table to follow.
     async fn has_selected_table(&self) -> Result<bool>;
 
-    /// Returns the tables that a checkpoint follows, ready to be read.
+    /// Returns the tables that the pipeline was replicating at the checkpoint that saved `state`, ready to be read.
     async fn inspect(&self, state: &SourceState) -> Result<Inspection>;
 
     /// Returns a test for whether a checkpoint has reached the log's current end. `state` is from any checkpoint of the
@@ -36,7 +36,7 @@ pub type RangeStarts = Option<Vec<Option<KeyBound>>>;
 
 pub struct Inspection {
     pub tables: BTreeMap<TableId, InspectedTable>,
-    /// Selected tables that the checkpoint does not follow.
+    /// The source's tables that match the pipeline's selection, but that it was not replicating at the checkpoint.
     pub unfollowed_tables: Vec<TableId>,
     /// How many tables may be read at once.
     pub connections: usize,
@@ -58,7 +58,8 @@ pub struct InspectedTable {
 /// One item of a [`RangeScan`].
 pub enum ScanItem {
     Rows(ChangeBatch),
-    /// The previous batch again, with its values formatted as they would be if they came from the log.
+    /// The previous batch again, with its values formatted as they would be if they came from the log. A JSON
+    /// value can have different spacing in a copied row and in a row from the log, and the lake may hold either form.
     RowsInLogFormat(ChangeBatch),
     /// The next range starts after this key.
     NextRange(KeyBound),
@@ -83,6 +84,7 @@ impl Inspection {
     /// Applies these masks, so that later reads do not ask the server for excluded columns.
     pub fn apply_masks(&mut self, masks: &Masks) -> Result<()> {
         for (id, table) in &mut self.tables {
+            // This computes the table's mask from its schema in the checkpoint, as a pipeline does when it resumes.
             masks.observe_schema(id, &table.schema, SchemaEvent::Resumed)?;
             table.masks = masks.clone();
         }

@@ -22,6 +22,7 @@ use crate::table::{Layout, Tree};
 
 pub struct PaimonTable {
     layout: Arc<Layout>,
+    /// The data files of the table version that is queried, by bucket.
     tree: Tree,
     schema: SchemaRef,
     /// Whether this is the `$audit_log` system table. It shows the last change of each key, including deletes, and has

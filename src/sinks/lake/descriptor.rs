@@ -20,6 +20,7 @@ pub static PAIMON: SinkDescriptor = SinkDescriptor {
     kind: LAKE_KIND,
     keys: &[KEYS, KeySet(include_str!("paimon_keys.txt"))],
     build: |block, defaults| Ok(Box::new(LakeConfig::parse(block)?.with_take_over(defaults.take_over))),
+    // Some commands open the sink from a checkpoint alone. They lack the pipeline's settings, so the config is `None`.
     reopen: Some(|context| Box::new(LakeSink::new(None, context))),
 };
 inventory::submit!(&PAIMON);
@@ -38,8 +39,9 @@ impl SinkConfig for LakeConfig {
         LAKE_KIND
     }
 
-    fn describe(&self, state_folder: &Folder) -> String {
-        state_folder.to_string()
+    /// Log messages name a lake by the location of its warehouse.
+    fn describe(&self, warehouse: &Folder) -> String {
+        warehouse.to_string()
     }
 
     fn open(&self, context: &SinkContext) -> Result<Box<dyn Sink>> {

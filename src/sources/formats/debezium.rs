@@ -131,9 +131,10 @@ fn is_begin_or_end(event: &JsonObject) -> bool {
 fn is_schema_change(event: &JsonObject) -> bool {
     let members =
         ["source", "position", "ts_ms", "ts_us", "ts_ns", "databaseName", "schemaName", "ddl", "tableChanges"];
-    let names_sender =
+    // A plain row may have `ddl` and `source` columns too, so the event must also have a member typical of Debezium.
+    let has_debezium_member =
         |source: JsonObject| source.has("connector") || event.has("databaseName") || event.has("tableChanges");
-    event.has("ddl") && event.has_only(&members) && event.object("source").is_some_and(names_sender)
+    event.has("ddl") && event.has_only(&members) && event.object("source").is_some_and(has_debezium_member)
 }
 
 /// Reads one message. For an Avro message, `registered` holds the columns that its schema in the registry declares.

@@ -57,6 +57,7 @@ fn delta_type(data_type: &DataType, node: &TypeNode, is_mapped: bool) -> Value {
         DataType::Double => "double".into(),
         DataType::Bytes => "binary".into(),
         DataType::Date => "date".into(),
+        // A `CoarseTimestamp` has millisecond precision. A table with views stores such values in microseconds instead.
         DataType::Timestamp | DataType::CoarseTimestamp { zoned: false } => "timestamp_ntz".into(),
         DataType::TimestampTz | DataType::CoarseTimestamp { zoned: true } => "timestamp".into(),
         DataType::String | DataType::Time => "string".into(),
