@@ -54,7 +54,7 @@ pub(super) enum CopyStep {
     Rows,
     ChunkEnded,
     Finished,
-    /// The table was dropped or released.
+    /// The table was dropped or released. A released table keeps its rows, but the pipeline no longer follows it.
     TableLeft,
     None,
 }
@@ -77,7 +77,8 @@ impl CopyStep {
 /// Selects which of the needed copies are requested now.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum DueCopies {
-    /// Only the tables whose changes are being skipped. Waiting would only make them more stale.
+    /// Only the tables whose changes routing discards until their new copy starts. Waiting would only make them more
+    /// stale. These are not the tables that the source skips, which are set aside.
     SkippedOnly,
     /// Also the tables that still apply the log's changes, unless they are in a back-off pause. Their copies are
     /// requested once per checkpoint interval, so that a table that keeps diverging is not copied continuously.

@@ -58,6 +58,7 @@ pub fn expected_tables(
         }
     }
     targets.retain(|target| target.keeps_deleted_rows || !target.inputs.is_empty());
+    // A target's expected rows cannot be computed unless the inspection includes every one of its source tables.
     targets.retain(|target| target.inputs.iter().all(|input| sources.contains_key(&input.source)));
     targets.sort_by(|a, b| a.id.cmp(&b.id));
     targets.iter().map(|target| expected_table(target, rules, sources)).collect()
@@ -72,12 +73,15 @@ fn expected_table(
     for (input, schema) in target.inputs.iter().filter_map(|input| Some((input, sources.get(&input.source)?))) {
         let mapping =
             target.mapping_for(&Arc::new(TransformProgram::bind(rules, &input.source, schema.clone())?), rules)?;
-        let parts = edited_keys(&input.rules, &fingerprint(&mapping, &target.columns.schema, rules));
-        if !parts.is_empty() && input.phase != InputPhase::Suspended {
+        // The checkpoint has a fingerprint of the rules that wrote this input's rows. Comparing it with that of the
+        // current rules gives the settings of the pipeline file that differ, such as `projection` or `filter`.
+        let edited_settings = edited_keys(&input.rules, &fingerprint(&mapping, &target.columns.schema, rules));
+        // A suspended input is waiting for a new copy, which will replace its rows, so its old rules do not matter.
+        if !edited_settings.is_empty() && input.phase != InputPhase::Suspended {
             return Err(rules_mismatch_error(format!(
                 "the rows of {} were written with another {}",
                 target.id,
-                parts.join(" and ")
+                edited_settings.join(" and ")
             )));
         }
         mappings.push(mapping);

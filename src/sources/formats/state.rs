@@ -35,14 +35,16 @@ pub struct TableState {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_removal: Option<Removal>,
     /// The time of the table's newest row. It shows whether a truncate or a drop would remove rows that are newer than
-    /// itself. It is recorded only by a reader that cannot read such rows again. Such a reader is never in a consumer
-    /// group.
+    /// itself. It is recorded only for a partitioned topic whose messages cannot be read a second time to restore those
+    /// rows, as with Pulsar. It changes with almost every message, but members of a consumer group never record it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub newest_row: Option<Millis>,
     /// Whether the table has had plain rows, which are messages that hold a row and not a change event. Tombstones
     /// delete such rows.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_plain_rows: bool,
+    /// How the message keys of plain rows encode the value of the key column: as text, as a JSON string or as a binary
+    /// integer. This is needed to find the row that a tombstone deletes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_form: Option<KeyForm>,
     /// Whether Debezium has sent a MongoDB update with its whole document. If so, an update without a document means

@@ -52,6 +52,9 @@ impl TableOutput {
         }
         if let Some((new, origins)) = new {
             let schema = Arc::new(new.table_schema());
+            // `origins` says where the existing rows get each column's values from, and `new.origins` infers that from
+            // the columns' names. The two can differ even if the schema is the same, as when a DDL statement drops a
+            // column and adds it again. The sink must then alter the table too.
             if schema != old || origins != new.origins(columns) {
                 output.send_change(id, Change::Alter(Alteration { schema, origins })).await?;
             }
@@ -73,8 +76,9 @@ impl TableOutput {
             rows.iter_mut().try_for_each(|row| mask_row(columns, row, mask))?;
         }
         let builder = self.builder.as_mut().ok_or_else(|| Error::internal("rows came before their columns"))?;
-        // This says whether a delete, or the old row of an update, has all of its values. A message does not tell a
-        // NULL from a value that was left out, so that is `Unknown` if the table has a key and old rows are wanted.
+        // This says whether a delete, or the old row of an update, has all of its values. In a table without a key, it
+        // must have them. In a table with a key, only the key's values are kept unless the pipeline needs whole old
+        // rows. If it does, the answer is `Unknown`, because a message does not tell a NULL from an omitted value.
         let old_rows = match (columns.key.is_empty(), source_context.needs_old_images) {
             (true, _) => OldRowCompleteness::Whole,
             (false, true) => OldRowCompleteness::Unknown,
