@@ -25,15 +25,15 @@ enum OwnerStatus {
 }
 
 pub async fn find(definition: &Definition, warehouse: &Folder) -> Result<Vec<Orphan>> {
-    let Some(footprint) = definition.source.server_resources() else { return Ok(Vec::new()) };
+    let Some(server) = definition.source.server_resources() else { return Ok(Vec::new()) };
     // A pipeline stores its identity before it creates anything, so the warehouses are read after the source.
-    let mut holdings = footprint.list_resources().await?;
-    holdings.retain(|resources| !resources.is_being_read);
-    if holdings.is_empty() {
+    let mut unread = server.list_resources().await?;
+    unread.retain(|resources| !resources.is_being_read);
+    if unread.is_empty() {
         return Ok(Vec::new());
     }
     let (own, mut orphans) = (identities(warehouse).await?, Vec::new());
-    for resources in holdings {
+    for resources in unread {
         let is_among = |identities: &BTreeSet<String>| {
             resources.identity.as_ref().is_some_and(|identity| identities.contains(identity))
         };

@@ -30,8 +30,8 @@ pub struct Report {
     /// The tables that are checked and recopied periodically because the log lacks some of their changes, each with the
     /// SQL that would make the source log them all. The manual calls them *polled* tables. The field is named after one
     /// example: a Postgres table without a replica identity, of which inlet receives only the inserts.
-    #[serde(default)]
-    pub inserts_only: BTreeMap<String, String>,
+    #[serde(default, rename = "inserts_only")]
+    pub polled_tables: BTreeMap<String, String>,
     /// The tables that are known to be behind their source, and wait for their next copy.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub stale_tables: BTreeSet<String>,
@@ -124,7 +124,7 @@ impl Progress {
         report.data_age.complete_as_of = self.source_metrics.lag.complete_as_of();
         report.held_log_bytes = self.source_metrics.held_log_bytes().or(report.held_log_bytes);
         report.dead_letters += self.source_metrics.dead_letters();
-        report.inserts_only = self.source_metrics.polled_tables();
+        report.polled_tables = self.source_metrics.polled_tables();
         report.stale_tables = self.source_metrics.stale_tables();
         report.stale_tables.extend(self.backoff.waiting_tables().iter().map(TableId::to_string));
         for (column, count) in self.source_metrics.nulled_values() {

@@ -254,7 +254,7 @@ impl<'a> Session<'a> {
                         let due = match std::mem::take(&mut has_interval_passed) {
                             _ if is_last => DueCopies::All,
                             true => DueCopies::NotPaused,
-                            false => DueCopies::SkippedOnly,
+                            false => DueCopies::DiscardingOnly,
                         };
                         if is_last {
                             self.finish_rewrites().await?;

@@ -79,7 +79,7 @@ impl CopyStep {
 pub(super) enum DueCopies {
     /// Only the tables whose changes routing discards until their new copy starts. Waiting would only make them more
     /// stale. These are not the tables that the source skips, which are set aside.
-    SkippedOnly,
+    DiscardingOnly,
     /// Also the tables that still apply the log's changes, unless they are in a back-off pause. Their copies are
     /// requested once per checkpoint interval, so that a table that keeps diverging is not copied continuously.
     NotPaused,
@@ -198,7 +198,7 @@ impl TableStates {
         for (table, state) in &mut self.states {
             let State::NeedsCopy(need) = state else { continue };
             if due == DueCopies::All
-                || need.skips_changes
+                || need.discards_changes
                 || (due == DueCopies::NotPaused && !backoff.defer_if_paused(table))
             {
                 reasons.insert(table.clone(), std::mem::take(&mut need.reason));
@@ -252,15 +252,15 @@ mod tests {
     }
 
     /// Marks the table as needing a copy, and returns whether the source is asked for one.
-    fn is_requested(tables: &mut TableStates, skips_changes: bool, due: DueCopies) -> bool {
-        tables.set_needed_copies(BTreeMap::from([(orders(), NeedsCopy { reason: "a test".into(), skips_changes })]));
+    fn is_requested(tables: &mut TableStates, discards_changes: bool, due: DueCopies) -> bool {
+        tables.set_needed_copies(BTreeMap::from([(orders(), NeedsCopy { reason: "a test".into(), discards_changes })]));
         tables.request_copies(due, &Backoff::default()).is_some()
     }
 
     #[test]
     fn only_a_table_whose_changes_are_skipped_is_copied_between_two_intervals() {
-        assert!(is_requested(&mut TableStates::default(), true, DueCopies::SkippedOnly));
-        assert!(!is_requested(&mut TableStates::default(), false, DueCopies::SkippedOnly));
+        assert!(is_requested(&mut TableStates::default(), true, DueCopies::DiscardingOnly));
+        assert!(!is_requested(&mut TableStates::default(), false, DueCopies::DiscardingOnly));
         assert!(is_requested(&mut TableStates::default(), false, DueCopies::NotPaused));
     }
 

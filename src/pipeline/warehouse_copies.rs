@@ -22,15 +22,15 @@ pub async fn relation_to_original(
     (journal, record): (&Journal, &Record),
     binding: &mut Binding,
     warehouse: &Folder,
-    footprint: &dyn ServerResources,
+    server: &dyn ServerResources,
     env: &Environment,
 ) -> Result<Relation> {
     let identity = binding.identity(record).to_owned();
-    for holding in
-        footprint.list_resources().await?.into_iter().filter(|holding| holding.identity.as_ref() == Some(&identity))
+    for resource in
+        server.list_resources().await?.into_iter().filter(|resource| resource.identity.as_ref() == Some(&identity))
     {
         // `moves` counts how often the location has changed, so the location with more moves is the newer one.
-        if let WarehouseLocation::Known(home) = holding.warehouse
+        if let WarehouseLocation::Known(home) = resource.warehouse
             && binding.location.as_ref().is_none_or(|own| own.moves <= home.moves)
         {
             binding.location = Some(home);
@@ -39,7 +39,7 @@ pub async fn relation_to_original(
     // If no location is stored, only the slot can show that the pipeline has continued in another warehouse. The record
     // is read again, because a process that runs in this warehouse advances the slot too.
     if let Some(state) = record.source.as_ref().filter(|_| binding.location.is_none())
-        && footprint.was_read_past(&identity, state).await?
+        && server.was_read_past(&identity, state).await?
         && journal.newest_record().await?.is_some_and(|newest| newest.id == record.id)
     {
         return Ok(Relation::Copy("another warehouse that has advanced the replication slot".into()));

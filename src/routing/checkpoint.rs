@@ -106,7 +106,7 @@ impl Router {
                 if let Some(reason) = sink_requests.get(&target.id).or(staged).or(marked) {
                     let need = sources.entry(input.source.clone()).or_default();
                     need.reason.clone_from(reason);
-                    need.skips_changes |= input.phase == InputPhase::Suspended;
+                    need.discards_changes |= input.phase == InputPhase::Suspended;
                 }
             }
         }
@@ -123,7 +123,7 @@ impl Router {
 pub struct NeedsCopy {
     pub reason: String,
     /// Whether a target skips the table's changes until the new copy starts.
-    pub skips_changes: bool,
+    pub discards_changes: bool,
 }
 
 /// The sink's tables that differ from their sources at a checkpoint with this `state`, because a source table is being

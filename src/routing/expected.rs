@@ -8,7 +8,7 @@ use arrow::array::ArrayRef;
 
 use super::Rules;
 use super::column_mapping::ColumnMapping;
-use super::fingerprint::{edited_keys, fingerprint};
+use super::fingerprint::{edited_settings, fingerprint};
 use super::program::TransformProgram;
 use super::target::{InputPhase, Target};
 use crate::changelog::{ChangeBatch, SavedState, TableId, TableSchema};
@@ -75,13 +75,13 @@ fn expected_table(
             target.mapping_for(&Arc::new(TransformProgram::bind(rules, &input.source, schema.clone())?), rules)?;
         // The checkpoint has a fingerprint of the rules that wrote this input's rows. Comparing it with that of the
         // current rules gives the settings of the pipeline file that differ, such as `projection` or `filter`.
-        let edited_settings = edited_keys(&input.rules, &fingerprint(&mapping, &target.columns.schema, rules));
+        let edited_settings = edited_settings(&input.rules, &fingerprint(&mapping, &target.columns.schema, rules));
         // A suspended input is waiting for a new copy, which will replace its rows, so its old rules do not matter.
         if !edited_settings.is_empty() && input.phase != InputPhase::Suspended {
             return Err(rules_mismatch_error(format!(
-                "the rows of {} were written with another {}",
-                target.id,
-                edited_settings.join(" and ")
+                "{} changed since the rows of {} were written",
+                edited_settings.join(" and "),
+                target.id
             )));
         }
         mappings.push(mapping);

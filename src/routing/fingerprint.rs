@@ -82,17 +82,17 @@ const BEHAVIOR_PART: &str = "schema.change.behavior";
 const MASK_PART: &str = "hidden columns";
 const ZONE_PART: &str = "local-time-zone";
 
-/// Like [`edited_keys`], but ignores `schema.change.behavior`. The columns of a table may change while it is set aside,
+/// Like [`edited_settings`], but ignores `schema.change.behavior`. The columns of a table may change while it is set aside,
 /// and that alters this part of the fingerprint even if the user has edited nothing.
-pub fn edited_keys_except_behavior(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
+pub fn edited_settings_except_behavior(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
     let [mut old, mut new] = [old.clone(), new.clone()];
     old.remove(BEHAVIOR_PART);
     new.remove(BEHAVIOR_PART);
-    edited_keys(&old, &new)
+    edited_settings(&old, &new)
 }
 
 /// The keys of the pipeline file in which two fingerprints differ, formatted for an error message.
-pub fn edited_keys(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
+pub fn edited_settings(old: &Fingerprint, new: &Fingerprint) -> Vec<String> {
     let parts = std::collections::BTreeSet::from_iter(old.keys().chain(new.keys()));
     let mut parts = Vec::from_iter(parts.into_iter().filter(|part| old.get(*part) != new.get(*part)));
     // If no expression depends on the time zone any more, a different zone does not count as an edit.

@@ -107,7 +107,7 @@ fn add_report_metrics(metrics: &mut MetricsText, report: &Report, now: Millis) {
     metrics.add_single(
         "inserts_only_tables",
         "The pipeline polls this many tables for which `inlet status` gives a remedy.",
-        Some(report.inserts_only.len() as f64),
+        Some(report.polled_tables.len() as f64),
     );
     metrics.add_family(
         "nulled_values_total",

@@ -93,7 +93,7 @@ impl TableFacts<'_> {
         let (name, state) = (table.id.to_string(), reported_state(table, self.report));
         let source_names = self.report.source_names(&table.id);
         let copies = Vec::from_iter(source_names.iter().filter_map(|name| self.report.copies.get(name)));
-        let remedy = source_names.iter().find_map(|name| self.report.inserts_only.get(name)).cloned();
+        let remedy = source_names.iter().find_map(|name| self.report.polled_tables.get(name)).cloned();
         let (error, help, reason) = match table.set_aside.clone() {
             Some(SetAside::Failed { error, help }) => (Some(error), Some(help), None),
             Some(SetAside::Skipped { reason }) => (None, None, Some(reason)),

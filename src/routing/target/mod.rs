@@ -24,7 +24,7 @@ use super::behavior::{SchemaChangeKind, SchemaChangeMode};
 use super::column_mapping::ColumnMapping;
 use super::evolve::InputChange;
 use super::execute::TransformedBatch;
-use super::fingerprint::{edited_keys, fingerprint};
+use super::fingerprint::{edited_settings, fingerprint};
 use super::lineage::Lineage;
 use super::program::TransformProgram;
 use super::rules::OnEdit;
@@ -156,7 +156,8 @@ impl Target {
         let mapping = program.map(|program| self.mapping_for(program, rules)).transpose()?;
         let current = mapping.as_ref().map(|mapping| fingerprint(mapping, &self.columns.schema, rules));
         let input = &mut self.inputs[index];
-        let edits = current.as_ref().map_or(vec!["`transform`".into()], |current| edited_keys(&input.rules, current));
+        let edits =
+            current.as_ref().map_or(vec!["`transform`".into()], |current| edited_settings(&input.rules, current));
         input.mapping = mapping;
         let has_nothing_written = input.phase == InputPhase::Suspended && (self.columns.is_new || !input.has_rows);
         if edits.is_empty() || has_nothing_written {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{InputPhase, Target};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
-use crate::routing::fingerprint::{edited_keys_except_behavior, fingerprint};
+use crate::routing::fingerprint::{edited_settings_except_behavior, fingerprint};
 use crate::routing::program::TransformProgram;
 use crate::routing::rules::OnEdit;
 use crate::routing::{RoutingContext, Rules};
@@ -37,7 +37,7 @@ pub async fn handle_edited_rules(
         return Ok(());
     }
     let current = fingerprint(&target.mapping_for(program, rules)?, &target.columns.schema, rules);
-    let edits = edited_keys_except_behavior(&input.rules, &current);
+    let edits = edited_settings_except_behavior(&input.rules, &current);
     if edits.is_empty() {
         return Ok(());
     }

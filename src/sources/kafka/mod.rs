@@ -8,11 +8,11 @@ mod admin;
 mod brokers;
 mod descriptor;
 mod end_probe;
-mod footprint;
 mod header;
 mod member;
 mod reader;
 mod reread;
+mod server_resources;
 mod start_offsets;
 
 use std::collections::BTreeMap;

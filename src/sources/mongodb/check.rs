@@ -37,7 +37,10 @@ pub async fn examine(connection: &Connection, findings: &mut Findings) -> Result
     }
     let catalog::Listing { collections, time_series } = catalog::list_all(connection).await?;
     for id in time_series {
-        findings.warn(format!("{id} is skipped: {}", catalog::TIME_SERIES_REASON), "the other collections are mirrored; --exclude ends this warning");
+        findings.warn(
+            format!("{id} is skipped: {}", catalog::TIME_SERIES_REASON),
+            "the other collections are mirrored; --exclude ends this warning",
+        );
     }
     let findings_before = findings.all.len();
     for id in collections.keys() {

@@ -21,7 +21,6 @@ mod engine;
 mod event_fields;
 mod event_stream;
 mod failover;
-mod footprint;
 mod foreign_keys;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -45,6 +44,7 @@ mod replication;
 mod row_applier;
 mod row_events;
 mod server_log;
+mod server_resources;
 mod session;
 mod snapshot;
 mod startup_mode;

@@ -401,8 +401,8 @@ impl CatalogTable {
             ignores_log: false,
             logs_whole_rows: self.old_rows_remedy().is_none(),
             // These two identify the publication's entry for the table, or for the table's schema.
-            listing: None,
-            schema_listing: None,
+            publication_entry: None,
+            schema_publication_entry: None,
             copied_from: Lsn::default(),
             recent_changes: None,
         }

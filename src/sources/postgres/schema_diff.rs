@@ -26,11 +26,11 @@ pub fn diff_schemas(
     let rewritten = has_lost(|old, new| old.file == new.file);
     let numbers = |table: &PostgresTable| Vec::from_iter(table.columns.iter().map(|column| column.number));
     let key = |table: &PostgresTable| Vec::from_iter(table.key.iter().map(|&index| table.columns[index].number));
-    // A `listing` identifies an entry in the publication. If it has changed, the table was out of the publication for a
+    // If its entry in the publication has changed, the table was out of the publication for a
     // while.
-    let was_unpublished = known.listing != now.listing
-        || (known.schema_listing.is_some() && known.schema_listing != now.schema_listing)
-        || has_lost(|old, new| old.listing == new.listing);
+    let was_unpublished = known.publication_entry != now.publication_entry
+        || (known.schema_publication_entry.is_some() && known.schema_publication_entry != now.schema_publication_entry)
+        || has_lost(|old, new| old.publication_entry == new.publication_entry);
     let was_dropped =
         |column: &TableColumn| column.number <= known.columns_ever && known.column(column.number).is_none();
     match () {
@@ -91,7 +91,7 @@ pub fn diff_schemas(
     for number in all_numbers.filter(|number| now.column(*number).is_none()) {
         recent.dropped.push((number, known.column(number).filter(|_| !rewritten).map(|column| column.type_oid)));
     }
-    if rewritten && !now.is_polled && now.listing.is_none() {
+    if rewritten && !now.is_polled && now.publication_entry.is_none() {
         recent.rewritten_by = Some(found.revision);
     }
     let changed = recent != known.recent_changes.clone().unwrap_or_default();

@@ -209,15 +209,16 @@ fn select_in_own_publication(
         (selected.source_schema.is_polled, selected.source_schema.ignores_log) = (true, true);
     }
     if !selected.source_schema.is_polled {
-        let listing = |key: &(u32, PublicationKind)| {
+        let publication_entry = |key: &(u32, PublicationKind)| {
             contents.entries.get(key).filter(|entry| !entry.is_filtered()).map(|entry| entry.oid)
         };
-        let listings = BTreeMap::from_iter(selected.wanted_entries().iter().map(|key| (key.0, listing(key))));
+        let entry_oids =
+            BTreeMap::from_iter(selected.wanted_entries().iter().map(|key| (key.0, publication_entry(key))));
         let table = &mut selected.source_schema;
-        selected.awaits_publication_entry = listings.values().any(Option::is_none);
-        table.listing = listings.get(&table.oid).copied().flatten();
+        selected.awaits_publication_entry = entry_oids.values().any(Option::is_none);
+        table.publication_entry = entry_oids.get(&table.oid).copied().flatten();
         for partition in table.storage.iter_mut().filter(|_| table.partitioned) {
-            partition.listing = listings.get(&partition.oid).copied().flatten();
+            partition.publication_entry = entry_oids.get(&partition.oid).copied().flatten();
         }
     }
     selected
@@ -276,8 +277,8 @@ impl TableSelection {
         let limitation = limitation.or_else(|| found.log_limitation());
         let mut selected = SelectedTable::new(found, limitation);
         selected.source_schema.ignores_log |= ignores_log;
-        selected.source_schema.listing = entry.map(|entry| entry.oid);
-        selected.source_schema.schema_listing = schema_entry.filter(|_| entry.is_none()).cloned();
+        selected.source_schema.publication_entry = entry.map(|entry| entry.oid);
+        selected.source_schema.schema_publication_entry = schema_entry.filter(|_| entry.is_none()).cloned();
         self.selected.insert(id, selected);
     }
 

@@ -43,10 +43,11 @@ pub struct PostgresTable {
     pub logs_whole_rows: bool,
     /// The oid of the table's entry in the publication. If the oid changes, changes may have gone unpublished for a
     /// while.
-    pub listing: Option<u32>,
-    /// Replaces `listing` for a table that is published only through its schema.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub schema_listing: Option<String>,
+    #[serde(rename = "listing")]
+    pub publication_entry: Option<u32>,
+    /// Replaces `publication_entry` for a table that is published only through its schema.
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "schema_listing")]
+    pub schema_publication_entry: Option<String>,
     /// The copy contains all transactions that committed before this position.
     pub copied_from: Lsn,
     #[serde(rename = "past", default, skip_serializing_if = "Option::is_none")]
@@ -61,8 +62,8 @@ pub struct RelationStorage {
     /// A number that changes when a partition is detached and attached again.
     pub attached: u64,
     /// The oid of a partition's own entry in the publication, where it needs one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub listing: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "listing")]
+    pub publication_entry: Option<u32>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

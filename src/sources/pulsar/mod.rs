@@ -9,9 +9,9 @@ mod cluster;
 mod connection;
 mod descriptor;
 mod entries;
-mod footprint;
 mod partition;
 mod reader;
+mod server_resources;
 
 use std::sync::Arc;
 
