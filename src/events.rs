@@ -40,6 +40,8 @@ pub enum InternalEvent {
     RecopyDeferred { table: String, reason: String },
     /// The connection of a table's copy has failed, while the log is still being read. The copy goes on after the pause.
     CopyRetrying { table: String, error: String, pause: String },
+    /// A copy or `verify` reads one table on this many connections, which is more than before.
+    CopyConnectionAdded { table: String, connections: usize },
     CopyFinished { table: String, rows: u64 },
     /// What inlet derived from the log has turned out to be wrong or incomplete. Only a new copy can repair the table.
     TableDiverged { table: String, cause: String },
@@ -116,6 +118,9 @@ impl Display for InternalEvent {
                 write!(f, "{table} has needed repeated copies, so the next one is delayed: {reason}")
             }
             Self::CopyRetrying { error, pause, .. } => write!(f, "{error}; trying again in {pause}"),
+            Self::CopyConnectionAdded { table, connections } => {
+                write!(f, "reading {table} on {connections} connections")
+            }
             Self::CopyFinished { table, rows } => write!(f, "copied {table}: {rows} rows"),
             Self::TableDiverged { table, cause } => write!(f, "{table} has diverged from its source: {cause}"),
             Self::TableFailed { table, error, help } => {

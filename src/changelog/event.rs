@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -31,8 +32,12 @@ pub enum Change {
     /// arrive, and the same row may be sent twice. In a table without a key, they are exactly the table's contents
     /// before the first of those `Rows`.
     CopiedRows(ChangeBatch),
-    /// A chunk of the copy has ended. The copy's next query did not begin before the previous chunk had ended.
-    ChunkCopied,
+    /// A chunk of the copy has ended.
+    ChunkCopied {
+        /// How long ago the oldest query began whose rows are still to come. Other connections may be reading later
+        /// chunks already.
+        read_ahead: Duration,
+    },
     /// No more copied rows follow. Only after this may an update leave out values that have to be taken from copied
     /// rows.
     AllRowsCopied,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::mpsc;
 
+use super::CopyConnections;
 use super::masks::{Masks, SchemaEvent};
 use crate::changelog::{ChangeBatch, SourceState, TableId, TableSchema};
 use crate::environment::Job;
@@ -38,8 +39,8 @@ pub struct Inspection {
     pub tables: BTreeMap<TableId, InspectedTable>,
     /// The source's tables that match the pipeline's selection, but that it was not replicating at the checkpoint.
     pub unfollowed_tables: Vec<TableId>,
-    /// How many tables may be read at once.
-    pub connections: usize,
+    /// A caller acquires one of these for each table that it reads. A large table's read takes more by itself.
+    pub connections: CopyConnections,
 }
 
 pub struct InspectedTable {

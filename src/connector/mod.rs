@@ -4,6 +4,7 @@
 //! capabilities, each of which is a separate trait. `docs/extending.md` shows how to add a connector.
 
 mod backoff;
+mod copy_connections;
 mod descriptor;
 mod findings;
 mod group;
@@ -25,6 +26,7 @@ mod table_waits;
 mod warehouse;
 
 pub use backoff::Backoff;
+pub use copy_connections::{ConnectionWaiter, CopyConnections};
 pub use descriptor::{ConnectorDefaults, SinkDescriptor, SourceDescriptor, UrlForm};
 pub use findings::{Finding, Findings, Severity};
 pub use group::{Assignment, CommitScope, ConsumerGroups, GroupCommits, Member, MergedState, Role};

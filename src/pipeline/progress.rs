@@ -183,7 +183,7 @@ impl Progress {
             Change::Schema(_)
             | Change::Alter(_)
             | Change::Cascade(_)
-            | Change::ChunkCopied
+            | Change::ChunkCopied { .. }
             | Change::AllRowsCopied
             | Change::Truncate => {}
         }

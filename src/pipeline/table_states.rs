@@ -64,7 +64,7 @@ impl CopyStep {
         match change {
             Change::CopyStarted { .. } => Self::Started,
             Change::CopiedRows(_) => Self::Rows,
-            Change::ChunkCopied | Change::AllRowsCopied => Self::ChunkEnded,
+            Change::ChunkCopied { .. } | Change::AllRowsCopied => Self::ChunkEnded,
             Change::CopyFinished => Self::Finished,
             Change::Drop | Change::Release => Self::TableLeft,
             Change::Schema(_) | Change::Alter(_) | Change::Rows(_) | Change::Cascade(_) | Change::Truncate => {

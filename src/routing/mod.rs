@@ -154,13 +154,13 @@ impl Router {
                 }
                 self.graph.sources.remove(&id);
             }
-            Change::Truncate | Change::ChunkCopied | Change::AllRowsCopied | Change::CopyFinished => {
+            Change::Truncate | Change::ChunkCopied { .. } | Change::AllRowsCopied | Change::CopyFinished => {
                 for target in self.graph.targets_of(&id) {
                     let (target, index) = self.graph.target_and_input(&id, &target)?;
                     match change {
                         Change::Truncate => target.truncate(index, context).await?,
-                        Change::ChunkCopied => {
-                            target.forward_copy_progress(index, Change::ChunkCopied, context).await?
+                        Change::ChunkCopied { read_ahead } => {
+                            target.forward_copy_progress(index, Change::ChunkCopied { read_ahead }, context).await?
                         }
                         Change::AllRowsCopied => {
                             target.forward_copy_progress(index, Change::AllRowsCopied, context).await?

@@ -137,7 +137,7 @@ impl Audit<'_> {
                     reason == RECOPY_REQUESTED || database.has_logged_phantom(table) || database.has_had_fault(table);
                 require(is_justified, || "nothing in the story calls for that".into())
             }
-            Effect::Connected | Effect::Note(_) => Ok(()),
+            Effect::Connected | Effect::ChunkRead { .. } | Effect::Note(_) => Ok(()),
             Effect::Violation(_) => Err(Error::data("that must not happen")),
         }
     }

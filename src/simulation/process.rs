@@ -69,6 +69,10 @@ impl Process {
         self.record(Effect::Connected);
     }
 
+    pub fn note_chunk(&self, after: Option<i64>) {
+        self.record(Effect::ChunkRead { after });
+    }
+
     pub fn note_copy_request(&self, table: &TableId, reason: &str) {
         self.record(Effect::CopyRequested { table: table.clone(), reason: reason.into() });
     }

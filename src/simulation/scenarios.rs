@@ -333,3 +333,30 @@ fn a_try_that_fails_in_its_copy_does_not_hold_up_the_other_sources_of_a_merged_t
         assert_has_rows_of(&world, "merged", &[KEYLESS_TABLE, JOURNAL_TABLE]).await;
     });
 }
+
+#[test]
+fn chunks_that_are_read_out_of_order_outlast_a_stop_at_any_moment() {
+    let mut was_out_of_order = false;
+    for stop_after in (0..1500).step_by(100).map(Duration::from_millis) {
+        block_on(async {
+            let (world, stop) = (world_with(&[KEYED_TABLE]), CancellationToken::new());
+            world.database.execute(&world, &[(KEYED_TABLE, Statement::ChangeRow); 40]);
+            let application = async {
+                sleep(stop_after).await;
+                stop.cancel();
+            };
+            futures::join!(run(&world, Vec::new(), false, &stop), application).0.unwrap();
+            run(&world, Vec::new(), true, &CancellationToken::new()).await.unwrap();
+
+            let history = world.take_history();
+            let starts = history.iter().filter_map(|event| match event.effect {
+                Effect::ChunkRead { after } => Some(after),
+                _ => None,
+            });
+            was_out_of_order |= !starts.is_sorted();
+            audit::check(&world, &history).await.unwrap();
+            assert_matches_sources(&world, KEYED_TABLE, &[KEYED_TABLE]).await;
+        });
+    }
+    assert!(was_out_of_order);
+}

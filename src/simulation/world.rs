@@ -33,6 +33,10 @@ pub enum Effect {
         table: TableId,
         reason: String,
     },
+    /// A copy has read the chunk that starts after this key.
+    ChunkRead {
+        after: Option<i64>,
+    },
     /// A note for a person who reads the history. The audit ignores it.
     Note(String),
     /// A violated guarantee that an actor has detected itself, without the audit.
@@ -54,6 +58,7 @@ impl Display for Event {
             Effect::Acknowledged(position) => write!(f, "acknowledged {position}"),
             Effect::Connected => f.write_str("connected"),
             Effect::CopyRequested { table, reason } => write!(f, "asked for a copy of {table}: {reason}"),
+            Effect::ChunkRead { after } => write!(f, "read the chunk after {after:?}"),
             Effect::Note(text) | Effect::Violation(text) => f.write_str(text),
         }
     }

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
-use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::database::{CopyJob, CopyLimits, LogReader, SourceSchema, Tables, follow, truncate};
+use super::database::{CopyFn, CopyJob, CopyLimits, LogReader, SourceSchema, Tables, follow, truncate};
 use super::mapping::TypeMapping;
 use super::rows::RowBuffer;
 use crate::changelog::{
@@ -46,7 +45,7 @@ impl Source for ModelSource {
     async fn run(&self, Link { context, output, requests, mut acknowledged }: Link) -> Result<()> {
         let (process, mut block) = (self.0.clone(), Block::new("source"));
         process.note_connection();
-        block.set("scan.incremental.snapshot.chunk.size", "3");
+        block.set("scan.incremental.snapshot.chunk.size", "2");
         let defaults = ConnectorDefaults {
             is_mirror_mode: true,
             is_batch_mode: false,
@@ -251,8 +250,9 @@ impl LogReader for ModelLog {
         Ok(())
     }
 
-    fn copy(&self, source_schema: Arc<ModelSchema>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
-        Box::pin(copy(self.process.clone(), self.is_disconnected.clone(), source_schema, job))
+    fn copy(&self, source_schema: Arc<ModelSchema>) -> CopyFn<Self> {
+        let (process, is_disconnected) = (self.process.clone(), self.is_disconnected.clone());
+        Box::new(move |job| Box::pin(copy(process.clone(), is_disconnected.clone(), source_schema.clone(), job)))
     }
 
     fn position(&self) -> Position {
@@ -275,9 +275,11 @@ async fn copy(
     mut job: CopyJob<ModelLog>,
 ) -> Result<()> {
     let (id, key) = (job.table.clone(), |row: &Row| if let Datum::Integer(key) = row[0] { key } else { i64::MAX });
+    // The query is slow enough for transactions and checkpoints to happen during a copy. An additional connection is
+    // faster, so that chunks end out of order.
+    let query_time = std::time::Duration::from_millis(if job.is_additional() { 150 } else { 400 });
     let query = async || {
-        // The query is slow enough for transactions and checkpoints to happen during a copy.
-        tokio::time::sleep(std::time::Duration::from_millis(400)).await;
+        tokio::time::sleep(query_time).await;
         let position = process.call(4, |process| process.database().end_position()).await?;
         let table = process.database().transaction_at(position).state.get(&id).cloned();
         if table.as_ref().is_some_and(|table| !table.is_readable) {
@@ -304,13 +306,24 @@ async fn copy(
         seen.iter().try_for_each(|row| append(&mut job.rows, row, RowKind::Insert))?;
         return job.end_chunk(None).await.map(drop);
     }
+    if !job.wait_for_first_chunk().await {
+        return Ok(());
+    }
     loop {
-        let (after, (_, mut rows)) = (job.resume_after.as_ref().map(|bound| bound[0].parse().unwrap()), query().await?);
-        rows.retain(|row| Some(key(row)) > after);
+        let after: Option<i64> = job.resume_after.as_ref().map(|bound| bound[0].parse().unwrap());
+        // As with a real server, the chunk's end comes from an earlier state of the table than its rows do.
+        let now = process.database().transaction_at(process.database().end_position());
+        let mut keys = Vec::from_iter(now.state.get(&id).into_iter().flat_map(|table| &table.rows).map(key));
+        keys.retain(|key| Some(*key) > after);
+        keys.sort_unstable();
+        let last = keys.get(job.chunk_rows as usize - 1).copied();
+        let upper = last.map(|last| vec![last.to_string()]);
+        job.announce_chunk_end(&upper)?;
+        let (_, mut rows) = query().await?;
+        rows.retain(|row| Some(key(row)) > after && last.is_none_or(|last| key(row) <= last));
         rows.sort_by_key(key);
-        rows.truncate(job.chunk_rows as usize);
         rows.iter().try_for_each(|row| append(&mut job.rows, row, RowKind::Insert))?;
-        let upper = rows.get(job.chunk_rows as usize - 1).map(|row| vec![key(row).to_string()]);
+        process.note_chunk(after);
         if !job.end_chunk(upper).await? {
             return Ok(());
         }

@@ -71,7 +71,7 @@ async fn compare_round(
     only: Option<&[Mismatch]>,
     comparison: &mut Comparison,
 ) -> Result<Vec<Mismatch>> {
-    let permit = reader.connections.acquire().await.map_err(Error::internal)?;
+    let permit = reader.connections.acquire().await?;
     let lake = hold_lake_version(reader, verifier).await?;
     let in_lake: u64 = lake.tree.files().map(|file| file.rows as u64).sum();
     let in_source = reader.sources.iter().map(|source| source.estimated_rows).sum();

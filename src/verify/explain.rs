@@ -6,7 +6,7 @@ use super::compare::Comparison;
 use super::mismatch::MismatchKind;
 use super::reader::{DigestedRows, TableReader};
 use crate::changelog::{Datum, value_to_text};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 const MAX_EXAMPLES: usize = 20;
 
@@ -20,7 +20,7 @@ pub struct Difference {
 }
 
 pub async fn explain(reader: &TableReader<'_>, comparison: &Comparison) -> Result<Vec<Difference>> {
-    let _permit = reader.connections.acquire().await.map_err(Error::internal)?;
+    let _permit = reader.connections.acquire().await?;
     let (mismatches, layout) = (&comparison.confirmed[..comparison.confirmed.len().min(MAX_EXAMPLES)], &reader.layout);
     let (mut source_rows, mut lake_rows) = (HashMap::new(), HashMap::new());
     let pick = |rows: DigestedRows, picked: &mut HashMap<usize, Vec<Datum<'static>>>| {

@@ -22,7 +22,7 @@ pub use compare::Counts;
 pub use explain::Difference;
 use futures::{StreamExt, TryStreamExt, stream};
 pub use mismatch::MismatchKind;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 
 use self::pipeline_watch::{PipelineWatch, no_checkpoint_yet};
 use self::reader::TableReader;
@@ -147,11 +147,11 @@ impl<'a> Verifier<'a> {
             // A table that the pipeline has dropped since the last pass is gone from both sides.
             report.tables.retain(|id, _| !tried.contains_key(id) || tables.iter().any(|table| table.id == *id));
 
-            let (connections, earlier) = (Semaphore::new(inspection.connections), &report.tables);
+            let earlier = &report.tables;
             let outcomes = stream::iter(&tables).map(async |expected| {
                 let may_repair =
                     should_repair && earlier.get(&expected.id).is_none_or(|outcome| outcome.repair.is_none());
-                let outcome = self.verify_table(expected, &inspection, &connections, may_repair).await;
+                let outcome = self.verify_table(expected, &inspection, may_repair).await;
                 self.release_snapshots(&expected.id).await;
                 outcome.map(|outcome| (expected.id.clone(), outcome))
             });
@@ -188,7 +188,6 @@ impl<'a> Verifier<'a> {
         &self,
         expected: &ExpectedTable,
         inspection: &Inspection,
-        connections: &Semaphore,
         should_repair: bool,
     ) -> Result<Outcome> {
         let compare = async {
@@ -199,7 +198,7 @@ impl<'a> Verifier<'a> {
                     repair: None,
                 });
             }
-            let reader = match self.open_reader(expected, inspection, connections).await? {
+            let reader = match self.open_reader(expected, inspection).await? {
                 Ok(reader) => reader,
                 Err(verdict) => return Ok(Outcome { verdict, repair: None }),
             };
@@ -234,7 +233,6 @@ impl<'a> Verifier<'a> {
         &self,
         expected: &'s ExpectedTable,
         inspection: &'s Inspection,
-        connections: &'s Semaphore,
     ) -> Result<Result<TableReader<'s>, Verdict>> {
         let sources = Vec::from_iter(expected.sources().filter_map(|id| inspection.tables.get(id)));
         if let Some(drift) = sources.iter().find_map(|source| source.schema_drift.clone()) {
@@ -243,7 +241,7 @@ impl<'a> Verifier<'a> {
         match self.watch.table(&expected.id).await? {
             Some(entry) if let (TableState::Current, Some(schema)) = (entry.state, entry.schema.map(SchemaId)) => {
                 let layout = Layout::load(&self.folder(&expected.id).await?, schema).await?;
-                Ok(TableReader::new(expected, sources, layout, connections)?.map_err(Verdict::Skipped))
+                Ok(TableReader::new(expected, sources, layout, &inspection.connections)?.map_err(Verdict::Skipped))
             }
             Some(entry) if entry.state == TableState::Detached => {
                 Ok(Err(Verdict::Drifted("it was rolled back".into())))

@@ -7,13 +7,12 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, new_null_array};
 use arrow::row::{RowConverter, Rows, SortField};
 use futures::TryStreamExt;
-use tokio::sync::Semaphore;
 
 use super::digest::digests;
 use super::mismatch::{AllowedMismatches, Mismatch};
 use super::spill::{Observation, Side};
 use crate::changelog::{ChangeBatch, Datum, RowKind, convert};
-use crate::connector::{InspectedTable, KeyBound, ScanItem};
+use crate::connector::{CopyConnections, InspectedTable, KeyBound, ScanItem};
 use crate::error::{Error, Result};
 use crate::routing::ExpectedTable;
 use crate::table::format::{CommitKind, SnapshotId};
@@ -27,8 +26,8 @@ pub struct TableReader<'a> {
     expected: &'a ExpectedTable,
     pub sources: Vec<&'a InspectedTable>,
     pub layout: Arc<Layout>,
-    /// Limits how many tables are read from the source at once.
-    pub connections: &'a Semaphore,
+    /// Limits the connections on which the source is read.
+    pub connections: &'a CopyConnections,
     /// For each of the lake's columns, the index of the column with the same name in `expected`, the table that the
     /// pipeline's rules make of the sources.
     expected_indexes: Vec<Option<usize>>,
@@ -66,7 +65,7 @@ impl<'a> TableReader<'a> {
         expected: &'a ExpectedTable,
         sources: Vec<&'a InspectedTable>,
         layout: Arc<Layout>,
-        connections: &'a Semaphore,
+        connections: &'a CopyConnections,
     ) -> Result<Result<Self, String>> {
         let (fields, options, id) = (&layout.schema.fields, &layout.options, &expected.id);
         if let Some(missing) = expected.schema.columns.iter().find(|column| layout.schema.field(&column.name).is_none())

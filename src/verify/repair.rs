@@ -42,7 +42,7 @@ pub async fn repair(reader: &TableReader<'_>, comparison: Comparison, verifier: 
     let Some((lake, checked)) = &comparison.baseline else { return Ok(0) };
     let mut pending: HashMap<&[u8], (&Mismatch, u64)> =
         comparison.confirmed.iter().map(|mismatch| (&*mismatch.key, (mismatch, mismatch.rows))).collect();
-    let (_permit, mut count) = (reader.connections.acquire().await.map_err(Error::internal)?, 0);
+    let (_permit, mut count) = (reader.connections.acquire().await?, 0);
     let work = async |sink: &mut dyn Sink| {
         let (folder, has_key) = (&reader.layout.folder, reader.layout.has_key());
         if folder.schemas.latest_id().await? != Some(reader.layout.schema.id) {

@@ -65,6 +65,7 @@ mod mysql_unattended;
 mod mysql_unlogged_changes;
 mod object_store;
 mod other_writers;
+mod parallel_copies;
 mod partial_rows;
 mod passwords;
 mod pipeline_edits;

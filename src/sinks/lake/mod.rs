@@ -260,7 +260,8 @@ impl Sink for LakeSink {
             Change::CopiedRows(batch) => Change::CopiedRows(self.table(&id).await?.schemas.conform(batch)?),
             change => change,
         };
-        if !matches!(change, Change::Rows(_) | Change::CopiedRows(_) | Change::ChunkCopied | Change::Cascade(_)) {
+        if !matches!(change, Change::Rows(_) | Change::CopiedRows(_) | Change::ChunkCopied { .. } | Change::Cascade(_))
+        {
             self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         }
         match change {
@@ -280,7 +281,7 @@ impl Sink for LakeSink {
                 self.cascades.postponed.forget(&id);
                 self.table(&id).await?.start_copy(&alteration, size)?;
             }
-            Change::ChunkCopied => {}
+            Change::ChunkCopied { .. } => {}
             Change::AllRowsCopied => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 cascades::correct_copy(&id, &mut self.tables, &mut self.flushes).await?;

@@ -63,10 +63,31 @@ impl ChangesDuringCopy {
         }
     }
 
-    pub fn end_chunk(&mut self, now: Millis) {
-        if now.since(self.period_start) >= MIN_PERIOD {
+    /// Starts a new period if all rows that are still to come were read well after the present period began. The oldest
+    /// of their queries began `read_ahead` before `now`.
+    pub fn end_chunk(&mut self, now: Millis, read_ahead: Duration) {
+        if now.since(self.period_start) >= MIN_PERIOD + read_ahead {
             self.changed_keys = [HashSet::new(), std::mem::take(&mut self.changed_keys[0])];
             (self.bytes, self.period_start) = ([0, self.bytes[0]], now);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_remembered_while_a_query_from_before_its_change_is_pending() {
+        let mut changes = ChangesDuringCopy::new(Millis(0));
+        changes.changed_keys[0].insert("1:7".into());
+        let mut is_remembered_at = |second: i64, read_ahead_seconds| {
+            changes.end_chunk(Millis(second * 1000), Duration::from_secs(read_ahead_seconds));
+            changes.changed_keys.iter().any(|keys| !keys.is_empty())
+        };
+        assert!(is_remembered_at(30, 0));
+        assert!(is_remembered_at(100, 100));
+        assert!(is_remembered_at(200, 200));
+        assert!(!is_remembered_at(300, 1));
     }
 }

@@ -320,8 +320,8 @@ impl StreamSink {
             }
             (Change::Cascade(cascade), _) => self.send_cascade(cascade).await?,
             (Change::CopyStarted { alteration, .. }, _) => self.start_copy(&id, alteration.schema).await?,
-            (Change::ChunkCopied, Some(StreamTable { changes_during_copy: Some(log_changes), .. })) => {
-                log_changes.end_chunk(self.env.now())
+            (Change::ChunkCopied { read_ahead }, Some(StreamTable { changes_during_copy: Some(log_changes), .. })) => {
+                log_changes.end_chunk(self.env.now(), read_ahead)
             }
             (Change::AllRowsCopied, Some(table)) => {
                 table.child_rows.iter_mut().for_each(ChildRows::forget_missed_actions);
@@ -339,7 +339,7 @@ impl StreamSink {
             }
             // The pipeline no longer follows the table. Unlike a drop, this sends no message.
             (Change::Release, Some(table)) => table.mark_ended(),
-            (Change::ChunkCopied, _)
+            (Change::ChunkCopied { .. }, _)
             | (Change::AllRowsCopied | Change::CopyFinished | Change::Drop | Change::Release, None) => {}
         }
         Ok(())

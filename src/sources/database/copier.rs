@@ -1,6 +1,7 @@
-//! Runs the copies of a few tables at a time, each on its own connection and thread, and handles their messages.
+//! Runs the copies of a few tables at a time, within the limit on connections, and handles their messages.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -8,15 +9,15 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::copies::ChunkProgress;
-use super::copy_job::{JobEvent, JobId, JobMessage};
-use super::{CopyJob, LogReader, Tables};
+use super::copy_job::{JobEvent, JobId, JobMessage, JobSettings};
+use super::table_read::TableRead;
+use super::{LogReader, Tables};
 use crate::changelog::{Change, TableId};
-use crate::connector::{ConnectorDefaults, CopyStage, SetAside};
+use crate::connector::{ConnectionWaiter, ConnectorDefaults, CopyConnections, CopyStage, SetAside};
 use crate::environment::Job;
 use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
 use crate::settings::{Block, KeySet};
-use crate::sources::rows::RowBuffer;
 use crate::units::parse_count;
 
 /// How many times a chunk is tried before its table fails.
@@ -31,6 +32,8 @@ const FIRST_CONNECTION_PAUSE: Duration = Duration::from_millis(500);
 const MAX_CHUNK_HALVINGS: u32 = 8;
 /// A job that waits for a lock keeps its connection for at least this long, which is enough to find the lock's holder.
 const MIN_BLOCKED_TIME: Duration = Duration::from_secs(2);
+/// The rows that wait for earlier chunks may take the memory budget divided by this.
+const READ_AHEAD_DIVISOR: usize = 16;
 
 pub const COPY_KEYS: KeySet = KeySet(include_str!("copy_keys.txt"));
 
@@ -55,7 +58,9 @@ impl CopyLimits {
     }
 
     pub(super) fn throttle(&self) -> Option<Arc<Throttle>> {
-        self.rate.map(|rate| Arc::new(Throttle { rate, next_allowed_at: Mutex::new(Instant::now()) }))
+        self.rate.map(|rate| {
+            Arc::new(Throttle { rate, next_allowed_at: Mutex::new(Instant::now()), is_limiting: false.into() })
+        })
     }
 }
 
@@ -64,6 +69,7 @@ pub(super) struct Throttle {
     rate: u32,
     /// The earliest time at which the rate limit allows all rows counted so far to have been sent.
     next_allowed_at: Mutex<Instant>,
+    is_limiting: AtomicBool,
 }
 
 impl Throttle {
@@ -72,23 +78,45 @@ impl Throttle {
         let mut free = self.next_allowed_at.lock().unwrap_or_else(PoisonError::into_inner);
         let cost = Duration::from_secs(rows as u64) / self.rate;
         // The time spent reading these rows counts towards the wait. Idle time before that does not allow a burst.
-        *free = (*free + cost).max(Instant::now());
+        let now = Instant::now();
+        *free = (*free + cost).max(now);
+        self.is_limiting.store(*free > now, Relaxed);
         *free
+    }
+
+    /// Whether the latest rows had to wait, so that another connection would not make a copy faster.
+    pub fn is_limiting(&self) -> bool {
+        self.is_limiting.load(Relaxed)
     }
 }
 
 pub(super) struct Copier<L: LogReader> {
     running: BTreeMap<TableId, (JobId, Job<()>)>,
     limits: CopyLimits,
+    connections: CopyConnections,
+    /// Exists while a copy is queued, so that the running copies take no additional connections.
+    queue_waiter: Option<ConnectionWaiter>,
+    /// How much of one chunk may wait for the table's earlier chunks.
+    buffer_bytes: usize,
     throttle: Option<Arc<Throttle>>,
     sender: mpsc::Sender<JobMessage<L>>,
     pub messages: mpsc::Receiver<JobMessage<L>>,
 }
 
 impl<L: LogReader> Copier<L> {
-    pub fn new(limits: CopyLimits) -> Self {
+    /// `memory` is the budget of the whole process.
+    pub fn new(limits: CopyLimits, memory: usize) -> Self {
         let (sender, messages) = mpsc::channel(1);
-        Self { running: BTreeMap::new(), limits, throttle: limits.throttle(), sender, messages }
+        Self {
+            running: BTreeMap::new(),
+            limits,
+            connections: CopyConnections::new(limits.connections),
+            queue_waiter: None,
+            buffer_bytes: memory / READ_AHEAD_DIVISOR / limits.connections,
+            throttle: limits.throttle(),
+            sender,
+            messages,
+        }
     }
 
     /// Stops the jobs of copies that are done or replaced, and starts jobs for the copies that wait for a connection.
@@ -101,36 +129,45 @@ impl<L: LogReader> Copier<L> {
         // replaced longest ago goes first.
         let mut queue = Vec::from_iter(&tables.copies.by_table);
         queue.sort_by_cached_key(|(table, copy)| tables.metrics.waits.is_blocked(table).then_some(copy.generation));
+        let mut has_queue = false;
         for (table, copy) in queue {
             let (ChunkProgress::After(after), Some(followed)) = (&copy.chunks, tables.get(table)) else { continue };
-            if self.running.len() >= self.limits.connections
-                || self.running.contains_key(table)
-                || copy.deferred_reason.is_some()
-            {
+            if self.running.contains_key(table) || copy.deferred_reason.is_some() {
                 continue;
+            } else if self.running.len() >= self.limits.connections {
+                has_queue = true;
+                break;
             }
+            let settings = JobSettings {
+                table: table.clone(),
+                schema: followed.rows.schema.clone(),
+                excluded_columns: followed.excluded_columns.clone(),
+                masks: tables.masks().clone(),
+                restarts: copy.restarts,
+                waits: tables.metrics.waits.clone(),
+                throttle: self.throttle.clone(),
+            };
+            let read = TableRead {
+                settings,
+                copy: log.copy(followed.source_schema.clone()),
+                after: after.clone(),
+                later_starts: None,
+                max_chunk_rows: (self.limits.chunk_rows >> copy.interruptions.min(MAX_CHUNK_HALVINGS)).max(1),
+                buffer_bytes: self.buffer_bytes,
+                connections: self.connections.clone(),
+            };
             let id = JobId { table: table.clone(), generation: copy.generation, started_at: Instant::now() };
-            let (rows, masks) = (RowBuffer::new(table, &followed.rows.schema), tables.masks().clone());
-            let chunk_rows = (self.limits.chunk_rows >> copy.interruptions.min(MAX_CHUNK_HALVINGS)).max(1);
-            let mut job = CopyJob::new(id.clone(), rows, masks, chunk_rows, self.throttle.clone(), self.sender.clone());
-            job.resume_after = after.clone();
-            job.excluded_columns = followed.excluded_columns.clone();
-            job.restarts = copy.restarts;
-            job.waits = tables.metrics.waits.clone();
-            let (copying, sender) = (log.copy(followed.source_schema.clone(), job), self.sender.clone());
-            let (pause, running_id) = (copy.pause, id.clone());
+            let (pause, running_id, sender) = (copy.pause, id.clone(), self.sender.clone());
             let job = Job::spawn(async move {
                 if !pause.is_zero() {
                     tokio::time::sleep(pause).await;
                 }
-                if let Err(error) = Job::spawn_reader(copying).await {
-                    // The send fails only if the source has ended, and then nobody needs the error.
-                    let _ = sender.send((id, JobEvent::Failed(error))).await;
-                }
-                Ok(())
+                let _first_connection = read.connections.acquire().await?;
+                read.run(id, sender).await
             });
             self.running.insert(table.clone(), (running_id, job));
         }
+        self.queue_waiter = has_queue.then(|| self.connections.add_waiter());
         let stages = tables.copies.by_table.iter().map(|(table, copy)| {
             let stage = match copy.chunks {
                 _ if self.running.contains_key(table) => CopyStage::Reading,
@@ -143,12 +180,12 @@ impl<L: LogReader> Copier<L> {
         tables.metrics.set_copy_stages(stages.collect());
     }
 
-    /// If more copies are ready than there are connections, stops the jobs that wait for a lock and queues them again.
+    /// If a copy waits for a connection, stops the jobs that wait for a lock and queues them again.
     pub fn requeue_blocked_jobs(&self, tables: &mut Tables<L>) {
         let copies = tables.copies.by_table.values();
         let ready =
             copies.filter(|copy| matches!(copy.chunks, ChunkProgress::After(_)) && copy.deferred_reason.is_none());
-        if ready.count() <= self.limits.connections {
+        if ready.count() <= self.limits.connections && !self.connections.has_waiters() {
             return;
         }
         for (table, (id, _)) in &self.running {
@@ -175,7 +212,7 @@ pub(super) async fn handle_message<L: LogReader>(
     tables.backoff.record_read_time(table, job.started_at);
     match event {
         JobEvent::Rows(rows) => tables.send_decoded(table, rows, true).await?,
-        JobEvent::Progress(chunks) => {
+        JobEvent::Progress { chunks, next_began_at } => {
             copy.chunks = chunks;
             copy.failures = 0;
             copy.pause = Duration::ZERO;
@@ -183,7 +220,8 @@ pub(super) async fn handle_message<L: LogReader>(
                 tables.copies.needs_planning = true;
                 tables.send(table, Change::AllRowsCopied).await?;
             } else {
-                tables.output.send_change(table, Change::ChunkCopied).await?;
+                let read_ahead = next_began_at.map_or(Duration::ZERO, |time| time.elapsed());
+                tables.output.send_change(table, Change::ChunkCopied { read_ahead }).await?;
             }
         }
         JobEvent::TakeSnapshot { paused, taken } => {

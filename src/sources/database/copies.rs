@@ -1,5 +1,6 @@
 //! The progress of each table's copy: which chunks have been read, and at which log position the table may be
-//! published. That position is called the copy's *handover*. A *job* is the task that reads one table's chunks.
+//! published. That position is called the copy's *handover*. A table's *job* stands here for all tasks that read its
+//! chunks, which start and end together.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

@@ -1,33 +1,42 @@
-//! The job that reads one table's chunks, and the messages that it sends to the source's loop. A source's copy code
-//! works with [`CopyJob`].
+//! What a source's copy code works with: a [`CopyJob`] reads chunks of one table on one connection. A
+//! [`TableRead`](super::table_read::TableRead) gives it the chunks, and passes its events on to the source's loop.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use tokio::sync::{mpsc, oneshot};
+use futures::future::BoxFuture;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::LogReader;
 use super::copier::Throttle;
 use super::copies::ChunkProgress;
-use crate::changelog::TableId;
+use crate::changelog::{TableId, TableSchema};
 use crate::connector::masks::Masks;
 use crate::connector::{KeyBound, TableWaits};
 use crate::error::{Error, Result};
 use crate::sources::rows::{DecodedRows, RowBuffer};
 
-/// Which job a message is from.
+/// Opens a connection, and reads the job's chunks on it. It is called once for each connection of a table's copy.
+pub type CopyFn<L> = Box<dyn Fn(CopyJob<L>) -> BoxFuture<'static, Result<()>> + Send + Sync>;
+
+/// Which read of a table a message is from.
 #[derive(Clone)]
 pub(super) struct JobId {
     pub table: TableId,
-    /// Distinguishes this job from the table's earlier jobs, whose messages are ignored.
+    /// Distinguishes this read from the table's earlier reads, whose messages are ignored.
     pub generation: u64,
     pub started_at: Instant,
 }
 
 pub(super) enum JobEvent<L: LogReader> {
     Rows(DecodedRows),
-    Progress(ChunkProgress),
+    /// A chunk has ended.
+    Progress {
+        chunks: ChunkProgress,
+        /// When the read of the next chunk began, if it has begun already.
+        next_began_at: Option<Instant>,
+    },
     /// Asks the loop to stop reading the log, to answer on `paused`, and to wait until the snapshot is `taken`.
     TakeSnapshot {
         paused: oneshot::Sender<()>,
@@ -42,13 +51,54 @@ pub(super) enum JobEvent<L: LogReader> {
 
 pub(super) type JobMessage<L> = (JobId, JobEvent<L>);
 
-fn source_ended_error<T>(_: T) -> Error {
+/// An event that waits for its turn, with its share of its chunk's buffer.
+pub(super) type BufferedEvent<L> = (JobEvent<L>, Option<OwnedSemaphorePermit>);
+
+/// A chunk that a job is to read.
+pub(super) struct Chunk<L: LogReader> {
+    pub after: Option<KeyBound>,
+    pub rows: u32,
+    pub events: mpsc::UnboundedSender<BufferedEvent<L>>,
+    /// How many bytes of rows may wait in `events`. A larger batch may wait there alone.
+    pub buffer_bytes: u32,
+}
+
+/// What decides which job reads which chunk.
+pub(super) enum ChunkMessage<L: LogReader> {
+    /// The newest chunk's end is known. The next chunk starts after this key, or there is none. `is_early` says that
+    /// the newest chunk has yet to be read.
+    NextStart { after: Option<KeyBound>, is_early: bool },
+    /// The job with this number wants a chunk. It ends if `reply` is dropped.
+    Idle { job: usize, reply: oneshot::Sender<Chunk<L>> },
+    /// The oldest chunk has been passed on.
+    Delivered { rows: usize, bytes: usize },
+}
+
+/// What all jobs of one read of a table have in common. [`CopyJob`] describes the fields.
+pub(super) struct JobSettings {
+    pub table: TableId,
+    pub schema: Arc<TableSchema>,
+    pub excluded_columns: BTreeSet<String>,
+    pub masks: Masks,
+    pub restarts: u32,
+    pub waits: TableWaits,
+    pub throttle: Option<Arc<Throttle>>,
+}
+
+pub(super) fn source_ended_error<T>(_: T) -> Error {
     Error::internal("the source has ended")
+}
+
+/// Where the events of a job's latest chunk go.
+struct ChunkOutput<L: LogReader> {
+    events: mpsc::UnboundedSender<BufferedEvent<L>>,
+    buffer_bytes: u32,
+    free_bytes: Arc<Semaphore>,
 }
 
 pub struct CopyJob<L: LogReader> {
     pub table: TableId,
-    /// The rows up to this key have been copied.
+    /// The job's chunk starts after this key.
     pub resume_after: Option<KeyBound>,
     pub chunk_rows: u32,
     /// If only some chunks are wanted, the keys after which the remaining chunks start.
@@ -61,38 +111,79 @@ pub struct CopyJob<L: LogReader> {
     pub restarts: u32,
     /// Where the job reports what it is waiting for. The wait ends with the job's next rows or chunk.
     pub waits: TableWaits,
-    id: JobId,
-    messages: mpsc::Sender<JobMessage<L>>,
+    /// The table's first job has the number 0.
+    number: usize,
+    messages: mpsc::UnboundedSender<ChunkMessage<L>>,
+    /// `None` until the job gets its first chunk.
+    output: Option<ChunkOutput<L>>,
+    /// The copy's progress at the end of the job's chunk, once that end is known.
+    progress_at_end: Option<ChunkProgress>,
     throttle: Option<Arc<Throttle>>,
     /// Rows that `send_rows` has taken but not yet sent, and the time from which the throttle allows sending them.
     unsent: Option<(DecodedRows, Option<Instant>)>,
 }
 
 impl<L: LogReader> CopyJob<L> {
-    /// A job that reads the whole table into `rows`.
-    pub(super) fn new(
-        id: JobId,
-        rows: RowBuffer,
-        masks: Masks,
-        chunk_rows: u32,
-        throttle: Option<Arc<Throttle>>,
-        messages: mpsc::Sender<JobMessage<L>>,
-    ) -> Self {
+    /// A job that has no chunk yet.
+    pub(super) fn new(settings: &JobSettings, number: usize, messages: mpsc::UnboundedSender<ChunkMessage<L>>) -> Self {
         Self {
-            table: id.table.clone(),
+            table: settings.table.clone(),
             resume_after: None,
-            chunk_rows,
+            chunk_rows: 1,
             remaining_chunk_starts: None,
-            rows,
-            excluded_columns: masks.excluded_columns(&id.table),
-            masks,
-            restarts: 0,
-            waits: TableWaits::default(),
-            id,
+            rows: RowBuffer::new(&settings.table, &settings.schema),
+            excluded_columns: settings.excluded_columns.clone(),
+            masks: settings.masks.clone(),
+            restarts: settings.restarts,
+            waits: settings.waits.clone(),
+            number,
             messages,
-            throttle,
+            output: None,
+            progress_at_end: None,
+            throttle: settings.throttle.clone(),
             unsent: None,
         }
+    }
+
+    /// Whether this job joins one that has already read a chunk of the table.
+    pub fn is_additional(&self) -> bool {
+        self.number > 0
+    }
+
+    pub(super) fn start_chunk(&mut self, Chunk { after, rows, events, buffer_bytes }: Chunk<L>) {
+        self.resume_after = after;
+        self.chunk_rows = rows;
+        let free_bytes = Arc::new(Semaphore::new(buffer_bytes as usize));
+        self.output = Some(ChunkOutput { events, buffer_bytes, free_bytes });
+    }
+
+    /// Returns whether there is a chunk for this job. A source that calls [`Self::announce_chunk_end`] must call this
+    /// once it has connected, because an additional job starts without a chunk.
+    pub async fn wait_for_first_chunk(&mut self) -> bool {
+        self.output.is_some() || self.wait_for_next_chunk().await
+    }
+
+    async fn wait_for_next_chunk(&mut self) -> bool {
+        let (reply, chunk) = oneshot::channel();
+        // If the read has ended, `reply` is dropped.
+        let _ = self.messages.send(ChunkMessage::Idle { job: self.number, reply });
+        chunk.await.map(|chunk| self.start_chunk(chunk)).is_ok()
+    }
+
+    /// Says where the job's chunk will end, before its rows are read, so that another connection can read the next
+    /// chunk meanwhile. The same key must then be passed to [`Self::end_chunk`].
+    pub fn announce_chunk_end(&mut self, upper: &Option<KeyBound>) -> Result<()> {
+        self.progress_at_end = Some(self.send_next_start(upper.clone(), true)?);
+        Ok(())
+    }
+
+    fn send_next_start(&mut self, upper: Option<KeyBound>, is_early: bool) -> Result<ChunkProgress> {
+        if upper.is_some() && upper == self.resume_after {
+            return Err(Error::internal("the server's chunk bounds do not advance"));
+        }
+        let after = self.remaining_chunk_starts.as_mut().map_or(upper, VecDeque::pop_front);
+        self.messages.send(ChunkMessage::NextStart { after: after.clone(), is_early }).map_err(source_ended_error)?;
+        Ok(if after.is_some() { ChunkProgress::After(after) } else { ChunkProgress::Done })
     }
 
     /// Sends the rows collected so far. Cancelling this call loses no rows, because the next call sends them.
@@ -106,44 +197,41 @@ impl<L: LogReader> CopyJob<L> {
     }
 
     async fn send_unsent(&mut self) -> Result<()> {
-        let Some(&(_, due)) = self.unsent.as_ref() else { return Ok(()) };
+        let Some((bytes, due)) = self.unsent.as_ref().map(|(rows, due)| (rows.batch.memory_bytes(), *due)) else {
+            return Ok(());
+        };
         if let Some(due) = due {
             tokio::time::sleep_until(due).await;
         }
-        let permit = self.messages.reserve().await.map_err(source_ended_error)?;
-        if let Some((rows, _)) = self.unsent.take() {
-            permit.send((self.id.clone(), JobEvent::Rows(rows)));
-        }
-        Ok(())
+        let output = self.output()?;
+        let reserving = output.free_bytes.clone().acquire_many_owned(bytes.min(output.buffer_bytes as usize) as u32);
+        let share = reserving.await.map_err(source_ended_error)?;
+        let Some((rows, _)) = self.unsent.take() else { return Ok(()) };
+        self.output()?.events.send((JobEvent::Rows(rows), Some(share))).map_err(source_ended_error)
     }
 
-    /// Ends the chunk whose last key is `upper`. `None` means the end of the table. Returns whether another chunk
-    /// follows.
+    /// Ends the chunk whose last key is `upper`. `None` means the end of the table. Returns whether the job has another
+    /// chunk to read. That chunk need not be adjacent to this one.
     pub async fn end_chunk(&mut self, upper: Option<KeyBound>) -> Result<bool> {
-        if upper.is_some() && upper == self.resume_after {
-            return Err(Error::internal("the server's chunk bounds do not advance"));
-        }
         self.waits.clear(&self.table);
         self.send_rows().await?;
-        self.resume_after = self.remaining_chunk_starts.as_mut().map_or(upper, VecDeque::pop_front);
-        let chunks = if self.resume_after.is_some() {
-            ChunkProgress::After(self.resume_after.clone())
-        } else {
-            ChunkProgress::Done
+        let chunks = match self.progress_at_end.take() {
+            Some(chunks) => chunks,
+            None => self.send_next_start(upper, false)?,
         };
-        self.send(JobEvent::Progress(chunks)).await?;
-        Ok(self.resume_after.is_some())
+        self.send(JobEvent::Progress { chunks, next_began_at: None })?;
+        Ok(self.wait_for_next_chunk().await)
     }
 
     /// Ends this job. A new job continues after the last completed chunk, with the larger schema.
-    pub async fn restart_with_schema(self, larger: L::SourceSchema) -> Result<()> {
-        self.send(JobEvent::SchemaGrew(larger)).await
+    pub fn restart_with_schema(self, larger: L::SourceSchema) -> Result<()> {
+        self.send(JobEvent::SchemaGrew(larger))
     }
 
     /// Ends this job. A new job reads the chunk again, or the whole table if the table is read in one snapshot. This
     /// does not count as a failure.
-    pub async fn abandon(self, reason: &'static str) -> Result<()> {
-        self.send(JobEvent::Abandoned(reason)).await
+    pub fn abandon(self, reason: &'static str) -> Result<()> {
+        self.send(JobEvent::Abandoned(reason))
     }
 
     /// Takes a snapshot of the source at a known point in the log, for a table that is read in one snapshot. `take`
@@ -151,13 +239,16 @@ impl<L: LogReader> CopyJob<L> {
     pub async fn take_snapshot(&mut self, take: impl Future<Output = Result<L::Snapshot>>) -> Result<()> {
         let (paused, is_paused) = oneshot::channel();
         let (snapshot_sender, taken) = oneshot::channel();
-        self.send(JobEvent::TakeSnapshot { paused, taken }).await?;
+        self.send(JobEvent::TakeSnapshot { paused, taken })?;
         is_paused.await.map_err(source_ended_error)?;
         snapshot_sender.send(take.await?).map_err(source_ended_error)
     }
 
-    fn send(&self, event: JobEvent<L>) -> impl Future<Output = Result<()>> + use<L> {
-        let (messages, message) = (self.messages.clone(), (self.id.clone(), event));
-        async move { messages.send(message).await.map_err(source_ended_error) }
+    fn send(&self, event: JobEvent<L>) -> Result<()> {
+        self.output()?.events.send((event, None)).map_err(source_ended_error)
+    }
+
+    fn output(&self) -> Result<&ChunkOutput<L>> {
+        self.output.as_ref().ok_or_else(|| Error::internal("a copy job has no chunk"))
     }
 }

@@ -9,16 +9,17 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::copies::ChunkProgress;
-use super::copy_job::{JobEvent, JobId, JobMessage};
+use super::copy_job::{JobEvent, JobId, JobMessage, JobSettings};
 use super::saved_state::{SavedDatabaseState, SavedTable};
+use super::table_read::TableRead;
 use super::{CopyJob, CopyLimits, LogReader, SourceSchema};
 use crate::changelog::{SourceState, TableId, TableSchema};
 use crate::connector::masks::Masks;
-use crate::connector::{InspectedTable, Inspection, RangeScan, RangeStarts, ScanItem};
+use crate::connector::{CopyConnections, InspectedTable, Inspection, RangeScan, RangeStarts, ScanItem, TableWaits};
 use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::sources::mapping::MappingPlan;
-use crate::sources::rows::RowBuffer;
+use crate::units::MIB;
 
 /// A table is read in ranges of its key, one chunk each. Small ranges make it cheap to read a few rows again. The
 /// bounds of all ranges are kept, so a huge table gets larger ranges.
@@ -26,6 +27,8 @@ const MIN_ROWS_PER_RANGE: u64 = 4096;
 const MAX_RANGES: u64 = 1 << 16;
 /// This buffer keeps the server busy while the receiver decodes a row group of the lake table.
 const READ_CHANNEL_CAPACITY: usize = 16;
+/// How much of a range may wait while other connections read earlier ranges.
+const RANGE_BUFFER_BYTES: usize = 8 * MIB;
 
 /// A table as the catalog has it now.
 pub struct ListedTable {
@@ -42,6 +45,7 @@ pub fn inspect<L: LogReader>(
 ) -> Result<Inspection> {
     let saved: SavedDatabaseState<L::SourceSchema> = state.details.read()?;
     let (mut tables, throttle) = (BTreeMap::new(), limits.throttle());
+    let connections = CopyConnections::new(limits.connections);
     for table in saved.tables {
         let (plan, listed) = (Arc::new(table.plan(&saved.mapping)), catalog.remove(&table.id));
         let SavedTable { id, source_schema, .. } = table;
@@ -50,26 +54,40 @@ pub fn inspect<L: LogReader>(
         let estimated_rows = listed.as_ref().map_or(0, |listed| listed.estimated_rows);
         let schema_drift = schema_drift(&id, &plan.decoded_schema, listed);
         let range_rows = (estimated_rows / MAX_RANGES).clamp(MIN_ROWS_PER_RANGE, 1 << 30) as u32;
-        let (copy, throttle, table) = (copy.clone(), throttle.clone(), id.clone());
+        let (copy, throttle, table, connections) = (copy.clone(), throttle.clone(), id.clone(), connections.clone());
         let reader = move |starts: RangeStarts, masks: Masks| {
-            let rows = RowBuffer::new(&table, &plan.decoded_schema);
-            let job_id = JobId { table: table.clone(), generation: 0, started_at: Instant::now() };
-            let (job_sender, messages) = mpsc::channel(1);
-            let mut job = CopyJob::new(job_id, rows, masks, range_rows, throttle.clone(), job_sender);
+            let settings = JobSettings {
+                table: table.clone(),
+                schema: plan.decoded_schema.clone(),
+                excluded_columns: masks.excluded_columns(&table),
+                masks,
+                restarts: 0,
+                waits: TableWaits::default(),
+                throttle: throttle.clone(),
+            };
+            let (copy, source_schema) = (copy.clone(), source_schema.clone());
+            let mut read = TableRead {
+                settings,
+                copy: Box::new(move |job| copy(source_schema.clone(), job)),
+                after: None,
+                later_starts: None,
+                max_chunk_rows: range_rows,
+                buffer_bytes: RANGE_BUFFER_BYTES,
+                connections: connections.clone(),
+            };
             if let Some(mut starts) = starts.map(Vec::into_iter) {
                 // Rows inserted since the first pass make a range longer, so the chunk has to be larger to reach its
                 // end.
-                job.chunk_rows *= 2;
-                job.resume_after = starts.next().flatten();
-                job.remaining_chunk_starts = Some(starts.flatten().collect());
+                read.max_chunk_rows *= 2;
+                read.after = starts.next().flatten();
+                read.later_starts = Some(starts.flatten().collect());
             }
+            let job_id = JobId { table: table.clone(), generation: 0, started_at: Instant::now() };
+            let (job_sender, messages) = mpsc::channel(1);
             let (sender, items) = mpsc::channel(READ_CHANNEL_CAPACITY);
             let (copying, forwarding) =
-                (copy(source_schema.clone(), job), forward_job_messages(table.clone(), messages, plan.clone(), sender));
-            RangeScan {
-                items,
-                job: Job::spawn_reader(async move { futures::try_join!(copying, forwarding).map(drop) }),
-            }
+                (read.run(job_id, job_sender), forward_job_messages(table.clone(), messages, plan.clone(), sender));
+            RangeScan { items, job: Job::spawn(async move { futures::try_join!(copying, forwarding).map(drop) }) }
         };
         let (reader, masks) = (Box::new(reader), Masks::default());
         tables.insert(
@@ -77,7 +95,7 @@ pub fn inspect<L: LogReader>(
             InspectedTable { schema, estimated_rows, schema_drift, is_cascade_target, is_polled, masks, reader },
         );
     }
-    Ok(Inspection { tables, unfollowed_tables: catalog.into_keys().collect(), connections: limits.connections })
+    Ok(Inspection { tables, unfollowed_tables: catalog.into_keys().collect(), connections })
 }
 
 /// How the catalog's table differs from the one that the checkpoint knows, if it does.
@@ -110,8 +128,10 @@ async fn forward_job_messages<L: LogReader>(
                         .await?;
                 }
             }
-            JobEvent::Progress(ChunkProgress::After(Some(bound))) => send(ScanItem::NextRange(bound)).await?,
-            JobEvent::Progress(_) => {}
+            JobEvent::Progress { chunks: ChunkProgress::After(Some(bound)), .. } => {
+                send(ScanItem::NextRange(bound)).await?
+            }
+            JobEvent::Progress { .. } => {}
             // No log is read here, so nothing has to be paused. A job that fails reports its own error.
             JobEvent::TakeSnapshot { paused, taken } => {
                 let _ = (paused.send(()), taken.await);

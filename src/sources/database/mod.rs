@@ -23,6 +23,7 @@ mod replica_config;
 mod saved_state;
 mod sending;
 mod server;
+mod table_read;
 mod tables;
 mod watchdog;
 
@@ -32,9 +33,8 @@ use std::sync::Arc;
 pub use advice::{advise_on_missing_key, advise_on_types};
 use async_trait::async_trait;
 pub use copier::{COPY_KEYS, CopyLimits};
-pub use copy_job::CopyJob;
+pub use copy_job::{CopyFn, CopyJob};
 pub use followed_table::FollowedTable;
-use futures::future::BoxFuture;
 pub use inspect::{ListedTable, inspect};
 pub use read_loop::{follow, truncate};
 pub use saved_state::{saved_log_state, saved_schemas};
@@ -158,8 +158,8 @@ pub trait LogReader: Send + Sized + 'static {
     /// its snapshot yet.
     async fn wait_until_all_is_visible(&mut self) -> Result<()>;
 
-    /// Copies a table on a connection of its own, starting after the key in `job.resume_after`.
-    fn copy(&self, source_schema: Arc<Self::SourceSchema>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>>;
+    /// Returns the function that reads the table's chunks on a connection of its own.
+    fn copy(&self, source_schema: Arc<Self::SourceSchema>) -> CopyFn<Self>;
 
     fn position(&self) -> Position;
 

@@ -31,7 +31,7 @@ pub async fn follow<L: LogReader>(
     }
     let began = start.env.now();
     let stop_position = if start.once { Some(log.end_position().await?) } else { None };
-    let mut copier = Copier::new(limits);
+    let mut copier = Copier::new(limits, start.memory);
     // The first barrier stores where the log and the copies start.
     let mut request = Some(BarrierRequest::Checkpoint);
     let (mut last_handover, mut next_pause_end, mut copies_go_next) = (None, None, false);

@@ -91,7 +91,7 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
                 if upper != job.resume_after {
                     job.end_chunk(upper).await?;
                 }
-                return job.restart_with_schema(grown).await;
+                return job.restart_with_schema(grown);
             }
         }
         if !job.end_chunk(upper.filter(|_| count == limit)).await? {

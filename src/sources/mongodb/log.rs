@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use futures::future::BoxFuture;
 
 use super::catalog::{self, CollectionUuids};
 use super::collection::{Collection, initial_columns};
@@ -21,7 +20,7 @@ use crate::connector::{ChangeSender, LagTracker, SourceContext};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::sources::database::{
-    CopyJob, LogReader, NEW_SERVER_REASON, OTHER_SERVER_HELP, SERVER_RESTORED_REASON, Tables, saved_log_state,
+    CopyFn, LogReader, NEW_SERVER_REASON, OTHER_SERVER_HELP, SERVER_RESTORED_REASON, Tables, saved_log_state,
 };
 use crate::sources::documents::ID_FIELD;
 use crate::sources::mapping::TypeMapping;
@@ -320,8 +319,9 @@ impl LogReader for MongoLog {
         Ok(())
     }
 
-    fn copy(&self, collection: Arc<Collection>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
-        copy::copy(self.connection.clone(), collection, job).boxed()
+    fn copy(&self, collection: Arc<Collection>) -> CopyFn<Self> {
+        let connection = self.connection.clone();
+        Box::new(move |job| copy::copy(connection.clone(), collection.clone(), job).boxed())
     }
 
     fn position(&self) -> Position {

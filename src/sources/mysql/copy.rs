@@ -54,7 +54,7 @@ pub async fn copy(context: CopyContext, table: Arc<MySqlTable>, mut job: CopyJob
     };
     match is_complete {
         true => Ok(()),
-        false => job.abandon("its copy was cancelled so that another statement could lock the table").await,
+        false => job.abandon("its copy was cancelled so that another statement could lock the table"),
     }
 }
 
@@ -86,6 +86,9 @@ async fn read_table(
     job: &mut CopyJob<MySqlLog>,
 ) -> Result<bool> {
     let mut reader = YieldingReader::new(connection, server, &job.table, job.waits.clone());
+    if !job.wait_for_first_chunk().await {
+        return reader.close().await.map(|()| true);
+    }
     loop {
         if let Some(replica) = &mut replica {
             replica.catch_up(&mut reader.connection, &job.table, &job.waits).await?;
@@ -106,7 +109,8 @@ async fn read_table(
             }
             Err(error) => return Err(error),
         };
-        if let Some(replica) = replica.as_mut().filter(|_| upper.is_none()) {
+        // Any chunk may be the last one to be read, because other connections read the later ones meanwhile.
+        if let Some(replica) = &mut replica {
             replica.require_not_ahead(&mut reader.connection).await?;
         }
         if !job.end_chunk(upper).await? {
@@ -175,6 +179,7 @@ async fn read_chunk(
         format!("SELECT {bound_parts} FROM {relation} t {by_index} WHERE {above} ORDER BY {order} LIMIT {skipped}, 1");
     let upper = connection.query_all::<mysql_async::Row>(&last_key, ()).await?.pop();
     let upper: Option<KeyBound> = upper.map(|row| (0..row.len()).filter_map(|part| row.get_opt(part)?.ok()).collect());
+    job.announce_chunk_end(&upper)?;
     let below = upper.as_ref().map_or(Ok("TRUE".into()), |bound| bound_condition(table, bound, "<", "<="))?;
     let sql = format!(
         "{} {by_index} WHERE ({above}) AND ({below}) ORDER BY {order}",

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use futures::future::BoxFuture;
 
 use super::charset::Charsets;
 use super::connection::Connection;
@@ -30,7 +29,7 @@ use crate::changelog::{Position, TableId};
 use crate::connector::{ChangeSender, SourceContext};
 use crate::environment::Environment;
 use crate::error::Result;
-use crate::sources::database::{CopyJob, LogReader, Tables, saved_log_state};
+use crate::sources::database::{CopyFn, LogReader, Tables, saved_log_state};
 
 pub type MySqlTables = Tables<MySqlLog>;
 
@@ -169,9 +168,10 @@ impl LogReader for MySqlLog {
         self.tracker.copy_again_if_changed(tables, &self.position, id).await
     }
 
-    fn copy(&self, table: Arc<MySqlTable>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
+    fn copy(&self, table: Arc<MySqlTable>) -> CopyFn<Self> {
         let (config, address) = (self.tracker.session.config.clone(), self.address.clone());
-        copy::copy(CopyContext { config, address, is_verification: false }, table, job).boxed()
+        let context = CopyContext { config, address, is_verification: false };
+        Box::new(move |job| copy::copy(context.clone(), table.clone(), job).boxed())
     }
 
     fn position(&self) -> Position {

@@ -38,7 +38,7 @@ pub async fn copy(
         return copy_chunks(&server, &table, &mut job).await;
     }
     match snapshot_copy::copy(&server, &table, &mut job, result).await? {
-        Some(reason) => job.abandon(reason).await,
+        Some(reason) => job.abandon(reason),
         None => Ok(()),
     }
 }
@@ -57,6 +57,9 @@ async fn copy_chunks(server: &CopyServer, table: &PostgresTable, job: &mut CopyJ
         }
         None => "true".to_owned(),
     };
+    if !job.wait_for_first_chunk().await {
+        return Ok(());
+    }
     let mut last_catch_up: Option<Instant> = None;
     loop {
         if last_catch_up.is_none_or(|time| time.elapsed() >= REPLICA_CATCH_UP_INTERVAL) {
@@ -67,6 +70,7 @@ async fn copy_chunks(server: &CopyServer, table: &PostgresTable, job: &mut CopyJ
         let last_key = format!("SELECT {key} {rows} AND {above} ORDER BY {key} OFFSET {} LIMIT 1", job.chunk_rows - 1);
         let upper = canceller.retry(connection, || connection.first_row_as_text(&last_key)).await?;
         let upper = upper.map(|parts| parts.into_iter().flatten().collect());
+        job.announce_chunk_end(&upper)?;
         server.require_no_promotion().await?;
         let (below, mut reader) = (compare("<=", &upper), CopyReader::new(connection, table));
         loop {

@@ -45,7 +45,10 @@ impl CopyServer {
     /// Connects, and waits until the server shows every change of the table that the log will not deliver.
     pub async fn open(source: CopySource, table: &PostgresTable, job: &CopyJob<PostgresLog>) -> Result<Self> {
         let host = Host::reconnect(source.monitor.server().clone(), &source.instance).await?;
-        wait_for_writers(&host, table, job).await?;
+        // The table's first job has already waited for the transactions that the log does not deliver.
+        if !job.is_additional() {
+            wait_for_writers(&host, table, job).await?;
+        }
         let replica = match &host.server.copy_from {
             // A standby has no rows of an unlogged table.
             Some(replica) if !has_unlogged_rows(&host.connection, table).await? => {

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use futures::future::BoxFuture;
 use tokio::sync::watch;
 
 use super::changes::ChangeApplier;
@@ -35,7 +34,7 @@ use crate::changelog::{Change, Position, TableId};
 use crate::connector::{ChangeSender, SourceContext};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
-use crate::sources::database::{CopyJob, LogReader, Tables, saved_schemas, truncate};
+use crate::sources::database::{CopyFn, LogReader, Tables, saved_schemas, truncate};
 
 /// The most messages to decode in one call, so that copied rows are still handled during a huge transaction.
 const MAX_MESSAGES_PER_DECODE: usize = 1024;
@@ -289,11 +288,11 @@ impl LogReader for PostgresLog {
         self.reconcile_catalog(tables).await
     }
 
-    fn copy(&self, table: Arc<PostgresTable>, job: CopyJob<Self>) -> BoxFuture<'static, Result<()>> {
+    fn copy(&self, table: Arc<PostgresTable>) -> CopyFn<Self> {
         let result = table.is_polled.then(|| self.reconciler.poller.copy_result(table.oid));
         let Session { monitor, instance, .. } = &self.reconciler.session;
         let source = CopySource { monitor: monitor.clone(), instance: instance.clone(), timeline: self.state.timeline };
-        copy::copy(source, table, job, result).boxed()
+        Box::new(move |job| copy::copy(source.clone(), table.clone(), job, result.clone()).boxed())
     }
 
     fn position(&self) -> Position {

@@ -39,7 +39,7 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
                     if let Some(key) = last_key.as_deref() {
                         job.end_chunk(Some(chunk_bound_at(key)?)).await?;
                     }
-                    return job.restart_with_schema(grown).await;
+                    return job.restart_with_schema(grown);
                 }
             }
             last_key = Some(group.key);
