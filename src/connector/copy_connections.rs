@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 /// All clones share one limit.
 #[derive(Clone)]
 pub struct CopyConnections {
-    pub limit: usize,
+    limit: usize,
     free: Arc<Semaphore>,
     waiters: Arc<AtomicUsize>,
 }
@@ -41,6 +41,11 @@ impl CopyConnections {
     /// [`Self::has_waiters`] is true.
     pub fn try_acquire_spare(&self) -> Option<OwnedSemaphorePermit> {
         if self.has_waiters() { None } else { self.free.clone().try_acquire_owned().ok() }
+    }
+
+    /// How many connections there are for each one that is in use now.
+    pub fn even_share(&self) -> usize {
+        self.limit / (self.limit - self.free.available_permits()).max(1)
     }
 
     pub fn add_waiter(&self) -> ConnectionWaiter {

@@ -7,12 +7,15 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, new_null_array};
 use arrow::row::{RowConverter, Rows, SortField};
 use futures::TryStreamExt;
+use futures::stream::FuturesOrdered;
+use tokio::sync::mpsc;
 
 use super::digest::digests;
 use super::mismatch::{AllowedMismatches, Mismatch};
 use super::spill::{Observation, Side};
 use crate::changelog::{ChangeBatch, Datum, RowKind, convert};
 use crate::connector::{CopyConnections, InspectedTable, KeyBound, ScanItem};
+use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::routing::ExpectedTable;
 use crate::table::format::{CommitKind, SnapshotId};
@@ -34,7 +37,7 @@ pub struct TableReader<'a> {
     /// The indexes of the lake's columns that are compared.
     pub compared_columns: Vec<usize>,
     pub allowed_mismatches: AllowedMismatches,
-    key_converter: RowConverter,
+    digester: Arc<Digester>,
     /// For each key range that has been read, the index of its source table and the key after which it starts.
     ranges: RefCell<Vec<(usize, Option<KeyBound>)>>,
 }
@@ -56,6 +59,22 @@ impl DigestedRows {
 
     pub fn digest(&self, row: usize) -> u64 {
         u64::from_le_bytes(self.digests[row])
+    }
+}
+
+/// Computes keys and digests. It is shared with the threads that do this work.
+struct Digester {
+    key_columns: Vec<usize>,
+    key_converter: RowConverter,
+    compared_columns: Vec<usize>,
+}
+
+impl Digester {
+    fn digest(&self, columns: Vec<ArrayRef>, kinds: Vec<RowKind>, range: u32) -> Result<DigestedRows> {
+        let key = Vec::from_iter(self.key_columns.iter().map(|column| columns[*column].clone()));
+        let keys = (!key.is_empty()).then(|| self.key_converter.convert_columns(&key)).transpose()?;
+        let digests = digests(kinds.len(), self.compared_columns.iter().map(|column| &columns[*column]));
+        Ok(DigestedRows { digests: digests.into_iter().map(u64::to_le_bytes).collect(), keys, columns, kinds, range })
     }
 }
 
@@ -95,6 +114,11 @@ impl<'a> TableReader<'a> {
         let key_converter = RowConverter::new(
             layout.primary_key.iter().map(|column| SortField::new(fields[*column].data_type.to_arrow())).collect(),
         )?;
+        let digester = Digester {
+            key_columns: layout.primary_key.clone(),
+            key_converter,
+            compared_columns: compared_columns.clone(),
+        };
         Ok(Ok(Self {
             expected,
             sources,
@@ -103,7 +127,7 @@ impl<'a> TableReader<'a> {
             expected_indexes,
             compared_columns,
             allowed_mismatches,
-            key_converter,
+            digester: Arc::new(digester),
             ranges: RefCell::default(),
         }))
     }
@@ -127,14 +151,14 @@ impl<'a> TableReader<'a> {
             as u64
     }
 
-    fn digest(&self, columns: Vec<ArrayRef>, kinds: Vec<RowKind>, range: u32) -> Result<DigestedRows> {
-        let key = Vec::from_iter(self.layout.primary_key.iter().map(|column| columns[*column].clone()));
-        let keys = self.layout.has_key().then(|| self.key_converter.convert_columns(&key)).transpose()?;
-        let digests = digests(kinds.len(), self.compared_columns.iter().map(|column| &columns[*column]));
-        Ok(DigestedRows { digests: digests.into_iter().map(u64::to_le_bytes).collect(), keys, columns, kinds, range })
+    /// How many threads each side of the table gets. A few rows that are read again need only one.
+    fn threads(&self, only: Option<&[Mismatch]>) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        if only.is_some() { 1 } else { self.connections.even_share().min(cores) }
     }
 
-    fn digest_source_batch(&self, source: usize, batch: ChangeBatch, range: u32) -> Result<DigestedRows> {
+    /// Turns rows of a source table into the lake's columns.
+    fn lake_columns(&self, source: usize, batch: ChangeBatch) -> Result<Vec<ArrayRef>> {
         let transformed = self.expected.transform_rows(source, batch, self.layout.folder.env.now().0)?;
         let rows = transformed.first().map_or(0, |column| column.len());
         let columns = self.expected_indexes.iter().zip(&self.layout.schema.fields).map(|(place, field)| match *place {
@@ -143,7 +167,7 @@ impl<'a> TableReader<'a> {
             }
             None => Ok(new_null_array(&field.data_type.to_arrow(), rows)),
         });
-        self.digest(columns.collect::<Result<_>>()?, vec![RowKind::Insert; rows], range)
+        columns.collect()
     }
 
     /// Reads all of the source, or `only` the key ranges that these mismatches were in. Returns how many rows it has
@@ -155,7 +179,7 @@ impl<'a> TableReader<'a> {
     ) -> Result<u64> {
         let wanted = only
             .map(|mismatches| BTreeSet::from_iter(mismatches.iter().filter_map(|mismatch| Some(mismatch.source?.0))));
-        let mut rows = 0;
+        let (mut rows, threads, mut digesting) = (0, self.threads(only), FuturesOrdered::new());
         for (source, table) in self.sources.iter().enumerate() {
             let own = wanted.as_ref().map(|wanted| self.range_starts(source, wanted));
             let mut ranges = own.clone().map(BTreeMap::into_keys);
@@ -166,20 +190,31 @@ impl<'a> TableReader<'a> {
             let Some(mut range) = next_range(None) else { continue };
             let mut reading = table.read(own.map(|own| own.into_values().collect()));
             while let Some(piece) = reading.next().await? {
-                match piece {
-                    ScanItem::Rows(batch) => {
-                        let digested = self.digest_source_batch(source, batch, range)?;
-                        rows += digested.kinds.len() as u64;
-                        on_rows(digested).await?;
-                    }
+                let (batch, is_counted) = match piece {
+                    ScanItem::Rows(batch) => (batch, true),
                     // These are the previous rows again, with their values formatted as the log would deliver them. The
                     // lake may hold either form, and the rows are not counted twice.
-                    ScanItem::RowsInLogFormat(batch) => {
-                        on_rows(self.digest_source_batch(source, batch, range)?).await?
+                    ScanItem::RowsInLogFormat(batch) => (batch, false),
+                    ScanItem::NextRange(start) => {
+                        range = next_range(Some(start)).unwrap_or(range);
+                        continue;
                     }
-                    ScanItem::NextRange(start) => range = next_range(Some(start)).unwrap_or(range),
+                };
+                let (columns, digester) = (self.lake_columns(source, batch)?, self.digester.clone());
+                let count = columns.first().map_or(0, |column| column.len());
+                rows += if is_counted { count as u64 } else { 0 };
+                digesting.push_back(Job::spawn(async move {
+                    digester.digest(columns, vec![RowKind::Insert; count], range)
+                }));
+                if digesting.len() > threads
+                    && let Some(digested) = digesting.try_next().await?
+                {
+                    on_rows(digested).await?;
                 }
             }
+        }
+        while let Some(digested) = digesting.try_next().await? {
+            on_rows(digested).await?;
         }
         Ok(rows)
     }
@@ -213,14 +248,29 @@ impl<'a> TableReader<'a> {
             let values = (0..values.len()).map(|row| Datum::at(values, row));
             Condition::covering(values, MAX_KEYS_LISTED).into_iter().map(|condition| (*column, condition))
         });
-        let mut rows =
-            Scan::plan(&self.layout, tree, self.layout.all_columns(), Filter(conditions.collect()))?.inserts();
-        while let Some(batch) = rows.try_next().await? {
-            on_rows(self.digest(batch.columns, batch.kinds, 0)?).await?;
-            // The source is read on the same task. Without a yield, that read would stall for a whole row group.
-            tokio::task::yield_now().await;
-        }
-        Ok(())
+        let scan = Scan::plan(&self.layout, tree, self.layout.all_columns(), Filter(conditions.collect()))?;
+        let (sender, mut digested) = mpsc::channel(1);
+        let jobs = Vec::from_iter(scan.split(self.threads(only)).into_iter().map(|scan| {
+            let (sender, digester) = (sender.clone(), self.digester.clone());
+            Job::spawn(async move {
+                let mut rows = scan.inserts();
+                while let Some(batch) = rows.try_next().await? {
+                    let digested = digester.digest(batch.columns, batch.kinds, 0)?;
+                    sender.send(digested).await.map_err(|_| Error::internal("the reading has ended"))?;
+                }
+                Ok(())
+            })
+        }));
+        drop(sender);
+        let receiving = async {
+            while let Some(rows) = digested.recv().await {
+                on_rows(rows).await?;
+                // The source's rows are handled on the same task, and must get their turn.
+                tokio::task::yield_now().await;
+            }
+            Ok(())
+        };
+        futures::try_join!(futures::future::try_join_all(jobs), receiving).map(drop)
     }
 
     /// Reads the changes that were committed after a snapshot. Returns the id of the newest snapshot.
@@ -242,7 +292,7 @@ impl<'a> TableReader<'a> {
             } else if snapshot.commit_kind == CommitKind::Append {
                 let mut written = changes::written_changes(&self.layout, &snapshot).await?;
                 while let Some(batch) = written.try_next().await? {
-                    on_rows(self.digest(batch.columns, batch.kinds, 0)?)?;
+                    on_rows(self.digester.digest(batch.columns, batch.kinds, 0)?)?;
                 }
             }
         }
@@ -251,7 +301,8 @@ impl<'a> TableReader<'a> {
 
     /// The keys of these mismatches, as one array for each key column. The table must have a key.
     pub fn key_columns(&self, mismatches: &[Mismatch]) -> Result<Vec<ArrayRef>> {
-        let parser = self.key_converter.parser();
-        Ok(self.key_converter.convert_rows(mismatches.iter().map(|mismatch| parser.parse(&mismatch.key)))?)
+        let converter = &self.digester.key_converter;
+        let parser = converter.parser();
+        Ok(converter.convert_rows(mismatches.iter().map(|mismatch| parser.parse(&mismatch.key)))?)
     }
 }

@@ -91,3 +91,21 @@ fn a_copy_goes_on_without_the_connections_that_the_server_refuses() {
     assert!(most_connections(&log) < 7 && !log.repeated_work(), "{log}");
     assert_mirrors(&lake, &database, &[Reader::Inlet]);
 }
+
+#[test]
+fn verify_reads_one_table_on_several_connections_and_repairs_rows_of_any_range() {
+    for database in [Database::postgres(), Database::mysql()] {
+        fill(&database, 100_000);
+        let (lake, url) = (Lake::new(), database.url());
+        lake.sync(&url, &["--set", "bucket=3"]);
+        let log = lake.run_for_log(&[&["verify", &url, &lake.warehouse], &FOUR_CONNECTIONS[..]].concat());
+        assert!((2..=4).contains(&most_connections(&log)), "{log}");
+
+        database.execute_unlogged("UPDATE t SET n = 1 WHERE id % 5000 = 0; DELETE FROM t WHERE id = 77777;");
+        let outcome = lake.verify(&url, &FOUR_CONNECTIONS);
+        assert!(outcome.code == Some(1) && outcome.stdout.contains("differs in 21 rows"), "{}", outcome.stdout);
+        lake.verify(&url, &[&["--repair"], &FOUR_CONNECTIONS[..]].concat()).assert_success();
+        let sums = lake.sql(&format!("SELECT count(*), sum(n) FROM {}", database.lake_table("t")));
+        assert_eq!(sums, "99999,20");
+    }
+}

@@ -25,7 +25,7 @@ use crate::units::MIB;
 /// bounds of all ranges are kept, so a huge table gets larger ranges.
 const MIN_ROWS_PER_RANGE: u64 = 4096;
 const MAX_RANGES: u64 = 1 << 16;
-/// This buffer keeps the server busy while the receiver decodes a row group of the lake table.
+/// This buffer keeps the server busy while the receiver handles rows of the lake table.
 const READ_CHANNEL_CAPACITY: usize = 16;
 /// How much of a range may wait while other connections read earlier ranges.
 const RANGE_BUFFER_BYTES: usize = 8 * MIB;
