@@ -36,6 +36,8 @@ pub enum InternalEvent {
     /// A table is being copied again. `routine` is true for a table that is copied regularly because the log lacks some
     /// of its changes.
     RecopyStarted { table: String, reason: String, routine: bool },
+    /// Some partitions of a table have come or gone, so the rows within their bounds are deleted or copied again.
+    PartialCopyStarted { table: String },
     /// A table has needed so many copies lately that the next one has to wait.
     RecopyDeferred { table: String, reason: String },
     /// The connection of a table's copy has failed, while the log is still being read. The copy goes on after the pause.
@@ -114,6 +116,7 @@ impl Display for InternalEvent {
             Self::CopyStarted { table } => write!(f, "copying {table}"),
             Self::CopySkipped { table } => write!(f, "following {table} without a copy"),
             Self::RecopyStarted { table, reason, .. } => write!(f, "copying {table} again: {reason}"),
+            Self::PartialCopyStarted { table } => write!(f, "replacing the rows of the changed partitions of {table}"),
             Self::RecopyDeferred { table, reason } => {
                 write!(f, "{table} has needed repeated copies, so the next one is delayed: {reason}")
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cascade, ChangeBatch, Datum, NumberSpelling, SavedState, TableSchema};
+use super::{Cascade, ChangeBatch, Datum, NumberSpelling, RowRanges, SavedState, TableSchema};
 
 /// One step in a table's history. Steps apply in order.
 #[derive(Debug)]
@@ -28,6 +28,12 @@ pub enum Change {
         alteration: Alteration,
         size: SizeEstimate,
     },
+    /// Starts a *partial copy*, which replaces only the rows in these ranges. For those rows, the changes that follow
+    /// mean what they mean after `CopyStarted`. The other rows keep their history. Sending this again starts the copy
+    /// over, with ranges that include the earlier ones.
+    ///
+    /// Routing turns this into calls of [`RowReuse`](crate::connector::RowReuse), so no sink receives it.
+    PartialCopyStarted(Arc<RowRanges>),
     /// Rows that the copy has read. They count as older than all `Rows` since `CopyStarted`, in whichever order they
     /// arrive, and the same row may be sent twice. In a table without a key, they are exactly the table's contents
     /// before the first of those `Rows`.

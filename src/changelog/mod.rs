@@ -12,6 +12,7 @@ mod event;
 mod merge;
 mod numeral;
 mod precision;
+mod ranges;
 mod saved_state;
 mod schema;
 mod text;
@@ -28,6 +29,7 @@ pub use event::{Alteration, Change, CheckpointId, ColumnOrigin, Position, SizeEs
 pub use merge::{MergeRules, common_type, merged_column};
 pub use numeral::{NumberSpelling, Numeral};
 pub use precision::{DigitCounts, MAX_EXACT_DOUBLE_INTEGER, MAX_PRECISION};
+pub use ranges::{RowRanges, ValueRange};
 pub use saved_state::SavedState;
 pub use schema::{
     Column, DEAD_LETTER_DATABASE, DeclaredSize, TableSchema, UNFIT_COLUMN, escape_reserved_name, is_reserved_name,

@@ -93,6 +93,8 @@ pub struct SourceContext {
     pub whole_rows: super::WholeRowsRequest,
     /// Whether truncates reach the sink.
     pub forwards_truncates: bool,
+    /// Whether the sink has the capability [`RowReuse`](super::RowReuse).
+    pub can_reuse_rows: bool,
     pub masks: Masks,
     pub limits: Limits,
     /// The memory budget of the whole process, in bytes.
@@ -122,6 +124,7 @@ impl SourceContext {
             needs_old_images: false,
             whole_rows: Default::default(),
             forwards_truncates: true,
+            can_reuse_rows: false,
             masks: Masks::default(),
             limits: Limits::default(),
             memory: 512 * crate::units::MIB,

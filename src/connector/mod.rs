@@ -42,8 +42,8 @@ pub use server_resources::{
 pub use set_aside::SetAside;
 pub use sink::{Sink, SinkConfig, SinkContext, WholeRowsRequest};
 pub use sink_capabilities::{
-    CatchUp, Maintenance, PARTITION_OPTION, RowRetention, STAGING_DATABASE, SinkCatalog, SinkTableInfo, Staging,
-    TableOptions,
+    CatchUp, Maintenance, PARTITION_OPTION, RowRetention, RowReuse, STAGING_DATABASE, SinkCatalog, SinkTableInfo,
+    Staging, TableOptions,
 };
 pub use source::{DiscoveredTable, Source, SourceCatalog, SourceProperties, TableNaming};
 pub use source_metrics::{CopyStage, SourceMetrics};

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use async_trait::async_trait;
 
 use super::{
-    GroupCommits, Maintenance, Role, RowRetention, SinkCatalog, SinkPhase, SinkTableInfo, Staging, TableRules,
-    TableSnapshot, Warehouse,
+    GroupCommits, Maintenance, Role, RowRetention, RowReuse, SinkCatalog, SinkPhase, SinkTableInfo, Staging,
+    TableRules, TableSnapshot, Warehouse,
 };
 use crate::changelog::{Change, CheckpointId, SavedState, TableId};
 use crate::environment::Environment;
@@ -83,7 +83,7 @@ impl WholeRowsRequest {
 ///   only its table](Error::is_table_fault). If the source is a database, the pipeline then calls `roll_back` for that
 ///   table, and the other tables continue.
 ///
-/// Only the first four methods are required. The last five return optional capabilities.
+/// Only the first four methods are required. The last six return optional capabilities.
 #[async_trait]
 pub trait Sink: Send {
     /// Called first, with the newest stored state if there is one. A call of `commit` follows.
@@ -140,6 +140,10 @@ pub trait Sink: Send {
     }
 
     fn staging(&mut self) -> Option<&mut dyn Staging> {
+        None
+    }
+
+    fn row_reuse(&mut self) -> Option<&mut dyn RowReuse> {
         None
     }
 

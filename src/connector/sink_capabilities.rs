@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 
 use super::{CommitScope, Sink};
-use crate::changelog::{ChangeBatch, CheckpointId, SavedState, TableId, TableSchema};
+use crate::changelog::{ChangeBatch, CheckpointId, RowRanges, SavedState, TableId, TableSchema};
 use crate::error::{Error, Result};
 
 /// Options of a sink's table, by their names.
@@ -46,6 +46,19 @@ pub struct SinkTableInfo {
 pub trait Staging: Send {
     /// Reads the current rows of a staged copy, or of any other table, as inserts.
     async fn staged_rows(&mut self, table: &TableId) -> Result<BoxStream<'static, Result<ChangeBatch>>>;
+}
+
+/// The capability to use the rows that the sink already has, in place of a copy of a whole table. It needs [`Staging`].
+#[async_trait]
+pub trait RowReuse: Send {
+    /// Starts a copy of the rows in `ranges`. The table accepts changes as usual, but readers see none of them, nor the
+    /// uncommitted ones, until [`Self::delete_copied_ranges`] is called. Checkpoints do not store these changes either,
+    /// so the table needs a new copy after a failure. Returns false, and does nothing, if deletes and inserts would not
+    /// give the table the same rows as a new copy.
+    async fn start_partial_copy(&mut self, table: &TableId, ranges: &RowRanges) -> Result<bool>;
+
+    /// Deletes the rows in `ranges`, and ends the partial copy. The caller then inserts the copied rows.
+    async fn delete_copied_ranges(&mut self, table: &TableId, ranges: &RowRanges) -> Result<()>;
 }
 
 /// The capability to keep rows that a table no longer has.

@@ -166,6 +166,7 @@ impl Progress {
                 }
                 report.copies.insert(table.to_string(), CopyReport { rows: 0, estimated_rows: size.rows });
             }
+            Change::PartialCopyStarted(_) => drop(report.copies.insert(table.to_string(), CopyReport::default())),
             Change::CopyFinished => {
                 let rows = report.copies.remove(&table.to_string()).unwrap_or_default().rows;
                 InternalEvent::CopyFinished { table: table.to_string(), rows }.emit();

@@ -190,6 +190,7 @@ impl<'a> Session<'a> {
             needs_old_images: self.sink.wants_old_images() || self.rules.needs_old_images(),
             whole_rows: self.sink.whole_rows_request(),
             forwards_truncates: self.rules.follows_truncates(),
+            can_reuse_rows: self.sink.row_reuse().is_some(),
             masks: self.rules.masks_for_source(),
             limits: definition.limits,
             memory: definition.memory,

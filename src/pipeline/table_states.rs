@@ -62,7 +62,7 @@ pub(super) enum CopyStep {
 impl CopyStep {
     pub fn of(change: &Change) -> Self {
         match change {
-            Change::CopyStarted { .. } => Self::Started,
+            Change::CopyStarted { .. } | Change::PartialCopyStarted(_) => Self::Started,
             Change::CopiedRows(_) => Self::Rows,
             Change::ChunkCopied { .. } | Change::AllRowsCopied => Self::ChunkEnded,
             Change::CopyFinished => Self::Finished,

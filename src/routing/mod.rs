@@ -44,7 +44,7 @@ use self::cascades::CascadeRouter;
 use self::dead_letters::DeadLetters;
 use self::graph::RouteGraph;
 use self::resume::ResumedTables;
-use self::target::{AlterCause, InputPhase, Target, needs_every_delete};
+use self::target::{AlterCause, InputPhase, Target, needs_every_delete, partial_copy};
 use crate::changelog::{Alteration, Change, ChangeBatch, ColumnOrigin, DEAD_LETTER_DATABASE, TableId, TableSchema};
 use crate::connector::{Sink, SourceMetrics};
 use crate::environment::Environment;
@@ -146,6 +146,14 @@ impl Router {
                 for target in self.graph.targets_of(&id) {
                     let target = self.graph.open_target(&target, &program, true, context).await?;
                     target.start_copy(&program, &lineage, size, context).await?;
+                }
+            }
+            Change::PartialCopyStarted(ranges) => {
+                // A table without a program is waiting for a new copy.
+                let Some(program) = self.graph.program(&id).cloned() else { return Ok(()) };
+                for target in self.graph.targets_of(&id) {
+                    let (target, index) = self.graph.target_and_input(&id, &target)?;
+                    partial_copy::start(target, index, (&program, &ranges), context).await?;
                 }
             }
             Change::Drop | Change::Release => {

@@ -196,7 +196,7 @@ impl TagStore {
     }
 
     /// Tags the rows of `version`, which a commit is about to replace.
-    pub(super) async fn tag_replaced_rows(&self, version: &Version, retention: ReplacedRetention) -> Result<()> {
+    pub async fn tag_replaced_rows(&self, version: &Version, retention: ReplacedRetention) -> Result<()> {
         let Some(snapshot) = &version.snapshot else { return Ok(()) };
         if retention == ReplacedRetention::AWeekUnlessFrequent {
             let now = self.env.now();

@@ -68,6 +68,7 @@ mod object_store;
 mod other_writers;
 mod parallel_copies;
 mod partial_rows;
+mod partition_changes;
 mod passwords;
 mod pipeline_edits;
 mod pipeline_files;

@@ -83,10 +83,9 @@ fn mysql_partitions_and_online_schema_changes() {
             "ALTER TABLE t ADD PARTITION (PARTITION c VALUES LESS THAN (30)); INSERT INTO t VALUES (21); UPDATE t SET id = 12 WHERE id = 1;"
         ));
         for clause in ["EXCHANGE PARTITION c WITH TABLE spare", "TRUNCATE PARTITION b", "DROP PARTITION b, c"] {
-            assert!(
-                recopies(&format!("INSERT INTO t SELECT MIN(id) - 20 FROM t; ALTER TABLE t {clause};")),
-                "{clause}"
-            );
+            // An exchange copies the other table.
+            let is_copied = recopies(&format!("INSERT INTO t SELECT MIN(id) - 20 FROM t; ALTER TABLE t {clause};"));
+            assert_eq!(is_copied, clause.starts_with("EXCHANGE"), "{clause}");
         }
         assert!(!recopies(
             "ALTER TABLE t REMOVE PARTITIONING; CREATE PROCEDURE p() DROP TABLE t; CREATE VIEW v AS SELECT * FROM t; ANALYZE TABLE t;"

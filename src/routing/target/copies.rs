@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::set_aside::handle_edited_rules;
 use super::staged::StagedCopy;
-use super::{InputPhase, Target};
+use super::{InputPhase, Target, partial_copy};
 use crate::changelog::{Alteration, Change, SizeEstimate};
 use crate::error::{Error, Result};
 use crate::routing::RoutingContext;
@@ -31,6 +31,11 @@ impl Target {
     ) -> Result<()> {
         let (index, is_requested) = (self.inputs.find_or_add(&program.id), self.is_recopy_requested(context));
         handle_edited_rules(self, index, program, is_requested, context).await?;
+        // If another input joins a target that has a partial copy, the sink's table is not ready for a copy's end.
+        if self.inputs.iter().any(|input| input.partial_copy.is_some() && input.source != program.id) {
+            self.inputs.suspend_all(&self.id, "another table has joined it", context).await?;
+            self.inputs[index].has_rows = true;
+        }
         let mapping = self.mapping_for(program, context.rules)?;
         // A copy that starts for another reason, such as a lost log position, does not mean that the user has accepted
         // an edit of the rules.
@@ -86,6 +91,7 @@ impl Target {
         input.has_rows &= !replaces;
         input.is_copied = false;
         input.is_on_trial = is_trial;
+        input.partial_copy = None;
         input.needs_copy = None;
         input.refusal = None;
         input.rules = fingerprint(&mapping, &self.columns.schema, context.rules);
@@ -193,6 +199,9 @@ impl Target {
     }
 
     pub async fn end_copy(&mut self, index: usize, context: &mut RoutingContext<'_>) -> Result<()> {
+        if let Some(ranges) = self.inputs[index].partial_copy.clone() {
+            return partial_copy::finish(self, index, &ranges, context).await;
+        }
         let input = &mut self.inputs[index];
         // If the input is live, its copy was started by an earlier release whose checkpoints did not store targets.
         self.is_copying |= input.phase == InputPhase::Live;

@@ -2,11 +2,12 @@
 //! sink, and those source tables are its *inputs*.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::staged::StagedCopy;
-use crate::changelog::TableId;
+use crate::changelog::{RowRanges, TableId};
 use crate::connector::Sink;
 use crate::error::{Error, Result};
 use crate::routing::column_mapping::ColumnMapping;
@@ -50,6 +51,9 @@ pub struct RouteInput {
     /// `None` until the source has sent the table's columns, and while the rules cannot be bound to them.
     #[serde(skip)]
     pub mapping: Option<ColumnMapping>,
+    /// Set if the staged copy is a [partial](super::partial_copy) one. After a restart, the source copies all rows.
+    #[serde(skip)]
+    pub partial_copy: Option<Arc<RowRanges>>,
     /// Set if the rules were edited without the user's consent to a new copy. The error ends the run before its first
     /// checkpoint, unless the table is no longer selected or `inlet recopy` has asked for its copy.
     #[serde(skip)]
@@ -67,6 +71,7 @@ impl RouteInput {
             needs_copy: None,
             rules: Fingerprint::new(),
             mapping: None,
+            partial_copy: None,
             refusal: None,
         }
     }
@@ -109,6 +114,7 @@ impl RouteInput {
         self.release_staged_copy(target, context.sink).await?;
         self.mark_needs_copy(target, cause.to_owned(), context.rules)?;
         self.phase = InputPhase::Suspended;
+        self.partial_copy = None;
         self.is_copied = false;
         Ok(())
     }

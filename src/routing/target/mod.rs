@@ -7,6 +7,7 @@
 mod columns;
 mod copies;
 mod inputs;
+pub mod partial_copy;
 mod set_aside;
 mod staged;
 mod stored;
@@ -241,6 +242,9 @@ impl Target {
             return Ok(());
         }
         self.keeps_deleted_rows |= findings.has_soft_deletes;
+        if let Some(ranges) = input.partial_copy.clone() {
+            return partial_copy::write(self, index, (batch, is_copied), &ranges, context).await;
+        }
         let change = if is_copied { Change::CopiedRows } else { Change::Rows };
         if let Some(staged) = input.staged_copy(&self.id) {
             staged.apply(change(mapping.add_staged_key_columns(batch.clone(), &rows.scope)?), context.sink).await?;

@@ -125,9 +125,10 @@ impl LakeTable {
                 copied: None,
                 rewrite: Some(rewrite.save(self.uncommitted.replaces_committed).await?),
             });
-        } else if self.uncommitted.replaces_committed
-            || self.uncommitted.has_flushed_changes()
-            || !self.schemas.uncommitted.is_empty()
+        } else if !self.has_partial_copy
+            && (self.uncommitted.replaces_committed
+                || self.uncommitted.has_flushed_changes()
+                || !self.schemas.uncommitted.is_empty())
         {
             let (commit, _) = self.take_commit().await?;
             if commit.replaces {
@@ -197,7 +198,7 @@ impl LakeTable {
         let needs_old_rows = self.schemas.current.as_ref().is_some_and(|layout| layout.needs_old_rows());
         (self.phase != Phase::Released || !self.commits.is_empty()).then(|| SavedTable {
             id: self.id().clone(),
-            phase: self.phase,
+            phase: self.visible_phase(),
             // The id is left out if a rollback is about to remove snapshots, or has done so. `restore` would otherwise
             // report those snapshots as lost.
             snapshot: self.stored.version.id().filter(|_| !self.may_roll_back && self.phase != Phase::Detached),
@@ -220,7 +221,7 @@ impl LakeTable {
             self.schedule.compact_for_readers(&mut self.stored, false).await?;
         }
         let snapshot = self.stored.version.id();
-        let state = match self.phase {
+        let state = match self.visible_phase() {
             Phase::Live => SinkPhase::Live,
             Phase::Copying => SinkPhase::Copying,
             Phase::Rewriting => SinkPhase::Rewriting,

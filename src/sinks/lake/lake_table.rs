@@ -62,6 +62,9 @@ pub struct LakeTable {
     pub uncommitted: UncommittedChanges,
     /// Set in the phase `Rewriting`.
     pub background_rewrite: Option<BackgroundRewrite>,
+    /// Whether a [partial copy](crate::connector::RowReuse) is running. The phase is then `Live`, because changes apply
+    /// to the committed rows. But checkpoints neither commit nor store those changes, and show the phase `Copying`.
+    pub has_partial_copy: bool,
     pub commits: CommitQueue,
     pub schedule: MaintenanceSchedule,
     /// The names of the tags that keep the table's rows from before the source lost the pipeline's log position.
@@ -84,6 +87,7 @@ impl LakeTable {
             schemas: Schemas::new(lake, &stored),
             uncommitted: UncommittedChanges::new(lake, &stored.folder, &stored.version.tree),
             background_rewrite: None,
+            has_partial_copy: false,
             commits: CommitQueue::default(),
             schedule: MaintenanceSchedule::new(lake, &stored.version),
             rescue_tags: RescueTags::default(),
@@ -122,6 +126,11 @@ impl LakeTable {
             ),
         }
         Ok(())
+    }
+
+    /// The phase that checkpoints store and that readers see.
+    pub fn visible_phase(&self) -> Phase {
+        if self.has_partial_copy { Phase::Copying } else { self.phase }
     }
 
     /// The layout in which uncommitted files are written.
@@ -168,7 +177,7 @@ impl LakeTable {
     }
 
     pub fn release(&mut self) {
-        if self.phase == Phase::Copying {
+        if self.phase == Phase::Copying || self.has_partial_copy {
             self.revert_to_committed();
         }
         self.phase = Phase::Released;
@@ -209,6 +218,7 @@ impl LakeTable {
         self.discard_uncommitted_rows();
         self.uncommitted.replaces_committed = false;
         self.needs_copy = false;
+        self.has_partial_copy = false;
         self.phase = Phase::Copying;
         self.schemas.evolve(alteration, self.facts_for_options(Some(size.bytes))).map(drop)
     }
@@ -300,6 +310,7 @@ impl LakeTable {
         // compact during the rewrite.
         let can_be_checkpointed = self.uncommitted.vectors.is_empty()
             && self.commits.is_empty()
+            && !self.has_partial_copy
             && conversion.from.schema.id != conversion.to.schema.id;
         let bytes: u64 = self.flushed_files().files().map(|file| file.size).sum();
         let is_published = self.phase == Phase::Live && self.stored.version.id().is_some();
@@ -357,6 +368,7 @@ impl LakeTable {
     }
 
     fn revert_to_committed(&mut self) {
+        self.has_partial_copy = false;
         self.discard_uncommitted_rows();
         self.uncommitted.replaces_committed = false;
         self.schemas.revert_to(self.commits.base(&self.stored).map(|(layout, _)| layout.clone()));

@@ -107,7 +107,7 @@ impl BackgroundJobs {
     /// Runs the maintenance that is due, and waits for as many background jobs as `until` requires. Call this only
     /// right after a checkpoint, when nothing is uncommitted except for running copies.
     pub async fn catch_up(&mut self, tables: &mut Tables, views: &mut Publications, until: CatchUp) -> Result<()> {
-        for table in tables.values_mut().filter(|table| table.phase == Phase::Live) {
+        for table in tables.values_mut().filter(|table| table.visible_phase() == Phase::Live) {
             table.schedule.run_between_checkpoints(&mut table.stored, until == CatchUp::UntilIdle).await?;
         }
         self.advance(tables).await?;

@@ -26,6 +26,7 @@ mod maintenance;
 mod options;
 mod ownership;
 mod rescue;
+mod reuse;
 mod rewrites;
 mod schedule;
 mod schemas;
@@ -55,8 +56,8 @@ use self::uncommitted::RowSource;
 use self::views::Publications;
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
 use crate::connector::{
-    CatchUp, CommitScope, GroupCommits, Maintenance, ReopenedSink, Role, RowRetention, STAGING_DATABASE, Sink,
-    SinkCatalog, SinkContext, SinkPhase, SinkTableInfo, Staging, TableMark, TableSnapshot,
+    CatchUp, CommitScope, GroupCommits, Maintenance, ReopenedSink, Role, RowRetention, RowReuse, STAGING_DATABASE,
+    Sink, SinkCatalog, SinkContext, SinkPhase, SinkTableInfo, Staging, TableMark, TableSnapshot,
 };
 use crate::environment::Environment;
 use crate::error::{Error, Result};
@@ -282,6 +283,7 @@ impl Sink for LakeSink {
                 self.table(&id).await?.start_copy(&alteration, size)?;
             }
             Change::ChunkCopied { .. } => {}
+            Change::PartialCopyStarted(_) => return Err(Error::internal("routing has passed on a partial copy")),
             Change::AllRowsCopied => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 cascades::correct_copy(&id, &mut self.tables, &mut self.flushes).await?;
@@ -367,6 +369,10 @@ impl Sink for LakeSink {
         Some(self)
     }
 
+    fn row_reuse(&mut self) -> Option<&mut dyn RowReuse> {
+        Some(self)
+    }
+
     fn row_retention(&mut self) -> Option<&mut dyn RowRetention> {
         Some(self)
     }
@@ -417,12 +423,7 @@ impl SinkCatalog for LakeSink {
 #[async_trait]
 impl Staging for LakeSink {
     async fn staged_rows(&mut self, id: &TableId) -> Result<BoxStream<'static, Result<ChangeBatch>>> {
-        rewrites::finish(self, id).await?;
-        self.require_no_divergence()?;
-        self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
-        self.flushes.flush_table(&mut self.tables, id).await?;
-        let table = self.table(id).await?;
-        table.mask_deleted_rows().await?;
+        let table = reuse::flushed_table(self, id).await?;
         Ok(Scan::full(&table.rows_layout()?, &table.flushed_files())?.inserts())
     }
 }

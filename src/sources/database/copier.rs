@@ -132,7 +132,8 @@ impl<L: LogReader> Copier<L> {
         let mut has_queue = false;
         for (table, copy) in queue {
             let (ChunkProgress::After(after), Some(followed)) = (&copy.chunks, tables.get(table)) else { continue };
-            if self.running.contains_key(table) || copy.deferred_reason.is_some() {
+            let awaits_log = copy.partial.as_ref().is_some_and(|partial| partial.starts_at.is_some());
+            if self.running.contains_key(table) || copy.deferred_reason.is_some() || awaits_log {
                 continue;
             } else if self.running.len() >= self.limits.connections {
                 has_queue = true;
@@ -144,6 +145,7 @@ impl<L: LogReader> Copier<L> {
                 excluded_columns: followed.excluded_columns.clone(),
                 masks: tables.masks().clone(),
                 restarts: copy.restarts,
+                ranges: copy.partial.as_ref().map(|partial| partial.ranges.clone()),
                 waits: tables.metrics.waits.clone(),
                 throttle: self.throttle.clone(),
             };

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::LogReader;
 use super::backlog::Backlog;
+use super::partial_copy::PartialCopy;
 use crate::changelog::{Cascade, CascadingForeignKey, TableId};
 use crate::connector::KeyBound;
 use crate::error::Result;
@@ -48,6 +49,8 @@ pub(super) struct TableCopy<L: LogReader> {
     pub in_one_snapshot: bool,
     pub snapshot: Option<L::Snapshot>,
     pub backlog: Option<Backlog>,
+    /// Set if only the rows of some partitions are copied.
+    pub partial: Option<PartialCopy<L>>,
     /// Whether a foreign-key cascade has affected the table during this copy. The sink has yet to apply the cascade to
     /// the chunks, and checkpoints do not store the cascade.
     pub has_cascade: bool,
@@ -73,6 +76,7 @@ impl<L: LogReader> TableCopy<L> {
             in_one_snapshot,
             snapshot: None,
             backlog: None,
+            partial: None,
             has_cascade: false,
             has_partial_rows: false,
             retype_reason: None,
@@ -84,6 +88,7 @@ impl<L: LogReader> TableCopy<L> {
     /// [`ChunkProgress::NeedsCopy`]. `is_key_hidden` says whether a mask hides a column of the table's key.
     pub fn progress_to_save(&self, is_key_hidden: bool) -> ChunkProgress {
         match self.chunks {
+            _ if self.partial.is_some() => ChunkProgress::NeedsCopy,
             _ if self.in_one_snapshot || self.deferred_reason.is_some() => ChunkProgress::NeedsCopy,
             ChunkProgress::After(_) if self.has_cascade => ChunkProgress::NeedsCopy,
             // A chunk's bound is a value of the key, which must not be stored if the key is hidden.
@@ -122,6 +127,11 @@ impl<L: LogReader> Copies<L> {
 
     pub fn is_copying(&self, id: &TableId) -> bool {
         self.by_table.contains_key(id)
+    }
+
+    /// Whether the table's copy reads only the rows of some partitions.
+    pub fn is_partial(&self, id: &TableId) -> bool {
+        self.by_table.get(id).is_some_and(|copy| copy.partial.is_some())
     }
 
     /// Whether copied rows of the table are still to come.

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::LogReader;
 use super::copier::Throttle;
 use super::copies::ChunkProgress;
-use crate::changelog::{TableId, TableSchema};
+use crate::changelog::{RowRanges, TableId, TableSchema};
 use crate::connector::masks::Masks;
 use crate::connector::{KeyBound, TableWaits};
 use crate::error::{Error, Result};
@@ -81,6 +81,7 @@ pub(super) struct JobSettings {
     pub excluded_columns: BTreeSet<String>,
     pub masks: Masks,
     pub restarts: u32,
+    pub ranges: Option<Arc<RowRanges>>,
     pub waits: TableWaits,
     pub throttle: Option<Arc<Throttle>>,
 }
@@ -101,6 +102,8 @@ pub struct CopyJob<L: LogReader> {
     /// The job's chunk starts after this key.
     pub resume_after: Option<KeyBound>,
     pub chunk_rows: u32,
+    /// Set if only the rows in these ranges are wanted. The table then has a key.
+    pub ranges: Option<Arc<RowRanges>>,
     /// If only some chunks are wanted, the keys after which the remaining chunks start.
     pub(super) remaining_chunk_starts: Option<VecDeque<KeyBound>>,
     pub rows: RowBuffer,
@@ -130,6 +133,7 @@ impl<L: LogReader> CopyJob<L> {
             table: settings.table.clone(),
             resume_after: None,
             chunk_rows: 1,
+            ranges: settings.ranges.clone(),
             remaining_chunk_starts: None,
             rows: RowBuffer::new(&settings.table, &settings.schema),
             excluded_columns: settings.excluded_columns.clone(),

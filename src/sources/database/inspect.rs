@@ -62,6 +62,7 @@ pub fn inspect<L: LogReader>(
                 excluded_columns: masks.excluded_columns(&table),
                 masks,
                 restarts: 0,
+                ranges: None,
                 waits: TableWaits::default(),
                 throttle: throttle.clone(),
             };

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use tokio::time::{Instant, sleep_until};
 
 use super::copier::{Copier, handle_message};
-use super::{CopyLimits, LogReader, Tables};
+use super::{CopyLimits, LogReader, Tables, partial_copy};
 use crate::changelog::{Change, TableId};
 use crate::connector::{BarrierRequest, Requests, SourceContext, TableRequest};
 use crate::error::Result;
@@ -35,6 +35,7 @@ pub async fn follow<L: LogReader>(
     // The first barrier stores where the log and the copies start.
     let mut request = Some(BarrierRequest::Checkpoint);
     let (mut last_handover, mut next_pause_end, mut copies_go_next) = (None, None, false);
+    let mut next_partial_start = None;
     loop {
         // These tables have had a value that their column's type in the lake cannot hold.
         while let Some(id) = tables.copies.outgrown_tables.pop_first() {
@@ -45,18 +46,21 @@ pub async fn follow<L: LogReader>(
             copier.schedule(&log, &tables);
             last_handover = tables.copies.plan_handovers(&mut log).await?;
             next_pause_end = first_pause_end(&tables);
+            next_partial_start = partial_copy::first_start(&tables);
         }
         if !log.in_transaction() {
             let copies_can_end = last_handover.as_ref().is_some_and(|position| log.decoded_position() >= position);
             let is_caught_up = stop_position.as_ref().is_some_and(|position| log.decoded_position() >= position)
                 && !log.may_start_copies();
-            if request.is_some() || copies_can_end || (is_caught_up && tables.copies.is_empty()) {
+            let copies_can_start = next_partial_start.as_ref().is_some_and(|start| log.decoded_position() >= start);
+            if request.is_some() || copies_can_start || copies_can_end || (is_caught_up && tables.copies.is_empty()) {
                 while let Some(request) = requests.try_next_table_request() {
                     handle_table_request(request, &mut log, &mut tables).await?;
                 }
                 start_deferred_copies(&mut log, &mut tables).await?;
                 log.reconcile_tables(&mut tables).await?;
                 tables.send_all_rows().await?;
+                partial_copy::start_due(&mut tables, log.decoded_position()).await?;
                 if !tables.copies.outgrown_tables.is_empty() {
                     continue;
                 }

@@ -33,6 +33,8 @@ pub struct Tables<L: LogReader> {
     /// Whether an update must include the old row, and a delete the whole row.
     pub needs_old_images: bool,
     pub whole_rows: WholeRowsRequest,
+    /// Whether the sink can use the rows that it already has, in place of a copy of a whole table.
+    pub(super) can_reuse_rows: bool,
     /// Changes whenever the schema of any table changes, so that a source knows when to rebuild its decoders.
     pub schema_revision: u64,
     /// How many rows were added since the size of all unsent rows was last measured.
@@ -57,6 +59,7 @@ impl<L: LogReader> Tables<L> {
             backoff: start.backoff.clone(),
             needs_old_images: start.needs_old_images,
             whole_rows: start.whole_rows.clone(),
+            can_reuse_rows: start.can_reuse_rows,
             schema_revision: 0,
             rows_since_measuring: 0,
             is_first_start: start.resume_state.is_none(),

@@ -244,6 +244,13 @@ impl MappingPlan {
         self.columns[index].conversion.is_none_or(ValueConversion::is_lossless)
     }
 
+    /// Whether the lake has exactly the decoded value of the column in every row so far.
+    pub fn keeps_values(&self, index: usize) -> bool {
+        self.columns
+            .get(index)
+            .is_some_and(|column| column.conversion.is_none() && !column.adjustments.has_unfit_values)
+    }
+
     /// Translates the origins of the decoded columns into the origins of the lake's columns. Returns `None` if the
     /// values that the lake has cannot be carried over to this plan.
     pub fn lake_origins(&self, before: &Self, decoded: &[ColumnOrigin]) -> Option<Vec<ColumnOrigin>> {

@@ -369,6 +369,7 @@ impl CatalogTable {
             key: key.unwrap_or_default(),
             key_index,
             foreign_keys: self.definition.foreign_keys.clone(),
+            partitioning: self.definition.partitioning.clone().filter(|_| innodb),
             encoding: charsets.encoding(None, self.collation.as_deref()),
             innodb,
             copied,

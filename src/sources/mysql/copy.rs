@@ -22,7 +22,7 @@ use super::{Config, snapshot};
 use crate::changelog::{DataType, Datum, RowKind, TableId, hex, parse_decimal};
 use crate::connector::KeyBound;
 use crate::error::{Error, Result};
-use crate::sources::database::{CopyJob, FollowedTable, ServerConfig};
+use crate::sources::database::{CopyJob, FollowedTable, ServerConfig, ranges_condition};
 use crate::sources::mysql_dialect::{ColumnType, Encoding};
 use crate::sources::rows::RowBuffer;
 use crate::sources::values::{BadValue, DecodeResult, utf8};
@@ -173,7 +173,13 @@ async fn read_chunk(
         comma_separated(table.key_columns().map(column_sql)),
         comma_separated(table.key_columns().map(bound_expression)),
     );
-    let above = job.resume_after.as_ref().map_or(Ok("TRUE".into()), |bound| bound_condition(table, bound, ">", ">"))?;
+    let mut above =
+        job.resume_after.as_ref().map_or(Ok("TRUE".into()), |bound| bound_condition(table, bound, ">", ">"))?;
+    if let Some(ranges) = &job.ranges {
+        // The only values in quotes are dates and times, which need no escaping.
+        let column = format!("t.{}", quote_identifier(&ranges.column));
+        above = format!("({above}) AND {}", ranges_condition(ranges, &column, |time| format!("'{time}'")));
+    }
     let (relation, skipped) = (quote_table(&job.table), job.chunk_rows - 1);
     let last_key =
         format!("SELECT {bound_parts} FROM {relation} t {by_index} WHERE {above} ORDER BY {order} LIMIT {skipped}, 1");

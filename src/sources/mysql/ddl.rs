@@ -7,11 +7,14 @@ use super::alter_replay::AlterReplay;
 use super::column_grants::warn_of_ungranted_columns;
 use super::log::MySqlTables;
 use super::names::same_name;
+use super::partitions;
 use super::read_position::ReadPosition;
+use super::table::MySqlTable;
 use super::tracker::TableTracker;
-use crate::changelog::TableId;
+use crate::changelog::{ColumnOrigin, TableId};
 use crate::error::Result;
-use crate::sources::mysql_dialect::sql::{AlterClause, SqlMode};
+use crate::sources::database::{SourceSchema, copy_ranges, delete_ranges};
+use crate::sources::mysql_dialect::sql::{AlterClause, PartitionChange, Partitioning, SqlMode};
 
 /// Applies one DDL statement. Its methods take table names as they are written in the statement.
 pub struct DdlApplier<'a> {
@@ -53,6 +56,17 @@ impl DdlApplier<'_> {
             warn_of_ungranted_columns(&self.tracker.session.config, &id, table, clauses);
         }
         Ok(())
+    }
+
+    pub async fn alter_partitions(mut self, name: TableId, change: PartitionChange) -> Result<()> {
+        let id = self.stored_name(name);
+        if !self.replay_partition_change(&id, &change).await? {
+            self.copy_with_catalog_schema(id, false).await?;
+        }
+        match change {
+            PartitionChange::Exchange(_, other) => self.copy_with_catalog_schema(self.stored_name(other), false).await,
+            _ => Ok(()),
+        }
     }
 
     /// Applies a statement that may have changed the named tables in any way. If `renames` is true, `names` holds pairs
@@ -98,9 +112,56 @@ impl DdlApplier<'_> {
         self.position.schema_of(self.tables, id).is_some()
     }
 
+    /// Returns false if the table has to be copied again.
+    async fn replay_partition_change(&mut self, id: &TableId, change: &PartitionChange) -> Result<bool> {
+        let is_addition = matches!(change, PartitionChange::Add(_));
+        let Some(before) = self.position.schema_of(self.tables, id) else { return Ok(is_addition) };
+        // The schema of a table that is being copied as a whole may have been read after this statement.
+        let is_certain = !self.tables.copies.is_copying(id) || self.tables.copies.is_partial(id);
+        let known = before.partitioning.as_ref().filter(|_| is_certain && !self.tracker.unlogged.is_outdated(id));
+        let Some(after) = known.and_then(|known| partitions::after_change(known, change)) else {
+            return self.set_partitioning(id, None).await.map(|()| is_addition);
+        };
+        self.set_partitioning(id, Some(after)).await?;
+        let (names, brings_rows) = match change {
+            PartitionChange::Add(_) | PartitionChange::Reorganize(..) => return Ok(true),
+            PartitionChange::Drop(names) | PartitionChange::Truncate(names) => (&names[..], false),
+            PartitionChange::Exchange(name, _) => (std::slice::from_ref(name), true),
+        };
+        let Some(ranges) = partitions::ranges_of(&before, names) else { return Ok(false) };
+        self.tracker.session.wait_until_visible(self.position).await?;
+        match brings_rows {
+            true => copy_ranges(self.tables, id, ranges, None).await,
+            false => delete_ranges(self.tables, id, ranges).await,
+        }
+    }
+
+    fn may_change_partitions(&self, id: &TableId, clause: &AlterClause) -> bool {
+        let partitioning = self.tables.source_schema(id).and_then(|table| table.partitioning.as_ref());
+        partitioning.is_some_and(|partitioning| match clause {
+            AlterClause::Rename(name, _) | AlterClause::Change(name, ..) | AlterClause::Drop(name) => {
+                same_name(name, &partitioning.column)
+            }
+            clause => *clause == AlterClause::Repartition,
+        })
+    }
+
+    async fn set_partitioning(&mut self, id: &TableId, partitioning: Option<Partitioning>) -> Result<()> {
+        let Some(before) = self.position.schema_of(self.tables, id) else { return Ok(()) };
+        let origins = ColumnOrigin::by_name(&before.schema(), |_| true);
+        self.tables.alter(id, MySqlTable { partitioning, ..MySqlTable::clone(&before) }, origins).await
+    }
+
     async fn derive_or_copy(&mut self, id: TableId, clauses: &[AlterClause], mode: SqlMode) -> Result<()> {
+        if clauses.iter().any(|clause| self.may_change_partitions(&id, clause)) {
+            self.set_partitioning(&id, None).await?;
+        }
         let key_index = self.tables.source_schema(&id).and_then(|table| table.key_index.as_deref()).unwrap_or_default();
-        if clauses.iter().all(|clause| matches!(clause, AlterClause::DropIndex(name) if !same_name(name, key_index))) {
+        let keeps_columns_and_key = |clause: &AlterClause| match clause {
+            AlterClause::DropIndex(name) => !same_name(name, key_index),
+            clause => *clause == AlterClause::Repartition,
+        };
+        if clauses.iter().all(keeps_columns_and_key) {
             return Ok(());
         }
         let children = self.tracker.foreign_keys.referencing_keys(self.tables, &id);

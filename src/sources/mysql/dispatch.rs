@@ -213,6 +213,7 @@ impl MySqlLog {
             Statement::Truncate(name) => self.truncate(tables, name).await?,
             Statement::Create { table, like } => self.ddl(tables).create(table, like).await?,
             Statement::Alter(name, clauses) => self.ddl(tables).alter(name, &clauses, mode).await?,
+            Statement::AlterPartitions(name, change) => self.ddl(tables).alter_partitions(name, change).await?,
             // This statement may have changed the tables in any way.
             Statement::Redefine { tables: names, renames } => self.ddl(tables).redefine(names, renames).await?,
             Statement::Drop(names) => self.ddl(tables).drop_tables(names).await?,

@@ -14,7 +14,7 @@ use super::mariadb;
 use super::position::{FilePosition, Gtid};
 use super::values::little_endian;
 use crate::error::{Error, Result};
-use crate::sources::mysql_dialect::sql::{SqlMode, Statement, classify};
+use crate::sources::mysql_dialect::sql::{SqlMode, Statement, classify, classify_row_move};
 
 /// Whether an event fails its checksum. Neither the server nor the driver verifies checksums, so inlet does so for the
 /// events that hold rows and statements.
@@ -69,6 +69,13 @@ pub async fn read_statement(
     let charset = charsets.get(connection, charset.as_deref().unwrap_or("utf8mb4")).await?;
     let text = charset.decode(sql);
     let statement = classify(&text.clone().unwrap_or_else(|| String::from_utf8_lossy(sql)), &event.schema(), mode);
+    if matches!(statement, Statement::Alter(..) | Statement::Redefine { .. })
+        && event.error_code() == 0
+        && !mode.reinterprets_values()
+        && let Some(exact) = text.as_ref().and_then(|text| classify_row_move(text, &event.schema(), mode))
+    {
+        return Ok((exact, mode));
+    }
     // The server also logs a statement that failed partway, if it has already changed something.
     let statement = match statement {
         Statement::Alter(table, _) if text.is_none() || event.error_code() != 0 || mode.reinterprets_values() => {

@@ -21,7 +21,7 @@ use crate::changelog::TableId;
 use crate::environment::Millis;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::Tables;
-use crate::sources::mysql_dialect::sql::Statement;
+use crate::sources::mysql_dialect::sql::{AlterClause, PartitionChange, Statement};
 
 /// Finds the binlog position that `scan.startup.mode` names.
 pub struct LogScanner<'a> {
@@ -50,7 +50,12 @@ impl ScannedLog {
         let is_this_table =
             |name: &TableId| same_name(&name.database, &id.database) && same_name(&name.table, &id.table);
         self.ddl_statements.iter().any(|statement| match statement {
-            Statement::Alter(name, clauses) => is_this_table(name) && !clauses.is_empty(),
+            Statement::Alter(name, clauses) => {
+                is_this_table(name) && clauses.iter().any(|clause| *clause != AlterClause::Repartition)
+            }
+            Statement::AlterPartitions(_, PartitionChange::Add(_)) => false,
+            Statement::AlterPartitions(_, PartitionChange::Exchange(_, other)) if is_this_table(other) => true,
+            Statement::AlterPartitions(name, _) => is_this_table(name),
             Statement::Drop(tables) | Statement::Redefine { tables, .. } => tables.iter().any(is_this_table),
             Statement::DropDatabase(name) => same_name(name, &id.database),
             Statement::Unknown(names) => names.contains(&id.table.to_lowercase()),
@@ -76,7 +81,9 @@ impl LogScanner<'_> {
                 false if found.is_locked => tracing::warn!("{id} is copied, because a lock hides its definition"),
                 false => match found.to_table(&id, self.config, self.charsets, before.clone()) {
                     Ok(table) => {
-                        tables.follow_without_copy(&id, MySqlTable { was_never_copied: true, ..table }).await?
+                        // The partitions may have been others at the start position.
+                        let table = MySqlTable { was_never_copied: true, partitioning: None, ..table };
+                        tables.follow_without_copy(&id, table).await?
                     }
                     Err(refusal) => tables.fail_table(&id, refusal).await?,
                 },
@@ -210,12 +217,15 @@ impl LogScanner<'_> {
     }
 
     async fn parse_ddl(&mut self, event: &Event) -> Result<Option<Statement>> {
-        use Statement::{Alter, Drop, DropDatabase, Redefine, Unknown};
+        use Statement::{Alter, AlterPartitions, Drop, DropDatabase, Redefine, Unknown};
         let query: QueryEvent = event.read_event().map_err(|error| unreadable_event(event, error))?;
         let sql = statement_text(event, &query)?;
         let (statement, _) = read_statement(self.connection, self.charsets, &query, &sql).await?;
-        Ok(matches!(statement, Alter(..) | Drop(_) | DropDatabase(_) | Redefine { .. } | Unknown(_))
-            .then_some(statement))
+        Ok(matches!(
+            statement,
+            Alter(..) | AlterPartitions(..) | Drop(_) | DropDatabase(_) | Redefine { .. } | Unknown(_)
+        )
+        .then_some(statement))
     }
 }
 

@@ -35,6 +35,7 @@ mod log_state;
 mod mariadb;
 mod marker;
 mod names;
+mod partitions;
 mod position;
 mod programs;
 mod read_position;

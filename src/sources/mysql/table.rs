@@ -8,7 +8,7 @@ use super::position::ExecutedSet;
 use crate::changelog::{Column, DataType, DeclaredSize, TableSchema};
 use crate::sources::database::SourceSchema;
 use crate::sources::mapping::DeclaredType;
-use crate::sources::mysql_dialect::sql::{ForeignKey, Literal};
+use crate::sources::mysql_dialect::sql::{ForeignKey, Literal, Partitioning};
 use crate::sources::mysql_dialect::{Capacity, ColumnType, Encoding};
 
 pub const PRIMARY: &str = "PRIMARY";
@@ -35,6 +35,9 @@ pub struct MySqlTable {
     pub key_index: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub foreign_keys: Vec<ForeignKey>,
+    /// `None` if the table has no partitions, or if their bounds are not known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitioning: Option<Partitioning>,
     /// The default encoding for new columns.
     pub encoding: Option<Encoding>,
     /// Whether the table's engine is InnoDB, the only one with snapshots and foreign keys.

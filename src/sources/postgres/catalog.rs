@@ -46,6 +46,7 @@ impl LogLimitation {
 pub struct CatalogTable {
     pub oid: u32,
     pub partitioned: bool,
+    partition_column: Option<i16>,
     /// The table's partitions, or the table itself and all that inherit from it.
     pub members: Vec<MemberTable>,
     pub size: SizeEstimate,
@@ -391,8 +392,9 @@ impl CatalogTable {
         PostgresTable {
             oid: self.oid,
             partitioned: self.partitioned,
+            partition_column: self.partition_column,
             has_children: self.has_children(),
-            storage: self.members.iter().map(|member| member.storage).collect(),
+            storage: self.members.iter().map(|member| member.storage.clone()).collect(),
             columns: columns.collect(),
             columns_ever: self.columns_ever,
             key,

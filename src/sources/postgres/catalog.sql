@@ -3,6 +3,11 @@
 SELECT n.nspname::text, c.relname::text, json_build_object(
     'oid', c.oid::int8,
     'partitioned', c.relkind = 'p',
+    -- Only built-in operator classes and deterministic collations compare values as the lake does.
+    'partition_column', (
+        SELECT nullif(p.partattrs[0], 0) FROM pg_partitioned_table p
+        WHERE p.partrelid = c.oid AND p.partnatts = 1 AND p.partstrat IN ('r', 'l') AND p.partclass[0] < 16384
+          AND NOT EXISTS (SELECT FROM pg_collation o WHERE o.oid = p.partcollation[0] AND NOT o.collisdeterministic)),
     'members', coalesce(members.list, '[]'),
     'size', json_build_object('rows', coalesce(members.rows, 0), 'bytes', coalesce(members.bytes, 0)),
     'revision', c.xmin::text::int8,
@@ -52,14 +57,17 @@ SELECT n.nspname::text, c.relname::text, json_build_object(
 FROM pg_class c
 JOIN pg_namespace n ON n.oid = c.relnamespace
 CROSS JOIN LATERAL (
-    WITH RECURSIVE tree (oid, attached) AS (
-        SELECT c.oid, 0::int8
+    WITH RECURSIVE tree (oid, attached, top) AS (
+        SELECT c.oid, 0::int8, NULL::oid
         UNION ALL
-        SELECT i.inhrelid, tree.attached + i.xmin::text::int8 FROM pg_inherits i JOIN tree ON i.inhparent = tree.oid)
+        SELECT i.inhrelid, tree.attached + i.xmin::text::int8, coalesce(tree.top, i.inhrelid)
+        FROM pg_inherits i JOIN tree ON i.inhparent = tree.oid)
     SELECT
         array_agg(l.oid) AS oids,
         json_agg(json_build_object(
             'oid', l.oid::int8, 'file', l.relfilenode::int8, 'attached', tree.attached,
+            -- Without the oid of a table, printing a bound takes no lock.
+            'bound', (SELECT pg_get_expr(t.relpartbound, 0) FROM pg_class t WHERE t.oid = tree.top),
             'name', format('%s.%I', l.relnamespace::regnamespace, l.relname),
             'logged', l.relpersistence = 'p' AND l.relkind = 'r', 'foreign', l.relkind = 'f',
             'owned', pg_has_role(l.relowner, 'USAGE') IS TRUE,
@@ -77,6 +85,6 @@ CROSS JOIN LATERAL (
         sum(greatest(l.reltuples, pg_stat_get_live_tuples(l.oid)))::int8 AS rows,
         sum(l.relpages::int8 * current_setting('block_size')::int8) AS bytes
     -- A child can inherit along several paths. A query does not show the temporary children of other sessions.
-    FROM (SELECT oid, sum(attached)::int8 AS attached FROM tree GROUP BY oid) tree JOIN pg_class l USING (oid)
+    FROM (SELECT oid, sum(attached)::int8 AS attached, min(top) AS top FROM tree GROUP BY oid) tree JOIN pg_class l USING (oid)
     WHERE l.relkind <> 'p' AND l.relpersistence <> 't') members
 WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND n.nspname <> 'information_schema' AND n.nspname !~ '^pg_'

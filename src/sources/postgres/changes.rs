@@ -11,6 +11,7 @@ use super::description::{ColumnMatch, TableDescription};
 use super::generated::PendingChanges;
 use super::log::PostgresLog;
 use super::lsn::Lsn;
+use super::partitions::is_row_covered;
 use super::pgoutput::{Cell, Relation};
 use super::reconcile::Reconciler;
 use super::row_change::{self, RowChange};
@@ -18,7 +19,7 @@ use super::snapshot::{Transaction, wait_until_visible};
 use super::table::PostgresTable;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
-use crate::sources::database::Tables;
+use crate::sources::database::{Tables, awaited_ranges};
 
 /// Once `awaiting_visibility` has more transactions than this, inlet waits until they are visible and then clears the
 /// list.
@@ -144,7 +145,9 @@ impl ChangeApplier {
             let is_reviewed = || reconciler.session.catalog_snapshot.sees(transaction);
             let reason = if !description.is_matched() && !is_reviewed() {
                 None
-            } else if partition.is_some_and(|oid| table.storage.iter().all(|storage| storage.oid != oid)) {
+            } else if partition.is_some_and(|oid| {
+                awaited_ranges(tables, &id).is_none() && table.storage.iter().all(|storage| storage.oid != oid)
+            }) {
                 Some("a partition was added and removed again")
             } else if let Some(columns) = description.match_table(&table, transaction) {
                 let both =
@@ -153,6 +156,12 @@ impl ChangeApplier {
                     !table.is_polled && !whole.is_identity_logged_by(partition, &table)
                 }) {
                     Some("a partition had another replica identity for a while")
+                } else if let Some(oid) = partition
+                    && let Some(copied) = awaited_ranges(tables, &id)
+                    && let Some(row) = change.new.as_ref().or(change.old.as_ref())
+                    && !is_row_covered(&table, oid, &columns.to_table_order(row.clone()), copied)
+                {
+                    Some("a partition had other bounds for a while")
                 } else if change.new.as_ref().is_none_or(|new| columns.has_current_labels(new, transaction)) {
                     return Ok(Some((id, columns)));
                 } else {

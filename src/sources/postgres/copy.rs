@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::connection::{Connection, quote_literal};
+use super::connection::{Connection, quote_identifier, quote_literal};
 use super::copy_reader::{CopyReader, select_list};
 use super::copy_server::{CopyServer, CopySource};
 use super::log::PostgresLog;
@@ -16,7 +16,7 @@ use super::snapshot_copy;
 use super::table::PostgresTable;
 use crate::connector::KeyBound;
 use crate::error::Result;
-use crate::sources::database::CopyJob;
+use crate::sources::database::{CopyJob, ranges_condition};
 
 /// How often a long copy waits for its replica to catch up again. A stream sink remembers only the keys that the log
 /// has changed recently, so it could not tell that a row from a replica far behind is out of date.
@@ -47,7 +47,10 @@ async fn copy_chunks(server: &CopyServer, table: &PostgresTable, job: &mut CopyJ
     let connection = server.connection();
     let (key, columns) = (table.key_list(), select_list(table));
     let names = table.same_names_condition(&job.table, job.masks.is_active());
-    let rows = format!("FROM {} WHERE {names}", table.relation_sql(&job.table));
+    let mut rows = format!("FROM {} WHERE {names}", table.relation_sql(&job.table));
+    if let Some(ranges) = &job.ranges {
+        rows = format!("{rows} AND {}", ranges_condition(ranges, &quote_identifier(&ranges.column), quote_literal));
+    }
     let (canceller, casts) =
         (server.monitor.canceller_for(&job.table, &job.waits), key_casts(connection, table).await?);
     let compare = |operator: &str, bound: &Option<KeyBound>| match bound {

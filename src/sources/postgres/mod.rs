@@ -35,6 +35,7 @@ mod lsn;
 mod marker;
 mod names;
 mod ownership;
+mod partitions;
 mod pgoutput;
 mod polled_changes;
 mod polled_table;

@@ -12,6 +12,7 @@ use super::inheritance::families;
 use super::locks::{Locks, is_lock_timeout};
 use super::log::PostgresLog;
 use super::lsn::Lsn;
+use super::partitions;
 use super::polling::Poller;
 use super::postponed::PostponedCopies;
 use super::publication::Publication;
@@ -20,10 +21,10 @@ use super::schema_diff::diff_schemas;
 use super::selection::{self, SelectedTable, TableSelection};
 use super::session::Session;
 use super::slot::Slot;
-use super::table::{PostgresTable, TableColumn, UNKNOWN_OID};
+use super::table::{PostgresTable, RelationStorage, TableColumn, UNKNOWN_OID};
 use crate::changelog::{Change, ColumnOrigin, Datum, TableId};
 use crate::error::{Error, Result};
-use crate::sources::database::{SourceSchema, Tables};
+use crate::sources::database::{SourceSchema, Tables, copy_ranges};
 
 /// Keeps the followed tables and inlet's own publications consistent with the catalog.
 pub struct Reconciler {
@@ -314,8 +315,18 @@ impl Reconciler {
         } else if now.awaits_publication_entry {
             return Ok(Some("it was not in the publication for a while"));
         }
+        // A partial copy makes up for whatever has happened to these partitions, so the comparison leaves them out.
+        let filled = self.members_that_may_bring_rows(known, &now.source_schema).await?;
+        let lost = partitions::lost(known, &now.source_schema);
+        let changed = Vec::from_iter(lost.iter().map(|storage| storage.oid).chain(filled.iter().copied()));
+        let ranges = (!changed.is_empty()).then(|| partitions::changed_ranges(known, &now.source_schema, &changed));
+        let ranges = ranges.flatten().filter(|_| now.require_copyable(id, &self.session.server).is_ok());
+        let without_changed = ranges.as_ref().map(|_| {
+            let storage = known.storage.iter().filter(|storage| !changed.contains(&storage.oid)).cloned().collect();
+            PostgresTable { storage, ..known.clone() }
+        });
         let (mut table, origins) = match diff_schemas(
-            known,
+            without_changed.as_ref().unwrap_or(known),
             &now.source_schema,
             &now.catalog_table,
             self.session.catalog_snapshot.taken_at_lsn,
@@ -344,18 +355,8 @@ impl Reconciler {
         if table != *known && !tables.can_alter(id, &table, &origins) {
             return Ok(Some("a column's type in the lake cannot hold the values of its existing rows"));
         }
-        // A new partition or child table has added no rows if it has no pages and was never truncated.
-        for added in table.storage.iter().filter(|member| known.storage.iter().all(|known| known.oid != member.oid)) {
-            let is_empty = || async {
-                self.session.connection.query_one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await
-            };
-            let is_empty: bool = match self.session.canceller.retry(&self.session.connection, is_empty).await {
-                Err(error) if is_lock_timeout(&error) => false,
-                row => row?.get(0),
-            };
-            if added.file != added.oid || !is_empty {
-                return Ok(Some("a partition or a child table was added, and may have brought rows"));
-            }
+        if !filled.is_empty() && ranges.is_none() {
+            return Ok(Some("a partition or a child table was added, and may have brought rows"));
         }
         if let Some(recent) = &mut table.recent_changes {
             recent.rewritten_by.take_if(|xid| self.truncated_by.get(&table.oid) == Some(xid));
@@ -370,7 +371,31 @@ impl Reconciler {
         if table != *known {
             tables.alter(id, table, origins).await?;
         }
-        Ok(None)
+        let Some(ranges) = ranges else { return Ok(None) };
+        // The log does not show where the partitions have changed, but it was before this position.
+        let starts_at = self.session.connection.log_end().await?;
+        let has_started = copy_ranges(tables, id, ranges, Some(starts_at)).await?;
+        Ok((!has_started).then_some("a partition was added with rows, removed, truncated or rewritten"))
+    }
+
+    /// The oids of the partitions and children that are new since `known`, and may have brought rows. One that has no
+    /// pages and was never truncated has brought none.
+    async fn members_that_may_bring_rows(&self, known: &PostgresTable, now: &PostgresTable) -> Result<Vec<u32>> {
+        let is_new = |member: &&RelationStorage| known.storage.iter().all(|known| known.oid != member.oid);
+        let mut oids = Vec::new();
+        for added in Vec::from_iter(now.storage.iter().filter(is_new).filter(|_| known.oid == now.oid)) {
+            let is_empty = || async {
+                self.session.connection.query_one("SELECT pg_relation_size($1::oid) = 0 IS TRUE", &[&added.oid]).await
+            };
+            let is_empty: bool = match self.session.canceller.retry(&self.session.connection, is_empty).await {
+                Err(error) if is_lock_timeout(&error) => false,
+                row => row?.get(0),
+            };
+            if added.file != added.oid || !is_empty {
+                oids.push(added.oid);
+            }
+        }
+        Ok(oids)
     }
 
     /// Starts a table's copy over, whatever the catalog says of it.
@@ -442,6 +467,10 @@ impl Reconciler {
                 selection = canceller.retry(connection, read).await?;
             }
             selection.refusals.extend(refusals);
+        }
+        // The bounds of partitions are values of their column, which a checkpoint must not store if it is hidden.
+        for (id, selected) in &mut selection.selected {
+            selected.source_schema.keep_bounds_if(|column| !tables.masks().hides(Some(id), column));
         }
         Ok(selection)
     }

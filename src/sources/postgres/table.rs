@@ -20,6 +20,9 @@ pub struct PostgresTable {
     /// It is [`UNKNOWN_OID`] if the schema was read from another server.
     pub oid: u32,
     pub partitioned: bool,
+    /// The number of the one column by whose ranges or lists of values the table is partitioned, if it has a key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition_column: Option<i16>,
     /// Whether other tables inherit from this table. Such a table includes their rows, has no key, and is polled.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_children: bool,
@@ -54,13 +57,17 @@ pub struct PostgresTable {
     pub recent_changes: Option<RecentChanges>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct RelationStorage {
     pub oid: u32,
     /// The file node, which rewriting or truncating changes.
     pub file: u32,
     /// A number that changes when a partition is detached and attached again.
     pub attached: u64,
+    /// The `FOR VALUES` clause of a partition, or of its topmost ancestor that is a partition. It is kept only if the
+    /// table has a `partition_column`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bound: Option<String>,
     /// The oid of a partition's own entry in the publication, where it needs one.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "listing")]
     pub publication_entry: Option<u32>,
@@ -145,6 +152,15 @@ impl PostgresTable {
     /// The oids of the table and of its partitions or children.
     pub fn relation_oids(&self) -> Vec<u32> {
         self.storage.iter().map(|storage| storage.oid).chain([self.oid]).collect()
+    }
+
+    /// Forgets how the table is partitioned, unless `is_usable` accepts the name of its partition column.
+    pub fn keep_bounds_if(&mut self, is_usable: impl FnOnce(&str) -> bool) {
+        let column = self.partition_column.and_then(|number| self.column(number));
+        if self.key.is_empty() || !column.is_some_and(|column| is_usable(&column.name)) {
+            self.partition_column = None;
+            self.storage.iter_mut().for_each(|storage| storage.bound = None);
+        }
     }
 
     /// Fills in missing expressions of generated columns from an earlier schema. The catalog cannot show them while the

@@ -22,6 +22,8 @@ pub enum AlterClause {
         collation: Option<String>,
     },
     UseInnoDb,
+    /// May change the partitions in any way that keeps all rows.
+    Repartition,
 }
 
 #[derive(Debug, PartialEq)]

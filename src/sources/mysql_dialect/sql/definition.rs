@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cursor::Cursor;
 use super::lexer::{SqlMode, Token, tokenize};
+use super::partitions::{Partitioning, parse_partitioning};
 use crate::changelog::{ReferentialAction, TableId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,6 +53,8 @@ pub struct TableDefinition {
     pub foreign_keys: Vec<ForeignKey>,
     /// The member tables, if this is a MERGE table.
     pub members: Vec<TableId>,
+    /// `None` if the table has no partitions, or if they are not understood.
+    pub partitioning: Option<Partitioning>,
 }
 
 impl TableDefinition {
@@ -72,6 +75,8 @@ impl TableDefinition {
         while let Some(option) = cursor.next_token() {
             if option.is_keyword("union") && cursor.eat("=") {
                 table.members = cursor.parenthesized()?.tables().unwrap_or_default();
+            } else if option.is_keyword("partition") && cursor.eat("by") {
+                table.partitioning = parse_partitioning(cursor);
             }
         }
         Some(table)

@@ -5,11 +5,13 @@ mod alter;
 mod cursor;
 mod definition;
 mod lexer;
+mod partitions;
 mod statement;
 mod writes;
 
 pub use alter::{AlterClause, ColumnPosition};
 pub use definition::{ColumnDefinition, ForeignKey, Literal, TableDefinition};
 pub use lexer::{SqlMode, Token, tokenize};
-pub use statement::{Statement, classify};
+pub use partitions::{Partition, PartitionChange, PartitionFunction, PartitionValues, Partitioning, TO_DAYS_AT_EPOCH};
+pub use statement::{Statement, classify, classify_row_move};
 pub use writes::{RoutineKind, WriteKind, Writes};

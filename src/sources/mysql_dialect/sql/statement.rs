@@ -4,6 +4,7 @@
 use super::alter::{self, AlterClause};
 use super::cursor::Cursor;
 use super::lexer::{SqlMode, Token, tokenize};
+use super::partitions::{self, PartitionChange};
 use super::writes::Writes;
 use crate::changelog::TableId;
 
@@ -36,6 +37,8 @@ pub enum Statement {
         tables: Vec<TableId>,
         renames: bool,
     },
+    /// Only [`classify_row_move`] returns this.
+    AlterPartitions(TableId, PartitionChange),
     /// Changes rows, and is logged as a statement instead of as row events.
     Write(Writes),
     /// Drops or replaces a trigger, a view or a routine.
@@ -85,6 +88,15 @@ pub fn classify(sql: &str, database: &str, mode: SqlMode) -> Statement {
         true => Statement::Write(Writes::from_cursor(cursor)),
         false => parse_statement(cursor).unwrap_or_else(|| Statement::Unknown(names().collect())),
     }
+}
+
+/// Classifies a statement that does nothing but add, remove or move whole partitions. [`classify`] says less about such
+/// a statement, which is enough for a reader that cannot move rows.
+pub fn classify_row_move(sql: &str, database: &str, mode: SqlMode) -> Option<Statement> {
+    let tokens = tokenize(sql, mode);
+    let mut cursor = Cursor { tokens: &tokens, database };
+    let table = cursor.eat("alter table").then(|| cursor.table()).flatten()?;
+    Some(Statement::AlterPartitions(table, partitions::parse_change(cursor)?))
 }
 
 fn parse_statement(mut cursor: Cursor) -> Option<Statement> {
@@ -167,6 +179,11 @@ fn parse_alter_table(mut cursor: Cursor, mut understood: bool) -> Option<Stateme
             while !clause.next_token()?.is_keyword("table") {}
             tables.push(clause.table()?);
         }
+    }
+    let keeps_partitions = cursor.peek_any(&["analyze partition", "optimize partition", "rebuild partition"]);
+    let is_about_partitions = |token: &Token| token.is_keyword("partition") || token.is_keyword("partitioning");
+    if !keeps_partitions && cursor.tokens.iter().any(is_about_partitions) {
+        clauses.push(AlterClause::Repartition);
     }
     let renames = cursor.tokens.iter().any(|token| token.is_keyword("rename") || token.is_keyword("change"));
     Some(if understood { Statement::Alter(table, clauses) } else { Statement::Redefine { tables, renames } })
