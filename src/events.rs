@@ -38,6 +38,8 @@ pub enum InternalEvent {
     RecopyStarted { table: String, reason: String, routine: bool },
     /// Some partitions of a table have come or gone, so the rows within their bounds are deleted or copied again.
     PartialCopyStarted { table: String },
+    /// The source has renamed a table, whose rows are taken from the lake if that is exact.
+    TableRenamed { table: String, from: String },
     /// A table has needed so many copies lately that the next one has to wait.
     RecopyDeferred { table: String, reason: String },
     /// The connection of a table's copy has failed, while the log is still being read. The copy goes on after the pause.
@@ -117,6 +119,7 @@ impl Display for InternalEvent {
             Self::CopySkipped { table } => write!(f, "following {table} without a copy"),
             Self::RecopyStarted { table, reason, .. } => write!(f, "copying {table} again: {reason}"),
             Self::PartialCopyStarted { table } => write!(f, "replacing the rows of the changed partitions of {table}"),
+            Self::TableRenamed { table, from } => write!(f, "{from} has been renamed to {table}"),
             Self::RecopyDeferred { table, reason } => {
                 write!(f, "{table} has needed repeated copies, so the next one is delayed: {reason}")
             }

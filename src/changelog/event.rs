@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cascade, ChangeBatch, Datum, NumberSpelling, RowRanges, SavedState, TableSchema};
+use super::{Cascade, ChangeBatch, Datum, NumberSpelling, RowRanges, SavedState, TableId, TableSchema};
 
 /// One step in a table's history. Steps apply in order.
 #[derive(Debug)]
@@ -34,6 +34,12 @@ pub enum Change {
     ///
     /// Routing turns this into calls of [`RowReuse`](crate::connector::RowReuse), so no sink receives it.
     PartialCopyStarted(Arc<RowRanges>),
+    /// The table has been renamed, so `CopiedFrom` may ask for its present rows before the next checkpoint. A drop or a
+    /// new copy follows. No sink receives this.
+    RenamedAway,
+    /// Takes the place of all rows and the end of the copy that has just started. The table has exactly the rows that
+    /// this other table had at its `RenamedAway`. No sink receives this.
+    CopiedFrom(TableId),
     /// Rows that the copy has read. They count as older than all `Rows` since `CopyStarted`, in whichever order they
     /// arrive, and the same row may be sent twice. In a table without a key, they are exactly the table's contents
     /// before the first of those `Rows`.

@@ -59,6 +59,13 @@ pub trait RowReuse: Send {
 
     /// Deletes the rows in `ranges`, and ends the partial copy. The caller then inserts the copied rows.
     async fn delete_copied_ranges(&mut self, table: &TableId, ranges: &RowRanges) -> Result<()>;
+
+    /// Keeps the table's present rows for [`Self::fill_copy`] until the next checkpoint, whatever happens to the table.
+    async fn keep_renamed_rows(&mut self, table: &TableId) -> Result<()>;
+
+    /// Completes the table's copy, which has no rows yet, with the rows that were kept of `from`. Returns false, and
+    /// does nothing, unless those are known to be what a copy would give.
+    async fn fill_copy(&mut self, table: &TableId, from: &TableId) -> Result<bool>;
 }
 
 /// The capability to keep rows that a table no longer has.

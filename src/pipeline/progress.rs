@@ -167,7 +167,7 @@ impl Progress {
                 report.copies.insert(table.to_string(), CopyReport { rows: 0, estimated_rows: size.rows });
             }
             Change::PartialCopyStarted(_) => drop(report.copies.insert(table.to_string(), CopyReport::default())),
-            Change::CopyFinished => {
+            Change::CopyFinished | Change::CopiedFrom(_) => {
                 let rows = report.copies.remove(&table.to_string()).unwrap_or_default().rows;
                 InternalEvent::CopyFinished { table: table.to_string(), rows }.emit();
                 let name = table.to_string();
@@ -186,7 +186,8 @@ impl Progress {
             | Change::Cascade(_)
             | Change::ChunkCopied { .. }
             | Change::AllRowsCopied
-            | Change::Truncate => {}
+            | Change::Truncate
+            | Change::RenamedAway => {}
         }
     }
 

@@ -65,9 +65,9 @@ impl CopyStep {
             Change::CopyStarted { .. } | Change::PartialCopyStarted(_) => Self::Started,
             Change::CopiedRows(_) => Self::Rows,
             Change::ChunkCopied { .. } | Change::AllRowsCopied => Self::ChunkEnded,
-            Change::CopyFinished => Self::Finished,
+            Change::CopyFinished | Change::CopiedFrom(_) => Self::Finished,
             Change::Drop | Change::Release => Self::TableLeft,
-            Change::Schema(_) | Change::Alter(_) | Change::Rows(_) | Change::Cascade(_) | Change::Truncate => {
+            Change::Schema(_) | Change::Alter(_) | Change::Rows(_) | Change::Cascade(_) | Change::Truncate | Change::RenamedAway => {
                 Self::None
             }
         }

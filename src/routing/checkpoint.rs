@@ -66,6 +66,7 @@ impl Router {
     /// columns and the rows of its only source table.
     pub async fn prepare(&mut self, context: &mut RoutingContext<'_>) -> Result<Option<SavedState>> {
         self.resume(context).await?;
+        self.renamed.clear();
         // An input has a refusal if its rules were edited and the user has not agreed to the new copy that this needs.
         if let Some(refusal) = self.graph.targets.values_mut().find_map(|target| target.inputs.take_refusal()) {
             return Err(refusal);

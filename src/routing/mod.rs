@@ -44,7 +44,7 @@ use self::cascades::CascadeRouter;
 use self::dead_letters::DeadLetters;
 use self::graph::RouteGraph;
 use self::resume::ResumedTables;
-use self::target::{AlterCause, InputPhase, Target, needs_every_delete, partial_copy};
+use self::target::{AlterCause, InputPhase, Target, needs_every_delete, partial_copy, renames};
 use crate::changelog::{Alteration, Change, ChangeBatch, ColumnOrigin, DEAD_LETTER_DATABASE, TableId, TableSchema};
 use crate::connector::{Sink, SourceMetrics};
 use crate::environment::Environment;
@@ -61,6 +61,8 @@ pub struct Router {
     graph: RouteGraph,
     resumed: ResumedTables,
     cascades: CascadeRouter,
+    /// For each source table that was renamed since the last checkpoint, the target whose rows the sink has kept.
+    renamed: BTreeMap<TableId, TableId>,
     /// The rows that have failed a check.
     dead_letters: DeadLetters,
     /// The table of the source's own dead letters, to which no rule applies.
@@ -74,6 +76,7 @@ impl Router {
             graph: RouteGraph::default(),
             resumed: ResumedTables::default(),
             cascades: CascadeRouter::default(),
+            renamed: BTreeMap::new(),
             dead_letters: DeadLetters::new(pipeline, metrics),
             source_dead_letter_table: TableId::new(DEAD_LETTER_DATABASE, pipeline),
             env: env.clone(),
@@ -156,6 +159,14 @@ impl Router {
                     partial_copy::start(target, index, (&program, &ranges), context).await?;
                 }
             }
+            Change::RenamedAway => self.keep_renamed_rows(id, context).await?,
+            Change::CopiedFrom(old_name) => {
+                let from = self.renamed.remove(&old_name);
+                for target in self.graph.targets_of(&id) {
+                    let (target, index) = self.graph.target_and_input(&id, &target)?;
+                    renames::finish_copy(target, index, from.as_ref(), context).await?;
+                }
+            }
             Change::Drop | Change::Release => {
                 for target in self.graph.targets_of(&id) {
                     self.graph.remove_route(&id, &target, matches!(change, Change::Drop), context).await?;
@@ -186,6 +197,16 @@ impl Router {
     pub async fn widen(&mut self, id: TableId, alteration: Alteration, context: &mut RoutingContext<'_>) -> Result<()> {
         self.resume(context).await?;
         self.alter(&id, alteration, AlterCause::Widening, context).await
+    }
+
+    async fn keep_renamed_rows(&mut self, id: TableId, context: &mut RoutingContext<'_>) -> Result<()> {
+        let is_exact = |target: &TableId| self.graph.targets.get(target).is_some_and(renames::has_source_rows);
+        let exact = self.graph.targets_of(&id).into_iter().find(is_exact);
+        if let Some((target, reuse)) = exact.zip(context.sink.row_reuse()) {
+            reuse.keep_renamed_rows(&target).await?;
+            self.renamed.insert(id, target);
+        }
+        Ok(())
     }
 
     async fn write(

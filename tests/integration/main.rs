@@ -88,6 +88,7 @@ mod random_alterations;
 mod random_histories;
 mod random_masks;
 mod recipes;
+mod renames;
 mod routes;
 mod scale;
 mod schema_changes;

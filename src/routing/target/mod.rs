@@ -8,6 +8,7 @@ mod columns;
 mod copies;
 mod inputs;
 pub mod partial_copy;
+pub mod renames;
 mod set_aside;
 mod staged;
 mod stored;

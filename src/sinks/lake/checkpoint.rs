@@ -33,6 +33,8 @@ pub struct SavedTable {
     staged: Option<StagedCopy>,
     #[serde(rename = "awaits_copy", default, skip_serializing_if = "std::ops::Not::not")]
     needs_copy: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_copy_lost: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     superseded: Vec<PendingCommit>,
     /// How long a tag keeps the rows that the table's next truncate, drop or new copy replaces.
@@ -75,7 +77,8 @@ impl SavedTable {
             return Ok(None);
         }
         table.phase = self.phase;
-        table.needs_copy = self.needs_copy;
+        table.needs_copy = self.needs_copy || self.is_copy_lost;
+        table.has_lost_its_copy = self.is_copy_lost;
         table.tag_retention = self.keep;
         table.commits = CommitQueue::from_saved(self.superseded, self.pending);
         table.commit_queued().await?;
@@ -118,6 +121,9 @@ impl LakeTable {
                 copied: self.uncommitted.save_staged(&layout, RowSource::Copy).await?,
                 rewrite: None,
             });
+        } else if self.awaits_renamed_rows() {
+            let schemas = self.schemas.uncommitted.clone();
+            staged = Some(StagedCopy { schemas, logged: None, copied: None, rewrite: None });
         } else if let Some(rewrite) = &mut self.background_rewrite {
             staged = Some(StagedCopy {
                 schemas: self.schemas.uncommitted.clone(),
@@ -205,6 +211,7 @@ impl LakeTable {
             pending: self.commits.pending.clone(),
             staged,
             needs_copy: self.needs_copy,
+            is_copy_lost: self.awaits_renamed_rows() || (self.has_lost_its_copy && self.needs_copy),
             superseded: self.commits.superseded.clone(),
             keep: self.tag_retention,
             has_distinct_keys: self.uncommitted.has_distinct_keys && needs_old_rows,
@@ -216,7 +223,9 @@ impl LakeTable {
     /// names every table's snapshot at this checkpoint. Returns `None` if the table has left the pipeline.
     pub async fn commit(&mut self) -> Result<Option<TableSnapshot<SinkPhase>>> {
         self.commit_queued().await?;
-        std::mem::take(&mut self.uncommitted.obsolete).delete().await?;
+        if !self.are_files_in_use() {
+            std::mem::take(&mut self.uncommitted.obsolete).delete().await?;
+        }
         if self.phase == Phase::Live {
             self.schedule.compact_for_readers(&mut self.stored, false).await?;
         }

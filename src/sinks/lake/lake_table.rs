@@ -73,6 +73,10 @@ pub struct LakeTable {
     pub tag_retention: ReplacedRetention,
     /// Whether a user has asked for a new copy.
     pub needs_copy: bool,
+    /// Whether `needs_copy` is set because a restart has cut short a copy that only the sink knew to be unfinished.
+    pub has_lost_its_copy: bool,
+    /// Other tables hold a clone of this while they read the table's files. None of those is deleted meanwhile.
+    pub file_users: Arc<()>,
     /// Whether a command is about to roll the table back. If so, checkpoints omit the table's snapshot id, so that the
     /// snapshots which the rollback removes are not reported as lost.
     pub may_roll_back: bool,
@@ -93,6 +97,8 @@ impl LakeTable {
             rescue_tags: RescueTags::default(),
             tag_retention: ReplacedRetention::default(),
             needs_copy: false,
+            has_lost_its_copy: false,
+            file_users: Arc::default(),
             may_roll_back: false,
             stored,
         })
@@ -130,7 +136,15 @@ impl LakeTable {
 
     /// The phase that checkpoints store and that readers see.
     pub fn visible_phase(&self) -> Phase {
-        if self.has_partial_copy { Phase::Copying } else { self.phase }
+        if self.has_partial_copy || self.awaits_renamed_rows() { Phase::Copying } else { self.phase }
+    }
+
+    pub fn awaits_renamed_rows(&self) -> bool {
+        self.background_rewrite.as_ref().is_some_and(|rewrite| rewrite.renamed_file_user.is_some())
+    }
+
+    pub fn are_files_in_use(&self) -> bool {
+        Arc::strong_count(&self.file_users) > 1
     }
 
     /// The layout in which uncommitted files are written.
@@ -218,6 +232,7 @@ impl LakeTable {
         self.discard_uncommitted_rows();
         self.uncommitted.replaces_committed = false;
         self.needs_copy = false;
+        self.has_lost_its_copy = false;
         self.has_partial_copy = false;
         self.phase = Phase::Copying;
         self.schemas.evolve(alteration, self.facts_for_options(Some(size.bytes))).map(drop)

@@ -52,6 +52,7 @@ use self::checkpoint::SavedTable;
 use self::flushes::Flushes;
 use self::lake_table::{LakeTable, Phase};
 use self::maintenance::BackgroundJobs;
+use self::reuse::RenamedRows;
 use self::uncommitted::RowSource;
 use self::views::Publications;
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
@@ -172,6 +173,8 @@ pub struct LakeSink {
     /// The tables that were reset after a [divergence], which has not been reported to the pipeline yet. A table has
     /// diverged if the log updates or deletes a row that the lake does not have.
     diverged: BTreeMap<TableId, Error>,
+    /// The rows of the tables whose source tables have been renamed since the last checkpoint.
+    renamed: BTreeMap<TableId, RenamedRows>,
     wants_old_images: bool,
 }
 
@@ -185,6 +188,7 @@ impl LakeSink {
             maintenance: BackgroundJobs::new(&lake),
             views: Publications::new(&lake),
             diverged: BTreeMap::new(),
+            renamed: BTreeMap::new(),
             tables: Tables::new(),
             lake,
         }
@@ -283,7 +287,9 @@ impl Sink for LakeSink {
                 self.table(&id).await?.start_copy(&alteration, size)?;
             }
             Change::ChunkCopied { .. } => {}
-            Change::PartialCopyStarted(_) => return Err(Error::internal("routing has passed on a partial copy")),
+            Change::PartialCopyStarted(_) | Change::RenamedAway | Change::CopiedFrom(_) => {
+                return Err(Error::internal("routing has passed on a change that is only for routing"));
+            }
             Change::AllRowsCopied => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 cascades::correct_copy(&id, &mut self.tables, &mut self.flushes).await?;
@@ -323,6 +329,7 @@ impl Sink for LakeSink {
 
     async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<SavedState> {
         self.require_no_divergence()?;
+        self.renamed.clear();
         self.views.finish_for_leaving_tables(&self.tables).await?;
         self.cascades.resolve(&mut self.tables, &mut self.flushes).await?;
         self.flushes.flush_all(&mut self.tables).await?;
@@ -354,7 +361,11 @@ impl Sink for LakeSink {
 
     fn tables_needing_copy(&self) -> BTreeMap<TableId, String> {
         let asked = self.tables.iter().filter(|(_, table)| table.needs_copy);
-        asked.map(|(id, _)| (id.clone(), RECOPY_REQUESTED.into())).collect()
+        let reason = |table: &LakeTable| match table.has_lost_its_copy {
+            true => "its copy was interrupted, and cannot be resumed",
+            false => RECOPY_REQUESTED,
+        };
+        asked.map(|(id, table)| (id.clone(), reason(table).into())).collect()
     }
 
     fn wants_old_images(&self) -> bool {

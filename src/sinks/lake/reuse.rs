@@ -1,6 +1,7 @@
 //! Lets a table keep rows that the lake already has, where a copy would read all of them from the source again.
 
 use std::ops::Bound;
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, new_null_array};
 use arrow::compute::filter_record_batch;
@@ -8,13 +9,23 @@ use async_trait::async_trait;
 use futures::TryStreamExt;
 
 use super::lake_table::{LakeTable, Phase};
+use super::rewrites::BackgroundRewrite;
 use super::uncommitted::RowSource;
 use super::{LakeSink, rewrites};
 use crate::changelog::{ChangeBatch, Datum, OldRowCompleteness, RowKind, RowRanges, TableId, ValueRange};
-use crate::connector::RowReuse;
+use crate::connector::{Role, RowReuse};
 use crate::error::{Error, Result};
+use crate::table::compact::Conversion;
 use crate::table::read::{Condition, Filter, Scan};
-use crate::table::{Layout, MergeEngine, ReplacedRetention};
+use crate::table::{Layout, MergeEngine, ReplacedRetention, Tree};
+
+/// The rows of a table at the moment when its source table was renamed.
+pub struct RenamedRows {
+    layout: Arc<Layout>,
+    files: Tree,
+    /// A clone of the table's [`LakeTable::file_users`].
+    file_user: Arc<()>,
+}
 
 #[async_trait]
 impl RowReuse for LakeSink {
@@ -54,6 +65,46 @@ impl RowReuse for LakeSink {
         }
         table.has_partial_copy = false;
         Ok(())
+    }
+
+    async fn keep_renamed_rows(&mut self, id: &TableId) -> Result<()> {
+        let table = flushed_table(self, id).await?;
+        let has_all_rows = mirroring_layout(table).is_some_and(|layout| {
+            layout.options.record_lifetime.is_none() && layout.options.partition_expiry.lifetime.is_none()
+        });
+        if has_all_rows && !table.has_partial_copy {
+            let (layout, files, file_user) = (table.schemas.layout()?, table.flushed_files(), table.file_users.clone());
+            self.renamed.insert(id.clone(), RenamedRows { layout, files, file_user });
+        }
+        Ok(())
+    }
+
+    async fn fill_copy(&mut self, id: &TableId, from: &TableId) -> Result<bool> {
+        let Some(rows) = self.renamed.get(from) else { return Ok(false) };
+        let (from, files, file_user) = (rows.layout.clone(), rows.files.clone(), rows.file_user.clone());
+        let table = self.table(id).await?;
+        let to = table.schemas.layout()?;
+        // An option can change a column's type or add a column, so the tables can differ although their sources do not.
+        let columns = |layout: &Layout| {
+            Vec::from_iter(layout.schema.fields.iter().map(|field| (field.name.clone(), field.data_type.clone())))
+        };
+        let has_own_types = from.options.columns.values().any(|column| column.data_type.is_some());
+        if table.phase != Phase::Copying || has_own_types || columns(&from) != columns(&to) {
+            return Ok(false);
+        }
+        let is_small = files.files().map(|file| file.size).sum::<u64>() < to.options.background_rewrite_size;
+        let mut rewrite = BackgroundRewrite::start(&table.lake, Conversion::between(&from, &to), files, Vec::new());
+        rewrite.renamed_file_user = Some(file_user);
+        table.background_rewrite = Some(rewrite);
+        table.phase = Phase::Rewriting;
+        table.uncommitted.has_distinct_keys = table.lake.role == Role::Alone;
+        if table.tag_retention != ReplacedRetention::Forever {
+            table.tag_retention = ReplacedRetention::AWeekUnlessFrequent;
+        }
+        if is_small {
+            rewrites::finish(self, id).await?;
+        }
+        Ok(true)
     }
 }
 

@@ -26,6 +26,9 @@ pub struct BackgroundRewrite {
     pub from: Arc<Layout>,
     origins: Vec<ColumnOrigin>,
     pub deferred: DeferredChanges,
+    /// Set if the files are those of [another table](super::reuse), whose source table was renamed. It keeps them from
+    /// being deleted. Checkpoints do not store such a rewrite, so the table is copied after a restart.
+    pub renamed_file_user: Option<Arc<()>>,
     /// `None` once the job has ended. A command that holds a maintenance lease starts no job.
     job: Option<Job<Tree>>,
     outcome: Option<Result<Tree>>,
@@ -45,6 +48,7 @@ impl BackgroundRewrite {
     /// Starts to convert `files`. `deferred` names the files of the changes that an earlier session has deferred.
     pub fn start(lake: &Arc<LakeContext>, conversion: Conversion, files: Tree, deferred: Vec<String>) -> Self {
         let (from, origins, shared) = (conversion.from.clone(), conversion.origins.clone(), lake.clone());
+        let deferred = DeferredChanges::new(&conversion.to.folder, deferred);
         let work = async move {
             let _guard = shared.rewrite_lock.lock().await;
             // The simulation's tables are tiny, and its rewrites must still last for several checkpoints.
@@ -55,7 +59,7 @@ impl BackgroundRewrite {
             conversion.run(files, FlushInput::Rewrite, shared.resources.clone()).await
         };
         let job = lake.config.is_some().then(|| Job::spawn(work));
-        Self { deferred: DeferredChanges::new(&from.folder, deferred), from, origins, job, outcome: None }
+        Self { deferred, renamed_file_user: None, from, origins, job, outcome: None }
     }
 
     pub async fn save(&mut self, replaces: bool) -> Result<SavedRewrite> {

@@ -185,23 +185,20 @@ impl<L: LogReader> Tables<L> {
             }
             None => InternalEvent::CopyStarted { table }.emit(),
         }
-        let mut origins = new.column_origins(self.source_schema(id).map_or(&new, AsRef::as_ref));
+        let origins = new.column_origins(self.source_schema(id).map_or(&new, AsRef::as_ref));
         let plan = self.next_plan(id, &new, &origins).for_new_copy();
-        let schema = plan.lake_schema.clone();
-        // The lake's schema has one more column than the source's if the table has gained `_unfit`, the column that
-        // keeps the text of values that do not fit their type.
-        origins.extend(schema.columns.get(origins.len()).map(|unfit| ColumnOrigin::Column(unfit.name.clone())));
+        let alteration = copy_alteration(&plan, origins);
         let backlog = new.needs_backlog().then(Backlog::default);
         self.set_schema(id, Arc::new(new), plan);
         self.copies.outgrown_tables.remove(id);
-        let in_one_snapshot = is_polled || backlog.is_some() || schema.key.is_empty();
+        let in_one_snapshot = is_polled || backlog.is_some() || alteration.schema.key.is_empty();
         let copy = self.copies.restart(id, ChunkProgress::After(None), in_one_snapshot);
         copy.backlog = backlog;
         match must_wait {
             true => copy.deferred_reason = Some(reason.to_owned()),
             false => self.backoff.record_copy_start(id),
         }
-        self.send_schema(id, Change::CopyStarted { alteration: Alteration { schema, origins }, size }).await
+        self.send_schema(id, Change::CopyStarted { alteration, size }).await
     }
 
     /// Whether the table can change to this schema without a copy. That requires `origins`, which describe the decoded
@@ -319,7 +316,7 @@ impl<L: LogReader> Tables<L> {
     }
 
     /// Decodes the table's rows by this schema from now on. Rows that are not sent yet are dropped.
-    fn set_schema(&mut self, id: &TableId, source_schema: Arc<L::SourceSchema>, plan: MappingPlan) {
+    pub(super) fn set_schema(&mut self, id: &TableId, source_schema: Arc<L::SourceSchema>, plan: MappingPlan) {
         self.schema_revision += 1;
         let mut rows = RowBuffer::new(id, &plan.decoded_schema);
         rows.needs_old_images = self.needs_old_images;
@@ -331,7 +328,7 @@ impl<L: LogReader> Tables<L> {
     }
 
     /// Sends a followed table's new schema. While it is being sent, the masks decide which of its columns are excluded.
-    async fn send_schema(&mut self, id: &TableId, change: Change) -> Result<()> {
+    pub(super) async fn send_schema(&mut self, id: &TableId, change: Change) -> Result<()> {
         let sent = self.output.send_change(id, change).await;
         self.refresh_excluded_columns(id);
         self.fail_if_refused(id, sent).await
@@ -361,4 +358,13 @@ impl<L: LogReader> Tables<L> {
             None => plan,
         }
     }
+}
+
+/// The alteration with which a copy starts. `origins` are those of the decoded columns.
+pub(super) fn copy_alteration(plan: &MappingPlan, mut origins: Vec<ColumnOrigin>) -> Alteration {
+    let schema = plan.lake_schema.clone();
+    // The lake's schema has one more column than the source's if the table has gained `_unfit`, the column that keeps
+    // the text of values that do not fit their type.
+    origins.extend(schema.columns.get(origins.len()).map(|unfit| ColumnOrigin::Column(unfit.name.clone())));
+    Alteration { schema, origins }
 }

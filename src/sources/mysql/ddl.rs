@@ -1,7 +1,7 @@
 //! Applies the log's DDL to the followed tables. A table's new schema is derived from the statement where that is
 //! certain. Otherwise the table is copied again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::alter_replay::AlterReplay;
 use super::column_grants::warn_of_ungranted_columns;
@@ -9,11 +9,12 @@ use super::log::MySqlTables;
 use super::names::same_name;
 use super::partitions;
 use super::read_position::ReadPosition;
+use super::session::Definition;
 use super::table::MySqlTable;
 use super::tracker::TableTracker;
 use crate::changelog::{ColumnOrigin, TableId};
 use crate::error::Result;
-use crate::sources::database::{SourceSchema, copy_ranges, delete_ranges};
+use crate::sources::database::{Rename, SourceSchema, copy_ranges, delete_ranges, rename_tables};
 use crate::sources::mysql_dialect::sql::{AlterClause, PartitionChange, Partitioning, SqlMode};
 
 /// Applies one DDL statement. Its methods take table names as they are written in the statement.
@@ -82,6 +83,34 @@ impl DdlApplier<'_> {
         Ok(())
     }
 
+    /// Applies a statement that only renames tables. `names` holds pairs of an old name and a new name.
+    pub async fn rename(mut self, names: Vec<TableId>) -> Result<()> {
+        let ids = Vec::from_iter(names.into_iter().map(|name| self.stored_name(name)));
+        // For each name after the statement, the name that its table had before.
+        let mut old_names = BTreeMap::<TableId, TableId>::new();
+        for [from, to] in ids.as_chunks().0 {
+            self.tables.masks().record_ancestor(from, to);
+            let old_name = old_names.remove(from).unwrap_or_else(|| from.clone());
+            old_names.insert(to.clone(), old_name);
+        }
+        let mut renames = Vec::new();
+        for (to, from) in old_names {
+            renames.extend(self.checked_rename(from, to).await?);
+        }
+        let renamed = rename_tables(self.tables, renames).await?;
+        self.tracker.foreign_keys.remove_followed_keys(self.tables);
+        for id in BTreeSet::from_iter(ids) {
+            if renamed.contains(&id) {
+                self.tracker.clear_expected_schema(&id);
+                self.tracker.unlogged.mark_merge_tables_stale(self.tables, self.position, &id);
+                self.copy_children_if_renamed(&id, true).await?;
+            } else {
+                self.copy_with_catalog_schema(id, true).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Applies a GRANT. It may have made more tables visible, or more columns of the tables for which the user has only
     /// column grants.
     pub async fn grant(self) -> Result<()> {
@@ -110,6 +139,25 @@ impl DdlApplier<'_> {
 
     fn is_followed(&self, id: &TableId) -> bool {
         self.position.schema_of(self.tables, id).is_some()
+    }
+
+    /// Returns the rename if the binlog has kept the table `from` exact, and if the catalog confirms its schema under
+    /// the new name. The latter also shows that the user may read it there.
+    async fn checked_rename(&mut self, from: TableId, to: TableId) -> Result<Option<Rename>> {
+        let is_logged = |id: &TableId| {
+            let table = self.position.schema_of(self.tables, id).filter(|table| table.innodb);
+            table.filter(|_| !self.tracker.unlogged.stale_tables().contains(id) && !self.tracker.locked.contains(id))
+        };
+        let is_free = self.tables.source_schema(&to).is_none() || is_logged(&to).is_some();
+        let known = is_logged(&from).filter(|_| is_free && self.tracker.session.config.selects(&to));
+        let Some(known) = known.filter(|known| known.ungranted_positions.is_none()) else { return Ok(None) };
+        let Definition::Found(found) = self.tracker.session.read_table_definition(self.position, &to).await? else {
+            return Ok(None);
+        };
+        let (current, found) = *found;
+        let is_same = current.same_columns(&known)
+            && (current.innodb, &current.key_index, &current.foreign_keys) == (true, &known.key_index, &known.foreign_keys);
+        Ok(is_same.then_some(Rename { from, to, size: found.size, replaces_dropped_table: false }))
     }
 
     /// Returns false if the table has to be copied again.

@@ -214,6 +214,7 @@ impl MySqlLog {
             Statement::Create { table, like } => self.ddl(tables).create(table, like).await?,
             Statement::Alter(name, clauses) => self.ddl(tables).alter(name, &clauses, mode).await?,
             Statement::AlterPartitions(name, change) => self.ddl(tables).alter_partitions(name, change).await?,
+            Statement::Rename(names) => self.ddl(tables).rename(names).await?,
             // This statement may have changed the tables in any way.
             Statement::Redefine { tables: names, renames } => self.ddl(tables).redefine(names, renames).await?,
             Statement::Drop(names) => self.ddl(tables).drop_tables(names).await?,

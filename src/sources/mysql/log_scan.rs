@@ -56,7 +56,7 @@ impl ScannedLog {
             Statement::AlterPartitions(_, PartitionChange::Add(_)) => false,
             Statement::AlterPartitions(_, PartitionChange::Exchange(_, other)) if is_this_table(other) => true,
             Statement::AlterPartitions(name, _) => is_this_table(name),
-            Statement::Drop(tables) | Statement::Redefine { tables, .. } => tables.iter().any(is_this_table),
+            Statement::Drop(tables) | Statement::Rename(tables) | Statement::Redefine { tables, .. } => tables.iter().any(is_this_table),
             Statement::DropDatabase(name) => same_name(name, &id.database),
             Statement::Unknown(names) => names.contains(&id.table.to_lowercase()),
             _ => false,
@@ -217,13 +217,13 @@ impl LogScanner<'_> {
     }
 
     async fn parse_ddl(&mut self, event: &Event) -> Result<Option<Statement>> {
-        use Statement::{Alter, AlterPartitions, Drop, DropDatabase, Redefine, Unknown};
+        use Statement::{Alter, AlterPartitions, Drop, DropDatabase, Redefine, Rename, Unknown};
         let query: QueryEvent = event.read_event().map_err(|error| unreadable_event(event, error))?;
         let sql = statement_text(event, &query)?;
         let (statement, _) = read_statement(self.connection, self.charsets, &query, &sql).await?;
         Ok(matches!(
             statement,
-            Alter(..) | AlterPartitions(..) | Drop(_) | DropDatabase(_) | Redefine { .. } | Unknown(_)
+            Alter(..) | AlterPartitions(..) | Drop(_) | DropDatabase(_) | Redefine { .. } | Rename(_) | Unknown(_)
         )
         .then_some(statement))
     }

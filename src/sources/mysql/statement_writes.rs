@@ -183,7 +183,7 @@ impl StatementWrites {
                 !newer.written.is_empty()
             }
             // Dropping a table also drops its triggers.
-            Statement::Drop(names) | Statement::Redefine { tables: names, .. } => {
+            Statement::Drop(names) | Statement::Rename(names) | Statement::Redefine { tables: names, .. } => {
                 names.iter().any(|name| newer.written.contains(&lowercased(name)))
             }
             _ => false,

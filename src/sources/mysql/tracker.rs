@@ -88,9 +88,10 @@ impl TableTracker {
         if found.is_empty() && tables.ids().is_empty() {
             tracing::info!("no table that this user can see is selected; tables are copied as they are created");
         }
-        // A table that looks new may be a renamed table with masked or excluded columns. Its copy has to wait until the
-        // binlog has been read far enough to show such a rename.
-        let must_wait = gap.is_none() && tables.masks().is_active() && !tables.known_ids().is_empty();
+        // A table that looks new may be a renamed table, which needs no copy or has masked or excluded columns. Its copy
+        // has to wait until the binlog has been read far enough to show such a rename.
+        let has_vanished = tables.ids().iter().any(|id| !found.contains_key(id));
+        let must_wait = gap.is_none() && (has_vanished || (tables.masks().is_active() && !tables.known_ids().is_empty()));
         let end = self.session.log_end().await?;
         tables.masks().record_families(found.iter().filter_map(|(id, found)| found.merge_family(id)));
         // Tables with masked or excluded columns go first. Another table may be a backup copy of one of them, and its

@@ -24,7 +24,7 @@ use super::slot::Slot;
 use super::table::{PostgresTable, RelationStorage, TableColumn, UNKNOWN_OID};
 use crate::changelog::{Change, ColumnOrigin, Datum, TableId};
 use crate::error::{Error, Result};
-use crate::sources::database::{SourceSchema, Tables, copy_ranges};
+use crate::sources::database::{Rename, SourceSchema, Tables, copy_ranges, rename_tables};
 
 /// Keeps the followed tables and inlet's own publications consistent with the catalog.
 pub struct Reconciler {
@@ -150,6 +150,9 @@ impl Reconciler {
         let began = Instant::now();
         let mut selection = self.select_and_publish(tables).await?;
         self.warn_about_tables(tables, &selection, gap.is_some());
+        if gap.is_none() {
+            self.follow_renames(tables, &selection).await?;
+        }
         self.remove_and_set_aside(tables, &mut selection).await?;
         let TableSelection { selected, snapshot, locks, .. } = selection;
         let mut earlier_reasons = self.postponed.take(&tables.metrics.waits, began.elapsed());
@@ -194,6 +197,34 @@ impl Reconciler {
         let stale = self.ids_by_oid.iter().filter(|(oid, id)| is_stale(**oid, id) && tables.get(id).is_some());
         tables.metrics.set_stale_tables(stale.map(|(_, id)| id.to_string()).collect());
         Ok(())
+    }
+
+    /// Moves each followed table whose oid has another name now to that name. The log identifies tables by their oids,
+    /// so it does not matter where in the log the rename has happened.
+    async fn follow_renames(&self, tables: &mut Tables<PostgresLog>, selection: &TableSelection) -> Result<()> {
+        let oid_of = |id: &TableId| tables.source_schema(id).map(|known| known.oid);
+        let mut candidates = Vec::from_iter(&selection.selected);
+        candidates.retain(|(id, now)| oid_of(id) != Some(now.source_schema.oid));
+        if candidates.is_empty() {
+            return Ok(());
+        }
+        let old_names = BTreeMap::from_iter(tables.ids().into_iter().filter_map(|id| Some((oid_of(&id)?, id))));
+        let mut renames = Vec::new();
+        for (to, now) in candidates {
+            let oid = now.source_schema.oid;
+            let Some(from) = old_names.get(&oid).cloned() else { continue };
+            if !selection.refusals.contains_key(to) && now.require_copyable(to, &self.session.server).is_ok() {
+                let replaces_dropped_table = self.is_dropped(oid_of(to)).await?;
+                renames.push(Rename { from, to: to.clone(), size: now.catalog_table.size, replaces_dropped_table });
+            }
+        }
+        rename_tables(tables, renames).await.map(drop)
+    }
+
+    /// Whether there was a table with this oid, which no longer exists.
+    async fn is_dropped(&self, oid: Option<u32>) -> Result<bool> {
+        let Some(oid) = oid.filter(|oid| *oid != UNKNOWN_OID) else { return Ok(false) };
+        Ok(self.session.connection.query_all("SELECT FROM pg_class WHERE oid = $1", &[&oid]).await?.is_empty())
     }
 
     /// Drops or releases the tables that are no longer selected, and sets aside those that cannot be mirrored.
@@ -429,11 +460,8 @@ impl Reconciler {
         }
         // If the old table was dropped and another has taken its name, the drop is still sent. The pipeline decides
         // what happens to the rows of a dropped table.
-        if let Some(known) =
-            tables.source_schema(id).map(|known| known.oid).filter(|oid| *oid != selected.source_schema.oid)
-            && known != UNKNOWN_OID
-            && self.session.connection.query_all("SELECT FROM pg_class WHERE oid = $1", &[&known]).await?.is_empty()
-        {
+        let other = tables.source_schema(id).map(|known| known.oid).filter(|oid| *oid != selected.source_schema.oid);
+        if self.is_dropped(other).await? {
             tables.send(id, Change::Drop).await?;
         }
         if selected.source_schema.is_polled {

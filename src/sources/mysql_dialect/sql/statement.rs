@@ -39,6 +39,8 @@ pub enum Statement {
     },
     /// Only [`classify_row_move`] returns this.
     AlterPartitions(TableId, PartitionChange),
+    /// Pairs of an old name and a new name, in the order of the renames. Only [`classify_row_move`] returns this.
+    Rename(Vec<TableId>),
     /// Changes rows, and is logged as a statement instead of as row events.
     Write(Writes),
     /// Drops or replaces a trigger, a view or a routine.
@@ -90,12 +92,18 @@ pub fn classify(sql: &str, database: &str, mode: SqlMode) -> Statement {
     }
 }
 
-/// Classifies a statement that does nothing but add, remove or move whole partitions. [`classify`] says less about such
+/// Classifies a statement that only renames tables, or only changes partitions. [`classify`] says less about such
 /// a statement, which is enough for a reader that cannot move rows.
 pub fn classify_row_move(sql: &str, database: &str, mode: SqlMode) -> Option<Statement> {
     let tokens = tokenize(sql, mode);
     let mut cursor = Cursor { tokens: &tokens, database };
+    if cursor.eat_any(&["rename table", "rename tables"]) {
+        return cursor.tables().filter(|names| names.len() % 2 == 0 && cursor.is_done()).map(Statement::Rename);
+    }
     let table = cursor.eat("alter table").then(|| cursor.table()).flatten()?;
+    if cursor.eat_any(&["rename to", "rename as", "rename"]) {
+        return cursor.table().filter(|_| cursor.is_done()).map(|new| Statement::Rename(vec![table, new]));
+    }
     Some(Statement::AlterPartitions(table, partitions::parse_change(cursor)?))
 }
 
