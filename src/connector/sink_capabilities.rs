@@ -60,6 +60,10 @@ pub trait RowReuse: Send {
     /// Deletes the rows in `ranges`, and ends the partial copy. The caller then inserts the copied rows.
     async fn delete_copied_ranges(&mut self, table: &TableId, ranges: &RowRanges) -> Result<()>;
 
+    /// Says that most rows of the copy that has just started are likely to equal the table's rows. The sink may then
+    /// write only those that differ, and keep the table's files.
+    fn compare_copy(&mut self, table: &TableId);
+
     /// Keeps the table's present rows for [`Self::fill_copy`] until the next checkpoint, whatever happens to the table.
     async fn keep_renamed_rows(&mut self, table: &TableId) -> Result<()>;
 

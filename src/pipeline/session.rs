@@ -344,7 +344,8 @@ impl<'a> Session<'a> {
         if self.run.stop.is_cancelled() {
             return Err(Error::unreachable("the run was stopped before its new copies began").help("run again"));
         }
-        self.sink.keep_committed_rows().await
+        self.sink.keep_committed_rows().await?;
+        self.router.note_lost_position(&mut RoutingContext { rules: &self.rules, sink: self.sink.as_mut() }).await
     }
 
     async fn apply_change(&mut self, table: &TableId, change: Change) -> Result<()> {

@@ -67,9 +67,12 @@ impl CopyStep {
             Change::ChunkCopied { .. } | Change::AllRowsCopied => Self::ChunkEnded,
             Change::CopyFinished | Change::CopiedFrom(_) => Self::Finished,
             Change::Drop | Change::Release => Self::TableLeft,
-            Change::Schema(_) | Change::Alter(_) | Change::Rows(_) | Change::Cascade(_) | Change::Truncate | Change::RenamedAway => {
-                Self::None
-            }
+            Change::Schema(_)
+            | Change::Alter(_)
+            | Change::Rows(_)
+            | Change::Cascade(_)
+            | Change::Truncate
+            | Change::RenamedAway => Self::None,
         }
     }
 }

@@ -30,7 +30,7 @@ mod target;
 mod transform;
 mod unfit;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use behavior::SchemaChangeBehavior;
@@ -63,6 +63,8 @@ pub struct Router {
     cascades: CascadeRouter,
     /// For each source table that was renamed since the last checkpoint, the target whose rows the sink has kept.
     renamed: BTreeMap<TableId, TableId>,
+    /// The source tables whose next copy only makes up for a gap in the log.
+    behind_gap: BTreeSet<TableId>,
     /// The rows that have failed a check.
     dead_letters: DeadLetters,
     /// The table of the source's own dead letters, to which no rule applies.
@@ -77,6 +79,7 @@ impl Router {
             resumed: ResumedTables::default(),
             cascades: CascadeRouter::default(),
             renamed: BTreeMap::new(),
+            behind_gap: BTreeSet::new(),
             dead_letters: DeadLetters::new(pipeline, metrics),
             source_dead_letter_table: TableId::new(DEAD_LETTER_DATABASE, pipeline),
             env: env.clone(),
@@ -99,6 +102,13 @@ impl Router {
     /// repeated call does nothing.
     pub async fn resume(&mut self, context: &mut RoutingContext<'_>) -> Result<()> {
         std::mem::take(&mut self.resumed).bind(&mut self.graph, context).await.map_err(Error::stops_pipeline)
+    }
+
+    /// Records that the source has lost the pipeline's position, and is about to copy all of its tables again.
+    pub async fn note_lost_position(&mut self, context: &mut RoutingContext<'_>) -> Result<()> {
+        self.resume(context).await?;
+        self.behind_gap = self.graph.sources.keys().cloned().collect();
+        Ok(())
     }
 
     /// The sink's tables that a source table goes to at present.
@@ -146,9 +156,15 @@ impl Router {
             Change::CopyStarted { alteration, size } => {
                 self.graph.update_routes(&id, context).await?;
                 let (program, lineage) = self.graph.bind(&id, alteration, context.rules)?;
+                let follows_gap = self.behind_gap.remove(&id);
                 for target in self.graph.targets_of(&id) {
                     let target = self.graph.open_target(&target, &program, true, context).await?;
+                    let may_compare = follows_gap && target.may_keep_its_files(context);
                     target.start_copy(&program, &lineage, size, context).await?;
+                    let is_direct = target.inputs.iter().all(|input| input.phase == InputPhase::Direct);
+                    if let Some(reuse) = context.sink.row_reuse().filter(|_| may_compare && is_direct) {
+                        reuse.compare_copy(&target.id);
+                    }
                 }
             }
             Change::PartialCopyStarted(ranges) => {

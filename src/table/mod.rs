@@ -11,6 +11,7 @@ pub mod append;
 pub mod changes;
 mod commit;
 pub mod compact;
+mod comparison;
 pub mod consumers;
 mod engine;
 mod files;
@@ -42,6 +43,7 @@ pub mod views;
 pub mod write;
 
 pub use commit::{COMMIT_USER_PREFIX, CheckpointDelta, CommitIdentity};
+pub use comparison::differences;
 pub use engine::{AggregateFunction, MergeEngine};
 pub use folder::{TableFolder, list_database_tables, list_databases, list_tables};
 pub use garbage::Garbage;

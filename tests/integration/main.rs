@@ -46,6 +46,7 @@ mod keyless;
 mod lag;
 mod large_values;
 mod limits;
+mod log_gaps;
 mod maintenance;
 mod masks;
 mod message_cases;

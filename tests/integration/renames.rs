@@ -19,7 +19,10 @@ fn follows_renames(database: Database, flags: &[&str]) {
     let copies = |sql: &str| follow(&lake, &database, sql, flags).began_any_copy();
     let rename = |pairs: &[(&str, &str)]| match database.is_postgres() {
         true => String::from_iter(pairs.iter().map(|(from, to)| format!("ALTER TABLE {from} RENAME TO {to};"))),
-        false => format!("RENAME TABLE {};", Vec::from_iter(pairs.iter().map(|(from, to)| format!("{from} TO {to}"))).join(", ")),
+        false => format!(
+            "RENAME TABLE {};",
+            Vec::from_iter(pairs.iter().map(|(from, to)| format!("{from} TO {to}"))).join(", ")
+        ),
     };
     let identity = if database.is_postgres() { "ALTER TABLE bag REPLICA IDENTITY FULL;" } else { "" };
     copies(&format!(
@@ -29,14 +32,19 @@ fn follows_renames(database: Database, flags: &[&str]) {
     for sql in [
         format!("DELETE FROM a WHERE id = 1; {} UPDATE t SET n = 20 WHERE id = 2;", rename(&[("a", "t")])),
         format!("DELETE FROM bag WHERE n = 2; {} UPDATE sack SET n = 3;", rename(&[("bag", "sack")])),
-        format!("INSERT INTO b VALUES (2, 'two'); {} DELETE FROM b WHERE n = 3;", rename(&[("t", "x"), ("b", "t"), ("x", "b")])),
+        format!(
+            "INSERT INTO b VALUES (2, 'two'); {} DELETE FROM b WHERE n = 3;",
+            rename(&[("t", "x"), ("b", "t"), ("x", "b")])
+        ),
     ] {
         assert!(!copies(&sql), "{sql}");
     }
     // These are the steps of an online schema change.
     copies("CREATE TABLE _t_new (id INT PRIMARY KEY, word TEXT, n INT); INSERT INTO _t_new SELECT id, word, 7 FROM t;");
     let swap = rename(&[("t", "_t_old"), ("_t_new", "t")]);
-    assert!(!copies(&format!("UPDATE _t_new SET n = 8 WHERE id = 1; {swap} DROP TABLE _t_old; INSERT INTO t VALUES (3, 'three', 9);")));
+    assert!(!copies(&format!(
+        "UPDATE _t_new SET n = 8 WHERE id = 1; {swap} DROP TABLE _t_old; INSERT INTO t VALUES (3, 'three', 9);"
+    )));
     assert_mirrors(&lake, &database, &Reader::ALL);
 }
 
@@ -79,7 +87,9 @@ fn a_running_pipeline_follows_a_swap_under_writes() {
 
 #[test]
 fn a_table_with_rules_under_either_name_is_copied() {
-    let table = |name: &str| format!("CREATE TABLE {name} (id INT PRIMARY KEY, n INT); INSERT INTO {name} VALUES (1, 1), (2, 0);");
+    let table = |name: &str| {
+        format!("CREATE TABLE {name} (id INT PRIMARY KEY, n INT); INSERT INTO {name} VALUES (1, 1), (2, 0);")
+    };
     let fixture = PipelineFixture::new(Database::mysql(), &["a1", "b1", "c1"].map(table).concat());
     fixture.write_pipeline(
         "transform: [{source-table: 'DB.a1', filter: n > 0}, {source-table: 'DB.b2', filter: n > 0}]

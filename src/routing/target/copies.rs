@@ -99,6 +99,13 @@ impl Target {
         Ok(())
     }
 
+    /// Whether the target has one input that was following its source, and nothing else calls for a new copy. A copy
+    /// that the user has asked for, or that follows an edit such as a new mask, must replace all files.
+    pub fn may_keep_its_files(&self, context: &RoutingContext) -> bool {
+        matches!(&self.inputs[..], [input] if input.phase == InputPhase::Live && input.needs_copy.is_none())
+            && !(self.columns.is_new || self.is_copying || self.inputs.is_shared() || self.is_recopy_requested(context))
+    }
+
     /// Whether the sink wants this table copied again, as it does after `inlet recopy`.
     fn is_recopy_requested(&self, context: &RoutingContext) -> bool {
         context.sink.tables_needing_copy().contains_key(&self.id)

@@ -37,7 +37,9 @@ pub async fn finish_copy(
 ) -> Result<()> {
     let is_direct = target.inputs[index].phase == InputPhase::Direct;
     let is_filled = match from.filter(|_| is_direct && takes_rows_unchanged(target)).zip(context.sink.row_reuse()) {
-        Some((from, reuse)) => reuse.fill_copy(&target.id, from).await.inspect_err(|_| target.is_partly_changed = true)?,
+        Some((from, reuse)) => {
+            reuse.fill_copy(&target.id, from).await.inspect_err(|_| target.is_partly_changed = true)?
+        }
         None => false,
     };
     let input = &mut target.inputs[index];

@@ -57,6 +57,9 @@ pub struct StagedCopy {
     copied: Option<ManifestFile>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     rewrite: Option<SavedRewrite>,
+    /// Whether the copied rows that equal the committed ones are staged without their values.
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_compared: bool,
 }
 
 impl SavedTable {
@@ -89,6 +92,7 @@ impl SavedTable {
         table.uncommitted.has_distinct_keys =
             lake.role == Role::Alone && (self.has_distinct_keys || table.stored.version.tree.is_empty());
         if let Some(staged) = self.staged {
+            table.compares_copy = staged.is_compared;
             let mut previous_layout = None;
             for schema in staged.schemas {
                 previous_layout = table.schemas.current.clone();
@@ -120,16 +124,18 @@ impl LakeTable {
                 logged: self.uncommitted.save_staged(&layout, RowSource::Log).await?,
                 copied: self.uncommitted.save_staged(&layout, RowSource::Copy).await?,
                 rewrite: None,
+                is_compared: self.compares_copy,
             });
         } else if self.awaits_renamed_rows() {
             let schemas = self.schemas.uncommitted.clone();
-            staged = Some(StagedCopy { schemas, logged: None, copied: None, rewrite: None });
+            staged = Some(StagedCopy { schemas, logged: None, copied: None, rewrite: None, is_compared: false });
         } else if let Some(rewrite) = &mut self.background_rewrite {
             staged = Some(StagedCopy {
                 schemas: self.schemas.uncommitted.clone(),
                 logged: self.uncommitted.save_staged(&rewrite.from, RowSource::Log).await?,
                 copied: None,
                 rewrite: Some(rewrite.save(self.uncommitted.replaces_committed).await?),
+                is_compared: false,
             });
         } else if !self.has_partial_copy
             && (self.uncommitted.replaces_committed
@@ -211,7 +217,9 @@ impl LakeTable {
             pending: self.commits.pending.clone(),
             staged,
             needs_copy: self.needs_copy,
-            is_copy_lost: self.awaits_renamed_rows() || (self.has_lost_its_copy && self.needs_copy),
+            is_copy_lost: self.awaits_renamed_rows()
+                || (self.compares_copy && self.has_partial_copy)
+                || (self.has_lost_its_copy && self.needs_copy),
             superseded: self.commits.superseded.clone(),
             keep: self.tag_retention,
             has_distinct_keys: self.uncommitted.has_distinct_keys && needs_old_rows,

@@ -104,7 +104,7 @@ impl Flushes {
             self.finish_one(tables).await?;
         }
         let Some(table) = tables.get_mut(&id) else { return Ok(()) };
-        let buffer = std::mem::take(&mut table.uncommitted.rows(source).buffer);
+        let mut buffer = std::mem::take(&mut table.uncommitted.rows(source).buffer);
         let (bytes, epoch) = (buffer.memory(), table.uncommitted.epoch);
         let context = FlushContext {
             earlier_files: if reads_earlier_rows { table.flushed_files() } else { Tree::default() },
@@ -117,7 +117,15 @@ impl Flushes {
             has_distinct_keys: table.uncommitted.has_distinct_keys,
             large_fill_lock: self.large_fills.clone(),
         };
-        let job = Job::spawn(buffer.fill_and_flush(layout.clone(), context, completion));
+        let is_compared = source == RowSource::Copy && table.compares_copy;
+        let stored = table.schemas.current.clone().filter(|_| is_compared);
+        let (stored, rows_layout) = (stored.map(|layout| (layout, table.stored.version.tree.clone())), layout.clone());
+        let job = Job::spawn(async move {
+            if let Some((layout, files)) = stored {
+                buffer.confirm_equal_rows(&layout, &files).await?;
+            }
+            buffer.fill_and_flush(rows_layout, context, completion).await
+        });
         self.flushing.push(id.clone());
         self.running
             .push(job.map(move |written| FinishedFlush { table: id, source, epoch, bytes, layout, written }).boxed());

@@ -20,7 +20,7 @@ use super::uncommitted::{RowSource, UncommittedChanges};
 use crate::changelog::{Alteration, ChangeBatch, ColumnOrigin, SizeEstimate, TableId, TableSchema};
 use crate::connector::Role;
 use crate::environment::Job;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::events::InternalEvent;
 use crate::table::compact::{Conversion, combine_staged};
 use crate::table::maintenance::rescale;
@@ -65,6 +65,8 @@ pub struct LakeTable {
     /// Whether a [partial copy](crate::connector::RowReuse) is running. The phase is then `Live`, because changes apply
     /// to the committed rows. But checkpoints neither commit nor store those changes, and show the phase `Copying`.
     pub has_partial_copy: bool,
+    /// Whether the running copy is a [compared](super::compared_copy) one.
+    pub compares_copy: bool,
     pub commits: CommitQueue,
     pub schedule: MaintenanceSchedule,
     /// The names of the tags that keep the table's rows from before the source lost the pipeline's log position.
@@ -92,6 +94,7 @@ impl LakeTable {
             uncommitted: UncommittedChanges::new(lake, &stored.folder, &stored.version.tree),
             background_rewrite: None,
             has_partial_copy: false,
+            compares_copy: false,
             commits: CommitQueue::default(),
             schedule: MaintenanceSchedule::new(lake, &stored.version),
             rescue_tags: RescueTags::default(),
@@ -234,6 +237,7 @@ impl LakeTable {
         self.needs_copy = false;
         self.has_lost_its_copy = false;
         self.has_partial_copy = false;
+        self.compares_copy = false;
         self.phase = Phase::Copying;
         self.schemas.evolve(alteration, self.facts_for_options(Some(size.bytes))).map(drop)
     }
@@ -241,6 +245,11 @@ impl LakeTable {
     /// Prepares the staged files to replace the table's rows at the next checkpoint. The buffers must have been
     /// flushed.
     pub async fn finish_copy(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.compares_copy) {
+            // The differences have been applied, and only wait for their commit.
+            self.has_partial_copy = false;
+            return Ok(());
+        }
         let layout = self.schemas.layout()?;
         let files = if layout.can_publish_staged_files() {
             let UncommittedChanges { copied, logged, .. } = &mut self.uncommitted;
@@ -358,6 +367,9 @@ impl LakeTable {
 
     /// Rewrites all of the table's rows. The buffers must have been flushed.
     pub async fn rewrite(&mut self, conversion: Conversion) -> Result<()> {
+        if self.compares_copy && self.phase == Phase::Copying {
+            return Err(Error::diverged(self.id(), "its columns changed while it was compared with its source"));
+        }
         let (files, resources) = (self.flushed_files(), self.lake.resources.clone());
         if !files.is_empty() {
             InternalEvent::RewriteStarted { table: self.id().to_string() }.emit();
@@ -384,6 +396,7 @@ impl LakeTable {
 
     fn revert_to_committed(&mut self) {
         self.has_partial_copy = false;
+        self.compares_copy = false;
         self.discard_uncommitted_rows();
         self.uncommitted.replaces_committed = false;
         self.schemas.revert_to(self.commits.base(&self.stored).map(|(layout, _)| layout.clone()));

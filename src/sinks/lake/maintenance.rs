@@ -157,7 +157,9 @@ impl BackgroundJobs {
 
     async fn start_expiry(&mut self, tables: &mut Tables, views: &mut Publications) -> Result<()> {
         let mut due = Vec::new();
-        for (id, table) in tables.iter_mut().filter(|(_, table)| table.phase != Phase::Detached && !table.are_files_in_use()) {
+        for (id, table) in
+            tables.iter_mut().filter(|(_, table)| table.phase != Phase::Detached && !table.are_files_in_use())
+        {
             let Some(layout) = table.schedule.take_due_expiry(&table.stored, views.held_snapshot(id)) else { continue };
             let newest = table.stored.version.snapshot.as_ref();
             let is_recent = newest.is_some_and(|snapshot| self.lake.env.now().since(snapshot.time_millis) < DROP_GRACE);

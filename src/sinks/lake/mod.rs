@@ -12,6 +12,7 @@ mod cascades;
 mod checkpoint;
 mod columns;
 mod commits;
+mod compared_copy;
 mod config;
 mod deferred;
 mod descriptor;
@@ -255,6 +256,7 @@ impl Sink for LakeSink {
         let is_detached = self.tables.get(&id).is_some_and(|table| table.phase == Phase::Detached);
         let change = match change {
             Change::Cascade(mut cascade) => {
+                compared_copy::check_cascade(&mut self.tables, &id, &cascade)?;
                 self.cascades.postponed.restore(&mut cascade);
                 CascadeQueue::prune(&mut cascade, &self.tables).map(|()| Change::Cascade(cascade))?
             }
@@ -294,9 +296,11 @@ impl Sink for LakeSink {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
                 cascades::correct_copy(&id, &mut self.tables, &mut self.flushes).await?;
                 self.flushes.flush_table(&mut self.tables, &id).await?;
+                compared_copy::apply_differences(self, &id).await?;
             }
             Change::CopyFinished => {
                 self.flushes.flush_table(&mut self.tables, &id).await?;
+                compared_copy::apply_differences(self, &id).await?;
                 self.table(&id).await?.finish_copy().await?;
             }
             Change::Truncate => self.prepare_for_removal(&id).await?.truncate(),

@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use super::lake_table::{LakeTable, Phase};
 use super::rewrites::BackgroundRewrite;
 use super::uncommitted::RowSource;
-use super::{LakeSink, rewrites};
+use super::{LakeSink, compared_copy, rewrites};
 use crate::changelog::{ChangeBatch, Datum, OldRowCompleteness, RowKind, RowRanges, TableId, ValueRange};
 use crate::connector::{Role, RowReuse};
 use crate::error::{Error, Result};
@@ -65,6 +65,12 @@ impl RowReuse for LakeSink {
         }
         table.has_partial_copy = false;
         Ok(())
+    }
+
+    fn compare_copy(&mut self, id: &TableId) {
+        if let Some(table) = self.tables.get_mut(id) {
+            table.compares_copy = compared_copy::is_possible(table);
+        }
     }
 
     async fn keep_renamed_rows(&mut self, id: &TableId) -> Result<()> {

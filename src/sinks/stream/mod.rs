@@ -339,7 +339,9 @@ impl StreamSink {
             }
             // The pipeline no longer follows the table. Unlike a drop, this sends no message.
             (Change::Release, Some(table)) => table.mark_ended(),
-            (Change::PartialCopyStarted(_) | Change::RenamedAway | Change::CopiedFrom(_), _) => return Err(Error::internal("a stream cannot reuse rows")),
+            (Change::PartialCopyStarted(_) | Change::RenamedAway | Change::CopiedFrom(_), _) => {
+                return Err(Error::internal("a stream cannot reuse rows"));
+            }
             (Change::ChunkCopied { .. }, _)
             | (Change::AllRowsCopied | Change::CopyFinished | Change::Drop | Change::Release, None) => {}
         }

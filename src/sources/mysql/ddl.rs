@@ -156,7 +156,8 @@ impl DdlApplier<'_> {
         };
         let (current, found) = *found;
         let is_same = current.same_columns(&known)
-            && (current.innodb, &current.key_index, &current.foreign_keys) == (true, &known.key_index, &known.foreign_keys);
+            && (current.innodb, &current.key_index, &current.foreign_keys)
+                == (true, &known.key_index, &known.foreign_keys);
         Ok(is_same.then_some(Rename { from, to, size: found.size, replaces_dropped_table: false }))
     }
 

@@ -56,7 +56,9 @@ impl ScannedLog {
             Statement::AlterPartitions(_, PartitionChange::Add(_)) => false,
             Statement::AlterPartitions(_, PartitionChange::Exchange(_, other)) if is_this_table(other) => true,
             Statement::AlterPartitions(name, _) => is_this_table(name),
-            Statement::Drop(tables) | Statement::Rename(tables) | Statement::Redefine { tables, .. } => tables.iter().any(is_this_table),
+            Statement::Drop(tables) | Statement::Rename(tables) | Statement::Redefine { tables, .. } => {
+                tables.iter().any(is_this_table)
+            }
             Statement::DropDatabase(name) => same_name(name, &id.database),
             Statement::Unknown(names) => names.contains(&id.table.to_lowercase()),
             _ => false,

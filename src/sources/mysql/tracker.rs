@@ -91,7 +91,8 @@ impl TableTracker {
         // A table that looks new may be a renamed table, which needs no copy or has masked or excluded columns. Its copy
         // has to wait until the binlog has been read far enough to show such a rename.
         let has_vanished = tables.ids().iter().any(|id| !found.contains_key(id));
-        let must_wait = gap.is_none() && (has_vanished || (tables.masks().is_active() && !tables.known_ids().is_empty()));
+        let must_wait =
+            gap.is_none() && (has_vanished || (tables.masks().is_active() && !tables.known_ids().is_empty()));
         let end = self.session.log_end().await?;
         tables.masks().record_families(found.iter().filter_map(|(id, found)| found.merge_family(id)));
         // Tables with masked or excluded columns go first. Another table may be a backup copy of one of them, and its

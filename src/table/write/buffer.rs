@@ -13,7 +13,7 @@ use super::{
 use crate::changelog::ChangeBatch;
 use crate::error::Result;
 use crate::table::format::Sequence;
-use crate::table::{BucketMode, Garbage, Layout, append};
+use crate::table::{BucketMode, Garbage, Layout, Tree, append, comparison};
 
 #[derive(Default)]
 pub struct WriteBuffer {
@@ -63,6 +63,11 @@ impl WriteBuffer {
             || self.batches.iter().any(|batch| {
                 !batch.unchanged_values.is_empty() || removals::undecided_deletes(layout, batch).next().is_some()
             })
+    }
+
+    /// Leaves only the key of each copied row that equals its row in `stored`. See the module [`comparison`].
+    pub async fn confirm_equal_rows(&mut self, layout: &Arc<Layout>, stored: &Tree) -> Result<()> {
+        comparison::confirm_equal_rows(layout, stored, &mut self.batches).await
     }
 
     /// Writes rows that have all of their values.
