@@ -1,7 +1,7 @@
 //! The metrics that a source updates while it runs, and that the pipeline reports.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
@@ -39,6 +39,7 @@ pub struct SourceMetrics {
     copy_stages: Mutex<BTreeMap<String, CopyStage>>,
     dead_letters: AtomicU64,
     held_log_bytes: Mutex<Option<u64>>,
+    holds_much_log: AtomicBool,
     nulled_values: Mutex<BTreeMap<String, u64>>,
     polled_tables: Mutex<BTreeMap<String, String>>,
     stale_tables: Mutex<BTreeSet<String>>,
@@ -62,6 +63,15 @@ impl SourceMetrics {
     /// The size of the log that the source's server retains only because this pipeline needs it.
     pub fn held_log_bytes(&self) -> Option<u64> {
         *self.held_log_bytes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set_holds_much_log(&self, holds_much: bool) {
+        self.holds_much_log.store(holds_much, Ordering::Relaxed);
+    }
+
+    /// Whether the server retains so much log for this pipeline that each new position should be stored at once.
+    pub fn holds_much_log(&self) -> bool {
+        self.holds_much_log.load(Ordering::Relaxed)
     }
 
     /// Counts a dead letter: a message or row that was set aside. Returns whether it is the first in this session, that

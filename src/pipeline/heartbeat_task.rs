@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -27,13 +27,24 @@ struct HeartbeatWriter {
 
 impl HeartbeatWriter {
     async fn write(&self) -> Result<()> {
-        self.folder.write(&self.progress.heartbeat(&self.process, &self.writer_id, self.env.now())).await
+        self.folder.write(&self.heartbeat()).await
+    }
+
+    fn heartbeat(&self) -> Heartbeat {
+        self.progress.heartbeat(&self.process, &self.writer_id, self.env.now())
     }
 
     async fn renew_until(self, stop: CancellationToken) {
+        // When the stored heartbeat has to be renewed, even if the process is still at rest.
+        let mut due = Instant::now();
         while stop.run_until_cancelled(sleep(Heartbeat::RENEW_INTERVAL)).await.is_some() {
+            let (heartbeat, now) = (self.heartbeat(), Instant::now());
+            if heartbeat.is_at_rest && now < due {
+                continue;
+            }
             // If the lake cannot be written, the run finds that out too, and reports it.
-            let _ = self.write().await;
+            let is_written = self.folder.write(&heartbeat).await.is_ok();
+            due = if is_written { now + heartbeat.renew_interval() } else { now };
         }
     }
 

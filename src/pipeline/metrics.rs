@@ -45,6 +45,8 @@ pub struct ProcessMetrics {
     pub activity: Activity,
     /// The error that made the process retry or fail.
     pub error: Option<String>,
+    /// Whether the session is [at rest](super::rest).
+    pub(super) is_at_rest: bool,
     pub changes: u64,
     pub copied_rows: u64,
     /// How many table copies have finished, and how many rows they had. Both counts are reset when a copy starts while

@@ -16,6 +16,7 @@ mod ownership;
 mod preflight;
 mod progress;
 mod reported_state;
+mod rest;
 mod retries;
 mod run;
 mod session;

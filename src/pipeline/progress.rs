@@ -16,6 +16,9 @@ use crate::error::Error;
 use crate::events::InternalEvent;
 use crate::logging::redact_passwords;
 
+/// With more lag than this, a process at rest renews its heartbeat as often as any other, so that `status` shows the lag.
+const MAX_LAG_AT_REST: Duration = Duration::from_secs(5);
+
 /// The figures that each record stores for `inlet status`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Report {
@@ -60,6 +63,13 @@ impl Report {
     fn routed_names<'a>(&'a self, source: &'a str) -> impl Iterator<Item = &'a String> {
         let has_source = move |sources: &[String]| sources.iter().any(|name| name == source);
         self.routed_tables.iter().filter(move |(_, sources)| has_source(sources)).map(|(target, _)| target)
+    }
+
+    /// Whether no copy is under way, and the same tables are polled or stale as in the `earlier` report.
+    pub(super) fn is_quiet_since(&self, earlier: &Self) -> bool {
+        self.copies.is_empty()
+            && self.polled_tables == earlier.polled_tables
+            && self.stale_tables == earlier.stale_tables
     }
 
     /// Returns the `group`'s report plus what this member has counted since its `earlier` report.
@@ -224,7 +234,16 @@ impl Progress {
         heartbeat.copy_stages = self.source_metrics.copy_stages();
         heartbeat.data_age = data_age;
         heartbeat.changes_per_second = metrics.samples.back().map_or(0, |sample| sample.changes_per_second);
+        heartbeat.is_at_rest = metrics.is_at_rest
+            && metrics.activity == Activity::Running
+            && heartbeat.waiting.is_empty()
+            && heartbeat.changes_per_second == 0
+            && heartbeat.data_age.lag_ms(now).is_some_and(|lag| Duration::from_millis(lag) <= MAX_LAG_AT_REST);
         heartbeat
+    }
+
+    pub(super) fn set_at_rest(&self, is_at_rest: bool) {
+        self.lock_metrics().is_at_rest = is_at_rest;
     }
 
     pub(super) fn sample(&self, now: Millis) {

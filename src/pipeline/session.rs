@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::journal::{Binding, Record, Writer};
 use super::membership::{GroupMembership, MemberCheckpoint};
+use super::rest::Rest;
 use super::table_states::{CopyStep, DueCopies, TableStates};
 use super::{Definition, Progress, SetAsideTable};
 use crate::changelog::{Change, SourceState, TableId};
@@ -97,6 +98,7 @@ struct Session<'a> {
     sink: Box<dyn Sink>,
     /// The source's tables, which count toward the limit on their number.
     source_tables: BTreeSet<TableId>,
+    rest: Rest,
 }
 
 impl<'a> Session<'a> {
@@ -108,6 +110,8 @@ impl<'a> Session<'a> {
         tables: &'a mut TableStates,
     ) -> Result<Self> {
         let RunContext { definition, warehouse, env, progress, .. } = run;
+        // Requests to a local disk cost nothing. The members of a group have to follow each other's checkpoints.
+        let rest = Rest::new(warehouse.is_remote() && membership.is_none() && !run.ends_by_itself(), progress);
         // A process is *fenced* once another process has taken the pipeline over, or a command has paused it.
         writer.check_not_fenced().await?;
         // An earlier write of a record may have reported an error although it created the file. The check above then
@@ -131,7 +135,8 @@ impl<'a> Session<'a> {
             progress.forget_copy(&table.source);
         }
         sink.recover(record.sink.as_ref()).await?;
-        let mut session = Self { run, writer, membership, tables, router, rules, sink, source_tables: BTreeSet::new() };
+        let mut session =
+            Self { run, writer, membership, tables, router, rules, sink, source_tables: BTreeSet::new(), rest };
         session.commit().await?;
         // An Iceberg or Delta view that cannot be published must fail the session before any checkpoint counts as
         // progress.
@@ -231,9 +236,15 @@ impl<'a> Session<'a> {
                     control.request_barrier(BarrierRequest::Checkpoint);
                 }
                 _ = journal_polls.tick() => {
-                    self.writer.check_not_fenced().await?;
-                    if self.writer.journal.take_checkpoint_request().await? {
-                        checkpoints.reset_immediately();
+                    if self.rest.take_due_poll() {
+                        if self.writer.poll_for_checkpoint_request().await? {
+                            self.rest.note_checkpoint_request();
+                            checkpoints.reset_immediately();
+                        }
+                        // At rest, maintenance starts only here, where no command is known to hold a lease.
+                        if self.rest.is_at_rest() && !self.catch_up(CatchUp::UntilWritable).await? {
+                            return Ok(None);
+                        }
                     }
                     journal_polls.reset();
                 }
@@ -258,6 +269,7 @@ impl<'a> Session<'a> {
                             false => DueCopies::DiscardingOnly,
                         };
                         if is_last {
+                            self.rest.note_last_barrier();
                             self.finish_rewrites().await?;
                         }
                         let took = self.handle_barrier(state.clone(), due, control).await?;
@@ -265,7 +277,7 @@ impl<'a> Session<'a> {
                         if is_last && (stop.is_cancelled() || !self.tables.awaits_answer()) {
                             return Ok(Some((state, end)));
                         }
-                        if !self.catch_up(CatchUp::UntilWritable).await? {
+                        if !self.rest.is_at_rest() && !self.catch_up(CatchUp::UntilWritable).await? {
                             return Ok(None);
                         }
                         // Even if checkpoints take longer than their interval, at least half of the time is left for
@@ -273,6 +285,10 @@ impl<'a> Session<'a> {
                         checkpoints.reset_after(interval.saturating_sub(took).max(took));
                     }
                     Some(message) => {
+                        // A table that is set aside is reported again after each retry, which changes nothing.
+                        if !matches!(&message, Message::SetAside(table, _) if self.tables.is_set_aside(table)) {
+                            self.rest.note_message();
+                        }
                         self.handle_message(message, control).await?;
                         if self.skip_diverged_tables().await? {
                             control.request_barrier(BarrierRequest::Checkpoint);
@@ -407,7 +423,12 @@ impl<'a> Session<'a> {
         let took = began.elapsed();
         self.tables.record_checkpoint();
         self.run.progress.record_checkpoint(self.run.env.now(), took);
-        control.acknowledge(&position);
+        // At rest, the checkpoint may not have been stored.
+        if !self.rest.is_at_rest()
+            || self.writer.newest.source.as_ref().is_some_and(|stored| stored.position == position)
+        {
+            control.acknowledge(&position);
+        }
         // A run that ends by itself, as with `--once`, retries each set-aside table only once, when it starts.
         let retries = (!self.run.ends_by_itself()).then(|| self.tables.request_retries()).flatten();
         for request in request.into_iter().chain(retries).filter(|_| !self.run.stop.is_cancelled()) {
@@ -478,8 +499,11 @@ impl<'a> Session<'a> {
             };
         }
         let (newest, source) = (&self.writer.newest, Some(state));
-        if (&source, &routing, &sink) == (&newest.source, &newest.routing, &newest.sink)
-            && report.set_aside == newest.report.set_aside
+        let are_tables_unchanged =
+            (&routing, &sink) == (&newest.routing, &newest.sink) && report.set_aside == newest.report.set_aside;
+        let is_quiet = are_tables_unchanged && report.is_quiet_since(&newest.report);
+        if self.rest.may_skip_record(is_quiet, self.run.env.now().since(newest.time))
+            || (are_tables_unchanged && source == newest.source)
         {
             return Ok(());
         }

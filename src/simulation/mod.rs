@@ -9,6 +9,7 @@ mod actors;
 mod audit;
 pub mod database;
 mod process;
+mod rest;
 mod scenarios;
 mod store;
 mod world;

@@ -1,5 +1,6 @@
 //! One simulated process. A fault may be injected into any of its calls to the store or the database.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use tokio::time::{Instant, sleep, sleep_until};
@@ -34,19 +35,28 @@ const FAULTS: [Fault; 8] = [Refusal, LostReply, LateEffect, Stall, CrashBefore, 
 #[derive(Clone)]
 pub struct Process {
     pub(super) world: Arc<World>,
-    pub(super) env: Environment,
+    pub env: Environment,
     pub(super) has_frozen: CancellationToken,
     name: Arc<str>,
     crashed: CancellationToken,
     /// The time at which a frozen process resumes.
     frozen_until: Arc<Mutex<Instant>>,
+    store_requests: Arc<AtomicU32>,
 }
 
 impl Process {
     pub(super) fn new(world: &Arc<World>, name: String) -> Self {
-        let (has_frozen, crashed) = Default::default();
+        let (has_frozen, crashed, store_requests) = Default::default();
         let frozen_until = Arc::new(Mutex::new(Instant::now()));
-        Self { world: world.clone(), env: world.env(), has_frozen, name: name.into(), crashed, frozen_until }
+        Self {
+            world: world.clone(),
+            env: world.env(),
+            has_frozen,
+            name: name.into(),
+            crashed,
+            frozen_until,
+            store_requests,
+        }
     }
 
     pub fn database(&self) -> &Database {
@@ -95,6 +105,20 @@ impl Process {
             ));
         }
         outcome
+    }
+
+    pub(super) fn store_requests(&self) -> u32 {
+        self.store_requests.load(Relaxed)
+    }
+
+    /// Like [`Self::call`], for a request to the object store.
+    pub(super) async fn call_store<T>(
+        &self,
+        weight: u32,
+        effect: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> Result<T> {
+        self.store_requests.fetch_add(1, Relaxed);
+        self.call(weight, effect).await
     }
 
     /// Simulates a request to a server. The probability of a fault is `weight` times the world's fault rate.

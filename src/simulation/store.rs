@@ -74,7 +74,7 @@ impl Store {
 
     async fn read_with_faults<T>(&self, read: impl FnOnce(&Files) -> T + Send + 'static) -> Result<T> {
         match &self.process {
-            Some(process) => process.call(1, |process| read(&process.world.files)).await.map_err(store_error),
+            Some(process) => process.call_store(1, |process| read(&process.world.files)).await.map_err(store_error),
             None => Ok(read(&self.files)),
         }
     }
@@ -90,7 +90,7 @@ impl Store {
             }
             path
         };
-        self.writer()?.call(1, delete).await.map_err(store_error)
+        self.writer()?.call_store(1, delete).await.map_err(store_error)
     }
 }
 
@@ -107,7 +107,7 @@ impl ObjectStore for Store {
             process.record(Effect::Wrote(path, bytes));
             Ok(PutResult { e_tag: None, version: None, extensions: Default::default() })
         };
-        self.writer()?.call(if creates { CREATE_FAULT_WEIGHT } else { 1 }, put).await.map_err(store_error)?
+        self.writer()?.call_store(if creates { CREATE_FAULT_WEIGHT } else { 1 }, put).await.map_err(store_error)?
     }
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {

@@ -123,6 +123,10 @@ impl World {
         self.history.lock().unwrap().push(Event { time: self.now(), actor: actor.into(), effect });
     }
 
+    pub fn has_event(&self, is_wanted: impl Fn(&Effect) -> bool) -> bool {
+        self.history.lock().unwrap().iter().any(|event| is_wanted(&event.effect))
+    }
+
     pub fn take_history(&self) -> Vec<Event> {
         std::mem::take(&mut self.history.lock().unwrap())
     }

@@ -211,7 +211,10 @@ impl LogReader for ModelLog {
         self.process.call(1, |process| process.database().end_position()).await
     }
 
-    async fn reconcile_tables(&mut self, _: &mut Tables<Self>) -> Result<()> {
+    async fn reconcile_tables(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        if self.decoded_position == self.process.database().end_position() {
+            tables.metrics.lag.set_read_up_to(self.process.env.now());
+        }
         Ok(())
     }
 

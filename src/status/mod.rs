@@ -149,9 +149,14 @@ fn data_ages<'a>(
 ) -> Vec<(&'a DataAge, Millis)> {
     let own = heartbeats.iter().filter(|heartbeat| heartbeat.is_current_writer(record));
     let on_time_since = Millis(now.0 - Heartbeat::RENEW_INTERVAL.as_millis() as i64);
+    // A process at rest would have renewed its heartbeat early if its lag had grown.
+    let measured_at = |heartbeat: &Heartbeat| {
+        let is_on_time = heartbeat.is_at_rest && on_time_since.since(heartbeat.time) <= heartbeat.renew_interval();
+        if is_on_time { heartbeat.time } else { heartbeat.time.max(on_time_since) }
+    };
     let running =
         own.clone().filter(|heartbeat| heartbeat.is_alive(record, now) && heartbeat.data_age.complete_as_of.is_some());
-    let running = Vec::from_iter(running.map(|heartbeat| (&heartbeat.data_age, heartbeat.time.max(on_time_since))));
+    let running = Vec::from_iter(running.map(|heartbeat| (&heartbeat.data_age, measured_at(heartbeat))));
     if !running.is_empty() {
         return running;
     }

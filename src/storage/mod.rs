@@ -253,10 +253,7 @@ impl Folder {
 
     /// The numbers of the files named `<prefix><number>`, ascending.
     pub async fn file_numbers(&self, prefix: &str) -> Result<Vec<i64>> {
-        let names = self.file_names().await?;
-        let mut numbers: Vec<i64> = names.iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect();
-        numbers.sort_unstable();
-        Ok(numbers)
+        Ok(numbers_in_names(&self.file_names().await?, prefix))
     }
 
     async fn list(&self) -> Result<ListResult> {
@@ -304,6 +301,13 @@ impl Display for Folder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.display_name)
     }
+}
+
+/// The numbers in the `names` of the form `<prefix><number>`, ascending.
+pub fn numbers_in_names(names: &[String], prefix: &str) -> Vec<i64> {
+    let mut numbers: Vec<i64> = names.iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect();
+    numbers.sort_unstable();
+    numbers
 }
 
 /// Returns the contents of an opened file. A local file is read to its current end, because its length may have changed

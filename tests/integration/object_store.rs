@@ -2,10 +2,12 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::thread::sleep;
+use std::time::Duration;
 
 use serde_json::json;
 
-use crate::support::{Database, Lake, PASSWORD, start_minio};
+use crate::support::{Database, Lake, PASSWORD, Recorder, start_minio};
 
 #[test]
 fn a_warehouse_on_s3_is_written_compacted_fenced_and_read() {
@@ -32,6 +34,33 @@ fn a_warehouse_on_s3_is_written_compacted_fenced_and_read() {
 
     lake.environment.push(("AWS_SECRET_ACCESS_KEY", "wrong".into()));
     lake.try_sync(&database.url(), &[]).assert_failure(1, "s3://lake/some/prefix", "credentials");
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --slow"]
+fn a_pipeline_at_rest_makes_few_requests_and_advances_its_slot_while_another_database_is_written() {
+    let ((_minio, mut environment), database, other) = (start_minio(), Database::postgres(), Database::postgres());
+    let direct = Lake { warehouse: "s3://lake/rest".into(), environment: environment.clone(), ..Lake::new() };
+    let recorder = Recorder::in_front_of(environment[0].1.rsplit(':').next().unwrap().parse().unwrap());
+    environment[0].1 = format!("http://127.0.0.1:{}", recorder.port);
+    let lake = Lake { warehouse: direct.warehouse.clone(), environment, ..Lake::new() };
+    for database in [&database, &other] {
+        database.execute("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (0);");
+    }
+    let _workload = other.start_workload(|round| format!("INSERT INTO t VALUES ({round} + 1); SELECT pg_sleep(0.1);"));
+    let _running = lake.start(&["sync", &database.url(), &lake.warehouse, "--checkpoint-interval=1s"]);
+    direct.wait_for("SELECT count(*) FROM public.t", "1");
+    sleep(Duration::from_secs(14));
+
+    let slot = "SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE database = current_database()";
+    let (position, before) = (database.execute(slot), recorder.count(" HTTP/1.1\r\n"));
+    sleep(Duration::from_secs(180));
+    let requests_an_hour = 20 * (recorder.count(" HTTP/1.1\r\n") - before);
+    println!("{requests_an_hour} requests an hour");
+    assert!(requests_an_hour <= 500);
+    assert_ne!(database.execute(slot), position);
+    let status = direct.status();
+    assert!(status["state"] == "running" && status["lag_ms"].as_u64().unwrap() <= 5000, "{status}");
 }
 
 /// Starts a stand-in for an instance's metadata service on loopback, which hands out MinIO's keys. Returns its URL.

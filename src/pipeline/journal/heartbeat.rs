@@ -12,9 +12,11 @@ use crate::error::Result;
 use crate::pipeline::{Activity, DataAge};
 use crate::storage::{Folder, concurrently};
 
-/// How long a heartbeat is valid. This spans several renewals, so that a slow write or a slightly wrong clock does not
-/// make a process look dead.
-const LIFETIME: Duration = Duration::from_secs(15);
+/// How long a heartbeat stays valid after its renewal is due. This spans several tries, so that a slow write or a
+/// slightly wrong clock does not make a process look dead.
+const GRACE: Duration = Duration::from_secs(11);
+/// A multiple of [`Heartbeat::RENEW_INTERVAL`].
+const RENEW_INTERVAL_AT_REST: Duration = Duration::from_secs(28);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,6 +40,9 @@ pub struct Heartbeat {
     /// The stage of each unfinished copy, by the source's `db.table`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub copy_stages: BTreeMap<String, CopyStage>,
+    /// Whether the process has nothing to do and no lag. It renews such a heartbeat less often while that stays so.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_at_rest: bool,
 }
 
 impl Heartbeat {
@@ -56,7 +61,13 @@ impl Heartbeat {
             held_log_bytes: None,
             waiting: BTreeMap::new(),
             copy_stages: BTreeMap::new(),
+            is_at_rest: false,
         }
+    }
+
+    /// How long after this heartbeat the next one is due.
+    pub fn renew_interval(&self) -> Duration {
+        if self.is_at_rest { RENEW_INTERVAL_AT_REST } else { Self::RENEW_INTERVAL }
     }
 
     /// Whether this process is the writer of the `newest` record. It is false once another process has taken over, even
@@ -66,7 +77,9 @@ impl Heartbeat {
     }
 
     pub fn is_alive(&self, newest: &Record, now: Millis) -> bool {
-        self.is_current_writer(newest) && !self.activity.is_final() && now.since(self.time) < LIFETIME
+        self.is_current_writer(newest)
+            && !self.activity.is_final()
+            && now.since(self.time) < self.renew_interval() + GRACE
     }
 }
 

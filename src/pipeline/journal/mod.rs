@@ -193,14 +193,6 @@ impl Journal {
         self.folder.write(CHECKPOINT_REQUEST, "").await
     }
 
-    /// Whether a command has asked for a checkpoint since the last call.
-    pub(super) async fn take_checkpoint_request(&self) -> Result<bool> {
-        match self.folder.contains_file(CHECKPOINT_REQUEST).await? {
-            true => self.folder.delete(CHECKPOINT_REQUEST).await.map(|()| true),
-            false => Ok(false),
-        }
-    }
-
     /// Fails unless the store refuses to create a file that already exists. Every commit depends on that guarantee.
     pub async fn probe(&self, env: &Environment) -> Result<()> {
         self.folder.check_conditional_writes(&format!("probe-{}", env.uuid())).await

@@ -2,7 +2,8 @@
 //! record holds the state of one checkpoint. A snapshot set lists the snapshot of each table at that checkpoint.
 
 use super::{
-    FORMAT_VERSION, Group, Journal, MaintenanceLease, RECORD_PREFIX, Record, SNAPSHOT_SET_PREFIX, SnapshotSet,
+    CHECKPOINT_REQUEST, FORMAT_VERSION, Group, Journal, MaintenanceLease, RECORD_PREFIX, Record, SNAPSHOT_SET_PREFIX,
+    SnapshotSet,
 };
 use crate::changelog::CheckpointId;
 use crate::connector::{SinkPhase, TableSnapshot};
@@ -10,6 +11,7 @@ use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::reported_state::snapshot_set_entries;
 use crate::pipeline::{Report, SetAsideTable};
+use crate::storage::numbers_in_names;
 
 /// How many records and snapshot sets are kept. It is more than one, so that a reader who has just listed the folder
 /// still finds the newest file of that listing.
@@ -165,6 +167,20 @@ impl Writer {
         Ok(())
     }
 
+    /// Like [`Self::check_not_fenced`], and also returns whether a command has asked for a checkpoint since the last
+    /// call. Both usually take one request together.
+    pub async fn poll_for_checkpoint_request(&mut self) -> Result<bool> {
+        let names = self.journal.folder.file_names().await?;
+        if numbers_in_names(&names, RECORD_PREFIX).pop() != Some(self.newest.id.0) {
+            self.check_not_fenced().await?;
+        }
+        let is_requested = names.iter().any(|name| name == CHECKPOINT_REQUEST);
+        if is_requested {
+            self.journal.folder.delete(CHECKPOINT_REQUEST).await?;
+        }
+        Ok(is_requested)
+    }
+
     /// Returns the newest record, if it is later than `self.newest`. Fails if that record conflicts with this process's
     /// uncommitted work.
     pub(super) async fn later_record(&self) -> Result<Option<Record>> {
@@ -194,12 +210,10 @@ impl Writer {
         let set = SnapshotSet { version: FORMAT_VERSION, id, position, tables, unmirrored };
         // A set that an earlier attempt left for this record shows the same rows.
         folder.create_json(&format!("{SNAPSHOT_SET_PREFIX}{id}"), &set).await?;
+        let names = folder.file_names().await?;
         for prefix in [RECORD_PREFIX, SNAPSHOT_SET_PREFIX] {
-            for old in folder
-                .file_numbers(prefix)
-                .await?
-                .into_iter()
-                .take_while(|number| *number <= id.0 - RETAINED_CHECKPOINTS)
+            for old in
+                numbers_in_names(&names, prefix).into_iter().take_while(|number| *number <= id.0 - RETAINED_CHECKPOINTS)
             {
                 folder.delete(&format!("{prefix}{old}")).await?;
             }

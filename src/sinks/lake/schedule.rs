@@ -19,6 +19,9 @@ use crate::table::{Layout, Version};
 
 const BUSY_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 const IDLE_EXPIRY_INTERVAL: Duration = Duration::from_secs(3600);
+/// The interval for a table whose snapshots were all past their retention at the last expiry. Only a tag or a consumer
+/// can still expire in such a table.
+const UNCHANGED_EXPIRY_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 /// How often to look for expired rows within `record-level.expire-time`. A row then outlives that time by at most a
 /// tenth. More checks would rewrite a bucket more often.
 const RECORD_CHECKS_PER_LIFETIME: u32 = 10;
@@ -149,7 +152,13 @@ impl MaintenanceSchedule {
         let interval = if tag_period_at(&layout, last.time) != tag_period_at(&layout, now) {
             Duration::ZERO
         } else if last.snapshot == held {
-            IDLE_EXPIRY_INTERVAL
+            let newest = table.version.snapshot.as_ref();
+            match newest.is_some_and(|snapshot| {
+                last.time.since(snapshot.time_millis) > retention.time.max(IDLE_EXPIRY_INTERVAL)
+            }) {
+                true => UNCHANGED_EXPIRY_INTERVAL,
+                false => IDLE_EXPIRY_INTERVAL,
+            }
         } else if retention.max_snapshots.is_some() {
             Duration::ZERO
         } else {

@@ -248,8 +248,9 @@ impl LogReader for PostgresLog {
         if instance.is_standby && connection.replay_position().await?.is_none() {
             return Err(Error::unreachable("the standby has been promoted").help("run inlet again"));
         }
-        let slot = Slot { connection, name: &self.state.slot };
-        tables.metrics.set_held_log_bytes(slot.retained_bytes().await?);
+        let slot = Slot { connection, name: &self.state.slot }.state().await?;
+        tables.metrics.set_held_log_bytes(slot.as_ref().and_then(|slot| slot.retained_bytes));
+        tables.metrics.set_holds_much_log(slot.is_some_and(|slot| slot.holds_much_log()));
         if !self.reconciler.ids_by_oid.values().any(|id| tables.copies.is_copying(id)) {
             self.reconciler.poller.note_end_of_copies();
         }

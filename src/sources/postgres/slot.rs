@@ -8,6 +8,8 @@ use super::lsn::Lsn;
 use crate::error::{Error, Result};
 
 const MAX_WAIT_ATTEMPTS: u32 = 100;
+/// The default of `max_wal_size`. A busy server keeps about this much log even without a slot.
+const MUCH_LOG_BYTES: u64 = 1 << 30;
 
 pub struct Slot<'a> {
     pub connection: &'a Connection,
@@ -29,6 +31,16 @@ pub struct SlotState {
     pub confirmed_position: Option<Lsn>,
     /// How many bytes of log the server retains for the slot.
     pub retained_bytes: Option<u64>,
+    /// How many more bytes of log the slot can hold before it is lost. `None` without a `max_slot_wal_keep_size`.
+    spare_bytes: Option<u64>,
+}
+
+impl SlotState {
+    /// Whether the slot holds [`MUCH_LOG_BYTES`], or a quarter of what the server allows it to hold.
+    pub fn holds_much_log(&self) -> bool {
+        let limit = self.spare_bytes.map_or(MUCH_LOG_BYTES, |spare| MUCH_LOG_BYTES.min(spare / 3));
+        self.retained_bytes.is_some_and(|bytes| bytes >= limit)
+    }
 }
 
 const SLOT_STATES_SQL: &str = "
@@ -36,7 +48,7 @@ const SLOT_STATES_SQL: &str = "
            active, wal_status IS NOT DISTINCT FROM 'lost', to_jsonb(s) ->> 'failover' IS NOT DISTINCT FROM 'true',
            confirmed_flush_lsn::text,
            (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END - restart_lsn)::int8,
-           pg_is_in_recovery() AND to_jsonb(s) ->> 'synced' IS NOT DISTINCT FROM 'true'
+           pg_is_in_recovery() AND to_jsonb(s) ->> 'synced' IS NOT DISTINCT FROM 'true', safe_wal_size
     FROM pg_replication_slots s WHERE slot_name = $1 OR ($1 IS NULL AND database = current_database())";
 
 /// The slot of this name, or all slots of the connection's database.
@@ -51,6 +63,7 @@ async fn read_states(connection: &Connection, name: Option<&str>) -> Result<Vec<
             is_synchronized_copy: row.get(8),
             confirmed_position: row.get::<_, Option<&str>>(6).map(str::parse).transpose()?,
             retained_bytes: row.get::<_, Option<i64>>(7).map(|bytes| bytes.max(0).unsigned_abs()),
+            spare_bytes: row.get::<_, Option<i64>>(9).map(|bytes| bytes.max(0).unsigned_abs()),
         };
         Ok((row.get(0), state))
     };
@@ -124,11 +137,6 @@ impl Slot<'_> {
                         UNION ALL SELECT inhparent, xmin FROM pg_inherits) c
                    WHERE s.slot_name = $1 AND age(c.written) <= age(s.catalog_xmin) AND age(c.written) >= 0";
         Ok(self.connection.query_all(sql, &[&self.name, &publication]).await?.iter().map(|row| row.get(0)).collect())
-    }
-
-    /// How many bytes of log the server retains for the slot.
-    pub async fn retained_bytes(&self) -> Result<Option<u64>> {
-        Ok(self.state().await?.and_then(|slot| slot.retained_bytes))
     }
 
     /// Lets the server discard its log before `position`. No session may be reading the slot.

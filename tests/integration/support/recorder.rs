@@ -27,6 +27,10 @@ impl Recorder {
         recorder
     }
 
+    pub fn count(&self, text: &str) -> usize {
+        self.records.lock().unwrap().iter().map(|bytes| memchr::memmem::find_iter(bytes, text).count()).sum()
+    }
+
     pub fn has_seen(&self, text: &str) -> bool {
         self.records.lock().unwrap().iter().any(|bytes| memchr::memmem::find(bytes, text.as_bytes()).is_some())
     }
