@@ -153,7 +153,7 @@ impl GroupMembership {
     /// Waits until all tables have committed the newest record. If that takes too long, this member commits the record
     /// to the tables itself. Crash recovery rolls only the newest record forward, so no record may follow an unfinished
     /// one.
-    async fn finish_newest_checkpoint(&self, writer: &Writer) -> Result<()> {
+    async fn finish_newest_checkpoint(&self, writer: &mut Writer) -> Result<()> {
         for _ in 0..POLLS_FOR_SNAPSHOT_SET {
             if writer.journal.has_snapshot_set(writer.newest.id).await? {
                 return Ok(());

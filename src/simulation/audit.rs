@@ -14,7 +14,7 @@ use crate::changelog::{Datum, SavedState, TableId};
 use crate::connector::TableState;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::pipeline::journal::{Record, SnapshotSet};
+use crate::pipeline::journal::{Journal, Record, SnapshotSet};
 use crate::sinks::lake::RECOPY_REQUESTED;
 use crate::storage::Folder;
 use crate::table::format::{CommitKind, SchemaId, Snapshot, SnapshotId};
@@ -122,6 +122,11 @@ impl Audit<'_> {
             Effect::Deleted(path) => {
                 self.files.delete(path);
                 self.needed_files.remove(path);
+                // The newest record and the newest snapshot set may need an older file as their base.
+                if path.as_ref().starts_with("_inlet/") {
+                    self.journal().newest_record().await?;
+                    self.journal().newest_snapshot_set().await?;
+                }
                 let user = self.needed_files.iter().find(|(_, names)| names.contains(path.filename().unwrap()));
                 user.map_or(Ok(()), |(user, _)| Err(Error::data(format!("{user} needs that file"))))
             }
@@ -154,10 +159,14 @@ impl Audit<'_> {
                 && siblings().iter().all(|file| number(file.location.filename().unwrap(), prefix) <= written)
         };
         match parts[..] {
-            ["_inlet", _, _] if is_newest("checkpoint-") => self.check_record(serde_json::from_slice(bytes).unwrap()),
+            ["_inlet", _, _] if is_newest("checkpoint-") => {
+                let record = self.journal().newest_record().await?;
+                self.check_record(record.unwrap())
+            }
             // A file `cut-N` holds a snapshot set: the snapshots that show all tables at one position of the source.
             ["_inlet", _, _] if is_newest("cut-") => {
-                self.check_snapshot_set(serde_json::from_slice(bytes).unwrap()).await
+                let set = self.journal().newest_snapshot_set().await?;
+                self.check_snapshot_set(set.unwrap()).await
             }
             [_, table, "snapshot", _] if is_newest("snapshot-") => {
                 self.check_snapshot(path, self.folder(table), serde_json::from_slice(bytes).unwrap()).await
@@ -176,6 +185,10 @@ impl Audit<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    fn journal(&self) -> Journal {
+        Journal::new(&self.warehouse, "shop")
     }
 
     fn folder(&self, table: &str) -> TableFolder {

@@ -10,14 +10,16 @@ use tokio_util::sync::CancellationToken;
 use super::actors::{definition, run_command, run_pipeline, unstorable_column_options};
 use super::audit::{self, rows_in_lake, rows_in_source};
 use super::database::{DisconnectPoint, KEYED_TABLE, KEYLESS_TABLE, Statement};
+use super::store::{Files, Store};
 use super::world::{Effect, Event, World};
 use super::{Process, REWRITE_TIME, block_on};
 use crate::changelog::TableId;
 use crate::cli::Lake;
 use crate::connector::TableState;
 use crate::error::{Kind, Result};
-use crate::pipeline::journal::SnapshotSet;
+use crate::pipeline::journal::{Journal, SnapshotSet};
 use crate::settings::Block;
+use crate::storage::Folder;
 
 /// A second table without a key.
 const JOURNAL_TABLE: &str = "journal";
@@ -80,12 +82,18 @@ fn requested_copies(history: &[Event]) -> Vec<&str> {
 
 /// The snapshot sets that the pipeline has written, in order. Each names the snapshots that show all tables at one
 /// position of the source, and is stored in a file `cut-N`.
-fn snapshot_sets(history: &[Event]) -> Vec<SnapshotSet> {
-    let files = history.iter().filter_map(|event| match &event.effect {
-        Effect::Wrote(path, json) if path.filename().unwrap().starts_with("cut-") => Some(json),
-        _ => None,
-    });
-    files.map(|json| serde_json::from_slice(json).unwrap()).collect()
+async fn snapshot_sets(history: &[Event]) -> Vec<SnapshotSet> {
+    let (files, mut sets) = (Files::default(), Vec::new());
+    let journal = Journal::new(&Folder::from_store(Store::faultless(&files)), "shop");
+    for event in history {
+        if let Effect::Wrote(path, bytes) = &event.effect
+            && path.filename().unwrap().starts_with("cut-")
+        {
+            files.write(path.clone(), bytes.clone(), event.time);
+            sets.extend(journal.newest_snapshot_set().await.unwrap());
+        }
+    }
+    sets
 }
 
 fn state_in(set: &SnapshotSet, table: &str) -> TableState {
@@ -120,7 +128,7 @@ fn a_new_copy_of_a_diverged_table_leaves_the_connection_and_the_pending_changes_
             let history = world.take_history();
             assert_eq!((connection_count(&history), requested_copies(&history)), (1, vec![diverging]));
             // The checkpoint that finds the divergence commits the other table's part of the same transaction.
-            let (sets, end) = (snapshot_sets(&history), world.database.end_position().to_string());
+            let (sets, end) = (snapshot_sets(&history).await, world.database.end_position().to_string());
             let found =
                 sets.iter().find(|set| set.position.as_ref().is_some_and(|position| position.0 == end)).unwrap();
             let before = sets.iter().rfind(|set| set.id < found.id).unwrap();
@@ -176,7 +184,8 @@ fn a_command_does_not_report_a_table_as_current_while_it_waits_for_its_copy() {
 
         let process = Process::new(&world, "command".into());
         run_command(&process, "recopy lake shop.merged").await.unwrap();
-        let states = Vec::from_iter(snapshot_sets(&world.take_history()).iter().map(|set| state_in(set, "merged")));
+        let states =
+            Vec::from_iter(snapshot_sets(&world.take_history()).await.iter().map(|set| state_in(set, "merged")));
         assert_eq!(states, [TableState::Recopying; 2]);
     });
 }
@@ -202,7 +211,7 @@ fn a_run_with_once_gives_up_on_a_copy_that_always_fails_although_the_log_goes_on
             // The six connections are the first attempt and five retries.
             assert_eq!((error.kind(), connection_count(&history)), (Kind::Unreachable, 6));
             // Each connection attempt has stored a checkpoint, which alone must not count as progress.
-            assert!(snapshot_sets(&history).len() > 6);
+            assert!(snapshot_sets(&history).await.len() > 6);
         });
     }
 }
@@ -282,7 +291,7 @@ fn a_copy_whose_own_connection_always_breaks_fails_its_table_and_leaves_the_log_
             let error = run(&world, Vec::new(), true, &CancellationToken::new()).await.unwrap_err();
             let history = world.take_history();
             assert_eq!((error.kind(), connection_count(&history)), (Kind::Data, 1));
-            assert_eq!(snapshot_sets(&history).pop().unwrap().unmirrored[0].source, id(table));
+            assert_eq!(snapshot_sets(&history).await.pop().unwrap().unmirrored[0].source, id(table));
         });
     }
 }

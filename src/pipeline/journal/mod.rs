@@ -2,16 +2,18 @@
 //! sets](SnapshotSet), [heartbeats](Heartbeat) and the [binding](Binding).
 //!
 //! Creating record N is the commit point of checkpoint N, and succeeds for one process only. Snapshot set N follows
-//! once every table has committed. Old files are deleted oldest first. The newest one is deleted only when the whole
-//! pipeline is removed.
+//! once every table has committed. Old files are deleted oldest first, except for the base of a [`patch`]. The newest
+//! one is deleted only when the whole pipeline is removed.
 
 mod binding;
 mod group;
 mod heartbeat;
+mod patch;
 mod writer;
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -19,13 +21,15 @@ pub use binding::{Binding, BoundSource};
 pub use heartbeat::{Heartbeat, Heartbeats};
 pub(super) use writer::Writer;
 
+use self::patch::{Base, PATCH_VERSION, Patch};
 use super::{Report, SetAsideTable};
 use crate::changelog::{CheckpointId, Position, SavedState, SourceState};
 use crate::connector::TableSnapshot;
 use crate::environment::{Environment, Millis};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::storage::{Folder, escape_name, unescape_name};
 
+/// The format version of every file that is not a patch.
 const FORMAT_VERSION: u64 = 1;
 /// The names of records and of snapshot sets are these prefixes and the number of the checkpoint.
 const RECORD_PREFIX: &str = "checkpoint-";
@@ -69,6 +73,10 @@ pub struct Record {
     pub reads_once: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<Group>,
+    /// The record that this one is stored as a patch of, or else this record itself. The next record may be a patch of
+    /// that base. A record of a maintenance lease has none.
+    #[serde(skip)]
+    pub(super) base: Option<Base>,
 }
 
 impl Record {
@@ -118,6 +126,14 @@ pub struct SnapshotSet {
     pub unmirrored: Vec<SetAsideTable>,
 }
 
+/// The text of a record or a snapshot set, after its patch has been applied.
+struct StoredFile {
+    name: String,
+    json: Bytes,
+    /// The file itself, unless it is stored as a patch.
+    base: Base,
+}
+
 /// The folder of one pipeline. Anyone may read it, but records are appended only by a [`Writer`].
 #[derive(Clone)]
 pub struct Journal {
@@ -137,7 +153,9 @@ impl Journal {
     }
 
     pub async fn newest_record(&self) -> Result<Option<Record>> {
-        self.read_newest(RECORD_PREFIX).await
+        let Some(file) = self.read_newest(RECORD_PREFIX).await? else { return Ok(None) };
+        let record: Record = self.parse(&file.name, &file.json)?;
+        Ok(Some(Record { base: record.lease.is_none().then_some(file.base), ..record }))
     }
 
     /// Waits until no command holds a maintenance lease, and returns the newest record.
@@ -158,7 +176,7 @@ impl Journal {
     }
 
     pub async fn newest_snapshot_set(&self) -> Result<Option<SnapshotSet>> {
-        self.read_newest(SNAPSHOT_SET_PREFIX).await
+        self.read_newest(SNAPSHOT_SET_PREFIX).await?.map(|file| self.parse(&file.name, &file.json)).transpose()
     }
 
     pub(super) async fn has_snapshot_set(&self, id: CheckpointId) -> Result<bool> {
@@ -174,6 +192,13 @@ impl Journal {
     /// exists, and needs its binding, for as long as it has a record.
     pub(super) async fn remove(&self) -> Result<()> {
         for prefix in [SNAPSHOT_SET_PREFIX, RECORD_PREFIX] {
+            // The newest file has to stay readable when its base is gone.
+            match self.read_newest(prefix).await {
+                Ok(Some(file)) if file.json != file.base.json => self.folder.write(&file.name, file.json).await?,
+                Err(error) if error.kind() == Kind::Unreachable => return Err(error),
+                // A damaged file must not prevent the removal.
+                Ok(_) | Err(_) => {}
+            }
             for number in self.folder.file_numbers(prefix).await? {
                 self.folder.delete(&format!("{prefix}{number}")).await?;
             }
@@ -198,32 +223,56 @@ impl Journal {
         self.folder.check_conditional_writes(&format!("probe-{}", env.uuid())).await
     }
 
-    /// Reads the file with the highest number. A file can be deleted between the listing and the reading, so the folder
-    /// is then listed again.
-    async fn read_newest<T: DeserializeOwned>(&self, prefix: &str) -> Result<Option<T>> {
-        let mut missed = None;
+    /// Reads the file with the highest number. That file or its base can be deleted between the listing and the
+    /// reading, so a file counts as missing or damaged only if it is still the newest one after another listing.
+    async fn read_newest(&self, prefix: &str) -> Result<Option<StoredFile>> {
+        let mut failed = None;
         while let Some(number) = self.folder.file_numbers(prefix).await?.pop() {
-            let name = format!("{prefix}{number}");
-            match self.folder.read(&name).await? {
-                Some(json) => return self.parse(&name, &json).map(Some),
-                None if missed.replace(number) == Some(number) => return Err(self.folder.missing_file_error(&name)),
-                None => {}
+            match self.read_file(prefix, CheckpointId(number)).await {
+                Err(error) if error.kind() == Kind::Data && failed.replace(number) != Some(number) => {}
+                outcome => return outcome.map(Some),
             }
         }
         Ok(None)
     }
 
-    fn parse<T: DeserializeOwned>(&self, name: &str, json: &[u8]) -> Result<T> {
+    async fn read_file(&self, prefix: &str, id: CheckpointId) -> Result<StoredFile> {
+        let name = format!("{prefix}{id}");
+        let stored = self.folder.read(&name).await?.ok_or_else(|| self.folder.missing_file_error(&name))?;
+        if !self.is_patch(&name, &stored)? {
+            return Ok(StoredFile { name, json: stored.clone(), base: Base { id, json: stored } });
+        }
+        let patch: Patch = self.parse(&name, &stored)?;
+        let base_name = format!("{prefix}{}", patch.base);
+        let base =
+            self.read_base(prefix, patch.base).await?.ok_or_else(|| self.folder.missing_file_error(&base_name))?;
+        let damaged = |error| self.folder.corrupt_file_error(&name, format!("it does not fit {base_name}: {error}"));
+        let json = patch.apply(&base.json).map_err(damaged)?;
+        Ok(StoredFile { name, json, base })
+    }
+
+    /// Returns `None` unless the file exists and is stored whole.
+    async fn read_base(&self, prefix: &str, id: CheckpointId) -> Result<Option<Base>> {
+        let name = format!("{prefix}{id}");
+        let Some(json) = self.folder.read(&name).await? else { return Ok(None) };
+        Ok((!self.is_patch(&name, &json)?).then_some(Base { id, json }))
+    }
+
+    /// Fails if a later release has written the file.
+    fn is_patch(&self, name: &str, json: &[u8]) -> Result<bool> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u64,
         }
-        let damaged = |error| self.folder.corrupt_file_error(name, error);
-        let Versioned { version } = serde_json::from_slice(json).map_err(damaged)?;
-        if version > FORMAT_VERSION {
+        let Versioned { version } = self.parse(name, json)?;
+        if version > PATCH_VERSION {
             let message = format!("{}/{name} has format version {version}", self.folder);
             return Err(Error::setup(message).help("a newer inlet wrote it: upgrade this one"));
         }
-        serde_json::from_slice(json).map_err(damaged)
+        Ok(version == PATCH_VERSION)
+    }
+
+    fn parse<T: DeserializeOwned>(&self, name: &str, json: &[u8]) -> Result<T> {
+        serde_json::from_slice(json).map_err(|error| self.folder.corrupt_file_error(name, error))
     }
 }

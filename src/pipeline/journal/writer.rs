@@ -1,6 +1,14 @@
 //! Appends records and snapshot sets, and finds out when another process has taken over or leased the pipeline. A
 //! record holds the state of one checkpoint. A snapshot set lists the snapshot of each table at that checkpoint.
+//!
+//! A record is either a [patch](super::patch) of its predecessor's base, or is stored whole. A snapshot set can only be
+//! a patch of the set whose number its record's base has. So no later file needs a base that is older than the base of
+//! the newest record, and even a process that has been fenced can tell which old files it may delete.
 
+use bytes::Bytes;
+use serde::Serialize;
+
+use super::patch::{Base, MAX_PATCH_BYTES, MIN_PATCHED_BYTES, Patch};
 use super::{
     CHECKPOINT_REQUEST, FORMAT_VERSION, Group, Journal, MaintenanceLease, RECORD_PREFIX, Record, SNAPSHOT_SET_PREFIX,
     SnapshotSet,
@@ -23,9 +31,17 @@ pub struct Writer {
     pub journal: Journal,
     pub(super) env: Environment,
     pub newest: Record,
+    /// The base of snapshot sets that was last read.
+    snapshot_set_base: Option<Base>,
+    /// Whether the next record has to be stored whole, because patches have grown too long or lack their base.
+    needs_new_base: bool,
 }
 
 impl Writer {
+    fn new(journal: Journal, env: &Environment, newest: Record) -> Self {
+        Self { journal, env: env.clone(), newest, snapshot_set_base: None, needs_new_base: false }
+    }
+
     /// Fences whichever process runs the pipeline, by repeating its newest record under the next number. If the given
     /// `group` runs the pipeline already, this process joins it instead. `reads_once` says that the source cannot be
     /// read again, as is the case with a pipe.
@@ -53,6 +69,7 @@ impl Writer {
                 lease: None,
                 reads_once,
                 group: None,
+                base: None,
             });
             // A pipeline that has never taken a checkpoint does not reserve its name.
             if record.source.is_some() {
@@ -61,7 +78,7 @@ impl Writer {
             record.source_type = source_type.to_owned();
             record.sink_type = sink_type.to_owned();
             if group.is_some() && record.group.as_ref().map(|running| running.name.as_str()) == group {
-                return Ok(Self { journal, env: env.clone(), newest: Record { lease: None, ..record } });
+                return Ok(Self::new(journal, env, Record { lease: None, ..record }));
             }
             record.group = group.map(|name| Group { name: name.to_owned(), generation: 0, lock_holder: None });
             let record = Record { writer: token(), lease: None, reads_once, ..record };
@@ -118,7 +135,7 @@ impl Writer {
     /// Appends a copy of `record` under the next number, and returns its writer. Returns `None` if another process has
     /// taken that number.
     async fn try_append_copy(journal: &Journal, record: Record, env: &Environment) -> Result<Option<Self>> {
-        let mut writer = Self { journal: journal.clone(), env: env.clone(), newest: record.clone() };
+        let mut writer = Self::new(journal.clone(), env, record.clone());
         match writer.append(record).await {
             Err(error) if error.kind() == Kind::Fenced => Ok(None),
             outcome => outcome.map(|()| Some(writer)),
@@ -128,9 +145,18 @@ impl Writer {
     /// Commits `record` as the next checkpoint.
     pub async fn append(&mut self, mut record: Record) -> Result<()> {
         (record.id, record.time) = (self.newest.id.next(), self.env.now());
-        if !self.journal.folder.create_json(&format!("{RECORD_PREFIX}{}", record.id), &record).await? {
+        let json = to_json(&record)?;
+        // A command's records are stored whole, so that the values which it erases remain in no base. They are no bases
+        // either, because `expects_successor` below relies on their being deleted in order.
+        let may_patch = record.lease.is_none() && !self.needs_new_base && json.len() >= MIN_PATCHED_BYTES;
+        let base = self.newest.base.clone().filter(|_| may_patch);
+        let stored = encode(&json, base.as_ref())?;
+        let is_long_patch = base.is_some() && stored.len() > MAX_PATCH_BYTES;
+        if !self.journal.folder.create(&format!("{RECORD_PREFIX}{}", record.id), stored).await? {
             return Err(self.fenced_error());
         }
+        record.base = record.lease.is_none().then(|| base.unwrap_or(Base { id: record.id, json }));
+        self.needs_new_base = is_long_patch;
         self.newest = record;
         // The number may have been free only because a successor has used it, and has since deleted that record.
         let (id, numbers) = (self.newest.id, self.journal.folder.file_numbers(RECORD_PREFIX).await?);
@@ -200,22 +226,33 @@ impl Writer {
         Ok(Some(newest))
     }
 
-    /// Publishes the snapshot set of the newest record, and deletes all but the last few records and sets.
-    pub async fn publish_snapshot_set(&self, tables: Vec<TableSnapshot<SinkPhase>>) -> Result<SnapshotSet> {
+    /// Publishes the snapshot set of the newest record, and deletes all but the last few records and sets, and their bases.
+    pub async fn publish_snapshot_set(&mut self, tables: Vec<TableSnapshot<SinkPhase>>) -> Result<SnapshotSet> {
         let (folder, id) = (&self.journal.folder, self.newest.id);
+        let base_id = self.newest.base.as_ref().map(|base| base.id).filter(|base| *base < id);
+        if self.snapshot_set_base.as_ref().map(|base| base.id) != base_id {
+            self.snapshot_set_base = match base_id {
+                Some(base_id) => self.journal.read_base(SNAPSHOT_SET_PREFIX, base_id).await?,
+                None => None,
+            };
+        }
         let position = self.newest.source.as_ref().map(|source| source.position.clone());
         let tables = snapshot_set_entries(&self.newest, tables)?;
         let has_target = |entry: &&SetAsideTable| tables.iter().any(|table| entry.targets.contains(&table.id));
         let unmirrored = self.newest.report.set_aside.iter().filter(|entry| !has_target(entry)).cloned().collect();
         let set = SnapshotSet { version: FORMAT_VERSION, id, position, tables, unmirrored };
+        let stored = encode(&to_json(&set)?, self.snapshot_set_base.as_ref())?;
+        self.needs_new_base |= base_id.is_some() && stored.len() > MAX_PATCH_BYTES;
         // A set that an earlier attempt left for this record shows the same rows.
-        folder.create_json(&format!("{SNAPSHOT_SET_PREFIX}{id}"), &set).await?;
+        folder.create(&format!("{SNAPSHOT_SET_PREFIX}{id}"), stored).await?;
         let names = folder.file_names().await?;
         for prefix in [RECORD_PREFIX, SNAPSHOT_SET_PREFIX] {
             for old in
                 numbers_in_names(&names, prefix).into_iter().take_while(|number| *number <= id.0 - RETAINED_CHECKPOINTS)
             {
-                folder.delete(&format!("{prefix}{old}")).await?;
+                if base_id != Some(CheckpointId(old)) {
+                    folder.delete(&format!("{prefix}{old}")).await?;
+                }
             }
         }
         Ok(set)
@@ -245,6 +282,18 @@ impl Writer {
     }
 }
 
+fn to_json(value: &impl Serialize) -> Result<Bytes> {
+    serde_json::to_vec(value).map(Bytes::from).map_err(Error::internal)
+}
+
+/// Returns the contents of the file that stores `json`, which are a patch if there is a `base`.
+fn encode(json: &Bytes, base: Option<&Base>) -> Result<Bytes> {
+    match base {
+        Some(base) => to_json(&Patch::between(base, json).map_err(Error::internal)?),
+        None => Ok(json.clone()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -260,7 +309,7 @@ mod tests {
             successor.append(successor.newest.clone()).await.unwrap();
             successor.publish_snapshot_set(Vec::new()).await.unwrap();
         }
-        assert_eq!(journal.folder.file_numbers(RECORD_PREFIX).await.unwrap(), [10, 11, 12]);
+        assert_eq!(journal.folder.file_numbers(RECORD_PREFIX).await.unwrap(), [1, 10, 11, 12]);
 
         assert_eq!(paused.check_not_fenced().await.unwrap_err().kind(), Kind::Fenced);
         assert_eq!(paused.append(paused.newest.clone()).await.unwrap_err().kind(), Kind::Fenced);
@@ -288,10 +337,52 @@ mod tests {
         command.append(Record { lease: Some(MaintenanceLease::Returned), ..command.newest.clone() }).await.unwrap();
     }
 
+    async fn checkpoint(writer: &mut Writer, changes: u64) {
+        let mut record = writer.newest.clone();
+        record.report.changes = changes;
+        writer.append(record).await.unwrap();
+        writer.publish_snapshot_set(Vec::new()).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_base_outlasts_a_take_over_and_a_late_clean_up_but_not_a_lease() {
+        let (journal, env) = (Journal::new(&Folder::in_memory(), "shop"), Environment::system());
+        let take_over = async || Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await;
+        let numbers = async |prefix| journal.folder.file_numbers(prefix).await.unwrap();
+        let mut paused = take_over().await.unwrap();
+        paused.publish_snapshot_set(Vec::new()).await.unwrap();
+        for changes in 2..=6 {
+            checkpoint(&mut paused, changes).await;
+        }
+        let mut successor = take_over().await.unwrap();
+        for changes in 8..=10 {
+            checkpoint(&mut successor, changes).await;
+        }
+        assert_eq!([numbers(RECORD_PREFIX).await, numbers(SNAPSHOT_SET_PREFIX).await], [[1, 8, 9, 10]; 2]);
+        paused.publish_snapshot_set(Vec::new()).await.unwrap();
+        assert_eq!(journal.newest_record().await.unwrap().unwrap().report.changes, 10);
+        assert_eq!(journal.newest_snapshot_set().await.unwrap().unwrap().id, CheckpointId(10));
+
+        let mut command = Writer::take_lease(journal.clone(), &env).await.unwrap();
+        checkpoint(&mut command, 12).await;
+        assert_eq!(numbers(RECORD_PREFIX).await, [10, 11, 12]);
+    }
+
+    #[tokio::test]
+    async fn a_patch_without_its_base_is_an_error_that_does_not_prevent_the_removal() {
+        let (journal, env) = (Journal::new(&Folder::in_memory(), "shop"), Environment::system());
+        let mut writer = Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await.unwrap();
+        checkpoint(&mut writer, 1).await;
+        journal.folder.delete("checkpoint-1").await.unwrap();
+        assert!(journal.newest_record().await.err().unwrap().to_string().contains("checkpoint-1: the file is missing"));
+        journal.remove().await.unwrap();
+        assert!(!journal.has_files().await.unwrap());
+    }
+
     #[tokio::test]
     async fn a_record_from_a_later_release_is_refused() {
         let journal = Journal::new(&Folder::in_memory(), "shop");
-        journal.folder.write("checkpoint-1", r#"{"version": 2}"#).await.unwrap();
-        assert!(journal.newest_record().await.err().unwrap().to_string().contains("format version 2"));
+        journal.folder.write("checkpoint-1", r#"{"version": 3}"#).await.unwrap();
+        assert!(journal.newest_record().await.err().unwrap().to_string().contains("format version 3"));
     }
 }
