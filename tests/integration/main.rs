@@ -77,6 +77,7 @@ mod postgres;
 mod postgres_columns;
 mod postgres_event_trigger;
 mod postgres_failover;
+mod postgres_many_tables;
 mod postgres_migrations;
 mod postgres_new_servers;
 mod postgres_polling;

@@ -70,7 +70,7 @@ pub struct CatalogTable {
 }
 
 /// A table that holds rows of a catalog table: that table itself, a partition or a child.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct MemberTable {
     #[serde(flatten)]
     pub storage: RelationStorage,
@@ -329,17 +329,6 @@ impl CatalogTable {
         self.identity_remedy().filter(|_| self.may_log_whole_rows() || self.best_key().is_some())
     }
 
-    /// A number that changes when the catalog or the statistics show a change of `table` that the log does not deliver.
-    pub fn activity_counter(&self, table: &PostgresTable) -> u64 {
-        let of_member = |member: &MemberTable| {
-            let is_followed = member.logged && !table.ignores_log;
-            let inserted = if is_followed { 0 } else { member.inserted };
-            let changed = if is_followed && table.applies_updates_from_log() { 0 } else { member.changed };
-            u64::from(member.storage.file) + inserted + changed
-        };
-        self.members.iter().map(of_member).fold(0, u64::wrapping_add)
-    }
-
     /// If the log lacks whole old rows, returns the statements that would make the server log them.
     pub fn old_rows_remedy(&self) -> Option<String> {
         let first = if self.may_log_whole_rows() { "" } else { "DROP COLUMN <each generated column>, " };
@@ -409,6 +398,32 @@ impl CatalogTable {
             recent_changes: None,
         }
     }
+}
+
+/// A number that changes when the catalog or the statistics show a change of `table` that the log does not deliver.
+pub fn activity_counter(members: &[MemberTable], table: &PostgresTable) -> u64 {
+    let of_member = |member: &MemberTable| {
+        let is_followed = member.logged && !table.ignores_log;
+        let inserted = if is_followed { 0 } else { member.inserted };
+        let changed = if is_followed && table.applies_updates_from_log() { 0 } else { member.changed };
+        u64::from(member.storage.file) + inserted + changed
+    };
+    members.iter().map(of_member).fold(0, u64::wrapping_add)
+}
+
+/// Reads the members' counts of inserted and changed rows again.
+pub async fn refresh_statistics(connection: &Connection, members: Vec<&mut MemberTable>) -> Result<()> {
+    if members.is_empty() {
+        return Ok(());
+    }
+    let sql = "SELECT pg_stat_get_tuples_inserted(member), pg_stat_get_tuples_updated(member) + pg_stat_get_tuples_deleted(member)
+               FROM unnest($1::oid[]) WITH ORDINALITY members (member, number) ORDER BY number";
+    let oids = Vec::from_iter(members.iter().map(|member| member.storage.oid));
+    let rows = connection.query_all(sql, &[&oids]).await?;
+    for (member, row) in members.into_iter().zip(rows) {
+        (member.inserted, member.changed) = (row.get::<_, i64>(0).unsigned_abs(), row.get::<_, i64>(1).unsigned_abs());
+    }
+    Ok(())
 }
 
 /// Returns one `ALTER TABLE` statement for each table, or `None` if there are no tables.

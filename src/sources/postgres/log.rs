@@ -11,6 +11,7 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use tokio::sync::watch;
 
+use super::catalog_version::EndedTransactions;
 use super::changes::ChangeApplier;
 use super::config::Config;
 use super::connection::{MISSING_OBJECT_HELP, connection_lost};
@@ -52,6 +53,8 @@ pub struct PostgresLog {
     lag_probe: LagProbe,
     env: Environment,
     last_identity_check: Instant,
+    /// The transactions that had ended before the last of these checks that found no such table.
+    checked_transactions: EndedTransactions,
     /// The tables' [`Tables::schema_revision`] when [`LogState::queried_at`] was last updated.
     queried_revision: u64,
 }
@@ -84,6 +87,7 @@ impl PostgresLog {
             lag_probe: LagProbe::default(),
             env: start.env.clone(),
             last_identity_check: Instant::now(),
+            checked_transactions: EndedTransactions::default(),
             queried_revision,
         };
         log.start_checks(&tables).await?;
@@ -94,6 +98,19 @@ impl PostgresLog {
     async fn reconcile_catalog(&mut self, tables: &mut Tables<Self>) -> Result<()> {
         self.changes.flush(&mut self.reconciler, tables).await?;
         self.reconciler.reconcile(tables, self.position, None).await
+    }
+
+    /// Reconciles the tables at once if a published table has lost its replica identity.
+    async fn check_identities(&mut self, tables: &mut Tables<Self>) -> Result<()> {
+        let connection = &self.reconciler.session.connection;
+        let transactions = EndedTransactions::read(connection).await?;
+        if !transactions.is_same_as(&self.checked_transactions)
+            && self.state.publication.blocks_writes(connection).await?
+        {
+            return self.reconcile_catalog(tables).await;
+        }
+        self.checked_transactions = transactions;
+        Ok(())
     }
 
     /// Starts to check the polled tables that are due. The caller must first flush the changes that wait for the values
@@ -210,9 +227,7 @@ impl LogReader for PostgresLog {
         self.stream.confirm(&self.reconciler.session.connection, self.position, self.transaction.is_some()).await?;
         // This code also runs while the stream is idle, because the server answers a status report every second.
         if self.last_identity_check.elapsed() >= IDENTITY_CHECK_INTERVAL {
-            if self.state.publication.blocks_writes(&self.reconciler.session.connection).await? {
-                self.reconcile_catalog(tables).await?;
-            }
+            self.check_identities(tables).await?;
             self.last_identity_check = Instant::now();
         }
         if self.transaction.is_none() && self.reconciler.postponed.is_retry_due() {

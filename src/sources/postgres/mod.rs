@@ -4,6 +4,7 @@ mod array_text;
 mod binary_values;
 mod blocking;
 mod catalog;
+mod catalog_version;
 mod changes;
 mod check;
 mod check_round;

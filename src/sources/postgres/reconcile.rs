@@ -1,4 +1,5 @@
-//! Postgres logs no DDL, so the catalog is compared with what the pipeline knows before every checkpoint.
+//! Postgres logs no DDL, so the catalog is compared with what the pipeline knows before every checkpoint. The
+//! comparison is left out while neither of the two has changed since the last one.
 //!
 //! A table is *polled* if the log lacks some of its changes. Such a table is checked against the server from time to
 //! time, and is copied again if it differs (see `polling.rs`).
@@ -7,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::catalog::CatalogTable;
+use super::catalog::{self, CatalogTable, MemberTable};
+use super::catalog_version::CatalogVersion;
 use super::inheritance::families;
 use super::locks::{Locks, is_lock_timeout};
 use super::log::PostgresLog;
@@ -21,6 +23,7 @@ use super::schema_diff::diff_schemas;
 use super::selection::{self, SelectedTable, TableSelection};
 use super::session::Session;
 use super::slot::Slot;
+use super::snapshot::Snapshot;
 use super::table::{PostgresTable, RelationStorage, TableColumn, UNKNOWN_OID};
 use crate::changelog::{Change, ColumnOrigin, Datum, TableId};
 use crate::error::{Error, Result};
@@ -48,6 +51,10 @@ pub struct Reconciler {
     pub admitted: BTreeSet<TableId>,
     /// The warnings about individual tables from the last reconciliation. The next reconciliation does not repeat them.
     logged_warnings: BTreeSet<String>,
+    /// The polled tables and the relations that hold their rows, as of the last read of the catalog.
+    polled: Vec<(PostgresTable, Vec<MemberTable>)>,
+    /// The version of the catalog and the [`Tables::schema_revision`], if the last comparison has found that they agree.
+    agreed: Option<(CatalogVersion, u64)>,
 }
 
 impl Reconciler {
@@ -65,6 +72,8 @@ impl Reconciler {
             retried: BTreeSet::new(),
             admitted: BTreeSet::new(),
             logged_warnings: BTreeSet::new(),
+            polled: Vec::new(),
+            agreed: None,
         }
     }
 
@@ -119,16 +128,48 @@ impl Reconciler {
 
     /// Reconciles the followed tables with the catalog. The log has been decoded up to `decoded`. If `gap` is set,
     /// every table is copied again, with `gap` as the reason.
-    pub async fn reconcile(
+    pub async fn reconcile(&mut self, tables: &mut Tables<PostgresLog>, decoded: Lsn, gap: Option<&str>) -> Result<()> {
+        // The version is read after this snapshot, and before the catalog. If the version is unchanged, the snapshot
+        // therefore sees nothing new, and a change that the read of the catalog misses changes the next version.
+        let (connection, revision) = (&self.session.connection, tables.schema_revision);
+        let snapshot = Snapshot::current(connection, connection.replay_position().await?).await?;
+        let agreed = self.agreed.take().filter(|agreed| agreed.1 == revision).map(|agreed| agreed.0);
+        let version = CatalogVersion::read(connection, agreed.as_ref()).await?;
+        let is_unchanged = version.as_ref().zip(agreed).is_some_and(|(version, agreed)| version.is_same_as(&agreed));
+        let is_complete = if is_unchanged && gap.is_none() && !self.has_pending_work(tables) {
+            self.session.catalog_snapshot = snapshot;
+            let members = Vec::from_iter(self.polled.iter_mut().flat_map(|(_, members)| members));
+            catalog::refresh_statistics(&self.session.connection, members).await?;
+            self.update_activity_counters();
+            true
+        } else {
+            self.compare_with_catalog(tables, decoded, gap).await?
+        };
+        // The revision is the one from before the comparison, so a comparison that has changed a table is repeated.
+        self.agreed = version.filter(|_| is_complete).map(|version| (version, revision));
+        Ok(())
+    }
+
+    /// Whether a comparison may have something to do even though the catalog has not changed.
+    fn has_pending_work(&self, tables: &Tables<PostgresLog>) -> bool {
+        let is_pending = |table: &Arc<PostgresTable>| table.recent_changes.is_some() || self.poller.is_stale(table.oid);
+        !self.retried.is_empty()
+            || !self.postponed.is_empty()
+            || !tables.copies.tables_needing_copy().is_empty()
+            || self.ids_by_oid.values().filter_map(|id| tables.source_schema(id)).any(is_pending)
+    }
+
+    /// Returns false if a lock has hidden a part of the catalog, or if the publications have yet to be changed.
+    async fn compare_with_catalog(
         &mut self,
         tables: &mut Tables<PostgresLog>,
         decoded: Lsn,
         mut gap: Option<&str>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         // Which columns of a new or altered table are excluded is only a prediction until the pipeline has seen the
         // schema. The loop repeats until the predictions were right.
         loop {
-            self.reconcile_once(tables, decoded, gap.take()).await?;
+            let is_complete = self.reconcile_once(tables, decoded, gap.take()).await?;
             let was_predicted = |id: &TableId| {
                 tables
                     .get(id)
@@ -136,7 +177,7 @@ impl Reconciler {
                     || tables.copies.tables_needing_copy().contains(id)
             };
             if self.ids_by_oid.values().all(|id| was_predicted(id)) {
-                return Ok(());
+                return Ok(is_complete);
             }
         }
     }
@@ -146,7 +187,7 @@ impl Reconciler {
         tables: &mut Tables<PostgresLog>,
         decoded: Lsn,
         gap: Option<&str>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let began = Instant::now();
         let mut selection = self.select_and_publish(tables).await?;
         self.warn_about_tables(tables, &selection, gap.is_some());
@@ -154,6 +195,13 @@ impl Reconciler {
             self.follow_renames(tables, &selection).await?;
         }
         self.remove_and_set_aside(tables, &mut selection).await?;
+        let lacks_expressions = |table: &SelectedTable| {
+            table.catalog_table.has_generated_columns()
+                && selection.locks.blocker_of_reading(&[table.source_schema.oid]).is_some()
+        };
+        let is_published = !self.publication.ours
+            || selection.entry_changes(&self.session.server, |id| tables.is_set_aside(id)).is_empty();
+        let is_complete = is_published && !selection.selected.values().any(lacks_expressions);
         let TableSelection { selected, snapshot, locks, .. } = selection;
         let mut earlier_reasons = self.postponed.take(&tables.metrics.waits, began.elapsed());
         self.rebuild_oid_maps(&selected);
@@ -196,7 +244,7 @@ impl Reconciler {
         };
         let stale = self.ids_by_oid.iter().filter(|(oid, id)| is_stale(**oid, id) && tables.get(id).is_some());
         tables.metrics.set_stale_tables(stale.map(|(_, id)| id.to_string()).collect());
-        Ok(())
+        Ok(is_complete)
     }
 
     /// Moves each followed table whose oid has another name now to that name. The log identifies tables by their oids,
@@ -285,13 +333,14 @@ impl Reconciler {
             }
         }
         let polled = selected.values().filter(|selected| selected.source_schema.is_polled);
-        self.poller.set_polled_tables(
-            &polled
-                .map(|selected| {
-                    (selected.source_schema.oid, selected.catalog_table.activity_counter(&selected.source_schema))
-                })
-                .collect(),
-        );
+        self.polled = polled.map(|table| (table.source_schema.clone(), table.catalog_table.members.clone())).collect();
+        self.update_activity_counters();
+    }
+
+    fn update_activity_counters(&mut self) {
+        let counters =
+            self.polled.iter().map(|(table, members)| (table.oid, catalog::activity_counter(members, table)));
+        self.poller.set_polled_tables(&counters.collect());
     }
 
     /// Tells the user which tables are left out or polled, and why.

@@ -35,7 +35,8 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The snapshot of the connection's transaction, which must be REPEATABLE READ.
+    /// The snapshot of the connection's transaction, which must be REPEATABLE READ. Outside a transaction, it is a
+    /// snapshot of this moment.
     ///
     /// A standby does not show which transactions are running in a snapshot. There, `replayed` must be its replay
     /// position from before the transaction began, and the real snapshot may see more than the result says.
