@@ -44,6 +44,9 @@ pub enum Change {
     /// arrive, and the same row may be sent twice. In a table without a key, they are exactly the table's contents
     /// before the first of those `Rows`.
     CopiedRows(ChangeBatch),
+    /// The copy of a table without a key goes on in a newer snapshot of the source. The copied rows so far stay. The
+    /// `Rows` since `CopyStarted` are discarded, because that snapshot includes them. No stream sink receives this.
+    CopyResumed,
     /// A chunk of the copy has ended.
     ChunkCopied {
         /// How long ago the oldest query began whose rows are still to come. Other connections may be reading later

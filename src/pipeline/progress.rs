@@ -194,6 +194,7 @@ impl Progress {
             Change::Schema(_)
             | Change::Alter(_)
             | Change::Cascade(_)
+            | Change::CopyResumed
             | Change::ChunkCopied { .. }
             | Change::AllRowsCopied
             | Change::Truncate

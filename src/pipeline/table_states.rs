@@ -72,6 +72,7 @@ impl CopyStep {
             | Change::Rows(_)
             | Change::Cascade(_)
             | Change::Truncate
+            | Change::CopyResumed
             | Change::RenamedAway => Self::None,
         }
     }

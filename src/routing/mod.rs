@@ -189,13 +189,20 @@ impl Router {
                 }
                 self.graph.sources.remove(&id);
             }
-            Change::Truncate | Change::ChunkCopied { .. } | Change::AllRowsCopied | Change::CopyFinished => {
+            Change::Truncate
+            | Change::CopyResumed
+            | Change::ChunkCopied { .. }
+            | Change::AllRowsCopied
+            | Change::CopyFinished => {
                 for target in self.graph.targets_of(&id) {
                     let (target, index) = self.graph.target_and_input(&id, &target)?;
                     match change {
                         Change::Truncate => target.truncate(index, context).await?,
                         Change::ChunkCopied { read_ahead } => {
                             target.forward_copy_progress(index, Change::ChunkCopied { read_ahead }, context).await?
+                        }
+                        Change::CopyResumed => {
+                            target.forward_copy_progress(index, Change::CopyResumed, context).await?
                         }
                         Change::AllRowsCopied => {
                             target.forward_copy_progress(index, Change::AllRowsCopied, context).await?

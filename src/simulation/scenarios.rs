@@ -72,6 +72,14 @@ fn connection_count(history: &[Event]) -> usize {
     history.iter().filter(|event| matches!(event.effect, Effect::Connected)).count()
 }
 
+fn chunk_starts(history: &[Event]) -> Vec<Option<i64>> {
+    let starts = history.iter().filter_map(|event| match event.effect {
+        Effect::ChunkRead { after } => Some(after),
+        _ => None,
+    });
+    starts.collect()
+}
+
 fn requested_copies(history: &[Event]) -> Vec<&str> {
     let tables = history.iter().filter_map(|event| match &event.effect {
         Effect::CopyRequested { table, .. } => Some(table.table.as_str()),
@@ -358,14 +366,38 @@ fn chunks_that_are_read_out_of_order_outlast_a_stop_at_any_moment() {
             run(&world, Vec::new(), true, &CancellationToken::new()).await.unwrap();
 
             let history = world.take_history();
-            let starts = history.iter().filter_map(|event| match event.effect {
-                Effect::ChunkRead { after } => Some(after),
-                _ => None,
-            });
-            was_out_of_order |= !starts.is_sorted();
+            was_out_of_order |= !chunk_starts(&history).is_sorted();
             audit::check(&world, &history).await.unwrap();
             assert_matches_sources(&world, KEYED_TABLE, &[KEYED_TABLE]).await;
         });
     }
     assert!(was_out_of_order);
+}
+
+#[test]
+fn a_copy_without_a_key_resumes_unless_its_rows_have_changed() {
+    let mut outcomes = std::collections::BTreeSet::new();
+    for seed in 0..30 {
+        block_on(async {
+            let (world, stop) = (World::new(seed), CancellationToken::new());
+            world.database.execute(&world, &[(KEYLESS_TABLE, Statement::Create)]);
+            world.database.execute(&world, &[(KEYLESS_TABLE, Statement::ChangeRow); 20]);
+            let application = async {
+                sleep(Duration::from_millis(500 + 10 * seed)).await;
+                world.database.execute(&world, &[(KEYLESS_TABLE, Statement::ChangeRow)]);
+                sleep(Duration::from_millis(50)).await;
+                stop.cancel();
+            };
+            futures::join!(run(&world, Vec::new(), false, &stop), application).0.unwrap();
+            world.database.execute(&world, &[(KEYLESS_TABLE, Statement::ChangeRow)]);
+            run(&world, Vec::new(), true, &CancellationToken::new()).await.unwrap();
+
+            let history = world.take_history();
+            outcomes.extend(chunk_starts(&history).get(1).map(Option::is_some));
+            assert!(requested_copies(&history).is_empty());
+            audit::check(&world, &history).await.unwrap();
+            assert_matches_sources(&world, KEYLESS_TABLE, &[KEYLESS_TABLE]).await;
+        });
+    }
+    assert_eq!(outcomes.len(), 2, "some copies must resume, and some must start over");
 }

@@ -33,7 +33,7 @@ pub enum Effect {
         table: TableId,
         reason: String,
     },
-    /// A copy has read the chunk that starts after this key.
+    /// A copy has read the chunk that starts after this key or, in a table without a key, after this many rows.
     ChunkRead {
         after: Option<i64>,
     },

@@ -7,8 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use twox_hash::XxHash64;
 
-use super::database::{CopyFn, CopyJob, CopyLimits, LogReader, SourceSchema, Tables, follow, truncate};
+use super::database::{
+    COPIED_ROWS_CHANGED_REASON, CopyFn, CopyJob, CopyLimits, LogReader, SnapshotProgress, SourceSchema, Tables, follow,
+    truncate,
+};
 use super::mapping::TypeMapping;
 use super::rows::RowBuffer;
 use crate::changelog::{
@@ -306,7 +310,20 @@ async fn copy(
             Ok(position)
         };
         job.take_snapshot(take).await?;
-        seen.iter().try_for_each(|row| append(&mut job.rows, row, RowKind::Insert))?;
+        let checksum = |rows: &[Row]| XxHash64::oneshot(0, format!("{rows:?}").as_bytes());
+        let SnapshotProgress { rows, checksum: saved, .. } = job.snapshot_progress.clone().unwrap_or_default();
+        let mut sent = rows as usize;
+        if sent > 0 && seen.get(..sent).map(checksum) != Some(saved) {
+            return job.abandon(COPIED_ROWS_CHANGED_REASON);
+        }
+        process.note_chunk((sent > 0).then_some(sent as i64));
+        for batch in seen[sent..].chunks(job.chunk_rows as usize) {
+            batch.iter().try_for_each(|row| append(&mut job.rows, row, RowKind::Insert))?;
+            sent += batch.len();
+            job.set_checksum(checksum(&seen[..sent]));
+            job.send_rows().await?;
+            tokio::time::sleep(query_time / 4).await;
+        }
         return job.end_chunk(None).await.map(drop);
     }
     if !job.wait_for_first_chunk().await {

@@ -1,7 +1,8 @@
 //! Tables without a primary key.
 
 use crate::support::{
-    Database, Lake, Reader, Server, assert_filtered_equal, assert_mirrors, causes_recopy, wait_until,
+    Database, Lake, Reader, Server, assert_filtered_equal, assert_mirrors, assert_never_diverged, causes_recopy,
+    wait_until,
 };
 
 fn keeps_duplicates(database: Database) {
@@ -84,6 +85,41 @@ fn a_copy_under_load_holds_each_transaction_once() {
             assert!(!causes_recopy(lake, &database, ""));
         }
     }
+}
+
+/// Kills a copy of the table that `create` defines, after it has staged rows and logged changes. Then runs `meanwhile`,
+/// and returns whether the next run has resumed the copy.
+fn resumes_after(create: &str, meanwhile: &str) -> bool {
+    let (database, lake) = (Database::postgres(), Lake::new());
+    // The rows fill their pages, so that new rows are stored after them.
+    database.execute(&format!("{create}; INSERT INTO t SELECT i, i % 2 FROM generate_series(1, 30000) i;"));
+    let running = lake.start_sync(&database.url(), &["--copy-rate", "3000"]);
+    wait_until("some rows are staged", || lake.status()["tables"][0]["copied_rows"].as_u64() > Some(0));
+    database.execute("INSERT INTO t VALUES (30001, 0), (30001, 0); DELETE FROM t WHERE n = 29000;");
+    wait_until("the changes are staged", || lake.status()["changes"].as_u64() >= Some(2));
+    drop(running);
+    database.execute(meanwhile);
+    let log = lake.sync(&database.url(), &[]);
+    assert_never_diverged(&log);
+    assert_mirrors(&lake, &database, &[Reader::Inlet]);
+    assert!(!causes_recopy(&lake, &database, "INSERT INTO t VALUES (30003, 0);"));
+    !log.began_any_copy()
+}
+
+#[test]
+fn an_interrupted_copy_resumes_unless_the_rows_that_it_has_read_have_changed() {
+    let polled = "CREATE TABLE t (n INT, m INT) WITH (autovacuum_enabled = false)";
+    let whole_rows = &format!("{polled}; ALTER TABLE t REPLICA IDENTITY FULL");
+    let partitioned = "CREATE TABLE t (n INT, m INT) PARTITION BY RANGE (n); ALTER TABLE t REPLICA IDENTITY FULL;
+        CREATE TABLE a PARTITION OF t FOR VALUES FROM (0) TO (5000); ALTER TABLE a REPLICA IDENTITY FULL;
+        CREATE TABLE b PARTITION OF t DEFAULT; ALTER TABLE b REPLICA IDENTITY FULL";
+    for create in [polled, whole_rows, partitioned] {
+        let later_rows = "INSERT INTO t VALUES (30002, 0); UPDATE t SET m = 7 WHERE n = 29500; VACUUM FREEZE t;";
+        assert!(resumes_after(create, later_rows), "{create}");
+        assert!(!resumes_after(create, "UPDATE t SET m = 7 WHERE n = 5;"), "{create}");
+    }
+    // The rewrite moves other rows of the same transaction into the places of those that were read.
+    assert!(!resumes_after(whole_rows, "DELETE FROM t WHERE n = 5; VACUUM FULL t;"));
 }
 
 #[test]

@@ -186,8 +186,8 @@ impl Target {
         Ok(())
     }
 
-    /// Forwards `ChunkCopied` or `AllRowsCopied`. Both describe one input only, so they are not sent to a streaming
-    /// sink that receives the copies of several inputs.
+    /// Forwards `CopyResumed`, `ChunkCopied` or `AllRowsCopied`. Each describes one input only, so it is not sent to a
+    /// streaming sink that receives the copies of several inputs.
     pub async fn forward_copy_progress(
         &mut self,
         index: usize,

@@ -242,6 +242,18 @@ impl LakeTable {
         self.schemas.evolve(alteration, self.facts_for_options(Some(size.bytes))).map(drop)
     }
 
+    /// Discards the changes that the log has delivered during the copy of a table without a key. The buffers must have
+    /// been flushed.
+    pub fn resume_copy(&mut self) -> Result<()> {
+        let layout = self.rows_layout()?;
+        if self.phase != Phase::Copying || layout.has_key() || !self.uncommitted.vectors.is_empty() {
+            return Err(Error::diverged(self.id(), "its interrupted copy cannot be resumed"));
+        }
+        let logged = std::mem::take(&mut self.uncommitted.logged.files);
+        self.uncommitted.obsolete.add_tree(&layout, &logged);
+        Ok(())
+    }
+
     /// Prepares the staged files to replace the table's rows at the next checkpoint. The buffers must have been
     /// flushed.
     pub async fn finish_copy(&mut self) -> Result<()> {

@@ -288,6 +288,10 @@ impl Sink for LakeSink {
                 self.cascades.postponed.forget(&id);
                 self.table(&id).await?.start_copy(&alteration, size)?;
             }
+            Change::CopyResumed => {
+                self.flushes.flush_table(&mut self.tables, &id).await?;
+                self.table(&id).await?.resume_copy()?;
+            }
             Change::ChunkCopied { .. } => {}
             Change::PartialCopyStarted(_) | Change::RenamedAway | Change::CopiedFrom(_) => {
                 return Err(Error::internal("routing has passed on a change that is only for routing"));

@@ -331,6 +331,7 @@ impl StreamSink {
                     self.send_rows(&id, batch, false).await?;
                 }
             }
+            (Change::CopyResumed, _) => return Err(Error::internal("a stream cannot resume a copy in one snapshot")),
             (Change::CopyFinished, Some(table)) => table.end_copy(),
             (Change::Truncate, _) => self.send_truncate_or_drop(&id, Record::Truncate).await?,
             (Change::Drop, Some(table)) => {

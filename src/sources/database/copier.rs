@@ -145,6 +145,8 @@ impl<L: LogReader> Copier<L> {
                 excluded_columns: followed.excluded_columns.clone(),
                 masks: tables.masks().clone(),
                 restarts: copy.restarts,
+                snapshot_progress: (tables.can_resume_snapshot_copies && followed.rows.schema.key.is_empty())
+                    .then(|| copy.snapshot_progress.clone().unwrap_or_default()),
                 ranges: copy.partial.as_ref().map(|partial| partial.ranges.clone()),
                 waits: tables.metrics.waits.clone(),
                 throttle: self.throttle.clone(),
@@ -213,7 +215,10 @@ pub(super) async fn handle_message<L: LogReader>(
     };
     tables.backoff.record_read_time(table, job.started_at);
     match event {
-        JobEvent::Rows(rows) => tables.send_decoded(table, rows, true).await?,
+        JobEvent::Rows(rows, progress) => {
+            copy.snapshot_progress = progress;
+            tables.send_decoded(table, rows, true).await?;
+        }
         JobEvent::Progress { chunks, next_began_at } => {
             copy.chunks = chunks;
             copy.failures = 0;
@@ -231,6 +236,9 @@ pub(super) async fn handle_message<L: LogReader>(
             // If the job fails in the meantime, it reports the failure in its next message.
             if paused.send(()).is_ok() {
                 copy.snapshot = taken.await.ok();
+            }
+            if copy.snapshot.is_some() && copy.snapshot_progress.is_some() {
+                tables.output.send_change(table, Change::CopyResumed).await?;
             }
         }
         JobEvent::SchemaGrew(larger) => tables.extend_schema(table, larger).await?,
@@ -264,7 +272,7 @@ async fn retry<L: LogReader>(job: &JobId, error: Error, log: &mut L, tables: &mu
     if failures >= max_attempts {
         return tables.put_aside(id, SetAside::failed(&error)).await;
     }
-    if copy.in_one_snapshot {
+    if copy.in_one_snapshot && !tables.copies.awaits_resumption(id) {
         log.copy_again(tables, id, &error.to_string()).await?;
     }
     tables.copies.replace_job(id);

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::LogReader;
 use super::backlog::Backlog;
 use super::partial_copy::PartialCopy;
+use super::{LogReader, SnapshotProgress};
 use crate::changelog::{Cascade, CascadingForeignKey, TableId};
 use crate::connector::KeyBound;
 use crate::error::Result;
@@ -48,6 +48,8 @@ pub(super) struct TableCopy<L: LogReader> {
     /// Whether the whole table is read in one snapshot of the source, and not in chunks.
     pub in_one_snapshot: bool,
     pub snapshot: Option<L::Snapshot>,
+    /// The rows that the copy in one snapshot has sent, if it can be resumed after them.
+    pub snapshot_progress: Option<SnapshotProgress>,
     pub backlog: Option<Backlog>,
     /// Set if only the rows of some partitions are copied.
     pub partial: Option<PartialCopy<L>>,
@@ -75,6 +77,7 @@ impl<L: LogReader> TableCopy<L> {
             deferred_reason: None,
             in_one_snapshot,
             snapshot: None,
+            snapshot_progress: None,
             backlog: None,
             partial: None,
             has_cascade: false,
@@ -146,6 +149,11 @@ impl<L: LogReader> Copies<L> {
             let awaits_snapshot = copy.in_one_snapshot && copy.snapshot.is_none();
             copy.deferred_reason.is_some() || copy.chunks == ChunkProgress::NeedsCopy || awaits_snapshot
         })
+    }
+
+    /// Whether the table's copy in one snapshot was interrupted, and has yet to take its new snapshot.
+    pub fn awaits_resumption(&self, id: &TableId) -> bool {
+        self.by_table.get(id).is_some_and(|copy| copy.snapshot_progress.is_some() && copy.snapshot.is_none())
     }
 
     /// Whether the table's copy waits for the end of a [back-off](crate::connector::Backoff) pause.
@@ -253,6 +261,12 @@ impl<L: LogReader> Copies<L> {
     /// Resumes a copy that a checkpoint has stored.
     pub(super) fn resume(&mut self, id: &TableId, chunks: ChunkProgress) {
         self.by_table.insert(id.clone(), TableCopy::new(0, chunks, false));
+    }
+
+    /// Resumes a copy in one snapshot. The table's changes are skipped until it has its new snapshot.
+    pub(super) fn resume_in_new_snapshot(&mut self, id: &TableId, progress: SnapshotProgress) {
+        let copy = TableCopy::new(0, ChunkProgress::After(None), true);
+        self.by_table.insert(id.clone(), TableCopy { snapshot_progress: Some(progress), has_sent_rows: true, ..copy });
     }
 
     /// Gives the table a new copy, in place of any that it has.

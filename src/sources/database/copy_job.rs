@@ -8,9 +8,9 @@ use futures::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
-use super::LogReader;
 use super::copier::Throttle;
 use super::copies::ChunkProgress;
+use super::{LogReader, SnapshotProgress};
 use crate::changelog::{RowRanges, TableId, TableSchema};
 use crate::connector::masks::Masks;
 use crate::connector::{KeyBound, TableWaits};
@@ -30,7 +30,8 @@ pub(super) struct JobId {
 }
 
 pub(super) enum JobEvent<L: LogReader> {
-    Rows(DecodedRows),
+    /// Rows, and the progress that a copy in one snapshot has made with them, if it can be resumed.
+    Rows(DecodedRows, Option<SnapshotProgress>),
     /// A chunk has ended.
     Progress {
         chunks: ChunkProgress,
@@ -81,6 +82,7 @@ pub(super) struct JobSettings {
     pub excluded_columns: BTreeSet<String>,
     pub masks: Masks,
     pub restarts: u32,
+    pub snapshot_progress: Option<SnapshotProgress>,
     pub ranges: Option<Arc<RowRanges>>,
     pub waits: TableWaits,
     pub throttle: Option<Arc<Throttle>>,
@@ -112,6 +114,10 @@ pub struct CopyJob<L: LogReader> {
     pub masks: Masks,
     /// How many copies of this table have been abandoned since the table was last complete.
     pub restarts: u32,
+    /// Set if the table is read in one snapshot, and the pipeline could resume that copy. A job that starts with some
+    /// rows here must check that its snapshot starts with the same rows, and skip them. The job counts the rows that it
+    /// sends, and the source keeps the checksum current. A source that has no such checksum takes this out.
+    pub snapshot_progress: Option<SnapshotProgress>,
     /// Where the job reports what it is waiting for. The wait ends with the job's next rows or chunk.
     pub waits: TableWaits,
     /// The table's first job has the number 0.
@@ -122,8 +128,9 @@ pub struct CopyJob<L: LogReader> {
     /// The copy's progress at the end of the job's chunk, once that end is known.
     progress_at_end: Option<ChunkProgress>,
     throttle: Option<Arc<Throttle>>,
-    /// Rows that `send_rows` has taken but not yet sent, and the time from which the throttle allows sending them.
-    unsent: Option<(DecodedRows, Option<Instant>)>,
+    /// Rows that `send_rows` has taken but not yet sent, their bytes, and the time from which the throttle allows
+    /// sending them.
+    unsent: Option<(JobEvent<L>, usize, Option<Instant>)>,
 }
 
 impl<L: LogReader> CopyJob<L> {
@@ -139,6 +146,7 @@ impl<L: LogReader> CopyJob<L> {
             excluded_columns: settings.excluded_columns.clone(),
             masks: settings.masks.clone(),
             restarts: settings.restarts,
+            snapshot_progress: settings.snapshot_progress.clone(),
             waits: settings.waits.clone(),
             number,
             messages,
@@ -190,28 +198,37 @@ impl<L: LogReader> CopyJob<L> {
         Ok(if after.is_some() { ChunkProgress::After(after) } else { ChunkProgress::Done })
     }
 
+    /// Sets the checksum of all rows so far, those in `rows` included. See [`Self::snapshot_progress`].
+    pub fn set_checksum(&mut self, checksum: u64) {
+        if let Some(progress) = &mut self.snapshot_progress {
+            progress.checksum = checksum;
+        }
+    }
+
     /// Sends the rows collected so far. Cancelling this call loses no rows, because the next call sends them.
     pub async fn send_rows(&mut self) -> Result<()> {
         self.send_unsent().await?;
         let Some(rows) = self.rows.finish()? else { return Ok(()) };
         self.waits.clear(&self.table);
         let due = self.throttle.as_ref().map(|throttle| throttle.reserve_rows(rows.batch.rows()));
-        self.unsent = Some((rows, due));
+        if let Some(progress) = &mut self.snapshot_progress {
+            progress.rows += rows.batch.rows() as u64;
+        }
+        let bytes = rows.batch.memory_bytes();
+        self.unsent = Some((JobEvent::Rows(rows, self.snapshot_progress.clone()), bytes, due));
         self.send_unsent().await
     }
 
     async fn send_unsent(&mut self) -> Result<()> {
-        let Some((bytes, due)) = self.unsent.as_ref().map(|(rows, due)| (rows.batch.memory_bytes(), *due)) else {
-            return Ok(());
-        };
+        let Some((_, bytes, due)) = self.unsent else { return Ok(()) };
         if let Some(due) = due {
             tokio::time::sleep_until(due).await;
         }
         let output = self.output()?;
         let reserving = output.free_bytes.clone().acquire_many_owned(bytes.min(output.buffer_bytes as usize) as u32);
         let share = reserving.await.map_err(source_ended_error)?;
-        let Some((rows, _)) = self.unsent.take() else { return Ok(()) };
-        self.output()?.events.send((JobEvent::Rows(rows), Some(share))).map_err(source_ended_error)
+        let Some((rows, ..)) = self.unsent.take() else { return Ok(()) };
+        self.output()?.events.send((rows, Some(share))).map_err(source_ended_error)
     }
 
     /// Ends the chunk whose last key is `upper`. `None` means the end of the table. Returns whether the job has another

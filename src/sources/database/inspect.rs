@@ -62,6 +62,7 @@ pub fn inspect<L: LogReader>(
                 excluded_columns: masks.excluded_columns(&table),
                 masks,
                 restarts: 0,
+                snapshot_progress: None,
                 ranges: None,
                 waits: TableWaits::default(),
                 throttle: throttle.clone(),
@@ -119,7 +120,7 @@ async fn forward_job_messages<L: LogReader>(
     let send = async |piece| pieces.send(piece).await.map_err(|_| Error::internal("the reading has ended"));
     while let Some((_, event)) = messages.recv().await {
         match event {
-            JobEvent::Rows(rows) => {
+            JobEvent::Rows(rows, _) => {
                 let unknown = || {
                     Error::diverged(&id, format!("{id} has a value that does not fit its column's type in the lake"))
                 };

@@ -25,6 +25,7 @@ mod replica_config;
 mod saved_state;
 mod sending;
 mod server;
+mod snapshot_progress;
 mod table_read;
 mod tables;
 mod watchdog;
@@ -45,6 +46,7 @@ pub use saved_state::{saved_log_state, saved_schemas};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use server::{SERVER_KEYS, ServerConfig, ServerDialect};
+pub use snapshot_progress::{COPIED_ROWS_CHANGED_REASON, SnapshotProgress};
 pub use tables::Tables;
 pub use watchdog::{Ping, with_watchdog};
 

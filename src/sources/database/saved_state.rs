@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::SourceSchema;
 use super::copies::ChunkProgress;
+use super::{SnapshotProgress, SourceSchema};
 use crate::changelog::{SourceState, TableId};
 use crate::error::Result;
 use crate::sources::mapping::{MappingPlan, TypeAdjustments, TypeMapping};
@@ -29,6 +29,9 @@ pub(super) struct SavedTable<S> {
     pub source_schema: Arc<S>,
     /// The progress of the table's copy, if it has an unfinished one.
     pub copy: Option<ChunkProgress>,
+    /// Set if a copy in one snapshot may go on in a new one. `copy` then says that the table needs a new copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot_progress: Option<SnapshotProgress>,
     /// The adjustments that the values so far have made to the table's lake types.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub learned: Option<TypeAdjustments>,

@@ -76,7 +76,7 @@ async fn deliver<L: LogReader>(
         // The last chunk's job can still report that its schema has grown, so that chunk is read until the job ends.
         while !has_ended && let Some((mut event, _buffer_share)) = chunk.events.recv().await {
             match &mut event {
-                JobEvent::Rows(decoded) => {
+                JobEvent::Rows(decoded, _) => {
                     rows += decoded.batch.rows();
                     bytes += decoded.batch.memory_bytes();
                 }

@@ -35,6 +35,8 @@ pub struct Tables<L: LogReader> {
     pub whole_rows: WholeRowsRequest,
     /// Whether the sink can use the rows that it already has, in place of a copy of a whole table.
     pub(super) can_reuse_rows: bool,
+    /// See [`SourceContext::can_resume_snapshot_copies`].
+    pub(super) can_resume_snapshot_copies: bool,
     /// Changes whenever the schema of any table changes, so that a source knows when to rebuild its decoders.
     pub schema_revision: u64,
     /// How many rows were added since the size of all unsent rows was last measured.
@@ -60,6 +62,7 @@ impl<L: LogReader> Tables<L> {
             needs_old_images: start.needs_old_images,
             whole_rows: start.whole_rows.clone(),
             can_reuse_rows: start.can_reuse_rows,
+            can_resume_snapshot_copies: start.can_resume_snapshot_copies,
             schema_revision: 0,
             rows_since_measuring: 0,
             is_first_start: start.resume_state.is_none(),
@@ -72,12 +75,14 @@ impl<L: LogReader> Tables<L> {
                 continue;
             }
             let before = table.plan(&saved.mapping);
-            let SavedTable { id, source_schema, copy, .. } = table;
+            let SavedTable { id, source_schema, copy, snapshot_progress, .. } = table;
             let same_columns = ColumnOrigin::by_name(&before.decoded_schema, |_| true);
             let plan = source_schema.plan(&id, &tables.mapping).inherit_adjustments(&before, &same_columns);
             if !plan.has_same_mapping(&before) {
                 tables.copies.restart(&id, ChunkProgress::NeedsCopy, false).retype_reason =
                     Some("its types are mapped differently now");
+            } else if let Some(progress) = snapshot_progress.filter(|_| tables.can_resume_snapshot_copies) {
+                tables.copies.resume_in_new_snapshot(&id, progress);
             } else if let Some(chunks) = copy {
                 tables.copies.resume(&id, chunks);
             }
@@ -94,6 +99,7 @@ impl<L: LogReader> Tables<L> {
             id: id.clone(),
             source_schema: table.source_schema.clone(),
             copy: self.copies.by_table.get(id).map(|copy| copy.progress_to_save(self.masks().hides_key(id))),
+            snapshot_progress: self.copies.by_table.get(id).and_then(|copy| copy.snapshot_progress.clone()),
             learned: Some(table.plan.adjustments()).filter(|learned| *learned != TypeAdjustments::default()),
         });
         let saved =

@@ -43,6 +43,8 @@ pub struct CopyContext {
 }
 
 pub async fn copy(context: CopyContext, table: Arc<MySqlTable>, mut job: CopyJob<MySqlLog>) -> Result<()> {
+    // A row without a key has no id that a query can read, so a copy in one snapshot cannot be resumed.
+    job.snapshot_progress = None;
     let server = &context.config.server;
     let mut source = Connection::open(server).await?;
     context.address.require_same_server(&mut source).await?;

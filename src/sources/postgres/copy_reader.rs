@@ -64,6 +64,7 @@ impl<'a> CopyReader<'a> {
             self.rows_read += 1;
             self.last_row = Some(message);
             if job.rows.builder.is_full() {
+                job.set_checksum(self.checksum.0);
                 job.send_rows().await?;
             }
         }

@@ -13,6 +13,7 @@ mod checksum;
 mod client_files;
 mod config;
 mod connection;
+mod copied_rows;
 mod copy;
 mod copy_reader;
 mod copy_server;

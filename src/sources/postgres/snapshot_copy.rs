@@ -3,15 +3,17 @@
 //!
 //! When a migration waits for the table, the copy releases its lock and keeps its snapshot. Within one snapshot, a scan
 //! of the same files returns the same rows in the same order. So the copy resumes by skipping as many rows as it has
-//! read, unless the migration has changed the table's files or columns.
+//! read, unless the migration has changed the table's files or columns. After a restart, the copy resumes in the same
+//! way in a new snapshot, if [that starts with the same rows](super::copied_rows).
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
 use super::blocking::BlockedSession;
-use super::checksum::{ChecksumScan, row_hash_sql};
+use super::checksum::{Checksum, ChecksumScan, row_hash_sql};
 use super::connection::{Connection, qualified_name, quote_identifier};
+use super::copied_rows::{self, ROW_VERSION_COLUMNS, ROW_VERSION_HASH_SQL};
 use super::copy_reader::{CopyReader, select_list};
 use super::copy_server::CopyServer;
 use super::log::PostgresLog;
@@ -20,7 +22,7 @@ use super::snapshot::Snapshot;
 use super::table::PostgresTable;
 use crate::changelog::TableId;
 use crate::error::Result;
-use crate::sources::database::CopyJob;
+use crate::sources::database::{COPIED_ROWS_CHANGED_REASON, CopyJob};
 
 /// The settings make each scan start at the table's first page. Rolling back to the savepoint releases the table's
 /// lock.
@@ -30,7 +32,8 @@ const BEGIN_SQL: &str = "
     SET LOCAL enable_seqscan = on; SET LOCAL enable_indexonlyscan = off;
     SAVEPOINT unlocked";
 /// Returns a row for the named table and for each of its partitions and children. A row has the oid, whether the
-/// relation is foreign, and strings that describe its file and columns.
+/// relation is foreign, strings that describe its file and columns, its file, and whether the user can read the system
+/// columns of its rows.
 const LAYOUT_SQL: &str = "
     WITH RECURSIVE tree (oid, attached) AS (
         SELECT to_regclass($1)::oid, ''
@@ -38,8 +41,11 @@ const LAYOUT_SQL: &str = "
         SELECT i.inhrelid, concat(i.xmin, i.inhdetachpending) FROM pg_inherits i JOIN tree ON i.inhparent = tree.oid)
     SELECT c.oid, c.relkind = 'f', array_agg(concat('file ', c.relfilenode, ' attached ', tree.attached)) || ARRAY(
         SELECT concat('column ', attnum, ' type ', atttypid, ' name ', attname) FROM pg_attribute
-        WHERE attrelid = c.oid AND attnum > 0 AND attname = ANY ($2::text[]) AND c.oid = to_regclass($1))
-    FROM tree JOIN pg_class c USING (oid) GROUP BY c.oid, c.relkind";
+        WHERE attrelid = c.oid AND attnum > 0 AND attname = ANY ($2::text[]) AND c.oid = to_regclass($1)),
+        c.relfilenode,
+        (c.relkind = 'p' OR c.relam IN (SELECT oid FROM pg_am WHERE amname = 'heap'))
+            AND has_table_privilege(to_regclass($1), 'SELECT') IS TRUE
+    FROM tree JOIN pg_class c USING (oid) GROUP BY c.oid, c.relkind, c.relfilenode, c.relam";
 
 /// Copies a table. With a `result`, it also computes the table's checksum. Returns the reason if the copy has to start
 /// over.
@@ -79,10 +85,26 @@ pub async fn copy(
         }
     };
 
+    let mut to_check = job.snapshot_progress.clone().filter(|progress| progress.rows > 0);
+    job.snapshot_progress.take_if(|_| layout.has_foreign_table || (result.is_none() && !layout.has_row_versions));
+    match &mut job.snapshot_progress {
+        Some(progress) => progress.files = layout.files.iter().copied().collect(),
+        None if to_check.is_some() => return Ok(Some("its copy was interrupted, and cannot be resumed")),
+        None => {}
+    }
     let needed = table.columns.iter().filter(|column| !column.excluded);
-    let names = Vec::from_iter(needed.map(|column| quote_identifier(&column.name))).join(", ");
-    let columns =
-        select_list(table) + &result.as_ref().map(|_| format!(", {}", row_hash_sql(table))).unwrap_or_default();
+    let mut names = Vec::from_iter(needed.map(|column| quote_identifier(&column.name)));
+    // A polled table's checksum also serves to resume its copy.
+    let hash = match (&result, &job.snapshot_progress) {
+        (Some(_), _) => Some(row_hash_sql(table)),
+        (None, Some(_)) => {
+            names.extend(ROW_VERSION_COLUMNS.map(String::from));
+            Some(ROW_VERSION_HASH_SQL.to_owned())
+        }
+        (None, None) => None,
+    };
+    let names = names.join(", ");
+    let columns = select_list(table) + &hash.as_ref().map(|hash| format!(", {hash}")).unwrap_or_default();
     let condition = table.same_names_condition(&id, job.masks.is_active());
     let (began, mut reader) = (Instant::now(), CopyReader::new(connection, table));
     let abandon_reason = loop {
@@ -93,6 +115,15 @@ pub async fn copy(
                 if !layout.has_same_rows_as(&now, connection).await? {
                     return Ok(Some("a migration changed it during its copy"));
                 }
+            }
+            if let Some((progress, hash)) = to_check.as_ref().zip(hash.as_ref()) {
+                let is_resumable = progress.files.iter().all(|file| layout.files.contains(file))
+                    && copied_rows::are_unchanged(connection, (&relation, &condition), hash, progress).await?;
+                if !is_resumable {
+                    return Ok(Some(COPIED_ROWS_CHANGED_REASON));
+                }
+                (reader.rows_read, reader.checksum) = (progress.rows, Checksum(progress.checksum));
+                to_check = None;
             }
             let rest = match reader.rows_read {
                 0 => relation.clone(),
@@ -125,6 +156,7 @@ pub async fn copy(
             ended_at: Instant::now(),
         });
     }
+    job.set_checksum(reader.checksum.0);
     job.end_chunk(None).await.map(|_| None)
 }
 
@@ -134,6 +166,9 @@ struct ScanLayout {
     facts: BTreeMap<u32, BTreeSet<String>>,
     /// A foreign table need not return its rows in the same order again.
     has_foreign_table: bool,
+    files: BTreeSet<u32>,
+    /// Whether [`ROW_VERSION_HASH_SQL`] works for all rows.
+    has_row_versions: bool,
 }
 
 impl ScanLayout {
@@ -141,7 +176,12 @@ impl ScanLayout {
         let names = Vec::from_iter(table.columns.iter().map(|column| column.name.as_str()));
         let rows = connection.query_all(LAYOUT_SQL, &[&qualified_name(id), &names]).await?;
         let facts = rows.iter().map(|row| (row.get(0), BTreeSet::from_iter(row.get::<_, Vec<String>>(2)))).collect();
-        Ok(Self { facts, has_foreign_table: rows.iter().any(|row| row.get(1)) })
+        Ok(Self {
+            facts,
+            has_foreign_table: rows.iter().any(|row| row.get(1)),
+            files: rows.iter().map(|row| row.get(3)).collect(),
+            has_row_versions: rows.iter().all(|row| row.get(4)),
+        })
     }
 
     /// Whether a scan in the snapshot returns the same rows under the layout `now`. A partition or a child that was

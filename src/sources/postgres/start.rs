@@ -207,6 +207,11 @@ pub async fn prepare(
         }
     };
     connection.execute(&format!("SET lock_timeout = '{LOCK_TIMEOUT}'")).await?;
+    for id in tables.ids().iter().filter(|id| tables.copies.awaits_resumption(id)) {
+        if let Some(table) = tables.source_schema(id).filter(|table| table.is_polled) {
+            reconciler.poller.note_copy(table.oid);
+        }
+    }
     reconciler.reconcile(tables, Lsn::default(), gap).await?;
     Ok((reconciler, state, position))
 }
