@@ -8,6 +8,7 @@ from functools import partial
 import databases
 import distant_store
 import documents
+import flink
 import freshness
 import growth
 import long_history
@@ -19,13 +20,15 @@ import upserts
 import verification
 import views
 from measure import HEADER, LINE
-from trials import Trials
+from trials import HEADLINE_HEADER, Trials
 
 SOURCES: dict[str, Callable[[str, int, int], bool]] = {
     "postgres": partial(databases.run, "postgres"),
     "mysql": partial(databases.run, "mysql"),
     "mongodb": documents.run,
     "kafka": messages.run,
+    "flink": flink.run,
+    "decode": partial(messages.run, to_lake=False),
     "upserts": upserts.run,
     "freshness": freshness.run,
     "tenfold": memory.tenfold,
@@ -39,6 +42,7 @@ SOURCES: dict[str, Callable[[str, int, int], bool]] = {
     "lookup": lookups.run,
     "growth": growth.run,
 }
+HEADLINE_SOURCES = ["postgres", "mysql", "mongodb", "kafka"]
 
 
 def main() -> None:
@@ -47,14 +51,17 @@ def main() -> None:
     parser.add_argument(
         "--source", choices=SOURCES, action="append", help="only this server or feature; may be repeated"
     )
+    parser.add_argument("--all", action="store_true", help="every server and feature, which takes hours")
     parser.add_argument("--baseline", help="another binary, with which each copy and catch-up is compared")
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--changes", type=int, default=2_000_000)
     arguments = parser.parse_args()
     Trials.baseline = arguments.baseline
     print(LINE.format(*HEADER), flush=True)
-    sources = arguments.source or list(SOURCES)
+    sources = list(SOURCES) if arguments.all else arguments.source or HEADLINE_SOURCES
     met = [SOURCES[source](arguments.inlet, arguments.rows, arguments.changes) for source in sources]
+    if Trials.headline:
+        print("", HEADLINE_HEADER, *Trials.headline, "", sep="\n")
     print(f"targets: {'met' if all(met) else 'MISSED'}")
     sys.exit(not all(met))
 

@@ -1,15 +1,16 @@
-"""Postgres and MySQL: the copy of the orders, and the catch-up on their changes, beside Flink and the own clients."""
+"""Postgres and MySQL: the copy of the orders, and the catch-up on their changes, beside the servers' own clients."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-import flink
 import servers
 from measure import Peer
 from orders import fill, run_changes, sums
 from servers import TOOLS, Server
 from trials import Target, trials
 
-COPY = Target(700_000, 1.5)
+COPY = Target(times_the_floor=2.2, times_the_peer=1.2, times_the_peer_at_the_source=1.2)
+CATCH_UP = Target(times_the_floor=3.5, times_the_peer=1, times_the_peer_at_the_source=1.2)
 
 
 def postgres_copy(server: Server) -> Peer:
@@ -38,8 +39,8 @@ def mysql_log(server: Server, churn: Callable[[], object]) -> Peer:
 
 
 SOURCES = {
-    "postgres": (servers.postgres, postgres_copy, postgres_log, Target(500_000, 1)),
-    "mysql": (lambda: servers.mysql(), mysql_copy, mysql_log, Target(500_000, 3)),
+    "postgres": (servers.postgres, postgres_copy, postgres_log, CATCH_UP),
+    "mysql": (lambda: servers.mysql(), mysql_copy, mysql_log, replace(CATCH_UP, times_the_peer=2)),
 }
 
 
@@ -50,6 +51,4 @@ def run(source: str, inlet: str, rows: int, changes: int) -> bool:
         copied = lakes.sync(f"{source} copy", rows, sums(server), copy_peer(server), COPY)
         peer = log_peer(server, lambda: run_changes(server, rows, changes))
         caught_up = lakes.sync(f"{source} catch-up", changes, sums(server), peer, catch_up)
-    if not lakes.baseline:
-        flink.run(source, inlet, rows, changes)
     return copied and caught_up

@@ -110,7 +110,14 @@ class Job:
         return usage
 
 
-def run(source: str, inlet: str, rows: int, changes: int) -> None:
+def run(inlet: str, rows: int, changes: int) -> bool:
+    """Flink's figures are for comparison, and have no target."""
+    for source in ("postgres", "mysql"):
+        follow(source, inlet, rows, changes)
+    return True
+
+
+def follow(source: str, inlet: str, rows: int, changes: int) -> None:
     """On a server of its own, since it needs another version or other settings."""
     with ExitStack() as stack:
         # Its connector cannot read MySQL 8.4.

@@ -10,8 +10,10 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
+import servers
 from servers import Command
 
 MOST_MEBIBYTES = 512
@@ -19,6 +21,8 @@ ROUNDS = 5
 HEADER = ("work", "rows", "seconds", "CPU-s", "rows/CPU-s", "peak MiB", "MiB out", "serial", "peer", "seconds", "ratio")
 LINE = "{:<38} {:>10} {:>8} {:>6} {:>11} {:>9} {:>8} {:>7}  {:<15} {:>7} {:>6}"
 QUIET = {"INLET_LOG": "warn"}
+# The servers count as idle once they use less than this share of a core. A measurement waits that long for it.
+IDLE_SHARE, MOST_SECONDS_UNTIL_IDLE = 0.1, 20
 
 
 @dataclass
@@ -30,6 +34,8 @@ class Usage:
     serial_share: float | None = None
     """The busiest thread's share of the CPU time, which more cores cannot shorten."""
     output: str = ""
+    server_cpu_seconds: float = 0
+    """What the servers have used meanwhile, if `measure_with_servers` was used."""
 
 
 @dataclass
@@ -42,6 +48,17 @@ def cpu_seconds(task: Path) -> float:
     """Of a process's or a thread's folder in /proc."""
     user, system = (task / "stat").read_text().rsplit(")", 1)[1].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def server_cpu_seconds() -> float:
+    """Of the running servers and their children, including the children that have ended."""
+    ticks = 0
+    for task in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            fields = (task / "stat").read_text().rsplit(")", 1)[1].split()
+            if servers.processes & {int(task.name), int(fields[1])}:
+                ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def reading(process: int, file: str, name: str) -> int:
@@ -72,6 +89,21 @@ def measure(command: Command, keeps_output: bool = False) -> Usage:
         return Usage(seconds, cpu, usage.ru_maxrss / 1024, usage.ru_oublock / 2048, busiest[0] / cpu, output.read())
 
 
+def measure_with_servers(command: Command) -> Usage:
+    """First lets the servers finish what earlier work has left them, such as flushing pages."""
+    pause, deadline = 0.3, time.monotonic() + MOST_SECONDS_UNTIL_IDLE
+    before, is_idle = server_cpu_seconds(), False
+    while not is_idle and time.monotonic() < deadline:
+        time.sleep(pause)
+        earlier, before = before, server_cpu_seconds()
+        is_idle = before - earlier < IDLE_SHARE * pause
+    usage = measure(command)
+    # A session's process that ends during the reading could be counted twice, or not at all.
+    time.sleep(pause)
+    usage.server_cpu_seconds = server_cpu_seconds() - before
+    return usage
+
+
 @contextmanager
 def following(command: Command, environment: Mapping[str, str] = {}) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a pipeline for the time being, which must then stop well."""
@@ -92,6 +124,7 @@ def median(runs: list[Usage]) -> Usage:
         max(it.peak_mebibytes for it in runs),
         statistics.median(it.written_mebibytes for it in runs),
         statistics.median(it.serial_share or 0 for it in runs),
+        server_cpu_seconds=statistics.median(it.server_cpu_seconds for it in runs),
     )
 
 
@@ -128,6 +161,15 @@ def answer(inlet: str, lake: str | Path, query: str, environment: Mapping[str, s
     return subprocess.check_output(command, text=True, env={**os.environ, **environment}).splitlines()[1].split(",")
 
 
+def number_or_text(value: str) -> Decimal | str:
+    """Programs spell the same number in different ways."""
+    try:
+        return Decimal(value)
+    except InvalidOperation:
+        return value
+
+
 def check(inlet: str, lake: str | Path, query: str, expected: list[str], environment: Mapping[str, str] = {}) -> None:
-    if (found := answer(inlet, lake, query, environment)) != expected:
+    found = answer(inlet, lake, query, environment)
+    if list(map(number_or_text, found)) != list(map(number_or_text, expected)):
         raise RuntimeError(f"the lake has {found}, and the source {expected}")

@@ -4,16 +4,17 @@ import json
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from decimal import Decimal
 from pathlib import Path
 
 import servers
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from measure import MOST_MEBIBYTES, Peer, measure
-from orders import CHECKSUM, Order, churn, order
+from orders import Order, checksum, churn, order, sums_of
 from trials import Target, judge, trials
 
-TARGET = Target(300_000)
+CATCH_UP, FILE_DECODE = Target(times_the_floor=8.2), Target(300_000)
+# Without a schema, dates and times arrive as numbers.
+BARE_TIMES = {"day": "EXTRACT(DAY FROM to_timestamp(ship_on * 86400))", "minute": "created_at / 60000000 % 60"}
 # A message with its schema is five times as long.
 SHARE_WITH_SCHEMA = 4
 COLUMNS = (
@@ -77,18 +78,21 @@ def produce(address: str, file: Path, rows: int, changes: int, with_schema: bool
             while len(producer) > 20_000:
                 producer.poll(0.01)
     producer.flush()
-    kept = table.values()
-    price, letters = Decimal(sum(it.cents for it in kept)).scaleb(-2), sum(len(it.status) * it.quantity for it in kept)
-    sums = len(kept), sum(table), price, letters, sum(it.note is not None for it in kept), min(it.token for it in kept)
-    return count, [str(value) for value in sums]
+    return count, sums_of(table.values())
 
 
-def replay(inlet: str, address: str, folder: Path, rows: int, changes: int, with_schema: bool) -> bool:
+def replay(inlet: str, address: str, folder: Path, rows: int, changes: int, with_schema: bool, to_lake: bool) -> bool:
     topic, shown = ("typed", ", schemas") if with_schema else ("plain", "")
     file = folder / f"{topic}.jsonl"
     # Apart, since a child's peak memory starts at its parent's.
     with ProcessPoolExecutor(1) as apart:
         count, sums = apart.submit(produce, address, file, rows, changes, with_schema).result()
+    client = Peer("librdkafka", [sys.executable, __file__, address, topic, str(count)])
+    if to_lake:
+        query = checksum("bench.orders", price="CAST(price AS DECIMAL(12, 2))", **{} if with_schema else BARE_TIMES)
+        with trials(inlet, f"kafka://{address}/{topic}") as lakes:
+            target = Target() if with_schema else CATCH_UP
+            return lakes.sync(f"kafka catch-up{shown}", count, (query, sums), client, target)
 
     def decode(source: dict[str, str], peer: Peer, target: Target) -> bool:
         # A file for each run, since a pipeline resumes where it has stopped.
@@ -98,22 +102,16 @@ def replay(inlet: str, address: str, folder: Path, rows: int, changes: int, with
         runs = {MOST_MEBIBYTES: [measure([inlet, "run", pipeline, "--once"]) for pipeline in pipelines]}
         return judge(f"{source['type']} decode{shown}", count, runs, peer.name, measure(peer.command), target)
 
-    client = Peer("librdkafka", [sys.executable, __file__, address, topic, str(count)])
-    query = CHECKSUM.format(table="bench.orders", id="id", price="CAST(price AS DECIMAL(12, 2))")
-    target = Target() if with_schema else TARGET
-    with trials(inlet, f"kafka://{address}/{topic}") as lakes:
-        met = [
-            decode({"type": "file", "path": str(file), "primary-key": "id"}, Peer("wc -l", ["wc", "-l", file]), target),
-            decode({"type": "kafka", "properties.bootstrap.servers": address, "topic": topic}, client, Target()),
-            lakes.sync(f"kafka catch-up{shown}", count, (query, sums), client, target),
-        ]
-    return all(met)
+    target = Target() if with_schema else FILE_DECODE
+    met = decode({"type": "file", "path": str(file), "primary-key": "id"}, Peer("wc -l", ["wc", "-l", file]), target)
+    return decode({"type": "kafka", "properties.bootstrap.servers": address, "topic": topic}, client, Target()) and met
 
 
-def run(inlet: str, rows: int, changes: int) -> bool:
+def run(inlet: str, rows: int, changes: int, to_lake: bool = True) -> bool:
+    """Unless they go `to_lake`, the messages are only decoded."""
     with servers.kafka() as address, tempfile.TemporaryDirectory(prefix="inlet-bench-") as folder:
-        plain = replay(inlet, address, Path(folder), rows, changes, with_schema=False)
-        return replay(inlet, address, Path(folder), rows, changes // SHARE_WITH_SCHEMA, with_schema=True) and plain
+        plain = replay(inlet, address, Path(folder), rows, changes, False, to_lake)
+        return replay(inlet, address, Path(folder), rows, changes // SHARE_WITH_SCHEMA, True, to_lake) and plain
 
 
 def download(address: str, topic: str, count: str) -> None:

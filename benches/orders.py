@@ -2,16 +2,27 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from datetime import date, timedelta
+from decimal import Decimal
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from servers import Server
 
 CHANGES_PER_TRANSACTION = 100
-CHECKSUM = (
-    "SELECT count(*), sum({id}), sum({price}), sum(length(status) * quantity), count(note), min(token) FROM {table}"
-)
+CHECKSUM = """
+    SELECT count(*), sum({id}), sum(customer_id), sum(length(status) * quantity), sum({price} * ({id} % 7 + 1)),
+           sum(weight * 64), count(CASE WHEN {gift} THEN 1 END), sum({day}), sum({minute}), sum(length(email)),
+           count(note), sum(length(note)), sum(ascii(token)), min(token)
+    FROM {table}"""
+COLUMNS_IN_SQL = {
+    "id": "id",
+    "price": "price",
+    "gift": "CAST(gift AS BOOLEAN)",
+    "day": "EXTRACT(DAY FROM ship_on)",
+    "minute": "EXTRACT(MINUTE FROM created_at)",
+}
 STATUSES = ("new", "paid", "packed", "shipped", "returned")
 FIRST_DAY = 20454
 MICROS_PER_DAY = 86_400_000_000
@@ -40,10 +51,15 @@ def in_each(tables: int, sql: str, between: str = "") -> str:
     return between.join(sql.format(table=f"public.orders_{nth}", nth=nth) for nth in range(tables))
 
 
+def checksum(table: str, **columns: str) -> str:
+    """A query over every column. `columns` has the SQL for those whose name or type differs from the usual one."""
+    return CHECKSUM.format(table=table, **COLUMNS_IN_SQL | columns)
+
+
 def sums(server: Server, table: str = "") -> tuple[str, list[str]]:
     """A query for the lake, and the source's answer to it."""
-    query = CHECKSUM.format(table=table or server.table, id="id", price="price")
-    return query, re.split(r"[|\t]", server.execute(query))
+    table = table or server.table
+    return checksum(table), re.split(r"[|\t]", server.execute(checksum(table, gift="gift")))
 
 
 class Order(NamedTuple):
@@ -80,6 +96,26 @@ def order(i: int) -> Order:
         hashlib.md5(str(i).encode()).hexdigest(),
         f"leave parcel {i % 977} at door {i * 13 % 9973}" if i % 4 else None,
     )
+
+
+def sums_of(orders: Collection[Order]) -> list[str]:
+    """The answer to `checksum` for these rows."""
+    terms: list[Callable[[Order], Any]] = [
+        lambda _: 1,
+        lambda it: it.id,
+        lambda it: it.customer_id,
+        lambda it: len(it.status) * it.quantity,
+        lambda it: Decimal(it.cents * (it.id % 7 + 1)).scaleb(-2),
+        lambda it: it.weight * 64,
+        lambda it: it.gift,
+        lambda it: (date(1970, 1, 1) + timedelta(it.ship_on)).day,
+        lambda it: it.created_at // 60_000_000 % 60,
+        lambda it: len(it.email),
+        lambda it: it.note is not None,
+        lambda it: len(it.note or ""),
+        lambda it: ord(it.token[0]),
+    ]
+    return [*(str(sum(map(term, orders))) for term in terms), min(it.token for it in orders)]
 
 
 def churn(rows: int, changes: int) -> Iterator[tuple[Literal["update", "insert", "delete"], list[int]]]:

@@ -20,6 +20,9 @@ NOBODY = 65534
 
 Command = Sequence[str | Path]
 
+processes: set[int] = set()
+"""The ids of the servers that run now."""
+
 
 @dataclass
 class Server:
@@ -76,6 +79,7 @@ def running(prepare: Command, serve: Command, is_up: Callable[[], bool], stop: s
         if start(prepare).wait() != 0:
             raise RuntimeError(f"{prepare[0]} failed")
         with start(serve) as server:
+            processes.add(server.pid)
             try:
                 while not is_up():
                     if server.poll() is not None:
@@ -83,6 +87,7 @@ def running(prepare: Command, serve: Command, is_up: Callable[[], bool], stop: s
                     time.sleep(0.2)
                 yield
             finally:
+                processes.remove(server.pid)
                 server.send_signal(stop)
 
 
