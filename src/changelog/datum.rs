@@ -122,6 +122,12 @@ impl<'a> Datum<'a> {
         matches!(self, Self::Null)
     }
 
+    /// Whether dropping the value may free memory.
+    #[inline(always)]
+    pub fn owns_memory(&self) -> bool {
+        matches!(self, Self::Text(Cow::Owned(_)) | Self::Bytes(Cow::Owned(_)) | Self::List(_))
+    }
+
     pub fn into_owned(self) -> Datum<'static> {
         match self {
             Self::Null => Datum::Null,

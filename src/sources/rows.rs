@@ -38,15 +38,20 @@ impl RowBuffer {
 
     #[inline(always)]
     pub fn put(&mut self, column: usize, value: DecodeResult) -> Result<()> {
-        match value {
+        let outcome = match value {
             Ok(Datum::Null) if self.schema.key.contains(&column) => {
                 Err(self.column_error(column, "has no value in the key"))
             }
             // The value is passed by reference for speed. A move would read it with wide loads right after it was
             // written with narrow stores, which stalls the CPU.
             Ok(ref value) => self.builder.push(column, value),
-            Err(bad) => self.put_bad_value(column, bad),
+            Err(bad) => return self.put_bad_value(column, bad),
+        };
+        // The compiler does not inline the destructor of a recursive type, so this saves a call for most values.
+        if !value.as_ref().is_ok_and(Datum::owns_memory) {
+            std::mem::forget(value);
         }
+        outcome
     }
 
     /// Records a value that the log left out because it did not change. `key_changed` means that the update changed the

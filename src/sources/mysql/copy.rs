@@ -251,10 +251,13 @@ pub fn key_condition(decoder: &RowDecoder, image: &[Cell]) -> Option<String> {
     (!parts.is_empty()).then(|| parts.join(" AND "))
 }
 
-#[inline(always)]
 fn append_row(table: &MySqlTable, row: &mysql_async::Row, rows: &mut RowBuffer) -> Result<()> {
     for (index, column) in table.columns.iter().enumerate() {
-        rows.put(index, row.as_ref(index).map_or(Err(BadValue::Malformed), |value| decode(column, value)))?;
+        let value = match row.as_ref(index) {
+            Some(value) => decode(column, value),
+            None => Err(BadValue::Malformed),
+        };
+        rows.put(index, value)?;
     }
     rows.builder.end_row(RowKind::Insert);
     Ok(())
@@ -332,6 +335,7 @@ fn bound_condition(table: &MySqlTable, bound: &KeyBound, strict_operator: &str, 
     Ok(parts.iter().rev().fold(format!("{name} {last_operator} {value}"), wrap))
 }
 
+#[inline(always)]
 fn decode<'a>(column: &'a TableColumn, value: &'a Value) -> DecodeResult<'a> {
     match (value, &column.kind, &column.lake_type) {
         (Value::NULL, ..) => Ok(Datum::Null),

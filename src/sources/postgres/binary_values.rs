@@ -6,7 +6,7 @@ use super::pgoutput::EPOCH_MICROS;
 use crate::changelog::{DataType, Datum};
 use crate::sources::values::{BadValue, DecodeResult, MICROS_PER_DAY, infinity_misfit, nearest_misfit, utf8};
 
-#[inline]
+#[inline(always)]
 pub fn decode<'a>(lake: &DataType, bytes: &'a [u8]) -> DecodeResult<'a> {
     Ok(match lake {
         DataType::Boolean => Datum::Boolean(fixed_bytes(bytes)? != [0]),
