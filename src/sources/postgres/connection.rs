@@ -79,8 +79,12 @@ impl Connection {
             }
             (None, cause) => client_error(server, &cause),
         };
-        let connecting =
-            async { config.connect_raw(Socket::connect(server).await?, AlreadyNegotiated).await.map_err(refused) };
+        let connecting = async {
+            config
+                .connect_raw(Socket::connect(server).await?.with_copy_batching(), AlreadyNegotiated)
+                .await
+                .map_err(refused)
+        };
         let (client, driver) = server.with_connect_timeout(connecting).await?;
         // The driver's result can be ignored: if the driver fails, so does the next call on the client.
         tokio::spawn(driver);

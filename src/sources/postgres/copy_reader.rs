@@ -9,7 +9,7 @@ use super::connection::{Connection, output_text_sql};
 use super::log::PostgresLog;
 use super::table::PostgresTable;
 use super::{binary_values, text_values};
-use crate::changelog::{Datum, RowKind};
+use crate::changelog::{DataType, Datum, RowKind};
 use crate::connector::KeyBound;
 use crate::error::{Error, Kind, Result};
 use crate::sources::database::CopyJob;
@@ -38,6 +38,7 @@ pub struct CopyReader<'a> {
     pub rows_read: u64,
     /// The sum of the rows' hashes, if the queries select each row's hash after the table's columns.
     pub checksum: Checksum,
+    /// Starts with the last row that was read.
     last_row: Option<Bytes>,
 }
 
@@ -52,20 +53,22 @@ impl<'a> CopyReader<'a> {
         let failure = |error| redacted_error(connection, error, may_hide);
         let messages = connection.client.copy_out(&format!("COPY ({query}) TO STDOUT (FORMAT binary)")).await;
         let mut messages = std::pin::pin!(messages.map_err(failure)?);
-        // The server sends each row as one message, and the trailer as another.
-        while let Some(mut message) = messages.try_next().await.map_err(failure)? {
-            if message.starts_with(SIGNATURE) {
-                message.advance(SIGNATURE.len());
-            }
-            if message == TRAILER {
-                continue;
-            }
-            self.checksum = self.checksum + read_row(self.table, &message, &mut job.rows)?;
-            self.rows_read += 1;
-            self.last_row = Some(message);
-            if job.rows.builder.is_full() {
-                job.set_checksum(self.checksum.0);
-                job.send_rows().await?;
+        // A message holds one or more whole rows. The first starts with the signature, and the last ends with the
+        // trailer.
+        while let Some(message) = messages.try_next().await.map_err(failure)? {
+            let mut rest = message.strip_prefix(SIGNATURE).unwrap_or(&message[..]);
+            while has_row(rest) {
+                let row = rest;
+                self.checksum = self.checksum + read_row(self.table, &mut rest, &mut job.rows)?;
+                self.rows_read += 1;
+                // The read can be cancelled only while it waits, so the other rows need not be remembered.
+                let is_full = job.rows.builder.is_full();
+                if is_full || !has_row(rest) {
+                    self.last_row = Some(message.slice_ref(row));
+                }
+                if is_full {
+                    job.send_rows().await?;
+                }
             }
         }
         Ok(())
@@ -134,28 +137,38 @@ fn next_value<'a>(row: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
     }
 }
 
-/// Appends a row. Returns the row's hash if the query selected one, and zero otherwise.
-fn read_row(table: &PostgresTable, mut row: &[u8], rows: &mut RowBuffer) -> Result<Checksum> {
-    let has_hash = match row.try_get_i16() {
+fn has_row(rest_of_message: &[u8]) -> bool {
+    !rest_of_message.is_empty() && rest_of_message != TRAILER
+}
+
+/// Takes the next row of `input`, and appends it. Returns the row's hash if the query selected one, and zero otherwise.
+fn read_row(table: &PostgresTable, input: &mut &[u8], rows: &mut RowBuffer) -> Result<Checksum> {
+    let mut rest = *input;
+    let has_hash = match rest.try_get_i16() {
         Ok(count) if count as usize == table.columns.len() => false,
         Ok(count) if count as usize == table.columns.len() + 1 => true,
         _ => return Err(malformed_row_error()),
     };
     for (index, column) in table.columns.iter().enumerate() {
-        let decode = if column.mapping.copied_as_text { text_values::decode } else { binary_values::decode };
-        let value = match next_value(&mut row)? {
-            Some(value) => decode(&column.mapping.lake, value),
-            None => Ok(Datum::Null),
-        };
-        rows.put(index, value)?;
+        let lake = &column.mapping.lake;
+        match next_value(&mut rest)? {
+            Some(text) if column.mapping.copied_as_text => put_text(rows, index, lake, text)?,
+            Some(value) => rows.put(index, binary_values::decode(lake, value))?,
+            None => rows.put(index, Ok(Datum::Null))?,
+        }
     }
     rows.builder.end_row(RowKind::Insert);
-    match (has_hash, row) {
-        (false, []) => Ok(Checksum::default()),
-        // Like every value, the hash follows its length, which is 8.
-        (true, [0, 0, 0, 8, hash @ ..]) => {
-            Ok(Checksum(u64::from_be_bytes(hash.try_into().map_err(|_| malformed_row_error())?)))
-        }
-        _ => Err(malformed_row_error()),
+    let mut checksum = Checksum::default();
+    if has_hash {
+        let hash = next_value(&mut rest)?.and_then(|hash| hash.try_into().ok()).ok_or_else(malformed_row_error)?;
+        checksum = Checksum(u64::from_be_bytes(hash));
     }
+    *input = rest;
+    Ok(checksum)
+}
+
+/// Appends a value of a type that is copied as text. Inlining this would double the size of the loop over a row.
+#[inline(never)]
+fn put_text(rows: &mut RowBuffer, column: usize, lake: &DataType, text: &[u8]) -> Result<()> {
+    rows.put(column, text_values::decode(lake, text))
 }

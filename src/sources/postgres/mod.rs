@@ -15,6 +15,7 @@ mod config;
 mod connection;
 mod copied_rows;
 mod copy;
+mod copy_batching;
 mod copy_reader;
 mod copy_server;
 mod description;

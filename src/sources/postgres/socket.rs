@@ -21,6 +21,7 @@ use tokio::net::TcpStream;
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 use tokio_rustls::TlsConnector;
 
+use super::copy_batching::CopyBatching;
 use super::login::forbidden_methods;
 use crate::error::{Error, Result};
 use crate::sources::database::ServerConfig;
@@ -39,6 +40,7 @@ pub struct Socket {
     forbidden_methods: Vec<(u32, &'static str)>,
     /// Up to [`REQUEST_BYTES`] of what the server has sent first.
     first_bytes: Vec<u8>,
+    copy_batching: Option<CopyBatching>,
 }
 
 impl Socket {
@@ -78,7 +80,13 @@ impl Socket {
             channel_binding: None,
             forbidden_methods: forbidden_methods(server, is_encrypted)?,
             first_bytes: Vec::new(),
+            copy_batching: None,
         })
+    }
+
+    /// Has the socket join the rows of a `COPY` into larger messages. Nothing may have been read from it yet.
+    pub fn with_copy_batching(self) -> Self {
+        Self { copy_batching: Some(CopyBatching::new()), ..self }
     }
 
     /// The reason why the server's first message is refused, once enough of it has arrived.
@@ -148,7 +156,11 @@ impl TlsStream for Socket {
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let start = buffer.filled().len();
-        std::task::ready!(Pin::new(&mut self.transport).poll_read(context, buffer))?;
+        let Self { transport, copy_batching, .. } = &mut *self;
+        std::task::ready!(match copy_batching {
+            Some(batching) => batching.poll_read(transport, context, buffer),
+            None => Pin::new(transport).poll_read(context, buffer),
+        })?;
         if let missing @ 1.. = REQUEST_BYTES - self.first_bytes.len() {
             self.first_bytes.extend(buffer.filled()[start..].iter().take(missing));
             if let Some(reason) = self.refusal() {
