@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, GenericByteArray, RecordBatch};
 use arrow::buffer::{BooleanBuffer, OffsetBuffer};
-use arrow::compute::interleave;
+use arrow::compute::{concat_batches, interleave};
 use arrow::datatypes::{BinaryType, ByteArrayType, DataType, Utf8Type};
 use arrow::error::ArrowError;
 
@@ -16,11 +16,21 @@ pub type RowIndex = (usize, usize);
 /// A value of up to this many bytes is copied as one block of exactly this size, which is faster than a copy of
 /// variable length. The next value overwrites the surplus bytes.
 const SHORT_VALUE_BYTES: usize = 32;
+/// Ranges of consecutive rows are copied as a whole if they have this many rows on average.
+const MIN_ROWS_PER_RANGE: usize = 128;
 
 /// Copies the rows at `row_indexes` into a new batch, in that order. `batches` must not be empty. If two columns share
 /// the same arrays, as a key column and its table column may, the values are copied only once.
 pub fn gather(batches: &[RecordBatch], row_indexes: &[RowIndex]) -> Result<RecordBatch> {
     let first = batches.first().ok_or_else(|| Error::internal("there are no batches to gather from"))?;
+    // The rows of a copy arrive in key order. A single range is left to the code below, because Arrow would not copy
+    // it, and the result would keep its whole batch in memory.
+    let max_ranges = row_indexes.len() / MIN_ROWS_PER_RANGE;
+    let ranges = Vec::from_iter(row_indexes.chunk_by(|one, next| *next == (one.0, one.1 + 1)).take(max_ranges + 1));
+    if (2..=max_ranges).contains(&ranges.len()) {
+        let slices = Vec::from_iter(ranges.iter().map(|range| batches[range[0].0].slice(range[0].1, range.len())));
+        return Ok(concat_batches(first.schema_ref(), &slices)?);
+    }
     let mut columns: Vec<ArrayRef> = Vec::new();
     for column in 0..first.num_columns() {
         let same_column = (0..column)
@@ -85,8 +95,9 @@ mod tests {
             RecordBatch::try_from_iter(columns).unwrap()
         };
         let batches = [batch("a").slice(0, 150), batch("é").slice(10, 150)];
-        for count in [0, 1, 300] {
-            let row_indexes = Vec::from_iter((0..count).map(|nth| (nth % 2, nth / 2 * 77 % 150)));
+        let scattered = [0, 1, 300].map(|count| Vec::from_iter((0..count).map(|nth| (nth % 2, nth / 2 * 77 % 150))));
+        let ranges = Vec::from_iter((3..150).map(|row| (1, row)).chain((1..140).map(|row| (0, row))));
+        for row_indexes in scattered.into_iter().chain([ranges]) {
             for (column, gathered) in gather(&batches, &row_indexes).unwrap().columns().iter().enumerate() {
                 let arrays = batches.each_ref().map(|batch| batch.column(column).as_ref());
                 assert_eq!(gathered, &interleave(&arrays, &row_indexes).unwrap());
