@@ -1,13 +1,28 @@
-//! Walks the members of JSON objects without building anything, at about twice the speed of `serde_json`.
+//! Walks the members of JSON objects without building anything, at several times the speed of `serde_json`.
 //!
 //! The scanner validates simple values itself, and leaves escapes and nested values to `serde_json`. A result of `None`
 //! means that the JSON is invalid, or not of the expected form.
+//!
+//! Each step has to wait for the position at which the step before it ends. So the position advances in branches
+//! wherever messages resemble each other, because the CPU can predict those and run ahead.
 
 use std::borrow::Cow;
+use std::hint::cold_path;
 
 use serde::de::IgnoredAny;
 
 const ONE_IN_EACH_BYTE: u64 = u64::MAX / 255;
+/// Names that are shorter than this are scanned byte by byte.
+const SHORT_NAME_BYTES: usize = 16;
+/// For each byte, whether it is a quote, a backslash or a control character.
+static IS_SPECIAL: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], 0);
+    while byte < table.len() {
+        table[byte] = matches!(byte as u8, b'"' | b'\\' | ..b' ');
+        byte += 1;
+    }
+    table
+};
 
 pub struct Scanner<'a> {
     json: &'a str,
@@ -35,7 +50,17 @@ impl<'a> Scanner<'a> {
     }
 
     #[inline(always)]
+    fn next_byte(&self) -> Option<u8> {
+        self.json.as_bytes().get(self.position).copied()
+    }
+
+    #[inline(always)]
     fn consume_byte(&mut self, byte: u8) -> bool {
+        if self.next_byte() == Some(byte) {
+            self.position += 1;
+            return true;
+        }
+        cold_path();
         let found = self.peek() == Some(byte);
         self.position += usize::from(found);
         found
@@ -49,13 +74,27 @@ impl<'a> Scanner<'a> {
             return Some(());
         }
         loop {
-            let name = self.string()?;
+            let name = self.name()?;
             self.consume_byte(b':').then_some(())?;
             each(self, name)?;
             if !self.consume_byte(b',') {
                 return self.consume_byte(b'}').then_some(());
             }
         }
+    }
+
+    /// Like [`Self::string`], but faster for the names of members, whose lengths repeat from message to message.
+    #[inline(always)]
+    fn name(&mut self) -> Option<Cow<'a, str>> {
+        if let [b'"', rest @ ..] = self.json.as_bytes().get(self.position..)?
+            && let Some(start) = rest.first_chunk::<SHORT_NAME_BYTES>()
+            && let Some((length, b'"')) = start.iter().enumerate().find(|(_, byte)| IS_SPECIAL[usize::from(**byte)])
+        {
+            let start = self.position + 1;
+            self.position = start + length + 1;
+            return self.json.get(start..start + length).map(Cow::Borrowed);
+        }
+        self.string()
     }
 
     /// Reads with `read`, unless the value is null.
@@ -108,7 +147,7 @@ impl<'a> Scanner<'a> {
             }
             at += 8;
         }
-        at += bytes[at..].iter().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?;
+        at += bytes[at..].iter().position(|byte| IS_SPECIAL[usize::from(*byte)])?;
         (bytes[at] == b'"').then_some(at)
     }
 
@@ -119,14 +158,21 @@ impl<'a> Scanner<'a> {
 
     #[inline(always)]
     fn number(&mut self) -> Option<()> {
-        self.skip_if(|byte| byte == b'-');
-        if !self.skip_if(|byte| byte == b'0') {
+        if self.next_byte() == Some(b'-') {
+            // The hint keeps this a branch.
+            cold_path();
+            self.position += 1;
+        }
+        match self.next_byte()? {
+            b'0' => self.position += 1,
+            _ => self.digits()?,
+        }
+        if self.next_byte() == Some(b'.') {
+            self.position += 1;
             self.digits()?;
         }
-        if self.skip_if(|byte| byte == b'.') {
-            self.digits()?;
-        }
-        if self.skip_if(|byte| matches!(byte, b'e' | b'E')) {
+        if matches!(self.next_byte(), Some(b'e' | b'E')) {
+            self.position += 1;
             self.skip_if(|byte| matches!(byte, b'+' | b'-'));
             self.digits()?;
         }
@@ -151,7 +197,7 @@ impl<'a> Scanner<'a> {
 
     #[inline(always)]
     fn skip_if(&mut self, is_wanted: impl Fn(u8) -> bool) -> bool {
-        let found = self.json.as_bytes().get(self.position).is_some_and(|byte| is_wanted(*byte));
+        let found = self.next_byte().is_some_and(is_wanted);
         self.position += usize::from(found);
         found
     }
