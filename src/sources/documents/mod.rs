@@ -1,5 +1,6 @@
 //! Converts MongoDB documents to rows, whether they come from the server or from Debezium's messages.
 
+mod fields;
 mod json;
 
 use std::borrow::Cow;
@@ -7,6 +8,7 @@ use std::borrow::Cow;
 use bson::spec::BinarySubtype;
 use bson::{Bson, Decimal128, RawBsonRef};
 
+pub use self::fields::for_each_field;
 pub use self::json::{parse_document, relaxed_json};
 use super::columns::{Cell, IdKind};
 use crate::changelog::{DataType, Datum, escape_reserved_name};
@@ -19,7 +21,7 @@ pub fn invalid_bson_error(cause: impl std::fmt::Display) -> Error {
 }
 
 /// Decodes one field of a document. Returns `None` for null.
-#[inline]
+#[inline(always)]
 pub fn field_cell(value: RawBsonRef<'_>) -> Result<Option<Cell<'_>>> {
     Ok(Some(match value {
         RawBsonRef::Null | RawBsonRef::Undefined => return Ok(None),

@@ -162,19 +162,20 @@ impl Collection {
             }
             return Ok(());
         }
-        for field in document {
-            let (name, value) = field.map_err(invalid_bson_error)?;
-            match name.as_str() {
-                ID_FIELD => visit(ID_FIELD, id(value)?),
-                // A field that is named like the ordinal column gets an extra underscore. So does a field that would
-                // collide with a field renamed in this way.
-                name if ordinals.and_then(|column| name.strip_prefix(column)).is_some_and(only_underscores) => {
-                    visit(&format!("{name}_"), documents::field_cell(value)?)
-                }
-                name => visit(&documents::column_name(name), documents::field_cell(value)?),
+        documents::for_each_field(document, |name, value| {
+            if name == ID_FIELD {
+                visit(ID_FIELD, id(value)?);
+                return Ok(());
             }
-        }
-        Ok(())
+            // A field that is named like the ordinal column gets an extra underscore. So does a field that would
+            // collide with a field renamed in this way.
+            let column = match ordinals.and_then(|column| name.strip_prefix(column)).is_some_and(only_underscores) {
+                true => format!("{name}_").into(),
+                false => documents::column_name(name),
+            };
+            visit(&column, documents::field_cell(value)?);
+            Ok(())
+        })
     }
 }
 

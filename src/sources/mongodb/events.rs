@@ -10,7 +10,7 @@ use super::time::ClusterTime;
 use crate::changelog::{RowKind, TableId};
 use crate::error::{Error, Result};
 use crate::sources::database::{LogReader, Tables};
-use crate::sources::documents::invalid_bson_error;
+use crate::sources::documents::for_each_field;
 
 #[derive(Default)]
 struct Event<'a> {
@@ -26,9 +26,8 @@ struct Event<'a> {
 impl<'a> Event<'a> {
     fn parse(raw: &'a RawDocument) -> Result<Self> {
         let mut event = Self::default();
-        for field in raw {
-            let (name, value) = field.map_err(invalid_bson_error)?;
-            match (name.as_str(), value) {
+        for_each_field(raw, |name, value| {
+            match (name, value) {
                 ("operationType", RawBsonRef::String(operation)) => event.operation = operation,
                 ("clusterTime", RawBsonRef::Timestamp(time)) => event.time = time.into(),
                 ("ns", _) => event.namespace = value.as_document(),
@@ -38,7 +37,8 @@ impl<'a> Event<'a> {
                 ("txnNumber", _) => event.is_in_transaction = true,
                 _ => {}
             }
-        }
+            Ok(())
+        })?;
         Ok(event)
     }
 }
