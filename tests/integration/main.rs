@@ -36,6 +36,7 @@ mod flink_reads;
 mod flink_types;
 mod foreign_tables;
 mod formats;
+mod growing_columns;
 mod hidden_fields;
 mod install;
 mod java_paimon;

@@ -5,6 +5,7 @@
 //! then skips the table's changes and copies the table again. In any other case the error is returned, and all tables
 //! go back to the last checkpoint.
 
+use super::held::held_bytes;
 use super::lake_table::Phase;
 use super::{LakeSink, LakeTable};
 use crate::changelog::{Change, TableId};
@@ -15,7 +16,7 @@ use crate::storage::concurrently_with_limit;
 impl LakeSink {
     /// Flushes until the buffers fit into their share of the memory.
     pub(super) async fn stay_in_budget(&mut self) -> Result<()> {
-        let budget = self.lake.buffer_bytes().saturating_sub(self.cascades.bytes());
+        let budget = self.lake.buffer_bytes().saturating_sub(self.cascades.bytes() + held_bytes(&self.tables));
         while let Err(error) = self.flushes.stay_in_budget(&mut self.tables, budget).await {
             self.confine_divergence(error).map_err(Error::stops_pipeline)?;
         }

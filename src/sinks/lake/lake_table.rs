@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::LakeContext;
 use super::commits::CommitQueue;
+use super::held::HeldChanges;
 use super::options::TableFacts;
 use super::ownership::Occupant;
 use super::rescue::RescueTags;
@@ -60,6 +61,8 @@ pub struct LakeTable {
     pub stored: StoredTable,
     pub schemas: Schemas,
     pub uncommitted: UncommittedChanges,
+    /// A schema change and the rows after it, which the table [has not got yet](super::held).
+    pub held: Option<HeldChanges>,
     /// Set in the phase `Rewriting`.
     pub background_rewrite: Option<BackgroundRewrite>,
     /// Whether a [partial copy](crate::connector::RowReuse) is running. The phase is then `Live`, because changes apply
@@ -92,6 +95,7 @@ impl LakeTable {
             phase: Phase::Live,
             schemas: Schemas::new(lake, &stored),
             uncommitted: UncommittedChanges::new(lake, &stored.folder, &stored.version.tree),
+            held: None,
             background_rewrite: None,
             has_partial_copy: false,
             compares_copy: false,
@@ -214,6 +218,7 @@ impl LakeTable {
         if matches!(self.phase, Phase::Dropped | Phase::Released) {
             return Ok(None);
         }
+        self.held = None;
         self.commits = CommitQueue::default();
         self.revert_to_committed();
         let Some(layout) = &self.stored.layout else {
@@ -302,6 +307,15 @@ impl LakeTable {
             Some(conversion) => self.rewrite(conversion).await.map_err(|error| explain_failure(self.id(), error)),
             None => Ok(()),
         }
+    }
+
+    /// Returns the layout that the table would have after the alteration, without applying it.
+    pub fn layout_after(&mut self, alteration: &Alteration) -> Result<Arc<Layout>> {
+        let (current, uncommitted) = (self.schemas.current.clone(), self.schemas.uncommitted.len());
+        let layout = self.schemas.evolve(alteration, self.facts_for_options(None)).and_then(|_| self.schemas.layout());
+        self.schemas.current = current;
+        self.schemas.uncommitted.truncate(uncommitted);
+        layout
     }
 
     /// Applies the options that have changed since the last run, and finishes a rescale that another writer has left

@@ -19,6 +19,7 @@ mod descriptor;
 mod divergence;
 mod dry_run;
 mod flushes;
+mod held;
 mod iceberg_sink;
 mod keyless;
 mod lake_table;
@@ -249,6 +250,7 @@ impl Sink for LakeSink {
     }
 
     async fn apply(&mut self, id: TableId, change: Change) -> Result<()> {
+        let Some(change) = held::hold(self, &id, change).await? else { return Ok(()) };
         let Some(change) = rewrites::defer(self, &id, change).await? else { return Ok(()) };
         if !self.should_apply(&id, &change)? {
             return Ok(());
@@ -318,6 +320,7 @@ impl Sink for LakeSink {
     }
 
     async fn check_rows(&mut self) -> Result<()> {
+        held::release_all(self).await?;
         rewrites::finish_ended(self).await?;
         self.look_up_changed_rows().await
     }
@@ -336,6 +339,7 @@ impl Sink for LakeSink {
     }
 
     async fn prepare(&mut self, checkpoint: CheckpointId) -> Result<SavedState> {
+        held::release_all(self).await?;
         self.require_no_divergence()?;
         self.renamed.clear();
         self.views.finish_for_leaving_tables(&self.tables).await?;
@@ -415,6 +419,7 @@ impl SinkCatalog for LakeSink {
     }
 
     async fn inspect(&mut self, id: &TableId, options: Settings) -> Result<SinkTableInfo> {
+        held::release(self, id).await?;
         let before = self.lake.options_of(id);
         self.set_table_options(id, options);
         let mut asked = self.lake.options_of(id);
@@ -486,7 +491,8 @@ impl Maintenance for LakeSink {
     }
 
     async fn wait_for_rewrites(&mut self) -> bool {
-        let mut has_rewrite = false;
+        // A held schema change may need a rewrite too. The caller's `check_rows` starts it.
+        let mut has_rewrite = self.tables.values().any(|table| table.held.is_some());
         for table in self.tables.values_mut() {
             if let Some(rewrite) = &mut table.background_rewrite {
                 rewrite.wait().await;

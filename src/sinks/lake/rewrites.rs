@@ -12,7 +12,7 @@ use futures::FutureExt;
 use serde::{Deserialize, Serialize};
 
 use super::deferred::DeferredChanges;
-use super::{LakeContext, LakeSink};
+use super::{LakeContext, LakeSink, held};
 use crate::changelog::{Change, ColumnOrigin, TableId};
 use crate::connector::Sink;
 use crate::environment::Job;
@@ -115,24 +115,31 @@ pub async fn finish_ended(sink: &mut LakeSink) -> Result<()> {
 
 /// Waits until the table has all of its changes. A deferred change may start another rewrite, which is awaited too.
 pub async fn finish(sink: &mut LakeSink, id: &TableId) -> Result<()> {
+    held::release(sink, id).await?;
     while sink.tables.get(id).is_some_and(|table| table.background_rewrite.is_some()) {
         finish_one(sink, id).await?;
     }
     Ok(())
 }
 
-/// Waits for the table's rewrite, and applies its deferred changes. If that fails, the table is reverted to its last
-/// snapshot and copied again. Restarting from the last checkpoint would not help, because that checkpoint already
-/// contains the change that cannot be applied.
+/// Waits for the table's rewrite, and applies its deferred changes. If that fails, the table is copied again. Restarting
+/// from the last checkpoint would not help, because that checkpoint already contains the change that cannot be applied.
 async fn finish_one(sink: &mut LakeSink, id: &TableId) -> Result<()> {
     match apply_deferred_changes(sink, id).await {
-        Err(error) if error.is_table_fault() || error.table() == Some(id) => {
-            sink.roll_back(id).await?;
-            sink.diverged.insert(id.clone(), Error::diverged(id, error));
-            Ok(())
-        }
-        outcome => outcome,
+        Err(error) => copy_again_after(sink, id, error).await,
+        Ok(()) => Ok(()),
     }
+}
+
+/// Reverts the table to its last snapshot and has it copied again, if `error` is the table's fault. Otherwise returns
+/// the error.
+pub async fn copy_again_after(sink: &mut LakeSink, id: &TableId, error: Error) -> Result<()> {
+    if !error.is_table_fault() && error.table() != Some(id) {
+        return Err(error);
+    }
+    sink.roll_back(id).await?;
+    sink.diverged.insert(id.clone(), Error::diverged(id, error));
+    Ok(())
 }
 
 async fn apply_deferred_changes(sink: &mut LakeSink, id: &TableId) -> Result<()> {
@@ -149,6 +156,7 @@ async fn apply_deferred_changes(sink: &mut LakeSink, id: &TableId) -> Result<()>
             sink.apply(id.clone(), change).await?;
         }
     }
+    held::release(sink, id).await?;
     // Flushing looks up the rows that the changes refer to, so a divergence is detected here and not later.
     sink.flushes.flush_table(&mut sink.tables, id).await?;
     let table = sink.table(id).await?;
