@@ -61,7 +61,7 @@ spec:
               drop: [ALL]
           volumeMounts:
             - { name: pipeline, mountPath: /etc/inlet, readOnly: true }
-            # For `inlet verify`, run inside the pod.
+            # For the lookup cache, and for `inlet verify` when it is run inside the pod.
             - { name: scratch, mountPath: /tmp }
       volumes:
         - { name: scratch, emptyDir: {} }

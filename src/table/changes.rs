@@ -12,7 +12,7 @@ use super::commit::COMPLETE_CHANGES_PROPERTY;
 use super::engine::{MergeExtent, Merger, gather};
 use super::format::{Bucket, CommitKind, DataFile, ManifestEntry, Snapshot};
 use super::read::{
-    FileReader, Merge, Projection, Pruning, Scan, drop_superseded_versions, filter_on_keys_of, row_kinds, sorted_runs,
+    FileReader, Merge, Projection, Pruning, Scan, WantedKeys, drop_superseded_versions, row_kinds, sorted_runs,
     to_change_batch,
 };
 use super::{BucketMode, ChangelogProducer, Layout, MergeEngine, Tree, Version};
@@ -187,8 +187,8 @@ async fn winning_changes(
     new: Vec<Arc<DataFile>>,
     stored: Vec<Arc<DataFile>>,
 ) -> Result<ChangeStream> {
-    let filter = filter_on_keys_of(&layout, new.clone()).await?;
-    let projection = Arc::new(Projection::new(&layout, layout.all_columns(), filter));
+    let keys = WantedKeys::of_files(&layout, new.clone()).await?;
+    let projection = Arc::new(Projection::for_keys(&layout, layout.all_columns(), &keys));
     let read = |run| FileReader::read_run(&projection, run, Pruning::ByKey);
     let mut merge = Merge::new(&layout, sorted_runs(&layout, &new)?.into_iter().map(read));
     sorted_runs(&layout, &stored)?.into_iter().for_each(|run| merge.add_lookup_run(read(run)));

@@ -313,6 +313,9 @@ impl Version {
             return Ok(false);
         }
         folder.snapshots.undo_if_late(id).await?;
+        if let Some(cache) = &folder.lookup_cache {
+            cache.keep_only(&tree);
+        }
         *self = Self { snapshot: Some(snapshot), tree, manifests };
         if id == SnapshotId(1) {
             folder.snapshots.write_hint(Hint::Earliest, id).await?;

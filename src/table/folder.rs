@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
+use std::sync::Arc;
 
 use super::consumers::ConsumerStore;
 use super::format::{Snapshot, SnapshotId};
 use super::indexes::IndexStore;
+use super::lookup_cache::{LookupCache, TableCache};
 use super::manifests::ManifestStore;
 use super::schemas::SchemaStore;
 use super::snapshots::SnapshotStore;
@@ -30,6 +32,7 @@ pub struct TableFolder {
     pub(super) root: Folder,
     /// The folder in which Iceberg's Hadoop catalog looks for a table of this name.
     pub(super) catalog_root: Folder,
+    pub(super) lookup_cache: Option<Arc<TableCache>>,
 }
 
 /// Lists the tables in a warehouse by their folder names. A folder that has no schema yet is listed too.
@@ -91,7 +94,15 @@ impl TableFolder {
             indexes: IndexStore::new(&root, env),
             catalog_root: warehouse.child(&escape_name(&id.database)).child(&escape_name(&id.table)),
             root,
+            lookup_cache: None,
         }
+    }
+
+    /// Makes searches for stored rows use the cache. That pays only for a writer that keeps this folder for many commits.
+    pub fn with_lookup_cache(mut self, cache: &Arc<LookupCache>) -> Self {
+        self.lookup_cache = Some(cache.add_table());
+        self.indexes.vector_cache = Some(cache.vectors.clone());
+        self
     }
 
     /// Returns the snapshot that `selector` refers to. Fails if the table has no such snapshot.

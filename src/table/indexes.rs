@@ -7,6 +7,7 @@ use roaring::RoaringBitmap;
 
 use super::folder::unique_name;
 use super::format::{Bucket, DataFile, DeletionMasks, DeletionVector, DeletionVectors, IndexFile};
+use super::lookup_cache::VectorCache;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::Folder;
@@ -14,6 +15,7 @@ use crate::storage::Folder;
 #[derive(Clone)]
 pub struct IndexStore {
     pub(super) folder: Folder,
+    pub(super) vector_cache: Option<Arc<VectorCache>>,
     env: Environment,
 }
 
@@ -21,7 +23,7 @@ impl IndexStore {
     pub(super) const FOLDER: &str = "index";
 
     pub(super) fn new(root: &Folder, env: &Environment) -> Self {
-        Self { folder: root.child(Self::FOLDER), env: env.clone() }
+        Self { folder: root.child(Self::FOLDER), vector_cache: None, env: env.clone() }
     }
 
     /// Writes a file that no snapshot will name, and returns its name. If the writer dies, the file is an ordinary orphan.
@@ -38,9 +40,20 @@ impl IndexStore {
     /// Returns the positions of the file's deleted rows. The result is empty if the file has no deletion vector.
     pub(super) async fn read_mask(&self, file: &DataFile) -> Result<RoaringBitmap> {
         let Some(vector) = &file.deletion_vector else { return Ok(RoaringBitmap::new()) };
-        let bytes = self.folder.read_ranges(&vector.file, &[vector.range()]).await?.pop().unwrap_or_default();
-        DeletionVector::decode(&bytes)
-            .ok_or_else(|| self.folder.corrupt_file_error(&vector.file, "a deletion vector fails its checksum"))
+        let bytes = match self.vector_cache.as_ref().and_then(|cache| cache.get(vector)) {
+            Some(bytes) => bytes,
+            None => self.folder.read_ranges(&vector.file, &[vector.range()]).await?.pop().unwrap_or_default(),
+        };
+        let mask = DeletionVector::decode(&bytes)
+            .ok_or_else(|| self.folder.corrupt_file_error(&vector.file, "a deletion vector fails its checksum"))?;
+        self.cache_vector(vector, &bytes);
+        Ok(mask)
+    }
+
+    fn cache_vector(&self, vector: &DeletionVector, bytes: &[u8]) {
+        if let Some(cache) = &self.vector_cache {
+            cache.insert(vector, bytes);
+        }
     }
 
     /// Writes the complete masks of some data files as deletion vectors. `use_64_bits` selects 64-bit bitmaps. Readers
@@ -59,7 +72,11 @@ impl IndexStore {
         }
         let name = unique_name("index", &self.env);
         let (vectors, bytes) = DeletionVector::encode(&name, masks, use_64_bits).map_err(Error::internal)?;
-        self.folder.write(&name, bytes).await?;
+        let bytes = Bytes::from(bytes);
+        self.folder.write(&name, bytes.clone()).await?;
+        for vector in vectors.values() {
+            self.cache_vector(vector, &bytes[vector.range().start as usize..vector.range().end as usize]);
+        }
         Ok(vectors)
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::descriptor::KEYS;
 use super::options::check_group_compatible;
 use crate::changelog::{DEAD_LETTER_DATABASE, TableId};
 use crate::connector::PARTITION_OPTION;
@@ -10,6 +11,7 @@ use crate::settings::{Block, comma_separated, one_of};
 use crate::table::format::Settings;
 use crate::table::views::{VIEWS_OPTION, parse_formats};
 use crate::table::{OptionScope, Options};
+use crate::units::parse_size;
 
 pub const WAREHOUSE_KEY: &str = "catalog.properties.warehouse";
 pub const VIEWS_KEY: &str = "views";
@@ -22,6 +24,8 @@ pub struct LakeConfig {
     properties: Vec<(Option<String>, String, String)>,
     /// The partition columns that `partition.key` names, by `db.table`.
     pub partitions: BTreeMap<String, Vec<String>>,
+    /// The most bytes that the lookup cache may take on the local disk.
+    pub(super) lookup_cache_bytes: usize,
     /// Whether the block's type is `iceberg`.
     pub is_iceberg: bool,
     /// Whether the pipeline may write tables that it did not create. The key is in the `pipeline` block.
@@ -58,7 +62,8 @@ impl LakeConfig {
             properties.push((table.map(String::from), key.to_owned(), value));
         }
         let warehouse = block.required_text(WAREHOUSE_KEY)?;
-        Ok(Self { warehouse, properties, partitions, is_iceberg: false, take_over: false })
+        let lookup_cache_bytes = KEYS.read(block, "lookup-cache.size", parse_size)?;
+        Ok(Self { warehouse, properties, partitions, lookup_cache_bytes, is_iceberg: false, take_over: false })
     }
 
     pub fn with_take_over(self, take_over: bool) -> Self {

@@ -13,7 +13,7 @@ use crate::table::Options;
 
 /// The sink type that checkpoints store for a lake. It is the same for the types `paimon` and `iceberg`.
 pub const LAKE_KIND: &str = "paimon";
-const KEYS: KeySet = KeySet(include_str!("keys.txt"));
+pub(super) const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 const MERGE_ENGINE: &str = "merge-engine";
 
 pub static PAIMON: SinkDescriptor = SinkDescriptor {

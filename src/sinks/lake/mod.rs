@@ -68,7 +68,9 @@ use crate::storage::{Folder, MAX_CONCURRENT_CALLS, concurrently, concurrently_wi
 use crate::table::compact::RewriteResources;
 use crate::table::format::Settings;
 use crate::table::read::Scan;
-use crate::table::{COMMIT_USER_PREFIX, MergeEngine, Options, ReplacedRetention, TableFolder, list_tables};
+use crate::table::{
+    COMMIT_USER_PREFIX, LookupCache, MergeEngine, Options, ReplacedRetention, TableFolder, list_tables,
+};
 use crate::units::MIB;
 
 /// The memory reserved for the program itself, for batches in transit, and for a minimal flush and compaction.
@@ -96,6 +98,7 @@ struct LakeContext {
     pub role: Role,
     pub resources: RewriteResources,
     pub search_memory: keyless::SearchMemory,
+    lookup_cache: Arc<LookupCache>,
     /// Held during a background rewrite. The memory budget has room for only one at a time.
     pub rewrite_lock: tokio::sync::Mutex<()>,
 }
@@ -112,8 +115,10 @@ pub fn saved_tables(state: Option<&SavedState>) -> Result<BTreeSet<TableId>> {
 
 impl LakeContext {
     fn new(config: Option<LakeConfig>, context: &SinkContext) -> Arc<Self> {
+        let cache_bytes = config.as_ref().map_or(0, |config| config.lookup_cache_bytes);
         Arc::new(Self {
             config,
+            lookup_cache: LookupCache::new(cache_bytes, context.memory, context.env),
             warehouse: context.warehouse.clone(),
             env: context.env.clone(),
             pipeline: context.pipeline.to_owned(),
@@ -133,7 +138,7 @@ impl LakeContext {
             true => state_folder(&self.warehouse, &self.pipeline),
             false => self.warehouse.clone(),
         };
-        TableFolder::open(&parent, id, &self.env).await
+        Ok(TableFolder::open(&parent, id, &self.env).await?.with_lookup_cache(&self.lookup_cache))
     }
 
     fn options_of(&self, id: &TableId) -> Settings {

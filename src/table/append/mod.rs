@@ -6,6 +6,7 @@
 //! it. Before a commit, [`retract`] masks one stored row for each row of a retraction.
 
 mod compact;
+mod digests;
 mod retract;
 
 use std::sync::Arc;

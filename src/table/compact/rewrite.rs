@@ -12,8 +12,8 @@ use crate::error::Result;
 use crate::table::engine::{MergeExtent, Merger, RowIndex, gather};
 use crate::table::format::{DataFile, DeletionMasks, Level, ManifestEntry};
 use crate::table::read::{
-    FileReader, Filter, Merge, MergeStep, Projection, Pruning, Section, drop_superseded_versions, filter_on_keys_of,
-    row_kinds, sections,
+    FileReader, Merge, MergeStep, Projection, Pruning, Section, WantedKeys, drop_superseded_versions, row_kinds,
+    sections,
 };
 use crate::table::write::RunWriter;
 use crate::table::{ChangelogProducer, Layout, MergeEngine};
@@ -154,14 +154,13 @@ impl Rewrite {
     /// Starts a merge of the section, which also looks its keys up in `lookup_files`.
     async fn start_merge(&self, section: Section, mut lookup_files: Vec<Arc<DataFile>>) -> Result<Merge> {
         let layout = &self.layout;
+        if lookup_files.is_empty() {
+            return Ok(Merge::for_section(&self.projection, section));
+        }
         let level_zero_files = Vec::from_iter(section.files().filter(|file| file.level == Level::ZERO).cloned());
-        let filter = if lookup_files.is_empty() {
-            Filter::default()
-        } else {
-            filter_on_keys_of(layout, level_zero_files).await?
-        };
+        let keys = WantedKeys::of_files(layout, level_zero_files).await?;
         let shows_old_rows = self.writes_changelog && layout.engine.kind != MergeEngine::FirstRow;
-        let projection = Projection::new(layout, layout.all_columns(), filter);
+        let projection = Projection::for_keys(layout, layout.all_columns(), &keys);
         let projection = Arc::new(projection.with_only_keys(!shows_old_rows && !self.merges_stored_versions()));
         let mut merge = Merge::for_section(&self.projection, section);
         lookup_files.sort_by_key(|file| file.level);

@@ -12,7 +12,7 @@ use roaring::RoaringBitmap;
 use serde_json::Value;
 
 use super::conform::conform;
-use super::{Projection, orc, parquet};
+use super::{Projection, cached, orc, parquet};
 use crate::error::{Error, Result};
 use crate::storage::Folder;
 use crate::table::format::{DataFile, Level};
@@ -52,6 +52,8 @@ pub struct RunBatch {
 pub struct FileReader {
     /// The positions of the file's deleted rows.
     pub mask: RoaringBitmap,
+    /// How many rows the reader decodes if it is read to its end.
+    pub planned_rows: u64,
     positions: std::iter::Flatten<std::vec::IntoIter<Range<u32>>>,
     projection: Arc<Projection>,
     file: StoredFile,
@@ -79,6 +81,16 @@ impl StoredFile {
 
 impl FileReader {
     pub async fn open(projection: &Arc<Projection>, data_file: &DataFile, pruning: Pruning) -> Result<Self> {
+        Self::open_rows(projection, data_file, pruning, None).await
+    }
+
+    /// If `positions` is given, the reader may skip the rows at all other positions.
+    pub(super) async fn open_rows(
+        projection: &Arc<Projection>,
+        data_file: &DataFile,
+        pruning: Pruning,
+        positions: Option<&RoaringBitmap>,
+    ) -> Result<Self> {
         let (layout, stored) = (&projection.layout, projection.layout.schema_of(data_file)?);
         let file =
             StoredFile { folder: layout.folder_of(data_file)?, name: data_file.name.clone(), size: data_file.size };
@@ -106,15 +118,24 @@ impl FileReader {
             layout.all_columns().into_iter().filter(prunes).filter_map(|column| Some((column, source(&column)?.name))),
         );
         let opened = match data_file.name.rsplit_once('.').map_or("", |(_, extension)| extension) {
-            "parquet" => parquet::open(&file, &names, projection, &restricted).await?,
+            "parquet" => parquet::open(&file, &names, projection, &restricted, positions).await?,
             "orc" => orc::open(&file, &names).await?,
             other => {
                 let cause = format!("cannot read {}: the `file.format` {other} is not implemented", layout.folder.id);
                 return Err(Error::setup(cause).help("rewrite the table as Parquet with Flink or Spark"));
             }
         };
+        let planned_rows = opened.rows.iter().map(|rows| rows.len() as u64).sum();
         let (mask, positions) = (layout.folder.indexes.read_mask(data_file).await?, opened.rows.into_iter().flatten());
-        Ok(Self { mask, positions, projection: projection.clone(), file, batches: opened.batches, sources })
+        Ok(Self {
+            mask,
+            planned_rows,
+            positions,
+            projection: projection.clone(),
+            file,
+            batches: opened.batches,
+            sources,
+        })
     }
 
     /// Reads the files one after another, and skips the rows that deletion vectors mask.
@@ -127,13 +148,18 @@ impl FileReader {
         let open = move |file: Arc<DataFile>| {
             let projection = projection.clone();
             async move {
-                Ok::<_, Error>(stream::try_unfold(
-                    (Self::open(&projection, &file, pruning).await?, file),
-                    Self::next_run_batch,
-                ))
+                match projection.listed_keys.clone() {
+                    Some(keys) => cached::read_keys(projection, keys, file, pruning).await,
+                    None => Ok(Self::open(&projection, &file, pruning).await?.into_run_batches(file)),
+                }
             }
         };
         stream::iter(files).then(open).try_flatten().boxed()
+    }
+
+    /// Reads the rest of `file`, which this reader has opened, and skips the masked rows.
+    pub(super) fn into_run_batches(self, file: Arc<DataFile>) -> BoxStream<'static, Result<RunBatch>> {
+        stream::try_unfold((self, file), Self::next_run_batch).boxed()
     }
 
     async fn next_run_batch(

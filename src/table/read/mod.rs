@@ -1,5 +1,6 @@
 //! Merge-on-read: plans which files a scan needs, and merges their sorted runs by key.
 
+mod cached;
 mod conform;
 mod file;
 mod filter;
@@ -19,7 +20,8 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Int8Type, SchemaRef};
 pub(super) use file::{FileReader, Pruning, RunBatch};
 pub use filter::{Condition, Filter};
-pub(super) use keys::filter_on_keys_of;
+use keys::ListedKey;
+pub(super) use keys::{MAX_LISTED_KEYS, WantedKeys};
 pub(super) use merge::{Merge, MergeStep, drop_superseded_versions};
 pub use scan::Scan;
 pub(super) use sections::{Section, sections, sorted_runs};
@@ -34,6 +36,8 @@ pub struct Projection {
     /// The columns that were asked for, followed by any that only the merge needs.
     pub columns: Vec<usize>,
     filter: Filter,
+    /// If this is set, rows with other keys may be left out.
+    listed_keys: Option<Arc<[ListedKey]>>,
     /// Whether the columns outside the primary key may be left NULL.
     only_keys: bool,
     pub run_schema: SchemaRef,
@@ -46,7 +50,12 @@ impl Projection {
                 columns.push(column);
             }
         }
-        Self { layout: layout.clone(), run_schema: layout.run_schema(&columns), columns, filter, only_keys: false }
+        let run_schema = layout.run_schema(&columns);
+        Self { layout: layout.clone(), run_schema, columns, filter, listed_keys: None, only_keys: false }
+    }
+
+    pub(super) fn for_keys(layout: &Arc<Layout>, columns: Vec<usize>, keys: &WantedKeys) -> Self {
+        Self { listed_keys: keys.listed.clone(), ..Self::new(layout, columns, keys.filter.clone()) }
     }
 
     pub fn all_columns(layout: &Arc<Layout>) -> Arc<Self> {

@@ -63,14 +63,16 @@ impl SimilarRowGroups {
 }
 
 /// Opens the file to read the columns `names`. `restricted` lists the columns whose conditions may be used to skip row
-/// groups and pages, each with its name in the file.
+/// groups and pages, each with its name in the file. If `positions` is given, exactly those rows are read.
 pub async fn open(
     file: &StoredFile,
     names: &[&str],
     projection: &Projection,
     restricted: &[(usize, String)],
+    positions: Option<&RoaringBitmap>,
 ) -> Result<OpenedFile> {
-    let pages = if restricted.is_empty() { PageIndexPolicy::Skip } else { PageIndexPolicy::Optional };
+    let pages =
+        if restricted.is_empty() && positions.is_none() { PageIndexPolicy::Skip } else { PageIndexPolicy::Optional };
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true).with_page_index_policy(pages);
     let opened = async {
         let metadata = ArrowReaderMetadata::load_async(&mut file.clone(), options).await?;
@@ -80,7 +82,12 @@ pub async fn open(
         let (mut parts, mut rows, mut start) = (Vec::<SimilarRowGroups>::new(), Vec::new(), 0);
         for (index, group) in metadata.metadata().row_groups().iter().enumerate() {
             let count = group.num_rows() as u32;
-            let matching = matching_rows(&metadata, index, count, projection, restricted)?;
+            let matching = match positions {
+                Some(positions) => {
+                    positions.range(start..start + count).map(|row| row - start..row - start + 1).collect()
+                }
+                None => matching_rows(&metadata, index, count, projection, restricted)?,
+            };
             rows.extend(matching.iter().map(|range| start + range.start..start + range.end));
             start += count;
             if matching.is_empty() {

@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
-use super::{Filter, Merge, Projection, Section, row_width, sections, to_change_batch, without_deletes};
+use super::{Filter, Merge, Projection, Section, WantedKeys, row_width, sections, to_change_batch, without_deletes};
 use crate::changelog::{ChangeBatch, RowKind};
 use crate::error::{Error, Result};
 use crate::table::format::{Bucket, Level};
@@ -59,6 +59,17 @@ impl Scan {
             projection: Arc::new(Projection::new(layout, columns, filter)),
             sections: planned,
         })
+    }
+
+    /// Plans a scan that yields the rows with these keys, and maybe others.
+    pub(in crate::table) fn for_keys(
+        layout: &Arc<Layout>,
+        tree: &Tree,
+        columns: Vec<usize>,
+        keys: &WantedKeys,
+    ) -> Result<Self> {
+        let projection = Arc::new(Projection::for_keys(layout, columns.clone(), keys));
+        Ok(Self { projection, ..Self::plan(layout, tree, columns, keys.filter.clone())? })
     }
 
     pub fn full(layout: &Arc<Layout>, tree: &Tree) -> Result<Self> {

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::storage::{Folder, concurrently};
 use crate::table::engine::{RowIndex, gather};
 use crate::table::format::{Bucket, DataFile, Level, SnapshotId};
-use crate::table::read::{FileReader, Merge, Projection, Pruning, filter_on_keys_of, sorted_runs};
+use crate::table::read::{FileReader, Merge, Projection, Pruning, WantedKeys, sorted_runs};
 use crate::table::write::RunWriter;
 use crate::table::{Layout, TableFolder};
 use crate::units::MIB;
@@ -42,8 +42,8 @@ pub async fn copy_inserted_rows(
     bucket: &Bucket,
     change: &BucketChange,
 ) -> Result<Vec<Arc<DataFile>>> {
-    let filter = filter_on_keys_of(layout, change.merged_files.clone()).await?;
-    let projection = || Projection::new(layout, layout.all_columns(), filter.clone());
+    let wanted = WantedKeys::of_files(layout, change.merged_files.clone()).await?;
+    let projection = || Projection::for_keys(layout, layout.all_columns(), &wanted);
     let (rows, keys) = (Arc::new(projection()), Arc::new(projection().with_only_keys(true)));
     let changed_keys = sorted_runs(layout, &change.merged_files)?.into_iter();
     let mut merge = Merge::new(layout, changed_keys.map(|run| FileReader::read_run(&keys, run, Pruning::ByKey)));

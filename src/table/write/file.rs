@@ -28,7 +28,8 @@ pub const CHECKSUM_KEY: &str = "inlet.crc32";
 /// Paimon gives a `_KEY_` column the field id of its table column plus this number.
 const KEY_FIELD_ID_BASE: i32 = i32::MAX / 2;
 /// Pages are small, because a lookup by key decodes one page of each column in each sorted run.
-const ROWS_PER_PAGE: usize = 4096;
+pub const ROWS_PER_PAGE: usize = 4096;
+pub const PAGE_BYTES: usize = 256 * 1024;
 const DICTIONARY_SAMPLE_ROWS: usize = 2048;
 /// How many times as wide as the average a row may be, in a row group that has many bytes of large values.
 const MAX_WIDTH_RATIO: usize = 8;
@@ -58,7 +59,7 @@ impl ParquetFile {
             .set_compression(layout.options.compression())
             .set_max_row_group_bytes(Some(row_group_bytes))
             .set_statistics_enabled(EnabledStatistics::Chunk)
-            .set_data_page_size_limit(256 * 1024)
+            .set_data_page_size_limit(PAGE_BYTES)
             .set_data_page_row_count_limit(ROWS_PER_PAGE)
             .set_dictionary_page_size_limit(256 * 1024)
             .set_dictionary_enabled(false);

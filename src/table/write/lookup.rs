@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
-use arrow::compute::filter_record_batch;
+use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch};
+use arrow::compute::{filter_record_batch, interleave};
 use arrow::row::{RowConverter, Rows};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::table::engine::RowIndex;
 use crate::table::format::Bucket;
 use crate::table::layout::sort_key_converter;
-use crate::table::read::{Condition, Filter, Scan, row_kinds};
+use crate::table::read::{Condition, Filter, MAX_LISTED_KEYS, Scan, WantedKeys, row_kinds};
 use crate::table::{Layout, Tree};
 
 /// With more keys than this, only their range is used to skip files and pages.
@@ -82,11 +82,19 @@ impl PrimaryKeys {
             let values = wanted.iter().map(|&(batch, row)| Datum::at(&self.columns[batch][part], row));
             Condition::covering(values, MAX_PRUNING_VALUES).into_iter().map(|condition| (*column, condition))
         });
+        let mut keys = WantedKeys { filter: Filter(conditions.collect()), listed: None };
+        if (1..=MAX_LISTED_KEYS).contains(&wanted.len()) {
+            let wanted_values = |part: usize| {
+                let arrays: Vec<&dyn Array> = self.columns.iter().map(|key| key[part].as_ref()).collect();
+                interleave(&arrays, wanted)
+            };
+            keys.list(layout, &(0..layout.primary_key.len()).map(wanted_values).collect::<Result<Vec<_>, _>>()?)?;
+        }
         let read = [&layout.primary_key, columns].concat();
         Ok(KeySearch {
             primary_keys: self,
             wanted_keys: wanted.iter().map(|row_index| self.key_at(*row_index)).collect(),
-            candidates: Scan::plan(layout, tree, read, Filter(conditions.collect()))?.bucket_batches(),
+            candidates: Scan::for_keys(layout, tree, read, &keys)?.bucket_batches(),
             requested_columns: columns.len(),
             includes_deleted,
         })

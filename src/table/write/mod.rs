@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch};
 pub use buffer::{FillContext, WriteBuffer};
-pub(super) use file::CHECKSUM_KEY;
+pub(super) use file::{CHECKSUM_KEY, PAGE_BYTES, ROWS_PER_PAGE};
 pub use old_rows::add_old_images;
 pub(super) use run::RunWriter;
 

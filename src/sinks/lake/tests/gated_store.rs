@@ -1,7 +1,8 @@
-//! An in-memory object store in which a test can block the writes of an Iceberg view.
+//! An in-memory object store in which a test can block the writes of an Iceberg view, and count the bytes read.
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -18,6 +19,7 @@ pub struct GatedStore {
     files: InMemory,
     /// While this is locked, nothing is written to a `metadata` folder.
     pub gate: Arc<Mutex<()>>,
+    pub bytes_read: Arc<AtomicU64>,
 }
 
 #[async_trait]
@@ -34,7 +36,10 @@ impl ObjectStore for GatedStore {
     }
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
-        self.files.get_opts(path, options).await
+        let is_head = options.head;
+        let found = self.files.get_opts(path, options).await?;
+        self.bytes_read.fetch_add(if is_head { 0 } else { found.range.end - found.range.start }, Relaxed);
+        Ok(found)
     }
 
     fn delete_stream(&self, paths: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {

@@ -4,6 +4,7 @@ mod clock;
 mod costs;
 mod gated_store;
 mod histories;
+mod lookups;
 mod model;
 mod views;
 
@@ -64,7 +65,10 @@ fn open_sink(config: &LakeConfig, warehouse: &Folder, env: &Environment, memory:
         source_can_copy_again: true,
         role: crate::connector::Role::Alone,
     };
-    LakeSink::new(Some(config.clone()), &context)
+    let sink = LakeSink::new(Some(config.clone()), &context);
+    // Tests with such a small budget also have tiny files. The first search reads such a file, and later ones the cache.
+    sink.lake.lookup_cache.caches_every_file.store(memory < crate::units::MIB, Relaxed);
+    sink
 }
 
 /// Parses a schema from a column list such as `id BIGINT, name STRING`.
