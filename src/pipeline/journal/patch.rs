@@ -16,8 +16,8 @@ use crate::changelog::CheckpointId;
 /// The format version of a file that holds a patch.
 pub(super) const PATCH_VERSION: u64 = 2;
 /// A shorter record is stored whole. In tests both limits are low, so that the simulation has patches and new bases.
-pub(super) const MIN_PATCHED_BYTES: usize = if cfg!(test) { 0 } else { 32 << 10 };
-/// A patch holds all changes since its base. After a patch that is longer than this, the next record is a new base.
+pub(super) const MIN_PATCHED_BYTES: usize = if cfg!(test) { 100 } else { 32 << 10 };
+/// A patch holds all changes since its base. When patches grow longer than this, a record becomes the new base.
 pub(super) const MAX_PATCH_BYTES: usize = if cfg!(test) { 600 } else { 20 << 10 };
 const COMPRESSION_LEVEL: i32 = 1;
 /// The limits of Zstandard's window on every platform, as powers of two.

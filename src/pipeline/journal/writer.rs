@@ -33,7 +33,7 @@ pub struct Writer {
     pub newest: Record,
     /// The base of snapshot sets that was last read.
     snapshot_set_base: Option<Base>,
-    /// Whether the next record has to be stored whole, because patches have grown too long or lack their base.
+    /// Whether the next record has to be stored whole, because the last snapshot set could not be stored as a short patch.
     needs_new_base: bool,
 }
 
@@ -149,14 +149,16 @@ impl Writer {
         // A command's records are stored whole, so that the values which it erases remain in no base. They are no bases
         // either, because `expects_successor` below relies on their being deleted in order.
         let may_patch = record.lease.is_none() && !self.needs_new_base && json.len() >= MIN_PATCHED_BYTES;
-        let base = self.newest.base.clone().filter(|_| may_patch);
-        let stored = encode(&json, base.as_ref())?;
-        let is_long_patch = base.is_some() && stored.len() > MAX_PATCH_BYTES;
+        let mut base = self.newest.base.clone().filter(|_| may_patch);
+        let mut stored = encode(&json, base.as_ref())?;
+        if stored.len() > MAX_PATCH_BYTES {
+            (base, stored) = (None, json.clone());
+        }
         if !self.journal.folder.create(&format!("{RECORD_PREFIX}{}", record.id), stored).await? {
             return Err(self.fenced_error());
         }
         record.base = record.lease.is_none().then(|| base.unwrap_or(Base { id: record.id, json }));
-        self.needs_new_base = is_long_patch;
+        self.needs_new_base = false;
         self.newest = record;
         // The number may have been free only because a successor has used it, and has since deleted that record.
         let (id, numbers) = (self.newest.id, self.journal.folder.file_numbers(RECORD_PREFIX).await?);
