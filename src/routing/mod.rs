@@ -223,6 +223,7 @@ impl Router {
     }
 
     async fn keep_renamed_rows(&mut self, id: TableId, context: &mut RoutingContext<'_>) -> Result<()> {
+        self.renamed.remove(&id);
         let is_exact = |target: &TableId| self.graph.targets.get(target).is_some_and(renames::has_source_rows);
         let exact = self.graph.targets_of(&id).into_iter().find(is_exact);
         if let Some((target, reuse)) = exact.zip(context.sink.row_reuse()) {

@@ -74,6 +74,8 @@ impl RowReuse for LakeSink {
     }
 
     async fn keep_renamed_rows(&mut self, id: &TableId) -> Result<()> {
+        // Another table may have had this name since the last checkpoint.
+        self.renamed.remove(id);
         let table = flushed_table(self, id).await?;
         let has_all_rows = mirroring_layout(table).is_some_and(|layout| {
             layout.options.record_lifetime.is_none() && layout.options.partition_expiry.lifetime.is_none()
