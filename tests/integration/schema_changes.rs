@@ -160,14 +160,15 @@ fn postgres_partitions() {
     assert!(!recopies(
         "UPDATE t SET id = 20 WHERE id = 10; ALTER TABLE t ADD more INT DEFAULT 1; INSERT INTO p2 VALUES (21);"
     ));
+    // No read of the catalog has seen the bounds of this partition.
+    assert!(recopies(&format!("{} INSERT INTO t VALUES (30); DROP TABLE p3;", partition(3))));
     for sql in [
-        &format!("{} INSERT INTO t VALUES (30); DROP TABLE p3;", partition(3)),
         "ALTER TABLE t DETACH PARTITION p2; UPDATE p2 SET n = 7; ALTER TABLE t ATTACH PARTITION p2 FOR VALUES FROM (20) TO (30);",
         "CREATE TABLE p4 (more INT, n INT, id INT NOT NULL); INSERT INTO p4 VALUES (1, 2, 40); ALTER TABLE t ATTACH PARTITION p4 FOR VALUES FROM (40) TO (50);",
         "TRUNCATE p1;",
         "ALTER TABLE t DETACH PARTITION p2;",
     ] {
-        assert!(recopies(sql), "{sql}");
+        assert!(!recopies(sql), "{sql}");
     }
     assert!(!recopies("UPDATE t SET n = 9; TRUNCATE p2;"));
 }
