@@ -30,7 +30,7 @@ fn minimal_and_noblob_images_are_completed() {
             assert_eq!(recopies(&format!("SET binlog_row_image = MINIMAL; {sql};")), leaves_virtual_columns_out);
         }
         recopies("ALTER TABLE t DROP twice, ADD f FLOAT DEFAULT 1.2345678;");
-        recopies("RENAME TABLE t TO u;");
+        recopies("ALTER TABLE t RENAME TO u, COMMENT 'a second clause makes inlet read the definition again';");
         assert!(
             recopies("SET binlog_row_image = MINIMAL; INSERT INTO u () VALUES ();"),
             "the catalog rounds that default"
