@@ -204,6 +204,28 @@ fn mysql_deletes_rows_without_a_key_and_with_null() {
 }
 
 #[test]
+fn mysql_learns_computed_bounds_from_the_catalog_under_flinks_types() {
+    let fixture = PipelineFixture::new(
+        Database::mysql(),
+        "CREATE TABLE t (id INT, at TIMESTAMP NOT NULL DEFAULT CURRENT_TIMESTAMP, PRIMARY KEY (id, at)); SET time_zone = '+00:00';
+         INSERT INTO t VALUES (1, '2025-01-31 21:59:59'), (2, '2025-01-31 22:00:00'), (3, '2025-03-01');",
+    );
+    fixture.write_pipeline("").run(&[]);
+    let partition = |name: &str, end: &str| format!("PARTITION {name} VALUES LESS THAN (UNIX_TIMESTAMP('{end}'))");
+    let (a, b, c) = (partition("a", "2025-02-01"), partition("b", "2025-02-15"), partition("c", "2025-04-01"));
+    for (sql, ids) in [
+        (
+            format!("SET time_zone = '+02:00'; ALTER TABLE t PARTITION BY RANGE (UNIX_TIMESTAMP(at)) ({a}, {b}, {c})"),
+            "1 2 3",
+        ),
+        ("ALTER TABLE t DROP PARTITION b".into(), "1 3"),
+    ] {
+        assert!(!fixture.execute_and_run(&sql).began_any_copy(), "{sql}");
+        assert_eq!(fixture.lake.sql(&format!("SELECT id FROM {} ORDER BY id", fixture.database.lake_table("t"))), ids);
+    }
+}
+
+#[test]
 fn a_filtered_table_gets_a_partial_copy_and_a_merged_one_a_whole_copy() {
     let table = |name: &str| {
         format!(

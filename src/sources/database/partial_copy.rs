@@ -26,12 +26,10 @@ pub(super) struct PartialCopy<L: LogReader> {
 pub async fn copy_ranges<L: LogReader>(
     tables: &mut Tables<L>,
     id: &TableId,
-    mut ranges: RowRanges,
+    ranges: RowRanges,
     starts_at: Option<L::LogPosition>,
 ) -> Result<bool> {
-    if !can_find_rows(tables, id, &ranges).await? {
-        return Ok(false);
-    }
+    let Some(mut ranges) = lake_ranges(tables, id, ranges).await? else { return Ok(false) };
     match tables.copies.by_table.get(id).map(|copy| &copy.partial) {
         // The log cannot overwrite a copied row that has no key.
         None if tables.get(id).is_some_and(|table| table.plan.lake_schema.key.is_empty()) => return Ok(false),
@@ -54,9 +52,8 @@ pub async fn copy_ranges<L: LogReader>(
 pub async fn delete_ranges<L: LogReader>(tables: &mut Tables<L>, id: &TableId, ranges: RowRanges) -> Result<bool> {
     if tables.copies.is_copying(id) {
         return copy_ranges(tables, id, ranges, None).await;
-    } else if !can_find_rows(tables, id, &ranges).await? {
-        return Ok(false);
     }
+    let Some(ranges) = lake_ranges(tables, id, ranges).await? else { return Ok(false) };
     InternalEvent::PartialCopyStarted { table: id.to_string() }.emit();
     for change in [Change::PartialCopyStarted(Arc::new(ranges)), Change::AllRowsCopied, Change::CopyFinished] {
         tables.send(id, change).await?;
@@ -64,16 +61,19 @@ pub async fn delete_ranges<L: LogReader>(tables: &mut Tables<L>, id: &TableId, r
     Ok(true)
 }
 
-/// Whether a row lies in the ranges in the lake exactly if it does at the source.
-async fn can_find_rows<L: LogReader>(tables: &mut Tables<L>, id: &TableId, ranges: &RowRanges) -> Result<bool> {
+/// Returns the ranges in the lake's type, if the sink can find the rows in them.
+async fn lake_ranges<L: LogReader>(
+    tables: &mut Tables<L>,
+    id: &TableId,
+    ranges: RowRanges,
+) -> Result<Option<RowRanges>> {
     // These rows can still have a value that does not fit the column.
     tables.send_rows(id).await?;
-    let Some(table) = tables.get(id).filter(|_| tables.can_reuse_rows) else { return Ok(false) };
-    let column = ranges.column_in(&table.plan.lake_schema);
-    Ok(!ranges.ranges.is_empty()
+    let is_possible = tables.can_reuse_rows
+        && !ranges.ranges.is_empty()
         && !tables.masks().hides(Some(id), &ranges.column)
-        && !tables.copies.outgrown_tables.contains(id)
-        && column.is_some_and(|column| table.plan.keeps_values(column)))
+        && !tables.copies.outgrown_tables.contains(id);
+    Ok(tables.get(id).filter(|_| is_possible).and_then(|table| table.plan.lake_ranges(ranges)))
 }
 
 /// The ranges of the table's partial copy, if that copy is waiting for the log.
@@ -113,7 +113,7 @@ pub fn ranges_condition(ranges: &RowRanges, column: &str, quote: impl Fn(&str) -
         (Datum::Integer(days), DataType::Date) => {
             Some(quote(&NaiveDate::from_epoch_days((*days).try_into().ok()?)?.to_string()))
         }
-        (Datum::Integer(micros), DataType::Timestamp | DataType::TimestampTz) => {
+        (Datum::Integer(micros), DataType::Timestamp | DataType::TimestampTz | DataType::CoarseTimestamp { .. }) => {
             Some(quote(&DateTime::from_timestamp_micros(*micros)?.naive_utc().to_string()))
         }
         (Datum::Integer(number), _) => Some(number.to_string()),

@@ -12,7 +12,7 @@ use super::declared::TypeChoice;
 use super::value_conversion::ValueConversion;
 use super::wide_decimal::ScaleChooser;
 use super::{DeclaredType, TypeMapping};
-use crate::changelog::{Column, ColumnOrigin, DataType, Datum, TableId, TableSchema, UNFIT_COLUMN};
+use crate::changelog::{Column, ColumnOrigin, DataType, Datum, RowRanges, TableId, TableSchema, UNFIT_COLUMN};
 
 #[derive(Clone)]
 pub struct MappingPlan {
@@ -244,11 +244,15 @@ impl MappingPlan {
         self.columns[index].conversion.is_none_or(ValueConversion::is_lossless)
     }
 
-    /// Whether the lake has exactly the decoded value of the column in every row so far.
-    pub fn keeps_values(&self, index: usize) -> bool {
-        self.columns
-            .get(index)
-            .is_some_and(|column| column.conversion.is_none() && !column.adjustments.has_unfit_values)
+    /// Translates ranges of decoded values to the lake's type. Returns `None` unless every row so far lies in the result
+    /// exactly if it lies in `ranges` at the source.
+    pub fn lake_ranges(&self, ranges: RowRanges) -> Option<RowRanges> {
+        let index = ranges.column_in(&self.decoded_schema)?;
+        let PlannedColumn { conversion, adjustments, .. } = &self.columns[index];
+        // The source declares such a column with at most three digits of a second, so no value changes.
+        let keeps_values = matches!(conversion, None | Some(ValueConversion::TruncateToMillis));
+        let data_type = self.lake_schema.columns[index].data_type.clone();
+        (keeps_values && !adjustments.has_unfit_values).then_some(RowRanges { data_type, ..ranges })
     }
 
     /// Translates the origins of the decoded columns into the origins of the lake's columns. Returns `None` if the

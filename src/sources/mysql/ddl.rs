@@ -61,8 +61,9 @@ impl DdlApplier<'_> {
 
     pub async fn alter_partitions(mut self, name: TableId, change: PartitionChange) -> Result<()> {
         let id = self.stored_name(name);
-        if !self.replay_partition_change(&id, &change).await? {
-            self.copy_with_catalog_schema(id, false).await?;
+        match self.replay_partition_change(&id, &change).await? {
+            true => self.ask_catalog_for_partitions(&id).await?,
+            false => self.copy_with_catalog_schema(id, false).await?,
         }
         match change {
             PartitionChange::Exchange(_, other) => self.copy_with_catalog_schema(self.stored_name(other), false).await,
@@ -187,12 +188,23 @@ impl DdlApplier<'_> {
 
     fn may_change_partitions(&self, id: &TableId, clause: &AlterClause) -> bool {
         let partitioning = self.tables.source_schema(id).and_then(|table| table.partitioning.as_ref());
-        partitioning.is_some_and(|partitioning| match clause {
+        match clause {
             AlterClause::Rename(name, _) | AlterClause::Change(name, ..) | AlterClause::Drop(name) => {
-                same_name(name, &partitioning.column)
+                partitioning.is_some_and(|partitioning| same_name(name, &partitioning.column))
             }
             clause => *clause == AlterClause::Repartition,
-        })
+        }
+    }
+
+    /// The table gets the catalog's partitions once the binlog has caught up with the catalog. Every change of the
+    /// partitions must call this, because the answer to an earlier call may not include that change.
+    async fn ask_catalog_for_partitions(&mut self, id: &TableId) -> Result<()> {
+        self.tracker.clear_expected_schema(id);
+        if self.is_followed(id) {
+            self.tracker.record_expected_schema(self.tables, self.position, id).await
+        } else {
+            Ok(())
+        }
     }
 
     async fn set_partitioning(&mut self, id: &TableId, partitioning: Option<Partitioning>) -> Result<()> {
@@ -204,6 +216,7 @@ impl DdlApplier<'_> {
     async fn derive_or_copy(&mut self, id: TableId, clauses: &[AlterClause], mode: SqlMode) -> Result<()> {
         if clauses.iter().any(|clause| self.may_change_partitions(&id, clause)) {
             self.set_partitioning(&id, None).await?;
+            self.ask_catalog_for_partitions(&id).await?;
         }
         let key_index = self.tables.source_schema(&id).and_then(|table| table.key_index.as_deref()).unwrap_or_default();
         let keeps_columns_and_key = |clause: &AlterClause| match clause {

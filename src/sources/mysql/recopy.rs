@@ -75,8 +75,7 @@ impl TableTracker {
             Definition::Found(found) => {
                 let (mut table, found) = *found;
                 table.interruptions = self.interruptions.get(id).copied().unwrap_or(0);
-                // The bounds of partitions are values of their column, which a checkpoint must not store if it is hidden.
-                table.partitioning.take_if(|partitioning| tables.masks().hides(Some(id), &partitioning.column));
+                table.forget_hidden_partitions(id, tables.masks());
                 tables.masks().record_families(found.merge_family(id));
                 tables.start_copy(id, table, found.size, reason).await?;
                 self.unlogged.record_copy_start(id, &found);

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::labels::same_in_catalog;
 use super::names::same_name;
 use super::position::ExecutedSet;
-use crate::changelog::{Column, DataType, DeclaredSize, TableSchema};
+use crate::changelog::{Column, DataType, DeclaredSize, TableId, TableSchema};
+use crate::connector::masks::Masks;
 use crate::sources::database::SourceSchema;
 use crate::sources::mapping::DeclaredType;
 use crate::sources::mysql_dialect::sql::{ForeignKey, Literal, Partitioning};
@@ -102,6 +103,11 @@ impl MySqlTable {
     /// The index by which the table is read in chunks. `None` if it is read in one snapshot.
     pub fn chunk_index(&self) -> Option<&str> {
         self.key_index.as_deref().filter(|_| !self.needs_backlog())
+    }
+
+    /// The bounds of partitions are values of their column, which a checkpoint must not store if it is hidden.
+    pub fn forget_hidden_partitions(&mut self, id: &TableId, masks: &Masks) {
+        self.partitioning.take_if(|partitioning| masks.hides(Some(id), &partitioning.column));
     }
 
     pub fn has_generated_columns(&self) -> bool {

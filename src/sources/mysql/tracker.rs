@@ -12,10 +12,11 @@ use super::read_position::ReadPosition;
 use super::session::{Definition, Session};
 use super::table::MySqlTable;
 use super::unlogged::UnloggedChanges;
-use crate::changelog::TableId;
+use crate::changelog::{ColumnOrigin, TableId};
 use crate::connector::TableWaits;
 use crate::error::Result;
 use crate::events::InternalEvent;
+use crate::sources::database::SourceSchema;
 
 /// A table's schema as read from the catalog. The schema derived from the binlog must match it once the binlog has been
 /// read up to `check_at`, unless another statement changes the table before then.
@@ -120,6 +121,11 @@ impl TableTracker {
             if let Some(reason) = reason {
                 let definition = self.session.to_definition(id, found, copied.clone());
                 self.start_copy(tables, position, id, definition, reason).await?;
+            } else if found.definition.partitioning.is_some()
+                && !tables.copies.is_copying(id)
+                && tables.source_schema(id).is_some_and(|known| known.partitioning.is_none())
+            {
+                self.record_expected_schema(tables, position, id).await?;
             }
         }
         self.foreign_keys.remove_followed_keys(tables);
@@ -235,6 +241,7 @@ impl TableTracker {
 
     /// Compares derived schemas with those recorded from the catalog, and copies a table again if they differ. A table
     /// is checked only once the binlog has been read up to the position at which its catalog entry was read.
+    /// The table also gets the partitions of that entry, whose bounds the statements may not have shown.
     pub async fn check_expected_schemas(&mut self, tables: &mut MySqlTables, position: &ReadPosition) -> Result<()> {
         let due =
             Vec::from_iter(self.expected_schemas.extract_if(.., |_, expected| expected.check_at <= position.reached));
@@ -245,6 +252,14 @@ impl TableTracker {
                     let cause = "its schema in the catalog differs from the one derived from the binlog";
                     InternalEvent::TableDiverged { table: id.to_string(), cause: cause.into() }.emit();
                     cause
+                }
+                Some(derived) if derived.partitioning != expected.table.partitioning => {
+                    let mut table =
+                        MySqlTable { partitioning: expected.table.partitioning, ..MySqlTable::clone(derived) };
+                    table.forget_hidden_partitions(&id, tables.masks());
+                    let origins = ColumnOrigin::by_name(&table.schema(), |_| true);
+                    tables.alter(&id, table, origins).await?;
+                    continue;
                 }
                 _ => continue,
             };

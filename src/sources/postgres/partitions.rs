@@ -37,9 +37,9 @@ pub fn changed_ranges(known: &PostgresTable, now: &PostgresTable, changed: &[u32
 /// Whether a logged row of the partition `oid` lies in the `copied` ranges or within the partition's present bounds.
 /// If not, the partition had other bounds for a while, which no read of the catalog has seen.
 pub fn is_row_covered(table: &PostgresTable, oid: u32, row: &[Cell], copied: &RowRanges) -> bool {
-    let index = table.columns.iter().position(|column| column.name == copied.column);
-    let Some(Cell::Text(text)) = index.and_then(|index| row.get(index)) else { return false };
-    let Ok(value) = text_values::decode(&copied.data_type, text) else { return false };
+    let cell = table.columns.iter().zip(row).find(|(column, _)| column.name == copied.column);
+    let Some((column, Cell::Text(text))) = cell else { return false };
+    let Ok(value) = text_values::decode(&column.mapping.lake, text) else { return false };
     let partition = table.storage.iter().find(|storage| storage.oid == oid);
     // The bounds of every changed partition are understood, so one without such bounds has not changed.
     copied.contains(&value)
