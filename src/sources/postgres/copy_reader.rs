@@ -67,6 +67,7 @@ impl<'a> CopyReader<'a> {
                     self.last_row = Some(message.slice_ref(row));
                 }
                 if is_full {
+                    job.set_checksum(self.checksum.0);
                     job.send_rows().await?;
                 }
             }
