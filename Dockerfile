@@ -2,7 +2,7 @@ FROM rust:1.95.0-trixie AS build
 # With this protoc, --no-default-features spares building one.
 RUN apt-get update && apt-get install --yes --no-install-recommends protobuf-compiler
 WORKDIR /source
-COPY Cargo.toml Cargo.lock ./
+COPY Cargo.toml Cargo.lock build.rs ./
 COPY src src
 RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/source/target \
     cargo build --locked --no-default-features --release && strip -o /inlet target/release/inlet
