@@ -7,6 +7,7 @@ use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime};
 use crate::environment::Millis;
 
 pub const MIB: usize = 1 << 20;
+const MIN_MEMORY: usize = 32 * MIB;
 
 /// Parses `512MiB` or `128 mb`. Every unit is a power of 1024, as in Flink and Paimon.
 pub fn parse_size(text: &str) -> Result<usize, String> {
@@ -23,6 +24,14 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
     match (number.parse::<f64>(), shift) {
         (Ok(number), Some(shift)) => Ok((number * (1u64 << shift) as f64) as usize),
         _ => Err(format!("`{text}` is not a size such as 512MiB")),
+    }
+}
+
+/// Parses the memory budget of a whole process.
+pub fn parse_memory_budget(text: &str) -> Result<usize, String> {
+    match parse_size(text)? {
+        ..MIN_MEMORY => Err(format!("`{text}` is less than the 32MiB that inlet needs")),
+        enough => Ok(enough),
     }
 }
 

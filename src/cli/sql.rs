@@ -6,14 +6,20 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use futures::TryStreamExt;
 
 use super::lake::Lake;
-use super::output::{format_table, print};
+use super::output::{TableFormatter, print};
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
-use crate::query::{self, Catalog};
+use crate::query::{self, Catalog, MemoryBudget};
 use crate::storage::Folder;
 use crate::table::SnapshotSelector;
 use crate::table::format::SnapshotId;
-use crate::units::parse_time;
+use crate::units::{MIB, parse_memory_budget, parse_time};
+
+/// The table format lines up about this many bytes of rows at a time.
+const TABLE_PART_BYTES: usize = 2 * MIB;
+const MAX_COLUMN_WIDTH: usize = 200;
+/// The text of a row takes several times as much memory as its values, so a batch is rendered in slices.
+const CELLS_PER_SLICE: usize = 16 * 1024;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,6 +28,9 @@ pub struct Arguments {
     query: String,
     #[arg(long, value_enum, default_value_t = Format::Table)]
     format: Format,
+    /// The memory budget of the whole process. Larger sorts, groupings and joins spill to TMPDIR
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = parse_memory_budget)]
+    memory: usize,
     #[command(flatten)]
     selector: SnapshotFlags,
 }
@@ -60,36 +69,50 @@ enum Format {
 }
 
 pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
+    crate::allocator::tune_for_budget(arguments.memory);
     let lake = Lake::open(&Folder::open(&arguments.warehouse)?, env).await?;
     let catalog = Catalog { as_of: arguments.selector.selector(), ..lake.query_catalog() };
-    match print_result(catalog.clone(), &arguments.query, arguments.format).await {
+    match print_result(catalog.clone(), &arguments.query, arguments.format, MemoryBudget(arguments.memory)).await {
         Ok(()) => Ok(()),
         Err(error) => Err(query::explain_expiry(&catalog, &error).await.unwrap_or(error)),
     }
 }
 
-async fn print_result(catalog: Catalog, sql: &str, format: Format) -> Result<()> {
-    let mut batches = query::execute(catalog, sql).await?;
+async fn print_result(catalog: Catalog, sql: &str, format: Format, budget: MemoryBudget) -> Result<()> {
+    let mut batches = query::execute(catalog, sql, budget).await?;
     let schema = batches.schema();
     let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
-    let (mut table_rows, mut text) = (Vec::new(), String::new());
+    let mut table = TableFormatter::new(&names, MAX_COLUMN_WIDTH);
+    let (mut table_rows, mut table_bytes, mut text) = (Vec::new(), 0, String::new());
     if format == Format::Csv {
         text = csv_line(names.iter().map(|name| Some(name.to_string())));
     }
+    let slice_rows = CELLS_PER_SLICE.div_ceil(names.len().max(1));
     while let Some(batch) = batches.try_next().await.map_err(query::from_datafusion_error)? {
-        for row in cells(&batch, if format == Format::Jsonl { json_cells } else { plain_cells })? {
-            match format {
-                Format::Table => table_rows.push(row.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect()),
-                Format::Csv => text += &csv_line(row),
-                Format::Jsonl => text += &(json_object(names.iter().zip(row)) + "\n"),
+        for start in (0..batch.num_rows()).step_by(slice_rows) {
+            let slice = batch.slice(start, slice_rows.min(batch.num_rows() - start));
+            for row in cells(&slice, if format == Format::Jsonl { json_cells } else { plain_cells })? {
+                match format {
+                    Format::Table => {
+                        let row = Vec::from_iter(row.into_iter().map(|cell| cell.unwrap_or("NULL".into())));
+                        table_bytes += row.iter().map(|cell| size_of::<String>() + cell.len()).sum::<usize>();
+                        table_rows.push(row);
+                    }
+                    Format::Csv => text += &csv_line(row),
+                    Format::Jsonl => text += &(json_object(names.iter().zip(row)) + "\n"),
+                }
+            }
+            if table_bytes >= TABLE_PART_BYTES {
+                text = table.format(&std::mem::take(&mut table_rows));
+                table_bytes = 0;
+            }
+            // `print` returns false once the reader of stdout has closed the pipe.
+            if !print(&std::mem::take(&mut text))? {
+                return Ok(());
             }
         }
-        // `print` returns false once the reader of stdout has closed the pipe.
-        if !print(&std::mem::take(&mut text))? {
-            return Ok(());
-        }
     }
-    print(&if format == Format::Table { format_table(&names, table_rows) } else { text }).map(drop)
+    print(&if format == Format::Table { table.format(&table_rows) } else { text }).map(drop)
 }
 
 /// The text of each value of an array, or `None` for NULL.

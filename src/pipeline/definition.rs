@@ -11,9 +11,8 @@ use crate::error::{Error, Result};
 use crate::routing::{Rules, SchemaChangeBehavior};
 use crate::settings::{Access, Address, Block, PIPELINE_KEYS, one_of};
 use crate::storage::Folder;
-use crate::units::{MIB, parse_count, parse_duration, parse_flag, parse_size};
+use crate::units::{parse_count, parse_duration, parse_flag, parse_memory_budget};
 
-const MIN_MEMORY: usize = 32 * MIB;
 /// The keys by which any source chooses tables. Its descriptor may name more.
 const SELECTION_KEYS: [&str; 4] = ["tables", "tables.exclude", "tables.glob", "tables.exclude.glob"];
 
@@ -56,10 +55,7 @@ impl Definition {
         let copy_connections = PIPELINE_KEYS.read(&mut block, "parallelism", |text| parse_count(text, 1))? as usize;
         let copy_rate = block.optional("copy-rate", |text| parse_count(text, 1))?;
         let behavior = SchemaChangeBehavior::parse(&mut block, &mut sink_block, is_mirror_mode)?;
-        let memory = PIPELINE_KEYS.read(&mut block, "memory", |text| match parse_size(text)? {
-            ..MIN_MEMORY => Err(format!("`{text}` is less than the 32MiB that inlet needs")),
-            enough => Ok(enough),
-        })?;
+        let memory = PIPELINE_KEYS.read(&mut block, "memory", parse_memory_budget)?;
         let interval = PIPELINE_KEYS.read(&mut block, "checkpoint-interval", |text| match parse_duration(text)? {
             Duration::ZERO => Err("it must be longer than zero".into()),
             interval => Ok(interval),

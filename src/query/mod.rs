@@ -3,15 +3,19 @@
 mod arithmetic;
 mod catalog;
 mod comparisons;
+mod execution;
 mod expiry;
 mod filters;
+mod memory;
 mod provider;
+mod spill;
 mod sum;
 mod system_tables;
 mod time_travel;
 
 use std::sync::Arc;
 
+use arrow::error::ArrowError;
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::DataFusionError;
@@ -20,16 +24,18 @@ use datafusion::execution::context::SQLOptions;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan};
-use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
+use datafusion::prelude::SessionContext;
 
 pub use self::catalog::{Catalog, TablePin};
 pub use self::expiry::{OpenedSnapshots, explain_expiry};
+pub use self::memory::MemoryBudget;
 use crate::error::{Error, Result};
 
 /// Starts a query. Tables are named `db.table`, and `table` alone means `default.table`.
-pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchStream> {
-    let config = SessionConfig::new().with_default_catalog_and_schema("lake", "default").with_information_schema(true);
-    let context = SessionContext::new_with_config(config);
+pub async fn execute(catalog: Catalog, sql: &str, budget: MemoryBudget) -> Result<SendableRecordBatchStream> {
+    let config =
+        budget.session_config().with_default_catalog_and_schema("lake", "default").with_information_schema(true);
+    let context = SessionContext::new_with_config_rt(config, budget.runtime().map_err(from_datafusion_error)?);
     context.add_analyzer_rule(Arc::new(arithmetic::CheckOverflow));
     context.register_udaf(AggregateUDF::new_from_impl(sum::ExactSum::default()));
     // Each `AS OF` clause is taken out of the query, and its table is read from a catalog of its own for that version.
@@ -44,10 +50,8 @@ pub async fn execute(catalog: Catalog, sql: &str) -> Result<SendableRecordBatchS
     let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
     let sql = comparisons::cast_long_numbers(sql);
     let (state, plan) = context.sql_with_options(&sql, read_only).await.map_err(from_datafusion_error)?.into_parts();
-    DataFrame::new(state, comparisons::make_exact(plan).map_err(from_datafusion_error)?)
-        .execute_stream()
-        .await
-        .map_err(from_datafusion_error)
+    let plan = comparisons::make_exact(plan).map_err(from_datafusion_error)?;
+    execution::start(state, &plan, budget).await.map_err(from_datafusion_error)
 }
 
 /// Applies `change` to every expression of the plan, operands first. The plan's columns keep their names.
@@ -76,11 +80,23 @@ pub fn from_datafusion_error(error: DataFusionError) -> Error {
         DataFusionError::External(cause) if let Some(own) = cause.downcast_ref::<Error>() => {
             Error::new(own.kind(), own).help(own.remedy().unwrap_or("run the query again"))
         }
+        DataFusionError::ResourcesExhausted(_) => {
+            Error::setup("a part of the query that cannot spill to disk needs more memory than the budget leaves it")
+                .help("raise --memory")
+        }
+        // The errors of the lake's own files are external ones, so this error is about a spill file.
+        DataFusionError::IoError(cause) => spill_error(cause),
+        DataFusionError::ArrowError(cause, _) if let ArrowError::IoError(_, cause) = &**cause => spill_error(cause),
         root => Error::data(root.strip_backtrace()).help(
             "`inlet sql` runs one query and writes nothing; `inlet table list` shows the tables, \
              and names with capitals need double quotes",
         ),
     }
+}
+
+fn spill_error(cause: &std::io::Error) -> Error {
+    Error::setup(format!("cannot spill to a temporary file: {cause}"))
+        .help("set TMPDIR to a folder with room for the rows that the query reads, or raise --memory")
 }
 
 fn to_datafusion_error(error: Error) -> DataFusionError {

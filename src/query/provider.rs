@@ -15,6 +15,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use futures::{StreamExt, TryStreamExt};
 
+use super::execution::PlannedScans;
 use super::{filters, to_datafusion_error};
 use crate::changelog::ChangeBatch;
 use crate::table::read::Scan;
@@ -74,8 +75,12 @@ impl TableProvider for PaimonTable {
             true => Scan::full(&self.layout, &self.tree),
             false => Scan::plan(&self.layout, &self.tree, columns, filters::translate(&self.schema, filters)),
         };
-        let parts = scan.map_err(to_datafusion_error)?.split(session.config().target_partitions());
-        let parts = parts
+        let scan = scan.map_err(to_datafusion_error)?;
+        if let Some(planned) = session.config().get_extension::<PlannedScans>() {
+            planned.add(&scan);
+        }
+        let parts = scan
+            .split(session.config().target_partitions())
             .into_iter()
             .map(|scan| {
                 Arc::new(ScanPartition { scan, schema: schema.clone(), audit_columns: audit_columns.clone() }) as _

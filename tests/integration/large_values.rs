@@ -1,22 +1,10 @@
 //! The log omits large values that an update does not change. inlet must apply such updates within its memory budget.
 
-use std::fs;
-
-use crate::support::{Database, Lake, assert_never_diverged};
+use crate::support::{Database, Lake};
 
 /// Runs the pipeline until it has caught up. Returns its peak resident memory in MiB.
 fn catch_up(lake: &Lake, database: &Database, flags: &[&str]) -> u64 {
-    let mut running = lake.start(&[&["sync", &database.url(), &lake.warehouse, "--once"], flags].concat());
-    let mut peak = 0;
-    // At full size this takes longer than `wait_until` allows.
-    while !running.has_exited() {
-        let status = fs::read_to_string(running.proc_folder().join("status")).unwrap_or_default();
-        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-        peak = kibibytes.map_or(peak, |digits| digits.parse::<u64>().unwrap() / 1024);
-        std::thread::sleep(std::time::Duration::from_millis(20));
-    }
-    assert_never_diverged(&running.finish());
-    peak
+    lake.run_for_peak_memory(&[&["sync", &database.url(), &lake.warehouse, "--once"], flags].concat()).1
 }
 
 /// Creates the table `docs`. `body` is the SQL for the value of row `i`. The rows are not inserted in key order.

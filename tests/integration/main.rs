@@ -92,6 +92,7 @@ mod slots;
 mod soak;
 mod source_restores;
 mod sql_comparisons;
+mod sql_memory;
 mod sql_overflow;
 mod start_modes;
 mod status_page;

@@ -7,6 +7,7 @@ mod keys;
 mod merge;
 mod orc;
 mod parquet;
+mod row_width;
 mod scan;
 mod sections;
 

@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
-use super::{Filter, Merge, Projection, Section, sections, to_change_batch, without_deletes};
+use super::{Filter, Merge, Projection, Section, row_width, sections, to_change_batch, without_deletes};
 use crate::changelog::{ChangeBatch, RowKind};
 use crate::error::{Error, Result};
 use crate::table::format::{Bucket, Level};
@@ -67,6 +67,13 @@ impl Scan {
 
     pub fn file_count(&self) -> usize {
         self.sections.iter().flat_map(|(_, section)| section.files()).count()
+    }
+
+    /// Estimates how many bytes the scan's widest rows take, apart from a few that take `outlier_bytes` in all.
+    pub async fn estimate_row_bytes(&self, outlier_bytes: usize) -> usize {
+        let files = Vec::from_iter(self.sections.iter().flat_map(|(_, section)| section.files()));
+        let columns = &self.projection.columns[..self.requested_columns];
+        row_width::estimate(&self.projection.layout, columns, files, outlier_bytes).await
     }
 
     /// Divides the sections among at most `parts` scans, and at least one.

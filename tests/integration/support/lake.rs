@@ -12,7 +12,7 @@ use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
 use super::log::LOG_SETTINGS;
-use super::{Database, Log, PASSWORD, block_on, run_with_input, wait_until};
+use super::{Database, Log, PASSWORD, assert_never_diverged, block_on, run_with_input, wait_until};
 
 /// Keeps AWS's clients from looking for an instance's credentials. Nothing listens on port 1.
 const NO_METADATA_SERVICE: [(&str, &str); 3] = [
@@ -97,6 +97,23 @@ impl Lake {
         Log::parse(&Outcome::from_command(self.command(arguments).envs(LOG_SETTINGS), "").assert_success().stderr)
     }
 
+    /// Runs a command that must succeed. Returns its output, and its peak resident memory in MiB.
+    #[track_caller]
+    pub fn run_for_peak_memory(&self, arguments: &[&str]) -> (String, u64) {
+        let output = NamedTempFile::new().unwrap();
+        let mut running = self.start_with_stdout(arguments, File::create(&output).unwrap().into());
+        let mut peak = 0;
+        // A large input takes longer than `wait_until` allows.
+        while !running.has_exited() {
+            let status = fs::read_to_string(running.proc_folder().join("status")).unwrap_or_default();
+            let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+            peak = kibibytes.map_or(peak, |digits| digits.parse::<u64>().unwrap() / 1024);
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        assert_never_diverged(&running.finish());
+        (fs::read_to_string(&output).unwrap(), peak)
+    }
+
     pub fn try_sync(&self, source: &str, flags: &[&str]) -> Outcome {
         self.run(&[&["sync", source, &self.warehouse, "--once"], flags].concat())
     }
@@ -115,10 +132,14 @@ impl Lake {
     }
 
     pub fn start(&self, arguments: &[&str]) -> RunningInlet {
+        self.start_with_stdout(arguments, Stdio::null())
+    }
+
+    fn start_with_stdout(&self, arguments: &[&str], stdout: Stdio) -> RunningInlet {
         let log = NamedTempFile::new().unwrap();
         let stderr = File::create(&log).unwrap();
         let mut command = self.command(arguments);
-        command.envs(LOG_SETTINGS).stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
+        command.envs(LOG_SETTINGS).stdin(Stdio::null()).stdout(stdout).stderr(stderr);
         RunningInlet { child: command.spawn().unwrap(), log }
     }
 
