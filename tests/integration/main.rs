@@ -40,6 +40,7 @@ mod hidden_fields;
 mod install;
 mod java_paimon;
 mod kafka;
+mod kafka_backlogs;
 mod kafka_sink;
 mod keyless;
 mod lag;

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
-use rdkafka::metadata::Metadata;
+use rdkafka::metadata::{Metadata, MetadataPartition};
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 
+use super::prefetch;
 use crate::error::{Error, Result};
 use crate::kafka_client::{ErrorTracker, Properties};
 use crate::sources::queue::QueueConfig;
@@ -81,6 +82,22 @@ impl Brokers {
         })
     }
 
+    /// Connects a consumer that reads the configured topics within a memory budget.
+    pub fn connect_to_read(
+        client: ClientConfig,
+        properties: &Properties,
+        config: &QueueConfig,
+        memory: usize,
+    ) -> Result<Self> {
+        let connect = |brokers| Self::connect(prefetch::with_limits(client.clone(), memory, brokers), properties);
+        let first = connect(1)?;
+        // A consumer's limits cannot be changed, so topics on several brokers need a new consumer.
+        match BTreeSet::from_iter(first.partition_leaders(config)?.into_values().flatten()).len() {
+            0 | 1 => Ok(first),
+            brokers => connect(brokers),
+        }
+    }
+
     pub fn explain_error(&self, error: KafkaError) -> Error {
         self.consumer.context().errors.explain(&error)
     }
@@ -102,6 +119,11 @@ impl Brokers {
 
     /// Returns the configured topics that exist, each with its number of partitions.
     pub fn topics(&self, config: &QueueConfig) -> Result<BTreeMap<String, i32>> {
+        Ok(self.partition_leaders(config)?.into_iter().map(|(topic, leaders)| (topic, leaders.len() as i32)).collect())
+    }
+
+    /// Returns the configured topics that exist, each with the id of the leading broker of each partition.
+    fn partition_leaders(&self, config: &QueueConfig) -> Result<BTreeMap<String, Vec<i32>>> {
         let answers = match config.pattern.is_some() || config.topics.len() > MAX_SINGLE_TOPIC_REQUESTS {
             true => vec![self.metadata(None)?],
             false => config.topics.iter().map(|topic| self.metadata(Some(topic))).collect::<Result<_>>()?,
@@ -110,7 +132,10 @@ impl Brokers {
         let mut topics = BTreeMap::new();
         for topic in answers.iter().flat_map(Metadata::topics).filter(|topic| matches(topic.name())) {
             match topic.error().map(Code::from) {
-                None => drop(topics.insert(topic.name().to_owned(), topic.partitions().len() as i32)),
+                None => {
+                    let leaders = Vec::from_iter(topic.partitions().iter().map(MetadataPartition::leader));
+                    topics.insert(topic.name().to_owned(), leaders);
+                }
                 Some(Code::UnknownTopicOrPartition) => {}
                 Some(Code::InvalidTopic) => {
                     return Err(Error::usage(format!("no topic can be named `{}`", topic.name()))

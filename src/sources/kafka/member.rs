@@ -166,7 +166,8 @@ async fn connect_member(source: &KafkaSource, group: &str) -> Result<Brokers> {
 async fn read_assigned(source: KafkaSource, group: String, assigned: AssignedPartitions, link: Link) -> Result<()> {
     let mut client = source.properties.login_config().await?;
     client.set("group.id", group);
-    let (brokers, config) = (Brokers::connect(client, &source.properties)?, source.config.clone());
+    let config = source.config.clone();
+    let brokers = Brokers::connect_to_read(client, &source.properties, &config, link.context.memory)?;
     queue::run_read_loop(KafkaQueue::new(brokers, source, link.context.once, Some(assigned)), &config, link).await
 }
 

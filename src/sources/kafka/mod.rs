@@ -10,6 +10,7 @@ mod descriptor;
 mod end_probe;
 mod header;
 mod member;
+mod prefetch;
 mod reader;
 mod reread;
 mod server_resources;
@@ -31,9 +32,8 @@ use crate::error::Result;
 use crate::kafka_client::Properties;
 use crate::settings::Block;
 
-/// By default, librdkafka buffers 64 MiB, and pauses for a second whenever that buffer is full.
-const DEFAULT_PROPERTIES: &[(&str, &str)] =
-    &[("queued.max.messages.kbytes", "16384"), ("fetch.queue.backoff.ms", "10"), ("check.crcs", "true")];
+/// By default, librdkafka pauses for a second whenever its queue of messages is full.
+const DEFAULT_PROPERTIES: &[(&str, &str)] = &[("fetch.queue.backoff.ms", "10"), ("check.crcs", "true")];
 const FIXED_PROPERTIES: &[(&str, &str)] =
     &[("enable.auto.commit", "false"), ("isolation.level", "read_committed"), ("auto.offset.reset", "error")];
 
@@ -93,7 +93,7 @@ impl Source for KafkaSource {
         if client.get("group.id").is_none() {
             client.set("group.id", default_group_id(&link.context.owner.identity));
         }
-        let brokers = Brokers::connect(client, &self.properties)?;
+        let brokers = Brokers::connect_to_read(client, &self.properties, &self.config, link.context.memory)?;
         queue::run_read_loop(KafkaQueue::new(brokers, self.clone(), link.context.once, None), &self.config, link).await
     }
 

@@ -8,9 +8,9 @@ use rdkafka::error::KafkaError;
 use rdkafka::{Message as _, Offset};
 
 use super::brokers::{Brokers, PartitionId, partition_list};
-use super::default_group_id;
 use super::reader::{TopicProperties, to_message};
 use super::start_offsets::MessageMarker;
+use super::{default_group_id, prefetch};
 use crate::connector::Link;
 use crate::error::Result;
 use crate::kafka_client::Properties;
@@ -31,7 +31,8 @@ pub async fn reread(
         client.set("group.id", default_group_id(&link.context.owner.identity));
     }
     client.set("enable.partition.eof", "true");
-    let brokers = Brokers::connect(client, properties)?;
+    // This consumer reads one partition at a time, and so from one broker.
+    let brokers = Brokers::connect(prefetch::with_limits(client, link.context.memory, 1), properties)?;
     let ids = Vec::from_iter(ends.iter().map(|(id, _)| id.clone()));
     // Each partition is read from the time of the truncate or drop. Kafka's client takes that time in place of an
     // offset.
