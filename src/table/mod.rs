@@ -20,6 +20,7 @@ pub mod format;
 mod garbage;
 mod indexes;
 mod key_prefix;
+mod large_values;
 mod late_commits;
 mod layout;
 pub mod maintenance;

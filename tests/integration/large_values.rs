@@ -1,4 +1,5 @@
-//! The log omits large values that an update does not change. inlet must apply such updates within its memory budget.
+//! Large values stay within the memory budget: when they are copied, rewritten or queried, and when the log omits them
+//! from an update that does not change them.
 
 use crate::support::{Database, Lake};
 
@@ -65,5 +66,53 @@ fn rows_that_change_their_keys_keep_their_values_in_every_layout() {
         catch_up(&lake, &database, &flags);
         lake.verify(&database.url(), &[]).assert_success();
         lake.table_command("fsck");
+    }
+}
+
+/// Copies, rewrites and queries 50,000 rows, of which `is_large` selects 200. `large` is the SQL for their value, which
+/// has `bytes` bytes.
+fn large_rows_stay_within(budget: u64, slack: u64, key: &str, is_large: &str, large: &str, bytes: u64) {
+    let (database, lake, memory) = (Database::postgres(), Lake::new(), format!("--memory={budget}MiB"));
+    let run = |arguments: &[&str]| {
+        let (output, peak) = lake.run_for_peak_memory(&[arguments, &[&memory]].concat());
+        println!("{peak} MiB for {} {}", arguments[0], arguments[2]);
+        assert!(peak <= budget + slack, "{peak} MiB for {arguments:?}");
+        output
+    };
+    database.execute(&format!(
+        "CREATE TABLE docs (id int {key}, body text); ALTER TABLE docs REPLICA IDENTITY FULL;
+         INSERT INTO docs SELECT i, CASE WHEN {is_large} THEN {large} ELSE 'x' END FROM generate_series(1, 50000) i;"
+    ));
+    for sql in ["", "ALTER TABLE docs ADD one int DEFAULT 1;"] {
+        database.execute(sql);
+        run(&["sync", &database.url(), &lake.warehouse, "--once"]);
+    }
+    let query = |sql: &str| run(&["sql", &lake.warehouse, sql, "--format=csv"]);
+    assert_eq!(
+        query("SELECT sum(one) AS a, sum(octet_length(body)) AS b FROM public.docs"),
+        format!("a,b\n50000,{}\n", 200 * bytes + 49_800)
+    );
+    assert_eq!(query("SELECT * FROM public.docs WHERE octet_length(body) > 1").lines().count(), 201);
+    let sorted = query("SELECT body FROM public.docs ORDER BY octet_length(body) DESC");
+    assert!(sorted.lines().skip(1).map(|line| line.len() as u64).eq([vec![bytes; 200], vec![1; 49_800]].concat()));
+}
+
+const ADJACENT: &str = "i BETWEEN 20001 AND 20200";
+
+#[test]
+fn large_rows_among_small_ones() {
+    // The slack is for the code of a debug build.
+    large_rows_stay_within(128, 64, "PRIMARY KEY", ADJACENT, "repeat(md5(i::text), 31250)", 1_000_000);
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --slow"]
+fn two_hundred_rows_of_5_mb_among_small_ones() {
+    let repetitive = "repeat(md5(i::text), 156250)";
+    let random = "(SELECT string_agg(md5(i || '.' || j), '') FROM generate_series(1, 156250) j)";
+    for (key, is_large, large) in
+        [("PRIMARY KEY", ADJACENT, repetitive), ("", "i % 250 = 0", repetitive), ("PRIMARY KEY", "i % 250 = 0", random)]
+    {
+        large_rows_stay_within(512, 0, key, is_large, large, 5_000_000);
     }
 }

@@ -16,6 +16,7 @@ pub use retract::retract;
 use super::Layout;
 use super::engine::{RowIndex, gather};
 use super::format::{Bucket, DataFile, Level, Sequence};
+use super::large_values::LargeRows;
 use super::write::{RunWriter, SequencedBatch};
 use crate::changelog::RowKind;
 use crate::error::Result;
@@ -33,6 +34,7 @@ pub(super) async fn flush(
 ) -> Result<Vec<Arc<DataFile>>> {
     let batches = records.iter().map(|batch| batch.to_run_batch(layout)).collect::<Result<Vec<_>>>()?;
     let batch_rows = records.iter().map(SequencedBatch::rows).max().unwrap_or(0);
+    let large_rows = LargeRows::of(&batches);
     let mut files = Vec::new();
     for (bucket, row_indexes) in buckets {
         let (retractions, rows): (Vec<RowIndex>, _) =
@@ -49,7 +51,9 @@ pub(super) async fn flush(
                 }
             } else {
                 for row_indexes in row_indexes.chunks(batch_rows) {
-                    writer.write(&gather(&batches, row_indexes)?).await?;
+                    for part in large_rows.split(row_indexes, row_group_bytes) {
+                        writer.write(&gather(&batches, part)?).await?;
+                    }
                 }
             }
             let marked = |file: Arc<DataFile>| {

@@ -6,18 +6,19 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
-use parquet::arrow::arrow_reader::{ArrowReaderOptions, RowSelection};
-use parquet::arrow::async_reader::{AsyncFileReader, ParquetRecordBatchStreamBuilder};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
+use parquet::arrow::async_reader::{AsyncFileReader, ParquetRecordBatchStream, ParquetRecordBatchStreamBuilder};
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::page_index::PageIndexProvider;
-use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader};
+use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader, RowGroupMetaData};
 use roaring::RoaringBitmap;
 
 use super::Projection;
 use super::file::{OpenedFile, StoredFile};
+use super::row_width::decoded_bytes;
 use crate::changelog::Datum;
 use crate::error::{Error, Result};
 use crate::table::Layout;
@@ -26,6 +27,40 @@ use crate::table::write::CHECKSUM_KEY;
 use crate::units::MIB;
 
 type Builder = ParquetRecordBatchStreamBuilder<StoredFile>;
+
+const MAX_BATCH_ROWS: usize = 8192;
+
+/// Successive row groups whose rows have a similar width, and so are read with the same number of rows in a batch.
+#[derive(Default)]
+struct Stretch {
+    batch_rows: usize,
+    groups: Vec<usize>,
+    /// The number of rows in these row groups.
+    rows: usize,
+    /// The rows to read, counted from the start of the stretch.
+    selected: Vec<Range<usize>>,
+}
+
+impl Stretch {
+    fn suits(&self, batch_rows: usize) -> bool {
+        self.batch_rows.abs_diff(batch_rows) <= batch_rows / 4
+    }
+
+    fn add(&mut self, group: usize, rows: u32, selected: &[Range<u32>]) {
+        let start = self.rows;
+        self.selected.extend(selected.iter().map(|range| start + range.start as usize..start + range.end as usize));
+        self.groups.push(group);
+        self.rows += rows as usize;
+    }
+
+    fn read(self, builder: Builder) -> ParquetResult<ParquetRecordBatchStream<StoredFile>> {
+        let builder = builder.with_row_groups(self.groups).with_batch_size(self.batch_rows);
+        if self.selected.iter().map(ExactSizeIterator::len).sum::<usize>() == self.rows {
+            return builder.build();
+        }
+        builder.with_row_selection(RowSelection::from_consecutive_ranges(self.selected.into_iter(), self.rows)).build()
+    }
+}
 
 /// Opens the file to read the columns `names`. `restricted` lists the columns whose conditions may be used to skip row
 /// groups and pages, each with its name in the file.
@@ -38,44 +73,50 @@ pub async fn open(
     let pages = if restricted.is_empty() { PageIndexPolicy::Skip } else { PageIndexPolicy::Optional };
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true).with_page_index_policy(pages);
     let opened = async {
-        let builder = Builder::new_with_options(file.clone(), options).await?;
-        let wanted = names.iter().map(|name| builder.schema().index_of(name)).collect::<Result<Vec<_>, _>>()?;
-        let (mut groups, mut rows, mut selected, mut start, mut kept) = (Vec::new(), Vec::new(), Vec::new(), 0, 0);
-        for (group, metadata) in builder.metadata().row_groups().iter().enumerate() {
-            let count = metadata.num_rows() as u32;
-            let matching = matching_rows(&builder, group, count, projection, restricted)?;
+        let metadata = ArrowReaderMetadata::load_async(&mut file.clone(), options).await?;
+        let wanted = names.iter().map(|name| metadata.schema().index_of(name)).collect::<Result<Vec<_>, _>>()?;
+        let columns = ProjectionMask::roots(metadata.parquet_schema(), wanted);
+        let batch_bytes = batch_bytes(metadata.metadata());
+        let (mut stretches, mut rows, mut start) = (Vec::<Stretch>::new(), Vec::new(), 0);
+        for (index, group) in metadata.metadata().row_groups().iter().enumerate() {
+            let count = group.num_rows() as u32;
+            let matching = matching_rows(&metadata, index, count, projection, restricted)?;
             rows.extend(matching.iter().map(|range| start + range.start..start + range.end));
-            selected.extend(matching.iter().map(|range| kept + range.start as usize..kept + range.end as usize));
             start += count;
-            if !matching.is_empty() {
-                groups.push(group);
-                kept += count as usize;
+            if matching.is_empty() {
+                continue;
             }
+            let batch_rows = (batch_bytes / row_bytes(group, &columns)).clamp(1, MAX_BATCH_ROWS);
+            let stretch = match stretches.last_mut() {
+                Some(last) if last.suits(batch_rows) => last,
+                _ => stretches.push_mut(Stretch { batch_rows, ..Stretch::default() }),
+            };
+            stretch.add(index, count, &matching);
         }
-        let (columns, batch_rows) =
-            (ProjectionMask::roots(builder.parquet_schema(), wanted), batch_rows(builder.metadata()));
-        let mut builder = builder.with_projection(columns).with_row_groups(groups).with_batch_size(batch_rows);
-        if selected.iter().map(ExactSizeIterator::len).sum::<usize>() < kept {
-            builder = builder.with_row_selection(RowSelection::from_consecutive_ranges(selected.into_iter(), kept));
-        }
-        let file = file.clone();
-        Ok(OpenedFile { batches: builder.build()?.map_err(move |error| to_read_error(&file, error)).boxed(), rows })
+        let (read, failed) = (file.clone(), file.clone());
+        let batches = stream::iter(stretches).map(move |stretch| {
+            stretch.read(Builder::new_with_metadata(read.clone(), metadata.clone()).with_projection(columns.clone()))
+        });
+        Ok(OpenedFile {
+            batches: batches.try_flatten().map_err(move |error| to_read_error(&failed, error)).boxed(),
+            rows,
+        })
     };
     opened.await.map_err(|error| to_read_error(file, error))
 }
 
 /// The rows of one row group, counted from its start, that no condition rules out.
 fn matching_rows(
-    builder: &Builder,
+    metadata: &ArrowReaderMetadata,
     group: usize,
     count: u32,
     projection: &Projection,
     restricted: &[(usize, String)],
 ) -> ParquetResult<Vec<Range<u32>>> {
-    let (groups, mut rows) = (builder.metadata().row_groups(), RoaringBitmap::new());
+    let (groups, mut rows) = (metadata.metadata().row_groups(), RoaringBitmap::new());
     rows.insert_range(0..count);
     for (column, name) in restricted {
-        let stats = StatisticsConverter::try_new(name, builder.schema(), builder.parquet_schema())?;
+        let stats = StatisticsConverter::try_new(name, metadata.schema(), metadata.parquet_schema())?;
         // The statistics of a float column ignore NaN, and those of a widened column may have another type. Neither can
         // be used.
         let kind = stats.arrow_field().data_type();
@@ -93,7 +134,7 @@ fn matching_rows(
                 pages.column_index(group, column).is_some() && pages.offset_index(group, column).is_some()
             })
         };
-        let Some(pages) = builder.metadata().page_index().filter(indexed).map(Arc::as_ref) else { continue };
+        let Some(pages) = metadata.metadata().page_index().filter(indexed).map(Arc::as_ref) else { continue };
         let (bounds, mut start) =
             ([stats.data_page_mins(pages, [&group])?, stats.data_page_maxes(pages, [&group])?], 0);
         let counts =
@@ -109,18 +150,18 @@ fn matching_rows(
     Ok(std::iter::from_fn(|| numbers.next_range().map(|range| *range.start()..range.end() + 1)).collect())
 }
 
-/// The number of rows in a batch: as many as take about a megabyte of memory in the file's widest row group. A file
-/// with small row groups was written under a small budget, and gets smaller batches.
-fn batch_rows(metadata: &ParquetMetaData) -> usize {
-    let widths = metadata.row_groups().iter().map(|group| {
-        let columns = group.columns().iter();
-        let bytes: i64 = columns
-            .map(|column| column.unencoded_byte_array_data_bytes().unwrap_or(0).max(column.uncompressed_size()))
-            .sum();
-        bytes / group.num_rows().max(1) + 4 * group.num_columns() as i64
-    });
+/// How much memory a batch should take. A file with small row groups was written under a small budget, and gets smaller
+/// batches.
+fn batch_bytes(metadata: &ParquetMetaData) -> usize {
     let largest = metadata.row_groups().iter().map(|group| group.compressed_size()).max().unwrap_or(0) as usize;
-    ((largest / 4).clamp(MIB / 4, MIB) / widths.max().unwrap_or(1).max(1) as usize).clamp(1, 8192)
+    (largest / 4).clamp(MIB / 4, MIB)
+}
+
+/// How much memory `columns` take in an average row of the row group. It is at least 1.
+fn row_bytes(group: &RowGroupMetaData, columns: &ProjectionMask) -> usize {
+    let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| columns.leaf_included(*leaf));
+    let rows = group.num_rows().max(1) as usize;
+    chunks.map(|(_, chunk)| decoded_bytes(chunk) / rows + 4).sum::<usize>().max(1)
 }
 
 /// The length and the CRC-32 of all row groups, if the writer has stored them in the file's footer.

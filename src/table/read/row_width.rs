@@ -11,6 +11,7 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use super::file::StoredFile;
 use crate::table::Layout;
 use crate::table::format::DataFile;
+use crate::table::large_values::{self, SizeHistograms};
 
 const MAX_SAMPLED_FILES: usize = 16;
 /// What a value of variable length takes besides its contents.
@@ -68,7 +69,14 @@ async fn sample(layout: &Layout, columns: &[usize], data_file: &DataFile) -> Opt
         let total_bytes: usize = wanted.map(decoded_bytes).sum();
         SimilarRows { bytes_per_row: total_bytes / group.num_rows().max(1) as usize, total_bytes }
     });
-    Some(groups.collect())
+    let mut footer = metadata.file_metadata().key_value_metadata().into_iter().flatten();
+    let histograms: SizeHistograms = footer
+        .find(|entry| entry.key == large_values::FOOTER_KEY)
+        .and_then(|entry| serde_json::from_str(entry.value.as_ref()?).ok())
+        .unwrap_or_default();
+    let large = names.iter().filter_map(|name| histograms.get(*name)).flatten();
+    let large = large.map(|(&bytes_per_row, &total_bytes)| SimilarRows { bytes_per_row, total_bytes });
+    Some(groups.chain(large).collect())
 }
 
 /// About how much memory the values of a column chunk take once they are decoded.

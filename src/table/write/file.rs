@@ -1,6 +1,6 @@
 //! Encodes one Parquet file, and uploads it while it is being written.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
@@ -20,6 +20,7 @@ use twox_hash::XxHash64;
 use crate::changelog::child_fields;
 use crate::table::Layout;
 use crate::table::format::TypeNode;
+use crate::table::large_values::{self, SizeHistograms};
 
 /// A key in the file's footer. Its value is the offset at which the row groups end, and the CRC-32 of all bytes before
 /// that offset. inlet adds it because the Parquet library writes no checksums for pages.
@@ -29,12 +30,24 @@ const KEY_FIELD_ID_BASE: i32 = i32::MAX / 2;
 /// Pages are small, because a lookup by key decodes one page of each column in each sorted run.
 const ROWS_PER_PAGE: usize = 4096;
 const DICTIONARY_SAMPLE_ROWS: usize = 2048;
+/// How many times as wide as the average a row may be, in a row group that has many bytes of large values.
+const MAX_WIDTH_RATIO: usize = 8;
 
 pub struct ParquetFile {
     encoder: ArrowWriter<Vec<u8>>,
     upload: BufWriter,
     checksum: crc32fast::Hasher,
     uploaded: u64,
+    row_group_bytes: usize,
+    open_row_group: LargeRowTotals,
+    large_values: SizeHistograms,
+}
+
+/// The bytes of large values in a row group: in all of its rows, and in its widest row.
+#[derive(Default)]
+struct LargeRowTotals {
+    total: usize,
+    widest: usize,
 }
 
 impl ParquetFile {
@@ -79,12 +92,50 @@ impl ParquetFile {
                 ArrowSchemaConverter::new().schema_root("table").convert(&Schema::new(fields_with_ids))?,
             );
         let encoder = ArrowWriter::try_new_with_options(Vec::new(), first.schema(), options)?;
-        Ok(Self { encoder, upload, checksum: crc32fast::Hasher::new(), uploaded: 0 })
+        Ok(Self {
+            encoder,
+            upload,
+            checksum: crc32fast::Hasher::new(),
+            uploaded: 0,
+            row_group_bytes,
+            open_row_group: LargeRowTotals::default(),
+            large_values: SizeHistograms::new(),
+        })
     }
 
     pub async fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        self.encoder.write(batch)?;
+        let mut large_rows = BTreeMap::<usize, usize>::new();
+        large_values::find(batch, |column, row, bytes| {
+            *large_rows.entry(row).or_default() += bytes;
+            let histogram = self.large_values.entry(batch.schema_ref().field(column).name().clone()).or_default();
+            *histogram.entry(bytes.next_power_of_two()).or_default() += bytes;
+        });
+        let mut start = 0;
+        for (row, bytes) in large_rows {
+            self.encode(&batch.slice(start, row - start), 0)?;
+            self.encode(&batch.slice(row, 1), bytes)?;
+            start = row + 1;
+        }
+        self.encode(&batch.slice(start, batch.num_rows() - start), 0)?;
         self.upload_encoded_bytes().await
+    }
+
+    /// Encodes rows without large values, or one row with `large_bytes` of them. A reader sizes its batches by the
+    /// average row of a row group, and large values may compress to almost nothing. So a row group whose rows differ
+    /// much in width ends once it has its size in large values.
+    fn encode(&mut self, rows: &RecordBatch, large_bytes: usize) -> Result<()> {
+        let count = self.encoder.in_progress_rows() + rows.num_rows();
+        let LargeRowTotals { total, widest } = self.open_row_group;
+        if total >= self.row_group_bytes && widest.max(large_bytes) * count > MAX_WIDTH_RATIO * (total + large_bytes) {
+            self.encoder.flush()?;
+        }
+        self.encoder.write(rows)?;
+        self.open_row_group = match self.encoder.in_progress_rows() {
+            0 => LargeRowTotals::default(),
+            open if open < count => LargeRowTotals { total: large_bytes, widest: large_bytes },
+            _ => LargeRowTotals { total: total + large_bytes, widest: widest.max(large_bytes) },
+        };
+        Ok(())
     }
 
     pub fn size(&self) -> u64 {
@@ -98,6 +149,11 @@ impl ParquetFile {
         self.upload_encoded_bytes().await?;
         let footer_value = format!("{} {}", self.uploaded, self.checksum.clone().finalize());
         self.encoder.append_key_value_metadata(KeyValue::new(CHECKSUM_KEY.into(), footer_value));
+        if !self.large_values.is_empty() {
+            let sizes =
+                serde_json::to_string(&self.large_values).map_err(|error| ParquetError::External(error.into()))?;
+            self.encoder.append_key_value_metadata(KeyValue::new(large_values::FOOTER_KEY.into(), sizes));
+        }
         let metadata = self.encoder.finish()?;
         self.upload_encoded_bytes().await?;
         self.upload.shutdown().await?;

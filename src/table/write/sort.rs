@@ -17,6 +17,7 @@ use crate::error::Result;
 use crate::table::engine::{MergeExtent, Merger, RowIndex, gather};
 use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::key_prefix::{PREFIX_BYTES, prefix_of};
+use crate::table::large_values::LargeRows;
 use crate::table::read::Projection;
 use crate::table::{ChangelogProducer, Layout};
 
@@ -58,6 +59,8 @@ struct SortedWriteState {
     /// The whole keys, or `None` if every key fits its prefix.
     long_keys: Option<Vec<Rows>>,
     rows_per_batch: usize,
+    /// A batch ends before it has `rows_per_batch` rows, if its large values fill a row group.
+    large_rows: LargeRows,
     row_group_bytes: usize,
 }
 
@@ -77,6 +80,7 @@ pub async fn write_sorted(
     let buckets = group_entries_by_bucket(&keys, &std::mem::take(&mut assignments.row_buckets));
     let shared = Arc::new(SortedWriteState {
         layout: layout.clone(),
+        large_rows: LargeRows::of(&batches),
         data_batches: records.iter().map(|batch| to_stored_batch(layout, batch)).collect::<Result<_>>()?,
         records,
         changelog_batches: (layout.options.changelog_producer == ChangelogProducer::Input
@@ -124,7 +128,10 @@ impl SortedWriteState {
         let mut changelog = writer().for_changelog();
         if let Some(batches) = &self.changelog_batches {
             for entries in entries.chunks(self.rows_per_batch) {
-                changelog.write(&gather(batches, &Vec::from_iter(entries.iter().map(SortEntry::row_index)))?).await?;
+                let rows = Vec::from_iter(entries.iter().map(SortEntry::row_index));
+                for part in self.large_rows.split(&rows, self.row_group_bytes) {
+                    changelog.write(&gather(batches, part)?).await?;
+                }
             }
         }
         let changelog = changelog.finish().await?;
@@ -164,14 +171,19 @@ impl SortedWriteState {
         };
         // The old rows of updates may have been buffered only for the changelog.
         let skips_old_rows = self.layout.has_changelog() && !row_kinds::is_stored(&self.layout, RowKind::Before);
+        let mut large_bytes = 0;
         for same_key in entries.chunk_by(|a, b| a.prefix == b.prefix).take(self.rows_per_batch) {
             *entries = &entries[same_key.len()..];
             versions.clear();
             versions.extend(
                 same_key.iter().map(SortEntry::row_index).filter(|row_index| !skips_old_rows || is_stored(row_index)),
             );
+            large_bytes += self.large_rows.bytes(&versions);
             if !versions.is_empty() {
                 rows.push(merger.merge(&mut versions)?);
+            }
+            if large_bytes > self.row_group_bytes {
+                break;
             }
         }
         let batches = merger.finish()?;
