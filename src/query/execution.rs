@@ -1,7 +1,10 @@
-//! Chooses the batch size and the kind of join with which a query fits in its memory budget, and starts the query.
+//! Chooses the batch size, the sorts and the joins with which a query fits in its memory budget, and starts the query.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::physical_plan::limit::LocalLimitExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
 use datafusion::logical_expr::LogicalPlan;
@@ -13,6 +16,8 @@ use futures::{StreamExt, TryStreamExt, future, stream};
 
 use super::MemoryBudget;
 use crate::table::read::Scan;
+
+const MAX_BATCHES_IN_LIMITED_SORT: usize = 8;
 
 /// An extension of the session, to which each table adds its scan while a query is planned.
 #[derive(Default)]
@@ -58,7 +63,7 @@ pub async fn start(
     // DataFusion plans a sort-merge join only if it may partition the join.
     options.optimizer.repartition_joins = true;
     options.execution.target_partitions = options.execution.target_partitions.max(2);
-    execute_stream(state.create_physical_plan(query).await?, state.task_ctx())
+    execute_stream(create_plan(&state, query).await?, state.task_ctx())
 }
 
 /// DataFusion limits a batch by its number of rows, so this function lowers that number if the rows are wide.
@@ -69,7 +74,7 @@ async fn plan_with_fitting_batches(
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let scans = Arc::new(PlannedScans::default());
     state.config_mut().set_extension(scans.clone());
-    let plan = state.create_physical_plan(query).await?;
+    let plan = create_plan(state, query).await?;
     let scans = scans.take();
     let widths = future::join_all(scans.iter().map(|scan| scan.estimate_row_bytes(budget.outlier_bytes()))).await;
     let batch_rows = (budget.batch_bytes() / widths.into_iter().fold(1, usize::max)).max(1);
@@ -77,7 +82,22 @@ async fn plan_with_fitting_batches(
         return Ok(plan);
     }
     *state.config_mut() = state.config().clone().with_batch_size(batch_rows);
-    state.create_physical_plan(query).await
+    create_plan(state, query).await
+}
+
+/// Plans the query. A sort with a limit keeps that many rows in memory, so one with a high limit becomes a full sort,
+/// which can spill.
+async fn create_plan(state: &SessionState, query: &LogicalPlan) -> Result<Arc<dyn ExecutionPlan>> {
+    let max_rows = MAX_BATCHES_IN_LIMITED_SORT * state.config().batch_size();
+    let plan = state.create_physical_plan(query).await?.transform_up(|node| {
+        let (Some(sort), Some(limit)) = (node.downcast_ref::<SortExec>(), node.fetch().filter(|rows| *rows > max_rows))
+        else {
+            return Ok(Transformed::no(node));
+        };
+        let limited: Arc<dyn ExecutionPlan> = Arc::new(LocalLimitExec::new(Arc::new(sort.with_fetch(None)), limit));
+        Ok(Transformed::yes(limited))
+    });
+    Ok(plan?.data)
 }
 
 fn has_hash_join(plan: &dyn ExecutionPlan) -> bool {

@@ -30,6 +30,9 @@ fn queries_stay_within(budget: u64, slack: u64, rows: u64, text_bytes: u64) {
     let sorted = run("SELECT other, body FROM public.t ORDER BY other", "csv");
     assert!(sorted.lines().skip(1).map(|line| line.split_once(',').unwrap().0.parse::<u64>().unwrap()).eq(0..rows));
 
+    let last = only_row(&format!("SELECT other, body FROM public.t ORDER BY other LIMIT 1 OFFSET {}", rows - 1));
+    assert_eq!(Some(last.as_str()), sorted.lines().last());
+
     let groups = "SELECT body, sum(id) AS total FROM public.t GROUP BY body";
     assert_eq!(
         only_row(&format!("SELECT count(*), sum(total), sum(octet_length(body)) FROM ({groups})")),
