@@ -32,16 +32,16 @@ const MAX_BATCH_ROWS: usize = 8192;
 
 /// Successive row groups whose rows have a similar width, and so are read with the same number of rows in a batch.
 #[derive(Default)]
-struct Stretch {
+struct SimilarRowGroups {
     batch_rows: usize,
     groups: Vec<usize>,
     /// The number of rows in these row groups.
     rows: usize,
-    /// The rows to read, counted from the start of the stretch.
+    /// The rows to read, counted from the start of the first row group.
     selected: Vec<Range<usize>>,
 }
 
-impl Stretch {
+impl SimilarRowGroups {
     fn suits(&self, batch_rows: usize) -> bool {
         self.batch_rows.abs_diff(batch_rows) <= batch_rows / 4
     }
@@ -77,7 +77,7 @@ pub async fn open(
         let wanted = names.iter().map(|name| metadata.schema().index_of(name)).collect::<Result<Vec<_>, _>>()?;
         let columns = ProjectionMask::roots(metadata.parquet_schema(), wanted);
         let batch_bytes = batch_bytes(metadata.metadata());
-        let (mut stretches, mut rows, mut start) = (Vec::<Stretch>::new(), Vec::new(), 0);
+        let (mut parts, mut rows, mut start) = (Vec::<SimilarRowGroups>::new(), Vec::new(), 0);
         for (index, group) in metadata.metadata().row_groups().iter().enumerate() {
             let count = group.num_rows() as u32;
             let matching = matching_rows(&metadata, index, count, projection, restricted)?;
@@ -87,15 +87,15 @@ pub async fn open(
                 continue;
             }
             let batch_rows = (batch_bytes / row_bytes(group, &columns)).clamp(1, MAX_BATCH_ROWS);
-            let stretch = match stretches.last_mut() {
+            let part = match parts.last_mut() {
                 Some(last) if last.suits(batch_rows) => last,
-                _ => stretches.push_mut(Stretch { batch_rows, ..Stretch::default() }),
+                _ => parts.push_mut(SimilarRowGroups { batch_rows, ..SimilarRowGroups::default() }),
             };
-            stretch.add(index, count, &matching);
+            part.add(index, count, &matching);
         }
         let (read, failed) = (file.clone(), file.clone());
-        let batches = stream::iter(stretches).map(move |stretch| {
-            stretch.read(Builder::new_with_metadata(read.clone(), metadata.clone()).with_projection(columns.clone()))
+        let batches = stream::iter(parts).map(move |part| {
+            part.read(Builder::new_with_metadata(read.clone(), metadata.clone()).with_projection(columns.clone()))
         });
         Ok(OpenedFile {
             batches: batches.try_flatten().map_err(move |error| to_read_error(&failed, error)).boxed(),
