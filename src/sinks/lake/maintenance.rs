@@ -135,10 +135,8 @@ impl BackgroundJobs {
                 let pick = |depth| compact::pick_compaction(layout, bucket, files, depth, &self.lake.resources);
                 let stale =
                     if unchecked.remove(bucket) && source.is_none() { pick(CompactionMode::Stale)? } else { None };
-                let Some(picked) = stale.map_or_else(|| pick(CompactionMode::Due), |picked| Ok(Some(picked)))? else {
-                    continue;
-                };
-                let picked = if source.is_some() { picked.keeping_deletes() } else { picked };
+                let mode = if source.is_some() { CompactionMode::DueKeepingDeletes } else { CompactionMode::Due };
+                let Some(picked) = stale.map_or_else(|| pick(mode), |picked| Ok(Some(picked)))? else { continue };
                 self.compacting.insert(target.clone(), picked.shares(layout));
                 let job = Job::spawn(picked.run(layout.clone(), self.lake.resources.row_group_bytes));
                 let (layout, started_from) = (layout.clone(), (table.uncommitted.epoch, table.stored.version.id()));

@@ -55,7 +55,7 @@ fn pick_file_groups(layout: &Layout, files: &[Arc<DataFile>], mode: CompactionMo
         _ => files.sort_by_key(|file| Reverse(file.min_sequence)),
     }
     match mode {
-        CompactionMode::Due => due_file_groups(layout, files),
+        CompactionMode::Due | CompactionMode::DueKeepingDeletes => due_file_groups(layout, files),
         // This mode is for buckets with expired records, or with files older than `compaction.optimization-interval`.
         // It does nothing for a table without a key.
         CompactionMode::Stale => Vec::new(),

@@ -42,6 +42,8 @@ const SHARES_PER_THREAD: u32 = 8;
 pub enum CompactionMode {
     /// Runs only the compactions that the table's options trigger.
     Due,
+    /// Like `Due`, but keeps deletes. This is for a bucket whose older rows are elsewhere, or are still to come.
+    DueKeepingDeletes,
     /// Compacts fully, but only the buckets that have expired records, or files older than
     /// `compaction.optimization-interval`.
     Stale,
@@ -64,11 +66,6 @@ pub struct Compaction {
 }
 
 impl Compaction {
-    /// Keeps deletes in the result. This is for a bucket whose older rows are elsewhere, or are still to come.
-    pub fn keeping_deletes(self) -> Self {
-        Self { includes_oldest: false, ..self }
-    }
-
     /// How many of the [`RewriteResources::shares`] this compaction takes.
     pub fn shares(&self, layout: &Layout) -> u32 {
         let lookup_files = self.older_files.iter().filter(|_| layout.options.needs_lookup());

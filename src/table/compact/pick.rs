@@ -1,4 +1,5 @@
-//! Chooses which runs to merge, by the rules of Paimon's universal compaction.
+//! Chooses which runs to merge, by the rules of Paimon's universal compaction. Those rules only compare sizes, and a
+//! delete is much smaller than the row that it removes. So a further rule counts the deleted records.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -9,6 +10,9 @@ use crate::error::Result;
 use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::read::sections;
 use crate::table::{Layout, Options};
+
+/// A smaller bucket is not worth a compaction that only removes deleted rows.
+const MIN_BYTES_TO_RECLAIM: u64 = 32 * 1024;
 
 struct SortedRun {
     level: Level,
@@ -53,7 +57,8 @@ pub fn pick_compaction(
         file.level < top_level || has_deletes || layout.history.has_dropped_values(file)
     };
     let wanted = match mode {
-        CompactionMode::Due => due_run_count(options, &runs)
+        CompactionMode::Due if is_mostly_deleted(options, files) => Some(runs.len()),
+        CompactionMode::Due | CompactionMode::DueKeepingDeletes => due_run_count(options, &runs)
             .max((options.needs_lookup() && !level_zero_runs.is_empty()).then_some(level_zero_runs.len())),
         CompactionMode::Stale => (has_expired() || files.iter().any(is_overdue)).then_some(runs.len()),
         CompactionMode::Full => (has_expired() || files.iter().any(needs_rewrite)).then_some(runs.len()),
@@ -97,9 +102,19 @@ pub fn pick_compaction(
         inputs,
         older_files: files_of(&runs[count..]),
         output_level,
-        includes_oldest: count == runs.len(),
+        includes_oldest: count == runs.len() && mode != CompactionMode::DueKeepingDeletes,
         writes_changelog,
     }))
+}
+
+/// Whether the records that a full compaction would remove exceed the allowed size amplification. Each delete is taken
+/// to remove one row besides itself.
+fn is_mostly_deleted(options: &Options, files: &[Arc<DataFile>]) -> bool {
+    let total = |count: fn(&DataFile) -> i64| files.iter().map(|file| i128::from(count(file))).sum::<i128>();
+    let removed = total(|file| 2 * file.delete_rows.unwrap_or(0) + file.masked_rows());
+    let remaining = (total(|file| file.rows) - removed).max(0);
+    removed * 100 > remaining * i128::from(options.max_size_amplification_percent)
+        && files.iter().map(|file| file.size).sum::<u64>() >= MIN_BYTES_TO_RECLAIM
 }
 
 /// How many of the newest runs are due to be merged, if any.

@@ -1,6 +1,7 @@
 //! Tests of the lake sink. They control the clock, and compare the tables with a simple in-memory model.
 
 mod clock;
+mod costs;
 mod gated_store;
 mod histories;
 mod model;
