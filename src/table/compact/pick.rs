@@ -11,7 +11,9 @@ use crate::table::format::{Bucket, DataFile, Level};
 use crate::table::read::sections;
 use crate::table::{Layout, Options};
 
-/// A smaller bucket is not worth a compaction that only removes deleted rows.
+/// A compaction that only removes deleted rows is worth its commit if it removes this many records, or if the bucket has
+/// this many bytes.
+const MIN_RECORDS_TO_RECLAIM: i128 = 200;
 const MIN_BYTES_TO_RECLAIM: u64 = 32 * 1024;
 
 struct SortedRun {
@@ -114,7 +116,8 @@ fn is_mostly_deleted(options: &Options, files: &[Arc<DataFile>]) -> bool {
     let removed = total(|file| 2 * file.delete_rows.unwrap_or(0) + file.masked_rows());
     let remaining = (total(|file| file.rows) - removed).max(0);
     removed * 100 > remaining * i128::from(options.max_size_amplification_percent)
-        && files.iter().map(|file| file.size).sum::<u64>() >= MIN_BYTES_TO_RECLAIM
+        && (removed >= MIN_RECORDS_TO_RECLAIM
+            || files.iter().map(|file| file.size).sum::<u64>() >= MIN_BYTES_TO_RECLAIM)
 }
 
 /// How many of the newest runs are due to be merged, if any.
