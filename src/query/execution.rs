@@ -77,8 +77,10 @@ async fn plan_with_fitting_batches(
     let plan = create_plan(state, query).await?;
     let scans = scans.take();
     let widths = future::join_all(scans.iter().map(|scan| scan.estimate_row_bytes(budget.outlier_bytes()))).await;
-    let batch_rows = (budget.batch_bytes() / widths.into_iter().fold(1, usize::max)).max(1);
-    if batch_rows >= state.config().batch_size() {
+    let row_bytes = widths.into_iter().fold(1, usize::max);
+    let batch_rows = (budget.batch_bytes() / row_bytes).clamp(1, state.config().batch_size());
+    state.runtime_env().disk_manager.set_max_spill_merge_fan_in(budget.files_per_merge(batch_rows * row_bytes));
+    if batch_rows == state.config().batch_size() {
         return Ok(plan);
     }
     *state.config_mut() = state.config().clone().with_batch_size(batch_rows);

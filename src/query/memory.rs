@@ -9,7 +9,7 @@ use std::sync::Arc;
 use datafusion::error::Result;
 use datafusion::execution::disk_manager::DiskManagerBuilder;
 use datafusion::execution::memory_pool::{
-    FairSpillPool, GreedyMemoryPool, MemoryConsumer, MemoryPool, MemoryReservation,
+    FairSpillPool, GreedyMemoryPool, MemoryConsumer, MemoryPool, MemoryReservation, UnboundedMemoryPool,
 };
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::prelude::SessionConfig;
@@ -19,8 +19,8 @@ use crate::units::MIB;
 
 const PROGRAM_BYTES: usize = 48 * MIB;
 const BYTES_PER_THREAD: usize = 128 * MIB;
-/// Without a limit, the first merge of spill files would take the memory that the query's other merges need.
-const MAX_FILES_PER_MERGE: usize = 8;
+/// How many batches of the full size a merge of spill files may read at once.
+const BATCHES_PER_MERGE: usize = 8;
 
 /// The memory of the whole process, in bytes.
 #[derive(Clone, Copy)]
@@ -28,9 +28,11 @@ pub struct MemoryBudget(pub usize);
 
 impl MemoryBudget {
     pub(super) fn session_config(self) -> SessionConfig {
-        let config = SessionConfig::new();
-        let threads = config.target_partitions().min((self.0 / BYTES_PER_THREAD).max(2));
-        config.with_target_partitions(threads).with_sort_spill_reservation_bytes(self.0 / 64)
+        SessionConfig::new().with_target_partitions(self.threads()).with_sort_spill_reservation_bytes(0)
+    }
+
+    fn threads(self) -> usize {
+        std::thread::available_parallelism().map_or(1, usize::from).min((self.0 / BYTES_PER_THREAD).max(2))
     }
 
     pub(super) fn runtime(self) -> Result<Arc<RuntimeEnv>> {
@@ -38,17 +40,20 @@ impl MemoryBudget {
         let pool = SplitPool {
             spilling: FairSpillPool::new(share),
             others: GreedyMemoryPool::new(share),
-            guaranteed_bytes: self.0 / 32,
+            merges: UnboundedMemoryPool::default(),
         };
-        let disk = DiskManagerBuilder::default()
-            .with_temp_file_factory(Arc::new(UnnamedFiles))
-            .with_max_spill_merge_fan_in(MAX_FILES_PER_MERGE);
+        let disk = DiskManagerBuilder::default().with_temp_file_factory(Arc::new(UnnamedFiles));
         RuntimeEnvBuilder::new().with_memory_pool(Arc::new(pool)).with_disk_manager_builder(disk).build_arc()
     }
 
     /// The size that a batch should not exceed.
     pub(super) fn batch_bytes(self) -> usize {
-        self.0 / 256
+        self.0 / 128 / self.threads().max(2)
+    }
+
+    /// How many spill files one merge may read at once, if their batches have `batch_bytes` each.
+    pub(super) fn files_per_merge(self, batch_bytes: usize) -> usize {
+        (BATCHES_PER_MERGE * self.batch_bytes() / batch_bytes.max(1)).clamp(4, 16)
     }
 
     /// How many bytes of unusually wide rows a scan may have without making the query's batches shorter.
@@ -57,19 +62,26 @@ impl MemoryBudget {
     }
 }
 
-/// A pool in which the two kinds of operators cannot take each other's memory. In DataFusion's own pools they can, and
+/// A pool in which different kinds of operators cannot take each other's memory. In DataFusion's own pools they can, and
 /// a query then fails although spilling would have let it finish.
 #[derive(Debug)]
 struct SplitPool {
     spilling: FairSpillPool,
     others: GreedyMemoryPool,
-    /// What an operator that cannot spill gets even if its share is used up. It is enough to merge a few batches.
-    guaranteed_bytes: usize,
+    /// The merges of sorted batches, which are never refused. A merge either takes over the batches of a sort that
+    /// held them before, or reads a [limited number](MemoryBudget::files_per_merge) of files.
+    merges: UnboundedMemoryPool,
 }
 
 impl SplitPool {
     fn share_of(&self, consumer: &MemoryConsumer) -> &dyn MemoryPool {
-        if consumer.can_spill() { &self.spilling } else { &self.others }
+        if consumer.can_spill() {
+            &self.spilling
+        } else if consumer.name().contains("Merge") {
+            &self.merges
+        } else {
+            &self.others
+        }
     }
 }
 
@@ -101,19 +113,15 @@ impl MemoryPool for SplitPool {
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<()> {
-        let is_guaranteed = match reservation.consumer().can_spill() {
-            // An operator that holds nothing has nothing to spill, and its first batch is in memory already.
-            true => reservation.size() == 0,
-            false => reservation.size() + additional <= self.guaranteed_bytes,
-        };
-        if !is_guaranteed {
-            return self.share_of(reservation.consumer()).try_grow(reservation, additional);
+        // An operator that holds nothing has nothing to spill, and its first batch is in memory already.
+        if reservation.consumer().can_spill() && reservation.size() == 0 {
+            self.grow(reservation, additional);
+            return Ok(());
         }
-        self.grow(reservation, additional);
-        Ok(())
+        self.share_of(reservation.consumer()).try_grow(reservation, additional)
     }
 
     fn reserved(&self) -> usize {
-        self.spilling.reserved() + self.others.reserved()
+        self.spilling.reserved() + self.merges.reserved() + self.others.reserved()
     }
 }

@@ -80,8 +80,8 @@ pub fn from_datafusion_error(error: DataFusionError) -> Error {
         DataFusionError::External(cause) if let Some(own) = cause.downcast_ref::<Error>() => {
             Error::new(own.kind(), own).help(own.remedy().unwrap_or("run the query again"))
         }
-        DataFusionError::ResourcesExhausted(_) => {
-            Error::setup("a part of the query that cannot spill to disk needs more memory than the budget leaves it")
+        DataFusionError::ResourcesExhausted(cause) => {
+            Error::setup(format!("a part of the query that cannot spill to disk needs more memory: {cause}"))
                 .help("raise --memory")
         }
         // The errors of the lake's own files are external ones, so this error is about a spill file.
