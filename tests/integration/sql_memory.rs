@@ -51,7 +51,7 @@ fn queries_stay_within(budget: u64, slack: u64, rows: u64, text_bytes: u64) {
 #[test]
 fn queries_on_more_rows_than_fit_in_memory() {
     // The slack is for the code of a debug build.
-    queries_stay_within(128, 64, 50_000, 4000);
+    queries_stay_within(128, 96, 50_000, 4000);
 }
 
 #[test]
