@@ -29,12 +29,12 @@ fn three_hundred_tables_can_be_filtered_and_sorted_and_fit_three_widths() {
     lake.append("in.jsonl", (1..299).map(|table| change("c", &format!("t{table}"), 1)));
     lake.append("in.jsonl", (0..2000).map(|id| change("c", "orders", id)).chain([change("c", long_name, 1)]));
     lake.sync("in.jsonl", &["--primary-key=id"]);
-    lake.append("in.jsonl", (0..1500).map(|id| change("d", "orders", id)));
+    lake.append("in.jsonl", (0..500).map(|id| change("d", "orders", id)));
     lake.sync("in.jsonl", &["--primary-key=id"]);
     let running = lake.start_sync("in.jsonl", &["--primary-key=id", "--listen=0"]);
     let mut browser = Browser::open(&catalog_url(&running));
 
-    browser.wait_for_text(".tables tbody tr", "≤ 2,000 1,500 deletes to merge");
+    browser.wait_for_text(".tables tbody tr", "≤ 2,000 500 deletes to merge");
     browser.wait_for_text(".tables > p", "includes deleted rows");
     assert_eq!(browser.texts(TABLE_NAMES).len(), 25);
     browser.click("[data-show-all]");
