@@ -1,4 +1,4 @@
-//! Makes the linker pack the binary's relocations, which takes 7 MB off the file and shortens the program's start.
+//! Makes the linker pack the binary's relocations, which takes 7 MB off the file.
 
 use std::env::var;
 use std::process::Command;

@@ -28,8 +28,7 @@ pub struct Report {
     /// How many values became NULL because no lake type holds them, by `db.table.column`.
     pub nulled_values: BTreeMap<String, u64>,
     /// The tables that are checked and recopied periodically because the log lacks some of their changes, each with the
-    /// SQL that would make the source log them all. The manual calls them *polled* tables. The field is named after one
-    /// example: a Postgres table without a replica identity, of which inlet receives only the inserts.
+    /// SQL that would make the source log them all.
     #[serde(default, rename = "inserts_only")]
     pub polled_tables: BTreeMap<String, String>,
     /// The tables that are known to be behind their source, and wait for their next copy.
