@@ -13,7 +13,6 @@ use crate::pipeline::{self, Definition, Progress};
 use crate::serve::{Monitor, Server};
 use crate::settings::{Block, PIPELINE_KEYS};
 use crate::sinks::lake::{PROPERTIES_PREFIX, VIEWS_KEY};
-use crate::storage::Folder;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -196,7 +195,7 @@ pub async fn execute(arguments: Arguments, env: &Environment, bars: &MultiProgre
 
 pub async fn start(definition: &Definition, env: &Environment, bars: &MultiProgress) -> Result<()> {
     crate::allocator::tune_for_budget(definition.memory);
-    let warehouse = Folder::open(&definition.warehouse_location)?;
+    let warehouse = definition.open_warehouse()?;
     let (progress, stop) = (Progress::default(), CancellationToken::new());
     let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));
     let _server = match &definition.listen {

@@ -28,7 +28,7 @@ pub async fn execute(arguments: Arguments, env: &Environment, bars: &MultiProgre
     let definition = crate::pipeline::Definition::parse(blocks.clone(), "", &REGISTRY)?;
     if arguments.print_pipeline {
         // This only checks that the location is valid.
-        crate::storage::Folder::open(&definition.warehouse_location)?;
+        definition.open_warehouse()?;
         return output::print(&crate::settings::render_yaml(&blocks, password_variable)).map(drop);
     }
     run::start(&definition, env, bars).await

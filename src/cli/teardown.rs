@@ -41,7 +41,7 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let mut flags = Flags::default();
     flags.take_over = take_over;
     let definition = pipeline.definition(None, flags)?;
-    let warehouse = Folder::open(&definition.warehouse_location)?;
+    let warehouse = definition.open_warehouse()?;
     if forgets {
         return forget_pipeline(&definition, &warehouse, without_source, env).await;
     }

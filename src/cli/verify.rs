@@ -10,7 +10,6 @@ use crate::changelog::{TableId, escape_control_chars};
 use crate::connector::Globs;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
-use crate::storage::Folder;
 use crate::verify::{Counts, Difference, MismatchKind, Outcome, Repair, Report, Verdict, Verifier, require_inspector};
 
 #[derive(clap::Args)]
@@ -46,8 +45,7 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
         let matches = |globs: &Globs| globs.matches(&[&id.database, &id.table]);
         (tables.is_empty() || tables.iter().any(matches)) && !exclude.iter().any(matches)
     };
-    let (warehouse, stopped) =
-        (Folder::open(&definition.warehouse_location)?, stop_on_signal(CancellationToken::new())?);
+    let (warehouse, stopped) = (definition.open_warehouse()?, stop_on_signal(CancellationToken::new())?);
     let verifier = Verifier::new(&definition, &warehouse, env);
     let report = tokio::select! {
         report = verifier.run(is_wanted, repair) => report,

@@ -7,11 +7,15 @@ use async_trait::async_trait;
 use super::{Sink, SinkContext, TableOptions};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
+use crate::storage::StoreSettings;
 
 /// The capability of a sink to keep its tables, and the pipeline's checkpoints, in one folder.
 pub trait Warehouse: Send + Sync {
     /// The folder's path or URL.
     fn location(&self) -> &str;
+
+    /// What the sink's block says about the address and the credentials of the folder's store.
+    fn store_settings(&self) -> &StoreSettings;
 
     /// Refuses the settings that keep several processes from writing one table.
     fn check_group_support(&self) -> Result<()>;

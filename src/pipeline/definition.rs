@@ -133,6 +133,14 @@ impl Definition {
         })
     }
 
+    /// Opens the warehouse, or the folder for the checkpoints if the sink is not a lake. Nothing is read or written yet.
+    pub fn open_warehouse(&self) -> Result<Folder> {
+        match self.sink.warehouse() {
+            Some(warehouse) => Folder::open_with(&self.warehouse_location, warehouse.store_settings()),
+            None => Folder::open(&self.warehouse_location),
+        }
+    }
+
     /// The newest record of this pipeline. Fails if it has never run in this warehouse.
     pub async fn require_newest_record(&self, warehouse: &Folder) -> Result<Record> {
         let record = Journal::new(warehouse, &self.name).newest_record().await?;

@@ -15,6 +15,7 @@ use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
 use tokio::sync::Mutex;
 
+use super::StoreSettings;
 use crate::error::{Error, Result};
 
 /// Credentials are renewed this long before they expire. Those that never expire are read again at this interval.
@@ -24,8 +25,8 @@ const MIN_RENEWAL_PAUSE: Duration = Duration::from_secs(10);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_REGION: &str = "us-east-1";
 
-pub(super) fn s3_builder() -> Result<AmazonS3Builder> {
-    let mut builder = AmazonS3Builder::from_env();
+pub(super) fn s3_builder(settings: &StoreSettings) -> Result<AmazonS3Builder> {
+    let mut builder = settings.configure(AmazonS3Builder::new(), &["AWS_"], AmazonS3Builder::with_config);
     // AWS's credential chain does not support IMDSv1. If the user has enabled that, `object_store`'s own provider is
     // kept.
     let uses_chain = [Key::AccessKeyId, Key::SecretAccessKey].iter().all(|key| builder.get_config_value(key).is_none())

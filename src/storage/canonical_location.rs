@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Folder;
+use super::{Folder, StoreSettings};
 
 /// For each URL scheme, the environment variables that select an endpoint or account other than the default.
 const ENDPOINT_VARIABLES: [(&str, &[&str]); 3] = [
@@ -30,11 +30,11 @@ impl CanonicalLocation {
     }
 
     /// The location of a folder in an object store. `origin` is the URL's scheme and bucket.
-    pub(super) fn in_store(url: &str, origin: &str) -> Self {
+    pub(super) fn in_store(url: &str, origin: &str, settings: &StoreSettings) -> Self {
         // Two letters identify the scheme, and make `s3a` the same as `s3`.
         let scheme = origin.get(..2).unwrap_or_default();
         let variables = ENDPOINT_VARIABLES.iter().filter(|(prefix, _)| *prefix == scheme).flat_map(|(_, names)| *names);
-        let endpoint = variables.into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
+        let endpoint = variables.into_iter().find_map(|name| settings.get(name)).unwrap_or_default();
         // An endpoint's URL may hold credentials.
         let endpoint = endpoint.rsplit(['@', '/']).find(|part| !part.is_empty()).unwrap_or("the cloud");
         Self { location: url.to_owned(), host: format!("{endpoint} ({scheme})") }
@@ -46,7 +46,7 @@ impl CanonicalLocation {
     pub fn open_if_same_host(&self, given: &Folder) -> Option<Folder> {
         let is_local = !self.location.contains("://");
         let host = if is_local { hostname() } else { given.canonical_location().host };
-        if self.host == host { Folder::open(&self.location).ok() } else { None }
+        if self.host == host { Folder::open_with(&self.location, &given.settings).ok() } else { None }
     }
 
     /// Returns a digest of the location and a digest of the host, each of eight hexadecimal digits.

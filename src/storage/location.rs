@@ -12,6 +12,7 @@ use object_store::{ObjectStore, RetryConfig};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
+use super::StoreSettings;
 use super::aws::s3_builder;
 use crate::error::{Error, Result, cause_chain};
 
@@ -28,7 +29,7 @@ pub(super) struct Store {
 
 impl Store {
     /// Returns the store that a warehouse location is in, and the location's path there.
-    pub fn from_location(location: &str) -> Result<(Self, Path)> {
+    pub fn from_location(location: &str, settings: &StoreSettings) -> Result<(Self, Path)> {
         let display_name = location.trim_end_matches('/');
         if location.is_empty() {
             return Err(Error::usage("the warehouse location is empty").help(LOCATION_HELP));
@@ -52,15 +53,27 @@ impl Store {
                     || Error::usage(format!("{display_name} is not a local path")).help("write file:///path/to/lake");
                 return local_store(url.to_file_path().map_err(|()| not_local())?, display_name);
             }
-            "s3" | "s3a" => s3_builder()?.with_url(location).with_retry(retry).build().map(into_shared_store),
-            "gs" => GoogleCloudStorageBuilder::from_env()
+            "s3" | "s3a" => s3_builder(settings)?.with_url(location).with_retry(retry).build().map(into_shared_store),
+            "gs" => settings
+                .configure(
+                    GoogleCloudStorageBuilder::new(),
+                    &["SERVICE_ACCOUNT", "GOOGLE_"],
+                    GoogleCloudStorageBuilder::with_config,
+                )
                 .with_url(location)
                 .with_retry(retry)
                 .build()
                 .map(into_shared_store),
-            "az" => {
-                MicrosoftAzureBuilder::from_env().with_url(location).with_retry(retry).build().map(into_shared_store)
-            }
+            "az" => settings
+                .configure(
+                    MicrosoftAzureBuilder::new(),
+                    &["AZURE_", "IDENTITY_ENDPOINT"],
+                    MicrosoftAzureBuilder::with_config,
+                )
+                .with_url(location)
+                .with_retry(retry)
+                .build()
+                .map(into_shared_store),
             other => return Err(Error::usage(format!("{other}:// warehouses are not supported")).help(LOCATION_HELP)),
         };
         let path = Path::from_url_path(url.path()).map_err(|error| unusable(&error))?;

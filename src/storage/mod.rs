@@ -26,9 +26,11 @@ mod aws;
 mod canonical_location;
 mod leftovers;
 mod location;
+mod settings;
 
 pub use canonical_location::{CanonicalLocation, digest};
 pub use location::{escape_name, unescape_name};
+pub use settings::StoreSettings;
 
 pub const MAX_CONCURRENT_CALLS: usize = 8;
 const MAX_CREATE_BACKOFF: Duration = Duration::from_secs(2);
@@ -44,6 +46,7 @@ pub struct Folder {
     path: Path,
     /// The location as the user wrote it, for messages.
     display_name: Arc<str>,
+    settings: StoreSettings,
 }
 
 /// A file somewhere below a folder.
@@ -59,8 +62,13 @@ pub struct ListedFile {
 impl Folder {
     /// Opens a warehouse location. Nothing is read or written yet.
     pub fn open(location: &str) -> Result<Folder> {
-        let (store, path) = Store::from_location(location)?;
-        Ok(Folder { store, path, display_name: location.trim_end_matches('/').into() })
+        Self::open_with(location, &StoreSettings::default())
+    }
+
+    /// Like `open`, with the settings that a pipeline file has for the store.
+    pub fn open_with(location: &str, settings: &StoreSettings) -> Result<Folder> {
+        let (store, path) = Store::from_location(location, settings)?;
+        Ok(Folder { store, path, display_name: location.trim_end_matches('/').into(), settings: settings.clone() })
     }
 
     #[cfg(any(test, fuzzing))]
@@ -71,7 +79,7 @@ impl Folder {
     #[cfg(any(test, fuzzing))]
     pub fn from_store(objects: impl ObjectStore) -> Folder {
         let store = Store { objects: Arc::new(objects), url_prefix: "memory://".into(), is_on_disk: false };
-        Folder { store, path: Path::default(), display_name: "memory".into() }
+        Folder { store, path: Path::default(), display_name: "memory".into(), settings: StoreSettings::default() }
     }
 
     /// The folder of that name inside this one. Pass names that users chose through [`escape_name`].
@@ -93,7 +101,7 @@ impl Folder {
     pub fn canonical_location(&self) -> CanonicalLocation {
         match self.store.is_on_disk {
             true => CanonicalLocation::on_disk(self.url().trim_start_matches("file://").as_ref()),
-            false => CanonicalLocation::in_store(&self.display_name, &self.store.url_prefix),
+            false => CanonicalLocation::in_store(&self.display_name, &self.store.url_prefix, &self.settings),
         }
     }
 

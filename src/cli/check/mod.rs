@@ -38,8 +38,7 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
     flags.accept_new_server = accept_new_server;
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
-    let (warehouse, has_warehouse) =
-        (Folder::open(&definition.warehouse_location)?, pipeline.is_file() || pipeline.warehouse.is_some());
+    let (warehouse, has_warehouse) = (definition.open_warehouse()?, pipeline.is_file() || pipeline.warehouse.is_some());
     if let Err(error) = examine_source(&definition, (&warehouse, has_warehouse), &mut findings, env).await {
         findings.problem(error);
     }

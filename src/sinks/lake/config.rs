@@ -8,6 +8,7 @@ use crate::changelog::{DEAD_LETTER_DATABASE, TableId};
 use crate::connector::PARTITION_OPTION;
 use crate::error::{Error, Result};
 use crate::settings::{Block, comma_separated, one_of};
+use crate::storage::StoreSettings;
 use crate::table::format::Settings;
 use crate::table::views::{VIEWS_OPTION, parse_formats};
 use crate::table::{OptionScope, Options};
@@ -20,6 +21,7 @@ pub const PROPERTIES_PREFIX: &str = "table.properties.";
 #[derive(Clone)]
 pub struct LakeConfig {
     pub warehouse: String,
+    pub(super) store: StoreSettings,
     /// The table options, as (table, key, value). An option without a table applies to all tables.
     properties: Vec<(Option<String>, String, String)>,
     /// The partition columns that `partition.key` names, by `db.table`.
@@ -63,7 +65,8 @@ impl LakeConfig {
         }
         let warehouse = block.required_text(WAREHOUSE_KEY)?;
         let lookup_cache_bytes = KEYS.read(block, "lookup-cache.size", parse_size)?;
-        Ok(Self { warehouse, properties, partitions, lookup_cache_bytes, is_iceberg: false, take_over: false })
+        let store = StoreSettings::default();
+        Ok(Self { warehouse, store, properties, partitions, lookup_cache_bytes, is_iceberg: false, take_over: false })
     }
 
     pub fn with_take_over(self, take_over: bool) -> Self {

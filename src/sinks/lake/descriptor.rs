@@ -8,7 +8,7 @@ use super::{LakeConfig, LakeSink};
 use crate::connector::{DryRun, Sink, SinkConfig, SinkContext, SinkDescriptor, TableOptions, TableRules, Warehouse};
 use crate::error::Result;
 use crate::settings::KeySet;
-use crate::storage::Folder;
+use crate::storage::{Folder, StoreSettings};
 use crate::table::Options;
 
 /// The sink type that checkpoints store for a lake. It is the same for the types `paimon` and `iceberg`.
@@ -60,6 +60,10 @@ impl SinkConfig for LakeConfig {
 impl Warehouse for LakeConfig {
     fn location(&self) -> &str {
         &self.warehouse
+    }
+
+    fn store_settings(&self) -> &StoreSettings {
+        &self.store
     }
 
     fn check_group_support(&self) -> Result<()> {
