@@ -1,6 +1,7 @@
 //! Servers, lakes and readers for the tests.
 
 mod browser;
+mod catalogs;
 mod database;
 mod disk;
 mod engines;
@@ -30,6 +31,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use browser::{Browser, fetch, metric, render};
+pub use catalogs::CatalogServer;
 pub use database::Database;
 pub use disk::SmallDisk;
 pub use engines::{ViewReader, as_readers, catalog_url, engine_command};
