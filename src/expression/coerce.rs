@@ -6,7 +6,7 @@ use arrow::compute::{CastOptions, cast_with_options};
 use super::call::Call;
 use super::functions::{cast, decimal_to_float, to_instant};
 use super::term::Term;
-use crate::changelog::{self, DataType, Datum, MergeRules};
+use crate::changelog::{self, Column, DataType, Datum, MergeRules};
 use crate::error::{Error, Result};
 
 /// Returns the type that all `terms` can be converted to. A bare NULL is compatible with any type, and constant text is
@@ -17,10 +17,30 @@ pub fn common_type(terms: &[Term]) -> Result<DataType> {
     let mut types = terms.iter().filter(|term| !adapts(term)).map(|term| &term.data_type);
     let first = types.next().cloned().unwrap_or(DataType::String);
     types.try_fold(first, |common, next| {
-        changelog::common_type(&common, next, MergeRules::Expression).ok_or_else(|| {
+        merge(&common, next).ok_or_else(|| {
             Error::usage(format!("{common} and {next} have no common type")).help("convert one of them with CAST")
         })
     })
+}
+
+/// The common type of two types. Two nested types have one if they differ only in the types of their numbers.
+fn merge(one: &DataType, other: &DataType) -> Option<DataType> {
+    let part = |one: &DataType, other: &DataType| merge(one, other).filter(|_| one == other || !one.has_date());
+    match (one, other) {
+        _ if one == other => Some(one.clone()),
+        (DataType::Array(one), DataType::Array(other)) => Some(DataType::Array(Box::new(part(one, other)?))),
+        (DataType::Map(one), DataType::Map(other)) => {
+            Some(DataType::Map(Box::new([part(&one[0], &other[0])?, part(&one[1], &other[1])?])))
+        }
+        (DataType::Row(one), DataType::Row(other)) if one.len() == other.len() => {
+            let member = |(one, other): (&Column, &Column)| {
+                let data_type = part(&one.data_type, &other.data_type).filter(|_| one.name == other.name)?;
+                Some(Column::new(&one.name, data_type))
+            };
+            one.iter().zip(other).map(member).collect::<Option<_>>().map(DataType::Row)
+        }
+        _ => changelog::common_type(one, other, MergeRules::Expression),
+    }
 }
 
 /// Converts `term` to the type `to`, which must be a result of [`common_type`] for `term` and other terms.
@@ -31,6 +51,8 @@ pub fn widen(term: Term, to: &DataType, call: &mut Call) -> Result<Term> {
         Ok(term)
     } else if to.is_number() {
         Ok(widen_number(term, to))
+    } else if to.is_nested() {
+        Ok(cast_with_arrow(term, to).fallible())
     } else if let Some(Datum::Text(text)) = term.as_constant() {
         let time = if to.is_instant() { to_instant(term.clone(), call) } else { cast(term.clone(), to, call) }?;
         match time.as_constant() {

@@ -59,6 +59,8 @@ pub const EXPRESSIONS: Target = Target {
             "SUBSTR(s, 2, 3) || UPPER(TRIM(s)) LIKE 'a%' AND n NOT IN (1, 2)",
             "DATE_FORMAT(TIMESTAMPADD(DAY, 3, wall), 'yyyy-MM-dd''T''HH:mm:ss.SSS')",
             "ROUND(d / 3, 2) + big % 7 + list[1]",
+            "s SIMILAR TO '[[:alpha:]!_]+(a|b)%' ESCAPE '!' OR wall - INTERVAL '1 02:03:04.5' DAY TO SECOND > day",
+            "ROW(MAP['a', ARRAY[n, 2]], POSITION('b' IN OVERLAY(s PLACING 'b' FROM 2 FOR 1) FROM 2))",
             "REGEXP_REPLACE(s, '(b)[0-9]+', '$1')",
             "TO_TIMESTAMP('2024-01-31 10:00:00', 'yyyy-MM-dd HH:mm:ss')",
         ])

@@ -48,6 +48,15 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
             Node::Number(digits) if !digits.starts_with('-') => Ok(Node::Number(format!("-{digits}"))),
             operand => call("-", vec![operand]),
         },
+        Expr::BinaryOp { left, op: op @ (BinaryOperator::Plus | BinaryOperator::Minus), right }
+            if let Expr::Interval(interval) = &**right =>
+        {
+            lower_interval_sum(lower(left, depth + 1)?, *op == BinaryOperator::Minus, interval)
+        }
+        Expr::BinaryOp { left, op: BinaryOperator::Plus, right } if let Expr::Interval(interval) = &**left => {
+            lower_interval_sum(lower(right, depth + 1)?, false, interval)
+        }
+        Expr::Interval(_) => Err(unsupported("an interval that is not added to a time, or subtracted from one,")),
         Expr::BinaryOp { op, .. } => call_with(&op.to_string(), &flatten_operands(expr, op)),
         Expr::IsNull(value) | Expr::IsUnknown(value) => call_with("IS NULL", &[value]),
         Expr::IsNotNull(value) | Expr::IsNotUnknown(value) => not_if(true, call_with("IS NULL", &[value])),
@@ -65,6 +74,15 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
             *negated,
             call_with("LIKE", &Vec::from_iter([&**expr, pattern].into_iter().chain(escape_char.as_deref()))),
         ),
+        Expr::SimilarTo { negated, expr, pattern, escape_char } => not_if(
+            *negated,
+            call_with("SIMILAR TO", &Vec::from_iter([&**expr, pattern].into_iter().chain(escape_char.as_deref()))),
+        ),
+        Expr::Array(array) if array.named => call_with("ARRAY", &Vec::from_iter(&array.elem)),
+        Expr::Overlay { expr, overlay_what, overlay_from, overlay_for } => {
+            let required = [&**expr, overlay_what, overlay_from];
+            call_with("OVERLAY", &Vec::from_iter(required.into_iter().chain(overlay_for.as_deref())))
+        }
         Expr::Case { operand, conditions, else_result, .. } => {
             let name = if operand.is_some() { "CASE" } else { "CASE WHEN" };
             call_with(name, &case_operands(operand.as_deref(), conditions, else_result.as_deref()))
@@ -76,6 +94,8 @@ pub fn lower(expr: &Expr, depth: usize) -> Result<Node> {
         Expr::TypedString(typed) => lower_cast(literal(&typed.value.value)?, &typed.data_type, 3, OnFailure::Error),
         Expr::Ceil { expr, field } if plain(field) => call_with("CEIL", &[expr]),
         Expr::Floor { expr, field } if plain(field) => call_with("FLOOR", &[expr]),
+        Expr::Extract { field: DateTimeField::Doy, expr, .. } => call_with("DAYOFYEAR", &[expr]),
+        Expr::Extract { field: DateTimeField::Dow, expr, .. } => call_with("DAYOFWEEK", &[expr]),
         Expr::Extract { field, expr, .. } => call_with(&field.to_string(), &[expr]),
         Expr::Position { expr, r#in } => call_with("LOCATE", &[expr, r#in]),
         Expr::Substring { expr, substring_from: Some(from), substring_for, .. } => {
@@ -148,6 +168,24 @@ fn case_operands<'a>(value: Option<&'a Expr>, arms: &'a [CaseWhen], otherwise: O
         choices.iter().flat_map(|choice| [choice, &arm.result])
     };
     value.into_iter().chain(arms.iter().flat_map(pairs)).chain(otherwise).collect()
+}
+
+fn lower_interval_sum(time: Node, subtracts: bool, interval: &ast::Interval) -> Result<Node> {
+    let (subtracts, value) = match &*interval.value {
+        Expr::UnaryOp { op: UnaryOperator::Minus, expr } => (!subtracts, &**expr),
+        Expr::UnaryOp { op: UnaryOperator::Plus, expr } => (subtracts, &**expr),
+        value => (subtracts, value),
+    };
+    let value = if let Expr::Value(value) = value { Some(&value.value) } else { None };
+    let (Some(Value::SingleQuotedString(text) | Value::Number(text, _)), Some(first)) =
+        (value, &interval.leading_field)
+    else {
+        return Err(Error::usage("an interval needs a constant and a unit")
+            .help("write INTERVAL '3' DAY, or use TIMESTAMPADD(DAY, n, t) for a number that varies"));
+    };
+    let units = Vec::from_iter([first].into_iter().chain(&interval.last_field).map(DateTimeField::to_string));
+    let operands = vec![time, Node::Text(text.clone()), Node::Text(units.join(" TO "))];
+    call(if subtracts { "- INTERVAL" } else { "+ INTERVAL" }, operands)
 }
 
 fn lower_subscripts(root: &Expr, accesses: &[AccessExpr], depth: usize) -> Result<Node> {

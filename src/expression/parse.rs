@@ -73,6 +73,38 @@ fn is_keyword(token: &Token, keyword: Keyword) -> bool {
     matches!(token, Token::Word(word) if word.keyword == keyword)
 }
 
+/// Rewrites two forms that the parser does not know: `MAP[a, b]` as `MAP(a, b)`, and `POSITION(a IN b FROM c)` as
+/// `LOCATE(a, b, c)`. Without a comma, `map[a]` is still a subscript of a column.
+fn rewrite_as_calls(tokens: &mut [Token]) {
+    // For each open bracket: its index, and the indexes of the commas, INs and FROMs that are directly inside it.
+    let mut open = Vec::<(usize, Vec<usize>)>::new();
+    for index in 0..tokens.len() {
+        let token = tokens[index].clone();
+        if matches!(token, Token::LParen | Token::LBracket) {
+            open.push((index, Vec::new()));
+        } else if token == Token::Comma || is_keyword(&token, Keyword::IN) || is_keyword(&token, Keyword::FROM) {
+            if let Some((_, separators)) = open.last_mut() {
+                separators.push(index);
+            }
+        } else if matches!(token, Token::RParen | Token::RBracket)
+            && let Some((start @ 1.., separators)) = open.pop()
+        {
+            let has_comma = separators.iter().any(|separator| tokens[*separator] == Token::Comma);
+            let is_bracketed = tokens[start] == Token::LBracket && token == Token::RBracket;
+            if is_keyword(&tokens[start - 1], Keyword::MAP) && is_bracketed && has_comma {
+                (tokens[start], tokens[index]) = (Token::LParen, Token::RParen);
+            } else if let [first, second] = separators[..]
+                && is_keyword(&tokens[start - 1], Keyword::POSITION)
+                && is_keyword(&tokens[first], Keyword::IN)
+                && is_keyword(&tokens[second], Keyword::FROM)
+            {
+                tokens[start - 1] = Token::make_word("LOCATE", None);
+                (tokens[first], tokens[second]) = (Token::Comma, Token::Comma);
+            }
+        }
+    }
+}
+
 fn parse_tokens(written: &[Token]) -> Result<Syntax> {
     let mut tokens = Vec::new();
     for token in written {
@@ -90,6 +122,7 @@ fn parse_tokens(written: &[Token]) -> Result<Syntax> {
     if tokens.len() > MAX_TOKENS {
         return Err(too_long_error());
     }
+    rewrite_as_calls(&mut tokens);
     let mut parser = Parser::new(&GenericDialect).with_tokens(tokens);
     let parsed = parser.parse_expr().map_err(|error| match error {
         ParserError::RecursionLimitExceeded => too_deep_error(),

@@ -154,6 +154,11 @@ impl Display for Node {
             Self::Call(function, arguments) if function.is_operator() => {
                 write_operator(f, function.name, &Vec::from_iter(arguments.iter().map(Self::as_operand)))
             }
+            Self::Call(function, arguments) if function.name == "OVERLAY" => {
+                let mut parts = ["OVERLAY(", " PLACING ", " FROM ", " FOR "].iter().zip(arguments);
+                parts.try_for_each(|(keyword, argument)| write!(f, "{keyword}{}", argument.as_operand()))?;
+                f.write_str(")")
+            }
             Self::Call(function, arguments) => {
                 write!(f, "{}({})", function.name, Vec::from_iter(arguments.iter().map(Self::to_string)).join(", "))
             }
@@ -180,7 +185,11 @@ fn write_operator(f: &mut fmt::Formatter<'_>, name: &str, operands: &[String]) -
         ("CASE", [value, rest @ ..]) => write!(f, "CASE {value}{} END", arms(rest)),
         ("BETWEEN", [value, low, high]) => write!(f, "{value} BETWEEN {low} AND {high}"),
         ("IN", [value, list @ ..]) => write!(f, "{value} IN ({})", list.join(", ")),
-        ("LIKE", [text, pattern, escape]) => write!(f, "{text} LIKE {pattern} ESCAPE {escape}"),
+        ("LIKE" | "SIMILAR TO", [text, pattern, escape]) => write!(f, "{text} {name} {pattern} ESCAPE {escape}"),
+        ("+ INTERVAL" | "- INTERVAL", [time, text, units]) => {
+            write!(f, "{time} {name} {text} {}", units.trim_matches('\''))
+        }
+        ("ARRAY", elements) => write!(f, "ARRAY[{}]", elements.join(", ")),
         ("[]", [value, index]) => write!(f, "{value}[{index}]"),
         ("NOT" | "-", [value]) => write!(f, "{name} {value}"),
         (_, [value]) => write!(f, "{value} {name}"),

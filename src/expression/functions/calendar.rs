@@ -1,8 +1,9 @@
 //! The SQL functions that extract a field from a date or time, add an interval to it, or subtract two of them.
 
-use chrono::{Datelike, Months, NaiveDate, NaiveDateTime, TimeDelta, Timelike};
+use chrono::{Datelike, NaiveDate, NaiveDateTime, TimeDelta, Timelike};
 
 use super::arithmetic::overflow_error;
+use super::intervals::add_months;
 use super::time_conversion::{
     date_time_from_micros, or_out_of_range, timestamp_datum, to_date, to_instant, to_wall_clock,
 };
@@ -138,10 +139,7 @@ fn timestamp_add(call: &mut Call) -> Result<Term> {
         IntervalUnit::Seconds(per_unit) => {
             time.checked_add_signed(TimeDelta::try_seconds(count.checked_mul(per_unit)?)?)
         }
-        IntervalUnit::Months(per_unit) => {
-            let months = Months::new(count.checked_mul(per_unit)?.unsigned_abs().try_into().ok()?);
-            if count < 0 { time.checked_sub_months(months) } else { time.checked_add_months(months) }
-        }
+        IntervalUnit::Months(per_unit) => add_months(time, count.checked_mul(per_unit)?),
     };
     let size = time.size;
     let term = Term::by_row(vec![count, time], data_type, move |row| {

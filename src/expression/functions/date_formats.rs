@@ -5,7 +5,7 @@
 use chrono::NaiveDateTime;
 
 use super::calendar::{EpochUnit, epoch_argument, epoch_to_instant};
-use super::time_conversion::{date_time_from_micros, or_out_of_range, timestamp_datum, to_wall_clock};
+use super::time_conversion::{MICROS_PER_DAY, date_time_from_micros, or_out_of_range, timestamp_datum, to_wall_clock};
 use super::{Function, OnFailure, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
@@ -116,6 +116,12 @@ fn pattern_mismatch_error(row: RowArguments) -> Error {
 }
 
 fn to_date(call: &mut Call, on_failure: OnFailure) -> Result<Term> {
+    // Flink CDC takes the date of an instant in UTC here, and not in the pipeline's time zone.
+    if call.argument_count() == 1 && call.argument(0)?.data_type.is_timestamp() {
+        return Ok(Term::by_row(call.arguments.clone(), DataType::Date, |row| {
+            Ok(Datum::Integer(row.integer(0).div_euclid(MICROS_PER_DAY)))
+        }));
+    }
     let arguments = vec![call.text(0)?, call.text_or(1, "yyyy-MM-dd")?];
     let pattern = ParsedArgument::new(&arguments[1], DatePattern::strict)?;
     Ok(Term::by_row(arguments, DataType::Date, move |row| match parse_row(row, &pattern)? {

@@ -31,11 +31,11 @@ fn like(call: &mut Call) -> Result<Term> {
 
 /// Rewrites a pattern that has an ESCAPE clause so that it uses the default escape character.
 fn with_default_escape(call: &Call) -> Result<Term> {
-    let escape = match call.text(2)?.as_constant() {
-        Some(Datum::Text(text)) if text.chars().count() <= 1 => text.chars().next(),
-        _ => return Err(Error::usage("ESCAPE takes one constant character").help("write it as ESCAPE '!'")),
-    };
-    Ok(Term::by_row(vec![call.text(1)?], DataType::String, move |row| {
+    if let Some(Datum::Text(escape)) = call.text(2)?.as_constant() {
+        escape_character(&escape)?;
+    }
+    Ok(Term::by_row(vec![call.text(1)?, call.text(2)?], DataType::String, |row| {
+        let escape = escape_character(row.text(1))?;
         let (mut rewritten, mut characters) = (String::new(), row.text(0).chars());
         while let Some(character) = characters.next() {
             match character {
@@ -48,6 +48,14 @@ fn with_default_escape(call: &Call) -> Result<Term> {
         }
         Ok(Datum::text(rewritten))
     }))
+}
+
+/// The character of an ESCAPE clause. The empty text means that the pattern has none.
+pub fn escape_character(text: &str) -> Result<Option<char>> {
+    match text.chars().count() {
+        0 | 1 => Ok(text.chars().next()),
+        _ => Err(Error::data("ESCAPE takes one character").help("write it as ESCAPE '!'")),
+    }
 }
 
 fn compile_sql_or_regex(pattern: &str) -> Result<Regex> {

@@ -7,9 +7,11 @@ mod arithmetic;
 mod calendar;
 mod cast;
 mod clock;
+mod collections;
 mod comparison;
 mod date_formats;
 mod digests;
+mod intervals;
 mod java_text;
 mod json;
 mod like;
@@ -18,6 +20,7 @@ mod nested;
 mod newer_text;
 mod regex;
 mod rounding;
+mod similar;
 mod text;
 mod time_conversion;
 
@@ -33,18 +36,22 @@ use crate::error::{Error, Result, closest_match};
 
 const UNLIMITED: usize = usize::MAX;
 
-const OPERATORS: [&[Function]; 6] = [
+const OPERATORS: [&[Function]; 9] = [
     arithmetic::OPERATORS,
+    collections::OPERATORS,
+    intervals::OPERATORS,
     nested::OPERATORS,
     like::OPERATORS,
+    similar::OPERATORS,
     comparison::OPERATORS,
     logic::OPERATORS,
     text::OPERATORS,
 ];
 
-const FUNCTIONS: [&[Function]; 11] = [
+const FUNCTIONS: [&[Function]; 12] = [
     calendar::FUNCTIONS,
     clock::FUNCTIONS,
+    collections::FUNCTIONS,
     digests::FUNCTIONS,
     date_formats::FUNCTIONS,
     json::FUNCTIONS,

@@ -1,16 +1,23 @@
 //! Java's regular expressions, and the functions that take them.
 
-use fancy_regex::Regex;
+use fancy_regex::{Captures, Regex};
 
+use super::text::char_count;
 use super::{Function, function};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::expression::call::{Call, ParsedArgument};
 use crate::expression::syntax::quoted;
-use crate::expression::term::{Term, check_length};
+use crate::expression::term::{RowArguments, Term, check_length};
 
-pub const FUNCTIONS: &[Function] =
-    &[function("REGEXP_REPLACE", 3..=3, replace), function("REGEXP_EXTRACT", 2..=3, extract)];
+pub const FUNCTIONS: &[Function] = &[
+    function("REGEXP_REPLACE", 3..=3, replace),
+    function("REGEXP_EXTRACT", 2..=3, extract),
+    function("REGEXP_EXTRACT_ALL", 2..=3, extract_all),
+    function("REGEXP_SUBSTR", 2..=2, extract),
+    function("REGEXP_COUNT", 2..=2, count),
+    function("REGEXP_INSTR", 2..=2, first_position),
+];
 
 /// Java's character classes match only ASCII, unlike those of the Rust library.
 const CLASSES: [(&str, &str); 15] = [
@@ -71,9 +78,8 @@ pub fn regex_error(cause: fancy_regex::Error) -> Error {
 }
 
 fn replace(call: &mut Call) -> Result<Term> {
-    let regex = ParsedArgument::new(&call.text(1)?, compile)?;
-    Ok(Term::by_row(call.texts()?, DataType::String, move |row| {
-        let (regex, text) = (regex.get(row.text(1))?, row.text(0));
+    with_regex(call.texts()?, DataType::String, |regex, row| {
+        let text = row.text(0);
         let (mut result, mut copied) = (String::new(), 0);
         for groups in regex.captures_iter(text) {
             let groups = groups.map_err(regex_error)?;
@@ -87,7 +93,7 @@ fn replace(call: &mut Call) -> Result<Term> {
             copied = found.end();
         }
         Ok(Datum::text(result + text.get(copied..).unwrap_or_default()))
-    }))
+    })
 }
 
 /// Appends `replacement` to `result`. `$1` and `\1` stand for a group, if the regular expression has a group of that
@@ -108,11 +114,75 @@ fn expand_replacement(replacement: &str, groups: &[&str], result: &mut String) -
     Ok(())
 }
 
+/// Implements `REGEXP_EXTRACT` and `REGEXP_SUBSTR`.
 fn extract(call: &mut Call) -> Result<Term> {
-    let regex = ParsedArgument::new(&call.text(1)?, compile)?;
-    Ok(Term::by_row(vec![call.text(0)?, call.text(1)?, call.integer_or(2, 0)?], DataType::String, move |row| {
-        let groups = regex.get(row.text(1))?.captures(row.text(0)).map_err(regex_error)?;
-        let group = groups.and_then(|groups| groups.iter().nth(row.integer(2).try_into().ok()?)?);
-        Ok(group.map_or(Datum::Null, |found| Datum::text(found.as_str())))
+    let arguments = vec![call.text(0)?, call.text(1)?, call.integer_or(2, 0)?];
+    with_regex(arguments, DataType::String, |regex, row| {
+        let groups = regex.captures(row.text(0)).map_err(regex_error)?;
+        Ok(groups.zip(group_argument(regex, row)).map_or(Datum::Null, |(groups, group)| group_text(&groups, group)))
+    })
+}
+
+fn extract_all(call: &mut Call) -> Result<Term> {
+    let arguments = vec![call.text(0)?, call.text(1)?, call.integer_or(2, 1)?];
+    with_regex(arguments, DataType::Array(Box::new(DataType::String)), |regex, row| {
+        let Some(group) = group_argument(regex, row) else { return Ok(Datum::Null) };
+        let mut texts = Vec::new();
+        for_each_match(regex, row.text(0), |groups| texts.push(group_text(groups, group)))?;
+        Ok(Datum::List(texts))
+    })
+}
+
+fn count(call: &mut Call) -> Result<Term> {
+    with_regex(call.texts()?, DataType::Int, |regex, row| {
+        let mut count = 0;
+        for_each_match(regex, row.text(0), |_| count += 1)?;
+        Ok(Datum::Integer(count))
+    })
+}
+
+fn first_position(call: &mut Call) -> Result<Term> {
+    with_regex(call.texts()?, DataType::Int, |regex, row| {
+        let found = regex.find(row.text(0)).map_err(regex_error)?;
+        let before = found.and_then(|found| row.text(0).get(..found.start()));
+        Ok(Datum::Integer(before.map_or(0, |before| char_count(before) as i64 + 1)))
+    })
+}
+
+/// A function whose second argument is a regular expression. A malformed constant is refused. As in Flink CDC, a row
+/// that brings a malformed regular expression of its own gets NULL.
+fn with_regex(
+    arguments: Vec<Term>,
+    data_type: DataType,
+    function: for<'a> fn(&Regex, RowArguments<'a>) -> Result<Datum<'a>>,
+) -> Result<Term> {
+    let regex = ParsedArgument::new(&arguments[1], compile)?;
+    Ok(Term::by_row(arguments, data_type, move |row| match regex.get(row.text(1)) {
+        Ok(regex) => function(&regex, row),
+        Err(_) => Ok(Datum::Null),
     }))
+}
+
+/// The number of a group, or `None` if the regular expression has no such group.
+fn group_argument(regex: &Regex, row: RowArguments) -> Option<usize> {
+    usize::try_from(row.integer(2)).ok().filter(|group| *group < regex.captures_len())
+}
+
+fn group_text<'a>(groups: &Captures<'a, str>, group: usize) -> Datum<'a> {
+    groups.get(group).map_or(Datum::Null, |found| Datum::text(found.as_str()))
+}
+
+/// Visits the matches that Java finds. Unlike the Rust library, Java finds an empty match right after another match.
+fn for_each_match<'a>(regex: &Regex, text: &'a str, mut visit: impl FnMut(&Captures<'a, str>)) -> Result<()> {
+    let mut position = 0;
+    while position <= text.len()
+        && let Some(groups) = regex.captures_from_pos(text, position).map_err(regex_error)?
+        && let Some(found) = groups.get(0)
+    {
+        visit(&groups);
+        let next_character = text.get(found.end()..).and_then(|rest| rest.chars().next());
+        let is_stuck = found.start() == found.end() || found.end() <= position;
+        position = found.end().max(position) + if is_stuck { next_character.map_or(1, char::len_utf8) } else { 0 };
+    }
+    Ok(())
 }

@@ -46,6 +46,16 @@ fn a_wrong_expression_is_refused_before_any_row() {
         DATE_FORMAT_TZ(at, 'Europe/Berln') => did you mean `Europe/Berlin`?
         TIMESTAMPADD(FORTNIGHT, 1, wall) => argument 1 is not a time unit
         YEAR(n, 2) => there is no precision 2
+        s SIMILAR TO '[a_]' => `_` is in brackets
+        s SIMILAR TO 'a)(b' => is not a valid regular expression
+        s SIMILAR TO '!a' ESCAPE '!' => its escape character precedes no symbol
+        s LIKE 'a' ESCAPE '!!' => ESCAPE takes one character
+        day + INTERVAL '1-12' YEAR TO MONTH => does not fit its units
+        day + INTERVAL '1.5' DAY => does not fit its units
+        day + INTERVAL n DAY => use TIMESTAMPADD
+        n + INTERVAL '1' DAY => argument 1 is INT, not a date
+        MAP['a', 1, 'b'] => the last key has no value
+        ARRAY[n, s] => have no common type
         pair[3] => names no member
     "#,
     );
@@ -56,6 +66,9 @@ fn a_failing_row_is_named() {
     check_errors(
         Kind::Data,
         r#"
+        ELEMENT(list) => the array has 2 elements
+        MAP[n, 1] => a key of the map is NULL
+        FROM_BASE64('YQ=') => the text is not Base64
         n / zero => cannot compute `n / zero` where n is `-7` and zero is `0`: division by zero
         price % zero => zero is `0` and price is `-0.50`: division by zero
         big * 2000 => where big is `9007199254740993`: BIGINT cannot hold the result

@@ -141,7 +141,7 @@ fn text_is_counted_in_characters_and_searched() {
         'ann@corp.com.au' LIKE '%@corp.com' OR 'xab' LIKE 'a%' OR 'axb' LIKE 'a\_%' => BOOLEAN: false
         'a_b' LIKE 'a\_%' AND '5%' LIKE '_!%' ESCAPE '!' AND 'a\b' LIKE '_\_' ESCAPE '' => BOOLEAN: true
         'a <b> #&-~ (c)' LIKE '% <b> #&-~ (_)' AND 'a_1' LIKE '^a_\d' => BOOLEAN: true
-        REPLACE('ab', '', 'x') => STRING: ab
+        REPLACE('ab', '', 'x') => STRING: xaxbx
         REGEXP_EXTRACT(s, '(.)(\d)', 1) => STRING: b|null|null
         TRIM(LEADING 'x' FROM 'xxax') || RTRIM('a  ') || BTRIM('-b-', '-') => STRING: axab
         LPAD(n, 4, 'ab') || RPAD('abc', 2, '-') => STRING: aba7ab|ab-7ab|null
@@ -206,6 +206,100 @@ fn indexes_of_arrays_rows_and_json_start_at_one() {
         PARSE_JSON('{"a":1,"a":[2,"x"]}', TRUE)['a'][2] => STRING: "x"
         TRY_PARSE_JSON('[{"a":1,"a":2}]') => STRING: null
         s['a'] => STRING: null
+    "#,
+    );
+}
+
+#[test]
+fn similar_to_follows_calcite() {
+    check(
+        r"
+        s SIMILAR TO ' (Ab|x)[0-9]_' => BOOLEAN: true|false|null
+        s NOT SIMILAR TO 'Ab%' AND s SIMILAR TO '%(1|ß)%' => BOOLEAN: true|true|null
+        'a_1' SIMILAR TO '[[:ALPHA:]!_]{2}[^[:lower:]]' ESCAPE '!' => BOOLEAN: true
+        'ab' SIMILAR TO 'a.' AND 'a$\' SIMILAR TO 'a$\' AND 'a%' SIMILAR TO 'a$%' ESCAPE '$' => BOOLEAN: true
+        'ab' SIMILAR TO 'a|b' OR 'é' SIMILAR TO '[[:alpha:]]' => BOOLEAN: false
+        FROM_BASE64('Cg==') SIMILAR TO '%' AND FROM_BASE64('DQ==') NOT SIMILAR TO '_' => BOOLEAN: true
+        ' Ab1 ' SIMILAR TO s => BOOLEAN: true|false|null
+        'a' SIMILAR TO 'a' ESCAPE NULL => BOOLEAN: null
+        '%' LIKE '!%' ESCAPE CASE WHEN yes THEN '!' WHEN NOT yes THEN '?' END => BOOLEAN: true|false|null
+    ",
+    );
+}
+
+#[test]
+fn regular_expressions_find_what_java_finds() {
+    check(
+        r#"
+        REGEXP_EXTRACT_ALL('1-2, 3-4', '(\d)-(\d)') => ARRAY<STRING>: ["1","3"]
+        REGEXP_EXTRACT_ALL('ab', '(a)|b', 1) => ARRAY<STRING>: ["a",null]
+        REGEXP_EXTRACT_ALL('abé', 'b*', 0) => ARRAY<STRING>: ["","b","",""]
+        REGEXP_EXTRACT_ALL('ab', '(x)') => ARRAY<STRING>: []
+        REGEXP_EXTRACT_ALL('ab', 'a') => ARRAY<STRING>: null
+        REGEXP_EXTRACT('ab', '(a)', -1) => STRING: null
+        REGEXP_COUNT(s, '[a-z]') => INT: 1|5|null
+        REGEXP_COUNT('aaa', '^a') * 100 + REGEXP_COUNT('aaa', 'a*') * 10 + REGEXP_COUNT('', '') => INT: 121
+        REGEXP_INSTR(s, 'e|x') => INT: 0|6|null
+        REGEXP_SUBSTR(s, '[A-Z]\w+') => STRING: Ab1|null|null
+        REGEXP_COUNT('a', IF(yes, '(', 'a')) => INT: null|1|1
+    "#,
+    );
+}
+
+#[test]
+fn newer_string_functions_have_flinks_edges() {
+    check(
+        r"
+        OVERLAY(s PLACING 'xy' FROM 5) => STRING:  Ab1xy|straxy😀|null
+        OVERLAY('abcd' PLACING 'x' FROM 2 FOR 2) || OVERLAY('abcd' PLACING 'x' FROM 2 FOR 0) => STRING: axdax
+        OVERLAY('ab' PLACING 'x' FROM 0) || OVERLAY('ab' PLACING 'x' FROM 3) => STRING: abab
+        OVERLAY(raw PLACING FROM_BASE64_BINARY('eA') FROM 2) => BYTES: YXhj||null
+        POSITION('a' IN 'äaba' FROM 3) * 10 + LOCATE('a', 'aba', -5) => INT: 41
+        LOCATE('', 'ab', 9) * 10 + LOCATE('a', 'ab', 9) => INT: 10
+        POSITION(FROM_BASE64_BINARY('Yw==') IN raw) => INT: 3|0|null
+        STARTSWITH(raw, FROM_BASE64_BINARY('YQ')) => BOOLEAN: true|false|null
+        REPEAT('ab', n / 3) => STRING: abab||null
+        FROM_BASE64('w6k=') || FROM_BASE64('w6l') || FROM_BASE64('/w==') => STRING: éé�
+        TRY_CAST(' +7 ' AS INT) + CAST('1.5' AS INT) => INT: 8
+        COALESCE(TRY_CAST('1.5' AS INT), TRY_CAST('1e2' AS INT)) => INT: null
+        COALESCE(TRY_CAST('on' AS BOOLEAN), TRY_CAST(' true' AS BOOLEAN), TRY_CAST('N' AS BOOLEAN)) => BOOLEAN: false
+    ",
+    );
+}
+
+#[test]
+fn intervals_keep_the_type_of_the_time() {
+    check(
+        "
+        day + INTERVAL '1' MONTH => DATE: 2024-02-29|1970-01-31|null
+        day - INTERVAL '47' HOUR => DATE: 2024-01-30|1969-12-30|null
+        INTERVAL '1-2' YEAR TO MONTH + day => DATE: 2025-03-31|1971-02-28|null
+        wall + INTERVAL '1 02:03:04.5' DAY TO SECOND => TIMESTAMP(6): 2024-04-01T01:33:04.623456|1970-01-01T02:03:04.500|null
+        wall - INTERVAL -'1' DAY + INTERVAL '-0:30' HOUR TO MINUTE => TIMESTAMP(6): 2024-03-31T23:00:00.123456|1969-12-31T23:30:00|null
+        at + INTERVAL '1' MONTH => TIMESTAMP(3) WITH LOCAL TIME ZONE: 2024-07-30T22:30:00Z|2000-01-31T23:59:59.999Z|null
+        HOUR(LOCALTIME - INTERVAL '3' HOUR + INTERVAL '1' YEAR) => INT: 23
+        EXTRACT(DOY FROM day) * 10 + EXTRACT(DOW FROM day) => INT: 314|3654|null
+        TO_DATE(at) => DATE: 2024-06-30|1999-12-31|null
+        TO_DATE(wall) => DATE: 2024-03-30|1969-12-31|null
+    ",
+    );
+}
+
+#[test]
+fn arrays_maps_and_rows_are_built_and_searched() {
+    check(
+        r#"
+        ARRAY[n, big, NULL] => ARRAY<BIGINT>: [7,9007199254740993,null]|[-7,-1,null]|[null,null,null]
+        ARRAY[list, ARRAY[big]][1] => ARRAY<BIGINT>: [5,6]|[]|null
+        MAP['a', 1, 'b', 2, 'a', n] => MAP<STRING, INT>: {"a":7,"b":2}|{"a":-7,"b":2}|{"a":null,"b":2}
+        MAP['k', MAP[1, s]]['k'][1] => STRING:  Ab1 |straße😀|null
+        ROW(n, yes)['f1'] => BOOLEAN: true|false|null
+        ARRAY_CONTAINS(list, 6.0) => BOOLEAN: true|false|null
+        ARRAY_CONTAINS(ARRAY[n], NULL) => BOOLEAN: false|false|true
+        ARRAY_POSITION(list, CAST(6 AS BIGINT)) => INT: 2|0|null
+        ARRAY_POSITION(ARRAY[n], NULL) => INT: null
+        ARRAY_POSITION(ARRAY[DATE '2000-01-01', day], '2024-01-31') => INT: 2|0|0
+        ELEMENT(IF(yes, ARRAY[n], list)) => INT: 7|null|null
     "#,
     );
 }
