@@ -19,8 +19,8 @@ use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::storage::Folder;
 
-/// A data file, and every batch of a sorted run, has these columns: the key, the sequence number, the row kind, and
-/// then the table's columns. A table without a key has only its own columns.
+/// Every batch of a sorted run has these columns: the key, the sequence number, the row kind, and then the table's
+/// columns. A data file has the same columns, in any order. A table without a key has only its own columns.
 pub const SEQUENCE_COLUMN: &str = "_SEQUENCE_NUMBER";
 pub const KIND_COLUMN: &str = "_VALUE_KIND";
 

@@ -58,7 +58,12 @@ impl Conversion {
         let stored = |(index, field): (usize, &Field)| {
             Some((self.from.schema.fields.iter().position(|old| old.id == field.id)?, index))
         };
-        !have_same_keys(&self.from, &self.to)
+        // The column with the field id 0 may have been dropped, and the files are then still those of an older writer.
+        let upgrades_files = self.to.options.upgrades_files
+            && !self.from.options.upgrades_files
+            && self.from.schemas().any(|schema| schema.has_field_id_zero());
+        upgrades_files
+            || !have_same_keys(&self.from, &self.to)
             || !self
                 .from
                 .engine

@@ -8,8 +8,12 @@ use super::{Field, SchemaId};
 use crate::changelog::{Column, ColumnOrigin, TableSchema, is_reserved_name};
 use crate::environment::Millis;
 use crate::error::{Error, Result};
+use crate::units::parse_flag;
 
 const VERSION: i32 = 3;
+/// The option that has a table with the field id 0 rewritten once, with a new id for that column. Java Paimon and
+/// earlier releases of inlet create such tables, and some readers of Iceberg views refuse that id or those files.
+const UPGRADE_OPTION: &str = "inlet.upgrade-files";
 
 /// Table options as text.
 pub type Settings = BTreeMap<String, String>;
@@ -43,7 +47,9 @@ impl Schema {
         options: Settings,
         now: Millis,
     ) -> Result<Schema> {
-        let mut highest_field_id = previous.map_or(-1, |schema| schema.highest_field_id);
+        // Java Paimon starts field ids at 0. Iceberg starts them at 1, and Snowflake refuses 0.
+        let mut highest_field_id = previous.map_or(0, |schema| schema.highest_field_id);
+        let upgrades = options.get(UPGRADE_OPTION).is_some_and(|value| parse_flag(value) == Ok(true));
         let mut fields = Vec::new();
         for (index, column) in wanted.columns.iter().enumerate() {
             if is_reserved_name(&column.name) {
@@ -58,12 +64,16 @@ impl Schema {
                 };
                 origin.name != column.name && wanted.columns.iter().zip(origins).any(keeps_its_name)
             };
-            let field = match previous.and_then(|schema| schema.field(origins.get(index)?.column()?)) {
+            let mut field = match previous.and_then(|schema| schema.field(origins.get(index)?.column()?)) {
                 Some(kept) if kept.data_type.widens_to(&column.data_type) && !is_copy_of(kept) => {
                     kept.changed_to(column)
                 }
                 _ => Field::new(column, &mut highest_field_id),
             };
+            if upgrades && field.id == 0 {
+                highest_field_id += 1;
+                field.id = highest_field_id;
+            }
             fields.push(field.with_nullable(!wanted.key.contains(&index)));
         }
         Ok(Schema {
@@ -106,6 +116,10 @@ impl Schema {
     /// The ids of all columns, and of the members, elements, keys and values inside them.
     pub fn field_ids(&self) -> impl Iterator<Item = i32> {
         self.fields.iter().flat_map(|field| field.nested_ids().into_iter().chain([field.id]))
+    }
+
+    pub fn has_field_id_zero(&self) -> bool {
+        self.fields.iter().any(|field| field.id == 0)
     }
 
     /// Returns the columns and the key as a `TableSchema`, the type that sources and sinks use.

@@ -59,6 +59,7 @@ pub struct Options {
     pub partition_expiry: PartitionExpiry,
     pub tagging: TagOptions,
     pub views: ViewOptions,
+    pub upgrades_files: bool,
     /// Why this table, which another writer has set up, can only be read.
     pub read_only_reason: Option<String>,
 }

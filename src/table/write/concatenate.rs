@@ -49,7 +49,7 @@ pub async fn concatenate(layout: &Layout, files: &[Arc<DataFile>], level: Level)
     }
     writer.append_key_value_metadata(upload.checksum_entry());
     let metadata = writer.finish().map_err(write_error)?;
-    let size = upload.finish(writer.inner_mut()).await.map_err(write_error)?;
+    let size = upload.finish(writer.inner_mut(), &metadata).await.map_err(write_error)?;
 
     let (key_stats, value_stats) = key_and_value_stats(layout, &metadata)?;
     let mut joined = DataFile {
@@ -75,7 +75,8 @@ pub async fn concatenate(layout: &Layout, files: &[Arc<DataFile>], level: Level)
 
 impl Input {
     /// Returns `None` unless the file has inlet's checksum and passes it, so that damage never gets a new checksum. A
-    /// file with large values is refused too, because its footer describes them.
+    /// file with large values is refused too, because its footer describes them, and so is one of an earlier release,
+    /// which starts with the system columns.
     async fn read(layout: &Layout, file: &DataFile) -> Result<Option<Self>> {
         let Some(bytes) = layout.folder_of(file)?.read(&file.name).await? else { return Ok(None) };
         let reader = ParquetMetaDataReader::new().with_page_index_policy(PageIndexPolicy::Optional);
@@ -84,7 +85,9 @@ impl Input {
             .is_some_and(|(length, checksum)| bytes.get(..length as usize).map(crc32fast::hash) == Some(checksum));
         let mut footer_entries = metadata.file_metadata().key_value_metadata().into_iter().flatten();
         let has_large_values = footer_entries.any(|entry| entry.key == large_values::FOOTER_KEY);
-        Ok((is_undamaged && !has_large_values).then_some(Self { bytes, metadata }))
+        let first_column = metadata.file_metadata().schema().get_fields().first().map(|field| field.name());
+        let has_current_order = first_column == layout.schema.fields.first().map(|field| field.name.as_str());
+        Ok((is_undamaged && !has_large_values && has_current_order).then_some(Self { bytes, metadata }))
     }
 
     fn append_to(&self, writer: &mut SerializedFileWriter<Vec<u8>>) -> ParquetResult<()> {

@@ -23,7 +23,10 @@ use crate::table::format::TypeNode;
 use crate::table::large_values::{self, SizeHistograms};
 
 /// Paimon gives a `_KEY_` column the field id of its table column plus this number.
-const KEY_FIELD_ID_BASE: i32 = i32::MAX / 2;
+pub const KEY_FIELD_ID_BASE: i32 = i32::MAX / 2;
+/// The field ids of the sequence number and of the row kind. Paimon's readers ignore these ids. Java Paimon writes those
+/// that Iceberg reserves for a row's file and position, and Presto then takes the row kind for the position.
+const SYSTEM_FIELD_IDS: [i32; 2] = [KEY_FIELD_ID_BASE - 1, KEY_FIELD_ID_BASE - 2];
 /// Pages are small, because a lookup by key decodes one page of each column in each sorted run.
 pub const ROWS_PER_PAGE: usize = 4096;
 pub const PAGE_BYTES: usize = 256 * 1024;
@@ -33,6 +36,7 @@ const MAX_WIDTH_RATIO: usize = 8;
 
 pub struct ParquetFile {
     encoder: ArrowWriter<Vec<u8>>,
+    column_order: Vec<usize>,
     upload: Upload,
     row_group_bytes: usize,
     open_row_group: LargeRowTotals,
@@ -44,6 +48,14 @@ pub struct ParquetFile {
 struct LargeRowTotals {
     total: usize,
     widest: usize,
+}
+
+/// For each column of a file, its index in a batch of a sorted run. A batch starts with Paimon's system columns: the
+/// `_KEY_` columns, the sequence number and the row kind. A file has them last. Paimon's readers find columns by name, and
+/// Daft reads a local file of an Iceberg view only if the table's own columns come first.
+pub fn column_order(layout: &Layout) -> Vec<usize> {
+    let first_value = layout.first_value_index();
+    (first_value..first_value + layout.schema.fields.len()).chain(0..first_value).collect()
 }
 
 impl ParquetFile {
@@ -69,27 +81,25 @@ impl ParquetFile {
         }
 
         let fields = &layout.schema.fields;
-        // A file of a table with a primary key starts with Paimon's system columns: the `_KEY_` columns, the sequence
-        // number and the row kind. A file of a table without a key has none, so `first_value_index` is 0.
-        // The last two have the fixed field ids `i32::MAX - 1` and `i32::MAX - 2`.
-        let system_ids = layout
-            .trimmed_key
-            .iter()
-            .map(|index| KEY_FIELD_ID_BASE + fields[*index].id)
-            .chain([i32::MAX - 1, i32::MAX - 2]);
-        let system_nodes = system_ids.take(layout.first_value_index()).map(|id| TypeNode::for_field(id, &Value::Null));
-        let nodes = system_nodes.chain(fields.iter().map(|field| field.type_node()));
+        let (fields, column_order) = (&layout.schema.fields, column_order(layout));
+        let schema = Arc::new(first.schema().project(&column_order)?);
+        // A table without a key has no system columns, so its schema ends before these ids.
+        let system_ids =
+            layout.trimmed_key.iter().map(|index| KEY_FIELD_ID_BASE + fields[*index].id).chain(SYSTEM_FIELD_IDS);
+        let system_nodes = system_ids.map(|id| TypeNode::for_field(id, &Value::Null));
+        let nodes = fields.iter().map(|field| field.type_node()).chain(system_nodes);
         let fields_with_ids =
-            Vec::from_iter(first.schema().fields().iter().zip(nodes).map(|(field, node)| with_field_ids(field, &node)));
+            Vec::from_iter(schema.fields().iter().zip(nodes).map(|(field, node)| with_field_ids(field, &node)));
         let options = ArrowWriterOptions::new()
             .with_properties(properties.build())
             .with_skip_arrow_metadata(true)
             .with_parquet_schema(
                 ArrowSchemaConverter::new().schema_root("table").convert(&Schema::new(fields_with_ids))?,
             );
-        let encoder = ArrowWriter::try_new_with_options(Vec::new(), first.schema(), options)?;
+        let encoder = ArrowWriter::try_new_with_options(Vec::new(), schema, options)?;
         Ok(Self {
             encoder,
+            column_order,
             upload: Upload::new(upload),
             row_group_bytes,
             open_row_group: LargeRowTotals::default(),
@@ -98,6 +108,7 @@ impl ParquetFile {
     }
 
     pub async fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        let batch = &batch.project(&self.column_order)?;
         let mut large_rows = BTreeMap::<usize, usize>::new();
         large_values::find(batch, |column, row, bytes| {
             *large_rows.entry(row).or_default() += bytes;
@@ -160,7 +171,8 @@ impl ParquetFile {
             self.encoder.append_key_value_metadata(KeyValue::new(large_values::FOOTER_KEY.into(), sizes));
         }
         let metadata = self.encoder.finish()?;
-        Ok((metadata, self.upload.finish(self.encoder.inner_mut()).await?))
+        let size = self.upload.finish(self.encoder.inner_mut(), &metadata).await?;
+        Ok((metadata, size))
     }
 }
 

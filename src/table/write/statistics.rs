@@ -5,6 +5,7 @@ use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::errors::Result as ParquetResult;
 use parquet::file::metadata::ParquetMetaData;
 
+use super::file::column_order;
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::table::Layout;
@@ -12,10 +13,10 @@ use crate::table::format::{Stats, binary_row};
 
 /// The statistics of a file's key columns, and those of the table's columns.
 pub fn key_and_value_stats(layout: &Layout, metadata: &ParquetMetaData) -> Result<(Stats, Stats)> {
-    let schema = layout.run_schema(&layout.all_columns());
+    let schema = layout.run_schema(&layout.all_columns()).project(&column_order(layout))?;
     let value_types = Vec::from_iter(layout.schema.fields.iter().map(|field| field.data_type.clone()));
     let stats = |first, types| column_stats(metadata, &schema, first, types).map_err(Error::internal);
-    Ok((stats(0, &layout.key_types)?, stats(layout.first_value_index(), &value_types)?))
+    Ok((stats(value_types.len(), &layout.key_types)?, stats(0, &value_types)?))
 }
 
 /// The statistics of the columns from `first` on, which have the given types.

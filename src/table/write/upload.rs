@@ -5,6 +5,8 @@ use parquet::errors::{ParquetError, Result};
 use parquet::file::metadata::{KeyValue, ParquetMetaData};
 use tokio::io::AsyncWriteExt;
 
+use super::float_order::use_type_defined_order;
+
 /// A key in the file's footer. Its value is the offset at which the row groups end, and the CRC-32 of all bytes before
 /// that offset. inlet adds it because the Parquet library writes no checksums for pages.
 const CHECKSUM_KEY: &str = "inlet.crc32";
@@ -36,7 +38,8 @@ impl Upload {
     }
 
     /// Completes the upload with the last bytes, which hold the footer. Returns the file's size.
-    pub async fn finish(mut self, encoded: &mut Vec<u8>) -> Result<u64> {
+    pub async fn finish(mut self, encoded: &mut Vec<u8>, metadata: &ParquetMetaData) -> Result<u64> {
+        use_type_defined_order(encoded, metadata)?;
         self.take(encoded).await?;
         self.writer.shutdown().await?;
         Ok(self.length)

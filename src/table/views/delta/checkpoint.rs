@@ -43,8 +43,11 @@ fn schema() -> Schema {
         field("stats", Utf8),
         group("deletionVector", vector),
     ];
+    // inlet sets no name and no description, but deltalake 1.1 requires their columns.
     let metadata = vec![
         field("id", Utf8),
+        field("name", Utf8),
+        field("description", Utf8),
         group("format", vec![field("provider", Utf8), settings("options")]),
         field("schemaString", Utf8),
         texts("partitionColumns"),
