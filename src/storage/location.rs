@@ -82,6 +82,20 @@ impl Store {
     }
 }
 
+/// The start of the `abfss://` URLs in a container of an `az://` warehouse.
+pub(super) fn abfss_prefix(container: &str, settings: &StoreSettings) -> String {
+    // An `az://` URL may name the account itself.
+    if container.contains('@') {
+        return format!("abfss://{container}");
+    }
+    // Only the emulator works without an account's name.
+    let account = settings.get("AZURE_STORAGE_ACCOUNT_NAME").unwrap_or_else(|| "devstoreaccount1".into());
+    // A national cloud has its own domain, which only the endpoint tells.
+    let endpoint = settings.get("AZURE_STORAGE_ENDPOINT").and_then(|endpoint| Url::parse(&endpoint).ok());
+    let domain = endpoint.as_ref().and_then(|endpoint| Some(endpoint.host_str()?.split_once(".blob.")?.1));
+    format!("abfss://{container}@{account}.dfs.{}", domain.unwrap_or("core.windows.net"))
+}
+
 fn into_shared_store(store: impl ObjectStore) -> Arc<dyn ObjectStore> {
     Arc::new(store)
 }
@@ -126,6 +140,18 @@ pub fn unescape_name(segment: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn other_programs_get_an_abfss_url_for_an_az_warehouse() {
+        for (endpoint, domain) in
+            [("http://127.0.0.1:1", "core.windows.net"), ("https://shop.blob.core.usgovcloudapi.net", "core.usgovcloudapi.net")]
+        {
+            let mut settings = StoreSettings::default();
+            settings.set("AZURE_STORAGE_ACCOUNT_NAME", "shop");
+            settings.set("AZURE_STORAGE_ENDPOINT", endpoint);
+            assert_eq!(abfss_prefix("lake", &settings), format!("abfss://lake@shop.dfs.{domain}"));
+        }
+    }
 
     #[test]
     fn any_name_is_one_segment_and_round_trips() {

@@ -17,7 +17,7 @@ use object_store::{GetResult, GetResultPayload, ListResult, ObjectStore, ObjectS
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::location::Store;
+use self::location::{Store, abfss_prefix};
 use crate::environment::Millis;
 use crate::error::{Error, Kind, Result, cause_chain};
 use crate::units::MIB;
@@ -88,13 +88,12 @@ impl Folder {
     }
 
     /// Returns the folder's absolute URL, for use by other programs. As in Hadoop's paths, the names in the URL are not
-    /// percent-encoded a second time.
+    /// percent-encoded a second time. These programs do not know `az://`, so such a folder gets its `abfss://` URL.
     pub fn url(&self) -> String {
-        String::from_iter(
-            [self.store.url_prefix.to_string()]
-                .into_iter()
-                .chain(self.path.parts().map(|part| format!("/{}", part.as_ref()))),
-        )
+        let prefix = &self.store.url_prefix;
+        let azure = prefix.strip_prefix("az://").map(|container| abfss_prefix(container, &self.settings));
+        let parts = self.path.parts().map(|part| format!("/{}", part.as_ref()));
+        String::from_iter([azure.unwrap_or_else(|| prefix.to_string())].into_iter().chain(parts))
     }
 
     /// Where the folder is, in a form that another machine can compare. The folder need not exist.
