@@ -11,7 +11,7 @@ from measure import MOST_MEBIBYTES, check, fastest, following, print_line
 from orders import fill, run_changes, sums
 
 VIEWS = "--views=iceberg,delta"
-VIEW_FOLDERS = ("metadata", "_delta_log", "_delta_vectors")
+VIEW_FOLDERS = ("metadata", "_delta_log", "deltaVectors")
 LEAST_SHARE_OF_RATE = 0.5
 BUCKETS = (50, 2000)
 ROWS_PER_BUCKET = 1000

@@ -143,9 +143,10 @@ mod tests {
 
     #[test]
     fn other_programs_get_an_abfss_url_for_an_az_warehouse() {
-        for (endpoint, domain) in
-            [("http://127.0.0.1:1", "core.windows.net"), ("https://shop.blob.core.usgovcloudapi.net", "core.usgovcloudapi.net")]
-        {
+        for (endpoint, domain) in [
+            ("http://127.0.0.1:1", "core.windows.net"),
+            ("https://shop.blob.core.usgovcloudapi.net", "core.usgovcloudapi.net"),
+        ] {
             let mut settings = StoreSettings::default();
             settings.set("AZURE_STORAGE_ACCOUNT_NAME", "shop");
             settings.set("AZURE_STORAGE_ENDPOINT", endpoint);

@@ -19,7 +19,7 @@ fn assert_shown(lake: &Lake, rows: &[(i64, &str)]) {
 }
 
 fn view_files(lake: &Lake, table: &str) -> usize {
-    ["metadata", "_delta_log", "_delta_vectors"].iter().map(|folder| lake.file_names(table, folder).len()).sum()
+    ["metadata", "_delta_log", "deltaVectors"].iter().map(|folder| lake.file_names(table, folder).len()).sum()
 }
 
 #[test]

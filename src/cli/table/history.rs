@@ -8,11 +8,11 @@ use crate::changelog::TableId;
 use crate::cli::lake::Lake;
 use crate::cli::sql::SnapshotFlags;
 use crate::connector::{TableMark, TableState};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::query::TablePin;
 use crate::sinks::lake::rescue_tags;
 use crate::table::format::Snapshot;
-use crate::table::{self, SnapshotSelector, TagCreation, maintenance};
+use crate::table::{self, Layout, SnapshotSelector, TagCreation, maintenance, views};
 use crate::units::parse_duration;
 
 #[derive(clap::Args)]
@@ -90,9 +90,16 @@ impl Tag {
             }
             return Err(error);
         }
-        chosen.iter().try_for_each(|(folder, snapshot)| {
-            print_line(format!("{}: tagged snapshot {} as {name}", folder.id, snapshot.id))
-        })
+        for (folder, snapshot) in &chosen {
+            match Layout::latest(folder).await {
+                Ok(Some(layout)) => views::update_tags(&layout).await?,
+                // A table with options that inlet does not implement can be tagged, but has no views.
+                Err(error) if error.kind() != Kind::Setup => return Err(error),
+                _ => {}
+            }
+            print_line(format!("{}: tagged snapshot {} as {name}", folder.id, snapshot.id))?;
+        }
+        Ok(())
     }
 }
 

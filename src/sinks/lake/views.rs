@@ -237,11 +237,7 @@ pub async fn protect_former_tables(lake: &LakeContext, followed: &Tables) -> Res
         let is_former = |schema: Schema| {
             schema.options.get(OWNER_OPTION) == Some(&lake.pipeline) && schema.options.contains_key(views::VIEWS_OPTION)
         };
-        if folder.schemas.get(newest).await.is_ok_and(is_former) {
-            views::mark_read_only(&folder).await
-        } else {
-            Ok(())
-        }
+        if folder.schemas.get(newest).await.is_ok_and(is_former) { views::upgrade(&folder).await } else { Ok(()) }
     };
     let others = list_tables(&lake.warehouse).await?.into_iter().filter(|id| !followed.contains_key(id));
     concurrently(others.map(guard).collect()).await.map(drop)

@@ -92,6 +92,7 @@ async fn try_expire(
     for tag in &to_delete {
         folder.tags.delete_tag_file(&tag.name).await?;
     }
+    views::update_tags(layout).await?;
     // A tag may have been created meanwhile. Its creator checks afterwards that the snapshot still exists, so either
     // the creator sees this expiry, or this expiry sees the tag.
     let known: HashSet<_> = tags.into_iter().map(|tag| (tag.name, tag.snapshot.id)).collect();

@@ -4,9 +4,9 @@ use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 
 use crate::environment::Millis;
 use crate::error::Result;
-use crate::table::Layout;
 use crate::table::format::SnapshotId;
 use crate::table::options::TagOptions;
+use crate::table::{Layout, views};
 
 const DAY_MILLIS: i64 = 86_400_000;
 
@@ -84,6 +84,7 @@ pub(super) async fn tag_last_period(layout: &Layout) -> Result<Vec<String>> {
                     tagging.lifetime,
                 )
                 .await?;
+            views::update_tags(layout).await?;
             periods.push(last);
         }
     }

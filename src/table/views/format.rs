@@ -12,8 +12,8 @@ use super::state::Provenance;
 use super::steps::PublishTarget;
 use crate::error::Result;
 use crate::storage::Folder;
-use crate::table::TableFolder;
 use crate::table::format::{Schema, SnapshotId};
+use crate::table::{Layout, TableFolder};
 
 /// The facts about a format that hold for every table.
 pub struct ViewFormat {
@@ -58,9 +58,10 @@ pub(super) trait View: Send + Sync {
     /// Whether another writer's table is where the view would go.
     async fn is_foreign(&self) -> Result<bool>;
 
-    /// Marks a view as read-only for other engines, if an earlier release wrote the view without that mark. This is
-    /// called before the first `publish`, and also for a table that has left its pipeline.
-    async fn mark_read_only(&mut self) -> Result<()> {
+    /// Corrects what an earlier release has written differently, such as a missing mark that makes the view read-only
+    /// for other engines. This changes no row. It is called before the first `publish`, and also for a table that has
+    /// left its pipeline.
+    async fn upgrade(&mut self) -> Result<()> {
         Ok(())
     }
 
@@ -70,6 +71,12 @@ pub(super) trait View: Send + Sync {
 
     /// The provenance of the view's newest commit. Expiry keeps that snapshot and all later ones.
     async fn published_provenance(&self) -> Result<Option<Provenance>>;
+
+    /// Gives the view the tags that the table has now, if the format has tags. The data files of a deleted tag are
+    /// deleted next.
+    async fn update_tags(&self, _layout: &Layout) -> Result<()> {
+        Ok(())
+    }
 
     /// Takes the Paimon snapshots before `earliest` out of the view's history. Their data files are deleted next.
     async fn expire(&self, earliest: SnapshotId) -> Result<()>;

@@ -29,7 +29,7 @@ use self::format::{View, ViewFormat};
 use self::state::ViewState;
 use super::format::SnapshotId;
 use super::{Layout, TableFolder, Version};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::settings::{choice, comma_separated};
 use crate::storage::Folder;
 
@@ -106,6 +106,20 @@ pub async fn expire(layout: &Layout, earliest: SnapshotId) -> Result<()> {
     if options.is_enabled() { inserted_rows::expire(folder, earliest).await } else { Ok(()) }
 }
 
+/// Gives the views the tags that the table has now. A damaged file only causes a warning, because the views' current
+/// rows do not depend on their tags.
+pub async fn update_tags(layout: &Layout) -> Result<()> {
+    for view in layout.options.views.open(&layout.folder) {
+        match view.update_tags(layout).await {
+            Err(error) if error.kind() == Kind::Data => {
+                tracing::warn!("cannot update the tags in {}: {error}", view.location());
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
 /// Deletes all views in the table's folder, and no other writer's files.
 pub(super) async fn remove_all(table: &TableFolder) -> Result<()> {
     for view in all_in_folder(table) {
@@ -123,10 +137,10 @@ pub async fn remove_configured(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// [Marks as read-only](View::mark_read_only) the views of a table to which nothing is published any more.
-pub async fn mark_read_only(table: &TableFolder) -> Result<()> {
+/// [Upgrades](View::upgrade) the views of a table to which nothing is published any more.
+pub async fn upgrade(table: &TableFolder) -> Result<()> {
     for mut view in all_in_folder(table) {
-        view.mark_read_only().await?;
+        view.upgrade().await?;
     }
     Ok(())
 }

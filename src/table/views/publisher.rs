@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 
 use super::state::{Provenance, ViewState};
 use super::steps::PublishTarget;
-use super::{VIEWS_OPTION, View, ViewOptions, compatibility, inserted_rows, oldest_published_snapshot};
+use super::{VIEWS_OPTION, View, ViewOptions, compatibility, inserted_rows, oldest_published_snapshot, update_tags};
 use crate::error::Result;
 use crate::table::format::{Schema, SnapshotId};
 use crate::table::{Layout, Options, Version};
@@ -46,13 +46,27 @@ impl ViewPublisher {
         if self.options.as_ref() != Some(options) {
             remove_all_but(layout, options).await?;
             let mut views = options.open(&layout.folder);
-            // A view from an earlier release may lack the mark that makes it read-only for other engines. The mark is
-            // added before publishing, so that a view that cannot be updated gets it too.
+            // This comes before publishing, so that a view that cannot be updated is upgraded too.
             for view in &mut views {
-                view.mark_read_only().await?;
+                view.upgrade().await?;
             }
             *self = Self { options: Some(options.clone()), views, ..Self::default() };
         }
+        let is_first = self.published.is_none();
+        let oldest = self.publish_rows(options, layout, version).await?;
+        // The view may be new, or the table may have been rolled back. Later, whoever changes a tag updates the views.
+        if is_first {
+            update_tags(layout).await?;
+        }
+        Ok(oldest)
+    }
+
+    async fn publish_rows(
+        &mut self,
+        options: &ViewOptions,
+        layout: &Arc<Layout>,
+        version: &Version,
+    ) -> Result<Option<SnapshotId>> {
         let Some(state) = options.is_enabled().then(|| ViewState::for_version(layout, version)).flatten() else {
             return oldest_published_snapshot(layout).await;
         };

@@ -76,13 +76,13 @@ impl Provenance {
         PROVENANCE_KEYS.map(String::from).into_iter().zip(values).collect()
     }
 
+    pub fn is_of(&self, snapshot: &Snapshot) -> bool {
+        snapshot.id == self.snapshot && snapshot.delta_manifest_list == self.manifest_list
+    }
+
     /// The snapshot, unless it has expired or was rolled back.
     async fn find_snapshot(&self, folder: &TableFolder) -> Result<Option<Snapshot>> {
-        Ok(folder
-            .snapshots
-            .get(self.snapshot)
-            .await?
-            .filter(|snapshot| snapshot.delta_manifest_list == self.manifest_list))
+        Ok(folder.snapshots.get(self.snapshot).await?.filter(|snapshot| self.is_of(snapshot)))
     }
 }
 

@@ -92,7 +92,11 @@ mod tests {
             let orders = reader.metadata().file_metadata().column_orders().unwrap();
             assert!(orders.iter().all(|order| matches!(order, ColumnOrder::TYPE_DEFINED_ORDER(_))), "{orders:?}");
             let kept = Vec::from_iter(reader.metadata().row_group(0).columns().iter().map(|chunk| {
-                [chunk.statistics().is_some(), chunk.column_index_offset().is_some(), chunk.offset_index_offset().is_some()]
+                [
+                    chunk.statistics().is_some(),
+                    chunk.column_index_offset().is_some(),
+                    chunk.offset_index_offset().is_some(),
+                ]
             }));
             assert_eq!(kept, [[true; 3], [keeps_bounds, keeps_bounds, true], [true; 3]]);
             assert_eq!(reader.build().unwrap().next().unwrap().unwrap().columns(), batch.columns());

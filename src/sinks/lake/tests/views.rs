@@ -24,7 +24,7 @@ async fn view_metadata_is_bounded_and_expires_with_its_snapshots() {
     let options = "inlet.views=iceberg,delta snapshot.num-retained.min=1";
     let mut fixture = Fixture::new(Folder::in_memory(), parse_schema("id BIGINT", &["id"]), options, 64 * MIB).await;
     let table = fixture.warehouse.child("shop.db").child("t");
-    let [iceberg, log, vectors] = ["metadata", "_delta_log", "_delta_vectors"].map(|name| table.child(name));
+    let [iceberg, log, vectors] = ["metadata", "_delta_log", "deltaVectors"].map(|name| table.child(name));
     fixture.write(&Vec::from_iter((0..1000).map(|id| (RowKind::Insert, row(json!({"id": id})))))).await;
     for id in 0..CHECKPOINTS {
         fixture.write(&[(RowKind::Delete, row(json!({"id": id})))]).await;

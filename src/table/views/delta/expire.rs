@@ -43,5 +43,8 @@ pub async fn remove(table: &TableFolder) -> Result<()> {
     for (_, name) in LogListing::list(&folder).await?.0.iter().rev() {
         folder.delete(name).await?;
     }
-    vectors::vector_folder(table).clear().await
+    for name in vectors::FOLDERS {
+        table.root.child(name).clear().await?;
+    }
+    Ok(())
 }

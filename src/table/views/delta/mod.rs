@@ -21,7 +21,7 @@ use self::log::DeltaLog;
 use super::state::{Provenance, ViewProgress, ViewState};
 use super::steps::{CommitEffect, PublishStep, PublishSteps, PublishTarget, Visibility};
 use super::{MAX_COMMIT_ATTEMPTS, View, ViewFormat, commit_conflict_error, foreign_table_error};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::storage::Folder;
 use crate::table::TableFolder;
 use crate::table::format::{DataFile, SnapshotId};
@@ -32,7 +32,7 @@ pub static FORMAT: ViewFormat = ViewFormat {
     name: "delta",
     name_with_article: "a Delta",
     metadata_folder: log::LOG_FOLDER,
-    other_folders: &[vectors::VECTOR_FOLDER],
+    other_folders: &vectors::FOLDERS,
     // When the table is dropped, its Delta log is kept, and lists no data files. If a new table of the same name
     // started again at version zero, a late commit to the old log could end up in the new log.
     outlives_table: true,
@@ -56,9 +56,24 @@ impl View for DeltaView {
         log::is_foreign(&self.table).await
     }
 
-    async fn mark_read_only(&mut self) -> Result<()> {
-        self.cached_log = read_only::make_log_read_only(&self.table).await?;
-        Ok(())
+    async fn upgrade(&mut self) -> Result<()> {
+        for _ in 0..MAX_COMMIT_ATTEMPTS {
+            let mut log = match DeltaLog::load_latest(&self.table).await {
+                Ok(log) if log.is_ours() => log,
+                Err(error) if error.kind() != Kind::Data => return Err(error),
+                // The next publication repairs such a log, or reports what is wrong with it.
+                _ => return Ok(()),
+            };
+            let mut actions = read_only::missing_actions(&log);
+            actions.extend(vectors::move_to_new_folder(&self.table, &log).await?);
+            let (is_current, now) = (actions.is_empty(), self.table.env.now());
+            let info = log.provenance.as_ref().map(|it| Action::commit_info(now, it, CommitEffect::Compaction));
+            if is_current || log.commit(info.into_iter().chain(actions).collect()).await? {
+                self.cached_log = log.version.is_some().then_some(log);
+                return Ok(());
+            }
+        }
+        Err(commit_conflict_error(log::log_folder(&self.table)))
     }
 
     async fn publish(&mut self, target: &PublishTarget<'_>) -> Result<()> {

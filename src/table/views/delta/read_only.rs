@@ -5,11 +5,7 @@
 //! still needs.
 
 use super::actions::{Action, Metadata, Protocol};
-use super::log::{DeltaLog, log_folder};
-use crate::error::{Kind, Result};
-use crate::table::TableFolder;
-use crate::table::views::steps::CommitEffect;
-use crate::table::views::{MAX_COMMIT_ATTEMPTS, commit_conflict_error};
+use super::log::DeltaLog;
 
 /// A writer feature that no engine supports. Delta's protocol requires engines to refuse to write such a table, but
 /// does not affect readers.
@@ -38,29 +34,13 @@ impl Metadata {
     }
 }
 
-/// Makes a log from release 0.1 read-only, with a commit that changes no data file. Returns the log if inlet wrote it.
-pub async fn make_log_read_only(table: &TableFolder) -> Result<Option<DeltaLog>> {
-    for _ in 0..MAX_COMMIT_ATTEMPTS {
-        let mut log = match DeltaLog::load_latest(table).await {
-            Ok(log) if log.is_ours() => log,
-            Err(error) if error.kind() != Kind::Data => return Err(error),
-            // The next publication repairs such a log, or reports what is wrong with it.
-            _ => return Ok(None),
-        };
-        let (Some(protocol), Some(metadata)) = (log.protocol.clone(), log.metadata.clone()) else { return Ok(None) };
-        if protocol.clone().into_read_only() == protocol {
-            return Ok(Some(log));
-        }
-        let info = log
-            .provenance
-            .as_ref()
-            .map(|provenance| Action::commit_info(table.env.now(), provenance, CommitEffect::Append));
-        // The new metadata also causes a conflict for any engine that opened the table earlier and tries to commit.
-        let read_only_actions =
-            [Action::from_protocol(protocol.into_read_only()), Action::from_metadata(metadata.into_read_only())];
-        if log.commit(info.into_iter().chain(read_only_actions).collect()).await? {
-            return Ok(Some(log));
-        }
+/// The actions that make a log of release 0.1 read-only. There are none for a log that is read-only already.
+pub fn missing_actions(log: &DeltaLog) -> Vec<Action> {
+    let (Some(protocol), Some(metadata)) = (&log.protocol, &log.metadata) else { return Vec::new() };
+    let read_only = protocol.clone().into_read_only();
+    if read_only == *protocol {
+        return Vec::new();
     }
-    Err(commit_conflict_error(log_folder(table)))
+    // The new metadata also causes a conflict for any engine that opened the table earlier and tries to commit.
+    vec![Action::from_protocol(read_only), Action::from_metadata(metadata.clone().into_read_only())]
 }

@@ -8,9 +8,8 @@ use apache_avro::writer::datum::GenericDatumWriter;
 use apache_avro::{Codec, Schema, Writer};
 use serde_json::{Value, json};
 
-use super::schema::partition_fields;
+use super::schema::PartitionField;
 use crate::changelog::{DataType, Datum, twos_complement_width};
-use crate::table::Layout;
 use crate::table::format::avro::{optional, optional_field, record_schema, required_field};
 
 fn required(id: i32, name: &str, kind: impl Into<Value>) -> Value {
@@ -64,7 +63,7 @@ fn partition_type(id: i32, data_type: &DataType) -> Value {
     }
 }
 
-pub fn partition_record(layout: &Layout, values: &[Datum]) -> Avro {
+pub fn partition_record(fields: &[PartitionField], values: &[Datum]) -> Avro {
     let value = |value: &Datum, data_type: &DataType| match (value, data_type) {
         (Datum::Boolean(value), _) => Some(Avro::Boolean(*value)),
         (Datum::Integer(value), DataType::BigInt | DataType::Timestamp | DataType::TimestampTz) => {
@@ -78,16 +77,17 @@ pub fn partition_record(layout: &Layout, values: &[Datum]) -> Avro {
         (Datum::Text(text), _) => Some(Avro::String(text.to_string())),
         _ => None,
     };
-    let fields = partition_fields(layout).zip(values);
+    let fields = fields.iter().copied().zip(values);
     Avro::Record(
         fields.map(|((id, field), datum)| (partition_name(id), optional(value(datum, &field.data_type)))).collect(),
     )
 }
 
 /// The schema of a manifest. `has_row_ids` adds the fields of format version 3.
-pub fn entry_schema(layout: &Layout, has_row_ids: bool) -> Value {
-    let partition = partition_fields(layout)
-        .map(|(id, field)| nullable(id, &partition_name(id), partition_type(id, &field.data_type)));
+pub fn entry_schema(partition_fields: &[PartitionField], has_row_ids: bool) -> Value {
+    let partition = partition_fields
+        .iter()
+        .map(|&(id, field)| nullable(id, &partition_name(id), partition_type(id, &field.data_type)));
     let mut file = vec![
         required(134, "content", "int"),
         required(100, "file_path", "string"),

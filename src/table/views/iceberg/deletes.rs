@@ -39,6 +39,8 @@ pub struct DeleteWriter<'a> {
     /// The data files of the previous snapshot.
     pub previous_files: &'a FilesByName,
     pub snapshot_ids: SnapshotIds,
+    /// Whether the view has format version 3.
+    pub uses_puffin: bool,
 }
 
 impl DeleteWriter<'_> {
@@ -59,7 +61,7 @@ impl DeleteWriter<'_> {
             .for_each(|entry| earlier.entry(&entry.data_file).or_default().push(entry));
         let earlier_of = |file: &DataFile| earlier.get(file.name.as_str()).cloned().unwrap_or_default();
 
-        if self.state.layout.options.views.iceberg_version > 2 {
+        if self.uses_puffin {
             let buckets = group_by_bucket(grown.iter().copied());
             let added = concurrently(buckets.iter().map(|files| self.write_puffin(files)).collect()).await?;
             return Ok((added.concat(), grown.into_iter().flat_map(earlier_of).map(Entry::identity).collect()));

@@ -8,6 +8,7 @@ use super::metadata::Metadata;
 use crate::error::{Kind, Result};
 use crate::storage::{Folder, concurrently};
 use crate::table::TableFolder;
+use crate::table::format::SnapshotId;
 use crate::table::views::corrupt_view_error;
 
 pub const FOLDER: &str = "metadata";
@@ -56,6 +57,20 @@ impl MetadataFolder {
 
     pub(super) fn url(&self, name: &str) -> String {
         format!("{}/{name}", self.files.url())
+    }
+
+    /// The subfolder for the files of a tag's Iceberg snapshot. Its name starts with the tagged Paimon snapshot.
+    pub(super) fn for_tag(&self, tagged: SnapshotId, snapshot: i64) -> Self {
+        Self { location: self.location.clone(), files: self.files.child(&format!("tag-{tagged}-{snapshot}")) }
+    }
+
+    /// Lists the subfolders of tags, each with its tagged Paimon snapshot.
+    pub(super) async fn tag_folders(&self) -> Result<Vec<(SnapshotId, Folder)>> {
+        let parse = |name: &String| {
+            let tagged = name.strip_prefix("tag-")?.split_once('-')?.0.parse().ok()?;
+            Some((SnapshotId(tagged), self.files.child(name)))
+        };
+        Ok(self.files.folder_names().await?.iter().filter_map(parse).collect())
     }
 
     /// Whether readers find a table here.
@@ -175,6 +190,10 @@ impl MetadataFolder {
         let (versions, others): (Vec<_>, Vec<_>) = own_files.partition(|name| version_number(name).is_some());
         for names in [versions, others] {
             concurrently(names.into_iter().map(|name| self.files.delete(name)).collect()).await?;
+        }
+        for (_, subfolder) in self.tag_folders().await? {
+            subfolder.clear().await?;
+            subfolder.remove_if_empty().await?;
         }
         Ok(())
     }

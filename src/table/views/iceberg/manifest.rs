@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use apache_avro::types::Value;
 
-use super::schema::{self, encode_single_value};
+use super::schema::{self, PartitionField, encode_single_value};
 use super::{MetadataFolder, avro};
 use crate::changelog::Datum;
 use crate::environment::Environment;
@@ -158,9 +158,19 @@ pub struct ManifestWriter<'a> {
     pub snapshot_ids: SnapshotIds,
     /// The id of the first new row. Only format version 3 numbers rows.
     pub first_row_id: Option<i64>,
+    /// Whether the snapshot is that of a [tag](super::tags).
+    pub is_for_tag: bool,
 }
 
 impl ManifestWriter<'_> {
+    fn spec_id(&self) -> i32 {
+        if self.is_for_tag { schema::TAG_SPEC_ID } else { schema::TABLE_SPEC_ID }
+    }
+
+    fn partition_fields(&self) -> Vec<PartitionField<'_>> {
+        if self.is_for_tag { Vec::new() } else { schema::partition_fields(self.state.layout) }
+    }
+
     /// The entries for the data files that these manifests lack, and the number of rows in those files.
     pub fn new_files(&self, manifests: &[Manifest]) -> (Vec<Entry>, i64) {
         let (listed, mut rows) = (data_file_names(manifests), 0);
@@ -188,7 +198,7 @@ impl ManifestWriter<'_> {
         records: Vec<Value>,
     ) -> Result<i64> {
         let layout = self.state.layout;
-        properties.push(("format-version", layout.options.views.iceberg_version.to_string()));
+        properties.push(("format-version", if self.first_row_id.is_some() { "3" } else { "2" }.into()));
         let bytes = avro::encode(schema, properties, records, layout.folder.env.uuid().into_bytes());
         let bytes = bytes.map_err(Error::internal)?;
         let size = bytes.len() as i64;
@@ -218,16 +228,18 @@ impl ManifestWriter<'_> {
         let layout = self.state.layout;
         let name = self.snapshot_ids.new_file_name("manifest", "avro", &layout.folder.env);
         let is_of_deletes = entries.iter().any(|entry| entry.delete_file.is_some());
+        let partition_fields = self.partition_fields();
         let properties = vec![
             ("schema", schema::schema(layout).to_string()),
             ("schema-id", layout.schema.id.to_string()),
-            ("partition-spec", schema::partition_spec(layout)["fields"].to_string()),
-            ("partition-spec-id", "0".into()),
+            ("partition-spec", schema::partition_spec(self.spec_id(), &partition_fields)["fields"].to_string()),
+            ("partition-spec-id", self.spec_id().to_string()),
             ("content", if is_of_deletes { "deletes" } else { "data" }.into()),
         ];
         let records = entries.iter().map(|entry| self.entry_record(entry)).collect::<Result<_>>()?;
-        let size = self.write_avro(&name, avro::entry_schema(layout, self.first_row_id.is_some()), properties, records);
-        let list_record = self.build_list_record(&name, size.await?, is_of_deletes, entries)?;
+        let entry_schema = avro::entry_schema(&partition_fields, self.first_row_id.is_some());
+        let size = self.write_avro(&name, entry_schema, properties, records).await?;
+        let list_record = self.build_list_record(&name, size, is_of_deletes, entries)?;
         let live_entries = entries.iter().filter(|entry| entry.status != EntryStatus::Deleted).cloned().collect();
         Ok(Manifest { name, list_record, live_entries })
     }
@@ -258,7 +270,7 @@ impl ManifestWriter<'_> {
             ("content", Value::Int(delete_file.is_some().into())),
             ("file_path", Value::String(url)),
             ("file_format", Value::String(if blob.is_some() { "PUFFIN" } else { "PARQUET" }.into())),
-            ("partition", avro::partition_record(layout, &layout.partition_values(&file.bucket)?)),
+            ("partition", avro::partition_record(&self.partition_fields(), &layout.partition_values(&file.bucket)?)),
             ("record_count", Value::Long(rows)),
             ("file_size_in_bytes", Value::Long(size as i64)),
             ("value_counts", by_column(&|_| Some(Value::Long(file.rows)), None)),
@@ -292,7 +304,7 @@ impl ManifestWriter<'_> {
             rows[entry.status as usize] += entry.delete_file.as_ref().map_or(file.rows, |delete_file| delete_file.rows);
             partitions.push(layout.partition_values(&file.bucket)?);
         }
-        let summaries = schema::partition_fields(layout).enumerate().map(|(index, (_, field))| {
+        let summaries = self.partition_fields().into_iter().enumerate().map(|(index, (_, field))| {
             let known = || partitions.iter().map(|values| &values[index]).filter(|value| !value.is_null());
             let bound = |value: Option<&Datum>| {
                 optional(value.and_then(|value| encode_single_value(value, &field.data_type)).map(Value::Bytes))
@@ -308,7 +320,7 @@ impl ManifestWriter<'_> {
         let mut fields = vec![
             ("manifest_path", Value::String(self.folder.url(name))),
             ("manifest_length", Value::Long(size)),
-            ("partition_spec_id", Value::Int(0)),
+            ("partition_spec_id", Value::Int(self.spec_id())),
             ("content", Value::Int(is_of_deletes.into())),
             ("sequence_number", Value::Long(self.snapshot_ids.sequence)),
             (

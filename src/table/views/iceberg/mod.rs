@@ -8,6 +8,7 @@ mod folder;
 mod manifest;
 mod metadata;
 mod schema;
+mod tags;
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use super::steps::{CommitEffect, PublishStep, PublishTarget, Visibility};
 use super::{MAX_COMMIT_ATTEMPTS, View, ViewFormat, commit_conflict_error, foreign_table_error};
 use crate::error::Result;
 use crate::storage::{Folder, concurrently};
+use crate::table::Layout;
 use crate::table::format::{DataFile, Settings, SnapshotId};
 
 /// The maximum number of entries in a manifest. A manifest is rewritten when one of its files is removed, so this
@@ -70,6 +72,10 @@ impl View for IcebergView {
 
     async fn published_provenance(&self) -> Result<Option<Provenance>> {
         Ok(self.folder.latest_metadata().await?.and_then(|(_, metadata)| metadata.provenance()))
+    }
+
+    async fn update_tags(&self, layout: &Layout) -> Result<()> {
+        tags::update(&self.folder, layout).await
     }
 
     async fn expire(&self, earliest: SnapshotId) -> Result<()> {
@@ -125,6 +131,14 @@ async fn publish(
         let continues = metadata.can_reuse_manifests(folder, state.layout);
         let is_unrelated = number > 0 && matches!(progress, ViewProgress::Unrelated);
         let (mut snapshot_manifests, mut steps) = match progress {
+            // An earlier release has written a `last-column-id` that leaves out Paimon's system columns.
+            ViewProgress::UpToDate if continues && !metadata.covers_field_ids(state.layout) => {
+                metadata.cover_field_ids(state.layout);
+                if folder.commit(number + 1, &metadata).await? {
+                    return Ok(());
+                }
+                continue;
+            }
             // The process may have crashed after the last commit, but before writing its version hint.
             ViewProgress::UpToDate if continues || metadata.provenance().as_ref() != Some(&state.provenance) => {
                 return if number > 0 { folder.write_version_hint(number).await } else { Ok(()) };
@@ -179,9 +193,10 @@ async fn write_snapshot(
 ) -> Result<(Metadata, SnapshotManifests)> {
     let (state, layout) = (&step.state, step.state.layout);
     let snapshot_ids = metadata.next_snapshot_ids(&layout.folder.env);
-    let first_row_id = (layout.options.views.iceberg_version > 2).then(|| metadata.next_row_id());
-    let writer = ManifestWriter { folder, state, previous_files: files_before, snapshot_ids, first_row_id };
-    let delete_writer = DeleteWriter { folder: &folder.files, state, previous_files: files_before, snapshot_ids };
+    let (previous_files, uses_puffin) = (files_before, layout.options.views.iceberg_version > 2);
+    let first_row_id = uses_puffin.then(|| metadata.next_row_id());
+    let writer = ManifestWriter { folder, state, previous_files, snapshot_ids, first_row_id, is_for_tag: false };
+    let delete_writer = DeleteWriter { folder: &folder.files, state, previous_files, snapshot_ids, uses_puffin };
     let (deletes, data): (Vec<_>, Vec<_>) = before.manifests.into_iter().partition(Manifest::is_delete_manifest);
 
     let (added, added_rows) = writer.new_files(&data);

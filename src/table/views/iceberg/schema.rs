@@ -5,8 +5,24 @@ use serde_json::{Value, json};
 use crate::changelog::{DataType, Datum, twos_complement_width};
 use crate::table::Layout;
 use crate::table::format::{Field, Schema, TypeNode};
+use crate::table::views::highest_field_id;
+use crate::table::write::KEY_FIELD_ID_BASE;
 
 pub const FIRST_PARTITION_ID: i32 = 1000;
+/// The id of the partition spec of the table.
+pub const TABLE_SPEC_ID: i32 = 0;
+/// The id of the partition spec of [tags](super::tags), which has no fields.
+pub const TAG_SPEC_ID: i32 = 1;
+
+/// A partition column with the id of its partition field.
+pub type PartitionField<'a> = (i32, &'a Field);
+
+/// The highest field id in the table's data files. ClickHouse refuses a file with a column whose id is higher than the
+/// view's `last-column-id`, so Paimon's system columns count too.
+pub fn last_column_id(layout: &Layout) -> i32 {
+    let key_ids = layout.primary_key.iter().map(|index| KEY_FIELD_ID_BASE + layout.schema.fields[*index].id);
+    key_ids.fold(highest_field_id(layout), i32::max)
+}
 
 pub fn schema(layout: &Layout) -> Value {
     let fields = &layout.schema.fields;
@@ -62,14 +78,17 @@ fn iceberg_type(data_type: &DataType, node: &TypeNode) -> Value {
     }
 }
 
-/// Each partition column with the id of its partition field.
-pub fn partition_fields(layout: &Layout) -> impl Iterator<Item = (i32, &Field)> {
-    (FIRST_PARTITION_ID..).zip(layout.partitioning.columns.iter().map(|index| &layout.schema.fields[*index]))
+pub fn partition_fields(layout: &Layout) -> Vec<PartitionField<'_>> {
+    (FIRST_PARTITION_ID..).zip(layout.partitioning.columns.iter().map(|index| &layout.schema.fields[*index])).collect()
 }
 
-pub fn partition_spec(layout: &Layout) -> Value {
-    let identity = |(id, field): (i32, &Field)| json!({"name": field.name, "transform": "identity", "source-id": field.id, "field-id": id});
-    json!({"spec-id": 0, "fields": Vec::from_iter(partition_fields(layout).map(identity))})
+pub fn partition_spec(spec_id: i32, fields: &[PartitionField]) -> Value {
+    let identity = |(id, field): &PartitionField| json!({"name": field.name, "transform": "identity", "source-id": field.id, "field-id": id});
+    json!({"spec-id": spec_id, "fields": Vec::from_iter(fields.iter().map(identity))})
+}
+
+pub fn table_spec(layout: &Layout) -> Value {
+    partition_spec(TABLE_SPEC_ID, &partition_fields(layout))
 }
 
 /// A value in Iceberg's binary form for single values, or `None` for NULL.
