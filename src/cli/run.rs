@@ -51,7 +51,7 @@ pub struct Flags {
     #[arg(long, value_name = "[DB.TABLE:]KEY=VALUE")]
     set: Vec<String>,
     /// Also publish these formats over the same files. A table keeps its views until it is given others
-    #[arg(long, value_name = "iceberg,delta|none")]
+    #[arg(long, value_name = "iceberg,delta,hudi|none")]
     views: Option<String>,
     /// For Kafka: share the pipeline with the other processes of this consumer group
     #[arg(long)]

@@ -177,8 +177,16 @@ fn rows_text(size: &TableSize) -> String {
 }
 
 fn views_text(views: &ViewsStatus) -> String {
-    match views.as_of.as_str() {
-        "checkpoint" => views.formats.join(", "),
-        event => format!("{}, as of the last {event}", views.formats.join(", ")),
-    }
+    let formats = Vec::from_iter(views.formats.iter().map(String::as_str).filter(|name| *name != "hudi")).join(", ");
+    let others = match views.as_of.as_str() {
+        "refresh" => None,
+        "checkpoint" => Some(formats),
+        event => Some(format!("{formats}, as of the last {event}")),
+    };
+    let hudi = views.hudi.as_ref().map(|hudi| match &hudi.as_of {
+        _ if hudi.is_current => "hudi".to_owned(),
+        Some(time) => format!("hudi, as of {time}"),
+        None => "hudi, not published yet".to_owned(),
+    });
+    Vec::from_iter(others.into_iter().chain(hudi)).join("; ")
 }

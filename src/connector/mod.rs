@@ -47,6 +47,6 @@ pub use sink_capabilities::{
 };
 pub use source::{DiscoveredTable, Source, SourceCatalog, SourceProperties, TableNaming};
 pub use source_metrics::{CopyStage, SourceMetrics};
-pub use table_snapshot::{SinkPhase, TableSize, TableSnapshot, TableState, ViewsStatus};
+pub use table_snapshot::{HudiStatus, SinkPhase, TableSize, TableSnapshot, TableState, ViewsStatus};
 pub use table_waits::{TableWait, TableWaits};
 pub use warehouse::{DryRun, ReopenedSink, TableMark, TableRules, Warehouse};

@@ -98,9 +98,22 @@ pub struct TableSize {
 pub struct ViewsStatus {
     pub formats: Vec<String>,
     /// How current the table's Iceberg or Delta views are. They show its rows as of the last `checkpoint`, `compaction`
-    /// or `full compaction`.
+    /// or `full compaction`. If the table has only a Hudi view, this is `refresh`.
     pub as_of: String,
     /// Why the views are stuck at an earlier snapshot.
+    pub obstacle: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hudi: Option<HudiStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HudiStatus {
+    /// The view has the rows that the table had at this time, in RFC 3339 format. `None` until it first exists.
+    pub as_of: Option<String>,
+    pub snapshot: Option<i64>,
+    /// Whether `snapshot` is the table's newest.
+    pub is_current: bool,
+    /// Why the view is not refreshed, or cannot be read.
     pub obstacle: Option<String>,
 }
 

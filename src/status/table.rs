@@ -44,7 +44,7 @@ pub struct Table {
     pub remedy: Option<String>,
     /// A better number of buckets, if the table's buckets have outgrown their target size.
     pub suggested_buckets: Option<u64>,
-    /// The status of the table's Iceberg and Delta metadata, if it has any.
+    /// The status of the table's Iceberg, Delta and Hudi metadata, if it has any.
     pub views: Option<ViewsStatus>,
     pub size: Option<TableSize>,
     /// When the table's schema last changed, in RFC 3339 format.
@@ -180,6 +180,10 @@ impl Table {
         }));
         let obstacle = views.iter().flat_map(|views| &views.obstacle);
         all.extend(obstacle.map(|obstacle| format!("the views of {name} are behind, because {obstacle}")));
+        let obstacle = views.iter().flat_map(|views| &views.hudi).flat_map(|hudi| &hudi.obstacle);
+        all.extend(
+            obstacle.map(|obstacle| format!("the Hudi view of {name} is behind or unreadable, because {obstacle}")),
+        );
         all.extend(suggested_buckets.map(|buckets| {
             format!(
                 "the buckets of {name} have outgrown their target; run `inlet table rescale WAREHOUSE {name} {buckets}`"

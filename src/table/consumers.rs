@@ -15,6 +15,8 @@ const PREFIX: &str = "consumer-";
 /// The name prefix of a consumer that an inlet command holds while it runs. If the command is killed, its consumer
 /// expires after `COMMAND_LIFETIME`.
 pub const COMMAND_PREFIX: &str = "inlet-command-";
+/// The consumer that holds the snapshot which the table's Hudi view shows.
+pub const HUDI_CONSUMER: &str = "inlet-hudi-view";
 const COMMAND_LIFETIME: Duration = Duration::from_secs(2 * 86_400);
 
 #[derive(Serialize, Deserialize)]
@@ -41,10 +43,13 @@ impl Consumer {
 }
 
 /// Whether `name` is the name of a pipeline's consumer, which ends in the pipeline's identity of 12 hexadecimal digits.
-/// Such a consumer keeps the snapshot of the pipeline's last checkpoint from expiring.
+/// Such a consumer keeps the snapshot of the pipeline's last checkpoint from expiring. The pipeline also owns the
+/// [`HUDI_CONSUMER`].
 pub fn is_pipeline_consumer(name: &str) -> bool {
-    name.strip_prefix(COMMIT_USER_PREFIX)
-        .is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    name == HUDI_CONSUMER
+        || name
+            .strip_prefix(COMMIT_USER_PREFIX)
+            .is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 fn file_name(consumer: &str) -> String {

@@ -4,6 +4,7 @@
 use super::engine::{MergeEngine, column_position};
 use super::format::bloom;
 use super::format::partition_path::PartitionNaming;
+use super::views::hudi;
 use super::views::iceberg::MetadataLocation;
 use super::{BucketMode, ChangelogProducer, Layout};
 use crate::changelog::DataType;
@@ -61,6 +62,7 @@ pub fn check_writable(layout: &Layout) -> Result<(), String> {
                 && (database.ends_with(".db") || database == "_inlet"),
             "in Iceberg's catalog, the folder of this database would be one of Paimon's or inlet's",
         ),
+        (options.write_only && hudi::is_enabled(layout), "a Hudi view needs compactions, which `write-only` turns off"),
         (!options.bucket_key.is_empty() && options.buckets < 1, "`bucket-key` needs a fixed number of buckets"),
         (
             options.partition_expiry.lifetime.is_some() && layout.partitioning.columns.is_empty(),

@@ -154,5 +154,5 @@ fn another_writers_commit_is_undone_and_its_table_left_alone() {
     );
     upsert(&lake, &[(2, "b")], &["--views=none"]);
     assert_eq!(lake.file_names("shop.t", "metadata"), ["v1.metadata.json"]);
-    lake.try_sync("in.jsonl", &["--views=hudi"]).assert_failure(2, "`hudi` is not supported", "");
+    lake.try_sync("in.jsonl", &["--views=orc"]).assert_failure(2, "`orc` is not supported", "");
 }

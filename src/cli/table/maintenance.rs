@@ -18,6 +18,7 @@ use crate::storage::ListedFile;
 use crate::table::compact::{ClusterOrder, CompactionMode, RewriteResources, cluster, compact_table};
 use crate::table::consumers::is_pipeline_consumer;
 use crate::table::maintenance::{self, Orphans};
+use crate::table::views::hudi;
 use crate::table::{Layout, Retention, Tag, Version};
 use crate::units::{parse_duration, parse_size};
 
@@ -151,8 +152,11 @@ impl Compact {
                 return Err(Error::setup(format!("another writer has compacted {id} while it was being sorted"))
                     .help("try again"));
             }
+            Box::pin(hudi::refresh_now(&layout, &mut version, &resources)).await?;
             if !self.minor {
                 maintenance::purge(&layout, &mut version).await?;
+                // This rewrites nothing. It moves the Hudi view on to the purge, so that earlier snapshots can expire.
+                Box::pin(hudi::refresh_now(&layout, &mut version, &resources)).await?;
             }
             if layout.options.write_only {
                 maintenance::tag_and_expire(&layout, layout.options.retention).await?;
@@ -221,17 +225,26 @@ impl Expire {
     /// Replaces the checkpoint records that may still name partitions whose rows were erased. A record names the
     /// partitions that its checkpoint has changed. Pausing a pipeline appends new records, but the first of them
     /// repeats the newest record. So the pause during expiry is not enough, and this function pauses the pipeline a
-    /// second time.
+    /// second time. The commits of a Hudi view name partitions too, so they are replaced in the same pause.
     async fn replace_records(&self, lake: &Lake) -> Result<()> {
         for (owner, ids) in lake.group_by_owner(lake.matching_tables(self.several.tables.as_deref())?) {
-            let mut is_needed = false;
+            let mut purged = Vec::new();
             for id in ids {
                 let table = lake.open_for_write(id).await?;
-                is_needed |= table.is_some_and(|(layout, version)| {
+                let is_purged = table.is_some_and(|(layout, version)| {
                     !layout.schema.partition_keys.is_empty() && version.last_purge().is_some()
                 });
+                purged.extend(is_purged.then_some(id));
             }
-            lake.with_pipeline_paused(owner.filter(|_| is_needed), &[], async { Ok(()) }).await?;
+            let replace_hudi_commits = async {
+                for id in &purged {
+                    if let Some((layout, mut version)) = lake.open_for_write(id).await? {
+                        Box::pin(hudi::forget_history(&layout, &mut version)).await?;
+                    }
+                }
+                Ok(())
+            };
+            lake.with_pipeline_paused(owner.filter(|_| !purged.is_empty()), &[], replace_hudi_commits).await?;
         }
         Ok(())
     }

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::LakeContext;
 use super::commits::{CommitQueue, PendingCommit, is_default};
 use super::lake_table::{LakeTable, Phase};
 use super::rescales::is_automatic;
 use super::rescue::RescueTags;
 use super::rewrites::SavedRewrite;
 use super::uncommitted::RowSource;
+use super::{LakeContext, hudi};
 use crate::changelog::{CheckpointId, TableId};
 use crate::connector::{Role, SinkPhase, TableSnapshot, ViewsStatus};
+use crate::environment::Millis;
 use crate::error::{Error, Result};
 use crate::table::compact::Conversion;
 use crate::table::format::{ManifestFile, Schema, SnapshotId};
@@ -46,6 +47,10 @@ pub struct SavedTable {
     /// The tags that were created when the log position was lost. They keep rows that a restored source may lack.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     rescue_tags: BTreeSet<String>,
+    /// When a refresh of the Hudi view was last prepared. It only makes this record differ from the one before, so that
+    /// an idle pipeline takes the checkpoint that publishes the view.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    hudi_prepared: Option<Millis>,
 }
 
 /// The schemas and the files of a running copy or rewrite, from which it resumes after a restart.
@@ -142,8 +147,9 @@ impl LakeTable {
         } else if self.uncommitted.replaces_committed
             || self.uncommitted.has_flushed_changes()
             || !self.schemas.uncommitted.is_empty()
+            || hudi::has_files_to_record(self)
         {
-            let (commit, _) = self.take_commit().await?;
+            let (commit, _) = self.take_commit(true).await?;
             if commit.replaces {
                 self.tag_retention = ReplacedRetention::default();
             }
@@ -159,7 +165,7 @@ impl LakeTable {
         if !self.uncommitted.has_flushed_changes() {
             return Ok(());
         }
-        let (commit, added) = self.take_commit().await?;
+        let (commit, added) = self.take_commit(false).await?;
         let mut files = if commit.replaces { Tree::default() } else { self.stored.version.tree.clone() };
         files.add_tree(&added);
         self.commits.push_superseded(commit, self.schemas.layout()?, files);
@@ -167,12 +173,22 @@ impl LakeTable {
     }
 
     /// Moves all uncommitted changes into one commit, and also returns the files that the commit adds. The commit queue
-    /// assigns the checkpoint id later.
-    async fn take_commit(&mut self) -> Result<(PendingCommit, Tree)> {
+    /// assigns the checkpoint id later. `is_last` is false for a superseded commit.
+    async fn take_commit(&mut self, is_last: bool) -> Result<(PendingCommit, Tree)> {
         self.mask_deleted_rows().await?;
         self.prepare_files_for_views().await?;
         let layout = self.schemas.layout()?;
-        let compaction = self.uncommitted.compact_keyless(&layout, self.phase.base_files(&self.stored)).await?;
+        let mut rewrites_for_hudi = Vec::new();
+        if is_last && hudi::has_files_to_record(self) {
+            let files = self.flushed_files();
+            if let Some(refresh) = &mut self.hudi.prepared {
+                rewrites_for_hudi = refresh.offer_entries(&layout, &self.stored.version, &files);
+            }
+        }
+        let compaction = match rewrites_for_hudi.is_empty() {
+            true => self.uncommitted.compact_keyless(&layout, self.phase.base_files(&self.stored)).await?,
+            false => layout.write_manifest(&rewrites_for_hudi).await?,
+        };
         let changelog = self.uncommitted.write_changelog(&layout, self.commits.base(&self.stored)).await?;
         let files = std::mem::take(&mut self.uncommitted.logged.files);
         let commit = PendingCommit {
@@ -210,7 +226,8 @@ impl LakeTable {
     /// Returns the table's entry in the checkpoint record, or `None` if the table has left the pipeline.
     pub fn to_saved(&self, staged: Option<StagedCopy>) -> Option<SavedTable> {
         let needs_old_rows = self.schemas.current.as_ref().is_some_and(|layout| layout.needs_old_rows());
-        (self.phase != Phase::Released || !self.commits.is_empty()).then(|| SavedTable {
+        let has_work_left = !self.commits.is_empty() || hudi::needs_refresh(self);
+        (self.phase != Phase::Released || has_work_left).then(|| SavedTable {
             id: self.id().clone(),
             phase: self.visible_phase(),
             // The id is left out if a rollback is about to remove snapshots, or has done so. `restore` would otherwise
@@ -226,6 +243,7 @@ impl LakeTable {
             keep: self.tag_retention,
             has_distinct_keys: self.uncommitted.has_distinct_keys && needs_old_rows,
             rescue_tags: self.rescue_tags.names().clone(),
+            hudi_prepared: self.hudi.last_prepared,
         })
     }
 
@@ -239,6 +257,7 @@ impl LakeTable {
         if self.phase == Phase::Live {
             self.schedule.compact_for_readers(&mut self.stored, false).await?;
         }
+        Box::pin(hudi::after_commit(self)).await?;
         let snapshot = self.stored.version.id();
         let state = match self.visible_phase() {
             Phase::Live => SinkPhase::Live,
@@ -258,7 +277,11 @@ impl LakeTable {
             suggested_buckets: self.stored.suggested_buckets().filter(|_| !is_automatic(self)),
             views: with_views.map(|layout| ViewsStatus {
                 formats: layout.options.views.formats.iter().map(|format| format.name.to_owned()).collect(),
-                as_of: Freshness::for_layout(layout).name().to_owned(),
+                as_of: match layout.options.views.formats == [&views::hudi::FORMAT] {
+                    true => "refresh".to_owned(),
+                    false => Freshness::for_layout(layout).name().to_owned(),
+                },
+                hudi: self.hudi.status(&self.stored),
                 obstacle: views::unpublishable_reason(layout, &self.stored.version),
             }),
             size: self.stored.size(),

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::LakeContext;
 use super::commits::CommitQueue;
 use super::held::HeldChanges;
+use super::hudi::HudiProgress;
 use super::options::TableFacts;
 use super::ownership::Occupant;
 use super::rescales::Rescale;
@@ -72,6 +73,7 @@ pub struct LakeTable {
     /// Whether the running copy is a [compared](super::compared_copy) one.
     pub compares_copy: bool,
     pub rescale: Rescale,
+    pub hudi: HudiProgress,
     pub commits: CommitQueue,
     pub schedule: MaintenanceSchedule,
     /// The names of the tags that keep the table's rows from before the source lost the pipeline's log position.
@@ -92,6 +94,7 @@ pub struct LakeTable {
 impl LakeTable {
     pub async fn open(lake: &Arc<LakeContext>, id: &TableId) -> Result<Self> {
         let stored = StoredTable::open(lake, id).await?;
+        let hudi = HudiProgress::load(&stored).await;
         Ok(Self {
             lake: lake.clone(),
             phase: Phase::Live,
@@ -102,6 +105,7 @@ impl LakeTable {
             has_partial_copy: false,
             compares_copy: false,
             rescale: Rescale::default(),
+            hudi,
             commits: CommitQueue::default(),
             schedule: MaintenanceSchedule::new(lake, &stored.version),
             rescue_tags: RescueTags::default(),

@@ -20,6 +20,7 @@ mod divergence;
 mod dry_run;
 mod flushes;
 mod held;
+mod hudi;
 mod iceberg_sink;
 mod keyless;
 mod lake_table;
@@ -53,6 +54,7 @@ pub use rescue::rescue_tags;
 use self::cascades::CascadeQueue;
 use self::checkpoint::SavedTable;
 use self::flushes::Flushes;
+use self::hudi::HudiRefreshes;
 use self::lake_table::{LakeTable, Phase};
 use self::maintenance::BackgroundJobs;
 use self::reuse::RenamedRows;
@@ -178,6 +180,7 @@ pub struct LakeSink {
     flushes: Flushes,
     maintenance: BackgroundJobs,
     views: Publications,
+    hudi: HudiRefreshes,
     /// The tables that were reset after a [divergence], which has not been reported to the pipeline yet. A table has
     /// diverged if the log updates or deletes a row that the lake does not have.
     diverged: BTreeMap<TableId, Error>,
@@ -195,6 +198,7 @@ impl LakeSink {
             flushes: Flushes::new(&lake),
             maintenance: BackgroundJobs::new(&lake),
             views: Publications::new(&lake),
+            hudi: HudiRefreshes::new(&lake),
             diverged: BTreeMap::new(),
             renamed: BTreeMap::new(),
             tables: Tables::new(),
@@ -481,11 +485,13 @@ impl Maintenance for LakeSink {
             biased;
             () = self.views.wait() => {}
             () = self.maintenance.wait() => {}
+            () = self.hudi.wait() => {}
         }
     }
 
     async fn maintain(&mut self) -> Result<()> {
         self.views.advance()?;
+        self.hudi.advance(&mut self.tables);
         self.maintenance.advance(&mut self.tables).await
     }
 
@@ -495,6 +501,7 @@ impl Maintenance for LakeSink {
             self.views.finish().await?;
         }
         self.maintenance.catch_up(&mut self.tables, &mut self.views, until).await?;
+        Box::pin(self.hudi.catch_up(&mut self.tables, &mut self.views, until)).await?;
         rescales::start_due(&mut self.tables, until).await;
         Ok(())
     }
@@ -512,6 +519,7 @@ impl Maintenance for LakeSink {
     }
 
     async fn finish_publishing(&mut self) -> Result<()> {
+        Box::pin(self.hudi.finish(&mut self.tables)).await?;
         self.views.finish().await
     }
 }

@@ -45,7 +45,7 @@ impl CompactionResult {
 
     /// Whether this result can be committed on top of `tree`: its inputs must be unchanged, and each level that it adds
     /// to must stay one sorted run.
-    fn is_valid_for(&self, layout: &Layout, tree: &Tree) -> bool {
+    pub fn is_valid_for(&self, layout: &Layout, tree: &Tree) -> bool {
         let unchanged = self
             .inputs()
             .chain(&self.masked_files)

@@ -7,7 +7,7 @@ use arrow::array::RecordBatch;
 
 use super::changelog::{Transition, changelog_batch};
 use super::record_expiry::RecordExpiry;
-use super::{Compaction, CompactionResult};
+use super::{Compaction, CompactionResult, Materialization};
 use crate::changelog::RowKind;
 use crate::error::Result;
 use crate::table::engine::{MergeExtent, Merger, RowIndex, gather};
@@ -59,18 +59,33 @@ type StepOutput = [Option<RecordBatch>; 3];
 
 impl Compaction {
     pub async fn run(self, layout: Arc<Layout>, row_group_bytes: usize) -> Result<CompactionResult> {
+        self.run_for(layout, row_group_bytes, None).await
+    }
+
+    /// Runs the compaction. If it is part of a materialization, that names the new files, and says which may be moved.
+    pub(super) async fn run_for(
+        self,
+        layout: Arc<Layout>,
+        row_group_bytes: usize,
+        materialization: Option<&Materialization>,
+    ) -> Result<CompactionResult> {
         let mut rewrite = Rewrite::new(&self, &layout);
         let writer = |level| RunWriter::new(&layout, self.bucket.clone(), level, row_group_bytes);
         // A residual holds retractions of values in older files. It has the same key as its merged row, and a level
         // above 0 holds each key only once, so the residuals go to the next level.
         let residual_level = Level(self.output_level.0 + i32::from(self.output_level > Level::ZERO));
-        let mut writers = [writer(self.output_level), writer(residual_level), writer(Level::ZERO).for_changelog()];
+        let instant = materialization.map(|materialization| materialization.instant.as_str());
+        let mut writers = [
+            writer(self.output_level).with_instant(instant.map(String::from)),
+            writer(residual_level),
+            writer(Level::ZERO).for_changelog(),
+        ];
         let mut result = CompactionResult::default();
         let inputs = sections(&layout, &self.inputs)?.into_iter().map(|section| rewrite.examine(&self, section));
         let mut inputs = inputs.collect::<Result<VecDeque<_>>>()?;
         loop {
             let small_files = files_to_concatenate(&layout, &inputs);
-            if let Some((joined, count)) = concatenate(&layout, &small_files, self.output_level).await? {
+            if let Some((joined, count)) = concatenate(&layout, &small_files, self.output_level, instant).await? {
                 // The files of a level must not overlap, so no new file may span the keys of the joined one.
                 writers[0].end_file().await?;
                 result.entries.extend(small_files.into_iter().take(count).map(ManifestEntry::Delete));
@@ -79,7 +94,9 @@ impl Compaction {
                 continue;
             }
             let Some(InputSection { section, lookup_files, unchanged_file }) = inputs.pop_front() else { break };
-            if let Some(file) = unchanged_file.as_ref().filter(|file| file.size >= min_movable_size(&layout)) {
+            if let Some(file) = unchanged_file.as_ref().filter(|file| file.size >= min_movable_size(&layout))
+                && materialization.is_none_or(|materialization| materialization.reusable.contains(&file.name))
+            {
                 writers[0].end_file().await?;
                 if file.level != self.output_level {
                     result.entries.extend([

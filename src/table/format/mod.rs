@@ -5,6 +5,7 @@ pub mod binary_row;
 pub mod bloom;
 mod bucket;
 mod field;
+pub mod file_name;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod ids;

@@ -11,7 +11,7 @@ use crate::storage::{ListedFile, concurrently};
 use crate::table::commit::{Commit, ORPHAN_CLEANUP_PROPERTY};
 use crate::table::files::is_content_file;
 use crate::table::format::{CommitKind, IndexFile, ManifestEntry, ManifestFile, SnapshotId};
-use crate::table::views::is_view_folder;
+use crate::table::views::{hudi, is_view_folder};
 use crate::table::{Layout, Version};
 
 /// The minimum age of an orphan. A younger file may belong to a writer that has not committed yet.
@@ -26,18 +26,19 @@ impl Orphans {
         files.retain(|file| {
             let is_ours = match &file.parents[..] {
                 [only] if is_view_folder(only) => file.is_unfinished(),
-                _ => is_content_file(file),
+                _ => is_content_file(file) || (hudi::is_enabled(layout) && hudi::is_partition_marker(file)),
             };
             is_ours && now.since(file.modified) >= older_than
         });
         Self(files).retain_unreferenced(layout).await
     }
 
-    /// Keeps only the files that no snapshot or tag refers to.
+    /// Keeps only the files that no snapshot, tag or Hudi view refers to.
     async fn retain_unreferenced(mut self, layout: &Layout) -> Result<Self> {
         if !self.0.is_empty() {
             let referenced = referenced_files(layout).await?;
-            self.0.retain(|file| !referenced.contains(&file.name));
+            let in_hudi_view = hudi::FilesInUse::load(layout).await?;
+            self.0.retain(|file| !referenced.contains(&file.name) && !in_hudi_view.contains(file));
         }
         Ok(self)
     }

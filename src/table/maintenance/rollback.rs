@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::table::compact::{CompactionMode, RewriteResources, compact_table};
 use crate::table::format::{IndexFile, ManifestEntry, ManifestFile, Snapshot, SnapshotId};
 use crate::table::snapshots::Hint;
-use crate::table::views::{Freshness, ViewPublisher};
+use crate::table::views::{Freshness, ViewPublisher, hudi};
 use crate::table::{Garbage, Layout, SnapshotSelector, TableFolder, Version};
 use crate::units::MIB;
 
@@ -62,24 +62,20 @@ pub async fn roll_back(layout: &Layout, selector: &SnapshotSelector) -> Result<S
     garbage.delete().await.map(|()| target.id)
 }
 
-/// Publishes the table's Iceberg and Delta views again. Views show a checkpoint's rows only after its compaction, which
-/// the rollback may have undone.
+/// Publishes the table's views again. Views show a checkpoint's rows only after its compaction, which the rollback
+/// may have undone.
 async fn republish_views(folder: &TableFolder) -> Result<()> {
     let (Some(layout), mut version) = (Layout::latest(folder).await?, Version::latest(folder).await?) else {
         return Ok(());
     };
+    let resources = RewriteResources::for_memory_budget(COMPACTION_MEMORY);
     if layout.options.views.is_enabled()
         && layout.compacts_at_checkpoints()
         && Freshness::for_layout(&layout) == Freshness::Checkpoint
     {
-        compact_table(
-            &layout,
-            &mut version,
-            CompactionMode::Due,
-            &RewriteResources::for_memory_budget(COMPACTION_MEMORY),
-        )
-        .await?;
+        compact_table(&layout, &mut version, CompactionMode::Due, &resources).await?;
     }
+    Box::pin(hudi::refresh_now(&layout, &mut version, &resources)).await?;
     ViewPublisher::default().publish(&layout.options.views, &layout, &version).await.map(drop)
 }
 

@@ -96,6 +96,7 @@ options! {
     "inlet.views", Persistent, |options, _| options.views.formats => parse_formats;
     "inlet.iceberg.location", Persistent, |options, _| options.views.iceberg_location => choice(&[("table", MetadataLocation::Table), ("catalog", MetadataLocation::Catalog)]);
     "inlet.upgrade-files", Persistent, |options, _| options.upgrades_files => parse_flag;
+    "inlet.hudi.interval", PerRun = "10min", |options, _| options.views.hudi_interval => parse_duration;
     "metadata.iceberg.format-version", Persistent = "2", |options, _| options.views.iceberg_version => choice(&[("2", 2), ("3", 3)]);
 
     "file.format", PerRun, |_options, _| _ => one_of(&["parquet"]);

@@ -11,6 +11,7 @@ pub mod audit;
 mod compatibility;
 mod delta;
 mod format;
+pub mod hudi;
 pub mod iceberg;
 mod inserted_rows;
 mod publisher;
@@ -20,6 +21,7 @@ mod steps;
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use compatibility::{needs_rewrite, storable_type};
 pub use publisher::ViewPublisher;
@@ -33,7 +35,7 @@ use crate::error::{Error, Kind, Result};
 use crate::settings::{choice, comma_separated};
 use crate::storage::Folder;
 
-static FORMATS: &[&ViewFormat] = &[&iceberg::FORMAT, &delta::FORMAT];
+static FORMATS: &[&ViewFormat] = &[&iceberg::FORMAT, &delta::FORMAT, &hudi::FORMAT];
 
 /// The table option that lists the formats.
 pub const VIEWS_OPTION: &str = "inlet.views";
@@ -59,6 +61,8 @@ pub struct ViewOptions {
     pub formats: Vec<&'static ViewFormat>,
     pub iceberg_version: u8,
     pub iceberg_location: iceberg::MetadataLocation,
+    /// The pause between two refreshes of the Hudi view.
+    pub hudi_interval: Duration,
 }
 
 impl ViewOptions {

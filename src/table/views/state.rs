@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::inserted_rows;
 use crate::error::{Error, Result};
 use crate::table::format::{
@@ -44,7 +46,7 @@ impl Freshness {
 }
 
 /// The Paimon snapshot and schema that a view's commit was made from.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Provenance {
     pub snapshot: SnapshotId,
     pub schema: SchemaId,
@@ -81,7 +83,7 @@ impl Provenance {
     }
 
     /// The snapshot, unless it has expired or was rolled back.
-    async fn find_snapshot(&self, folder: &TableFolder) -> Result<Option<Snapshot>> {
+    pub(super) async fn find_snapshot(&self, folder: &TableFolder) -> Result<Option<Snapshot>> {
         Ok(folder.snapshots.get(self.snapshot).await?.filter(|snapshot| self.is_of(snapshot)))
     }
 }

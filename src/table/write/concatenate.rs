@@ -12,7 +12,7 @@ use super::statistics::key_and_value_stats;
 use super::upload::{Upload, footer_checksum};
 use crate::error::Result;
 use crate::table::folder::unique_name;
-use crate::table::format::{DataFile, Level};
+use crate::table::format::{DataFile, Level, file_name};
 use crate::table::{Layout, large_values};
 
 /// A file that has been read into memory.
@@ -31,10 +31,15 @@ pub fn may_concatenate(layout: &Layout, file: &DataFile) -> bool {
 
 /// Joins `files`, which are small and in key order, up to the first whose row groups cannot be copied. Returns the new
 /// file and the number of files that it replaces, or `None` if already the first file cannot be copied.
-pub async fn concatenate(layout: &Layout, files: &[Arc<DataFile>], level: Level) -> Result<Option<(DataFile, usize)>> {
+pub async fn concatenate(
+    layout: &Layout,
+    files: &[Arc<DataFile>],
+    level: Level,
+    instant: Option<&str>,
+) -> Result<Option<(DataFile, usize)>> {
     let Some(first) = files.first() else { return Ok(None) };
     let Some(input) = Input::read(layout, first).await? else { return Ok(None) };
-    let (folder, name) = (layout.folder_of(first)?, format!("{}.parquet", unique_name("data", &layout.folder.env)));
+    let (folder, name) = (layout.folder_of(first)?, file_name::data_file(&unique_name("data", &layout.folder.env), instant));
     let write_error = |error| folder.operation_error("write", &name, &error);
     let schema = input.metadata.file_metadata().schema_descr().root_schema_ptr();
     let mut writer = SerializedFileWriter::new(Vec::new(), schema.clone(), Arc::default()).map_err(write_error)?;

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::storage::Folder;
 use crate::table::Layout;
 use crate::table::folder::unique_name;
-use crate::table::format::{Bucket, DataFile, Level, Sequence, binary_row, bloom};
+use crate::table::format::{Bucket, DataFile, Level, Sequence, binary_row, bloom, file_name};
 use crate::table::read::row_kinds;
 
 const DEFAULT_BLOOM_FPP: f64 = 0.1;
@@ -26,6 +26,8 @@ pub struct RunWriter {
     is_changelog: bool,
     /// The folder and the name prefix, if the files are written outside the table.
     external_location: Option<(Folder, String)>,
+    /// The Hudi [instant](file_name) in the files' names, if they are written for a commit of the Hudi view.
+    instant: Option<String>,
     /// The sequence number of the next row, in a table without a key. Such a table stores only each file's range of
     /// sequence numbers.
     next_sequence: Sequence,
@@ -35,6 +37,8 @@ pub struct RunWriter {
 
 struct OpenFile {
     folder: Folder,
+    /// The unique part of `name`.
+    id: String,
     name: String,
     parquet: ParquetFile,
     min_key: Vec<u8>,
@@ -56,6 +60,7 @@ impl RunWriter {
             row_group_bytes,
             is_changelog: false,
             external_location: None,
+            instant: None,
             next_sequence,
             open_file: None,
             files: Vec::new(),
@@ -69,6 +74,10 @@ impl RunWriter {
     /// Writes the files into `folder`, under names that start with `prefix`.
     pub fn with_external_location(self, folder: Folder, prefix: String) -> Self {
         Self { external_location: Some((folder, prefix)), ..self }
+    }
+
+    pub fn with_instant(self, instant: Option<String>) -> Self {
+        Self { instant, ..self }
     }
 
     pub fn with_first_sequence(self, next_sequence: Sequence) -> Self {
@@ -125,7 +134,8 @@ impl RunWriter {
             Some((folder, prefix)) => (folder.clone(), prefix.as_str()),
             None => (layout.bucket_folder(&layout.schema, &self.bucket)?, own_prefix),
         };
-        let name = format!("{}.parquet", unique_name(prefix, &layout.folder.env));
+        let id = unique_name(prefix, &layout.folder.env);
+        let name = file_name::data_file(&id, self.instant.as_deref());
         let parquet = ParquetFile::start(layout, folder.upload(&name), first, self.row_group_bytes);
         let indexed = layout
             .options
@@ -136,6 +146,7 @@ impl RunWriter {
         Ok(OpenFile {
             parquet: parquet.map_err(|error| folder.operation_error("write", &name, &error))?,
             folder,
+            id,
             name,
             min_key: self.key_at(first, 0),
             max_key: Vec::new(),
@@ -148,13 +159,13 @@ impl RunWriter {
     /// Makes the next batch start a new file.
     pub async fn end_file(&mut self) -> Result<()> {
         let Some(file) = self.open_file.take() else { return Ok(()) };
-        let OpenFile { folder, name, parquet, min_key, max_key, sequence_range, deletes, bloom_hashes } = *file;
+        let OpenFile { folder, id, name, parquet, min_key, max_key, sequence_range, deletes, bloom_hashes } = *file;
         let layout = &self.layout;
         let (metadata, size) =
             parquet.finish().await.map_err(|error| folder.operation_error("write", &name, &error))?;
         let (mut embedded_index, mut extra_files) = (self.encode_bloom_index(bloom_hashes), Vec::new());
         if let Some(index) = embedded_index.take_if(|index| index.len() > layout.options.max_embedded_index_bytes) {
-            folder.write(extra_files.push_mut(format!("{name}.index")), index).await?;
+            folder.write(extra_files.push_mut(file_name::index_file(&id)), index).await?;
         }
         let (key_stats, value_stats) = key_and_value_stats(layout, &metadata)?;
         self.files.push(Arc::new(DataFile {
