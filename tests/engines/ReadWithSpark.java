@@ -48,6 +48,7 @@ public class ReadWithSpark {
         Dataset<Row> table = switch (way) {
             case "SparkIceberg" -> spark.read().format("iceberg").load(folder);
             case "SparkDelta" -> spark.read().format("delta").load(folder);
+            case "SparkHudi" -> spark.read().format("hudi").load(folder).drop("_bucket_path");
             default -> spark.table("lake.`" + request[0] + "`.`" + request[1] + "`");
         };
         return collect(request.length > 2 ? table.where(functions.col(request[2]).equalTo(request[3])) : table);
@@ -97,6 +98,8 @@ public class ReadWithSpark {
             case "SparkHadoop" -> builder.config(LAKE, "org.apache.iceberg.spark.SparkCatalog")
                     .config(LAKE + ".type", "hadoop")
                     .config(LAKE + ".warehouse", place);
+            case "SparkHudi" -> builder.config("spark.serializer", "org.apache.spark.serializer.KryoSerializer")
+                    .config("spark.sql.parquet.enableVectorizedReader", false);
             // Without a default catalog of its own, Iceberg asks for Hive's.
             case "SparkIceberg" -> builder.config("spark.sql.catalog.default_iceberg", "org.apache.iceberg.spark.SparkCatalog")
                     .config("spark.sql.catalog.default_iceberg.type", "hadoop")

@@ -45,6 +45,9 @@ fn every_kind_of_table(views: &str, view_readers: &[ViewReader]) {
         ));
         flags.extend(options.split_whitespace().map(|option| format!("--set={}:{option}", database.lake_table(table))));
     }
+    if views == "hudi" {
+        flags.push(format!("--set={}:inlet.views=none", database.lake_table("write_only")));
+    }
     let after = |sql: &str| {
         database.execute(&String::from_iter(KINDS.map(|(table, ..)| sql.replace('#', table))));
         lake.sync(&database.url(), &Vec::from_iter(flags.iter().map(String::as_str)));
@@ -79,6 +82,11 @@ fn nothing_is_left_in_any_kind_of_table() {
 #[test]
 fn nothing_is_left_in_the_views() {
     every_kind_of_table("iceberg,delta", &ViewReader::DUCKDB);
+}
+
+#[test]
+fn nothing_is_left_in_the_hudi_view() {
+    every_kind_of_table("hudi", &[]);
 }
 
 #[test]

@@ -38,6 +38,7 @@ mod foreign_tables;
 mod formats;
 mod growing_columns;
 mod hidden_fields;
+mod hudi_view;
 mod install;
 mod java_paimon;
 mod kafka;

@@ -121,7 +121,7 @@ fn partitions_and_nested_values(view_readers: &[ViewReader]) {
         ("VARCHAR(9)", &[(json!(""), json!("")), (json!("NULL"), json!("NULL"))]),
     ];
     let (lake, names) = (Lake::new(), Vec::from_iter((0..cases.len()).map(|nth| format!("p{nth}"))));
-    let mut flags = ["--views=delta,iceberg", "--primary-key=id", "--set=partition=p"].map(String::from).to_vec();
+    let mut flags = ["--views=delta,iceberg,hudi", "--primary-key=id", "--set=partition=p"].map(String::from).to_vec();
     flags.push(
         "--set=inlet.type.nested=ROW<at TIMESTAMP(3), clocks ARRAY<TIME>, scores MAP<STRING, ARRAY<SMALLINT>>>".into(),
     );
@@ -158,13 +158,13 @@ fn partitions_and_nested_values(view_readers: &[ViewReader]) {
 
 #[test]
 fn every_type_of_partition_and_nested_values() {
-    partitions_and_nested_values(&[DuckIceberg, DuckDelta, PyIceberg, DeltaLake]);
+    partitions_and_nested_values(&[HudiRs, DuckIceberg, DuckDelta, PyIceberg, DeltaLake]);
 }
 
 #[test]
 #[ignore = "slow tier: scripts/test --slow"]
 fn spark_reads_every_type_of_partition_and_nested_values() {
-    partitions_and_nested_values(&[SparkIceberg, SparkDelta]);
+    partitions_and_nested_values(&[SparkHudi, SparkIceberg, SparkDelta]);
 }
 
 #[test]

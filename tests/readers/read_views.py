@@ -1,4 +1,4 @@
-"""Reads tables through their Iceberg and Delta views: read_views.py READER WAREHOUSE|CATALOG-URL.
+"""Reads tables through their Iceberg, Delta and Hudi views: read_views.py READER WAREHOUSE|CATALOG-URL.
 
 Each reader imports its own library, since all together take seconds. A store's address and credentials, and a
 catalog's token, are in the environment.
@@ -124,6 +124,17 @@ def deltalake_path(warehouse: str, database: str, table: str, equality: Equality
     return read_delta(folder(warehouse, database, table), equality)
 
 
+def hudi_path(warehouse: str, database: str, table: str, equality: Equality | None) -> Batches:
+    from hudi import HudiReadOptions, HudiTableBuilder
+
+    builder = HudiTableBuilder.from_base_uri(folder(warehouse, database, table))
+    if ENDPOINT:
+        builder = builder.with_storage_option("aws_allow_http", "true")
+    filters = [(equality[0], "=", str(equality[1]))] if equality else []
+    for batch in builder.build().read(HudiReadOptions(filters=filters)):
+        yield batch.drop_columns(["_bucket_path"])
+
+
 def history(warehouse: str, database: str, table: str, _equality: Equality | None) -> Batches:
     """Reads every state that either view lists. The answer has the format and the number of rows of each."""
     location = folder(warehouse, database, table)
@@ -190,6 +201,7 @@ READERS = {
     "PyIcebergHadoop": pyiceberg_hadoop,
     "PyIcebergCatalog": pyiceberg_catalog,
     "DeltaLake": deltalake_path,
+    "HudiRs": hudi_path,
     "History": history,
     "Planned": planned,
     "IcebergAppends": iceberg_appends,

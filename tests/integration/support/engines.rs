@@ -16,6 +16,7 @@ pub enum ViewReader {
     PyIcebergHadoop,
     PyIcebergCatalog,
     DeltaLake,
+    HudiRs,
     /// Returns the row count of each snapshot of the Iceberg view and of each version of the Delta view.
     History,
     /// Returns the number of files that remain in each view after pruning with a filter.
@@ -29,6 +30,7 @@ pub enum ViewReader {
     SparkCatalog,
     SparkHadoop,
     SparkDelta,
+    SparkHudi,
     /// Returns the rows that are new since the previous run of Spark's stream over this format.
     SparkIcebergStream,
     /// Like `SparkIcebergStream`, but skips an `overwrite` snapshot instead of failing.
@@ -53,10 +55,14 @@ impl ViewReader {
         let catalog = name
             .ends_with("Catalog")
             .then(|| lake.start(&["serve", &lake.warehouse, "--listen", "0", "--token", PASSWORD]));
-        let mut command = Command::new(tool_path("views/bin/python"));
+        let mut command =
+            Command::new(tool_path(if let HudiRs = self { "hudi/bin/python" } else { "views/bin/python" }));
         command.arg(project_path("tests/readers/read_views.py"));
         if name.starts_with("Spark") {
-            command = engine_command("ReadWithSpark", &["spark"]);
+            command = engine_command(
+                "ReadWithSpark",
+                if let SparkHudi = self { &["spark", "spark-hudi"] } else { &["spark"] },
+            );
         }
         command.arg(name).arg(catalog.as_ref().map_or(lake.warehouse.clone(), catalog_url)).current_dir(&lake.folder);
         command.envs(lake.environment.clone()).env("INLET_TOKEN", PASSWORD).env("NO_PROXY", "127.0.0.1");

@@ -4,6 +4,7 @@ mod clock;
 mod costs;
 mod gated_store;
 mod histories;
+mod hudi;
 mod idle_tables;
 mod lookups;
 mod model;
