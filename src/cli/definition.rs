@@ -15,7 +15,7 @@ pub struct PipelineArguments {
     /// A source's URL, as for sync, or a pipeline file
     #[arg(value_name = "SOURCE-URL|PIPELINE.yaml")]
     pub source: String,
-    /// With a URL: a path, or a file://, s3://, gs:// or az:// URL
+    /// With a URL: a path, or a file://, s3://, gs://, abfss://, az://, oss:// or hdfs:// URL
     pub warehouse: Option<String>,
     /// The pipeline's name in the warehouse [default: the source's database, topics or file]
     #[arg(long)]

@@ -13,7 +13,7 @@ use crate::registry::REGISTRY;
 pub struct Arguments {
     #[arg(help = REGISTRY.url_examples())]
     source: String,
-    /// A path, or a file://, s3://, gs:// or az:// URL
+    /// A path, or a file://, s3://, gs://, abfss://, az://, oss:// or hdfs:// URL
     warehouse: String,
     #[command(flatten)]
     flags: Flags,

@@ -9,10 +9,12 @@ use sha2::{Digest, Sha256};
 use super::{Folder, StoreSettings};
 
 /// For each URL scheme, the environment variables that select an endpoint or account other than the default.
-const ENDPOINT_VARIABLES: [(&str, &[&str]); 3] = [
+const ENDPOINT_VARIABLES: [(&str, &[&str]); 5] = [
     ("s3", &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
     ("az", &["AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME"]),
+    ("abfs", &["AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"]),
     ("gs", &["GOOGLE_BASE_URL"]),
+    ("oss", &["OSS_ENDPOINT", "OSS_REGION"]),
 ];
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -29,12 +31,23 @@ impl CanonicalLocation {
         Self { location: resolve_symlinks(path).display().to_string(), host: hostname() }
     }
 
-    /// The location of a folder in an object store. `origin` is the URL's scheme and bucket.
+    /// The location of a folder in HDFS or an object store. `origin` is the URL without its path.
     pub(super) fn in_store(url: &str, origin: &str, settings: &StoreSettings) -> Self {
-        // Two letters identify the scheme, and make `s3a` the same as `s3`.
-        let scheme = origin.get(..2).unwrap_or_default();
+        let (scheme, authority) = origin.split_once(':').unwrap_or_default();
+        let scheme = match scheme {
+            "s3a" => "s3",
+            "abfss" => "abfs",
+            scheme => scheme,
+        };
         let variables = ENDPOINT_VARIABLES.iter().filter(|(prefix, _)| *prefix == scheme).flat_map(|(_, names)| *names);
-        let endpoint = variables.into_iter().find_map(|name| settings.get(name)).unwrap_or_default();
+        let configured = variables.into_iter().find_map(|name| settings.get(name));
+        let endpoint = match (scheme, authority.split_once('.')) {
+            ("hdfs" | "viewfs", _) if authority.trim_matches('/').is_empty() => "the default file system",
+            ("hdfs" | "viewfs", _) => authority,
+            ("oss", Some((_bucket, endpoint))) => endpoint,
+            ("abfs", _) => configured.as_deref().unwrap_or(authority),
+            _ => configured.as_deref().unwrap_or_default(),
+        };
         // An endpoint's URL may hold credentials.
         let endpoint = endpoint.rsplit(['@', '/']).find(|part| !part.is_empty()).unwrap_or("the cloud");
         Self { location: url.to_owned(), host: format!("{endpoint} ({scheme})") }
@@ -46,7 +59,9 @@ impl CanonicalLocation {
     pub fn open_if_same_host(&self, given: &Folder) -> Option<Folder> {
         let is_local = !self.location.contains("://");
         let host = if is_local { hostname() } else { given.canonical_location().host };
-        if self.host == host { Folder::open_with(&self.location, &given.settings).ok() } else { None }
+        let folder = (self.host == host).then(|| Folder::open_with(&self.location, &given.settings).ok())??;
+        // The stored host need not be the one that the stored URL leads to. Opening has not contacted it.
+        (folder.canonical_location().host == host).then_some(folder)
     }
 
     /// Returns a digest of the location and a digest of the host, each of eight hexadecimal digits.
@@ -76,5 +91,21 @@ fn resolve_symlinks(path: &Path) -> PathBuf {
         (Ok(resolved), ..) => resolved,
         (Err(_), Some(parent), Some(name)) => resolve_symlinks(parent).join(name),
         _ => path.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_stored_location_is_opened_only_in_the_store_that_the_user_has_named() {
+        let given = Folder::open("hdfs://127.0.0.1:1/lake").unwrap();
+        let host = given.canonical_location().host;
+        assert_eq!(host, "127.0.0.1:1 (hdfs)");
+        for (location, is_opened) in [("hdfs://127.0.0.1:1/original", true), ("hdfs://127.0.0.1:2/lake", false)] {
+            let stored = CanonicalLocation { location: location.into(), host: host.clone() };
+            assert_eq!(stored.open_if_same_host(&given).is_some(), is_opened, "{location}");
+        }
     }
 }

@@ -1,20 +1,23 @@
-//! Finds and removes what the `object_store` crate does not list on a local disk.
+//! Finds and removes what a file system has besides its files. A file system is a local disk or HDFS.
 //!
-//! The crate writes a file as `name#N` and then renames it, so a killed process can leave such unfinished files behind.
-//! A folder also stays behind after its last file has been deleted.
+//! A file is written under a name that ends in `#N` and is then renamed, so a killed process can leave such unfinished
+//! files behind. A folder also stays behind after its last file has been deleted.
 
-use std::fs::Metadata;
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
+use futures::TryStreamExt;
+use hdfs_native::client::FileStatus;
 use object_store::local::LocalFileSystem;
 
+use super::hdfs::entry_name;
+use super::location::StoreKind;
 use super::{Folder, ListedFile};
 use crate::environment::Millis;
 use crate::error::Result;
 
-fn is_unfinished(name: &str) -> bool {
+pub(super) fn is_unfinished(name: &str) -> bool {
     name.rsplit_once('#').is_some_and(|(_, number)| number.parse::<u64>().is_ok())
 }
 
@@ -22,40 +25,64 @@ impl ListedFile {
     pub fn is_unfinished(&self) -> bool {
         is_unfinished(&self.name)
     }
+
+    /// The name that the file has, or would have had if it had been finished.
+    pub fn final_name(&self) -> &str {
+        match self.name.rsplit_once('#').filter(|_| self.is_unfinished()) {
+            // On HDFS, an unfinished file is also hidden by a dot.
+            Some((name, _)) => name.strip_prefix('.').unwrap_or(name),
+            None => &self.name,
+        }
+    }
+}
+
+/// A subfolder or an unfinished file.
+struct Entry {
+    name: String,
+    is_folder: bool,
+    size: u64,
+    modified: Millis,
 }
 
 impl Folder {
     fn local_path(&self) -> Option<PathBuf> {
-        LocalFileSystem::new().path_to_filesystem(&self.path).ok().filter(|_| self.store.is_on_disk)
+        LocalFileSystem::new().path_to_filesystem(&self.path).ok().filter(|_| !self.is_remote())
+    }
+
+    async fn subfolders_and_unfinished_files(&self) -> Result<Vec<Entry>> {
+        if let StoreKind::Hdfs(hdfs) = &self.store.kind {
+            let listed = hdfs.entries(&self.path, false).try_collect::<Vec<_>>().await;
+            let listed = listed.map_err(|error| self.operation_error("list", "", &error))?;
+            return Ok(listed.iter().filter_map(hdfs_entry).collect());
+        }
+        let Some(path) = self.local_path() else { return Ok(Vec::new()) };
+        ignore_not_found(local_entries(&path).await).map_err(|error| self.operation_error("list", "", &error))
+    }
+
+    /// Removes the folder itself, unless it is missing or has any entry.
+    async fn remove_folder(&self) -> Result<()> {
+        if let StoreKind::Hdfs(hdfs) = &self.store.kind {
+            return hdfs.remove_empty_folder(&self.path).await.map_err(|error| self.operation_error("delete", "", &error));
+        }
+        let Some(path) = self.local_path() else { return Ok(()) };
+        match tokio::fs::remove_dir(path).await {
+            // `NotADirectory` means that the path is a symbolic link to a folder. The link is kept.
+            Err(error) if matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::NotADirectory) => Ok(()),
+            outcome => ignore_not_found(outcome).map_err(|error| self.operation_error("delete", "", &error)),
+        }
     }
 
     /// Lists the unfinished files in this folder, at any depth. The list is empty for an object store.
     pub async fn unfinished_uploads(&self) -> Result<Vec<ListedFile>> {
         let (mut found, mut unvisited) = (Vec::new(), vec![(self.clone(), Vec::new())]);
         while let Some((folder, parents)) = unvisited.pop() {
-            let Some(path) = folder.local_path() else { continue };
-            let visit = async {
-                let mut entries = tokio::fs::read_dir(path).await?;
-                while let Some(entry) = entries.next_entry().await? {
-                    let name = entry.file_name().to_string_lossy().into_owned();
-                    if entry.file_type().await?.is_dir() {
-                        unvisited.push((folder.child(&name), [&parents[..], &[name]].concat()));
-                    } else if is_unfinished(&name)
-                        && let Ok(metadata) = entry.metadata().await
-                    {
-                        let modified = modified_time(&metadata)?;
-                        found.push(ListedFile {
-                            folder: folder.clone(),
-                            parents: parents.clone(),
-                            name,
-                            size: metadata.len(),
-                            modified,
-                        });
-                    }
+            for Entry { name, is_folder, size, modified } in folder.subfolders_and_unfinished_files().await? {
+                if is_folder {
+                    unvisited.push((folder.child(&name), [&parents[..], &[name]].concat()));
+                } else {
+                    found.push(ListedFile { folder: folder.clone(), parents: parents.clone(), name, size, modified });
                 }
-                Ok(())
-            };
-            ignore_not_found(visit.await).map_err(|error| folder.operation_error("list", "", &error))?;
+            }
         }
         Ok(found)
     }
@@ -63,29 +90,19 @@ impl Folder {
     /// Removes the folders below this one that hold no file at any depth. `may_remove` is called for each folder, with
     /// the segments of its relative path and its modification time. A folder that it rejects is not searched.
     pub async fn remove_empty_folders(&self, may_remove: impl Fn(&[String], Millis) -> bool) -> Result<()> {
-        let Some(root) = self.local_path() else { return Ok(()) };
-        let (mut found, mut unvisited) = (Vec::new(), vec![(root, Vec::new())]);
-        while let Some((path, parents)) = unvisited.pop() {
-            let visit = async {
-                let mut entries = tokio::fs::read_dir(path).await?;
-                while let Some(entry) = entries.next_entry().await? {
-                    let names = [&parents[..], &[entry.file_name().to_string_lossy().into_owned()]].concat();
-                    if entry.file_type().await?.is_dir() && may_remove(&names, modified_time(&entry.metadata().await?)?)
-                    {
-                        found.push(entry.path());
-                        unvisited.push((entry.path(), names));
-                    }
+        let (mut found, mut unvisited) = (Vec::new(), vec![(self.clone(), Vec::new())]);
+        while let Some((folder, parents)) = unvisited.pop() {
+            for entry in folder.subfolders_and_unfinished_files().await? {
+                let (child, names) = (folder.child(&entry.name), [&parents[..], &[entry.name]].concat());
+                if entry.is_folder && may_remove(&names, entry.modified) {
+                    found.push(child.clone());
+                    unvisited.push((child, names));
                 }
-                Ok(())
-            };
-            ignore_not_found(visit.await).map_err(|error| self.operation_error("list", "", &error))?;
+            }
         }
         // A folder was found before those in it, so this order removes it after them.
-        for path in found.into_iter().rev() {
-            match tokio::fs::remove_dir(path).await {
-                Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
-                outcome => ignore_not_found(outcome).map_err(|error| self.operation_error("delete", "", &error))?,
-            }
+        while let Some(folder) = found.pop() {
+            folder.remove_folder().await?;
         }
         Ok(())
     }
@@ -93,12 +110,7 @@ impl Folder {
     /// Removes the folders at and below this one that hold no file at any depth.
     pub async fn remove_if_empty(&self) -> Result<()> {
         self.remove_empty_folders(|_, _| true).await?;
-        let Some(path) = self.local_path() else { return Ok(()) };
-        match tokio::fs::remove_dir(path).await {
-            // `NotADirectory` means that the path is a symbolic link to a folder. The link is kept.
-            Err(error) if matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::NotADirectory) => Ok(()),
-            outcome => ignore_not_found(outcome).map_err(|error| self.operation_error("delete", "", &error)),
-        }
+        self.remove_folder().await
     }
 
     /// Deletes a file, finished or not.
@@ -111,10 +123,26 @@ impl Folder {
     }
 }
 
-fn modified_time(metadata: &Metadata) -> io::Result<Millis> {
-    Ok(Millis(metadata.modified()?.duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as i64)))
+fn hdfs_entry(status: &FileStatus) -> Option<Entry> {
+    let (name, modified) = (entry_name(status), Millis(status.modification_time as i64));
+    let entry = || Entry { name: name.to_owned(), is_folder: status.isdir, size: status.length as u64, modified };
+    (status.isdir || is_unfinished(name)).then(entry)
 }
 
-fn ignore_not_found(outcome: io::Result<()>) -> io::Result<()> {
-    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+async fn local_entries(path: &Path) -> io::Result<Vec<Entry>> {
+    let (mut found, mut entries) = (Vec::new(), tokio::fs::read_dir(path).await?);
+    while let Some(entry) = entries.next_entry().await? {
+        let (name, is_folder) = (entry.file_name().to_string_lossy().into_owned(), entry.file_type().await?.is_dir());
+        if (is_folder || is_unfinished(&name))
+            && let Some(metadata) = ignore_not_found(entry.metadata().await.map(Some))?
+        {
+            let modified = metadata.modified()?.duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as i64);
+            found.push(Entry { name, is_folder, size: metadata.len(), modified: Millis(modified) });
+        }
+    }
+    Ok(found)
+}
+
+fn ignore_not_found<T: Default>(outcome: io::Result<T>) -> io::Result<T> {
+    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
 }

@@ -4,7 +4,6 @@ use std::path::{Component, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
@@ -14,17 +13,27 @@ use url::Url;
 
 use super::StoreSettings;
 use super::aws::s3_builder;
+use super::azure::azure_builder;
+use super::hdfs::Hdfs;
+use super::oss::oss_builder;
 use crate::error::{Error, Result, cause_chain};
 
-const LOCATION_HELP: &str = "a warehouse is a path, or a file://, s3://, gs:// or az:// URL";
+const LOCATION_HELP: &str = "a warehouse is a path, or a file://, s3://, gs://, abfss://, az://, oss:// or hdfs:// URL";
 
-/// A local disk or a bucket.
+/// A local disk, an HDFS cluster or a bucket.
 #[derive(Clone)]
 pub(super) struct Store {
     pub objects: Arc<dyn ObjectStore>,
     /// What comes before the path in a URL.
     pub url_prefix: Arc<str>,
-    pub is_on_disk: bool,
+    pub kind: StoreKind,
+}
+
+#[derive(Clone)]
+pub(super) enum StoreKind {
+    Disk,
+    Hdfs(Hdfs),
+    Bucket,
 }
 
 impl Store {
@@ -34,19 +43,21 @@ impl Store {
         if location.is_empty() {
             return Err(Error::usage("the warehouse location is empty").help(LOCATION_HELP));
         }
-        if !location.contains("://") && !location.starts_with("file:") {
+        // Hadoop also takes a URL with one slash, which has no host.
+        if !location.contains("://") && !location.starts_with("file:") && !location.starts_with("hdfs:/") {
             return local_store(location.into(), display_name);
         }
         let url = Url::parse(location)
             .map_err(|error| Error::usage(format!("bad warehouse URL: {error}")).help(LOCATION_HELP))?;
         if url.password().is_some() {
             return Err(Error::usage("the warehouse URL holds a password")
-                .help("pass credentials in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"));
+                .help("pass credentials in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"));
         }
         let unusable = |error: &dyn std::error::Error| {
             Error::usage(format!("cannot use the warehouse {display_name}: {}", cause_chain(error))).help(LOCATION_HELP)
         };
         let retry = RetryConfig { retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
+        let mut kind = StoreKind::Bucket;
         let store = match url.scheme() {
             "file" => {
                 let not_local =
@@ -64,21 +75,17 @@ impl Store {
                 .with_retry(retry)
                 .build()
                 .map(into_shared_store),
-            "az" => settings
-                .configure(
-                    MicrosoftAzureBuilder::new(),
-                    &["AZURE_", "IDENTITY_ENDPOINT"],
-                    MicrosoftAzureBuilder::with_config,
-                )
-                .with_url(location)
-                .with_retry(retry)
-                .build()
-                .map(into_shared_store),
+            "az" | "abfs" | "abfss" => azure_builder(&url, settings)?.with_retry(retry).build().map(into_shared_store),
+            "oss" => oss_builder(&url, settings)?.with_retry(retry).build().map(into_shared_store),
+            "hdfs" | "viewfs" => Hdfs::open(&url, settings).map(|hdfs| {
+                kind = StoreKind::Hdfs(hdfs.clone());
+                into_shared_store(hdfs)
+            }),
             other => return Err(Error::usage(format!("{other}:// warehouses are not supported")).help(LOCATION_HELP)),
         };
         let path = Path::from_url_path(url.path()).map_err(|error| unusable(&error))?;
         let (objects, origin) = (store.map_err(|error| unusable(&error))?, &url[..url::Position::BeforePath]);
-        Ok((Self { objects, url_prefix: origin.into(), is_on_disk: false }, path))
+        Ok((Self { objects, url_prefix: origin.into(), kind }, path))
     }
 }
 
@@ -116,7 +123,7 @@ fn local_store(path: PathBuf, display_name: &str) -> Result<(Store, Path)> {
     }
     let path = Path::from_absolute_path(resolved).map_err(|error| unusable(&error))?;
     let objects = into_shared_store(LocalFileSystem::new().with_fsync(true));
-    Ok((Store { objects, url_prefix: "file://".into(), is_on_disk: true }, path))
+    Ok((Store { objects, url_prefix: "file://".into(), kind: StoreKind::Disk }, path))
 }
 
 /// Percent-encodes the characters that would keep a name from being exactly one path segment.

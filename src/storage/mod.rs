@@ -1,4 +1,4 @@
-//! Folders on a local disk or an object store, with the few operations that the lake needs.
+//! Folders on a local disk, HDFS or an object store, with the few operations that the lake needs.
 //!
 //! A write is atomic, and is durable when the call returns. Other programs guarantee less: on a local disk, Java Paimon
 //! truncates a hint, consumer or tag file and then writes it again.
@@ -17,15 +17,18 @@ use object_store::{GetResult, GetResultPayload, ListResult, ObjectStore, ObjectS
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::location::{Store, abfss_prefix};
+use self::location::{Store, StoreKind, abfss_prefix};
 use crate::environment::Millis;
 use crate::error::{Error, Kind, Result, cause_chain};
 use crate::units::MIB;
 
 mod aws;
+mod azure;
 mod canonical_location;
+mod hdfs;
 mod leftovers;
 mod location;
+mod oss;
 mod settings;
 
 pub use canonical_location::{CanonicalLocation, digest};
@@ -36,7 +39,7 @@ pub const MAX_CONCURRENT_CALLS: usize = 8;
 const MAX_CREATE_BACKOFF: Duration = Duration::from_secs(2);
 const TRUNCATED_READ_DELAY: Duration = Duration::from_millis(50);
 const MAX_TRUNCATED_READ_RETRIES: usize = 10;
-/// The maximum length of an object key in bytes. It is the same in S3, GCS and Azure.
+/// The maximum length of an object key in bytes. It is the same in S3, GCS and Azure, and OSS has one less.
 const MAX_OBJECT_KEY_BYTES: usize = 1024;
 const MAX_FILE_NAME_BYTES: usize = 255;
 
@@ -78,7 +81,7 @@ impl Folder {
 
     #[cfg(any(test, fuzzing))]
     pub fn from_store(objects: impl ObjectStore) -> Folder {
-        let store = Store { objects: Arc::new(objects), url_prefix: "memory://".into(), is_on_disk: false };
+        let store = Store { objects: Arc::new(objects), url_prefix: "memory://".into(), kind: StoreKind::Bucket };
         Folder { store, path: Path::default(), display_name: "memory".into(), settings: StoreSettings::default() }
     }
 
@@ -98,15 +101,19 @@ impl Folder {
 
     /// Where the folder is, in a form that another machine can compare. The folder need not exist.
     pub fn canonical_location(&self) -> CanonicalLocation {
-        match self.store.is_on_disk {
-            true => CanonicalLocation::on_disk(self.url().trim_start_matches("file://").as_ref()),
-            false => CanonicalLocation::in_store(&self.display_name, &self.store.url_prefix, &self.settings),
+        match self.is_remote() {
+            false => CanonicalLocation::on_disk(self.url().trim_start_matches("file://").as_ref()),
+            true => CanonicalLocation::in_store(&self.display_name, &self.store.url_prefix, &self.settings),
         }
     }
 
-    /// Whether the folder is in an object store, where each call is a network request.
+    /// Whether the folder is in HDFS or an object store, where each call is a network request.
     pub fn is_remote(&self) -> bool {
-        !self.store.is_on_disk
+        !matches!(self.store.kind, StoreKind::Disk)
+    }
+
+    fn is_bucket(&self) -> bool {
+        matches!(self.store.kind, StoreKind::Bucket)
     }
 
     fn path_of(&self, name: &str) -> Path {
@@ -143,10 +150,10 @@ impl Folder {
         }
     }
 
-    /// Reads a JSON file. On a local disk, truncated JSON is read again a few times, because Java Paimon may be
+    /// Reads a JSON file. On a local disk or HDFS, truncated JSON is read again a few times, because Java Paimon may be
     /// rewriting the file.
     pub async fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let mut pauses = if self.store.is_on_disk { MAX_TRUNCATED_READ_RETRIES } else { 0 };
+        let mut pauses = if self.is_bucket() { 0 } else { MAX_TRUNCATED_READ_RETRIES };
         loop {
             match self.read(name).await?.map(|bytes| serde_json::from_slice(&bytes)).transpose() {
                 Err(error) if error.is_eof() && pauses > 0 => pauses -= 1,
@@ -201,14 +208,18 @@ impl Folder {
         if outcomes == [true, false] {
             return Ok(());
         }
-        Err(Error::setup(format!("the store of {self} ignores conditional writes, so two writers could overwrite each other"))
-            .help("use a store that honours If-None-Match, such as S3, GCS, Azure or a recent MinIO, with no proxy that drops it"))
+        let help = match self.store.url_prefix.starts_with("oss:") {
+            true => "use a bucket whose versioning has never been turned on, since OSS ignores them otherwise",
+            false => "use a store that honours If-None-Match, such as S3, GCS, Azure or a recent MinIO, with no proxy that drops it",
+        };
+        let cause = format!("the store of {self} ignores conditional writes, so two writers could overwrite each other");
+        Err(Error::setup(cause).help(help))
     }
 
     /// Starts a large file, which appears when the writer is shut down.
     pub fn upload(&self, name: &str) -> BufWriter {
         // S3 rejects multipart uploads with parts below 5 MiB.
-        let part = if self.store.is_on_disk { MIB } else { 6 * MIB };
+        let part = if self.is_bucket() { 6 * MIB } else { MIB };
         BufWriter::with_capacity(self.store.objects.clone(), self.path_of(name), part).with_max_concurrency(2)
     }
 
@@ -272,22 +283,33 @@ impl Folder {
     }
 
     pub fn operation_error(&self, action: &str, name: &str, error: &dyn std::error::Error) -> Error {
-        let has_long_name = self.path_of(name).parts().any(|part| part.as_ref().len() > MAX_FILE_NAME_BYTES);
-        let (kind, help) = match self.is_remote() {
-            true if self.path_of(name).as_ref().len() > MAX_OBJECT_KEY_BYTES => (
+        let path = self.path_of(name);
+        let has_long_name = path.parts().any(|part| part.as_ref().len() > MAX_FILE_NAME_BYTES);
+        let (kind, help) = match self.store.kind {
+            StoreKind::Bucket if path.as_ref().len() > MAX_OBJECT_KEY_BYTES => (
                 Kind::Setup,
                 "a store takes paths of up to 1024 bytes: partition by shorter values, or use shorter names",
             ),
-            true => (
+            StoreKind::Bucket => (
                 Kind::Unreachable,
                 "check the bucket's name, its endpoint, and the credentials in the environment or the profile",
             ),
-            false if has_long_name => (
+            StoreKind::Disk | StoreKind::Hdfs(_) if has_long_name => (
                 Kind::Setup,
-                "a disk takes names of up to 255 bytes: shorten the table's name or its partition values, or leave it \
-                 out with --exclude",
+                "a file system takes names of up to 255 bytes: shorten the table's name or its partition values, or \
+                 leave it out with --exclude",
             ),
-            false => (Kind::Setup, "check that the warehouse is a folder that this user may write, with free space"),
+            StoreKind::Hdfs(_) if path.as_ref().contains(':') => {
+                (Kind::Setup, "HDFS takes no colon in a path: choose a name without one")
+            }
+            StoreKind::Hdfs(_) => (
+                Kind::Unreachable,
+                "check the NameNode's address, the files in HADOOP_CONF_DIR, and the permissions of the user that \
+                 HADOOP_USER_NAME or the Kerberos ticket names",
+            ),
+            StoreKind::Disk => {
+                (Kind::Setup, "check that the warehouse is a folder that this user may write, with free space")
+            }
         };
         let error = Error::new(kind, format!("cannot {action} {self}/{name}: {}", cause_chain(error))).help(help);
         // A full or read-only disk affects every table, so the error stops the whole pipeline.

@@ -36,7 +36,7 @@ pub(super) fn is_content_file(file: &ListedFile) -> bool {
         path if is_bucket_path(path) => &["data-", "changelog-"],
         _ => &[],
     };
-    prefixes.iter().any(|prefix| file.name.starts_with(prefix))
+    prefixes.iter().any(|prefix| file.final_name().starts_with(prefix))
 }
 
 impl TableFolder {
@@ -75,7 +75,7 @@ impl TableFolder {
         self.remove_empty_partitions(Duration::ZERO).await
     }
 
-    /// Removes what a [removed](Self::remove) table leaves on a local disk, so that the table is no longer listed.
+    /// Removes what a [removed](Self::remove) table leaves on a local disk or HDFS, so that the table is no longer listed.
     pub async fn remove_empty_folders(&self) -> Result<()> {
         for file in self.root.unfinished_uploads().await? {
             if matches!(&file.parents[..], [only] if HISTORY_FOLDERS.contains(&&**only) || views::is_view_folder(only))
@@ -86,8 +86,8 @@ impl TableFolder {
         self.root.remove_if_empty().await
     }
 
-    /// Deletes empty partition folders. On a local disk, a folder remains after its files are deleted, and its name
-    /// reveals values of the deleted rows.
+    /// Deletes empty partition folders. On a local disk or HDFS, a folder remains after its files are deleted, and its
+    /// name reveals values of the deleted rows.
     pub async fn remove_empty_partitions(&self, older_than: Duration) -> Result<()> {
         let now = self.env.now();
         let may_delete = |path: &[String], modified| {
