@@ -111,7 +111,7 @@ impl Display for InternalEvent {
                 write!(f, "pipeline `{pipeline}`: {source} into {sink}")
             }
             Self::CatalogListening { warehouse, url } => {
-                write!(f, "the Iceberg REST catalog of {warehouse} is at {url}")
+                write!(f, "the REST catalog of {warehouse}, for Paimon and Iceberg, is at {url}")
             }
             Self::StatusPageListening { url } => write!(f, "the status page is at {url}"),
             Self::Retrying { error, pause } => write!(f, "{error}; trying again from the last checkpoint in {pause}"),

@@ -71,7 +71,7 @@ enum Command {
     /// Have a pipeline copy tables again, now or at its next start
     #[command(after_help = examples::RECOPY)]
     Recopy(recopy::Arguments),
-    /// Answer as a read-only Iceberg REST catalog, for the tables that have an Iceberg view
+    /// Answer as a read-only REST catalog, in Paimon's protocol and in Iceberg's
     #[command(after_help = examples::SERVE)]
     Serve(serve::Arguments),
     /// Release the slot, publication, subscription or consumer group of a stopped pipeline, and keep its tables

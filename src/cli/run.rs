@@ -56,7 +56,7 @@ pub struct Flags {
     /// For Kafka: share the pipeline with the other processes of this consumer group
     #[arg(long)]
     group: Option<String>,
-    /// Serve the status page, metrics, probes and the Iceberg REST catalog, on a port of loopback or on HOST:PORT.
+    /// Serve the status page, metrics, probes and the REST catalog, on a port of loopback or on HOST:PORT.
     /// $INLET_TOKEN sets a bearer token, which an address that is not on loopback needs
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,

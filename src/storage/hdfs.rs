@@ -104,7 +104,9 @@ fn build_client(url: &Url, settings: &StoreSettings) -> Result<Client, HdfsError
     }
     // The client reads the environment's user by itself. A user that is passed to it would be impersonated under
     // Kerberos, where Hadoop ignores the variable.
-    if let Some(user) = settings.get("HADOOP_USER_NAME").filter(|user| std::env::var("HADOOP_USER_NAME").as_ref() != Ok(user)) {
+    if let Some(user) =
+        settings.get("HADOOP_USER_NAME").filter(|user| std::env::var("HADOOP_USER_NAME").as_ref() != Ok(user))
+    {
         builder = builder.with_user(user);
     }
     // Connections outlive a call, so they must not belong to the short-lived runtime of a job.
@@ -205,7 +207,8 @@ impl ObjectStore for Hdfs {
         let (meta, (range, bytes)) = if options.head {
             (self.describe(location).await?, (0..0, Bytes::new()))
         } else {
-            let (meta, (size, read)) = future::try_join(self.describe(location), self.read_with(location, read)).await?;
+            let (meta, (size, read)) =
+                future::try_join(self.describe(location), self.read_with(location, read)).await?;
             (ObjectMeta { size, ..meta }, read)
         };
         options.check_preconditions(&meta)?;
@@ -215,7 +218,8 @@ impl ObjectStore for Hdfs {
 
     async fn get_ranges(&self, location: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         let read = |file: FileReader| async move {
-            let fetch = |range: Range<u64>| read_range(&file, Some(range.into())).map(|read| read.map(|(_, bytes)| bytes));
+            let fetch =
+                |range: Range<u64>| read_range(&file, Some(range.into())).map(|read| read.map(|(_, bytes)| bytes));
             coalesce_ranges(ranges, fetch, OBJECT_STORE_COALESCE_DEFAULT).await
         };
         self.read_with(location, read).await
@@ -232,13 +236,16 @@ impl ObjectStore for Hdfs {
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
         let entries = self.entries(prefix.unwrap_or(&Path::default()), true);
-        entries.try_filter_map(|entry| future::ready(is_finished_file(&entry).then(|| object_meta(&entry)).transpose())).boxed()
+        entries
+            .try_filter_map(|entry| future::ready(is_finished_file(&entry).then(|| object_meta(&entry)).transpose()))
+            .boxed()
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
         let listing = self.entries(prefix.unwrap_or(&Path::default()), false);
         let entries: Vec<FileStatus> = listing.try_collect().await?;
-        let mut listed = ListResult { common_prefixes: Vec::new(), objects: Vec::new(), extensions: Default::default() };
+        let mut listed =
+            ListResult { common_prefixes: Vec::new(), objects: Vec::new(), extensions: Default::default() };
         for entry in &entries {
             if entry.isdir {
                 listed.common_prefixes.push(Path::parse(&entry.path)?);

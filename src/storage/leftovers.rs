@@ -62,7 +62,10 @@ impl Folder {
     /// Removes the folder itself, unless it is missing or has any entry.
     async fn remove_folder(&self) -> Result<()> {
         if let StoreKind::Hdfs(hdfs) = &self.store.kind {
-            return hdfs.remove_empty_folder(&self.path).await.map_err(|error| self.operation_error("delete", "", &error));
+            return hdfs
+                .remove_empty_folder(&self.path)
+                .await
+                .map_err(|error| self.operation_error("delete", "", &error));
         }
         let Some(path) = self.local_path() else { return Ok(()) };
         match tokio::fs::remove_dir(path).await {

@@ -210,9 +210,12 @@ impl Folder {
         }
         let help = match self.store.url_prefix.starts_with("oss:") {
             true => "use a bucket whose versioning has never been turned on, since OSS ignores them otherwise",
-            false => "use a store that honours If-None-Match, such as S3, GCS, Azure or a recent MinIO, with no proxy that drops it",
+            false => {
+                "use a store that honours If-None-Match, such as S3, GCS, Azure or a recent MinIO, with no proxy that drops it"
+            }
         };
-        let cause = format!("the store of {self} ignores conditional writes, so two writers could overwrite each other");
+        let cause =
+            format!("the store of {self} ignores conditional writes, so two writers could overwrite each other");
         Err(Error::setup(cause).help(help))
     }
 

@@ -71,7 +71,8 @@ impl Bucket {
         let region = region.map(|region| region.trim_start_matches("oss-").to_owned());
         let endpoint = endpoint.or_else(|| region.as_ref().map(|region| format!("oss-{region}.aliyuncs.com")));
         let endpoint = endpoint.map(|text| if text.contains("://") { text } else { format!("https://{text}") });
-        let url = endpoint.and_then(|text| Url::parse(&text).ok()).filter(|url| ["http", "https"].contains(&url.scheme()));
+        let url =
+            endpoint.and_then(|text| Url::parse(&text).ok()).filter(|url| ["http", "https"].contains(&url.scheme()));
         let mut url = url.filter(|url| url.username().is_empty()).ok_or_else(|| unknown("endpoint"))?;
         let region = region.or_else(|| region_of(url.host_str()?)).ok_or_else(|| unknown("region"))?;
         // Like Alibaba's clients, this puts the bucket into the path only if it cannot be put into the host name.
@@ -168,7 +169,10 @@ struct OssConnector(Arc<Signer>);
 
 impl HttpConnector for OssConnector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(OssService { client: ReqwestConnector::default().connect(options)?, signer: self.0.clone() }))
+        Ok(HttpClient::new(OssService {
+            client: ReqwestConnector::default().connect(options)?,
+            signer: self.0.clone(),
+        }))
     }
 }
 
@@ -247,7 +251,8 @@ mod tests {
         let mut request = HttpRequest::new(HttpRequestBody::empty());
         *request.uri_mut() = format!("{}d%3D1/a%20b%2B%C3%A9*?uploads=&prefix=x+y%2F", bucket.url).parse().unwrap();
         request.headers_mut().insert("content-type", HeaderValue::from_static("text/plain"));
-        let signer = Signer { bucket, key_id: "id".into(), secret: Secret("key".into()), token: Some(Secret("t".into())) };
+        let signer =
+            Signer { bucket, key_id: "id".into(), secret: Secret("key".into()), token: Some(Secret("t".into())) };
         signer.sign(&mut request, DateTime::from_timestamp(1_700_000_000, 0).unwrap()).unwrap();
         assert_eq!(request.uri().query(), Some("prefix=x%20y%2F&uploads"));
         assert_eq!(

@@ -18,6 +18,9 @@ use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::storage::{Folder, escape_name};
 
+const BRANCH_FOLDER: &str = "branch";
+const BRANCH_PREFIX: &str = "branch-";
+
 /// One table's folder. Each kind of metadata has a subfolder, and a store that reads and writes it.
 #[derive(Clone)]
 pub struct TableFolder {
@@ -96,6 +99,35 @@ impl TableFolder {
             root,
             lookup_cache: None,
         }
+    }
+
+    /// The folder's absolute URL, for other programs.
+    pub fn url(&self) -> String {
+        self.root.url()
+    }
+
+    /// The names of the branches that other writers have made, without the main branch.
+    pub async fn branch_names(&self) -> Result<Vec<String>> {
+        let folders = self.root.child(BRANCH_FOLDER).folder_names().await?;
+        let names = folders.iter().filter_map(|folder| folder.strip_prefix(BRANCH_PREFIX).map(String::from));
+        Ok(BTreeSet::from_iter(names).into_iter().collect())
+    }
+
+    /// Returns this table with the schemas, snapshots, tags and consumers of a branch, which are only to be read. All
+    /// branches share the other files.
+    pub async fn branch(&self, name: &str) -> Result<Option<Self>> {
+        if !self.branch_names().await?.iter().any(|branch| branch == name) {
+            return Ok(None);
+        }
+        let root = self.root.child(BRANCH_FOLDER).child(&format!("{BRANCH_PREFIX}{name}"));
+        let snapshots = SnapshotStore::new(&self.id, &root);
+        Ok(Some(Self {
+            schemas: SchemaStore::new(&self.id, &root),
+            tags: TagStore::new(&root, snapshots.clone(), &self.env),
+            snapshots,
+            consumers: ConsumerStore::new(&root),
+            ..self.clone()
+        }))
     }
 
     /// Makes searches for stored rows use the cache. That pays only for a writer that keeps this folder for many commits.

@@ -3,6 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
 use super::format::{DataFile, Schema, SchemaId};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
@@ -28,8 +31,17 @@ impl SchemaStore {
     }
 
     pub async fn get(&self, id: SchemaId) -> Result<Schema> {
+        self.read(id).await
+    }
+
+    /// Like `get`, but leaves the columns as JSON, so it also reads a schema with types that inlet does not know.
+    pub async fn get_with_raw_fields(&self, id: SchemaId) -> Result<Schema<Value>> {
+        self.read(id).await
+    }
+
+    async fn read<F: DeserializeOwned>(&self, id: SchemaId) -> Result<Schema<F>> {
         let name = format!("{PREFIX}{id}");
-        let schema = self.folder.read_json(&name).await?;
+        let schema = self.folder.read_json::<Schema<F>>(&name).await?;
         schema.map(Schema::with_legacy_defaults).ok_or_else(|| self.folder.missing_file_error(&name))
     }
 

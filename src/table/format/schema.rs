@@ -18,13 +18,14 @@ const UPGRADE_OPTION: &str = "inlet.upgrade-files";
 /// Table options as text.
 pub type Settings = BTreeMap<String, String>;
 
+/// `F` is a column. It is plain JSON for a schema that is only passed on, and may have types that inlet does not know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Schema {
+pub struct Schema<F = Field> {
     #[serde(default)]
     version: i32,
     pub id: SchemaId,
-    pub fields: Vec<Field>,
+    pub fields: Vec<F>,
     highest_field_id: i32,
     pub partition_keys: Vec<String>,
     pub primary_keys: Vec<String>,
@@ -34,6 +35,18 @@ pub struct Schema {
     pub comment: Option<String>,
     #[serde(default)]
     pub time_millis: Millis,
+}
+
+impl<F> Schema<F> {
+    /// Adds the defaults that applied in this file's format version, for the options whose defaults have changed since.
+    pub fn with_legacy_defaults(mut self) -> Self {
+        for (last_version, key, value) in [(1, "bucket", "1"), (2, "file.format", "orc")] {
+            if self.version <= last_version {
+                self.options.entry(key.into()).or_insert(value.into());
+            }
+        }
+        self
+    }
 }
 
 impl Schema {
@@ -93,16 +106,6 @@ impl Schema {
     pub fn copy_as_next(&self, newest: &Schema, now: Millis) -> Schema {
         let (id, highest_field_id) = (SchemaId(newest.id.0 + 1), newest.highest_field_id);
         Schema { version: VERSION, id, highest_field_id, time_millis: now, ..self.clone() }
-    }
-
-    /// Adds the defaults that applied in this file's format version, for the options whose defaults have changed since.
-    pub fn with_legacy_defaults(mut self) -> Self {
-        for (last_version, key, value) in [(1, "bucket", "1"), (2, "file.format", "orc")] {
-            if self.version <= last_version {
-                self.options.entry(key.into()).or_insert(value.into());
-            }
-        }
-        self
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {

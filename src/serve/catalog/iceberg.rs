@@ -1,4 +1,4 @@
-//! A read-only Iceberg REST catalog. Each database is a namespace, and every response is read from the lake.
+//! The read side of Iceberg's REST catalog protocol. Each database is a namespace.
 //!
 //! In inlet, a table's *Iceberg view* is the Iceberg metadata that inlet publishes over the Paimon table's files. The
 //! catalog serves it as an Iceberg table. The protocol's `/views` routes mean SQL views, of which there are none.
@@ -6,20 +6,19 @@
 use std::collections::HashMap;
 
 use axum::extract::{Path, Query, State};
-use axum::http::{Method, StatusCode, Uri};
-use axum::response::{IntoResponse, Response};
+use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::{Lake, RestError, RestResult};
 use crate::changelog::TableId;
-use crate::environment::Environment;
-use crate::error::{Error, Kind, Result};
-use crate::storage::{Folder, concurrently};
+use crate::error::Result;
+use crate::storage::concurrently;
 use crate::table::views::iceberg::{MetadataFolder, MetadataLocation};
 use crate::table::{TableFolder, list_database_tables, list_databases};
 
-const ENDPOINTS: [&str; 6] = [
+pub(super) const ENDPOINTS: [&str; 6] = [
     "GET /v1/{prefix}/namespaces",
     "GET /v1/{prefix}/namespaces/{namespace}",
     "HEAD /v1/{prefix}/namespaces/{namespace}",
@@ -28,82 +27,22 @@ const ENDPOINTS: [&str; 6] = [
     "HEAD /v1/{prefix}/namespaces/{namespace}/tables/{table}",
 ];
 
-type RestResult<T = Json<Value>> = Result<T, RestError>;
-
-/// An error response, in the form that Iceberg's REST protocol defines.
-pub struct RestError {
-    status: StatusCode,
-    kind: &'static str,
-    message: String,
-}
-
-impl RestError {
-    fn new(status: StatusCode, kind: &'static str, message: impl Into<String>) -> Self {
-        Self { status, kind, message: message.into() }
-    }
-
-    pub fn unauthorized() -> Self {
-        Self::new(StatusCode::UNAUTHORIZED, "NotAuthorizedException", "the bearer token is missing or wrong")
-    }
-
-    pub fn forbidden(message: impl Into<String>) -> Self {
-        Self::new(StatusCode::FORBIDDEN, "ForbiddenException", message)
-    }
-}
-
-impl From<Error> for RestError {
-    fn from(error: Error) -> Self {
-        // The cause may name the store's address, so it goes to the log and not to the client.
-        tracing::warn!("the catalog cannot answer: {error}");
-        let message = "the lake cannot be read; inlet's log says why";
-        match error.kind() {
-            Kind::Unreachable => Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailableException", message),
-            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError", message),
-        }
-    }
-}
-
-impl IntoResponse for RestError {
-    fn into_response(self) -> Response {
-        let error = json!({"error": {"message": self.message, "type": self.kind, "code": self.status.as_u16()}});
-        (self.status, Json(error)).into_response()
-    }
-}
-
-pub fn routes(warehouse: &Folder, env: &Environment) -> Router {
+pub(super) fn routes(lake: Lake) -> Router {
     let exists = StatusCode::NO_CONTENT;
     let namespace_exists = async move |lake, name| load_namespace(lake, name).await.map(|_| exists);
     let table_exists = async move |lake, names| load_table(lake, names).await.map(|_| exists);
     let views = async |lake, name| load_namespace(lake, name).await.map(|_| Json(json!({"identifiers": []})));
     let view = async || RestError::new(StatusCode::NOT_FOUND, "NoSuchViewException", "this catalog has only tables");
     Router::new()
-        .route("/v1/config", get(async || Json(json!({"defaults": {}, "overrides": {}, "endpoints": ENDPOINTS}))))
-        .route("/v1/namespaces", get(list_namespaces))
-        .route("/v1/namespaces/{namespace}", get(load_namespace).head(namespace_exists))
-        .route("/v1/namespaces/{namespace}/tables", get(list_tables))
-        .route("/v1/namespaces/{namespace}/tables/{table}", get(load_table).head(table_exists))
+        .route("/namespaces", get(list_namespaces))
+        .route("/namespaces/{namespace}", get(load_namespace).head(namespace_exists))
+        .route("/namespaces/{namespace}/tables", get(list_tables))
+        .route("/namespaces/{namespace}/tables/{table}", get(load_table).head(table_exists))
         // These routes are for clients that ignore the `endpoints` list.
-        .route("/v1/namespaces/{namespace}/tables/{table}/metrics", post(async || StatusCode::NO_CONTENT))
-        .route("/v1/namespaces/{namespace}/views", get(views))
-        .route("/v1/namespaces/{namespace}/views/{view}", get(view))
-        .fallback(unknown_request)
-        .method_not_allowed_fallback(unknown_request)
-        .with_state(Lake { warehouse: warehouse.clone(), env: env.clone() })
-}
-
-async fn unknown_request(method: Method, uri: Uri) -> RestError {
-    match method {
-        Method::GET | Method::HEAD => {
-            RestError::new(StatusCode::NOT_FOUND, "NotFoundException", format!("there is no {}", uri.path()))
-        }
-        _ => RestError::forbidden("this catalog is read-only: inlet writes its tables"),
-    }
-}
-
-#[derive(Clone)]
-struct Lake {
-    warehouse: Folder,
-    env: Environment,
+        .route("/namespaces/{namespace}/tables/{table}/metrics", post(async || StatusCode::NO_CONTENT))
+        .route("/namespaces/{namespace}/views", get(views))
+        .route("/namespaces/{namespace}/views/{view}", get(view))
+        .with_state(lake)
 }
 
 impl Lake {
@@ -140,7 +79,8 @@ impl Lake {
 /// Looks up a requested name among the names that exist in the lake, so that text from a client never becomes part of a
 /// path. Java's client sends a space as `+`.
 fn find_existing_name(requested: &str, known: Vec<String>) -> Option<String> {
-    [requested.to_owned(), requested.replace('+', " ")].into_iter().find(|name| known.contains(name))
+    let exact = known.iter().find(|name| *name == requested);
+    exact.or_else(|| known.iter().find(|name| name.replace(' ', "+") == requested)).cloned()
 }
 
 async fn list_namespaces(State(lake): State<Lake>, Query(query): Query<HashMap<String, String>>) -> RestResult {
