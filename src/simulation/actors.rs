@@ -78,7 +78,7 @@ fn change_a_fault(world: &World) {
     world.database.execute(world, &[&rows[..], &fault[..], &rows[..]].concat());
 }
 
-pub async fn run_workload(world: &Arc<World>, trouble: Trouble) {
+pub async fn run_workload(world: &Arc<World>, trouble: Trouble, has_hudi_view: bool) {
     let both = &[KEYED_TABLE, KEYLESS_TABLE][..];
     let names = if trouble != Trouble::None {
         both
@@ -96,6 +96,14 @@ pub async fn run_workload(world: &Arc<World>, trouble: Trouble) {
     ];
     if trouble == Trouble::TableFaults {
         options.extend(unstorable_column_options());
+    }
+    if has_hudi_view {
+        // The view cannot be combined with `write-only`.
+        options.retain(|option| !option.contains("write-only"));
+        for option in options.iter_mut().filter(|option| option.starts_with("inlet.views=")) {
+            *option = format!("{option},hudi").replace("none,", "");
+        }
+        options.push("inlet.hudi.interval=2s".into());
     }
     let options = Options::from(options);
     let fault_rate = world.random_choice(&[10, 30, 60, 120]);

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::pipeline::journal::{Journal, Record, SnapshotSet};
 use crate::sinks::lake::RECOPY_REQUESTED;
 use crate::storage::Folder;
-use crate::table::format::{CommitKind, SchemaId, Snapshot, SnapshotId};
+use crate::table::format::{CommitKind, SchemaId, Snapshot, SnapshotId, file_name};
 use crate::table::read::Scan;
 use crate::table::{Layout, TableFolder, Version, views};
 
@@ -117,11 +117,13 @@ impl Audit<'_> {
         match &event.effect {
             Effect::Wrote(path, bytes) => {
                 self.files.write(path.clone(), bytes.clone(), event.time);
+                self.check_hudi_view(path).await?;
                 self.check_written_file(path, bytes).await
             }
             Effect::Deleted(path) => {
                 self.files.delete(path);
                 self.needed_files.remove(path);
+                self.check_hudi_view(path).await?;
                 // The newest record and the newest snapshot set may need an older file as their base.
                 if path.as_ref().starts_with("_inlet/") {
                     self.journal().newest_record().await?;
@@ -144,6 +146,15 @@ impl Audit<'_> {
             }
             Effect::Connected | Effect::ChunkRead { .. } | Effect::Note(_) => Ok(()),
             Effect::Violation(_) => Err(Error::data("that must not happen")),
+        }
+    }
+
+    /// Checks the Hudi view of the table that the file belongs to, if its readers could notice the file.
+    async fn check_hudi_view(&self, path: &Path) -> Result<()> {
+        let is_noticed = path.as_ref().contains(".hoodie") || path.filename().is_some_and(file_name::has_instant);
+        match path.parts().nth(1).filter(|_| is_noticed) {
+            Some(table) => views::hudi::audit::check(&self.folder(table.as_ref())).await,
+            None => Ok(()),
         }
     }
 

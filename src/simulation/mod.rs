@@ -27,6 +27,8 @@ use world::World;
 pub const REWRITE_TIME: Duration = Duration::from_secs(4);
 const DEFAULT_SEED_COUNT: u64 = 200;
 const SLOW_TIER_SEED_COUNT: u64 = 10_000;
+/// The tables have a Hudi view in this seed and all higher ones.
+const FIRST_HUDI_SEED: u64 = 1_000_000_000;
 /// A thread stops after this many seeds have failed.
 const MAX_FAILURES: usize = 3;
 
@@ -65,7 +67,7 @@ fn simulate_on_this_thread(seed: u64) -> (Vec<String>, Result<(), String>) {
             3 | 8 => Trouble::TableFaults,
             _ => Trouble::None,
         };
-        actors::run_workload(&world, trouble).await;
+        actors::run_workload(&world, trouble, seed >= FIRST_HUDI_SEED).await;
         let history = world.take_history();
         let verdict = audit::check(&world, &history).await;
         (history.iter().map(ToString::to_string).collect(), verdict)
@@ -107,6 +109,18 @@ fn every_promise_holds() {
 #[ignore = "slow tier: scripts/test --slow"]
 fn every_promise_holds_for_many_seeds() {
     check_seeds(DEFAULT_SEED_COUNT..number_from_env("INLET_TEST_SIMULATIONS").unwrap_or(SLOW_TIER_SEED_COUNT));
+}
+
+#[test]
+fn a_hudi_view_is_whole_after_every_write_and_delete() {
+    check_seeds(FIRST_HUDI_SEED..FIRST_HUDI_SEED + DEFAULT_SEED_COUNT / 5);
+}
+
+#[test]
+#[ignore = "slow tier: scripts/test --slow"]
+fn a_hudi_view_is_whole_for_many_seeds() {
+    let count = number_from_env("INLET_TEST_SIMULATIONS").unwrap_or(SLOW_TIER_SEED_COUNT);
+    check_seeds(FIRST_HUDI_SEED + DEFAULT_SEED_COUNT / 5..FIRST_HUDI_SEED + count / 5);
 }
 
 #[test]

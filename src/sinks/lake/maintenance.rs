@@ -20,6 +20,7 @@ use crate::error::Result;
 use crate::storage::{concurrently, concurrently_with_limit};
 use crate::table::compact::{self, CompactionMode, CompactionResult};
 use crate::table::format::{Bucket, SnapshotId};
+use crate::table::views::hudi;
 use crate::table::{Layout, Tree, maintenance};
 
 /// The minimum time before a dropped table's files are deleted. Migrations often drop a table and immediately create it
@@ -272,6 +273,13 @@ async fn apply_compaction(
         table.uncommitted.obsolete.add_replaced(&layout, &entries);
         table.uncommitted.rows(source).files.apply(entries);
     } else if let Some(newest) = &table.stored.layout {
+        // A refresh of the Hudi view may have replaced the inputs, which may then have expired.
+        if let (Err(_), Some(base)) = (&outcome, base)
+            && hudi::is_enabled(newest)
+            && !table.stored.folder.snapshots.has(base).await?
+        {
+            return Ok(());
+        }
         compact::commit_compactions(newest, &mut table.stored.version, base, vec![outcome?]).await?;
     }
     Ok(())

@@ -27,3 +27,8 @@ pub fn id_and_instant(name: &str) -> Option<(&str, &str)> {
     let mut parts = name.rsplit_once('.')?.0.split('_');
     Some((parts.next()?, parts.nth(1)?))
 }
+
+/// Whether this is the name of a data file that was written for a Hudi commit.
+pub fn has_instant(name: &str) -> bool {
+    name.ends_with(".parquet") && id_and_instant(name).is_some_and(|(_, instant)| instant != NO_INSTANT)
+}

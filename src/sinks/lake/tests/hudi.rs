@@ -71,6 +71,7 @@ impl HudiTable {
 
     /// The rows that Hudi's readers find, or `None` if they find no table.
     async fn shown_rows(&self) -> Option<Rows> {
+        hudi::audit::check(&self.fixture.folder).await.unwrap();
         let mut rows = Rows::new();
         for file in hudi::audit::visible_files(&self.fixture.folder).await? {
             let bytes = file.folder.read(&file.name).await.unwrap().unwrap();

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use super::timeline::Timeline;
+use crate::error::{Error, Result};
 use crate::storage::ListedFile;
 use crate::table::TableFolder;
 
@@ -29,9 +31,27 @@ pub async fn visible_files(table: &TableFolder) -> Option<Vec<ListedFile>> {
         let parts = Vec::from_iter(stem.split('_'));
         let is_committed = instants.contains(parts[2]) || parts[2] < instants.first().unwrap().as_str();
         if is_committed && !replaced.contains(&format!("{}/{}", file.parents.join("/"), parts[0])) {
-            assert!(file.folder.contains_file(".hoodie_partition_metadata").await.unwrap(), "{}", file.folder);
             visible.push(file);
         }
     }
     Some(visible)
+}
+
+/// Fails unless readers either fail, or find exactly the files of one refresh.
+pub async fn check(table: &TableFolder) -> Result<()> {
+    let Some(visible) = visible_files(table).await else { return Ok(()) };
+    let state = Timeline::list(table).await?.shown_state().await?;
+    let state = state.ok_or_else(|| Error::data("the Hudi view has no commit"))?;
+    let mut found = BTreeSet::new();
+    for file in &visible {
+        if !file.folder.contains_file(".hoodie_partition_metadata").await? {
+            return Err(Error::data(format!("{} is not marked as a Hudi partition", file.folder)));
+        }
+        found.insert(&file.name);
+    }
+    let expected = BTreeSet::from_iter(state.files.iter().map(|(_, name)| name));
+    match found == expected {
+        true => Ok(()),
+        false => Err(Error::data(format!("Hudi's readers find {found:?}, and not {expected:?}"))),
+    }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::timeline::{HudiState, PROPERTIES_FILE, Timeline, folder_path, instant_of};
+use super::timeline::{FileSet, HudiState, PROPERTIES_FILE, Timeline, folder_path, instant_of};
 use super::{PARTITION_COLUMN, schema};
 use crate::error::Result;
 use crate::table::Layout;
@@ -60,8 +60,14 @@ pub fn empty_replace_commit() -> String {
     replace_commit(json!({}), json!({}), json!({}))
 }
 
-/// The commit of `state`, whose files are `files`.
-pub fn commit_of(layout: &Layout, state: &HudiState, files: &[Arc<DataFile>]) -> Result<String> {
+/// The commit of `state`, whose files are `files`. It repeats the files that earlier commits have replaced, so that those
+/// commits are not needed to hide them.
+pub fn commit_of(
+    layout: &Layout,
+    state: &HudiState,
+    files: &[Arc<DataFile>],
+    replaced_files: &FileSet,
+) -> Result<String> {
     let id_of = |name: &str| file_name::id_and_instant(name).map(|(id, _)| id.to_owned());
     let (instant, mut written) = (state.instant(), BTreeMap::<String, Vec<Value>>::new());
     for file in files.iter().filter(|file| instant_of(&file.name) == instant) {
@@ -79,7 +85,7 @@ pub fn commit_of(layout: &Layout, state: &HudiState, files: &[Arc<DataFile>]) ->
         written.entry(folder).or_default().push(statistics);
     }
     let mut replaced = BTreeMap::<&String, Vec<String>>::new();
-    for (folder, name) in state.replaced.iter() {
+    for (folder, name) in replaced_files.iter() {
         replaced.entry(folder).or_default().extend(id_of(name));
     }
     let mut extra = state.provenance.properties();

@@ -110,7 +110,7 @@ impl ShownView {
         if let Some((folder, name)) = unreadable_file.as_ref().and_then(|path| path.rsplit_once('/'))
             && !folder_at(table, folder).contains_file(name).await?
         {
-            unreadable_file = find_unreadable_file(table).await?;
+            unreadable_file = first_unreadable_file(&table.root.list_recursively().await?);
         }
         Ok(Some(Self { provenance: state.provenance, time: state.time, unreadable_file }))
     }
@@ -125,9 +125,9 @@ impl ShownView {
     }
 }
 
-/// Searches the table's folder for a data file whose name Hudi's readers cannot parse. Earlier releases and other
+/// Searches the files of a table's folder for a data file whose name Hudi's readers cannot parse. Earlier releases and other
 /// programs write such files.
-async fn find_unreadable_file(table: &TableFolder) -> Result<Option<String>> {
+fn first_unreadable_file(files: &[ListedFile]) -> Option<String> {
     // Hudi's readers skip the metadata of Iceberg and Delta.
     let is_listed = |file: &ListedFile| {
         file.parents.first().is_some_and(|top| !matches!(top.as_str(), "metadata" | "_delta_log" | timeline::FOLDER))
@@ -136,8 +136,7 @@ async fn find_unreadable_file(table: &TableFolder) -> Result<Option<String>> {
         let is_data = file.name.ends_with(".parquet") || file.name.ends_with(".orc");
         is_data && is_listed(file) && file_name::id_and_instant(&file.name).is_none()
     };
-    let files = table.root.list_recursively().await?;
-    Ok(files.iter().filter(is_unreadable).map(|file| format!("{}/{}", file.parents.join("/"), file.name)).min())
+    files.iter().filter(is_unreadable).map(|file| format!("{}/{}", file.parents.join("/"), file.name)).min()
 }
 
 /// What a catalog must know about a Hudi view.

@@ -14,10 +14,10 @@ use super::timeline::{
     FIRST_COMMIT_FILE, FileSet, HudiState, PROPERTIES_FILE, Timeline, commit_file, folder_at, folder_path, instant_at,
     instant_of, state_file,
 };
-use super::{FORMAT, cleaning, find_unreadable_file, is_enabled, schema};
+use super::{FORMAT, cleaning, first_unreadable_file, is_enabled, is_partition_marker, schema};
 use crate::environment::Millis;
 use crate::error::{Error, Result};
-use crate::storage::concurrently;
+use crate::storage::{ListedFile, concurrently};
 use crate::table::commit::ORPHAN_CLEANUP_PROPERTY;
 use crate::table::compact::{CompactionResult, Materialization, RewriteResources, commit_compactions};
 use crate::table::consumers::HUDI_CONSUMER;
@@ -53,8 +53,15 @@ impl Refresh {
             return Err(foreign_table_error(&table.root, &FORMAT));
         }
         let (time, states) = (timeline.reserve_time(table).await?, timeline.states().await?);
-        if !states.iter().any(|state| timeline.is_committed(state)) {
-            table.consumers.set_position(HUDI_CONSUMER, snapshot.id).await?;
+        match states.iter().rfind(|state| timeline.is_committed(state)).map(|state| &state.provenance) {
+            None => table.consumers.set_position(HUDI_CONSUMER, snapshot.id).await?,
+            Some(shown) => {
+                let is_ahead = (shown.snapshot, shown.schema) > (snapshot.id, layout.schema.id);
+                if is_ahead && shown.find_snapshot(table).await?.is_some() {
+                    let cause = format!("another process has published a later Hudi view of {}", table.id);
+                    return Err(Error::unreachable(cause).help("run again; nothing is lost"));
+                }
+            }
         }
         // After an interrupted commit or removal, nothing is known about the files, so all of them are rewritten.
         let previous = states.last().filter(|state| timeline.is_complete(state));
@@ -70,28 +77,24 @@ impl Refresh {
         }
         let files = Vec::from_iter(tree.files().cloned());
         let paths = paths_of(&layout, &files)?;
-        write_markers(table, &paths, previous, &materialization.instant).await?;
 
-        let has_other_names = version.tree.files().any(|file| file_name::id_and_instant(&file.name).is_none());
-        let mut unreadable_file = None;
-        if has_other_names || previous.is_none_or(|previous| previous.unreadable_file.is_some()) {
-            unreadable_file = find_unreadable_file(table).await?;
-        }
-        let replaced = replaced_files(table, &timeline, &states, &paths).await?;
+        let listed = table.root.list_recursively().await?;
+        write_markers(table, &paths, &listed, &materialization.instant).await?;
+        let (replaced, unreadable_file) = (replaced_files(&listed, &paths), first_unreadable_file(&listed));
         let base = timeline.state_numbers().pop().unwrap_or(0);
         Ok(Self { layout, snapshot, time, base, files, rewrites, replaced, unreadable_file })
     }
 
     /// Whether a search for orphans has run since the refresh began. It may have deleted the new files.
-    fn may_have_lost_files(&self, version: &Version) -> bool {
-        let search = version.snapshot.as_ref().and_then(|snapshot| snapshot.property(ORPHAN_CLEANUP_PROPERTY));
+    fn may_have_lost_files(&self, newest: Option<&Snapshot>) -> bool {
+        let search = newest.and_then(|snapshot| snapshot.property(ORPHAN_CLEANUP_PROPERTY));
         search.and_then(|id| id.parse().ok()).map(SnapshotId) > Some(self.snapshot.id)
     }
 
     /// Takes the rewrites that can be committed on top of `tree`, which is `version` with any uncommitted changes. From
     /// now on their files count as the table's, so the view never deletes them.
     fn offer_rewrites(&mut self, layout: &Layout, version: &Version, tree: &Tree) -> Vec<CompactionResult> {
-        let is_safe = !self.may_have_lost_files(version);
+        let is_safe = !self.may_have_lost_files(version.snapshot.as_ref());
         self.rewrites.extract_if(.., |rewrite| is_safe && rewrite.is_valid_for(layout, tree)).collect()
     }
 
@@ -127,21 +130,29 @@ impl Refresh {
     pub async fn publish(self, version: &Version) -> Result<bool> {
         let (layout, state) = (self.layout.clone(), self.next_state(version)?);
         let (table, timeline) = (&layout.folder, Timeline::list(&layout.folder).await?);
-        let is_valid = !self.may_have_lost_files(version)
+        // The reservation is gone if the view was deleted meanwhile, after which the states' numbers start again.
+        let is_valid = !self.may_have_lost_files(version.snapshot.as_ref())
             && timeline.state_numbers().pop().unwrap_or(0) == self.base
+            && timeline.reservations().contains(&self.time.0)
             && state.provenance.find_snapshot(table).await?.is_some();
         if !is_valid || !timeline.folder.create_json(&state_file(state.number), &state).await? {
             return self.discard().await.map(|()| false);
         }
-        // A process that was paused may have created a state whose number was used and cleaned up meanwhile.
-        let timeline = Timeline::list(table).await?;
-        if timeline.state_numbers().pop() != Some(state.number) {
+        // This process may have been paused since those checks. A later search for orphans keeps the state's files.
+        let (timeline, newest) = (Timeline::list(table).await?, table.snapshots.latest().await?);
+        if timeline.state_numbers().pop() != Some(state.number)
+            || !timeline.reservations().contains(&self.time.0)
+            || self.may_have_lost_files(newest.as_ref())
+        {
             return Ok(false);
         }
         if !timeline.has(FIRST_COMMIT_FILE) {
             timeline.folder.write(FIRST_COMMIT_FILE, commit::empty_commit()).await?;
         }
-        timeline.folder.write(&commit_file(&state.instant()), commit::commit_of(&layout, &state, &self.files)?).await?;
+        timeline
+            .folder
+            .write(&commit_file(&state.instant()), commit::commit_of(&layout, &state, &self.files, &self.replaced)?)
+            .await?;
         // Readers fail until this file exists. If it came first, they would find a table without rows.
         if !timeline.has(PROPERTIES_FILE) {
             timeline.folder.write(PROPERTIES_FILE, commit::properties(&layout)).await?;
@@ -174,7 +185,6 @@ impl Refresh {
             provenance: Provenance::for_snapshot(layout, newest.unwrap_or(&self.snapshot)),
             files: paths_of(layout, &self.files)?,
             copies: paths_of(layout, &copies)?,
-            replaced: self.replaced.clone(),
             unreadable_file: self.unreadable_file.clone(),
         })
     }
@@ -224,48 +234,28 @@ fn reusable_files(layout: &Layout, tree: &Tree, previous: &HudiState) -> Result<
     Ok(commits.into_iter().flatten().map(|file| file.name.clone()).collect())
 }
 
-/// Marks the folders that are new to the view as partitions.
-async fn write_markers(
-    table: &TableFolder,
-    files: &FileSet,
-    previous: Option<&HudiState>,
-    instant: &str,
-) -> Result<()> {
+/// Marks the view's folders as partitions, unless they have their marker already.
+async fn write_markers(table: &TableFolder, files: &FileSet, listed: &[ListedFile], instant: &str) -> Result<()> {
+    let marked = HashSet::<_>::from_iter(
+        listed.iter().filter(|file| is_partition_marker(file)).map(|file| file.parents.join("/")),
+    );
     let mut writes = Vec::new();
-    for path in files.folders().filter(|path| previous.is_none_or(|previous| !previous.files.has_folder(path))) {
+    for path in files.folders().filter(|path| !marked.contains(*path)) {
         let (folder, marker) = (folder_at(table, path), commit::partition_marker(path, instant));
         writes.push(async move { folder.write(PARTITION_MARKER, marker).await });
     }
     concurrently(writes).await.map(drop)
 }
 
-/// The files that a commit must replace if the view is to have only `files`.
-async fn replaced_files(
-    table: &TableFolder,
-    timeline: &Timeline,
-    states: &[HudiState],
-    files: &FileSet,
-) -> Result<FileSet> {
+/// Returns the files that any refresh has written, and that are not in `files`. A commit replaces all of them, even
+/// those whose own commit is missing, because a paused process may still write that.
+fn replaced_files(listed: &[ListedFile], files: &FileSet) -> FileSet {
     let mut replaced = FileSet::default();
-    let Some(previous) = states.last() else { return Ok(replaced) };
-    // A paused process may still write the commit of a state that has none.
-    let mut instants = timeline.instants();
-    instants.extend(states.iter().map(HudiState::instant));
-    // The name of a partition's folder has values of its rows, so a commit does not name it once its files are gone.
-    let emptied = Vec::from_iter(
-        previous.replaced.folders().chain(previous.files.folders()).filter(|path| !files.has_folder(path)),
-    );
-    let mut remaining = FileSet::default();
-    for path in BTreeSet::from_iter(emptied) {
-        for name in folder_at(table, path).file_names().await? {
-            remaining.insert(path, &name);
+    for file in listed.iter().filter(|file| file_name::has_instant(&file.name)) {
+        let folder = file.parents.join("/");
+        if !files.contains(&folder, &file.name) {
+            replaced.insert(&folder, &file.name);
         }
     }
-    for (folder, name) in previous.replaced.iter().chain(previous.files.iter()) {
-        let may_exist = files.has_folder(folder) || remaining.contains(folder, name);
-        if may_exist && instants.contains(instant_of(name)) && !files.contains(folder, name) {
-            replaced.insert(folder, name);
-        }
-    }
-    Ok(replaced)
+    replaced
 }

@@ -37,10 +37,6 @@ impl FileSet {
         self.0.get(folder).is_some_and(|names| names.contains(name))
     }
 
-    pub fn has_folder(&self, folder: &str) -> bool {
-        self.0.contains_key(folder)
-    }
-
     pub fn folders(&self) -> impl Iterator<Item = &String> {
         self.0.keys()
     }
@@ -97,9 +93,6 @@ pub struct HudiState {
     pub files: FileSet,
     /// Those of `files` that no snapshot has ever had. They are deleted with this state.
     pub copies: FileSet,
-    /// The files of earlier commits that are not in `files`. Each commit repeats all of them, so that no earlier commit
-    /// is needed to hide a file.
-    pub replaced: FileSet,
     /// The path of a file on whose name Hudi's readers fail.
     pub unreadable_file: Option<String>,
 }
