@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::changes::upsert;
 use crate::support::{Lake, PASSWORD, block_on, catalog_url, wait_until};
 
-fn ask(method: Method, url: &str, token: &str) -> (u16, Value) {
+pub fn ask(method: Method, url: &str, token: &str) -> (u16, Value) {
     block_on(async {
         let request = Client::builder().no_proxy().build().unwrap().request(method, url).bearer_auth(token);
         let response = request.send().await.unwrap();
@@ -29,9 +29,12 @@ fn it_answers_reads_with_the_token_and_refuses_the_rest() {
     let get = |path: &str| ask(Method::GET, &format!("{url}/v1/{path}"), PASSWORD).1;
 
     assert_eq!(get("namespaces"), json!({"namespaces": [["default"], ["shop"]]}));
+    assert_eq!(get("config")["overrides"], json!({"prefix": "inlet"}));
+    assert_eq!(get("inlet/namespaces"), get("namespaces"));
     assert_eq!(get("namespaces?parent=shop"), json!({"namespaces": []}));
     assert_eq!(get("namespaces/default/tables")["identifiers"], json!([{"namespace": ["default"], "name": "a b+c"}]));
     assert_eq!(get("namespaces/default/tables/a%20b%2Bc")["metadata"]["format-version"], 2);
+    assert_eq!(get("inlet/namespaces/default/tables/a+b%2Bc")["metadata"]["format-version"], 2);
     let location = format!("file://{}/shop.db/t/metadata/v1.metadata.json", lake.warehouse);
     assert_eq!(get("namespaces/shop/tables/t")["metadata-location"], location);
     for (method, path, token, status, kind) in [

@@ -14,16 +14,18 @@ use tempfile::{NamedTempFile, TempDir};
 use super::log::LOG_SETTINGS;
 use super::{Database, Log, PASSWORD, assert_never_diverged, block_on, run_with_input, wait_until};
 
-/// Keeps AWS's clients from looking for an instance's credentials. Nothing listens on port 1.
-const NO_METADATA_SERVICE: [(&str, &str); 3] = [
+/// Keeps the clients of AWS and Azure from looking for an instance's credentials. Nothing listens on port 1.
+const NO_METADATA_SERVICE: [(&str, &str); 4] = [
     ("AWS_EC2_METADATA_DISABLED", "true"),
     ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://127.0.0.1:1"),
     ("AWS_METADATA_ENDPOINT", "http://127.0.0.1:1"),
+    ("IDENTITY_ENDPOINT", "http://127.0.0.1:1"),
 ];
 
 fn inlet() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_inlet"));
-    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("PG") || name.starts_with("AWS_")) {
+    let prefixes = ["PG", "AWS_", "AZURE_", "OSS_", "HADOOP_"];
+    for (name, _) in std::env::vars().filter(|(name, _)| prefixes.iter().any(|prefix| name.starts_with(prefix))) {
         command.env_remove(name);
     }
     // The caller's own password files and profiles must not be used.
@@ -208,16 +210,23 @@ impl Lake {
             builder.with_config(key.to_lowercase().parse().unwrap(), value)
         };
         let builder = self.environment.iter().fold(AmazonS3Builder::new(), configure);
+        local.fill_from(
+            block_on(async { builder.with_bucket_name(bucket).with_allow_http(true).build().unwrap() }),
+            prefix,
+        );
+        local
+    }
+
+    /// Downloads the files below `prefix` into this local warehouse.
+    pub(super) fn fill_from(&self, store: impl ObjectStore, prefix: &str) {
         block_on(async {
-            let store = builder.with_bucket_name(bucket).with_allow_http(true).build().unwrap();
             let mut files = store.list(Some(&prefix.into()));
             while let Some(file) = files.try_next().await.unwrap() {
-                let path = PathBuf::from(file.location.as_ref().replacen(prefix, &local.warehouse, 1));
+                let path = PathBuf::from(file.location.as_ref().replacen(prefix, &self.warehouse, 1));
                 fs::create_dir_all(path.parent().unwrap()).unwrap();
                 fs::write(path, store.get(&file.location).await.unwrap().bytes().await.unwrap()).unwrap();
             }
         });
-        local
     }
 
     pub fn table_folder(&self, table: &str) -> PathBuf {

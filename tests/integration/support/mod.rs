@@ -23,6 +23,7 @@ mod secrets;
 mod servers;
 mod session;
 mod slots;
+mod stores;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -44,11 +45,14 @@ pub use pipeline_fixture::PipelineFixture;
 pub use processes::free_port;
 pub use proxy::Proxy;
 pub use pulsar::{Pulsar, token_signed_with};
-pub use readers::{Reader, assert_filtered_equal, assert_mirrors, assert_rows, causes_recopy, java_paimon};
+pub use readers::{
+    CatalogClient, Reader, assert_filtered_equal, assert_mirrors, assert_rows, causes_recopy, java_paimon,
+};
 pub use recorder::Recorder;
 pub use secrets::{assert_no_secrets, file_checksums, find_secrets};
 pub use servers::{Engine, Server, start_minio};
 pub use session::Session;
+pub use stores::TestStore;
 
 pub const PASSWORD: &str = "hunter2-Zq";
 

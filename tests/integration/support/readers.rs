@@ -20,23 +20,28 @@ pub enum Reader {
 /// A table to read, and an optional filter: a column and the value that it must have.
 type Request<'a> = (&'a str, Option<(&'a str, &'a str)>);
 
-/// The class path of the Java programs, compiled once.
-static JAVA_CLASSES: LazyLock<String> = LazyLock::new(|| {
+/// The folder of the Java programs' classes, compiled once.
+static JAVA_CLASSES: LazyLock<&str> = LazyLock::new(|| {
     let (folder, jars) = (concat!(env!("CARGO_TARGET_TMPDIR"), "/java"), tool_path("paimon/*"));
     let mut javac = Command::new("javac");
     output_of(
-        javac
-            .args(["-proc:none", "-d", folder, "-cp"])
-            .arg(&jars)
-            .args(["ReadTables", "WorkOnTables"].map(|name| project_path(&format!("tests/readers/{name}.java")))),
+        javac.args(["-proc:none", "-d", folder, "-cp"]).arg(&jars).args(
+            ["AskCatalog", "ReadTables", "WorkOnTables"]
+                .map(|name| project_path(&format!("tests/readers/{name}.java"))),
+        ),
         "",
     );
-    format!("{folder}:{}", jars.display())
+    folder
 });
 
 fn java(class: &str) -> Command {
-    let mut command = Command::new("java");
-    command.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.timezone=UTC", "-cp", &JAVA_CLASSES, class]);
+    java_with(class, "paimon")
+}
+
+/// `paimon` is the tool that has the jars of Paimon.
+fn java_with(class: &str, paimon: &str) -> Command {
+    let (mut command, classes) = (Command::new("java"), format!("{}:{}/*", *JAVA_CLASSES, tool_path(paimon).display()));
+    command.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.timezone=UTC", "-cp", &classes, class]);
     command
 }
 
@@ -51,6 +56,33 @@ pub fn java_paimon(steps: &[Value]) -> Vec<Vec<Value>> {
     let answers =
         output_of(&mut java("WorkOnTables"), &String::from_iter(steps.iter().map(|step| format!("{step}\n"))));
     answers.lines().map(|rows| serde_json::from_str(rows).unwrap()).collect()
+}
+
+/// A program that reaches tables through one of Paimon's catalogs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CatalogClient {
+    Java,
+    OldestJava,
+    Python,
+}
+
+impl CatalogClient {
+    pub const ALL: [Self; 3] = [Self::Java, Self::OldestJava, Self::Python];
+
+    /// Sends a request, in the format that `AskCatalog.java` describes, to the catalog that has these options.
+    pub fn ask(self, options: &Value, request: &Value) -> Value {
+        static POOLS: [ReaderPool; 3] = [const { ReaderPool::new() }; 3];
+        let command = || match self {
+            Self::Java => java("AskCatalog"),
+            Self::OldestJava => java_with("AskCatalog", "paimon-oldest"),
+            Self::Python => {
+                let mut command = Command::new(tool_path("python/bin/python"));
+                command.arg(project_path("tests/readers/ask_catalog.py")).env("NO_PROXY", "127.0.0.1");
+                command
+            }
+        };
+        POOLS[self as usize].run_requests(command, &options.to_string(), &request.to_string()).parse().unwrap()
+    }
 }
 
 impl Reader {
