@@ -63,6 +63,15 @@ pub enum InternalEvent {
     RescaleStarted { table: String, buckets: i32 },
     /// The source has lost the pipeline's position, so a tag now keeps the rows that the lake table had.
     RowsRescued { table: String, tag: String },
+    /// An outside catalog has a new entry for the table.
+    TableRegistered { table: String, catalog: String },
+    TableUnregistered { table: String, catalog: String },
+    /// The catalog answers, but the table's entry cannot be made or updated. A try that fails in the same way does not
+    /// repeat the event.
+    RegistrationRefused { table: String, catalog: String, error: String, help: String },
+    /// The pipeline goes on, and tries the catalog again after growing pauses.
+    CatalogUnreachable { catalog: String, error: String, help: String },
+    CatalogRecovered { catalog: String },
     /// The format of a topic or a file was recognized from its first message.
     FormatDetected { origin: String, format: String },
     /// A file ends in the middle of a message or an array. `detail` names the line.
@@ -91,6 +100,8 @@ impl InternalEvent {
             | Self::TableFailed { .. }
             | Self::TableSkipped { .. }
             | Self::RowsRescued { .. }
+            | Self::RegistrationRefused { .. }
+            | Self::CatalogUnreachable { .. }
             | Self::FileIncomplete { .. }
             | Self::DocumentVersionsExpired { .. } => tracing::warn!(%json, "{self}"),
             _ => tracing::info!(%json, "{self}"),
@@ -142,6 +153,15 @@ impl Display for InternalEvent {
             Self::RowsRescued { table, tag } => {
                 write!(f, "the tag {tag} keeps the rows of {table}, in case its source was restored")
             }
+            Self::TableRegistered { table, catalog } => write!(f, "registered {table} in {catalog}"),
+            Self::TableUnregistered { table, catalog } => write!(f, "removed {table} from {catalog}"),
+            Self::RegistrationRefused { table, catalog, error, help } => {
+                write!(f, "{table} is not current in the catalog {catalog}: {error}; {help}")
+            }
+            Self::CatalogUnreachable { catalog, error, help } => {
+                write!(f, "cannot reach the catalog {catalog}, which will catch up later: {error}; {help}")
+            }
+            Self::CatalogRecovered { catalog } => write!(f, "the catalog {catalog} answers again"),
             Self::FormatDetected { origin, format } => write!(f, "{origin} holds {format}"),
             Self::FileIncomplete { path, detail } => write!(f, "{path}, {detail}, which is left for the next run"),
             Self::DocumentVersionsExpired { table } => write!(

@@ -3,6 +3,7 @@
 //! The supported interface is the command line, which [`main`] runs. `docs/architecture.md` maps the modules.
 
 mod allocator;
+mod catalogs;
 mod changelog;
 mod cli;
 mod connector;

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::catalogs::{self, TableRole};
 use crate::changelog::{SavedState, TableId};
 use crate::connector::{Globs, SetAside, TableMark, TableSnapshot, TableState};
 use crate::environment::Environment;
@@ -139,6 +140,18 @@ impl Lake {
     /// The sink's part of a pipeline's newest checkpoint.
     pub async fn sink_state(&self, pipeline: &str) -> Result<Option<SavedState>> {
         Ok(Journal::new(&self.catalog.warehouse, pipeline).newest_record().await?.and_then(|record| record.sink))
+    }
+
+    /// Brings the entries that these tables have in outside catalogs up to date. Call this while no pipeline is paused, so
+    /// that a slow catalog does not hold one up.
+    pub async fn update_catalogs(&self, ids: &[&TableId]) -> Result<()> {
+        let role = |id: &TableId| match (self.state(id), self.owner(id)) {
+            (Some(TableState::Dropped), _) => TableRole::Dropped,
+            (None, None) => TableRole::Former,
+            _ => TableRole::Followed,
+        };
+        let roles = ids.iter().map(|id| ((*id).clone(), role(id))).collect();
+        Box::pin(catalogs::commands::update_entries(&self.catalog.warehouse, &self.catalog.env, &roles)).await
     }
 
     /// Groups tables by the pipeline that owns them, if one does.

@@ -7,8 +7,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{definition, dry_run, progress, table};
+use crate::catalogs::{CATALOGS_KEY, as_one_catalog};
+use crate::connector::OutsideCatalogs;
 use crate::environment::Environment;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pipeline::{self, Definition, Progress};
 use crate::serve::{Monitor, Server};
 use crate::settings::{Block, PIPELINE_KEYS};
@@ -53,6 +55,11 @@ pub struct Flags {
     /// Also publish these formats over the same files. A table keeps its views until it is given others
     #[arg(long, value_name = "iceberg,delta,hudi|none")]
     views: Option<String>,
+    /// Register the tables in this catalog, and keep it current: thrift://host:9083 for a Hive metastore, glue:// for AWS
+    /// Glue, or the URL of an Iceberg REST catalog. FORMAT is paimon, iceberg, delta or hudi. Repeatable. A table stays in
+    /// its catalogs until a run names others, or none
+    #[arg(long = "catalog", value_name = "[FORMAT=]URL")]
+    pub catalogs: Vec<String>,
     /// For Kafka: share the pipeline with the other processes of this consumer group
     #[arg(long)]
     group: Option<String>,
@@ -169,6 +176,8 @@ impl Flags {
             set("sink", &format!("{PROPERTIES_PREFIX}{key}"), Some(value));
         }
         set("sink", VIEWS_KEY, self.views.as_deref());
+        let catalogs = Vec::from_iter(self.catalogs.iter().map(|url| as_one_catalog(url)));
+        set("sink", CATALOGS_KEY, joined(&catalogs).as_deref());
         set("pipeline", "group", self.group.as_deref());
         set("pipeline", "listen", self.listen.as_deref());
         set("pipeline", "listen.allow-anonymous", self.allow_anonymous.then_some("true"));
@@ -198,6 +207,7 @@ pub async fn start(definition: &Definition, env: &Environment, bars: &MultiProgr
     let warehouse = definition.open_warehouse()?;
     let (progress, stop) = (Progress::default(), CancellationToken::new());
     let _signals = AbortOnDropHandle::new(tokio::spawn(stop_on_signal(stop.clone())?));
+    let catalogs = definition.sink.warehouse().map(|lake| lake.outside_catalogs());
     let _server = match &definition.listen {
         Some(address) => {
             let monitor = Monitor {
@@ -205,6 +215,7 @@ pub async fn start(definition: &Definition, env: &Environment, bars: &MultiProgr
                 source: definition.source.describe(),
                 sink: definition.sink.describe(&warehouse),
                 progress: progress.clone(),
+                catalogs: catalogs.clone(),
                 env: env.clone(),
             };
             let lake = definition.sink.is_lake().then_some((&warehouse, env));
@@ -213,15 +224,34 @@ pub async fn start(definition: &Definition, env: &Environment, bars: &MultiProgr
         }
         None => None,
     };
-    tokio::select! {
-        outcome = pipeline::run(definition, &warehouse, env, &progress, &stop) => outcome?,
+    let outcome = tokio::select! {
+        outcome = pipeline::run(definition, &warehouse, env, &progress, &stop) => outcome,
         never = progress::show(&progress, bars, env) => match never {},
+    };
+    match catalogs {
+        Some(catalogs) => finish_catalogs(catalogs.as_ref(), outcome, &stop).await?,
+        None => outcome?,
     }
     if stop.is_cancelled() {
         tracing::info!("stopped; the same command carries on from here");
         return Ok(());
     }
     if definition.sink.is_lake() { table::summarize(&warehouse, &definition.name, env).await } else { Ok(()) }
+}
+
+/// Lets the outside catalogs catch up with a run that has had this `outcome`. A catalog that stays behind fails only a
+/// run that has otherwise reached its end.
+async fn finish_catalogs(catalogs: &dyn OutsideCatalogs, outcome: Result<()>, stop: &CancellationToken) -> Result<()> {
+    if outcome.as_ref().is_err_and(|error| error.kind() == Kind::Fenced) {
+        return outcome;
+    }
+    match catalogs.finish(stop).await {
+        Err(behind) if outcome.is_err() || stop.is_cancelled() => {
+            tracing::warn!("{behind}; the next run catches it up");
+            outcome
+        }
+        finished => outcome.and(finished),
+    }
 }
 
 #[cfg(unix)]

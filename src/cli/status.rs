@@ -8,12 +8,13 @@ use serde::Serialize;
 use super::lake::empty_warehouse_error;
 use super::output::{format_table, print, print_json};
 use super::progress::{copied_text, lag_text};
+use crate::catalogs::stored_states;
 use crate::changelog::escape_control_chars;
 use crate::connector::{Globs, TableSize, TableState, ViewsStatus};
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
 use crate::pipeline::journal::Journal;
-use crate::status::{Pipeline, State, Table};
+use crate::status::{Catalog, Pipeline, State, Table};
 use crate::storage::Folder;
 use crate::table::list_tables;
 
@@ -42,7 +43,9 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     let warehouse = Folder::open(&arguments.warehouse)?;
     let mut pipelines = Vec::new();
     for journal in Journal::all(&warehouse).await? {
-        pipelines.extend(Pipeline::read(&journal, env).await?);
+        if let Some(pipeline) = Pipeline::read(&journal, env).await? {
+            pipelines.push(pipeline.with_catalogs(stored_states(&warehouse, &journal.name).await?, env.now()));
+        }
     }
     if pipelines.is_empty() && list_tables(&warehouse).await?.is_empty() {
         return Err(empty_warehouse_error(&warehouse));
@@ -70,8 +73,11 @@ fn parse_state(text: &str) -> Result<TableState, String> {
 
 fn render(pipeline: &Pipeline, is_filtered: bool, now: Millis) -> String {
     let warnings = pipeline.warnings.iter().map(|warning| ("warning", Some(warning.clone())));
-    let lines =
-        pipeline_summary(pipeline).into_iter().chain(pipeline.tables.iter().flat_map(table_summary)).chain(warnings);
+    let lines = pipeline_summary(pipeline)
+        .into_iter()
+        .chain(pipeline.catalogs.iter().map(catalog_summary))
+        .chain(pipeline.tables.iter().flat_map(table_summary))
+        .chain(warnings);
     let text = String::from_iter(
         lines.filter_map(|(label, text)| Some(format!("{label:<12}{}\n", escape_control_chars(&text?)))),
     );
@@ -129,6 +135,15 @@ fn pipeline_summary(pipeline: &Pipeline) -> [SummaryLine; 8] {
         ("log held", held),
         ("changes", Some(format!("{changes}{rate}"))),
     ]
+}
+
+fn catalog_summary(catalog: &Catalog) -> SummaryLine {
+    let Catalog { name, registered_tables, tables_behind, lag_ms, .. } = catalog;
+    let progress = match tables_behind {
+        0 => "current".to_owned(),
+        count => format!("behind by {}, tables behind: {count}", lag_text(Some(*lag_ms))),
+    };
+    ("catalog", Some(format!("{name}: {progress}, tables registered: {registered_tables}")))
 }
 
 /// Says why the table is set aside, and which session blocks it.

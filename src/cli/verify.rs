@@ -1,11 +1,15 @@
 //! `inlet verify`.
 
+use std::collections::BTreeMap;
+
 use indicatif::HumanCount;
 use tokio_util::sync::CancellationToken;
 
 use super::definition::PipelineArguments;
 use super::output::print;
 use super::run::{Flags, help_with_default, stop_on_signal};
+use crate::catalogs::TableRole;
+use crate::catalogs::commands::update_entries;
 use crate::changelog::{TableId, escape_control_chars};
 use crate::connector::Globs;
 use crate::environment::Environment;
@@ -55,6 +59,11 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     // or a signal.
     verifier.release_all().await;
     let report = report?;
+    let repaired = report.tables.iter().filter(|(_, outcome)| matches!(outcome.repair, Some(Repair::Rows { .. })));
+    let repaired = BTreeMap::from_iter(repaired.map(|(id, _)| (id.clone(), TableRole::Followed)));
+    if !repaired.is_empty() {
+        Box::pin(update_entries(&warehouse, env, &repaired)).await?;
+    }
     let tables = report.tables.iter().flat_map(|(id, outcome)| render(id, outcome));
     let unfollowed = report
         .unfollowed_tables

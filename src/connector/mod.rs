@@ -13,6 +13,7 @@ mod lag;
 mod limits;
 mod link;
 pub mod masks;
+mod outside_catalogs;
 mod registry;
 mod selection;
 mod server_resources;
@@ -34,6 +35,7 @@ pub use inspection::{InspectedTable, Inspection, Inspector, KeyBound, LogEndChec
 pub use lag::LagTracker;
 pub use limits::Limits;
 pub use link::{BarrierRequest, ChangeSender, Control, Link, Message, Requests, SourceContext, TableRequest};
+pub use outside_catalogs::{CatalogProblem, CatalogState, OutsideCatalogs};
 pub use registry::Registry;
 pub use selection::{Globs, Patterns, Selection};
 pub use server_resources::{

@@ -1,10 +1,11 @@
 //! What the pipeline asks of a sink that is a lake, apart from writing changes to it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{Sink, SinkContext, TableOptions};
+use super::{OutsideCatalogs, Sink, SinkContext, TableOptions};
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
 use crate::storage::StoreSettings;
@@ -16,6 +17,9 @@ pub trait Warehouse: Send + Sync {
 
     /// What the sink's block says about the address and the credentials of the folder's store.
     fn store_settings(&self) -> &StoreSettings;
+
+    /// The catalogs in which the sinks that are opened from this configuration register their tables.
+    fn outside_catalogs(&self) -> Arc<dyn OutsideCatalogs>;
 
     /// Refuses the settings that keep several processes from writing one table.
     fn check_group_support(&self) -> Result<()>;

@@ -4,7 +4,7 @@ use crate::connector::TableState;
 use crate::environment::Millis;
 use crate::events;
 use crate::pipeline::{Activity, ProcessMetrics, Report};
-use crate::status::{Pipeline, Table};
+use crate::status::{Catalog, Pipeline, Table};
 
 struct MetricsText {
     pipeline: String,
@@ -48,6 +48,7 @@ pub fn render(
     add_report_metrics(&mut metrics, report, now);
     let tables = status.iter().flat_map(|pipeline| &pipeline.tables);
     add_table_metrics(&mut metrics, &Vec::from_iter(tables.filter(|table| table.state != TableState::Dropped)));
+    add_catalog_metrics(&mut metrics, status.map(|pipeline| pipeline.catalogs.as_slice()).unwrap_or_default());
     metrics.text
 }
 
@@ -163,6 +164,30 @@ fn add_table_metrics(metrics: &mut MetricsText, tables: &[&Table]) {
     add("table_files", "The table has this many data files.", |table| Some(table.size.as_ref()?.files as f64));
     add("table_level_0_files", "The table has this many data files on level 0, which await compaction.", |table| {
         Some(table.size.as_ref()?.levels.first().copied().unwrap_or(0) as f64)
+    });
+}
+
+fn add_catalog_metrics(metrics: &mut MetricsText, catalogs: &[Catalog]) {
+    let mut add = |name: &str, help: &str, measure: fn(&Catalog) -> f64| {
+        metrics.add_family(
+            name,
+            help,
+            catalogs.iter().map(|catalog| (label("catalog", &catalog.name), measure(catalog))),
+        );
+    };
+    add(
+        "catalog_lag_seconds",
+        "The catalog has every change that the lake got more than this many seconds ago.",
+        |catalog| seconds(catalog.lag_ms),
+    );
+    add("catalog_reachable", "This metric is 0 while the catalog cannot be reached, and 1 otherwise.", |catalog| {
+        f64::from(catalog.error.is_none())
+    });
+    add("catalog_tables_behind", "The catalog's entries of this many tables are missing or behind.", |catalog| {
+        catalog.tables_behind as f64
+    });
+    add("catalog_tables_refused", "The catalog answers, but refuses this many tables.", |catalog| {
+        catalog.refused_tables.len() as f64
     });
 }
 

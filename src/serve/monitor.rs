@@ -12,7 +12,7 @@ use axum::{Json, Router};
 use serde::Serialize;
 
 use super::metrics;
-use crate::connector::{CopyStage, TableState};
+use crate::connector::{CopyStage, OutsideCatalogs, TableState};
 use crate::environment::{Environment, Millis};
 use crate::logging::{self, Warning};
 use crate::pipeline::journal::Heartbeat;
@@ -39,6 +39,7 @@ pub struct Monitor {
     pub source: String,
     pub sink: String,
     pub progress: Progress,
+    pub catalogs: Option<Arc<dyn OutsideCatalogs>>,
     pub env: Environment,
 }
 
@@ -98,7 +99,9 @@ impl Monitor {
         let writer = published.map_or("", |(record, _)| record.writer.as_str());
         let heartbeat = self.progress.heartbeat("", writer, self.env.now());
         let pipeline = published.map(|(record, set)| {
+            let catalogs = self.catalogs.as_ref().map(|catalogs| catalogs.states()).unwrap_or_default();
             Pipeline::new(&self.name, record, Some(set), &report, std::slice::from_ref(&heartbeat), heartbeat.time)
+                .with_catalogs(catalogs, heartbeat.time)
         });
         (process, report, heartbeat, pipeline)
     }
@@ -140,7 +143,13 @@ fn copies_in_progress(report: &Report, heartbeat: &Heartbeat) -> Vec<CopyInProgr
 /// runs again. A warning about a table is resolved once that table is current or gone.
 fn is_resolved(warning: &Warning, activity: Activity, pipeline: Option<&Pipeline>) -> bool {
     let Some((name, pipeline)) = warning.table.as_ref().zip(pipeline) else {
-        return warning.event.as_deref() == Some("retrying") && activity == Activity::Running;
+        return match warning.event.as_deref() {
+            Some("retrying") => activity == Activity::Running,
+            Some("catalog_unreachable") => {
+                pipeline.iter().flat_map(|pipeline| &pipeline.catalogs).all(|catalog| catalog.error.is_none())
+            }
+            _ => false,
+        };
     };
     let table = pipeline.tables.iter().find(|table| table.name == *name || table.source_names.contains(name));
     table.is_none_or(|table| matches!(table.state, TableState::Current | TableState::Dropped))

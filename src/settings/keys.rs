@@ -112,8 +112,16 @@ impl Key {
     /// Whether a YAML list may stand for the key's comma-separated values.
     pub fn takes_list(name: &str) -> bool {
         name.ends_with(".schema.changes")
-            || ["primary-keys", "partition-keys", "views", "columns.exclude", "columns.hash", "columns.reveal"]
-                .contains(&name)
+            || [
+                "primary-keys",
+                "partition-keys",
+                "views",
+                "catalogs",
+                "columns.exclude",
+                "columns.hash",
+                "columns.reveal",
+            ]
+            .contains(&name)
     }
 }
 

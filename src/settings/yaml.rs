@@ -217,14 +217,14 @@ pub fn render_yaml(blocks: &[Block], password_variable: &str) -> String {
 /// Whether a setting may hold a secret. Client libraries have their own keys for secrets, and a URL or a list of
 /// options can contain one too. `value` is `None` if the line could not be parsed, so that only the key is known.
 fn holds_secret(key: &str, value: Option<&str>) -> bool {
-    const SECRET_KEYS: [&str; 8] =
-        ["password", "secret", "passphrase", "token", "hash-key", "_key", "key.pem", ".config"];
+    const SECRET_KEYS: [&str; 9] =
+        ["password", "secret", "passphrase", "credential", "token", "hash-key", "_key", "key.pem", ".config"];
     let ends_in = |text: &str, ends: &[&str]| ends.iter().any(|end| text.to_ascii_lowercase().ends_with(end));
     let has_secret_option =
         |text: &str| text.split(['?', '&', '=', ':']).any(|name| ends_in(name, &["password", "secret", "token"]));
     match key {
         "connection.options" => value.is_none_or(has_secret_option),
-        "password-command" => value.is_none(),
+        "password-command" | "catalogs" => value.is_none(),
         _ if key.starts_with("table.") => false,
         _ if key.ends_with("url") || key == "copy-from" => {
             value.is_none_or(|url| url.contains('@') || has_secret_option(url))

@@ -1,14 +1,17 @@
 //! The status of a pipeline, as `inlet status` and the status page report it.
 
+mod catalog;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use catalog::Catalog;
 use serde::Serialize;
 pub use table::Table;
 
 use self::table::TableFacts;
 use crate::changelog::CheckpointId;
+use crate::connector::CatalogState;
 use crate::connector::masks::Treatment;
 use crate::environment::{Environment, Millis};
 use crate::error::Result;
@@ -58,6 +61,7 @@ pub struct Pipeline {
     /// source, as `db.table.column`.
     pub hidden_columns: BTreeMap<String, Treatment>,
     pub warnings: Vec<String>,
+    pub catalogs: Vec<Catalog>,
     pub tables: Vec<Table>,
 }
 
@@ -127,8 +131,15 @@ impl Pipeline {
             nulled_values: report.nulled_values.clone(),
             hidden_columns: masks.columns,
             warnings: [pipeline_warnings(name, report), table_warnings, masks.warnings].concat(),
+            catalogs: Vec::new(),
             tables,
         }
+    }
+
+    pub fn with_catalogs(mut self, states: Vec<CatalogState>, now: Millis) -> Self {
+        self.catalogs = states.into_iter().map(|state| Catalog::new(state, now)).collect();
+        self.warnings.extend(self.catalogs.iter().flat_map(Catalog::warnings));
+        self
     }
 
     /// Leaves out the tables that are not wanted, and the warnings about them.

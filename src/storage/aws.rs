@@ -12,7 +12,7 @@ use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::provider::ProvideCredentials;
 use aws_credential_types::provider::error::CredentialsError;
 use object_store::CredentialProvider;
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential, AwsCredentialProvider};
 use tokio::sync::Mutex;
 
 use super::StoreSettings;
@@ -42,6 +42,17 @@ pub(super) fn s3_builder(settings: &StoreSettings) -> Result<AmazonS3Builder> {
     let endpoints = [Key::Endpoint, Key::S3Endpoint].map(|key| builder.get_config_value(&key));
     let is_plain = endpoints.iter().flatten().any(|endpoint| endpoint.starts_with("http://"));
     Ok(if is_plain { builder.with_allow_http(true) } else { builder })
+}
+
+/// The credentials and the region that S3 would get, for other services of AWS.
+pub fn aws_identity(settings: &StoreSettings) -> Result<(AwsCredentialProvider, String)> {
+    let builder = s3_builder(settings)?;
+    let region = builder.get_config_value(&Key::Region).unwrap_or_else(|| DEFAULT_REGION.into());
+    // Only a built client gives its credentials. It makes no request.
+    let client = builder.with_bucket_name("unused").build().map_err(|error| {
+        Error::usage(format!("cannot use AWS's settings: {error}")).help("correct the AWS_ variables")
+    })?;
+    Ok((client.credentials().clone(), region))
 }
 
 /// What AWS's environment variables and configuration files say.

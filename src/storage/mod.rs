@@ -31,6 +31,7 @@ mod location;
 mod oss;
 mod settings;
 
+pub use aws::aws_identity;
 pub use canonical_location::{CanonicalLocation, digest};
 pub use location::{escape_name, unescape_name};
 pub use settings::StoreSettings;

@@ -21,6 +21,9 @@ use crate::storage::{Folder, escape_name};
 const BRANCH_FOLDER: &str = "branch";
 const BRANCH_PREFIX: &str = "branch-";
 
+/// The folder of a warehouse with what inlet stores about outside catalogs.
+pub const CATALOGS_FOLDER: &str = "_inlet_catalogs";
+
 /// One table's folder. Each kind of metadata has a subfolder, and a store that reads and writes it.
 #[derive(Clone)]
 pub struct TableFolder {

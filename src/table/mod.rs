@@ -47,7 +47,7 @@ pub mod write;
 pub use commit::{COMMIT_USER_PREFIX, CheckpointDelta, CommitIdentity};
 pub use comparison::differences;
 pub use engine::{AggregateFunction, MergeEngine};
-pub use folder::{TableFolder, list_database_tables, list_databases, list_tables};
+pub use folder::{CATALOGS_FOLDER, TableFolder, list_database_tables, list_databases, list_tables};
 pub use folder_name::{encode_database, encode_table};
 pub use garbage::Garbage;
 pub use layout::{BucketMode, Layout};

@@ -6,7 +6,7 @@ use super::format::bloom;
 use super::format::partition_path::PartitionNaming;
 use super::views::hudi;
 use super::views::iceberg::MetadataLocation;
-use super::{BucketMode, ChangelogProducer, Layout};
+use super::{BucketMode, CATALOGS_FOLDER, ChangelogProducer, Layout};
 use crate::changelog::DataType;
 
 /// Fails with the message of the first rule that is broken. Each rule is a pair of "is broken" and a message.
@@ -59,7 +59,7 @@ pub fn check_writable(layout: &Layout) -> Result<(), String> {
     check_rules([
         (
             options.views.iceberg_location == MetadataLocation::Catalog
-                && (database.ends_with(".db") || database == "_inlet"),
+                && (database.ends_with(".db") || database == "_inlet" || database == CATALOGS_FOLDER),
             "in Iceberg's catalog, the folder of this database would be one of Paimon's or inlet's",
         ),
         (options.write_only && hudi::is_enabled(layout), "a Hudi view needs compactions, which `write-only` turns off"),

@@ -15,12 +15,13 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("changelog", &[]),
     ("connector", &["changelog"]),
     ("table", &["changelog"]),
+    ("catalogs", &["changelog", "connector", "table"]),
     ("expression", &["changelog", "connector"]),
     ("routing", &["changelog", "connector", "expression"]),
     ("pipeline", &["changelog", "connector", "routing"]),
     ("sources", &["changelog", "connector"]),
     ("sinks", &["changelog", "connector"]),
-    ("sinks/lake", &["changelog", "connector", "table"]),
+    ("sinks/lake", &["changelog", "connector", "table", "catalogs"]),
     ("registry", &["connector"]),
 ];
 /// The user-facing modules. Each may import all of `BASICS` and `LAYERS`, and the modules listed before it.

@@ -5,11 +5,14 @@ mod report;
 use super::definition::PipelineArguments;
 use super::output::print;
 use super::run::Flags;
+use crate::changelog::TableId;
 use crate::connector::Findings;
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::pipeline::{Definition, find_ownership_problems, orphans, run_preflight_checks};
+use crate::routing::plan;
 use crate::storage::Folder;
+use crate::table::list_tables;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,6 +24,9 @@ pub struct Arguments {
     /// Not these tables
     #[arg(long, value_name = "GLOBS")]
     exclude: Vec<String>,
+    /// Also check this outside catalog
+    #[arg(long = "catalog", value_name = "[FORMAT=]URL")]
+    catalogs: Vec<String>,
     /// Check for a run that is given --take-over
     #[arg(long)]
     take_over: bool,
@@ -33,10 +39,10 @@ pub struct Arguments {
 }
 
 pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
-    let Arguments { pipeline, tables, exclude, take_over, accept_new_server, script } = arguments;
+    let Arguments { pipeline, tables, exclude, catalogs, take_over, accept_new_server, script } = arguments;
     let mut flags = Flags::default();
     (flags.tables, flags.exclude, flags.take_over) = (tables, exclude, take_over);
-    flags.accept_new_server = accept_new_server;
+    (flags.catalogs, flags.accept_new_server) = (catalogs, accept_new_server);
     let (definition, mut findings) = (pipeline.definition(Some("."), flags)?, Findings::default());
     let (warehouse, has_warehouse) = (definition.open_warehouse()?, pipeline.is_file() || pipeline.warehouse.is_some());
     if let Err(error) = examine_source(&definition, (&warehouse, has_warehouse), &mut findings, env).await {
@@ -45,6 +51,12 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
     if has_warehouse {
         let outcome = warehouse.check_conditional_writes(&format!("_inlet-probe-{}", env.uuid())).await;
         findings.record_check(format!("{warehouse} can be written, and honours conditional writes"), outcome);
+    }
+    let catalogs = definition.sink.warehouse().map(|lake| lake.outside_catalogs());
+    if let Some(catalogs) = catalogs.filter(|catalogs| catalogs.are_named()) {
+        // Without the warehouse, the entries of its own tables would look like those of another one.
+        let tables = if has_warehouse { lake_tables(&definition, &warehouse, env).await } else { Vec::new() };
+        catalogs.check(&warehouse, &tables, definition.take_over, env, &mut findings).await;
     }
     let groups = report::group(&findings);
     print(&match script {
@@ -64,6 +76,17 @@ pub async fn execute(arguments: Arguments, env: &Environment) -> Result<()> {
         1 => Err(Error::setup("not ready: 1 problem").help(help)),
         count => Err(Error::setup(format!("not ready: {count} problems")).help(help)),
     }
+}
+
+/// The tables that a run would write, or else those that the warehouse has. An error is ignored, because the other checks
+/// have reported it.
+async fn lake_tables(definition: &Definition, warehouse: &Folder, env: &Environment) -> Vec<TableId> {
+    if let Ok(Some(tables)) = definition.source.list_tables().await
+        && let Ok(planned) = plan(&tables, &definition.rules, (false, None), &[], env).await
+    {
+        return planned.into_iter().map(|table| table.id).collect();
+    }
+    list_tables(warehouse).await.unwrap_or_default()
 }
 
 async fn examine_source(

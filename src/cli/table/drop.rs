@@ -1,6 +1,7 @@
 //! `inlet table drop`.
 
 use super::print_line;
+use crate::catalogs::commands::remove_entries;
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
 use crate::error::{Error, Kind, Result, shell_quote};
@@ -29,6 +30,7 @@ impl DropTables {
         if self.dry_run {
             return ids.iter().try_for_each(|id| print_line(format!("{id}: would be dropped")));
         }
+        Box::pin(remove_entries(&lake.catalog.warehouse, &lake.catalog.env, &ids)).await?;
         // The pipeline that once wrote a table may be about to take it back, so it is paused meanwhile.
         for (former_owner, ids) in lake.group_by_owner(ids) {
             let work = async {

@@ -46,6 +46,11 @@ pub struct Rollback {
 }
 
 impl Tag {
+    /// The table or the globs that come before the tag's name.
+    pub fn tables(&self) -> Option<&str> {
+        self.tables_and_name.split_last()?.1.first().map(String::as_str)
+    }
+
     pub async fn execute(mut self, lake: &Lake) -> Result<()> {
         let name = self.tables_and_name.pop().unwrap_or_default();
         table::Tag::check_name(&name)?;

@@ -11,6 +11,7 @@ pub use show::summarize;
 
 use super::lake::Lake;
 use super::output::print;
+use crate::changelog::TableId;
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::storage::Folder;
@@ -74,7 +75,12 @@ pub async fn execute_on(lake: Lake, command: Command) -> Result<()> {
     // The other commands may have to avoid a checkpoint of the pipeline that owns a table. So they also look up the
     // *pending owners*, which are the owners of tables that no finished checkpoint names yet.
     let lake = &if only_shows { lake } else { lake.with_pending_owners().await? };
-    match command {
+    let changed = command.changed_tables(lake);
+    // An Iceberg entry that is behind keeps its snapshot from expiring.
+    if matches!(command, Command::Expire(_)) {
+        lake.update_catalogs(&changed).await?;
+    }
+    let outcome = match command {
         Command::List { .. } => print(&show::list(lake, lake.catalog.tables.keys()).await?).map(drop),
         Command::Describe(one) => print(&show::describe(lake, &one.table).await?).map(drop),
         Command::Compact(arguments) => arguments.execute(lake).await,
@@ -85,6 +91,27 @@ pub async fn execute_on(lake: Lake, command: Command) -> Result<()> {
         Command::Clean(arguments) => arguments.execute(lake).await,
         Command::Drop(arguments) => arguments.execute(lake).await,
         Command::Fsck(arguments) => arguments.execute(lake).await,
+    };
+    // A command that fails may have changed some tables before.
+    outcome.and(if changed.is_empty() { Ok(()) } else { lake.update_catalogs(&changed).await })
+}
+
+impl Command {
+    /// The tables whose views the command may change. The command itself reports a table that does not exist.
+    fn changed_tables<'a>(&self, lake: &'a Lake) -> Vec<&'a TableId> {
+        let globs = match self {
+            Self::Compact(maintenance::Compact { several, .. }) | Self::Expire(maintenance::Expire { several, .. }) => {
+                several.tables.as_deref()
+            }
+            Self::Rollback(history::Rollback { one, .. }) | Self::Rescale(maintenance::Rescale { one, .. }) => {
+                Some(one.table.as_str())
+            }
+            Self::Tag(tag) => tag.tables(),
+            Self::List { .. } | Self::Describe(_) | Self::Clean(_) | Self::Drop(_) | Self::Fsck(_) => {
+                return Vec::new();
+            }
+        };
+        lake.matching_tables(globs).unwrap_or_default()
     }
 }
 

@@ -4,7 +4,7 @@ import { chart, DURATION_AXIS, ROWS_AXIS } from "./chart.js";
 import { copies } from "./copies.js";
 import { badge, bytes, count, duration, element, keyed, short, UNKNOWN, whole } from "./parts.js";
 import { patchChildren } from "./patch.js";
-import { loggedWarnings, problems } from "./problems.js";
+import { catalogs, loggedWarnings, problems } from "./problems.js";
 import { listenForChoices, tables } from "./tables.js";
 
 /** @typedef {import("./status").Status} Status */
@@ -108,7 +108,7 @@ const trouble = ({ trouble }) => trouble !== null && element("p", "trouble", tro
 
 /** @type {(status: Status) => Node} */
 const wholePage = (status) => {
-  const parts = { header, trouble, flow, figures, problems, copies, charts, tables, loggedWarnings };
+  const parts = { header, trouble, flow, figures, problems, catalogs, copies, charts, tables, loggedWarnings };
   const nodes = Object.entries(parts).map(([name, part]) => {
     const node = part(status);
     return node && keyed(name, node);

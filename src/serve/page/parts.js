@@ -12,6 +12,7 @@ const TONES = {
   recopying: "busy",
   rewriting: "busy",
   stale: "wary",
+  behind: "wary",
   blocked: "wary",
   warning: "wary",
   polled: "",

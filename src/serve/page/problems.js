@@ -1,9 +1,13 @@
-// Shows what needs attention now, with the remedies, and below that the last warnings in the log.
+// Shows what needs attention now, with the remedies, how current the outside catalogs are, and the last warnings in the
+// log.
 
 import { badge, count, duration, element, keyed, withAttributes } from "./parts.js";
 
 /** @typedef {import("./status").Status} Status */
 /** @typedef {import("./status").Table} Table */
+
+/** A catalog that keeps up is behind for a moment after each checkpoint, which is not worth showing. */
+const CATALOG_LAG_MILLIS = 2000;
 
 /** @type {(text: string) => (Node | string)[]} Shows text in backticks as code, which one click selects. */
 const withCode = (text) => {
@@ -36,6 +40,20 @@ export const problems = ({ pipeline }) => {
   ];
   const title = element("h2", "", `Needs attention: ${count(items.length, "item")}`);
   return items.length > 0 && element("section", "card messages problems", title, scrollingList(items));
+};
+
+/** @type {(catalog: import("./status").Catalog) => Node} */
+const catalogItem = ({ name, lag_ms, registered_tables, tables_behind, error }) => {
+  const isBehind = lag_ms >= CATALOG_LAG_MILLIS;
+  const label = error === null ? badge(isBehind ? "behind" : "current") : badge("no answer");
+  const lag = isBehind ? `, ${count(tables_behind, "table")} behind by ${duration(lag_ms)}` : "";
+  return item(name, label, `${name}: ${count(registered_tables, "table")}${lag}`);
+};
+
+/** @type {(status: Status) => HTMLElement | false} */
+export const catalogs = ({ pipeline }) => {
+  const items = (pipeline?.catalogs ?? []).map(catalogItem);
+  return items.length > 0 && element("section", "card messages", element("h2", "", "Catalogs"), scrollingList(items));
 };
 
 /** @type {(status: Status) => HTMLElement | false} */

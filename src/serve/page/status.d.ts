@@ -38,6 +38,14 @@ export interface Copy {
   waiting_for: string | null;
 }
 
+export interface Catalog {
+  name: string;
+  lag_ms: number;
+  registered_tables: number;
+  tables_behind: number;
+  error: string | null;
+}
+
 export interface Pipeline {
   group: string | null;
   checkpoint: number;
@@ -46,6 +54,7 @@ export interface Pipeline {
   held_log_bytes: number | null;
   changes: number;
   warnings: string[];
+  catalogs: Catalog[];
   tables: Table[];
 }
 

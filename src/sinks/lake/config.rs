@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::descriptor::KEYS;
 use super::options::check_group_compatible;
+use crate::catalogs::{CatalogSettings, Catalogs};
 use crate::changelog::{DEAD_LETTER_DATABASE, TableId};
 use crate::connector::PARTITION_OPTION;
 use crate::error::{Error, Result};
@@ -22,6 +23,8 @@ pub const PROPERTIES_PREFIX: &str = "table.properties.";
 pub struct LakeConfig {
     pub warehouse: String,
     pub(super) store: StoreSettings,
+    /// All sinks that are opened from this configuration share it, so that catalogs catch up while a source is down.
+    pub(super) catalogs: Catalogs,
     /// The table options, as (table, key, value). An option without a table applies to all tables.
     properties: Vec<(Option<String>, String, String)>,
     /// The partition columns that `partition.key` names, by `db.table`.
@@ -66,7 +69,18 @@ impl LakeConfig {
         let warehouse = block.required_text(WAREHOUSE_KEY)?;
         let lookup_cache_bytes = KEYS.read(block, "lookup-cache.size", parse_size)?;
         let store = StoreSettings::default();
-        Ok(Self { warehouse, store, properties, partitions, lookup_cache_bytes, is_iceberg: false, take_over: false })
+        let catalogs = Catalogs::new(CatalogSettings::parse(block, &store)?);
+        add_catalog_views(&mut properties, &catalogs.settings().needed_views())?;
+        Ok(Self {
+            warehouse,
+            store,
+            catalogs,
+            properties,
+            partitions,
+            lookup_cache_bytes,
+            is_iceberg: false,
+            take_over: false,
+        })
     }
 
     pub fn with_take_over(self, take_over: bool) -> Self {
@@ -111,6 +125,31 @@ impl LakeConfig {
         };
         self.properties.iter().any(|(_, key, value)| wants(key, value))
     }
+}
+
+/// Adds the views that catalogs need to those that are requested for all tables.
+fn add_catalog_views(properties: &mut [(Option<String>, String, String)], needed: &[&str]) -> Result<()> {
+    let Some(first) = needed.first() else { return Ok(()) };
+    for (_, _, list) in properties.iter_mut().filter(|(table, key, _)| table.is_none() && key == VIEWS_OPTION) {
+        if list.eq_ignore_ascii_case("none") {
+            return Err(Error::usage(format!("a catalog needs the {first} view, but the views are `none`"))
+                .help("leave --views out, or remove the tables from their catalogs with --catalog none"));
+        }
+        *list = with_views(list, needed);
+    }
+    Ok(())
+}
+
+/// Adds formats to a value of the option `inlet.views`.
+pub(super) fn with_views(list: &str, added: &[&str]) -> String {
+    let mut names = comma_separated(&list.to_ascii_lowercase());
+    names.retain(|name| name != "none");
+    for name in added {
+        if !names.iter().any(|present| present == name) {
+            names.push((*name).to_owned());
+        }
+    }
+    names.join(",")
 }
 
 /// Checks an option, and returns its value as it is stored.

@@ -1,11 +1,14 @@
 //! The two `sink` types that write a lake, `paimon` and `iceberg`, and the configuration traits that they implement.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::config::parse_table_option;
 use super::dry_run::LakeDryRun;
 use super::{LakeConfig, LakeSink};
-use crate::connector::{DryRun, Sink, SinkConfig, SinkContext, SinkDescriptor, TableOptions, TableRules, Warehouse};
+use crate::connector::{
+    DryRun, OutsideCatalogs, Sink, SinkConfig, SinkContext, SinkDescriptor, TableOptions, TableRules, Warehouse,
+};
 use crate::error::Result;
 use crate::settings::KeySet;
 use crate::storage::{Folder, StoreSettings};
@@ -64,6 +67,10 @@ impl Warehouse for LakeConfig {
 
     fn store_settings(&self) -> &StoreSettings {
         &self.store
+    }
+
+    fn outside_catalogs(&self) -> Arc<dyn OutsideCatalogs> {
+        Arc::new(self.catalogs.clone())
     }
 
     fn check_group_support(&self) -> Result<()> {

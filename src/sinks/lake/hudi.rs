@@ -145,6 +145,7 @@ async fn publish_prepared(table: &mut LakeTable, may_compact: bool) -> Result<()
     };
     let known_reason = table.hudi.shown.as_ref().and(table.hudi.unreadable_reason(&layout));
     table.hudi.reload(&table.stored).await;
+    table.lake.catalogs.note_view_change(table.id());
     table.hudi.error = (!is_published).then(|| "a cleanup or another process has interrupted its refresh".into());
     if let Some(reason) = table.hudi.unreadable_reason(&layout).filter(|_| known_reason.is_none()) {
         tracing::warn!("the Hudi view of {} cannot be read, because {reason}", table.id());
@@ -163,6 +164,7 @@ async fn refresh_leaving_table(table: &mut LakeTable) -> Result<()> {
         let id = table.id();
         tracing::warn!("the Hudi view of {id} is behind until `inlet table compact` refreshes it: {error}");
     }
+    table.lake.catalogs.note_view_change(table.id());
     Ok(())
 }
 

@@ -13,6 +13,7 @@ use super::schedule::recheck_interval;
 use super::uncommitted::RowSource;
 use super::views::Publications;
 use super::{LakeContext, Tables};
+use crate::catalogs::Catalogs;
 use crate::changelog::TableId;
 use crate::connector::{CatchUp, Role};
 use crate::environment::{Job, Millis};
@@ -207,19 +208,24 @@ impl BackgroundJobs {
         }
         if !due.is_empty() {
             self.is_expiring = true;
-            self.running.push(Job::spawn(expire_all(due)).map(FinishedJob::Expiry).boxed());
+            self.running.push(Job::spawn(expire_all(due, self.lake.catalogs.clone())).map(FinishedJob::Expiry).boxed());
         }
         Ok(())
     }
 }
 
-async fn expire_all(tables: Vec<(Arc<Layout>, Option<SnapshotId>)>) -> Result<Vec<(TableId, Option<Millis>)>> {
+async fn expire_all(
+    tables: Vec<(Arc<Layout>, Option<SnapshotId>)>,
+    catalogs: Catalogs,
+) -> Result<Vec<(TableId, Option<Millis>)>> {
+    let catalogs = &catalogs;
     let expiries = tables.into_iter().map(|(layout, held)| async move {
         // A failed expiry only wastes space, so it does not stop the pipeline.
         if let Err(error) = maintenance::tag_and_expire(&layout, layout.options.retention).await {
             tracing::warn!("cannot expire old snapshots of {}: {error}", layout.folder.id);
             return Ok(None);
         }
+        catalogs.note_view_change(&layout.folder.id);
         Ok(maintenance::next_expiry_time(&layout, held).await.ok().map(|time| (layout.folder.id.clone(), time)))
     });
     Ok(concurrently(expiries.collect()).await?.into_iter().flatten().collect())

@@ -60,6 +60,7 @@ use self::maintenance::BackgroundJobs;
 use self::reuse::RenamedRows;
 use self::uncommitted::RowSource;
 use self::views::Publications;
+use crate::catalogs::{CatalogOwner, Catalogs};
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
 use crate::connector::{
     CatchUp, CommitScope, GroupCommits, Maintenance, ReopenedSink, Role, RowRetention, RowReuse, STAGING_DATABASE,
@@ -71,6 +72,7 @@ use crate::storage::{Folder, MAX_CONCURRENT_CALLS, concurrently, concurrently_wi
 use crate::table::compact::RewriteResources;
 use crate::table::format::Settings;
 use crate::table::read::Scan;
+use crate::table::views::VIEWS_OPTION;
 use crate::table::{
     COMMIT_USER_PREFIX, LookupCache, MergeEngine, Options, ReplacedRetention, TableFolder, list_tables,
 };
@@ -88,6 +90,8 @@ struct LakeContext {
     /// `None` if a command has opened the sink under a maintenance lease. The sink then changes no options and does no
     /// maintenance.
     pub config: Option<LakeConfig>,
+    /// The outside catalogs. A sink without a `config` never starts them.
+    pub catalogs: Catalogs,
     /// The table options that transforms have requested.
     requested_options: Mutex<BTreeMap<TableId, Settings>>,
     pub warehouse: Folder,
@@ -120,6 +124,7 @@ impl LakeContext {
     fn new(config: Option<LakeConfig>, context: &SinkContext) -> Arc<Self> {
         let cache_bytes = config.as_ref().map_or(0, |config| config.lookup_cache_bytes);
         Arc::new(Self {
+            catalogs: config.as_ref().map(|config| config.catalogs.clone()).unwrap_or_default(),
             config,
             lookup_cache: LookupCache::new(cache_bytes, context.memory, context.env),
             warehouse: context.warehouse.clone(),
@@ -148,6 +153,16 @@ impl LakeContext {
         let asked = self.requested_options.lock().unwrap_or_else(PoisonError::into_inner).get(id).cloned();
         let config = self.config.as_ref().filter(|_| id.database != STAGING_DATABASE);
         config.map(|config| config.options_of(id, asked.unwrap_or_default())).unwrap_or_default()
+    }
+
+    /// Adds the views that the run's catalogs need to a table's `requested` options. `stored` are its present options.
+    /// A table for which views are requested gets exactly those.
+    fn request_catalog_views(&self, id: &TableId, requested: &mut Settings, stored: &Settings) {
+        let needed = self.catalogs.settings().needed_views();
+        if !needed.is_empty() && id.database != STAGING_DATABASE && !requested.contains_key(VIEWS_OPTION) {
+            let present = stored.get(VIEWS_OPTION).map_or("none", String::as_str);
+            requested.insert(VIEWS_OPTION.into(), config::with_views(present, &needed));
+        }
     }
 
     /// The memory for the write buffers of all tables. The rest of the budget is for batches in transit, Parquet
@@ -255,6 +270,13 @@ impl Sink for LakeSink {
             || (self.lake.config.is_some() && Self::any_table_wants_old_images(&self.lake, &self.tables).await?);
         if self.lake.config.is_some() && self.lake.role != Role::Follower {
             views::protect_former_tables(&self.lake, &self.tables).await?;
+            let LakeContext { catalogs, warehouse, env, pipeline, .. } = &*self.lake;
+            let has_written = &|options: &Settings| options.get(OWNER_OPTION) == Some(pipeline);
+            let (takes_over, tables) = (self.lake.may_take_over(), self.tables.keys().cloned().collect());
+            Box::pin(catalogs.start(CatalogOwner { warehouse, env, pipeline, takes_over, tables, has_written }))
+                .await?;
+        } else {
+            self.lake.catalogs.hand_over();
         }
         Ok(())
     }

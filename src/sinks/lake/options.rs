@@ -49,6 +49,7 @@ impl OptionResolver<'_> {
     pub fn resolve(&self, schema: &TableSchema) -> Result<Settings> {
         let mut requested = self.lake.options_of(self.id);
         let mut settings = self.layout.map(|layout| retained_options(layout, schema)).unwrap_or_default();
+        self.lake.request_catalog_views(self.id, &mut requested, &settings);
         if self.facts.is_stored {
             self.check_immutable_options(&requested, &settings)?;
         }

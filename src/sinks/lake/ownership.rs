@@ -12,6 +12,7 @@ use super::stored::StoredTable;
 use crate::changelog::{DEAD_LETTER_DATABASE, TableId, TableSchema};
 use crate::connector::STAGING_DATABASE;
 use crate::error::{Error, Result};
+use crate::table::format::Settings;
 use crate::table::{Layout, Options, Version, views};
 
 /// What a pipeline finds under the name of one of its tables.
@@ -52,7 +53,9 @@ impl LakeContext {
         if id.database == STAGING_DATABASE {
             return Ok(Occupant::None);
         }
-        let asked = Options::from_stored(&self.options_of(id)).map(|options| options.views);
+        let mut asked = self.options_of(id);
+        self.request_catalog_views(id, &mut asked, &Settings::new());
+        let asked = Options::from_stored(&asked).map(|options| options.views);
         views::check_locations(&table.folder, &asked.unwrap_or_default()).await?;
         let occupant = self.occupant(table).await?;
         let cause = match &occupant {

@@ -14,6 +14,7 @@ use futures::{FutureExt, StreamExt};
 
 use super::lake_table::{LakeTable, Phase};
 use super::{LakeContext, OWNER_OPTION, Tables};
+use crate::catalogs::{Catalogs, TableNote, TableRole};
 use crate::changelog::TableId;
 use crate::environment::Job;
 use crate::error::{Error, Result};
@@ -32,12 +33,14 @@ struct Publication {
     views: ViewOptions,
     layout: Arc<Layout>,
     version: Version,
+    role: TableRole,
 }
 
 /// Keeps one table's views and its consumer up to date. It moves to a background job for each publication.
 struct Worker {
     publisher: ViewPublisher,
     consumer: Consumer,
+    catalogs: Catalogs,
 }
 
 /// The pipeline's consumer of one table.
@@ -69,9 +72,10 @@ impl Consumer {
 }
 
 impl Worker {
-    async fn publish(mut self, Publication { views, layout, version }: Publication) -> Result<Self> {
+    async fn publish(mut self, Publication { views, layout, version, role }: Publication) -> Result<Self> {
         let published = self.publisher.publish(&views, &layout, &version).await?;
         self.consumer.hold(version.id(), published).await?;
+        self.catalogs.note_table(TableNote { layout: &layout, version: &version, role }, true);
         Ok(self)
     }
 }
@@ -89,7 +93,7 @@ impl TableQueue {
     fn new(lake: &LakeContext, folder: &TableFolder) -> Self {
         let consumer = Consumer { folder: folder.clone(), name: lake.commit_user.clone(), held_snapshot: None };
         Self {
-            worker: Some(Worker { publisher: ViewPublisher::default(), consumer }),
+            worker: Some(Worker { publisher: ViewPublisher::default(), consumer, catalogs: lake.catalogs.clone() }),
             waiting: VecDeque::new(),
             held_snapshot: None,
         }
@@ -104,6 +108,11 @@ impl TableQueue {
         let Some(layout) = &table.stored.layout else { return Ok(()) };
         let (asked, version) = (&layout.options.views, &table.stored.version);
         let views = if table.phase == Phase::Dropped { asked.kept_after_drop() } else { asked.clone() };
+        let role = match table.phase {
+            Phase::Dropped => TableRole::Dropped,
+            Phase::Released => TableRole::Former,
+            _ => TableRole::Followed,
+        };
         // If the table's next schema changes the options of the views, nothing is published under the old options.
         // Otherwise a view that cannot be published would stop the very run that turns it off.
         let mut is_needed = table.schemas.current.as_ref().is_none_or(|next| next.options.views == *asked);
@@ -111,6 +120,7 @@ impl TableQueue {
             is_needed &= !worker.publisher.is_up_to_date(&views, layout, version);
             if !is_needed {
                 worker.consumer.hold(version.id(), None).await?;
+                worker.catalogs.note_table(TableNote { layout, version, role }, false);
             } else if worker.consumer.held_snapshot.is_none() {
                 // The table may have no consumer yet, and its snapshot must not expire before it is published.
                 worker.consumer.hold(version.id(), views::oldest_published_snapshot(layout).await?).await?;
@@ -119,7 +129,7 @@ impl TableQueue {
         }
         if is_needed {
             self.waiting.truncate(MAX_WAITING - 1);
-            self.waiting.push_back(Publication { views, layout: layout.clone(), version: version.clone() });
+            self.waiting.push_back(Publication { views, layout: layout.clone(), version: version.clone(), role });
         }
         Ok(())
     }

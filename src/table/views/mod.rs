@@ -101,6 +101,14 @@ pub async fn oldest_published_snapshot(layout: &Layout) -> Result<Option<Snapsho
     Ok(snapshots.into_iter().min())
 }
 
+/// Whether readers find the table's view in the format of this name.
+pub async fn is_published(layout: &Layout, format: &str) -> Result<bool> {
+    let options = &layout.options.views;
+    let Some(format) = options.formats.iter().find(|enabled| enabled.name == format) else { return Ok(false) };
+    let view = (format.open)(&layout.folder, options);
+    Ok(view.published_provenance().await?.is_some())
+}
+
 /// Takes the snapshots before `earliest` out of the views' histories, and deletes the metadata that only they need.
 pub async fn expire(layout: &Layout, earliest: SnapshotId) -> Result<()> {
     let (folder, options) = (&layout.folder, &layout.options.views);

@@ -50,6 +50,11 @@ pub static FORMAT: ViewFormat = ViewFormat {
     },
 };
 
+/// The partition spec that the snapshots of tags have.
+pub fn tag_partition_spec() -> serde_json::Value {
+    schema::partition_spec(schema::TAG_SPEC_ID, &[])
+}
+
 struct IcebergView {
     folder: MetadataFolder,
     /// The snapshot that this process wrote last. It is cached so that its manifests need not be read again.
