@@ -3,7 +3,7 @@
 use crate::support::{Database, Event, Lake, Reader, assert_mirrors, causes_recopy, seed};
 
 /// A source type, its lake type, and SQL for a value in which each `?` is a fresh random number from 0 to 1.
-type Sample<'a> = (&'a str, &'a str, &'a str);
+pub type Sample<'a> = (&'a str, &'a str, &'a str);
 
 pub const POSTGRES: &[Sample] = &[
     ("bool", "BOOLEAN", "? < 0.5"),

@@ -6,38 +6,62 @@ use crate::support::ViewReader::{self, *};
 use crate::support::{
     Database, Lake, PipelineFixture, Reader, as_readers, assert_filtered_equal, assert_mirrors, start_minio,
 };
-use crate::values::{POSTGRES, postgres_with_own_types, sample_table};
+use crate::values::{POSTGRES, Sample, postgres_with_own_types, sample_table};
 
-/// Applies a series of changes, with compactions and expiry, that leaves several generations of deletion vectors.
-fn a_life_of_changes(flags: &[&str], view_readers: &[ViewReader]) -> Lake {
-    let (database, lake) = (postgres_with_own_types(), Lake::new());
-    let inserts = ["t", "parts"].map(|table| sample_table(&database, table, POSTGRES));
-    inserts.iter().for_each(|insert| insert(1));
-    database.execute("CREATE TABLE keyless AS SELECT id FROM t; ALTER TABLE keyless REPLICA IDENTITY FULL;");
-    let options =
-        ["public.parts:partition=region", "bucket=2", "public.parts:bucket=-1", "snapshot.num-retained.max=3"];
-    let flags = [flags, &Vec::from_iter(options.into_iter().flat_map(|option| ["--set", option]))].concat();
-    let after = |sql: &str| {
-        database.execute(&String::from_iter(["t", "parts", "keyless"].map(|table| sql.replace('#', table))));
-        lake.sync(&database.url(), &flags);
-    };
-    after(
+/// The tables `t`, `parts` and `keyless` after a series of changes, with compactions and expiry, that leaves several
+/// generations of deletion vectors.
+pub struct LifeOfChanges {
+    pub lake: Lake,
+    database: Database,
+    flags: Vec<String>,
+}
+
+impl LifeOfChanges {
+    /// `t` and `parts` get a column for each of the samples.
+    pub fn run(samples: &[Sample], flags: &[&str]) -> Self {
+        let options =
+            ["public.parts:partition=region", "bucket=2", "public.parts:bucket=-1", "snapshot.num-retained.max=3"];
+        let flags = flags.iter().map(|flag| flag.to_string()).chain(options.map(|option| format!("--set={option}")));
+        let life = Self { lake: Lake::new(), database: postgres_with_own_types(), flags: flags.collect() };
+        life.apply_changes(samples);
+        life
+    }
+
+    fn apply_changes(&self, samples: &[Sample]) {
+        let inserts = ["t", "parts"].map(|table| sample_table(&self.database, table, samples));
+        inserts.iter().for_each(|insert| insert(1));
+        self.database.execute("CREATE TABLE keyless AS SELECT id FROM t; ALTER TABLE keyless REPLICA IDENTITY FULL;");
+    self.change_all(
         r#"ALTER TABLE # ADD n INT, ADD ratio REAL, ADD price NUMERIC(6, 2), ADD "old name" TEXT, ADD gone INT, ADD region TEXT;
          UPDATE # SET n = id, ratio = id / 8.0, price = id / 4.0, "old name" = 'v' || id, gone = 1,
            region = (ARRAY['a/b: é%', 'north', NULL])[id % 3 + 1];"#,
     );
-    after("UPDATE # SET n = -n, region = 'south' WHERE id % 7 = 0; DELETE FROM # WHERE id % 11 = 0;");
-    after(r#"ALTER TABLE # RENAME "old name" TO "New, (name)"; UPDATE # SET n = 0 WHERE id = 1;"#);
-    after("ALTER TABLE # DROP gone; UPDATE # SET n = 0 WHERE id = 2;");
-    after("ALTER TABLE # ADD gone TEXT; UPDATE # SET gone = 'back' WHERE id = 3;");
-    lake.table_command("compact");
-    after("ALTER TABLE # ALTER n TYPE BIGINT, ALTER ratio TYPE FLOAT8, ALTER price TYPE NUMERIC(20, 2);");
+    self.change_all("UPDATE # SET n = -n, region = 'south' WHERE id % 7 = 0; DELETE FROM # WHERE id % 11 = 0;");
+    self.change_all(r#"ALTER TABLE # RENAME "old name" TO "New, (name)"; UPDATE # SET n = 0 WHERE id = 1;"#);
+    self.change_all("ALTER TABLE # DROP gone; UPDATE # SET n = 0 WHERE id = 2;");
+    self.change_all("ALTER TABLE # ADD gone TEXT; UPDATE # SET gone = 'back' WHERE id = 3;");
+    self.lake.table_command("compact");
+    self.change_all("ALTER TABLE # ALTER n TYPE BIGINT, ALTER ratio TYPE FLOAT8, ALTER price TYPE NUMERIC(20, 2);");
     inserts.iter().for_each(|insert| insert(1001));
-    after("UPDATE # SET n = 5000000000 WHERE id % 5 = 0; DELETE FROM # WHERE id % 13 = 0;");
-    after("DELETE FROM # WHERE id = 4;");
-    after("UPDATE # SET region = NULL WHERE id = 6;");
+    self.change_all("UPDATE # SET n = 5000000000 WHERE id % 5 = 0; DELETE FROM # WHERE id % 13 = 0;");
+    self.change_all("DELETE FROM # WHERE id = 4;");
+    self.change_all("UPDATE # SET region = NULL WHERE id = 6;");
+    }
 
-    assert_mirrors(&lake, &database, &[&as_readers(view_readers)[..], &[Reader::Rust]].concat());
+    /// Runs `sql` with each table's name in the place of `#`, and syncs.
+    pub fn change(&self, tables: &[&str], sql: &str) {
+        self.database.execute(&String::from_iter(tables.iter().map(|table| sql.replace('#', table))));
+        self.lake.sync(&self.database.url(), &Vec::from_iter(self.flags.iter().map(String::as_str)));
+    }
+
+    pub fn change_all(&self, sql: &str) {
+        self.change(&["t", "parts", "keyless"], sql);
+    }
+
+    #[track_caller]
+    pub fn assert_read_by(&self, view_readers: &[ViewReader]) {
+        let (lake, database) = (&self.lake, &self.database);
+    assert_mirrors(lake, database, &[&as_readers(view_readers)[..], &[Reader::Rust]].concat());
     let filters = [
         ["t", "id", "6"],
         ["t", "n", "5000000000"],
@@ -45,8 +69,14 @@ fn a_life_of_changes(flags: &[&str], view_readers: &[ViewReader]) -> Lake {
         ["parts", "region", "a/b: é%"],
         ["keyless", "gone", "back"],
     ];
-    assert_filtered_equal(&lake, &database, &as_readers(view_readers), &filters);
-    lake
+    assert_filtered_equal(lake, database, &as_readers(view_readers), &filters);
+    }
+}
+
+fn a_life_of_changes(flags: &[&str], view_readers: &[ViewReader]) -> Lake {
+    let life = LifeOfChanges::run(POSTGRES, flags);
+    life.assert_read_by(view_readers);
+    life.lake
 }
 
 #[test]
@@ -73,7 +103,7 @@ fn spark_reads_all_three_formats() {
 
 /// Renames and widens columns. MySQL logs these changes, so they need no new copy. Returns how often the table was
 /// rewritten.
-fn new_names_and_wider_types(views: &str, view_readers: &[ViewReader]) -> String {
+pub fn new_names_and_wider_types(views: &str, view_readers: &[ViewReader]) -> String {
     let (database, lake) = (Database::mysql(), Lake::new());
     for sql in [
         "CREATE TABLE t (id INT PRIMARY KEY, tiny TINYINT, n INT, ratio FLOAT, price DECIMAL(6, 2), a TEXT, b TEXT, gone INT);
@@ -106,7 +136,7 @@ fn spark_reads_old_files_under_new_names_and_wider_types() {
 }
 
 /// A table for each type of partition. Each has the column `p` with the given values, and loses its first row.
-fn partitions_and_nested_values(view_readers: &[ViewReader]) {
+pub fn partitions_and_nested_values(view_readers: &[ViewReader]) {
     let cases: [(&str, &[(Value, Value)]); 11] = [
         ("BOOLEAN", &[(json!(true), json!("true")), (json!(false), json!("false"))]),
         ("TINYINT", &[(json!(-128), json!("-128"))]),

@@ -14,6 +14,8 @@ import pyarrow as pa
 
 Equality = tuple[str, int | str]
 Read = Callable[[str, str, str, Equality | None], Iterable[pa.RecordBatch]]
+Rows = Iterable[Iterable[object]]
+ReadRows = Callable[[str, str, str, Equality | None], Rows]
 
 
 def as_numbers(kind: pa.DataType) -> pa.DataType:
@@ -46,15 +48,19 @@ def as_text(value: object) -> object:
 
 
 def answer_requests(read: Read, warehouse: str = "") -> None:
+    def read_rows(warehouse: str, database: str, table: str, equality: Equality | None) -> Rows:
+        for batch in read(warehouse, database, table, equality):
+            columns = (column.cast(as_numbers(column.type)).to_pylist() for column in batch.columns)
+            yield from zip(*columns, strict=True)
+
+    answer_with_rows(read_rows, warehouse)
+
+
+def answer_with_rows(read: ReadRows, warehouse: str) -> None:
     for request in sys.stdin:
         if "\t" not in request:
             warehouse = request.rstrip("\n")
             continue
         database, table, *condition = request.rstrip("\n").split("\t")
         equality = (condition[0], int(condition[1]) if condition[1].isdigit() else condition[1]) if condition else None
-        rows: list[tuple[object, ...]] = []
-        for batch in read(warehouse, database, table, equality):
-            rows.extend(
-                zip(*(column.cast(as_numbers(column.type)).to_pylist() for column in batch.columns), strict=True)
-            )
-        print(json.dumps(as_text(rows)), flush=True)
+        print(json.dumps(as_text(list(read(warehouse, database, table, equality)))), flush=True)

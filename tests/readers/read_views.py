@@ -90,14 +90,17 @@ def open_iceberg(location: str) -> Any:
     return StaticTable.from_metadata(location, iceberg_properties())
 
 
-def scan(table: Any, equality: Equality | None) -> Batches:
+def scan(table: Any, equality: Equality | None, tag: str = "") -> Batches:
     from pyiceberg.expressions import AlwaysTrue, EqualTo
 
-    yield from table.scan(EqualTo(*equality) if equality else AlwaysTrue()).to_arrow().to_batches()
+    rows = table.scan(EqualTo(*equality) if equality else AlwaysTrue())
+    yield from (rows.use_ref(tag) if tag else rows).to_arrow().to_batches()
 
 
 def pyiceberg_path(warehouse: str, database: str, table: str, equality: Equality | None) -> Batches:
-    return scan(open_iceberg(folder(warehouse, database, table)), equality)
+    """Also reads a tag, which is written `table@tag`."""
+    table, _, tag = table.partition("@")
+    return scan(open_iceberg(folder(warehouse, database, table)), equality, tag)
 
 
 def pyiceberg_hadoop(warehouse: str, database: str, table: str, equality: Equality | None) -> Batches:

@@ -1,6 +1,7 @@
-//! Runs the Iceberg and Delta readers, Spark and Flink, and the REST catalog that some of them connect to.
+//! Runs the readers of the views, the query engines, and the REST catalog that some of them connect to.
 
 use std::process::Command;
+use std::sync::LazyLock;
 
 use super::lake::RunningInlet;
 use super::{Event, Lake, PASSWORD, Reader, output_of, project_path, tool_path, wait_until};
@@ -17,6 +18,19 @@ pub enum ViewReader {
     PyIcebergCatalog,
     DeltaLake,
     HudiRs,
+    ClickHouseIceberg,
+    ClickHouseDelta,
+    PolarsIceberg,
+    PolarsDelta,
+    OlderPolarsIceberg,
+    OlderPolarsDelta,
+    DaftIceberg,
+    /// The readers of Trino and Presto need a [`QueryServer`](super::QueryServer).
+    TrinoIceberg,
+    TrinoDelta,
+    TrinoHudi,
+    PrestoIceberg,
+    HivePaimon,
     /// Returns the row count of each snapshot of the Iceberg view and of each version of the Delta view.
     History,
     /// Returns the number of files that remain in each view after pruning with a filter.
@@ -50,24 +64,49 @@ impl ViewReader {
     /// The fastest reader for each format.
     pub const DUCKDB: [Self; 2] = [DuckIceberg, DuckDelta];
 
+    fn command(self) -> Command {
+        let (tool, script) = match self {
+            SparkHudi => return engine_command("ReadWithSpark", &["spark", "spark-hudi"]),
+            _ if format!("{self:?}").starts_with("Spark") => return engine_command("ReadWithSpark", &["spark"]),
+            HivePaimon => return hive_command(),
+            HudiRs => ("hudi", "read_views"),
+            ClickHouseIceberg | ClickHouseDelta | PolarsIceberg | PolarsDelta | DaftIceberg => {
+                ("engines", "read_with_engines")
+            }
+            OlderPolarsIceberg | OlderPolarsDelta => ("engines-older", "read_with_engines"),
+            TrinoIceberg | TrinoDelta | TrinoHudi | PrestoIceberg => ("views", "read_with_trino"),
+            _ => ("views", "read_views"),
+        };
+        let mut python = Command::new(tool_path(tool).join("bin/python"));
+        python.arg(project_path(&format!("tests/readers/{script}.py")));
+        python
+    }
+
     pub(super) fn run_requests(self, lake: &Lake, requests: &str) -> String {
         let name = format!("{self:?}");
         let catalog = name
             .ends_with("Catalog")
             .then(|| lake.start(&["serve", &lake.warehouse, "--listen", "0", "--token", PASSWORD]));
-        let mut command =
-            Command::new(tool_path(if let HudiRs = self { "hudi/bin/python" } else { "views/bin/python" }));
-        command.arg(project_path("tests/readers/read_views.py"));
-        if name.starts_with("Spark") {
-            command = engine_command(
-                "ReadWithSpark",
-                if let SparkHudi = self { &["spark", "spark-hudi"] } else { &["spark"] },
-            );
-        }
+        let mut command = self.command();
         command.arg(name).arg(catalog.as_ref().map_or(lake.warehouse.clone(), catalog_url)).current_dir(&lake.folder);
         command.envs(lake.environment.clone()).env("INLET_TOKEN", PASSWORD).env("NO_PROXY", "127.0.0.1");
         output_of(command.env("SPARK_LOCAL_IP", "127.0.0.1").env("AWS_EC2_METADATA_DISABLED", "true"), requests)
     }
+}
+
+/// Hive 3 runs on Java 8, which cannot run a source file. So its program is compiled first, once.
+fn hive_command() -> Command {
+    static CLASS_PATH: LazyLock<String> = LazyLock::new(|| {
+        let (folder, jars) = (concat!(env!("CARGO_TARGET_TMPDIR"), "/hive"), tool_path("hive/*"));
+        let mut javac = Command::new("javac");
+        javac.args(["--release", "8", "-proc:none", "-d", folder, "-cp"]).arg(&jars);
+        output_of(javac.arg(project_path("tests/engines/ReadWithHive.java")), "");
+        format!("{folder}:{}", jars.display())
+    });
+    let mut java = Command::new(tool_path("jdk8/bin/java"));
+    java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.timezone=UTC", "-cp", &CLASS_PATH]);
+    java.arg("ReadWithHive").env("LC_ALL", "C.UTF-8");
+    java
 }
 
 /// Waits until the process listens, and returns the URL of its catalog or status page.

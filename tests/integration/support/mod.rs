@@ -16,6 +16,7 @@ mod postgres_cluster;
 mod processes;
 mod proxy;
 mod pulsar;
+mod query_servers;
 mod reader_pool;
 mod readers;
 mod recorder;
@@ -45,6 +46,7 @@ pub use pipeline_fixture::PipelineFixture;
 pub use processes::free_port;
 pub use proxy::Proxy;
 pub use pulsar::{Pulsar, token_signed_with};
+pub use query_servers::QueryServer;
 pub use readers::{
     CatalogClient, Reader, assert_filtered_equal, assert_mirrors, assert_rows, causes_recopy, java_paimon,
 };

@@ -37,6 +37,8 @@ pub fn partition_values(layout: &Layout, file: &DataFile) -> Result<Option<Parti
         let (field, name) = (&layout.schema.fields[*index], names[*index].clone());
         let text = match (&value, &field.data_type) {
             (Datum::Null, _) => return Some((name, None)),
+            // ClickHouse reads a wrong value from the partition of a decimal that does not fit in 64 bits.
+            (_, DataType::Decimal { precision: 19.., .. }) => return None,
             (Datum::Integer(days), DataType::Date) => format_date(*days)?,
             (Datum::Integer(micros), DataType::Timestamp) => to_date_time(*micros)?.format("%F %T%.6f").to_string(),
             (Datum::Integer(micros), DataType::TimestampTz) => to_date_time(*micros)?.format("%FT%T%.6fZ").to_string(),
