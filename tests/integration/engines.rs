@@ -87,7 +87,12 @@ fn trino_reads_the_views_of_release_0_1_after_the_next_start() {
     let catalog = format!("--catalog=delta={}?database-suffix=_delta", metastore.url());
     let mut lake = released_lake_with_views(&[&catalog]);
     let _trino = QueryServer::trino(&mut lake, &metastore);
-    assert_rows(&lake, "shop.t", &as_readers(&[TrinoDelta]), &[json!(["1", "a"]), json!(["2", "b"]), json!(["3", "a"])]);
+    assert_rows(
+        &lake,
+        "shop.t",
+        &as_readers(&[TrinoDelta]),
+        &[json!(["1", "a"]), json!(["2", "b"]), json!(["3", "a"])],
+    );
 }
 
 /// Presto 0.287 has timestamps in milliseconds, and none with a time zone in Iceberg tables.

@@ -82,6 +82,12 @@ fn an_option_rewrites_old_files_once_and_new_ones_never() {
     let columns = footer.file_metadata().schema().get_fields().iter();
     assert_eq!(
         Vec::from_iter(columns.map(|column| (column.name(), column.get_basic_info().id()))),
-        [("id", 1), ("value", 2), ("_KEY_id", 1073741824), ("_SEQUENCE_NUMBER", 1073741822), ("_VALUE_KIND", 1073741821)]
+        [
+            ("id", 1),
+            ("value", 2),
+            ("_KEY_id", 1073741824),
+            ("_SEQUENCE_NUMBER", 1073741822),
+            ("_VALUE_KIND", 1073741821)
+        ]
     );
 }

@@ -31,21 +31,21 @@ impl LifeOfChanges {
         let inserts = ["t", "parts"].map(|table| sample_table(&self.database, table, samples));
         inserts.iter().for_each(|insert| insert(1));
         self.database.execute("CREATE TABLE keyless AS SELECT id FROM t; ALTER TABLE keyless REPLICA IDENTITY FULL;");
-    self.change_all(
+        self.change_all(
         r#"ALTER TABLE # ADD n INT, ADD ratio REAL, ADD price NUMERIC(6, 2), ADD "old name" TEXT, ADD gone INT, ADD region TEXT;
          UPDATE # SET n = id, ratio = id / 8.0, price = id / 4.0, "old name" = 'v' || id, gone = 1,
            region = (ARRAY['a/b: é%', 'north', NULL])[id % 3 + 1];"#,
     );
-    self.change_all("UPDATE # SET n = -n, region = 'south' WHERE id % 7 = 0; DELETE FROM # WHERE id % 11 = 0;");
-    self.change_all(r#"ALTER TABLE # RENAME "old name" TO "New, (name)"; UPDATE # SET n = 0 WHERE id = 1;"#);
-    self.change_all("ALTER TABLE # DROP gone; UPDATE # SET n = 0 WHERE id = 2;");
-    self.change_all("ALTER TABLE # ADD gone TEXT; UPDATE # SET gone = 'back' WHERE id = 3;");
-    self.lake.table_command("compact");
-    self.change_all("ALTER TABLE # ALTER n TYPE BIGINT, ALTER ratio TYPE FLOAT8, ALTER price TYPE NUMERIC(20, 2);");
-    inserts.iter().for_each(|insert| insert(1001));
-    self.change_all("UPDATE # SET n = 5000000000 WHERE id % 5 = 0; DELETE FROM # WHERE id % 13 = 0;");
-    self.change_all("DELETE FROM # WHERE id = 4;");
-    self.change_all("UPDATE # SET region = NULL WHERE id = 6;");
+        self.change_all("UPDATE # SET n = -n, region = 'south' WHERE id % 7 = 0; DELETE FROM # WHERE id % 11 = 0;");
+        self.change_all(r#"ALTER TABLE # RENAME "old name" TO "New, (name)"; UPDATE # SET n = 0 WHERE id = 1;"#);
+        self.change_all("ALTER TABLE # DROP gone; UPDATE # SET n = 0 WHERE id = 2;");
+        self.change_all("ALTER TABLE # ADD gone TEXT; UPDATE # SET gone = 'back' WHERE id = 3;");
+        self.lake.table_command("compact");
+        self.change_all("ALTER TABLE # ALTER n TYPE BIGINT, ALTER ratio TYPE FLOAT8, ALTER price TYPE NUMERIC(20, 2);");
+        inserts.iter().for_each(|insert| insert(1001));
+        self.change_all("UPDATE # SET n = 5000000000 WHERE id % 5 = 0; DELETE FROM # WHERE id % 13 = 0;");
+        self.change_all("DELETE FROM # WHERE id = 4;");
+        self.change_all("UPDATE # SET region = NULL WHERE id = 6;");
     }
 
     /// Runs `sql` with each table's name in the place of `#`, and syncs.
@@ -61,15 +61,15 @@ impl LifeOfChanges {
     #[track_caller]
     pub fn assert_read_by(&self, view_readers: &[ViewReader]) {
         let (lake, database) = (&self.lake, &self.database);
-    assert_mirrors(lake, database, &[&as_readers(view_readers)[..], &[Reader::Rust]].concat());
-    let filters = [
-        ["t", "id", "6"],
-        ["t", "n", "5000000000"],
-        ["t", "n", "8"],
-        ["parts", "region", "a/b: é%"],
-        ["keyless", "gone", "back"],
-    ];
-    assert_filtered_equal(lake, database, &as_readers(view_readers), &filters);
+        assert_mirrors(lake, database, &[&as_readers(view_readers)[..], &[Reader::Rust]].concat());
+        let filters = [
+            ["t", "id", "6"],
+            ["t", "n", "5000000000"],
+            ["t", "n", "8"],
+            ["parts", "region", "a/b: é%"],
+            ["keyless", "gone", "back"],
+        ];
+        assert_filtered_equal(lake, database, &as_readers(view_readers), &filters);
     }
 }
 

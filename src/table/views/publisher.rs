@@ -52,10 +52,12 @@ impl ViewPublisher {
             }
             *self = Self { options: Some(options.clone()), views, ..Self::default() };
         }
-        let is_first = self.published.is_none();
+        let has_new_schema =
+            self.published.as_ref().is_none_or(|(provenance, _)| provenance.schema != layout.schema.id);
         let oldest = self.publish_rows(options, layout, version).await?;
-        // The view may be new, or the table may have been rolled back. Later, whoever changes a tag updates the views.
-        if is_first {
+        // Whoever changes a tag updates the views. But a view may be new, and a new schema may come with an upgrade or
+        // a rollback of the table.
+        if has_new_schema {
             update_tags(layout).await?;
         }
         Ok(oldest)
