@@ -22,6 +22,8 @@ static COUNTS: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
 #[rustfmt::skip]
 pub enum InternalEvent {
     PipelineStarted { pipeline: String, source: String, sink: String },
+    /// A key of the pipeline file, or a table option, is accepted but changes nothing that inlet does.
+    SettingIgnored { key: String, reason: String },
     CatalogListening { warehouse: String, url: String },
     StatusPageListening { url: String },
     /// A connection has failed. After the pause, the pipeline starts again from its last checkpoint.
@@ -121,6 +123,7 @@ impl Display for InternalEvent {
             Self::PipelineStarted { pipeline, source, sink } => {
                 write!(f, "pipeline `{pipeline}`: {source} into {sink}")
             }
+            Self::SettingIgnored { key, reason } => write!(f, "`{key}` has no effect in inlet. {reason}"),
             Self::CatalogListening { warehouse, url } => {
                 write!(f, "the REST catalog of {warehouse}, for Paimon and Iceberg, is at {url}")
             }

@@ -53,8 +53,8 @@ pub enum TableMark {
 
 /// What transforms and routes have to know of a sink's table options and partitions.
 pub trait TableRules: Send + Sync {
-    /// Checks a table option, and returns its value as it is stored.
-    fn parse_option(&self, key: &str, text: &str) -> Result<String>;
+    /// Checks a table option, and returns its key and its value as the sink keeps them. Returns `None` if it is ignored.
+    fn parse_option(&self, key: &str, text: &str) -> Result<Option<(String, String)>>;
 
     /// The partition columns that the sink's block gives, by `db.table`.
     fn partitions(&self) -> &BTreeMap<String, Vec<String>>;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::flink_conf;
 use super::journal::{Journal, Record};
 use crate::connector::masks::ColumnRules;
 use crate::connector::{ConnectorDefaults, Limits, Registry, SinkConfig, Source};
@@ -51,6 +52,7 @@ impl Definition {
             found.map_or_else(|| Block::new(name), |index| blocks.remove(index))
         });
 
+        flink_conf::apply(&mut block, &mut sink_block)?;
         let is_mirror_mode = PIPELINE_KEYS.read(&mut block, "mode", one_of(&["flink", "mirror"]))? == "mirror";
         let copy_connections = PIPELINE_KEYS.read(&mut block, "parallelism", |text| parse_count(text, 1))? as usize;
         let copy_rate = block.optional("copy-rate", |text| parse_count(text, 1))?;
@@ -85,6 +87,7 @@ impl Definition {
             }
             (None, state) => state.unwrap_or(default_state.into()),
         };
+        flink_conf::ignore_rest(&mut sink_block);
         sink_block.text("name");
         sink_block.reject_unknown_keys()?;
 

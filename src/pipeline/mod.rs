@@ -5,6 +5,7 @@
 
 mod data_age;
 mod definition;
+mod flink_conf;
 mod forget;
 mod heartbeat_task;
 pub mod journal;

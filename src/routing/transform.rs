@@ -107,5 +107,5 @@ fn parse_table_options(list: &str, delimiter: &str, lake: &dyn TableRules) -> Re
             (None, None) => return Err(Error::usage(format!("`{piece}` has no value")).help("write key=value")),
         }
     }
-    pairs.iter().map(|(key, value)| Ok(((*key).to_owned(), lake.parse_option(key, value)?))).collect()
+    pairs.iter().filter_map(|(key, value)| lake.parse_option(key, value).transpose()).collect()
 }

@@ -2,6 +2,7 @@
 //! knows. Any key that is left at the end is an error.
 
 use super::keys::{KeyCatalog, KeyStatus};
+use super::notice_ignored;
 use crate::error::{Error, Result, closest_match};
 
 #[derive(Clone)]
@@ -70,7 +71,7 @@ impl Block {
             match key.status {
                 KeyStatus::Refused => return Err(unsupported_key_error(setting, key.description, &usable)),
                 KeyStatus::Ignored => {
-                    tracing::info!("`{}` has no effect in inlet. {}", setting.key, key.description);
+                    notice_ignored(&setting.key, key.description);
                     self.settings.retain(|other| other.key != setting.key);
                 }
                 KeyStatus::Required | KeyStatus::Optional => {}

@@ -52,6 +52,7 @@ fn block_schema(catalog: &KeyCatalog, block: &str, kind: &str) -> Value {
 fn value_schema(key: &Key) -> Value {
     let mut types = vec!["string", "number", "boolean", "null"];
     types.extend(Key::takes_list(key.name).then_some("array"));
+    types.extend((key.name == "flink-conf").then_some("object"));
     let description = match (key.status, key.default) {
         (KeyStatus::Ignored, _) => format!("Has no effect. {}", key.description),
         (_, "") => key.description.to_owned(),

@@ -133,6 +133,10 @@ impl Reader<'_> {
             if block.settings.iter().any(|setting| setting.key == key) {
                 return Err(key_error("appears twice").help("remove one"));
             }
+            if name == "pipeline" && key == "flink-conf" && self.skip_mapping_start() {
+                self.read_nested_keys(key, &mut block)?;
+                continue;
+            }
             let value = self.read_value(Key::takes_list(&key)).map_err(|error| error.with_context(&location))?;
             let Some(value) = value else {
                 return Err(
@@ -149,6 +153,35 @@ impl Reader<'_> {
             block.settings.push(Setting { key, value, location: Some(location) });
         }
         Ok(block)
+    }
+
+    fn skip_mapping_start(&mut self) -> bool {
+        matches!(self.events.as_slice().first(), Some((Event::MappingStart(..), _))) && self.events.next().is_some()
+    }
+
+    /// Reads the rest of a mapping that is nested to any depth, as Flink's configuration may be. The keys of the levels
+    /// are joined with dots.
+    fn read_nested_keys(&mut self, outermost: String, block: &mut Block) -> Result<()> {
+        let mut levels = vec![outermost];
+        while !levels.is_empty() {
+            let Some((key, location)) = self.read_key()? else {
+                levels.pop();
+                continue;
+            };
+            if self.skip_mapping_start() {
+                levels.push(key);
+                continue;
+            }
+            let key = format!("{}.{key}", levels.join("."));
+            let key_error = |cause: &str| Error::usage(format!("{location}: `{key}` {cause}"));
+            if block.peek(&key).is_some() {
+                return Err(key_error("appears twice").help("remove one"));
+            }
+            let value = self.read_value(true).map_err(|error| error.with_context(&location))?;
+            let value = value.ok_or_else(|| key_error("takes a single value").help("write a list with commas"))?;
+            block.settings.push(Setting { key, value, location: Some(location) });
+        }
+        Ok(())
     }
 
     /// Reads a value as text, and joins the items of a list with commas. Returns `None` if the value is a mapping, or a
@@ -226,6 +259,7 @@ fn holds_secret(key: &str, value: Option<&str>) -> bool {
         "connection.options" => value.is_none_or(has_secret_option),
         "password-command" | "catalogs" => value.is_none(),
         _ if key.starts_with("table.") => false,
+        _ if key.starts_with("catalog.properties.") || key.starts_with("flink-conf") => !key.ends_with(".warehouse"),
         _ if key.ends_with("url") || key == "copy-from" => {
             value.is_none_or(|url| url.contains('@') || has_secret_option(url))
         }
@@ -255,6 +289,8 @@ mod tests {
             ("listen.token", "sesame"),
             ("copy-from", "postgres://me:sesame@replica"),
             ("copy-from", "postgres://replica?password=sesame"),
+            ("catalog.properties.credential", "me:sesame"),
+            ("catalog.properties.uri", "http://me:sesame@catalog"),
             ("connection.options", "tlsCertificateKeyFilePassword=sesame"),
         ] {
             let mut block = Block::new("source");
@@ -281,6 +317,16 @@ mod tests {
         let parsed: Vec<String> =
             parse(&text).unwrap().remove(0).settings.into_iter().map(|setting| setting.value).collect();
         assert_eq!(parsed, [&values[..], &["a: #b"]].concat());
+    }
+
+    #[test]
+    fn flinks_configuration_may_be_nested() {
+        let text = "pipeline:\n  flink-conf:\n    a.b: 1\n    a:\n      c: {d: [x, y]}\n    e: 2\n  name: n\n";
+        let settings = parse(text).unwrap().remove(0).settings.into_iter();
+        assert_eq!(
+            Vec::from_iter(settings.map(|setting| format!("{}={}", setting.key, setting.value))),
+            ["flink-conf.a.b=1", "flink-conf.a.c.d=x,y", "flink-conf.e=2", "name=n"]
+        );
     }
 
     #[test]

@@ -296,7 +296,7 @@ impl Folder {
             ),
             StoreKind::Bucket => (
                 Kind::Unreachable,
-                "check the bucket's name, its endpoint, and the credentials in the environment or the profile",
+                "check the bucket's name, its endpoint, and the credentials in the pipeline file, the environment or the profile",
             ),
             StoreKind::Disk | StoreKind::Hdfs(_) if has_long_name => (
                 Kind::Setup,
@@ -315,7 +315,8 @@ impl Folder {
                 (Kind::Setup, "check that the warehouse is a folder that this user may write, with free space")
             }
         };
-        let error = Error::new(kind, format!("cannot {action} {self}/{name}: {}", cause_chain(error))).help(help);
+        let cause = self.settings.redact(cause_chain(error));
+        let error = Error::new(kind, format!("cannot {action} {self}/{name}: {cause}")).help(help);
         // A full or read-only disk affects every table, so the error stops the whole pipeline.
         if self.is_remote() || has_long_name { error } else { error.stops_pipeline() }
     }

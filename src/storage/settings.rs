@@ -94,6 +94,23 @@ impl StoreSettings {
         builder
     }
 
+    /// Replaces the credentials in a store's reply. S3 repeats the key's id and the session token when it refuses them.
+    pub(super) fn redact(&self, mut text: String) -> String {
+        // A shorter value would also be found in ordinary words.
+        const MIN_LENGTH: usize = 6;
+        for (name, value) in ["AWS_", "OSS_", "AZURE_", "GOOGLE_"].iter().flat_map(|prefix| self.with_prefix(prefix)) {
+            let is_secret = ["KEY", "SECRET", "TOKEN"].iter().any(|word| name.contains(word)) && !name.ends_with("FILE");
+            if is_secret && value.len() >= MIN_LENGTH {
+                text = text.replace(&value, "***");
+            }
+        }
+        // This part of the reply has the signed request again, in hexadecimal.
+        match (text.find("<CanonicalRequestBytes>"), text.rfind("</CanonicalRequestBytes>")) {
+            (Some(start), end) => [&text[..start], &text[end.unwrap_or(text.len()).max(start)..]].concat(),
+            _ => text,
+        }
+    }
+
     fn overrides(&self, variable: &str) -> bool {
         let is_given = |name: &&str| self.variables.contains_key(*name);
         is_given(&variable)

@@ -52,7 +52,7 @@ pub use folder_name::{encode_database, encode_table};
 pub use garbage::Garbage;
 pub use layout::{BucketMode, Layout};
 pub use lookup_cache::LookupCache;
-pub use options::{COUNT_OPTION_PREFIX, ChangelogProducer, OptionScope, Options, Retention};
+pub use options::{COUNT_OPTION_PREFIX, ChangelogProducer, OptionScope, Options, Retention, accept_option};
 pub use snapshot_selector::SnapshotSelector;
 pub use tags::{ReplacedRetention, Tag, TagCreation};
 pub use totals::{FileTotals, ManifestTotals};

@@ -100,7 +100,12 @@ fn check_primary_key_table(layout: &Layout) -> Result<(), String> {
         .chain(&layout.schema.partition_keys)
         .any(|name| options.columns.get(name).is_some_and(|column| column.is_count));
     let full_compaction = options.changelog_producer == ChangelogProducer::FullCompaction;
+    let reads_overwrites = layout.schema.options.get("streaming-read-overwrite").is_some_and(|value| value == "true");
     check_rules([
+        (
+            reads_overwrites && (full_compaction || options.changelog_producer == ChangelogProducer::Lookup),
+            "`streaming-read-overwrite` rules out the changelog producers lookup and full-compaction",
+        ),
         (
             layout.bucket_key.iter().any(|column| !layout.trimmed_key.contains(column)),
             "`bucket-key` must be part of the key, and no partition column",

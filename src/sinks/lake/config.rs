@@ -2,21 +2,26 @@
 
 use std::collections::BTreeMap;
 
+use super::catalog_keys::translate_paimon_catalog;
 use super::descriptor::KEYS;
+use super::iceberg_compatibility::{ICEBERG_STORAGE_OPTION, parse_iceberg_storage, replace_iceberg_storage};
+use super::iceberg_sink::accept_property;
 use super::options::check_group_compatible;
+use super::store_keys::take_store;
 use crate::catalogs::{CatalogSettings, Catalogs};
 use crate::changelog::{DEAD_LETTER_DATABASE, TableId};
 use crate::connector::PARTITION_OPTION;
 use crate::error::{Error, Result};
-use crate::settings::{Block, comma_separated, one_of};
+use crate::settings::{Block, comma_separated};
 use crate::storage::StoreSettings;
 use crate::table::format::Settings;
 use crate::table::views::{VIEWS_OPTION, parse_formats};
-use crate::table::{OptionScope, Options};
+use crate::table::{OptionScope, Options, accept_option};
 use crate::units::parse_size;
 
 pub const WAREHOUSE_KEY: &str = "catalog.properties.warehouse";
 pub const VIEWS_KEY: &str = "views";
+pub(super) const PARTITIONS_KEY: &str = "partition.key";
 pub const PROPERTIES_PREFIX: &str = "table.properties.";
 
 #[derive(Clone)]
@@ -39,9 +44,14 @@ pub struct LakeConfig {
 
 impl LakeConfig {
     pub fn parse(block: &mut Block) -> Result<Self> {
-        block.optional("catalog.properties.metastore", one_of(&["filesystem"]))?;
+        translate_paimon_catalog(block)?;
+        Self::parse_translated(block, false)
+    }
+
+    /// Parses a block in which the keys of Paimon's or Iceberg's catalog have been replaced by inlet's own.
+    pub(super) fn parse_translated(block: &mut Block, is_iceberg: bool) -> Result<Self> {
         // Flink CDC's spelling: `db.a:x,y;db.b:z`.
-        let partitions = block.optional("partition.key", |list| {
+        let partitions = block.optional(PARTITIONS_KEY, |list| {
             let entry = |part: &str| {
                 let (table, columns) = part.rsplit_once(':').ok_or(format!("`{part}` is not db.table:columns"))?;
                 Ok((table.trim().to_owned(), comma_separated(columns)))
@@ -56,19 +66,21 @@ impl LakeConfig {
         );
         let views = block.optional(VIEWS_KEY, |list| parse_formats(list).map(|_| list.replace(' ', "")))?;
         properties.extend(views.map(|list| (None, VIEWS_OPTION.to_owned(), list)));
-        for setting in block.take_prefixed(PROPERTIES_PREFIX) {
+        // Of several values for an option, the last one counts.
+        let prefixes = ["catalog.properties.table-default.", PROPERTIES_PREFIX, "catalog.properties.table-override."];
+        for setting in prefixes.into_iter().flat_map(|prefix| block.take_prefixed(prefix)) {
             let (table, key) =
                 setting.key.rsplit_once(':').map_or((None, &*setting.key), |(table, key)| (Some(table), key));
             if table.is_some_and(|table| !table.contains('.')) {
                 let error = Error::usage(format!("`{}` does not name a table as db.table", setting.key));
                 return Err(setting.locate_error(error.help("write db.table:option")));
             }
-            let value = parse_table_option(key, &setting.value).map_err(|error| setting.locate_error(error))?;
-            properties.push((table.map(String::from), key.to_owned(), value));
+            let option =
+                parse_table_option(key, &setting.value, is_iceberg).map_err(|error| setting.locate_error(error))?;
+            properties.extend(option.map(|(key, value)| (table.map(String::from), key, value)));
         }
-        let warehouse = block.required_text(WAREHOUSE_KEY)?;
+        let (warehouse, store) = take_store(block)?;
         let lookup_cache_bytes = KEYS.read(block, "lookup-cache.size", parse_size)?;
-        let store = StoreSettings::default();
         let catalogs = Catalogs::new(CatalogSettings::parse(block, &store)?);
         add_catalog_views(&mut properties, &catalogs.settings().needed_views())?;
         Ok(Self {
@@ -78,7 +90,7 @@ impl LakeConfig {
             properties,
             partitions,
             lookup_cache_bytes,
-            is_iceberg: false,
+            is_iceberg,
             take_over: false,
         })
     }
@@ -107,7 +119,7 @@ impl LakeConfig {
         let general =
             self.properties.iter().filter(|(for_table, key, _)| for_table.is_none() && applies(key)).map(pair);
         let specific = self.properties.iter().filter(|(for_table, ..)| for_table.as_ref() == Some(&name)).map(pair);
-        general.chain(transform).chain(specific).collect()
+        replace_iceberg_storage(general.chain(transform).chain(specific).collect())
     }
 
     /// Fails if an option is incompatible with a consumer group. This checks only what is known before a table exists.
@@ -152,9 +164,11 @@ pub(super) fn with_views(list: &str, added: &[&str]) -> String {
     names.join(",")
 }
 
-/// Checks an option, and returns its value as it is stored.
-pub fn parse_table_option(key: &str, text: &str) -> Result<String> {
-    Options::check(key, text)?;
-    // A delimiter may be a space.
-    Ok(if key.ends_with("delimiter") { text } else { text.trim() }.to_owned())
+/// Checks an option, and returns its key and its value as the sink keeps them. Returns `None` if it is ignored.
+pub fn parse_table_option(key: &str, text: &str, is_iceberg: bool) -> Result<Option<(String, String)>> {
+    match key {
+        ICEBERG_STORAGE_OPTION => parse_iceberg_storage(text),
+        _ if is_iceberg => accept_property(key, text),
+        _ => accept_option(key, text, &[ICEBERG_STORAGE_OPTION]),
+    }
 }

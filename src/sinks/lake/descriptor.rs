@@ -17,11 +17,12 @@ use crate::table::Options;
 /// The sink type that checkpoints store for a lake. It is the same for the types `paimon` and `iceberg`.
 pub const LAKE_KIND: &str = "paimon";
 pub(super) const KEYS: KeySet = KeySet(include_str!("keys.txt"));
+const STORE_KEYS: KeySet = KeySet(include_str!("store_keys.txt"));
 const MERGE_ENGINE: &str = "merge-engine";
 
 pub static PAIMON: SinkDescriptor = SinkDescriptor {
     kind: LAKE_KIND,
-    keys: &[KEYS, KeySet(include_str!("paimon_keys.txt"))],
+    keys: &[KEYS, STORE_KEYS, KeySet(include_str!("paimon_keys.txt"))],
     build: |block, defaults| Ok(Box::new(LakeConfig::parse(block)?.with_take_over(defaults.take_over))),
     // Some commands open the sink from a checkpoint alone. They lack the pipeline's settings, so the config is `None`.
     reopen: Some(|context| Box::new(LakeSink::new(None, context))),
@@ -30,7 +31,7 @@ inventory::submit!(&PAIMON);
 
 pub static ICEBERG: SinkDescriptor = SinkDescriptor {
     kind: "iceberg",
-    keys: &[KEYS, KeySet(include_str!("iceberg_keys.txt"))],
+    keys: &[KEYS, STORE_KEYS, KeySet(include_str!("iceberg_keys.txt"))],
     build: |block, defaults| Ok(Box::new(LakeConfig::parse_iceberg(block)?.with_take_over(defaults.take_over))),
     // Checkpoints never name this type.
     reopen: None,
@@ -83,8 +84,8 @@ impl Warehouse for LakeConfig {
 }
 
 impl TableRules for LakeConfig {
-    fn parse_option(&self, key: &str, text: &str) -> Result<String> {
-        parse_table_option(key, text)
+    fn parse_option(&self, key: &str, text: &str) -> Result<Option<(String, String)>> {
+        parse_table_option(key, text, self.is_iceberg)
     }
 
     fn partitions(&self) -> &BTreeMap<String, Vec<String>> {

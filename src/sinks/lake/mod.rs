@@ -9,6 +9,7 @@
 //! copied again.
 
 mod cascades;
+mod catalog_keys;
 mod checkpoint;
 mod columns;
 mod commits;
@@ -21,6 +22,7 @@ mod dry_run;
 mod flushes;
 mod held;
 mod hudi;
+mod iceberg_compatibility;
 mod iceberg_sink;
 mod keyless;
 mod lake_table;
@@ -34,6 +36,7 @@ mod reuse;
 mod rewrites;
 mod schedule;
 mod schemas;
+mod store_keys;
 mod stored;
 #[cfg(test)]
 mod tests;

@@ -149,6 +149,8 @@ const CODECS: &[(&str, Codec)] = &[
     ("zstd", Codec::Zstd),
     ("snappy", Codec::Snappy),
     ("gzip", Codec::Gzip),
+    ("lz4", Codec::Lz4),
+    ("lz4_raw", Codec::Lz4),
     ("none", Codec::None),
     ("uncompressed", Codec::None),
 ];

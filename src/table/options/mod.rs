@@ -2,19 +2,21 @@
 
 mod catalog;
 mod foreign;
+mod requested;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use catalog::{COUNT_OPTION_PREFIX, OptionScope};
 use parquet::basic::{Compression, GzipLevel, ZstdLevel};
+pub use requested::accept_option;
 
 use super::engine::{AggregateFunction, MergeEngine};
 use super::format::partition_path::PartitionNaming;
 use super::format::{Level, Settings};
 use super::views::ViewOptions;
 use crate::changelog::DataType;
-use crate::error::{Error, Result, closest_match};
+use crate::error::Result;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -110,6 +112,7 @@ enum Codec {
     Zstd,
     Snappy,
     Gzip,
+    Lz4,
     None,
 }
 
@@ -147,20 +150,6 @@ pub struct TagOptions {
 }
 
 impl Options {
-    /// Checks an option that a user asks for.
-    pub fn check(key: &str, value: &str) -> Result<()> {
-        let Some((spec, name)) = catalog::find(key).filter(|_| !key.starts_with(COUNT_OPTION_PREFIX)) else {
-            let help = closest_match(key, catalog::keys()).map(|name| format!("did you mean `{name}`?"));
-            let help =
-                help.unwrap_or_else(|| format!("the table options are {}", Vec::from_iter(catalog::keys()).join(", ")));
-            return Err(Error::usage(format!("the table option `{key}` is not implemented")).help(help));
-        };
-        let value = if catalog::counted_column(key, value).is_some() { "sum" } else { value };
-        (spec.set)(&mut Self::default(), name, value.trim()).map_err(|cause| {
-            Error::usage(format!("table option `{key}`: {cause}")).help("correct or remove the option")
-        })
-    }
-
     /// How long the option keeps its value, or `None` if inlet does not know the option.
     pub fn scope(key: &str) -> Option<OptionScope> {
         catalog::find(key).map(|(spec, _)| spec.scope)
@@ -220,6 +209,8 @@ impl Options {
             Codec::Zstd => Compression::ZSTD(self.zstd_level),
             Codec::Snappy => Compression::SNAPPY,
             Codec::Gzip => Compression::GZIP(GzipLevel::default()),
+            // Parquet has deprecated its other LZ4 codec, which DuckDB and others do not read.
+            Codec::Lz4 => Compression::LZ4_RAW,
             Codec::None => Compression::UNCOMPRESSED,
         }
     }
