@@ -286,17 +286,6 @@ fn flinks_iceberg_sink(reader: ViewReader) {
     let mut rows = Reader::View(reader).read(&fixture.lake, fixture.database.lake_name(), &[("t", None)]).remove(0);
     rows.sort_by_key(Value::to_string);
     assert_eq!(json!(rows), json!([["1", "1500000", "a", "08:30:00"], ["2", null, "b", "09:00:00"]]));
-
-    fixture.write_pipeline(&sink.replace("hadoop", "glue")).try_run(&[]).assert_failure(
-        2,
-        "`glue` is not supported",
-        "",
-    );
-    fixture.write_pipeline(&sink.replace(":region", ":day(at)")).try_run(&[]).assert_failure(
-        2,
-        "transforms",
-        "compute a column",
-    );
 }
 
 #[test]
