@@ -6,28 +6,32 @@ use super::iceberg_compatibility::{APART_FROM_TABLE, ICEBERG_STORAGE_OPTION};
 use super::store_keys::SINK_PREFIXES;
 use crate::catalogs::add_to_block;
 use crate::error::{Error, Result};
-use crate::settings::{Block, choice, notice_ignored, one_of};
+use crate::settings::{Block, Setting, choice, notice_ignored, one_of};
+use crate::storage::StoreSettings;
 use crate::units::parse_flag;
 
 const CATALOG: &str = "catalog.properties.";
+/// What precedes the properties of the REST catalog that Paimon registers its Iceberg metadata in.
+const REST_CATALOG_OF_TABLES: &str = "table.properties.metadata.iceberg.rest.";
 /// The keys that only some kinds of catalog have.
-const CONNECTION_KEYS: [&str; 16] = [
+const CONNECTION_KEYS: [&str; 12] = [
     "uri",
     "token",
     "credential",
     "scope",
     "oauth2-server-uri",
     "prefix",
-    "header.Authorization",
     "rest.auth.type",
     "rest.sigv4-enabled",
     "rest.signing-name",
     "rest.signing-region",
-    "rest.access-key-id",
-    "rest.secret-access-key",
-    "rest.session-token",
     "glue.id",
     "glue.endpoint",
+];
+const SIGNING_KEYS: [(&str, &str); 3] = [
+    ("rest.access-key-id", "AWS_ACCESS_KEY_ID"),
+    ("rest.secret-access-key", "AWS_SECRET_ACCESS_KEY"),
+    ("rest.session-token", "AWS_SESSION_TOKEN"),
 ];
 const ICEBERG_CLASSES: [(&str, &str); 4] = [
     ("org.apache.iceberg.hadoop.HadoopCatalog", "hadoop"),
@@ -61,9 +65,9 @@ fn translate_iceberg_compatibility(block: &mut Block, metastore_uri: Option<Stri
             add_to_block(block, "iceberg", &uri, &[]);
         }
         Some("rest-catalog") => {
-            let prefix = format!("{prefix}rest.");
+            let prefix = REST_CATALOG_OF_TABLES;
             let warehouse = block.text(&format!("{prefix}warehouse"));
-            add_rest_catalog(block, &prefix, warehouse)?;
+            add_rest_catalog(block, prefix, warehouse)?;
             if block.text(&format!("{prefix}clients")).is_some() {
                 notice_ignored(&format!("{prefix}clients"), "It tunes Java Iceberg's catalog");
             }
@@ -122,16 +126,16 @@ fn take_metastore_uri(block: &mut Block) -> Result<String> {
 
 fn parse_metastore_uri(list: &str) -> Result<String, String> {
     let uris = Vec::from_iter(list.split(',').map(str::trim));
-    match uris.iter().all(|uri| uri.starts_with("thrift://") && !uri.contains(['@', '?'])) {
+    match uris.iter().all(|uri| uri.starts_with("thrift://")) {
         true => Ok(uris.join(",")),
         false => Err("it must be thrift://host:port, or several of them with commas".into()),
     }
 }
 
 fn parse_http_url(text: &str) -> Result<String, String> {
-    match ["http://", "https://"].iter().any(|scheme| text.starts_with(scheme)) && !text.contains(['@', '?']) {
+    match ["http://", "https://"].iter().any(|scheme| text.starts_with(scheme)) && !text.contains(['@', ',']) {
         true => Ok(text.to_owned()),
-        false => Err("it must be an http(s):// URL, without credentials or parameters".into()),
+        false => Err("it must be one http(s):// URL, without credentials".into()),
     }
 }
 
@@ -142,24 +146,27 @@ fn add_rest_catalog(block: &mut Block, prefix: &str, warehouse: Option<String>) 
     let method = block.optional(&key("rest.auth.type"), one_of(&["none", "oauth2", "sigv4"]))?;
     let signs = block.optional(&key("rest.sigv4-enabled"), parse_flag)? == Some(true) || method == Some("sigv4");
     let mut options = vec![("warehouse", warehouse), ("prefix", block.text(&key("prefix")))];
-    let in_header = block.optional(&key("header.Authorization"), |value| {
+    let mut token = block.optional(&key("header.Authorization"), |value| {
         value.strip_prefix("Bearer ").map(String::from).ok_or("only a bearer token is supported".into())
     })?;
-    let mut secrets = vec![("catalogs.token", in_header)];
+    let mut credential = None;
     if method != Some("none") {
         options.extend(["scope", "oauth2-server-uri"].map(|name| (name, block.text(&key(name)))));
-        secrets.push(("catalogs.token", block.text(&key("token"))));
-        secrets.push(("catalogs.credential", block.text(&key("credential"))));
+        (token, credential) = (block.text(&key("token")).or(token), block.text(&key("credential")));
+    }
+    // Beside a credential, a token only saves the first login.
+    match (credential, token) {
+        (Some(credential), _) => block.set("catalogs.credential", credential),
+        (None, Some(token)) => block.set("catalogs.token", token),
+        (None, None) => {}
+    }
+    for header in block.take_prefixed(&key("header.")) {
+        block.settings.push(Setting { key: format!("catalogs.header.{}", header.key), ..header });
     }
     if signs {
         let region = block.text(&key("rest.signing-region")).or(block.peek(&key("client.region")).map(String::from));
         let name = block.text(&key("rest.signing-name"));
         options.extend([("sigv4", Some("true".into())), ("signing-name", name), ("region", region)]);
-    }
-    for (own_key, secret) in secrets {
-        if let Some(secret) = secret {
-            block.set(own_key, secret);
-        }
     }
     add_iceberg_catalog(block, &uri, &options);
     Ok(())
@@ -180,9 +187,22 @@ fn add_iceberg_catalog(block: &mut Block, url: &str, options: &[(&str, Option<St
 }
 
 fn ignore_unused_keys(block: &mut Block) {
-    for key in CONNECTION_KEYS.map(|name| format!("{CATALOG}{name}")) {
-        if block.text(&key).is_some() {
-            notice_ignored(&key, "The catalog, as the other keys set it up, does not use it");
+    let is_unused = |name: &str| CONNECTION_KEYS.contains(&name) || name.starts_with("header.");
+    for setting in block.settings.extract_if(.., |setting| setting.key.strip_prefix(CATALOG).is_some_and(is_unused)) {
+        notice_ignored(&setting.key, "The catalog, as the other keys set it up, does not use it");
+    }
+}
+
+/// Takes the AWS credentials with which requests to catalogs are signed. As in Iceberg, they are the environment's by
+/// default, and not those of the warehouse's store, which may belong to another account.
+pub(super) fn take_signing_credentials(block: &mut Block) -> StoreSettings {
+    let mut settings = StoreSettings::default();
+    for (name, variable) in SIGNING_KEYS {
+        for prefix in [CATALOG, REST_CATALOG_OF_TABLES] {
+            if let Some(value) = block.text(&format!("{prefix}{name}")) {
+                settings.set(variable, value.trim());
+            }
         }
     }
+    settings
 }

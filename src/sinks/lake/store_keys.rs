@@ -144,6 +144,7 @@ fn with_default_file_system(warehouse: String, own: &[Property], flinks: &[Prope
         (Some(default), _) if warehouse.starts_with('/') => {
             Ok(format!("{}{warehouse}", default.setting.value.trim_end_matches('/')))
         }
+        (None, Some(_)) if warehouse.starts_with('/') => Ok(format!("hdfs://{warehouse}")),
         (Some(property), _) | (_, Some(property)) => {
             let cause = format!("with `{}`, the warehouse may be local or in another file system", property.setting.key);
             let help = "write the warehouse as hdfs://namenode/path, or as file:///path";
@@ -345,6 +346,7 @@ mod tests {
                 "abfss://c@me.dfs.core.windows.net m",
             ),
             ("/lake", "hadoop.conf.fs.defaultFS hdfs://nn/\n~dfs.replication 1", "", "hdfs://nn/lake dfs.replication fs.defaultFS"),
+            ("/lake", "~hadoop-conf-dir /etc/hadoop", "HADOOP_CONF_DIR", "hdfs:///lake /etc/hadoop"),
             ("/lake", "~s3.acl private\n~dfs.replication 1", "", "/lake"),
         ] {
             assert_eq!(settings_of(warehouse, lines, variables).unwrap(), expected);
@@ -358,7 +360,7 @@ mod tests {
             ("s3://b", "~s3.endpoint http://me:sesame@host", "without credentials"),
             ("s3://b", "~s3.session-token sesame\u{e9}", "not ASCII"),
             ("s3://b", "~s3.proxy.password sesame", "set HTTPS_PROXY"),
-            ("/lake", "~hadoop-conf-dir /etc/hadoop", "hdfs://namenode/path"),
+            ("lake", "~hadoop-conf-dir /etc/hadoop", "hdfs://namenode/path"),
         ] {
             let error = settings_of(warehouse, line, "").unwrap_err();
             let message = format!("{error}; {}", error.remedy().unwrap());
