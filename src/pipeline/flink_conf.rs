@@ -20,7 +20,8 @@ pub fn apply(pipeline: &mut Block, sink: &mut Block) -> Result<()> {
             None => notice_ignored(&key, "inlet runs no JVM"),
         }
     }
-    pipeline.optional("flink-conf", |text| if text.is_empty() { Ok(()) } else { Err("it takes a block of keys".into()) })?;
+    pipeline
+        .optional("flink-conf", |text| if text.is_empty() { Ok(()) } else { Err("it takes a block of keys".into()) })?;
     let with_prefix = |setting: Setting| Setting { key: format!("{FLINK_PREFIX}{}", setting.key), ..setting };
     sink.settings.extend(pipeline.take_prefixed(FLINK_PREFIX).into_iter().map(with_prefix));
     Ok(())

@@ -75,7 +75,9 @@ impl ForeignKeys {
                 return Ok(Treatment::Stored(stored));
             }
             "ignored" => notice_ignored(written, detail),
-            _ if one_of(&values)(value).is_ok() => notice_ignored(written, "inlet always does what this value asks for"),
+            _ if one_of(&values)(value).is_ok() => {
+                notice_ignored(written, "inlet always does what this value asks for")
+            }
             _ => return Err(Error::usage(format!("`{written}` is not supported. {detail}")).help(remedy)),
         }
         Ok(Treatment::Ignored)

@@ -36,6 +36,8 @@ pub(super) fn s3_builder(settings: &StoreSettings) -> Result<AmazonS3Builder> {
         if let (None, Some(endpoint)) = (builder.get_config_value(&Key::Endpoint), endpoint) {
             builder = builder.with_endpoint(endpoint);
         }
+        // A pipeline file may give its store another region than the one that the profile was loaded with.
+        let region = builder.get_config_value(&Key::Region).unwrap_or(region.clone());
         builder = builder.with_region(region).with_credentials(credentials.clone());
     }
     // A user who configures an http:// endpoint has already chosen plain HTTP.

@@ -99,7 +99,8 @@ impl StoreSettings {
         // A shorter value would also be found in ordinary words.
         const MIN_LENGTH: usize = 6;
         for (name, value) in ["AWS_", "OSS_", "AZURE_", "GOOGLE_"].iter().flat_map(|prefix| self.with_prefix(prefix)) {
-            let is_secret = ["KEY", "SECRET", "TOKEN"].iter().any(|word| name.contains(word)) && !name.ends_with("FILE");
+            let is_secret =
+                ["KEY", "SECRET", "TOKEN"].iter().any(|word| name.contains(word)) && !name.ends_with("FILE");
             if is_secret && value.len() >= MIN_LENGTH {
                 text = text.replace(&value, "***");
             }

@@ -92,8 +92,11 @@ pub(super) fn translate_iceberg_catalog(block: &mut Block) -> Result<()> {
     if let Some(location) = block.text("location") {
         block.set(WAREHOUSE_KEY, location);
     } else if kind == "rest" && !catalogs_warehouse.as_deref().is_some_and(is_location) {
-        let error = Error::usage("the REST catalog's `warehouse` is not a location, so the tables' files have no place");
-        return Err(block.locate_error(error.help("add `location: s3://bucket/path` to the sink, or another URL or path")));
+        let error =
+            Error::usage("the REST catalog's `warehouse` is not a location, so the tables' files have no place");
+        return Err(
+            block.locate_error(error.help("add `location: s3://bucket/path` to the sink, or another URL or path"))
+        );
     }
     match kind {
         "hive" => {

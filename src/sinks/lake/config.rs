@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::catalog_keys::translate_paimon_catalog;
+use super::catalog_keys::{take_signing_credentials, translate_paimon_catalog};
 use super::descriptor::KEYS;
 use super::iceberg_compatibility::{ICEBERG_STORAGE_OPTION, parse_iceberg_storage, replace_iceberg_storage};
 use super::iceberg_sink::accept_property;
@@ -50,6 +50,7 @@ impl LakeConfig {
 
     /// Parses a block in which the keys of Paimon's or Iceberg's catalog have been replaced by inlet's own.
     pub(super) fn parse_translated(block: &mut Block, is_iceberg: bool) -> Result<Self> {
+        let signing_credentials = take_signing_credentials(block);
         // Flink CDC's spelling: `db.a:x,y;db.b:z`.
         let partitions = block.optional(PARTITIONS_KEY, |list| {
             let entry = |part: &str| {
@@ -81,7 +82,7 @@ impl LakeConfig {
         }
         let (warehouse, store) = take_store(block)?;
         let lookup_cache_bytes = KEYS.read(block, "lookup-cache.size", parse_size)?;
-        let catalogs = Catalogs::new(CatalogSettings::parse(block, &store)?);
+        let catalogs = Catalogs::new(CatalogSettings::parse(block, &signing_credentials)?);
         add_catalog_views(&mut properties, &catalogs.settings().needed_views())?;
         Ok(Self {
             warehouse,

@@ -1,8 +1,9 @@
 //! Paimon's option `metadata.iceberg.storage`, which inlet honours with its Iceberg view. The option itself is never
 //! stored, because Java Paimon would then write Iceberg metadata of its own.
 
+use super::config::with_views;
 use crate::error::{Error, Result};
-use crate::settings::{comma_separated, one_of};
+use crate::settings::one_of;
 use crate::table::format::Settings;
 use crate::table::views::VIEWS_OPTION;
 
@@ -19,14 +20,13 @@ pub fn parse_iceberg_storage(text: &str) -> Result<Option<(String, String)>> {
     Ok(Some((ICEBERG_STORAGE_OPTION.to_owned(), storage.to_owned())))
 }
 
-/// Replaces the option with those of the view. The table's other views stay.
+/// Replaces the option with those of the view. The other views that the pipeline asks for stay.
 pub fn replace_iceberg_storage(mut options: Settings) -> Settings {
     let Some(storage) = options.remove(ICEBERG_STORAGE_OPTION).filter(|storage| storage != "disabled") else {
         return options;
     };
-    let mut views = comma_separated(options.get(VIEWS_OPTION).map_or("", String::as_str));
-    views.retain(|view| !["iceberg", "none"].iter().any(|other| view.eq_ignore_ascii_case(other)));
-    options.insert(VIEWS_OPTION.into(), [vec!["iceberg".to_owned()], views].concat().join(","));
+    let views = with_views(options.get(VIEWS_OPTION).map_or("", String::as_str), &["iceberg"]);
+    options.insert(VIEWS_OPTION.into(), views);
     if storage == APART_FROM_TABLE {
         options.entry("inlet.iceberg.location".into()).or_insert("catalog".into());
     }

@@ -146,7 +146,8 @@ fn with_default_file_system(warehouse: String, own: &[Property], flinks: &[Prope
         }
         (None, Some(_)) if warehouse.starts_with('/') => Ok(format!("hdfs://{warehouse}")),
         (Some(property), _) | (_, Some(property)) => {
-            let cause = format!("with `{}`, the warehouse may be local or in another file system", property.setting.key);
+            let cause =
+                format!("with `{}`, the warehouse may be local or in another file system", property.setting.key);
             let help = "write the warehouse as hdfs://namenode/path, or as file:///path";
             Err(property.setting.locate_error(Error::usage(cause).help(help)))
         }
@@ -184,7 +185,10 @@ fn without_qualifier(name: &str, warehouse: Option<&Url>, settings: &mut StoreSe
     if let Some(rest) = name.strip_prefix("s3.bucket.").filter(|rest| rest.contains('.')) {
         return Some(format!("s3.{}", rest.strip_prefix(host)?.strip_prefix('.')?));
     }
-    let azure_keys = VARIABLES.iter().flat_map(|(_, keys)| *keys).filter(|key| AZURE_PREFIXES.iter().any(|prefix| key.starts_with(prefix)));
+    let azure_keys = VARIABLES
+        .iter()
+        .flat_map(|(_, keys)| *keys)
+        .filter(|key| AZURE_PREFIXES.iter().any(|prefix| key.starts_with(prefix)));
     let mut qualified = azure_keys.filter_map(|key| Some((*key, name.strip_prefix(key)?.strip_prefix('.')?)));
     let Some((key, qualifier)) = qualified.next() else { return Some(name.to_owned()) };
     let account = qualifier.split('.').next()?;
@@ -333,19 +337,44 @@ mod tests {
                 S3,
                 "s3a://b http://s.example false own",
             ),
-            ("s3://b", "flink-conf.s3.endpoint 127.0.0.1:1\nflink-conf.s3.access-key f", S3, "s3://b https://127.0.0.1:1 false f"),
-            ("s3://b", "flink-conf.s3.access-key f\n~s3.access-key a", "AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN", "s3://b a -"),
+            (
+                "s3://b",
+                "flink-conf.s3.endpoint 127.0.0.1:1\nflink-conf.s3.access-key f",
+                S3,
+                "s3://b https://127.0.0.1:1 false f",
+            ),
+            (
+                "s3://b",
+                "flink-conf.s3.access-key f\n~s3.access-key a",
+                "AWS_ACCESS_KEY_ID AWS_SESSION_TOKEN",
+                "s3://b a -",
+            ),
             ("s3://b", "~s3.endpoint s3.cn-north-1.amazonaws.com.cn", "AWS_REGION", "s3://b cn-north-1"),
             ("s3://b", "~s3.endpoint s3-eu-west-1.example\n~client.region r", "AWS_REGION", "s3://b r"),
-            ("s3://b", "~s3.sse.type kms\n~s3.sse.key k", "AWS_SERVER_SIDE_ENCRYPTION AWS_SSE_KMS_KEY_ID", "s3://b aws:kms k"),
-            ("oss://b", "~fs.oss.endpoint o.example\n~fs.oss.accesskeyid a", "OSS_ENDPOINT OSS_ACCESS_KEY_ID", "oss://b https://o.example a"),
+            (
+                "s3://b",
+                "~s3.sse.type kms\n~s3.sse.key k",
+                "AWS_SERVER_SIDE_ENCRYPTION AWS_SSE_KMS_KEY_ID",
+                "s3://b aws:kms k",
+            ),
+            (
+                "oss://b",
+                "~fs.oss.endpoint o.example\n~fs.oss.accesskeyid a",
+                "OSS_ENDPOINT OSS_ACCESS_KEY_ID",
+                "oss://b https://o.example a",
+            ),
             (
                 "abfss://c@me.dfs.core.windows.net",
                 "~fs.azure.account.key.you.dfs.core.windows.net y\n~fs.azure.account.key.me.blob.core.windows.net m",
                 "AZURE_STORAGE_ACCOUNT_KEY",
                 "abfss://c@me.dfs.core.windows.net m",
             ),
-            ("/lake", "hadoop.conf.fs.defaultFS hdfs://nn/\n~dfs.replication 1", "", "hdfs://nn/lake dfs.replication fs.defaultFS"),
+            (
+                "/lake",
+                "hadoop.conf.fs.defaultFS hdfs://nn/\n~dfs.replication 1",
+                "",
+                "hdfs://nn/lake dfs.replication fs.defaultFS",
+            ),
             ("/lake", "~hadoop-conf-dir /etc/hadoop", "HADOOP_CONF_DIR", "hdfs:///lake /etc/hadoop"),
             ("/lake", "~s3.acl private\n~dfs.replication 1", "", "/lake"),
         ] {
