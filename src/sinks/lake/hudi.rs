@@ -267,7 +267,7 @@ impl HudiRefreshes {
     }
 
     /// Publishes the refreshes that no checkpoint will follow. Their files stay the views' own.
-    pub async fn finish(&self, tables: &mut Tables) -> Result<()> {
+    pub async fn finish(&mut self, tables: &mut Tables) -> Result<()> {
         let publications = Vec::from_iter(tables.values_mut().map(|table| publish_prepared(table, false)));
         concurrently_with_limit(self.lake.max_concurrent_tables(), publications).await.map(drop)
     }

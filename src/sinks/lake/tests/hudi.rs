@@ -101,7 +101,7 @@ impl HudiTable {
     }
 
     fn hoodie(&self) -> Folder {
-        self.fixture.folder.root.child(".hoodie")
+        self.fixture.warehouse.child("shop.db").child("t").child(".hoodie")
     }
 
     async fn timeline_files(&self, part: &str) -> Vec<String> {
