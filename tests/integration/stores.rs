@@ -116,8 +116,11 @@ fn hdfs_is_found_through_hadoops_configuration_and_may_restart() {
     named.environment.push(("HADOOP_USER_NAME", "stranger".into()));
     named.append("other.jsonl", [json!({"id": 1})]);
     named.try_sync("other.jsonl", &[]).assert_failure(1, "Permission denied", "HADOOP_USER_NAME");
-    direct.append("other.jsonl", [json!({"id": 1})]);
-    direct.try_sync("other.jsonl", &["--name=a:b"]).assert_failure(1, "a:b", "no colon");
+    // The pipeline and its table are named after the file. Only the table's name is escaped.
+    direct.append("a:b.jsonl", [json!({"id": 3})]);
+    direct.try_sync("a:b.jsonl", &[]).assert_failure(1, "a:b", "no colon");
+    direct.sync("a:b.jsonl", &["--name=plain"]);
+    assert_eq!(direct.sql(r#"SELECT id FROM default."a:b""#), "3");
 }
 
 #[test]
