@@ -70,6 +70,7 @@ mod mysql_unattended;
 mod mysql_unlogged_changes;
 mod object_store;
 mod other_writers;
+mod outside_catalogs;
 mod paimon_catalog;
 mod parallel_copies;
 mod partial_rows;

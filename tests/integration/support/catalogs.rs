@@ -1,10 +1,13 @@
 //! The outside catalogs that `--catalog` registers tables in, on free loopback ports.
 
 use std::net::TcpStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde_json::Value;
+
 use super::processes::{Process, supervise};
+use super::reader_pool::ReaderPool;
 use super::{free_port, project_path, tool_path, wait_until};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -17,7 +20,7 @@ enum Protocol {
 pub struct CatalogServer {
     pub port: u16,
     protocol: Protocol,
-    _process: Process,
+    process: Process,
 }
 
 impl CatalogServer {
@@ -48,12 +51,28 @@ impl CatalogServer {
     fn start(protocol: Protocol, program: PathBuf, configure: impl FnOnce(&mut Command, &str)) -> Self {
         let folder = tempfile::Builder::new().prefix("inlet-server-").tempdir().unwrap().keep();
         let port = free_port();
-        let _process = supervise(folder, "KILL", program, |command| {
+        let process = supervise(folder, "KILL", program, |command| {
             configure(command, &port.to_string());
             command
         });
         wait_until("the catalog is up", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-        Self { port, protocol, _process }
+        Self { port, protocol, process }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.process.folder
+    }
+
+    /// Sends a request, in the format that `use_catalog.py` describes.
+    pub fn ask(&self, request: &Value) -> Value {
+        static POOL: ReaderPool = ReaderPool::new();
+        let command = || {
+            let mut command = Command::new(tool_path("catalogs/bin/python"));
+            command.arg(project_path("tests/readers/use_catalog.py"));
+            command.env("NO_PROXY", "127.0.0.1").env("AWS_EC2_METADATA_DISABLED", "true");
+            command
+        };
+        POOL.run_requests(command, &self.url(), &request.to_string()).parse().unwrap()
     }
 
     /// The URL for `--catalog`.

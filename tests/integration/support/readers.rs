@@ -35,12 +35,13 @@ static JAVA_CLASSES: LazyLock<&str> = LazyLock::new(|| {
 });
 
 fn java(class: &str) -> Command {
-    java_with(class, "paimon")
+    java_with(class, &["paimon"])
 }
 
-/// `paimon` is the tool that has the jars of Paimon.
-fn java_with(class: &str, paimon: &str) -> Command {
-    let (mut command, classes) = (Command::new("java"), format!("{}:{}/*", *JAVA_CLASSES, tool_path(paimon).display()));
+/// The jars of `tools` are on the class path.
+fn java_with(class: &str, tools: &[&str]) -> Command {
+    let jars = String::from_iter(tools.iter().map(|tool| format!(":{}/*", tool_path(tool).display())));
+    let (mut command, classes) = (Command::new("java"), format!("{}{jars}", *JAVA_CLASSES));
     command.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.timezone=UTC", "-cp", &classes, class]);
     command
 }
@@ -63,18 +64,22 @@ pub fn java_paimon(steps: &[Value]) -> Vec<Vec<Value>> {
 pub enum CatalogClient {
     Java,
     OldestJava,
+    /// Java Paimon with the client of a Hive metastore.
+    JavaWithHive,
     Python,
 }
 
 impl CatalogClient {
+    /// The clients of a REST catalog.
     pub const ALL: [Self; 3] = [Self::Java, Self::OldestJava, Self::Python];
 
     /// Sends a request, in the format that `AskCatalog.java` describes, to the catalog that has these options.
     pub fn ask(self, options: &Value, request: &Value) -> Value {
-        static POOLS: [ReaderPool; 3] = [const { ReaderPool::new() }; 3];
+        static POOLS: [ReaderPool; 4] = [const { ReaderPool::new() }; 4];
         let command = || match self {
             Self::Java => java("AskCatalog"),
-            Self::OldestJava => java_with("AskCatalog", "paimon-oldest"),
+            Self::OldestJava => java_with("AskCatalog", &["paimon-oldest"]),
+            Self::JavaWithHive => java_with("AskCatalog", &["paimon", "hive-clients"]),
             Self::Python => {
                 let mut command = Command::new(tool_path("python/bin/python"));
                 command.arg(project_path("tests/readers/ask_catalog.py")).env("NO_PROXY", "127.0.0.1");
