@@ -63,7 +63,7 @@ pub struct Queue {
     format: Format,
     /// Whether the run names the catalog. Otherwise only the tables that are in it already are kept there.
     takes_new_tables: bool,
-    /// The tables that had markers when the run began, and have no slot yet.
+    /// The tables that have markers, but no slot.
     marked: BTreeSet<TableId>,
     slots: BTreeMap<TableId, Slot>,
     /// Why the catalog cannot be reached, and how many tries in a row have failed.
@@ -129,6 +129,10 @@ impl Queue {
         let is_marked = self.marked.remove(id);
         let slot = self.slots.entry(id.clone()).or_insert_with(|| Slot::new(target.clone(), is_marked));
         (slot.target, slot.fingerprint) = (target, fingerprint);
+        // Whatever the catalog has refused, it may well remove the entry.
+        if role == TableRole::Dropped {
+            slot.refusal = None;
+        }
         slot.note_change(now);
         true
     }
@@ -187,7 +191,9 @@ impl Queue {
         match outcome {
             Ok(()) => {
                 (slot.behind_since, slot.failures, slot.refusal) = (slot.changed_at, 0, None);
-                if slot.behind_since.is_none() && matches!(slot.target, Target::Dropped(_)) {
+                // A table that has left the pipeline may be changed by others, so what is known of it is not kept.
+                if slot.behind_since.is_none() && !matches!(slot.target, Target::Table { is_followed: true, .. }) {
+                    self.marked.extend((slot.registration.is_marked == Some(true)).then(|| id.clone()));
                     self.slots.remove(id);
                 }
             }

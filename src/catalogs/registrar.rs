@@ -186,7 +186,8 @@ impl Registrar {
             known.version = None;
             return Ok(true);
         };
-        if known.is_marked != Some(true) {
+        // A command that has removed the entry has also deleted its marker.
+        if known.is_marked != Some(true) || entry.is_none() {
             known.is_marked = None;
             self.folder.mark(id).await?;
             known.is_marked = Some(true);

@@ -134,8 +134,12 @@ impl HiveTable {
         ];
         let mut parameters = Parameters::from(parameters.map(|(key, value)| (key.to_owned(), value.to_owned())));
         parameters.extend(table.iceberg().map(|metadata| (METADATA_LOCATION.to_owned(), metadata.url())));
-        let has_path = matches!(table.contents, Contents::Delta | Contents::Hudi(_));
-        let serde_parameters = Parameters::from_iter(has_path.then(|| ("path".to_owned(), location.clone())));
+        let path = ("path".to_owned(), location.clone());
+        let serde_parameters = match table.contents {
+            Contents::Paimon | Contents::Iceberg(_) => Parameters::new(),
+            Contents::Delta => [path].into(),
+            Contents::Hudi(_) => [path, ("hoodie.query.as.ro.table".into(), "false".into())].into(),
+        };
         let key_column =
             |name: &String| HiveColumn { name: name.to_lowercase(), type_name: "string".into(), comment: None };
         let mut hive_table = Self {
