@@ -42,3 +42,28 @@ fn set_default(pipeline: &mut Block, flinks_key: &str, (key, value): (&str, Opti
         Some(_) => notice_ignored(flinks_key, &format!("`{key}` is set too")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crate::pipeline::Definition;
+    use crate::registry::REGISTRY;
+    use crate::settings::parse_yaml;
+
+    #[test]
+    fn flinks_interval_is_the_checkpoint_interval_unless_that_is_set() {
+        for (keys, seconds) in [
+            ("flink-conf: {execution.checkpointing.interval: 3 min, fs.default-scheme: x}", 180),
+            ("flink-conf: {execution: {checkpointing: {interval: 2000}}}", 2),
+            ("execution.checkpointing.interval: 4s", 4),
+            ("checkpoint-interval: 1s, flink-conf.execution.checkpointing.interval: 5s", 1),
+            ("flink-conf: ~", 10),
+        ] {
+            let text = format!("source: {{type: file, path: x}}\nsink: {{type: values}}\npipeline: {{{keys}}}");
+            let blocks = parse_yaml("p.yaml", &text, &REGISTRY.key_catalog(), &|_| None).unwrap();
+            let definition = Definition::parse(blocks, "state", &REGISTRY).unwrap();
+            assert_eq!(definition.checkpoint_interval, Duration::from_secs(seconds), "{keys}");
+        }
+    }
+}

@@ -33,6 +33,7 @@ mod failed_tables;
 mod fencing;
 mod files;
 mod flink_cases;
+mod flink_files;
 mod flink_reads;
 mod flink_types;
 mod foreign_tables;

@@ -13,9 +13,10 @@ sink:
   catalog.properties.metastore: filesystem
   catalog.properties.warehouse: ${WAREHOUSE}
   catalog.properties.fs.oss.endpoint: ${ENDPOINT}
-  catalog.properties.fs.oss.region: ${REGION}
-  catalog.properties.fs.oss.accessKeyId: ${KEY_ID}
+  catalog.properties.fs.oss.region: cn-test
+  catalog.properties.fs.oss.accessKeyId: tester
   catalog.properties.fs.oss.accessKeySecret: ${SECRET}
+  catalog.properties.fs.oss.securityToken: ${SECRET}-token
 
 pipeline:
   name: orders

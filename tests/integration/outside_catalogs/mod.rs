@@ -4,4 +4,4 @@ mod lifecycle;
 mod logins;
 mod outages;
 mod ownership;
-mod subject;
+pub mod subject;
