@@ -172,7 +172,7 @@ fn another_writers_table_is_left_alone_and_write_only_is_refused() {
     upsert(&lake, &[(2, "b")], &["--views=none"]);
     assert_eq!(lake.file_names("shop.t", ".hoodie"), ["hoodie.properties"]);
 
-    fs::remove_file(lake.folder.join(properties)).unwrap();
+    fs::remove_file(lake.folder.path().join(properties)).unwrap();
     let outcome = lake.try_sync("in.jsonl", &["--primary-key=id", HUDI, "--set=write-only=true"]);
     outcome.assert_failure(2, "a Hudi view needs compactions", "correct the options");
 }
