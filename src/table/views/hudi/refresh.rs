@@ -76,6 +76,13 @@ impl Refresh {
             tree.apply(rewrite.entries.clone());
         }
         let files = Vec::from_iter(tree.files().cloned());
+        // Readers would silently skip any other file.
+        let Materialization { instant, reusable, .. } = &materialization;
+        if let Some(file) =
+            files.iter().find(|file| instant_of(&file.name) != instant.as_str() && !reusable.contains(&file.name))
+        {
+            return Err(Error::internal(format!("{} is not named for the Hudi view", file.name)));
+        }
         let paths = paths_of(&layout, &files)?;
 
         let listed = table.root.list_recursively().await?;
