@@ -102,13 +102,6 @@ fn build_client(url: &Url, settings: &StoreSettings) -> Result<Client, HdfsError
     if let Some(folder) = settings.get("HADOOP_CONF_DIR") {
         builder = builder.with_config_dir(folder);
     }
-    // The client reads the environment's user by itself. A user that is passed to it would be impersonated under
-    // Kerberos, where Hadoop ignores the variable.
-    if let Some(user) =
-        settings.get("HADOOP_USER_NAME").filter(|user| std::env::var("HADOOP_USER_NAME").as_ref() != Ok(user))
-    {
-        builder = builder.with_user(user);
-    }
     // Connections outlive a call, so they must not belong to the short-lived runtime of a job.
     if let Ok(runtime) = Handle::try_current() {
         builder = builder.with_io_runtime(runtime);

@@ -98,7 +98,8 @@ pub(super) fn abfss_prefix(container: &str, settings: &StoreSettings) -> String 
     // Only the emulator works without an account's name.
     let account = settings.get("AZURE_STORAGE_ACCOUNT_NAME").unwrap_or_else(|| "devstoreaccount1".into());
     // A national cloud has its own domain, which only the endpoint tells.
-    let endpoint = settings.get("AZURE_STORAGE_ENDPOINT").and_then(|endpoint| Url::parse(&endpoint).ok());
+    let endpoint = settings.get("AZURE_STORAGE_ENDPOINT").or_else(|| settings.get("AZURE_ENDPOINT"));
+    let endpoint = endpoint.and_then(|endpoint| Url::parse(&endpoint).ok());
     let domain = endpoint.as_ref().and_then(|endpoint| Some(endpoint.host_str()?.split_once(".blob.")?.1));
     format!("abfss://{container}@{account}.dfs.{}", domain.unwrap_or("core.windows.net"))
 }
