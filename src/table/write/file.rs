@@ -80,7 +80,6 @@ impl ParquetFile {
             properties = properties.set_column_statistics_enabled(name.into(), EnabledStatistics::Page);
         }
 
-        let fields = &layout.schema.fields;
         let (fields, column_order) = (&layout.schema.fields, column_order(layout));
         let schema = Arc::new(first.schema().project(&column_order)?);
         // A table without a key has no system columns, so its schema ends before these ids.

@@ -4,11 +4,11 @@
 //! as Polars 1.41 and deltalake 1.1, refuse the whole file. Every reader knows the type-defined order. It differs in
 //! that readers do not count NaNs, so a column chunk that holds a NaN must have no bounds.
 
-use parquet::basic::ColumnOrder;
+use parquet::basic::{ColumnOrder, Type};
 use parquet::errors::{ParquetError, Result};
 use parquet::file::FOOTER_SIZE;
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataWriter, RowGroupMetaData};
-use parquet::file::statistics::Statistics;
+use parquet::file::statistics::{Statistics, ValueStatistics};
 
 /// The two column orders in Thrift's compact encoding. Each is a union whose member is an empty struct.
 const TYPE_DEFINED_ORDER: [u8; 3] = [0x1c, 0, 0];
@@ -53,9 +53,14 @@ fn has_nan(chunk: &ColumnChunkMetaData) -> bool {
 fn without_bounds_of_nans(group: &RowGroupMetaData) -> Result<RowGroupMetaData> {
     let mut group = group.clone();
     for chunk in group.columns_mut().iter_mut().filter(|chunk| has_nan(chunk)) {
+        let (nulls, nans) = chunk.statistics().map_or((None, None), |old| (old.null_count_opt(), old.nan_count_opt()));
+        let counts = match chunk.column_type() {
+            Type::FLOAT => Statistics::Float(ValueStatistics::new(None, None, None, nulls, false).with_nan_count(nans)),
+            _ => Statistics::Double(ValueStatistics::new(None, None, None, nulls, false).with_nan_count(nans)),
+        };
         // The column index has the bounds of each page.
         let builder = chunk.clone().into_builder().set_column_index_offset(None).set_column_index_length(None);
-        *chunk = builder.clear_statistics().build()?;
+        *chunk = builder.set_statistics(counts).build()?;
     }
     Ok(group)
 }
@@ -93,12 +98,13 @@ mod tests {
             assert!(orders.iter().all(|order| matches!(order, ColumnOrder::TYPE_DEFINED_ORDER(_))), "{orders:?}");
             let kept = Vec::from_iter(reader.metadata().row_group(0).columns().iter().map(|chunk| {
                 [
-                    chunk.statistics().is_some(),
+                    chunk.statistics().unwrap().min_bytes_opt().is_some(),
                     chunk.column_index_offset().is_some(),
                     chunk.offset_index_offset().is_some(),
                 ]
             }));
             assert_eq!(kept, [[true; 3], [keeps_bounds, keeps_bounds, true], [true; 3]]);
+            assert_eq!(has_nan(reader.metadata().row_group(0).column(1)), !keeps_bounds);
             assert_eq!(reader.build().unwrap().next().unwrap().unwrap().columns(), batch.columns());
         }
     }
