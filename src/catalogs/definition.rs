@@ -26,7 +26,7 @@ pub struct TableDefinition {
 
 pub enum Contents {
     Paimon,
-    Iceberg(IcebergMetadata),
+    Iceberg(Box<IcebergMetadata>),
     Delta,
     Hudi(hudi::HudiEntry),
 }
@@ -42,9 +42,10 @@ impl TableDefinition {
     ) -> Result<Option<Self>> {
         let contents = match catalog.format {
             Format::Paimon => layout.folder.snapshots.latest().await?.map(|_| Contents::Paimon),
-            Format::Iceberg => {
-                IcebergMetadata::read(layout, catalog.protocol, entry_folder).await?.map(Contents::Iceberg)
-            }
+            Format::Iceberg => IcebergMetadata::read(layout, catalog.protocol, entry_folder)
+                .await?
+                .map(Box::new)
+                .map(Contents::Iceberg),
             Format::Delta => views::is_published(layout, catalog.format.name()).await?.then_some(Contents::Delta),
             Format::Hudi => match version {
                 Some(version) => hudi::catalog_entry(layout, version).await?.map(Contents::Hudi),
@@ -64,7 +65,7 @@ impl TableDefinition {
 
     pub fn iceberg(&self) -> Option<&IcebergMetadata> {
         match &self.contents {
-            Contents::Iceberg(metadata) => Some(metadata),
+            Contents::Iceberg(metadata) => Some(metadata.as_ref()),
             Contents::Paimon | Contents::Delta | Contents::Hudi(_) => None,
         }
     }

@@ -1,6 +1,7 @@
 //! Tracks which entries of one catalog are behind their tables, and when each is tried next. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -119,10 +120,10 @@ impl Queue {
             return false;
         }
         let target = match role {
-            TableRole::Dropped => Target::Dropped(layout.folder.clone()),
+            TableRole::Dropped => Target::Dropped(Arc::new(layout.folder.clone())),
             TableRole::Followed | TableRole::Former => Target::Table {
                 layout: layout.clone(),
-                version: (self.format == Format::Hudi).then(|| version.clone()),
+                version: (self.format == Format::Hudi).then(|| Arc::new(version.clone())),
                 is_followed: role == TableRole::Followed,
             },
         };

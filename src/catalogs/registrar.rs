@@ -25,19 +25,19 @@ pub enum Target {
     Table {
         layout: Arc<Layout>,
         /// The table's newest version, if the caller has it and the catalog's format needs it.
-        version: Option<Version>,
+        version: Option<Arc<Version>>,
         /// Whether a pipeline writes the table. Only then does an Iceberg entry keep its snapshot from expiring, because
         /// nothing else would ever release that snapshot.
         is_followed: bool,
     },
-    Dropped(TableFolder),
+    Dropped(Arc<TableFolder>),
 }
 
 impl Target {
     pub fn folder(&self) -> &TableFolder {
         match self {
             Self::Table { layout, .. } => &layout.folder,
-            Self::Dropped(folder) => folder,
+            Self::Dropped(folder) => folder.as_ref(),
         }
     }
 
@@ -45,7 +45,7 @@ impl Target {
     pub async fn read(folder: TableFolder, is_followed: bool) -> Result<Self> {
         Ok(match Layout::latest(&folder).await? {
             Some(layout) => Self::Table { layout, version: None, is_followed },
-            None => Self::Dropped(folder),
+            None => Self::Dropped(Arc::new(folder)),
         })
     }
 }
@@ -144,7 +144,7 @@ impl Registrar {
         match target {
             Target::Table { layout, version, is_followed } if has_format(layout) => {
                 for _ in 0..MAX_ATTEMPTS {
-                    if self.try_store(layout, version.as_ref(), *is_followed, known).await? {
+                    if self.try_store(layout, version.as_deref(), *is_followed, known).await? {
                         return Ok(());
                     }
                 }
