@@ -98,7 +98,9 @@ impl Block {
 
     pub fn required<T>(&mut self, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T> {
         self.optional(key, parse)?.ok_or_else(|| {
-            let misspelt = closest_match(key, self.settings.iter().map(|setting| setting.key.as_str()));
+            // Keys with a long prefix in common are close to each other without being misspelt.
+            let misspelt = closest_match(key, self.settings.iter().map(|setting| setting.key.as_str()))
+                .filter(|other| strsim::damerau_levenshtein(key, other) <= 3);
             match self.settings.iter().find(|setting| Some(setting.key.as_str()) == misspelt) {
                 Some(setting) => self.unknown_key_error(setting),
                 None => self.locate_error(

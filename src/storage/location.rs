@@ -53,6 +53,12 @@ impl Store {
             return Err(Error::usage("the warehouse URL holds a password")
                 .help("pass credentials in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"));
         }
+        // The stores ignore parameters, but the URL is logged and stored, and Azure's signatures are often pasted there.
+        if url.query().is_some() {
+            return Err(Error::usage("the warehouse URL has parameters").help(
+                "remove the `?` and what follows it; a shared access signature goes into AZURE_STORAGE_SAS_TOKEN",
+            ));
+        }
         let unusable = |error: &dyn std::error::Error| {
             Error::usage(format!("cannot use the warehouse {display_name}: {}", cause_chain(error))).help(LOCATION_HELP)
         };
@@ -160,6 +166,12 @@ mod tests {
             settings.set("AZURE_STORAGE_ENDPOINT", endpoint);
             assert_eq!(abfss_prefix("lake", &settings), format!("abfss://lake@shop.dfs.{domain}"));
         }
+    }
+
+    #[test]
+    fn a_url_with_a_signature_is_refused_and_not_repeated() {
+        let error = Store::from_location("az://lake/a?sig=sesame", &StoreSettings::default()).err().unwrap();
+        assert_eq!(error.to_string(), "the warehouse URL has parameters");
     }
 
     #[test]

@@ -219,7 +219,7 @@ fn paimons_tuning_gets_one_notice_for_each_option() {
     let (log, options) = (file.copy_and_follow(), file.stored_options());
     assert_eq!(ignored_keys(&log), [&ignored[..], &["source.split.target-size", "write-buffer-size"]].concat());
     assert!(ignored.iter().all(|key| options.get(key).is_none()), "{options}");
-    assert_eq!([&options["source.split.target-size"], &options["bucket"]], ["67108864 bytes", "2"]);
+    assert_eq!([&options["source.split.target-size"], &options["snapshot.num-retained.min"]], ["67108864 bytes", "7"]);
     assert_eq!(file.codecs(), ["LZ4_RAW"]);
     file.assert_read_by(&Reader::ALL);
 }
@@ -257,7 +257,8 @@ fn icebergs_properties_become_options_or_get_a_notice() {
 fn the_functions_of_flink_cdc_3_7() {
     let file = FlinkFile::new("functions", Lake::new(), &[]);
     file.copy_and_follow();
-    let query = format!("SELECT id, number, letters, array_to_string(vowels, '') || '.', due FROM {}", file.table());
+    let query =
+        format!("SELECT id, number, letters, concat(array_to_string(vowels, ''), '.'), due FROM {}", file.table());
     assert_eq!(
         file.lake.sql(&format!("{query} ORDER BY id")).replace('\n', " "),
         "1,,3,o.,2024-02-29 3,,2,a.,2024-02-29 4,42,0,.,2024-02-29"

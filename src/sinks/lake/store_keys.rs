@@ -138,7 +138,7 @@ fn take_properties(block: &mut Block, prefixes: &[&str]) -> Vec<Property> {
 fn with_default_file_system(warehouse: String, own: &[Property], flinks: &[Property]) -> Result<String> {
     let find = |name: &str| own.iter().chain(flinks).find(|property| property.name == name);
     match (find(DEFAULT_FILE_SYSTEM).or(find("fs.default-scheme")), find(CONFIGURATION_FOLDER)) {
-        _ if warehouse.contains("://") || warehouse.starts_with("file:") => Ok(warehouse),
+        _ if warehouse.contains(":/") || warehouse.starts_with("file:") => Ok(warehouse),
         (None, None) => Ok(warehouse),
         (Some(default), _) if default.setting.value.starts_with("file:") => Ok(warehouse),
         (Some(default), _) if warehouse.starts_with('/') => {
@@ -165,6 +165,8 @@ fn collect(properties: Vec<Property>, warehouse: Option<&Url>, settings: &mut St
         let store = STORES.iter().find(|(_, prefixes)| prefixes.iter().any(|prefix| general.starts_with(prefix)));
         let entry = VARIABLES.iter().find(|(_, keys)| keys.iter().any(|key| key.eq_ignore_ascii_case(&general)));
         match (store, entry) {
+            // Glue and SigV4 use this key too, so it gets no notice.
+            (Some((schemes, _)), _) if name == "client.region" && !schemes.contains(&scheme) => {}
             (Some((schemes, _)), _) if !schemes.contains(&scheme) => {
                 notice_ignored(&setting.key, "The warehouse is not in that kind of store");
             }

@@ -22,4 +22,4 @@ sink:
 
 transform:
   - source-table: ${DATABASE}.orders
-    table-options: write-buffer-size=1 gb,bucket=2
+    table-options: write-buffer-size=1 gb,snapshot.num-retained.min=7
