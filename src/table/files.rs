@@ -55,7 +55,7 @@ impl TableFolder {
         files.retain(|file| !file.name.starts_with('.') && !is_content_file(file) && !is_history(file));
         for name in BTreeSet::from_iter(files.iter().filter_map(|file| file.parents.first().cloned())) {
             if views::holds_view(self, &name).await? {
-                files.retain(|file| file.parents != [name.as_str()]);
+                files.retain(|file| file.parents.first() != Some(&name) || !views::is_view_path(&file.parents));
             }
         }
         Ok(files.iter().map(|file| format!("{}/{}", file.folder, file.name)).min())
@@ -78,7 +78,8 @@ impl TableFolder {
     /// Removes what a [removed](Self::remove) table leaves on a local disk or HDFS, so that the table is no longer listed.
     pub async fn remove_empty_folders(&self) -> Result<()> {
         for file in self.root.unfinished_uploads().await? {
-            if matches!(&file.parents[..], [only] if HISTORY_FOLDERS.contains(&&**only) || views::is_view_folder(only))
+            if matches!(&file.parents[..], [only] if HISTORY_FOLDERS.contains(&&**only))
+                || views::is_view_path(&file.parents)
             {
                 file.folder.delete_listed(&file.name).await?;
             }

@@ -54,7 +54,8 @@ fn a_tag_outlives_changes_expiry_and_a_new_format_version() {
     lake.table_command("tag second");
     after("TRUNCATE t; INSERT INTO t VALUES (7, 7, 'c', 7)", &[]);
     lake.table_command("compact");
-    lake.table_command("expire --keep 1");
+    let expiry = lake.try_table_command("expire --keep 1").assert_success();
+    assert!(!expiry.stderr.contains("did not write"), "{}", expiry.stderr);
     lake.table_command("clean --older-than 0s");
     for flags in [&[][..], &["--set=metadata.iceberg.format-version=3"]] {
         after("", flags);

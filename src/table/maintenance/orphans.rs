@@ -11,7 +11,7 @@ use crate::storage::{ListedFile, concurrently};
 use crate::table::commit::{Commit, ORPHAN_CLEANUP_PROPERTY};
 use crate::table::files::is_content_file;
 use crate::table::format::{CommitKind, IndexFile, ManifestEntry, ManifestFile, SnapshotId};
-use crate::table::views::{hudi, is_view_folder};
+use crate::table::views::{hudi, is_view_path};
 use crate::table::{Layout, Version};
 
 /// The minimum age of an orphan. A younger file may belong to a writer that has not committed yet.
@@ -25,7 +25,7 @@ impl Orphans {
         let (now, mut files) = (layout.folder.env.now(), layout.folder.files().await?);
         files.retain(|file| {
             let is_ours = match &file.parents[..] {
-                [only] if is_view_folder(only) => file.is_unfinished(),
+                path if is_view_path(path) => file.is_unfinished(),
                 _ => is_content_file(file) || (hudi::is_enabled(layout) && hudi::is_partition_marker(file)),
             };
             is_ours && now.since(file.modified) >= older_than

@@ -177,8 +177,13 @@ pub(super) async fn holds_view(table: &TableFolder, folder_name: &str) -> Result
     Ok(!view.is_foreign().await?)
 }
 
+/// Whether views write to the folder at this path, which is relative to the table's folder.
+pub fn is_view_path(path: &[String]) -> bool {
+    matches!(path, [only] if is_view_folder(only)) || iceberg::is_tag_folder(path)
+}
+
 /// Whether views write to a subfolder of this name in the table's folder.
-pub fn is_view_folder(name: &str) -> bool {
+fn is_view_folder(name: &str) -> bool {
     name == inserted_rows::FOLDER
         || FORMATS.iter().any(|format| format.metadata_folder == name || format.other_folders.contains(&name))
 }

@@ -44,6 +44,16 @@ pub(super) fn version_number(name: &str) -> Option<i64> {
     name.strip_prefix('v')?.strip_suffix(".metadata.json")?.parse().ok()
 }
 
+/// The Paimon snapshot in the name of a tag's subfolder.
+fn tagged_snapshot(name: &str) -> Option<SnapshotId> {
+    name.strip_prefix("tag-")?.split_once('-')?.0.parse().ok().map(SnapshotId)
+}
+
+/// Whether `path`, relative to the table's folder, is that of a tag's subfolder.
+pub fn is_tag_folder(path: &[String]) -> bool {
+    matches!(path, [parent, name] if parent == FOLDER && tagged_snapshot(name).is_some())
+}
+
 /// Whether a view gives this name to one of its files.
 fn is_own_file(name: &str) -> bool {
     name == VERSION_HINT_FILE || version_number(name).is_some() || sequence_in_name(name).is_some()
@@ -66,10 +76,7 @@ impl MetadataFolder {
 
     /// Lists the subfolders of tags, each with its tagged Paimon snapshot.
     pub(super) async fn tag_folders(&self) -> Result<Vec<(SnapshotId, Folder)>> {
-        let parse = |name: &String| {
-            let tagged = name.strip_prefix("tag-")?.split_once('-')?.0.parse().ok()?;
-            Some((SnapshotId(tagged), self.files.child(name)))
-        };
+        let parse = |name: &String| Some((tagged_snapshot(name)?, self.files.child(name)));
         Ok(self.files.folder_names().await?.iter().filter_map(parse).collect())
     }
 

@@ -14,7 +14,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use folder::{MetadataFolder, MetadataLocation};
+pub use folder::{MetadataFolder, MetadataLocation, is_tag_folder};
 
 use self::deletes::DeleteWriter;
 use self::expire::expire;
