@@ -39,7 +39,8 @@ pub async fn concatenate(
 ) -> Result<Option<(DataFile, usize)>> {
     let Some(first) = files.first() else { return Ok(None) };
     let Some(input) = Input::read(layout, first).await? else { return Ok(None) };
-    let (folder, name) = (layout.folder_of(first)?, file_name::data_file(&unique_name("data", &layout.folder.env), instant));
+    let (folder, name) =
+        (layout.folder_of(first)?, file_name::data_file(&unique_name("data", &layout.folder.env), instant));
     let write_error = |error| folder.operation_error("write", &name, &error);
     let schema = input.metadata.file_metadata().schema_descr().root_schema_ptr();
     let mut writer = SerializedFileWriter::new(Vec::new(), schema.clone(), Arc::default()).map_err(write_error)?;
