@@ -1,8 +1,11 @@
 //! The secrets with which catalogs are reached. None of them is stored in the lake.
+//!
+//! The lake does store the catalogs' addresses, and whoever can write the lake can change them. So secrets go only to a
+//! *trusted* address, which is one that the run or the environment names.
 
 use std::path::PathBuf;
 
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
 use super::address::{CatalogAddress, Protocol};
@@ -10,6 +13,8 @@ use super::http::is_on_loopback;
 use crate::error::{Error, Result};
 use crate::settings::{Block, Secret};
 use crate::storage::StoreSettings;
+
+const TRUSTED_VARIABLE: &str = "INLET_TRUSTED_CATALOGS";
 
 /// How a client proves its identity to a REST catalog.
 #[derive(Clone)]
@@ -26,13 +31,13 @@ pub enum Login {
 pub struct Access {
     login: Option<Login>,
     headers: HeaderMap,
-    /// Whether the login and the headers are kept from every catalog that has no `login` option.
-    withholds_secrets: bool,
+    /// The catalogs that the run names.
+    named: Vec<CatalogAddress>,
     pub store: StoreSettings,
 }
 
 impl Access {
-    pub fn parse(block: &mut Block, store: &StoreSettings) -> Result<Self> {
+    pub fn parse(block: &mut Block, store: &StoreSettings, named: &[CatalogAddress]) -> Result<Self> {
         let given = [
             block.text("catalogs.token").map(|token| Login::Token(Secret(token))),
             block.text("catalogs.token-file").map(|path| Login::TokenFile(path.into())),
@@ -49,32 +54,41 @@ impl Access {
             value.set_sensitive(true);
             headers.insert(name, value);
         }
-        Ok(Self { login, headers, withholds_secrets: false, store: store.clone() })
+        Ok(Self { login, headers, named: named.to_vec(), store: store.clone() })
     }
 
-    /// The access to a catalog that the run no longer names. It gets no secret that is meant for one of `named`.
-    pub fn for_former_catalog(&self, named: &[CatalogAddress]) -> Self {
-        let uses_secrets =
-            |address: &CatalogAddress| address.protocol == Protocol::IcebergRest && address.option("login").is_none();
-        Self { withholds_secrets: named.iter().any(uses_secrets), ..self.clone() }
+    pub fn trusts(&self, address: &CatalogAddress) -> Result<bool> {
+        let listed = CatalogAddress::parse_list(&std::env::var(TRUSTED_VARIABLE).unwrap_or_default()).map_err(|cause| {
+            Error::usage(format!("{TRUSTED_VARIABLE}: {cause}")).help("list the catalogs as for --catalog, with commas")
+        })?;
+        Ok(self.named.iter().chain(&listed).any(|trusted| trusted.is_reached_like(address)))
     }
 
-    pub fn headers(&self) -> HeaderMap {
-        if self.withholds_secrets { HeaderMap::new() } else { self.headers.clone() }
+    /// Call this before signing for a server that the address chooses. A signed request has AWS's session token.
+    pub fn require_trust(&self, address: &CatalogAddress) -> Result<()> {
+        match self.trusts(address)? {
+            true => Ok(()),
+            false => Err(Error::setup("its requests would have to be signed with AWS's credentials").help(trust_help())),
+        }
+    }
+
+    pub fn headers(&self, address: &CatalogAddress) -> Result<HeaderMap> {
+        let gets_headers = address.protocol == Protocol::IcebergRest && self.trusts(address)?;
+        Ok(if gets_headers { self.headers.clone() } else { HeaderMap::new() })
     }
 
     /// The login for a catalog. Fails if it would leave this machine without TLS, unless the user allows that.
     pub fn login(&self, address: &CatalogAddress) -> Result<Option<Login>> {
         let login = match (address.option("login"), &self.login) {
-            _ if address.protocol != Protocol::IcebergRest => None,
+            _ if address.protocol != Protocol::IcebergRest || !self.trusts(address)? => None,
             (Some(name), _) => login_from_environment(&format!("_{}", name.to_ascii_uppercase()))?,
-            (None, _) if self.withholds_secrets => None,
             (None, Some(login)) => Some(login.clone()),
             (None, None) => login_from_environment("")?,
         };
+        let has_secret = login.is_some() || self.headers(address)?.contains_key(AUTHORIZATION);
         let is_exposed = |url: &&str| Url::parse(url).is_ok_and(|url| url.scheme() == "http" && !is_on_loopback(&url));
         let exposed = [address.base.as_str()].into_iter().chain(address.option("oauth2-server-uri")).find(is_exposed);
-        match exposed.filter(|_| login.is_some() && !address.flag("allow-http")) {
+        match exposed.filter(|_| has_secret && !address.flag("allow-http")) {
             Some(url) => Err(Error::usage(format!(
                 "{url} has no TLS, so the catalog's secret would be sent in the clear"
             ))
@@ -82,6 +96,14 @@ impl Access {
             None => Ok(login),
         }
     }
+}
+
+/// The remedy for a catalog that needs a secret, but is not trusted.
+pub fn trust_help() -> String {
+    format!(
+        "only the lake names this catalog, so it gets no credentials; if the URL is yours, put it into {TRUSTED_VARIABLE}, \
+         with its options"
+    )
 }
 
 fn login_from_environment(suffix: &str) -> Result<Option<Login>> {

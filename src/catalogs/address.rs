@@ -158,6 +158,13 @@ impl CatalogAddress {
         with_options(&self.base, options)
     }
 
+    /// Whether both addresses send the same secrets to the same servers, in the same way.
+    pub fn is_reached_like(&self, other: &Self) -> bool {
+        let [own, others] =
+            [self, other].map(|address| address.options.iter().filter(|(name, _)| name.as_str() != DATABASE_SUFFIX));
+        self.base == other.base && own.eq(others)
+    }
+
     /// The name of a lake table's entry. Hive and Glue have only lower-case names.
     pub fn entry_name(&self, table: &TableId) -> TableId {
         let database = format!("{}{}", table.database, self.option(DATABASE_SUFFIX).unwrap_or_default());
@@ -243,6 +250,18 @@ mod tests {
             let parsed = CatalogAddress::parse_list(text).unwrap();
             assert_eq!(Vec::from_iter(parsed.iter().map(ToString::to_string)), [printed]);
             assert_eq!(CatalogAddress::parse_list(printed).unwrap(), parsed);
+        }
+    }
+
+    #[test]
+    fn only_the_format_and_the_suffix_do_not_decide_where_secrets_go() {
+        let is_like = |one: &str, other: &str| {
+            CatalogAddress::parse(one).unwrap().is_reached_like(&CatalogAddress::parse(other).unwrap())
+        };
+        assert!(is_like("glue://?region=a", "delta=glue://?database-suffix=_d&region=a"));
+        assert!(!is_like("glue://", "glue://?endpoint=https://b"));
+        for other in ["http://a", "https://a/b", "https://a?oauth2-server-uri=https://b", "https://a?login=b"] {
+            assert!(!is_like("https://a", other), "{other}");
         }
     }
 

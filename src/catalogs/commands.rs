@@ -1,11 +1,12 @@
 //! Updates entries for a command that has changed tables. A command lacks the pipeline's settings, so it finds the
-//! catalogs in the lake, and their secrets in the environment. A catalog that fails only causes a warning.
+//! catalogs in the lake, and their secrets in the environment, which must [trust](super::access) them. A catalog that
+//! fails only causes a warning.
 
 use std::collections::BTreeMap;
 
 use super::access::Access;
 use super::files::CatalogFolder;
-use super::registrar::{Permission, Registrar, Registration, Target};
+use super::registrar::{OnFailure, Permission, Registrar, Registration, Target};
 use super::running::TableRole;
 use crate::changelog::TableId;
 use crate::environment::Environment;
@@ -62,10 +63,11 @@ pub async fn update_entries(warehouse: &Folder, env: &Environment, roles: &BTree
     Ok(())
 }
 
-/// Removes the entries of tables that are about to be deleted.
+/// Removes the entries of tables that are about to be deleted. A table whose entry cannot be removed keeps its marker,
+/// so that the next run with that catalog removes the entry.
 pub async fn remove_entries(warehouse: &Folder, env: &Environment, tables: &[&TableId]) -> Result<()> {
     for (registrar, tables) in registered(warehouse, env, |id| tables.contains(&id)).await? {
-        registrar.withdraw(&tables).await?;
+        registrar.withdraw(&tables, OnFailure::KeepMarker).await?;
     }
     Ok(())
 }

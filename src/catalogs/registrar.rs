@@ -79,6 +79,14 @@ pub enum Permission {
     TakeOver,
 }
 
+/// What becomes of the marker of a table whose entry cannot be removed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnFailure {
+    KeepMarker,
+    /// The catalog may be gone for good, and must not keep the table's snapshots from expiring.
+    Forget,
+}
+
 pub struct Registrar {
     pub folder: CatalogFolder,
     access: Access,
@@ -252,17 +260,24 @@ impl Registrar {
         Ok(())
     }
 
-    /// Takes tables out of the catalog for good. The catalog may be gone, so an entry that cannot be removed only causes
-    /// a warning.
-    pub async fn withdraw(&self, tables: &[TableFolder]) -> Result<()> {
+    /// Takes tables out of the catalog. An entry that cannot be removed only causes a warning.
+    pub async fn withdraw(&self, tables: &[TableFolder], on_failure: OnFailure) -> Result<()> {
         let (catalog, mut is_reachable) = (self.address(), true);
+        let advice = match on_failure {
+            OnFailure::KeepMarker => "which the next run with that catalog does",
+            OnFailure::Forget => "so drop them there",
+        };
         for table in tables {
+            let mut is_removed = is_reachable;
             if is_reachable && let Err(error) = self.remove_entry(table).await {
-                is_reachable = error.kind() != Kind::Unreachable;
+                (is_removed, is_reachable) = (false, error.kind() != Kind::Unreachable);
                 let others = if is_reachable { "" } else { " and the tables after it" };
-                tracing::warn!("cannot remove {}{others} from {catalog}, so drop them there: {error}", table.id);
+                let (id, help) = (&table.id, error.remedy().unwrap_or_default());
+                tracing::warn!("cannot remove {id}{others} from {catalog}, {advice}: {error}; {help}");
             }
-            self.forget(table, &mut Registration::default()).await?;
+            if is_removed || on_failure == OnFailure::Forget {
+                self.forget(table, &mut Registration::default()).await?;
+            }
         }
         Ok(())
     }

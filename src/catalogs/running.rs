@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::files::CatalogFolder;
 use super::queue::Queue;
-use super::registrar::{Permission, Registrar, Registration, Target};
+use super::registrar::{OnFailure, Permission, Registrar, Registration, Target};
 use super::settings::CatalogSettings;
 use super::worker::Worker;
 use crate::changelog::TableId;
@@ -174,7 +174,7 @@ async fn prepare(
             workers.push(Worker::new(Registrar::new(folder, &settings.access, permission), queue, pipeline, env));
         } else {
             folder.delete_state(pipeline).await?;
-            let registrar = Registrar::new(folder, &settings.access.for_former_catalog(named), Permission::UpdateOnly);
+            let registrar = Registrar::new(folder, &settings.access, Permission::UpdateOnly);
             former.extend(is_used.then_some(FormerCatalog { registrar, tables: own }));
         }
     }
@@ -210,7 +210,7 @@ impl FormerCatalog {
     async fn leave(&self, warehouse_url: &str) -> Result<()> {
         let CatalogFolder { address, warehouse_url: original, .. } = &self.registrar.folder;
         if original == warehouse_url {
-            return self.registrar.withdraw(&self.tables).await;
+            return self.registrar.withdraw(&self.tables, OnFailure::Forget).await;
         }
         // The original may still be in use, so its catalog is not even contacted.
         tracing::warn!(

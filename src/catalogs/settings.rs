@@ -23,7 +23,7 @@ impl CatalogSettings {
                 .filter(|all| !all.is_empty())
                 .ok_or_else(|| "it names no catalog; `none` removes the tables from their catalogs".to_owned()),
         })?;
-        let access = Access::parse(block, store)?;
+        let access = Access::parse(block, store, named.as_deref().unwrap_or_default())?;
         named.iter().flatten().try_for_each(|address| access.login(address).map(drop))?;
         Ok(Self { named, access })
     }

@@ -35,6 +35,10 @@ pub struct Glue {
 
 impl Glue {
     pub fn new(address: &CatalogAddress, access: &Access) -> Result<Self> {
+        // Without this option, the environment or the region chooses the server.
+        if address.option("endpoint").is_some() {
+            access.require_trust(address)?;
+        }
         let signer = Signer::new("glue", address, &access.store)?;
         let variable = |name: &str| access.store.get(name).filter(|url| !url.is_empty());
         let given = address.option("endpoint").map(String::from);

@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use url::{Url, form_urlencoded};
 
-use crate::catalogs::access::{Access, Login};
+use crate::catalogs::access::{Access, Login, trust_help};
 use crate::catalogs::address::CatalogAddress;
 use crate::catalogs::http::{HttpClient, Reply, Request, Signer, is_outage, outage_error, parse_url, shortened};
 use crate::error::{Error, Result};
@@ -26,6 +26,8 @@ pub struct RestClient {
     http: HttpClient,
     headers: HeaderMap,
     login: Option<Login>,
+    /// The remedy if the catalog refuses the login.
+    login_help: String,
     token_server: TokenServer,
     signer: Option<Signer>,
 }
@@ -44,10 +46,14 @@ impl RestClient {
         let service = address.option("signing-name").unwrap_or("execute-api");
         let signs =
             address.flag("sigv4") || (address.option("sigv4").is_none() && address.option("signing-name").is_some());
+        if signs {
+            access.require_trust(address)?;
+        }
         Ok(Self {
             http: HttpClient::new(&parse_url(&address.base)?)?,
-            headers: access.headers(),
+            headers: access.headers(address)?,
             login: access.login(address)?,
+            login_help: if access.trusts(address)? { LOGIN_HELP.to_owned() } else { trust_help() },
             token_server: TokenServer {
                 url: parse_url(address.option("oauth2-server-uri").unwrap_or(&own_token_server))?,
                 scope: address.option("scope").unwrap_or("catalog").to_owned(),
@@ -73,7 +79,7 @@ impl RestClient {
         let message = token.map_or_else(|| message.to_owned(), |token| message.replace(&token.0, "***"));
         let cause = format!("the catalog answers {}: {}", reply.status, shortened(&message));
         Err(match reply.status {
-            _ if is_login_refused(&reply) => Error::unreachable(cause).help(LOGIN_HELP),
+            _ if is_login_refused(&reply) => Error::unreachable(cause).help(&self.login_help),
             status if is_outage(status) => outage_error(cause),
             _ => Error::setup(cause).help(
                 "check that the catalog can read and write the warehouse, and lets this login register, change and drop tables",

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::subject::{GLUE, METASTORE, REST, Subject, as_csv, new_lake};
+use super::subject::{GLUE, METASTORE, REST, Subject, as_csv, lake_trusting, new_lake};
 use crate::changes::upsert;
 use crate::support::{CatalogServer, Database, Event, Recorder, wait_until};
 
@@ -22,7 +22,7 @@ fn assert_listed(subjects: &[Subject], tables: &[(&str, &str, &str)]) {
 }
 
 fn entries_follow_their_tables(server: &'static CatalogServer, formats: &[&'static str]) {
-    let (database, lake) = (Database::postgres(), new_lake());
+    let (database, lake) = (Database::postgres(), lake_trusting(server.url()));
     let subjects = Vec::from_iter(formats.iter().map(|format| Subject::new(server, format, "public")));
     let flags = Vec::from_iter(subjects.iter().map(Subject::flag));
     let flags = Vec::from_iter(flags.iter().map(String::as_str).chain(["--set=public.t:partition=region"]));
@@ -105,7 +105,7 @@ fn a_rest_catalog_follows_the_tables() {
 
 #[test]
 fn a_catalog_adds_its_view_to_those_that_a_table_has() {
-    let (lake, subject) = (new_lake(), Subject::new(&GLUE, "iceberg", "shop"));
+    let (lake, subject) = (lake_trusting(GLUE.url()), Subject::new(&GLUE, "iceberg", "shop"));
     upsert(&lake, &[(1, "a")], &["--views=delta"]);
     upsert(&lake, &[], &[&subject.flag()]);
     assert_eq!(

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use axum::body::Bytes;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::subject::{GLUE, REST, Subject, new_lake};
 use crate::changes::upsert;
@@ -84,6 +84,42 @@ fn a_token_or_client_credentials_open_a_rest_catalog_and_reach_neither_the_log_n
     lake.sync("other.jsonl", &[&format!("{flag}&login=second")]);
     assert_eq!(subject.tables(), json!(["in", "other"]));
     assert_no_secrets(&lake.warehouse, &[PASSWORD]);
+}
+
+#[test]
+fn a_url_that_only_the_lake_names_gets_no_credentials() {
+    for (server, options) in [(&*REST, ""), (&*REST, "&sigv4=true"), (&*GLUE, "")] {
+        let (mut lake, subject) = (new_lake(), Subject::new(server, "iceberg", "shop"));
+        let other = Recorder::in_front_of(server.port);
+        let [own_url, other_url] = [server.port, other.port].map(|port| {
+            format!("{}{options}", subject.flag_through(port).trim_start_matches("--catalog="))
+        });
+        lake.environment.extend([
+            ("INLET_CATALOG_TOKEN", PASSWORD.to_owned()),
+            ("AWS_SESSION_TOKEN", PASSWORD.to_owned()),
+            ("INLET_TRUSTED_CATALOGS", own_url.clone()),
+        ]);
+        upsert(&lake, &[(1, "a")], &["--catalog", &own_url]);
+        let mut folders = std::fs::read_dir(format!("{}/_inlet_catalogs", lake.warehouse)).unwrap();
+        let file = folders.next().unwrap().unwrap().path().join("catalog.json");
+        let mut description: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+        description["catalog"] = other_url.clone().into();
+        std::fs::write(&file, description.to_string()).unwrap();
+
+        lake.table_command("tag shop.t first");
+        let run = lake.try_sync("in.jsonl", &["--primary-key=id"]);
+        // The reference server answers without a login, so only a catalog that needs a signature stays behind.
+        if own_url.contains("sigv4") || own_url.contains("glue://") {
+            run.assert_failure(1, "would have to be signed", "INLET_TRUSTED_CATALOGS");
+        } else {
+            run.assert_success();
+        }
+        assert!(!other.has_seen(PASSWORD) && !other.has_seen("Signature="), "{own_url}");
+
+        lake.environment.push(("INLET_TRUSTED_CATALOGS", other_url));
+        lake.table_command("tag shop.t second");
+        assert!(other.has_seen(PASSWORD), "{own_url}");
+    }
 }
 
 #[test]

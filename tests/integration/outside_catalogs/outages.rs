@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::subject::{GLUE, METASTORE, REST, Subject, new_lake};
+use super::subject::{GLUE, METASTORE, REST, Subject, lake_trusting, new_lake};
 use crate::changes::upsert;
 use crate::support::{CatalogServer, Database, Event, Proxy, catalog_url, metric, render, seed, wait_until};
 
 fn readers_stay_right_through_kills_and_an_outage(server: &'static CatalogServer, formats: &[&'static str]) {
-    let (database, lake, proxy, seed) = (Database::postgres(), new_lake(), Proxy::to(server.port), seed());
+    let (database, proxy, seed) = (Database::postgres(), Proxy::to(server.port), seed());
+    let lake = lake_trusting(server.url_through(proxy.port));
     database.execute(
         "CREATE TABLE accounts (id INT PRIMARY KEY, balance INT); INSERT INTO accounts SELECT i, 100 FROM generate_series(0, 49) i; \
          CREATE TABLE gone (id INT PRIMARY KEY);",
@@ -101,7 +102,8 @@ fn a_rest_catalogs_readers_stay_right() {
 
 #[test]
 fn commands_work_while_the_catalog_is_down_and_the_next_run_catches_it_up() {
-    let (lake, subject, proxy) = (new_lake(), Subject::new(&GLUE, "iceberg", "shop"), Proxy::to(GLUE.port));
+    let (subject, proxy) = (Subject::new(&GLUE, "iceberg", "shop"), Proxy::to(GLUE.port));
+    let lake = lake_trusting(GLUE.url_through(proxy.port));
     upsert(&lake, &[(1, "a")], &[&subject.flag_through(proxy.port)]);
     upsert(&lake, &[(1, "b")], &[]);
     proxy.cut();
@@ -126,6 +128,23 @@ fn commands_work_while_the_catalog_is_down_and_the_next_run_catches_it_up() {
     proxy.cut();
     assert!(lake.sync("in.jsonl", &["--primary-key=id", "--catalog=none"]).warned_about("drop them there"));
     assert_eq!(lake.file_names("shop.t", "consumer").len(), 1);
+}
+
+#[test]
+fn the_entry_of_a_table_that_is_deleted_during_an_outage_is_removed_by_the_next_run() {
+    let (lake, subject, proxy) = (new_lake(), Subject::new(&REST, "iceberg", "default"), Proxy::to(REST.port));
+    let flag = subject.flag_through(proxy.port);
+    for file in ["in.jsonl", "other.jsonl"] {
+        lake.append(file, [json!({"id": 1})]);
+        lake.sync(file, &[&flag]);
+    }
+    lake.run(&["teardown", "other.jsonl", &lake.warehouse, "--forget"]).assert_success();
+    proxy.cut();
+    lake.table_command("drop default.other");
+    assert_eq!(subject.tables(), json!(["in", "other"]));
+    proxy.restore();
+    lake.sync("in.jsonl", &[&flag]);
+    assert_eq!(subject.tables(), json!(["in"]));
 }
 
 #[test]

@@ -4,14 +4,15 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::subject::{GLUE, METASTORE, REST, Subject, new_lake};
+use super::subject::{GLUE, METASTORE, REST, Subject, lake_trusting, new_lake};
 use crate::changes::upsert;
 use crate::support::{Database, Lake, output_of};
 
 #[test]
 fn another_programs_entry_is_neither_replaced_nor_dropped() {
     for server in [&*METASTORE, &*GLUE, &*REST] {
-        let (database, lake, subject) = (Database::postgres(), new_lake(), Subject::new(server, "iceberg", "public"));
+        let (database, lake) = (Database::postgres(), lake_trusting(server.url()));
+        let subject = Subject::new(server, "iceberg", "public");
         let (url, flag) = (database.url(), subject.flag());
         database.execute(
             "CREATE TABLE taken (id INT PRIMARY KEY); CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1);",
@@ -36,7 +37,7 @@ fn another_programs_entry_is_neither_replaced_nor_dropped() {
 #[test]
 fn a_copy_of_the_warehouse_gets_the_entries_only_with_take_over() {
     for server in [&*GLUE, &*REST] {
-        let (original, subject) = (new_lake(), Subject::new(server, "iceberg", "shop"));
+        let (original, subject) = (lake_trusting(server.url()), Subject::new(server, "iceberg", "shop"));
         upsert(&original, &[(1, "a")], &[&subject.flag()]);
         let copy = Lake { environment: original.environment.clone(), ..Lake::new() };
         output_of(Command::new("cp").arg("-a").arg(original.folder.path().join(".")).arg(copy.folder.path()), "");

@@ -18,6 +18,13 @@ pub fn new_lake() -> Lake {
     lake
 }
 
+/// Like `new_lake`, but its commands, and its runs without `--catalog`, may send their credentials to this URL.
+pub fn lake_trusting(url: String) -> Lake {
+    let mut lake = new_lake();
+    lake.environment.push(("INLET_TRUSTED_CATALOGS", url));
+    lake
+}
+
 pub struct Subject {
     pub server: &'static CatalogServer,
     pub format: &'static str,
