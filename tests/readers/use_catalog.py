@@ -52,6 +52,7 @@ class Hive:
             "parameters": found.parameters,
             "path": found.sd.serdeInfo.parameters.get("path"),
             "columns": [column.name for column in found.sd.cols],
+            "types": [column.type for column in found.sd.cols],
             "partitions": sorted(partition.values[0] for partition in partitions),
         }
 

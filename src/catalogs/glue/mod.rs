@@ -112,6 +112,11 @@ impl Metastore for Glue {
         Ok(Some(table.clone()))
     }
 
+    /// Glue takes any text as a type, and EMR has had Hive 3 since its release 6.
+    async fn knows_zoned_timestamps(&self) -> Result<bool> {
+        Ok(true)
+    }
+
     async fn create_table(&self, name: &TableId, table: &HiveTable) -> Result<bool> {
         if self.call("GetDatabase", json!({"Name": name.database}), &[NOT_FOUND]).await?.is_none() {
             let arguments = json!({"DatabaseInput": {"Name": name.database}});

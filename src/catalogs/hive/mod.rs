@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde_json::json;
+use tokio::sync::OnceCell;
 
 use self::connection::{Connections, Reply};
 use self::value::{Struct, Value};
@@ -25,6 +26,7 @@ const CONFLICT_MESSAGE: &str = "The table has been modified";
 pub struct HiveMetastore {
     connections: Arc<Connections>,
     user: String,
+    is_hive_3_or_later: OnceCell<bool>,
 }
 
 impl HiveMetastore {
@@ -32,7 +34,7 @@ impl HiveMetastore {
         let user = access.store.get("HADOOP_USER_NAME").or_else(|| whoami::username().ok());
         let user = user.unwrap_or_else(|| "inlet".into());
         let servers = address.authority().split(',').map(String::from).collect();
-        Self { connections: Connections::new(servers, user.clone()), user }
+        Self { connections: Connections::new(servers, user.clone()), user, is_hive_3_or_later: OnceCell::new() }
     }
 
     /// Returns the struct with the call's result, or `None` if the call throws the exception with the id `expected`.
@@ -90,6 +92,15 @@ impl Metastore for HiveMetastore {
                 "Parameters": table.text_map(9),
             })
         }))
+    }
+
+    async fn knows_zoned_timestamps(&self) -> Result<bool> {
+        // Hive 3 has added this call too.
+        let ask = || async {
+            let reply = self.connections.call("get_catalogs", Struct::default()).await;
+            reply.map(|reply| !matches!(reply, Reply::UnknownMethod))
+        };
+        self.is_hive_3_or_later.get_or_try_init(ask).await.copied()
     }
 
     async fn create_table(&self, name: &TableId, table: &HiveTable) -> Result<bool> {

@@ -19,6 +19,9 @@ pub trait Metastore: Send + Sync {
     /// Returns the table as the JSON of Glue's `Table`.
     async fn get_table(&self, name: &TableId) -> Result<Option<Value>>;
 
+    /// Whether the engines that use this metastore know `timestamp with local time zone`, which Hive 3 has added.
+    async fn knows_zoned_timestamps(&self) -> Result<bool>;
+
     /// Creates the database too, if it is missing.
     async fn create_table(&self, name: &TableId, table: &HiveTable) -> Result<bool>;
 
@@ -47,7 +50,7 @@ impl<M: Metastore> Catalog for MetastoreCatalog<M> {
         if let Some(metadata) = table.iceberg() {
             metadata.write().await?;
         }
-        let wanted = HiveTable::new(name, table);
+        let wanted = HiveTable::new(name, table, self.0.knows_zoned_timestamps().await?);
         let version = wanted.version();
         let is_stored = match current {
             Some(current) if current.version == version => true,

@@ -84,6 +84,14 @@ struct FormatNames {
     serde: &'static str,
 }
 
+/// Paimon's connector for Hive refuses a table unless each column has exactly the type that the connector derives from
+/// the table's schema. The entries of the other formats get the plain types that every engine can parse.
+#[derive(Clone, Copy)]
+struct TypeRules {
+    keeps_lengths: bool,
+    keeps_zones: bool,
+}
+
 const PAIMON: FormatNames = FormatNames {
     table_type: "PAIMON",
     parameter: ("storage_handler", "org.apache.paimon.hive.PaimonStorageHandler"),
@@ -115,7 +123,9 @@ const HUDI: FormatNames = FormatNames {
 };
 
 impl HiveTable {
-    pub fn new(name: &TableId, table: &TableDefinition) -> Self {
+    pub fn new(name: &TableId, table: &TableDefinition, knows_zoned_timestamps: bool) -> Self {
+        let is_paimon = matches!(table.contents, Contents::Paimon);
+        let types = TypeRules { keeps_lengths: is_paimon, keeps_zones: is_paimon && knows_zoned_timestamps };
         let (names, location, keys, partitions) = match &table.contents {
             Contents::Paimon => (PAIMON, &table.lake_table, Vec::new(), Vec::new()),
             Contents::Iceberg(metadata) => (ICEBERG, &metadata.location, Vec::new(), Vec::new()),
@@ -150,7 +160,7 @@ impl HiveTable {
             parameters,
             partition_keys: keys.iter().map(key_column).collect(),
             storage: Storage {
-                columns: data_columns(table, &keys),
+                columns: data_columns(table, &keys, types),
                 location: location.clone(),
                 input_format: names.input_format,
                 output_format: names.output_format,
@@ -222,22 +232,20 @@ fn version_of(parameters: &Value) -> String {
 }
 
 /// A metastore has only lower-case names, so a column whose name is then taken gets a suffix.
-fn data_columns(table: &TableDefinition, partition_keys: &[String]) -> Vec<HiveColumn> {
-    // Paimon's connector for Hive refuses a column whose length differs from that in the table's schema.
-    let keeps_lengths = matches!(table.contents, Contents::Paimon);
+fn data_columns(table: &TableDefinition, partition_keys: &[String], types: TypeRules) -> Vec<HiveColumn> {
     let mut taken = BTreeSet::from_iter(partition_keys.iter().map(|key| key.to_lowercase()));
     let to_hive = |column: &Column| {
         let mut name = column.name.to_lowercase();
         while !taken.insert(name.clone()) {
             name.push('_');
         }
-        HiveColumn { name, type_name: hive_type(&column.data_type, column.size, keeps_lengths), comment: None }
+        HiveColumn { name, type_name: hive_type(&column.data_type, column.size, types), comment: None }
     };
     table.columns.iter().filter(|column| !partition_keys.contains(&column.name)).map(to_hive).collect()
 }
 
-fn hive_type(data_type: &DataType, size: Option<DeclaredSize>, keeps_lengths: bool) -> String {
-    let nested = |data_type: &DataType, size| hive_type(data_type, size, keeps_lengths);
+fn hive_type(data_type: &DataType, size: Option<DeclaredSize>, rules: TypeRules) -> String {
+    let nested = |data_type: &DataType, size| hive_type(data_type, size, rules);
     match data_type {
         DataType::Boolean => "boolean".into(),
         DataType::TinyInt => "tinyint".into(),
@@ -247,14 +255,16 @@ fn hive_type(data_type: &DataType, size: Option<DeclaredSize>, keeps_lengths: bo
         DataType::Float => "float".into(),
         DataType::Double => "double".into(),
         DataType::Decimal { precision, scale } => format!("decimal({precision},{scale})"),
-        DataType::String | DataType::Time => match size.filter(|_| keeps_lengths) {
+        DataType::String | DataType::Time => match size.filter(|_| rules.keeps_lengths) {
             Some(DeclaredSize::Fixed(length @ 1..=MAX_CHAR_LENGTH)) => format!("char({length})"),
             Some(DeclaredSize::Varying(length @ 1..=MAX_VARCHAR_LENGTH)) => format!("varchar({length})"),
             _ => "string".into(),
         },
         DataType::Bytes => "binary".into(),
         DataType::Date => "date".into(),
-        // Glue and Hive 2 have no type with a time zone.
+        DataType::TimestampTz | DataType::CoarseTimestamp { zoned: true } if rules.keeps_zones => {
+            "timestamp with local time zone".into()
+        }
         DataType::Timestamp | DataType::TimestampTz | DataType::CoarseTimestamp { .. } => "timestamp".into(),
         DataType::Array(element) => format!("array<{}>", nested(element, size)),
         DataType::Map(types) => format!("map<{},{}>", nested(&types[0], None), nested(&types[1], None)),
@@ -271,7 +281,7 @@ mod tests {
 
     fn paimon_table(columns: Vec<Column>) -> HiveTable {
         let table = TableDefinition { lake_table: "s3://lake/shop.db/t".into(), columns, contents: Contents::Paimon };
-        HiveTable::new(&TableId::new("shop", "t"), &table)
+        HiveTable::new(&TableId::new("shop", "t"), &table, true)
     }
 
     #[test]
@@ -284,7 +294,18 @@ mod tests {
             Column::new("visits", DataType::Array(Box::new(row))),
         ]);
         let columns = table.storage.columns.iter().map(|column| format!("{} {}", column.name, column.type_name));
-        assert_eq!(Vec::from_iter(columns), ["name varchar(20)", "name_ string", "visits array<struct<at:timestamp>>"]);
+        let visits = "visits array<struct<at:timestamp with local time zone>>";
+        assert_eq!(Vec::from_iter(columns), ["name varchar(20)", "name_ string", visits]);
+    }
+
+    #[test]
+    fn only_paimons_entry_for_hive_3_has_zoned_timestamps() {
+        for (contents, knows_zoned_timestamps) in [(Contents::Paimon, false), (Contents::Delta, true)] {
+            let columns = vec![Column::new("at", DataType::TimestampTz)];
+            let table = TableDefinition { lake_table: "s3://lake/shop.db/t".into(), columns, contents };
+            let entry = HiveTable::new(&TableId::new("shop", "t"), &table, knows_zoned_timestamps);
+            assert_eq!(entry.storage.columns[0].type_name, "timestamp");
+        }
     }
 
     #[test]

@@ -104,6 +104,15 @@ fn a_rest_catalog_follows_the_tables() {
 }
 
 #[test]
+fn a_metastore_takes_a_paimon_entry_with_a_zoned_timestamp() {
+    let (database, lake, subject) = (Database::postgres(), new_lake(), Subject::new(&METASTORE, "paimon", "public"));
+    database.execute("CREATE TABLE t (id INT PRIMARY KEY, seen TIMESTAMPTZ); INSERT INTO t VALUES (1, NULL);");
+    lake.sync(&database.url(), &[&subject.flag()]);
+    assert_eq!(subject.entry("t")["types"], json!(["int", "timestamp with local time zone"]));
+    assert_eq!(subject.rows("t"), "1,");
+}
+
+#[test]
 fn a_catalog_adds_its_view_to_those_that_a_table_has() {
     let (lake, subject) = (lake_trusting(GLUE.url()), Subject::new(&GLUE, "iceberg", "shop"));
     upsert(&lake, &[(1, "a")], &["--views=delta"]);
