@@ -12,6 +12,8 @@ mod check;
 pub mod commands;
 mod definition;
 mod files;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod glue;
 mod hive;
 mod http;

@@ -4,6 +4,7 @@
 #[cfg(test)]
 mod mutants;
 
+pub use crate::catalogs::fuzz::*;
 pub use crate::expression::fuzz::*;
 pub use crate::sources::fuzz::*;
 pub use crate::table::format::fuzz::*;

@@ -64,6 +64,7 @@ macro_rules! for_each_target {
 for_each_target! {
     binary_row: BINARY_ROW,
     binlog_rows: BINLOG_ROWS,
+    catalog_addresses: CATALOG_ADDRESSES,
     checkpoint_records: CHECKPOINT_RECORDS,
     ddl: DDL,
     deletion_vectors: DELETION_VECTORS,
