@@ -1,6 +1,7 @@
 //! Bearer tokens, OAuth2's client credentials and AWS's signatures. The reference server checks no login, so a small
 //! gateway in front of it does.
 
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -10,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::subject::{GLUE, REST, Subject, new_lake};
 use crate::changes::upsert;
-use crate::support::{Event, PASSWORD, Recorder, assert_no_secrets, block_on, wait_until};
+use crate::support::{Event, PASSWORD, Recorder, assert_no_secrets, block_on, output_of, project_path, tool_path, wait_until};
 
 /// Accepts the password as a token, or the newest token that it has given for the credential `me:PASSWORD`. It revokes
 /// such a token when a table is registered. Returns its port, and the number of tokens that it has given.
@@ -133,20 +134,33 @@ fn a_secret_is_not_sent_in_the_clear_or_taken_in_a_url() {
     print(&format!("https://catalog.invalid?token={PASSWORD}")).assert_failure(2, "INLET_CATALOG_TOKEN", "");
 }
 
+/// How many of the recorded requests have the signature that botocore makes with this secret key.
+fn valid_signatures(recorder: &Recorder, secret_key: &str) -> usize {
+    let mut python = Command::new(tool_path("catalogs/bin/python"));
+    python.arg(project_path("tests/readers/check_signatures.py")).arg(secret_key);
+    output_of(&mut python, &json!(recorder.texts()).to_string()).trim().parse().unwrap()
+}
+
 #[test]
 fn requests_to_glue_and_to_a_rest_catalog_with_sigv4_are_signed() {
     let mut lake = new_lake();
     lake.environment.extend([("AWS_SESSION_TOKEN", "session".into()), ("INLET_CATALOG_TOKEN", "bearer".into())]);
     let [(glue, to_glue), (rest, to_rest)] =
         [&*GLUE, &*REST].map(|server| (Subject::new(server, "iceberg", "shop"), Recorder::in_front_of(server.port)));
-    let signed = format!("{}&sigv4=true&signing-name=s3tables&region=eu-west-1", rest.flag_through(to_rest.port));
+    let options = "sigv4=true&signing-name=s3tables&region=eu-west-1&warehouse=arn:aws:s3tables:eu-west-1:1:bucket/lake";
+    let signed = format!("{}&{options}", rest.flag_through(to_rest.port));
     upsert(&lake, &[(1, "a")], &[&glue.flag_through(to_glue.port), &signed]);
+    // A signature encodes the percent signs of a path again.
+    lake.append("a+b.jsonl", [json!({"id": 1})]);
+    lake.sync("a+b.jsonl", &[&signed]);
+    assert!(to_rest.has_seen("/tables/a%2Bb"));
     for (recorder, scope) in
         [(&to_glue, "/us-east-1/glue/aws4_request"), (&to_rest, "/eu-west-1/s3tables/aws4_request")]
     {
         let requests = recorder.count(" HTTP/1.1\r\n");
         assert!(requests > 2 && !recorder.has_seen(PASSWORD));
         assert_eq!([recorder.count(scope), recorder.count("x-amz-security-token: session")], [requests; 2]);
+        assert_eq!([valid_signatures(recorder, PASSWORD), valid_signatures(recorder, "another")], [requests, 0]);
     }
     assert!(to_rest.has_seen("original-authorization: Bearer bearer") && !to_glue.has_seen("Bearer"));
     assert_eq!([glue.rows("t"), rest.rows("t")], ["1,a"; 2]);

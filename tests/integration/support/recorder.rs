@@ -31,6 +31,11 @@ impl Recorder {
         self.records.lock().unwrap().iter().map(|bytes| memchr::memmem::find_iter(bytes, text).count()).sum()
     }
 
+    /// The text of each direction of each connection.
+    pub fn texts(&self) -> Vec<String> {
+        self.records.lock().unwrap().iter().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect()
+    }
+
     pub fn has_seen(&self, text: &str) -> bool {
         self.records.lock().unwrap().iter().any(|bytes| memchr::memmem::find(bytes, text.as_bytes()).is_some())
     }
