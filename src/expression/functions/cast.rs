@@ -52,9 +52,6 @@ pub fn cast_with(
         _ if from.is_integer() && from.widens_to(to) => widen_number(term, to),
         _ if is_scalar && (to.is_number() || *to == DataType::Boolean) => {
             Term::by_row(vec![term], target.clone(), move |row| {
-                if on_failure == OnFailure::Null && from == DataType::String && !is_strict_form(row.text(0), &target) {
-                    return Ok(Datum::Null);
-                }
                 let unfit = || {
                     Error::data(format!("{target} cannot hold {}", quoted(&value_to_text(&row.0[0], &from))))
                         .help("cast to a type that holds it, or use TRY_CAST to get NULL")
@@ -68,16 +65,6 @@ pub fn cast_with(
         }
     };
     Ok(term.with_size(size))
-}
-
-/// Flink CDC's TRY_CAST takes fewer spellings of an integer or a boolean than its CAST does.
-fn is_strict_form(text: &str, to: &DataType) -> bool {
-    match to {
-        DataType::Boolean => ["true", "t", "yes", "y", "1", "false", "f", "no", "n", "0"]
-            .iter()
-            .any(|word| word.eq_ignore_ascii_case(text)),
-        _ => !to.is_integer() || java_trim(text).parse::<i64>().is_ok(),
-    }
 }
 
 /// A TINYINT is true unless it is 0, as in MySQL.

@@ -87,6 +87,9 @@ fn pad(call: &Call, join: fn(&str, &str) -> String) -> Result<Term> {
 }
 
 fn replace(row: RowArguments<'_>) -> Result<Cow<'_, str>> {
+    if row.text(1).is_empty() {
+        return Ok(row.text(0).into());
+    }
     check_length(row.text(0).matches(row.text(1)).count().saturating_mul(row.text(2).len()) + row.text(0).len())?;
     Ok(row.text(0).replace(row.text(1), row.text(2)).into())
 }

@@ -149,17 +149,16 @@ fn first_position(call: &mut Call) -> Result<Term> {
     })
 }
 
-/// A function whose second argument is a regular expression. A malformed constant is refused. As in Flink CDC, a row
-/// that brings a malformed regular expression of its own gets NULL.
+/// A function whose second argument is a regular expression. A malformed constant is refused before any row is read.
 fn with_regex(
     arguments: Vec<Term>,
     data_type: DataType,
     function: for<'a> fn(&Regex, RowArguments<'a>) -> Result<Datum<'a>>,
 ) -> Result<Term> {
     let regex = ParsedArgument::new(&arguments[1], compile)?;
-    Ok(Term::by_row(arguments, data_type, move |row| match regex.get(row.text(1)) {
-        Ok(regex) => function(&regex, row),
-        Err(_) => Ok(Datum::Null),
+    Ok(Term::by_row(arguments, data_type, move |row| {
+        let regex = regex.get(row.text(1))?;
+        function(&regex, row)
     }))
 }
 

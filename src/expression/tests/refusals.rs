@@ -66,6 +66,7 @@ fn a_failing_row_is_named() {
     check_errors(
         Kind::Data,
         r#"
+        REGEXP_COUNT('a', IF(yes, '(', 'a')) => `(` is not a valid regular expression
         ELEMENT(list) => the array has 2 elements
         MAP[n, 1] => a key of the map is NULL
         FROM_BASE64('YQ=') => the text is not Base64
