@@ -83,10 +83,10 @@ impl TestStore {
 
     /// `options` are those of `tests/servers/oss.py`.
     pub fn oss(options: &[&str]) -> Self {
-        let (folder, port) = (new_folder(), free_port());
-        std::fs::copy(project_path("tests/servers/oss.py"), folder.join("oss.py")).unwrap();
+        // The server runs as the user of the tests, because Python may be installed in that user's home folder.
+        let (folder, port) = (tempfile::Builder::new().prefix("inlet-server-").tempdir().unwrap().keep(), free_port());
         let process = supervise(folder, "KILL", tool_path("oss/bin/python"), |command| {
-            command.args(["oss.py", &port.to_string(), PASSWORD]).args(options).env("LC_ALL", "C.UTF-8")
+            command.arg(project_path("tests/servers/oss.py")).args([&*port.to_string(), PASSWORD]).args(options).env("LC_ALL", "C.UTF-8")
         });
         Self::listening(Kind::Oss, port, process)
     }
