@@ -58,9 +58,11 @@ impl Access {
     }
 
     pub fn trusts(&self, address: &CatalogAddress) -> Result<bool> {
-        let listed = CatalogAddress::parse_list(&std::env::var(TRUSTED_VARIABLE).unwrap_or_default()).map_err(|cause| {
-            Error::usage(format!("{TRUSTED_VARIABLE}: {cause}")).help("list the catalogs as for --catalog, with commas")
-        })?;
+        let listed =
+            CatalogAddress::parse_list(&std::env::var(TRUSTED_VARIABLE).unwrap_or_default()).map_err(|cause| {
+                Error::usage(format!("{TRUSTED_VARIABLE}: {cause}"))
+                    .help("list the catalogs as for --catalog, with commas")
+            })?;
         Ok(self.named.iter().chain(&listed).any(|trusted| trusted.is_reached_like(address)))
     }
 
@@ -68,7 +70,9 @@ impl Access {
     pub fn require_trust(&self, address: &CatalogAddress) -> Result<()> {
         match self.trusts(address)? {
             true => Ok(()),
-            false => Err(Error::setup("its requests would have to be signed with AWS's credentials").help(trust_help())),
+            false => {
+                Err(Error::setup("its requests would have to be signed with AWS's credentials").help(trust_help()))
+            }
         }
     }
 

@@ -63,11 +63,15 @@ pub async fn update_entries(warehouse: &Folder, env: &Environment, roles: &BTree
     Ok(())
 }
 
-/// Removes the entries of tables that are about to be deleted. A table whose entry cannot be removed keeps its marker,
-/// so that the next run with that catalog removes the entry.
-pub async fn remove_entries(warehouse: &Folder, env: &Environment, tables: &[&TableId]) -> Result<()> {
+/// Removes the entries that these tables have.
+pub async fn remove_entries(
+    warehouse: &Folder,
+    env: &Environment,
+    tables: &[&TableId],
+    on_failure: OnFailure,
+) -> Result<()> {
     for (registrar, tables) in registered(warehouse, env, |id| tables.contains(&id)).await? {
-        registrar.withdraw(&tables, OnFailure::KeepMarker).await?;
+        registrar.withdraw(&tables, on_failure).await?;
     }
     Ok(())
 }

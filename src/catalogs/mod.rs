@@ -29,6 +29,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 pub use files::stored_states;
+pub use registrar::OnFailure;
 pub use running::{CatalogOwner, Catalogs, TableNote, TableRole};
 use serde_json::Value;
 pub use settings::{CATALOGS_KEY, CatalogSettings, add_to_block, as_one_catalog};

@@ -82,6 +82,7 @@ pub enum Permission {
 /// What becomes of the marker of a table whose entry cannot be removed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OnFailure {
+    /// This is for a table that is about to be deleted. The next run with the catalog then removes its entry.
     KeepMarker,
     /// The catalog may be gone for good, and must not keep the table's snapshots from expiring.
     Forget,

@@ -7,6 +7,7 @@ use super::lake::Lake;
 use super::output::print;
 use super::run::Flags;
 use super::table::release_former_table;
+use crate::catalogs::OnFailure;
 use crate::catalogs::commands::remove_entries;
 use crate::changelog::escape_control_chars;
 use crate::connector::TableState;
@@ -95,7 +96,7 @@ async fn forget_pipeline(
     }
     let owned = lake.catalog.tables.keys().filter(|id| before.owner(id) == Some(definition.name.as_str()));
     let (dropped, kept): (Vec<_>, Vec<_>) = owned.partition(|id| before.state(id) == Some(TableState::Dropped));
-    Box::pin(remove_entries(warehouse, env, &dropped)).await?;
+    Box::pin(remove_entries(warehouse, env, &dropped, OnFailure::Forget)).await?;
     lake.update_catalogs(&kept).await?;
     print_lines(&["the tables stay as they are, and belong to no pipeline; `inlet table drop` deletes them".into()])
 }

@@ -1,6 +1,7 @@
 //! `inlet table drop`.
 
 use super::print_line;
+use crate::catalogs::OnFailure;
 use crate::catalogs::commands::remove_entries;
 use crate::changelog::TableId;
 use crate::cli::lake::Lake;
@@ -30,7 +31,7 @@ impl DropTables {
         if self.dry_run {
             return ids.iter().try_for_each(|id| print_line(format!("{id}: would be dropped")));
         }
-        Box::pin(remove_entries(&lake.catalog.warehouse, &lake.catalog.env, &ids)).await?;
+        Box::pin(remove_entries(&lake.catalog.warehouse, &lake.catalog.env, &ids, OnFailure::KeepMarker)).await?;
         // The pipeline that once wrote a table may be about to take it back, so it is paused meanwhile.
         for (former_owner, ids) in lake.group_by_owner(ids) {
             let work = async {

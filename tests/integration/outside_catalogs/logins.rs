@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 
 use super::subject::{GLUE, REST, Subject, new_lake};
 use crate::changes::upsert;
-use crate::support::{Event, PASSWORD, Recorder, assert_no_secrets, block_on, output_of, project_path, tool_path, wait_until};
+use crate::support::{
+    Event, PASSWORD, Recorder, assert_no_secrets, block_on, output_of, project_path, tool_path, wait_until,
+};
 
 /// Accepts the password as a token, or the newest token that it has given for the credential `me:PASSWORD`. It revokes
 /// such a token when a table is registered. Returns its port, and the number of tokens that it has given.
@@ -92,9 +94,8 @@ fn a_url_that_only_the_lake_names_gets_no_credentials() {
     for (server, options) in [(&*REST, ""), (&*REST, "&sigv4=true"), (&*GLUE, "")] {
         let (mut lake, subject) = (new_lake(), Subject::new(server, "iceberg", "shop"));
         let other = Recorder::in_front_of(server.port);
-        let [own_url, other_url] = [server.port, other.port].map(|port| {
-            format!("{}{options}", subject.flag_through(port).trim_start_matches("--catalog="))
-        });
+        let [own_url, other_url] = [server.port, other.port]
+            .map(|port| format!("{}{options}", subject.flag_through(port).trim_start_matches("--catalog=")));
         lake.environment.extend([
             ("INLET_CATALOG_TOKEN", PASSWORD.to_owned()),
             ("AWS_SESSION_TOKEN", PASSWORD.to_owned()),
@@ -147,7 +148,8 @@ fn requests_to_glue_and_to_a_rest_catalog_with_sigv4_are_signed() {
     lake.environment.extend([("AWS_SESSION_TOKEN", "session".into()), ("INLET_CATALOG_TOKEN", "bearer".into())]);
     let [(glue, to_glue), (rest, to_rest)] =
         [&*GLUE, &*REST].map(|server| (Subject::new(server, "iceberg", "shop"), Recorder::in_front_of(server.port)));
-    let options = "sigv4=true&signing-name=s3tables&region=eu-west-1&warehouse=arn:aws:s3tables:eu-west-1:1:bucket/lake";
+    let options =
+        "sigv4=true&signing-name=s3tables&region=eu-west-1&warehouse=arn:aws:s3tables:eu-west-1:1:bucket/lake";
     let signed = format!("{}&{options}", rest.flag_through(to_rest.port));
     upsert(&lake, &[(1, "a")], &[&glue.flag_through(to_glue.port), &signed]);
     // A signature encodes the percent signs of a path again.

@@ -86,7 +86,11 @@ impl TestStore {
         // The server runs as the user of the tests, because Python may be installed in that user's home folder.
         let (folder, port) = (tempfile::Builder::new().prefix("inlet-server-").tempdir().unwrap().keep(), free_port());
         let process = supervise(folder, "KILL", tool_path("oss/bin/python"), |command| {
-            command.arg(project_path("tests/servers/oss.py")).args([&*port.to_string(), PASSWORD]).args(options).env("LC_ALL", "C.UTF-8")
+            command
+                .arg(project_path("tests/servers/oss.py"))
+                .args([&*port.to_string(), PASSWORD])
+                .args(options)
+                .env("LC_ALL", "C.UTF-8")
         });
         Self::listening(Kind::Oss, port, process)
     }
