@@ -12,7 +12,7 @@ use crate::changelog::CheckpointId;
 use crate::environment::Millis;
 use crate::error::{Error, Result};
 
-const ENTRIES_PER_MANIFEST: usize = 20_000;
+pub(super) const ENTRIES_PER_MANIFEST: usize = 20_000;
 const MAX_COMMIT_ATTEMPTS: usize = 100;
 /// The names of all of inlet's commit users start with this.
 pub const COMMIT_USER_PREFIX: &str = "inlet-";

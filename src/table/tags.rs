@@ -145,6 +145,20 @@ impl TagStore {
         self.folder.create_json(&file_name(name), &stored).await
     }
 
+    /// Gives a [listed](Self::list) tag another snapshot with the same rows. The tag keeps its age and its lifetime.
+    pub(super) async fn replace_snapshot(&self, name: &str, snapshot: &Snapshot) -> Result<()> {
+        let (file, mut stored) = (format!("{PREFIX}{name}"), snapshot.clone());
+        let Some(mut old) = self.folder.read_json::<Snapshot>(&file).await? else { return Ok(()) };
+        // The name may have been given to another snapshot meanwhile.
+        if old.id != snapshot.id {
+            return Ok(());
+        }
+        for field in [CREATE_TIME_FIELD, TIME_RETAINED_FIELD] {
+            stored.other.extend(old.other.remove_entry(field));
+        }
+        self.folder.write(&file, serde_json::to_vec(&stored).map_err(Error::internal)?).await
+    }
+
     /// Deletes the tag's own file, and none of the files that it lists.
     pub async fn delete_tag_file(&self, name: &str) -> Result<()> {
         self.folder.delete(&format!("{PREFIX}{name}")).await

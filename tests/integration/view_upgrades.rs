@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::changes::upsert;
 use crate::support::ViewReader::*;
 use crate::support::{Lake, Reader, as_readers, assert_rows, output_of, project_path};
-use crate::view_tags::iceberg_metadata;
+use crate::view_tags::{iceberg_metadata, rows_at_tag};
 
 /// A lake that release 0.1 has written with Delta views, after a run with these flags that finds no change.
 pub fn released_lake_with_views(flags: &[&str]) -> Lake {
@@ -90,4 +90,36 @@ fn an_option_rewrites_old_files_once_and_new_ones_never() {
             ("_VALUE_KIND", 1073741821)
         ]
     );
+}
+
+#[test]
+fn an_old_table_gets_a_readable_hudi_view_and_keeps_its_tags() {
+    let lake = released_lake_with_views(&["--views=iceberg"]);
+    // This tag shares a file with the tag `first`, and has a deletion vector for it.
+    lake.table_command("tag shop.t second --retain 30d");
+    upsert(&lake, &[(4, "c")], &["--views=iceberg,hudi"]);
+    let obstacle = || {
+        let status = lake.status();
+        let mut obstacles = status["tables"].as_array().unwrap().iter().map(|it| &it["views"]["hudi"]["obstacle"]);
+        obstacles.find(|obstacle| !obstacle.is_null()).cloned()
+    };
+    assert!(obstacle().is_some());
+    let tag_times = || {
+        let tag: Value = serde_json::from_slice(&fs::read(lake.table_folder("shop.t").join("tag/tag-second")).unwrap()).unwrap();
+        json!([tag["tagCreateTime"], tag["tagTimeRetained"]])
+    };
+    let times = tag_times();
+
+    assert!(lake.table_command("expire --keep 1").contains("shop.t: renamed the files of 2 tags"));
+    assert!(!lake.table_command("expire --keep 1").contains("renamed"));
+    lake.table_command("clean --older-than 0s");
+    assert_eq!((obstacle(), tag_times()), (None, times));
+    assert_rows(&lake, "shop.t", &as_readers(&[HudiRs]), &[rows(), vec![json!(["4", "c"])]].concat());
+    assert_eq!(lake.sql("SELECT value FROM shop.t VERSION AS OF 'first' ORDER BY id"), "a a a");
+    assert_eq!(rows_at_tag(&lake, PyIceberg, "shop.t@second"), json!(rows()));
+
+    lake.table_command("tag shop.t first --delete");
+    lake.table_command("rollback shop.t second");
+    assert_rows(&lake, "shop.t", &Reader::ALL[..], &rows());
+    lake.table_command("fsck");
 }

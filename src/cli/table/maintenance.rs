@@ -175,7 +175,9 @@ impl Expire {
                 layout.folder.consumers.list().await?.iter().any(|consumer| {
                     is_pipeline_consumer(&consumer.name) && Some(consumer.next_snapshot) < version.id()
                 });
-            Ok(behind || layout.options.partition_expiry.lifetime.is_some())
+            // The pipeline must not delete a tag while the files of tags are renamed for a Hudi view.
+            let may_rename = hudi::is_enabled(layout) && !layout.folder.tags.list().await?.is_empty();
+            Ok(behind || may_rename || layout.options.partition_expiry.lifetime.is_some())
         };
         let has_own_retention = self.keep.is_some() || self.older_than.is_some();
         let expire = async |layout: Arc<Layout>, mut version: Version, is_paused: bool| {
@@ -203,6 +205,12 @@ impl Expire {
                 let holds_purged_rows = |tag: &Tag| version.is_tag_purged(tag) && Some(tag.snapshot.id.0) < oldest;
                 tags += maintenance::expire(&layout, None, holds_purged_rows).await?.tags;
                 warn_about_retained_files(lake, &layout).await?;
+            }
+            if is_paused && hudi::is_enabled(&layout) {
+                let renamed = Box::pin(maintenance::rename_tagged_files(&layout)).await?;
+                if renamed > 0 {
+                    print_line(format!("{}: renamed the files of {renamed} tags for Hudi's readers", folder.id))?;
+                }
             }
             let earliest =
                 folder.snapshots.retained_ids().await?.filter(|ids| ids.start() < ids.end()).map(|ids| *ids.start());

@@ -68,9 +68,9 @@ impl HudiProgress {
         let file = self.shown.as_ref().and_then(|shown| shown.unreadable_file.as_ref());
         let reason = file.map(|file| {
             format!(
-                "Hudi's readers fail on the name of {file}, which an earlier release or another program wrote; to \
-                 delete such files, run `inlet table compact`, `inlet table expire --keep 1` and `inlet table clean \
-                 --older-than 0s`, and delete the tags that `expire` names"
+                "Hudi's readers fail on the name of {file}, which an earlier release or another program wrote; \
+                 tag the earlier snapshots that you want to keep, and then run `inlet table expire --keep 1` and \
+                 `inlet table clean --older-than 0s`"
             )
         });
         reason.or_else(|| hudi::unreadable_column_reason(&layout.schema))

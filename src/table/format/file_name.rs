@@ -28,6 +28,12 @@ pub fn id_and_instant(name: &str) -> Option<(&str, &str)> {
     Some((parts.next()?, parts.nth(1)?))
 }
 
+/// A name for a Parquet file or its index file that Hudi's readers can parse, if they cannot parse this one.
+pub fn for_hudi(name: &str) -> Option<String> {
+    let (id, ending) = name.split_once(".parquet").filter(|_| id_and_instant(name).is_none())?;
+    Some(data_file(&id.replace('_', "-"), None) + ending)
+}
+
 /// Whether this is the name of a data file that was written for a Hudi commit.
 pub fn has_instant(name: &str) -> bool {
     name.ends_with(".parquet") && id_and_instant(name).is_some_and(|(_, instant)| instant != NO_INSTANT)

@@ -10,6 +10,7 @@ mod purge;
 mod rescale;
 mod rollback;
 mod split;
+mod tagged_files;
 
 pub use expire::{ExpiredCounts, expire};
 pub use fsck::fsck;
@@ -20,6 +21,7 @@ pub use purge::purge;
 pub use rescale::{RESCALED_OPTION, rescale};
 pub use rollback::roll_back;
 pub use split::BucketSplit;
+pub use tagged_files::rename_tagged_files;
 
 use super::format::SnapshotId;
 use super::{Layout, Retention, TableFolder, Tag};
