@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::deletes::DeleteWriter;
 use super::manifest::{ManifestWriter, SnapshotIds};
 use super::metadata::{Metadata, TagSnapshot};
-use super::{MAX_MANIFEST_ENTRIES, MetadataFolder, summary_totals};
+use super::{FORMAT, MAX_MANIFEST_ENTRIES, MetadataFolder, summary_totals};
 use crate::error::{Kind, Result};
 use crate::storage::concurrently;
 use crate::table::views::state::{FilesByName, ViewState};
@@ -87,7 +87,8 @@ async fn write_or_warn(
         Ok((layout, version)) => {
             let is_complete = |state: &ViewState| state.files.len() == version.tree.files().count();
             match ViewState::for_version(&layout, &version).filter(is_complete) {
-                Some(state) => match compatibility::unpublishable_reason(&layout, state.files.values()) {
+                // The table may have had other views, or none, when it was tagged.
+                Some(state) => match compatibility::unpublishable_reason_in(&[&FORMAT], &layout, state.files.values()) {
                     Some(cause) => cause,
                     None => return write_snapshot(folder, metadata, &state, tag).await.map(Some),
                 },
