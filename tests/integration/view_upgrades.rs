@@ -105,7 +105,8 @@ fn an_old_table_gets_a_readable_hudi_view_and_keeps_its_tags() {
     };
     assert!(obstacle().is_some());
     let tag_times = || {
-        let tag: Value = serde_json::from_slice(&fs::read(lake.table_folder("shop.t").join("tag/tag-second")).unwrap()).unwrap();
+        let tag: Value =
+            serde_json::from_slice(&fs::read(lake.table_folder("shop.t").join("tag/tag-second")).unwrap()).unwrap();
         json!([tag["tagCreateTime"], tag["tagTimeRetained"]])
     };
     let times = tag_times();

@@ -55,7 +55,11 @@ pub fn unpublishable_reason_in<'a>(
 }
 
 /// Returns the reason why a view's readers would misread some of these files, or `None` if they would not.
-fn misread_reason<'a>(formats: &[&ViewFormat], layout: &Layout, files: impl Iterator<Item = &'a Arc<DataFile>>) -> Option<String> {
+fn misread_reason<'a>(
+    formats: &[&ViewFormat],
+    layout: &Layout,
+    files: impl Iterator<Item = &'a Arc<DataFile>>,
+) -> Option<String> {
     let mut used = BTreeSet::new();
     for file in files {
         if !file.name.ends_with(".parquet") {

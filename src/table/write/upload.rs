@@ -37,7 +37,7 @@ impl Upload {
         KeyValue::new(CHECKSUM_KEY.into(), format!("{} {}", self.length, self.checksum.clone().finalize()))
     }
 
-    /// Completes the upload with the last bytes, which hold the footer. Returns the file's size.
+    /// Completes the upload with the last bytes, which must hold the whole footer. Returns the file's size.
     pub async fn finish(mut self, encoded: &mut Vec<u8>, metadata: &ParquetMetaData) -> Result<u64> {
         use_type_defined_order(encoded, metadata)?;
         self.take(encoded).await?;

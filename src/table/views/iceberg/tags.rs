@@ -88,10 +88,12 @@ async fn write_or_warn(
             let is_complete = |state: &ViewState| state.files.len() == version.tree.files().count();
             match ViewState::for_version(&layout, &version).filter(is_complete) {
                 // The table may have had other views, or none, when it was tagged.
-                Some(state) => match compatibility::unpublishable_reason_in(&[&FORMAT], &layout, state.files.values()) {
-                    Some(cause) => cause,
-                    None => return write_snapshot(folder, metadata, &state, tag).await.map(Some),
-                },
+                Some(state) => {
+                    match compatibility::unpublishable_reason_in(&[&FORMAT], &layout, state.files.values()) {
+                        Some(cause) => cause,
+                        None => return write_snapshot(folder, metadata, &state, tag).await.map(Some),
+                    }
+                }
                 None => "some of its rows are in files that no compaction has merged".into(),
             }
         }
