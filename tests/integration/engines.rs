@@ -39,7 +39,7 @@ fn polars_daft_and_clickhouse_follow_every_change() {
 
 #[test]
 fn polars_daft_and_clickhouse_read_old_files_under_new_names_and_wider_types() {
-    assert_eq!(new_names_and_wider_types("iceberg", &[PolarsIceberg, DaftIceberg, ClickHouseIceberg]), "0");
+    assert_eq!(new_names_and_wider_types("iceberg", &[PolarsIceberg, DaftIceberg, ClickHouseIceberg]), "1");
 }
 
 #[test]

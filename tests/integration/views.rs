@@ -108,8 +108,8 @@ pub fn new_names_and_wider_types(views: &str, view_readers: &[ViewReader]) -> St
     for sql in [
         "CREATE TABLE t (id INT PRIMARY KEY, tiny TINYINT, n INT, ratio FLOAT, price DECIMAL(6, 2), a TEXT, b TEXT, gone INT);
          INSERT INTO t VALUES (1, -1, 1, 0.1, -1.25, 'a', 'b', 1), (2, 2, 2, 0.2, 2.5, 'a', 'b', 2), (3, 3, 3, 0.3, 3, 'a', 'b', 3);",
-        "ALTER TABLE t MODIFY tiny BIGINT, MODIFY n BIGINT, MODIFY price DECIMAL(30, 2);",
         "ALTER TABLE t RENAME COLUMN a TO b, RENAME COLUMN b TO a;",
+        "ALTER TABLE t MODIFY tiny BIGINT, MODIFY n BIGINT, CHANGE price cost DECIMAL(30, 2);",
         "ALTER TABLE t DROP gone; UPDATE t SET n = 5000000000 WHERE id = 3;",
         "ALTER TABLE t ADD Gone INT;",
     ] {
@@ -118,14 +118,14 @@ pub fn new_names_and_wider_types(views: &str, view_readers: &[ViewReader]) -> St
         assert!(!log.repeated_work(), "{log}");
     }
     assert_mirrors(&lake, &database, &as_readers(view_readers));
-    let filters = [["t", "n", "2"], ["t", "n", "5000000000"], ["t", "a", "b"], ["t", "price", "-1.25"]];
+    let filters = [["t", "n", "2"], ["t", "n", "5000000000"], ["t", "a", "b"], ["t", "cost", "-1.25"]];
     assert_filtered_equal(&lake, &database, &as_readers(view_readers), &filters);
     lake.sql(&format!("SELECT count(*) FROM {}.\"t$tags\"", database.lake_name()))
 }
 
 #[test]
-fn only_delta_needs_a_rewrite_for_new_names_and_wider_types() {
-    assert_eq!(new_names_and_wider_types("iceberg", &[DuckIceberg, PyIceberg]), "0");
+fn iceberg_needs_a_rewrite_only_for_a_reused_name_and_delta_also_for_new_names_and_wider_types() {
+    assert_eq!(new_names_and_wider_types("iceberg", &[DuckIceberg, PyIceberg]), "1");
     assert_eq!(new_names_and_wider_types("delta", &[DuckDelta, DeltaLake]), "3");
 }
 

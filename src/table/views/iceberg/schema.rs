@@ -109,9 +109,13 @@ pub fn encode_single_value(value: &Datum, data_type: &DataType) -> Option<Vec<u8
 }
 
 /// Returns the first column of `schema` that Iceberg's readers would misread in a file written under `stored`. These
-/// readers find a column by its id, and widen the same types as Paimon's readers do.
+/// readers find a column by its id, and widen the same types as Paimon's readers do. But ClickHouse applies a filter to
+/// the file's column of the same name, so it loses rows if that name was another column's.
 pub fn first_misread_column(schema: &Schema, stored: &Schema) -> Option<usize> {
     schema.fields.iter().position(|field| {
-        stored.fields.iter().any(|old| old.id == field.id && !old.data_type.widens_to(&field.data_type))
+        stored.fields.iter().any(|old| match old.id == field.id {
+            true => !old.data_type.widens_to(&field.data_type),
+            false => old.name == field.name,
+        })
     })
 }
