@@ -28,8 +28,9 @@ const COLUMNS_PER_RUN: usize = 80;
 /// A user who sets one of these has chosen how many runs a bucket may have.
 const RUN_LIMIT_OPTIONS: [&str; 2] = ["num-sorted-run.compaction-trigger", "num-sorted-run.stop-trigger"];
 
+#[derive(Clone, Copy)]
 pub struct Batch {
-    pub files: usize,
+    files: usize,
     /// Whether the batch should get no more files.
     pub is_complete: bool,
     /// Whether a merge needs about as little memory for all of the files as for one large run.
@@ -50,14 +51,22 @@ impl Batch {
         let max_files = MAX_FILES.min(resources.max_runs * COLUMNS_PER_RUN / columns);
         let max_bytes = older_bytes / MIN_RATIO_OF_OLDER_BYTES;
         let age = layout.folder.env.now().since(new.iter().map(|file| file.created).min()?);
-        // The last file takes a batch past its limits, and more files may arrive before its compaction has ended.
+        let is_full = new.len() >= max_files || bytes >= max_bytes;
+        let is_full_of_large_files = bytes >= SMALL_BATCH_BYTES && new.len() >= resources.max_runs * 2 / 3;
+
+        // The last file takes a batch past its limits, and more files may arrive before its compaction has ended. So the
+        // files remain a batch up to these wider limits.
         let is_small = bytes <= 2 * SMALL_BATCH_BYTES;
-        let max_count = (max_files + max_files / 4).min(if is_small { usize::MAX } else { resources.max_runs });
-        let has_enough_large_files = bytes >= SMALL_BATCH_BYTES && new.len() >= resources.max_runs * 2 / 3;
-        (new.len() <= max_count && bytes <= 2 * max_bytes).then_some(Self {
+        let is_within_limits = new.len() <= max_files + max_files / 4 && bytes <= 2 * max_bytes;
+        (is_within_limits && (is_small || new.len() <= resources.max_runs)).then_some(Self {
             files: new.len(),
-            is_complete: new.len() >= max_files || bytes >= max_bytes || has_enough_large_files || age >= MAX_AGE,
+            is_complete: is_full || is_full_of_large_files || age >= MAX_AGE,
             is_small,
         })
+    }
+
+    /// How many runs the batch has beyond the one that it counts as.
+    pub fn uncounted_runs(self) -> usize {
+        self.files - 1
     }
 }

@@ -38,15 +38,10 @@ pub fn run_count(files: &[Arc<DataFile>]) -> usize {
     runs(files).len()
 }
 
-/// How many runs a bucket has beyond those that count. A [batch](super::batch) counts as one.
-fn uncounted_runs(layout: &Layout, files: &[Arc<DataFile>], resources: &RewriteResources) -> usize {
-    Batch::among(layout, files, resources).map_or(0, |batch| batch.files - 1)
-}
-
 /// Whether a bucket has so many sorted runs that writing has to wait for compaction.
 pub fn has_too_many_runs(layout: &Layout, files: &[Arc<DataFile>], resources: &RewriteResources) -> bool {
     let (count, limit) = (run_count(files), layout.options.stop_trigger());
-    count > limit && count - uncounted_runs(layout, files, resources) > limit
+    count > limit && count - Batch::among(layout, files, resources).map_or(0, Batch::uncounted_runs) > limit
 }
 
 /// Whether the bucket has enough runs for a compaction, which is better put off until their [batch](super::batch) is
@@ -80,7 +75,8 @@ pub fn pick_compaction(
         let has_deletes = file.deletion_vector.is_some() || file.delete_rows.is_some_and(|count| count > 0);
         file.level < top_level || has_deletes || layout.history.has_dropped_values(file)
     };
-    let uncounted = uncounted_runs(layout, files, resources);
+    let batch = Batch::among(layout, files, resources);
+    let uncounted = batch.map_or(0, Batch::uncounted_runs);
     let wanted = match mode {
         CompactionMode::Due if is_mostly_deleted(options, files) => Some(runs.len()),
         CompactionMode::Due | CompactionMode::DueKeepingDeletes => due_run_count(options, &runs, uncounted)
@@ -106,8 +102,7 @@ pub fn pick_compaction(
 
     // A huge transaction leaves more overlapping runs than fit in memory, so the smallest of them are merged first.
     // Their rows are written twice, so no more of them are merged than is necessary.
-    let small_batch = Batch::among(layout, files, resources).filter(|batch| batch.is_small);
-    let max_runs = resources.max_runs + small_batch.map_or(0, |batch| batch.files - 1);
+    let max_runs = resources.max_runs + batch.filter(|batch| batch.is_small).map_or(0, Batch::uncounted_runs);
     if level_zero_runs.len() >= MIN_RUNS_WITH_RESIDUAL
         && let Some(overlapping) = sections(layout, &inputs)?.iter().map(|section| section.runs.len()).max()
         && overlapping > max_runs

@@ -20,8 +20,7 @@ use crate::table::write::{RunWriter, concatenate, may_concatenate};
 use crate::table::{ChangelogProducer, Layout, MergeEngine};
 use crate::units::MIB;
 
-/// A file of at least this size that overlaps no other is moved to its new level instead of being rewritten. So a
-/// copy's rows are written only once.
+/// A file of at least this size that overlaps no other is moved to its new level instead of being rewritten.
 const MIN_MOVABLE_FILE_BYTES: u64 = 4 * MIB as u64;
 /// Smaller files that overlap no other are concatenated, if they have on average this fraction of the size of a movable
 /// file. With even smaller files the result would have tiny row groups, which are slow to read.
@@ -289,14 +288,16 @@ fn min_movable_size(layout: &Layout) -> u64 {
 /// The files at the front of `inputs` that are too small to be moved, if together they make a good file.
 fn files_to_concatenate(layout: &Layout, inputs: &VecDeque<InputSection>) -> Vec<Arc<DataFile>> {
     let (movable_size, mut files, mut size) = (min_movable_size(layout), Vec::new(), 0);
-    for file in inputs.iter().map_while(|input| input.unchanged_file.as_ref()) {
+    let min_average_size = (movable_size / CONCATENATED_SIZE_DIVISOR).max(1);
+    let max_files = (layout.options.target_file_size + movable_size) / min_average_size;
+    for file in inputs.iter().map_while(|input| input.unchanged_file.as_ref()).take(max_files as usize) {
         if file.size >= movable_size || !may_concatenate(layout, file) || size >= layout.options.target_file_size {
             break;
         }
         size += file.size;
         files.push(file.clone());
     }
-    let has_large_row_groups = size >= files.len() as u64 * (movable_size / CONCATENATED_SIZE_DIVISOR);
+    let has_large_row_groups = size >= files.len() as u64 * min_average_size;
     if size >= movable_size && has_large_row_groups { files } else { Vec::new() }
 }
 
