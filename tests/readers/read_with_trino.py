@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+import time
 from datetime import date, datetime, timedelta
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
@@ -27,13 +28,17 @@ HEADERS = {f"X-{engine}-{name}": value for engine in ("Trino", "Presto") for nam
 EPOCH = datetime(1970, 1, 1)
 
 
-def execute(sql: str) -> tuple[list[Any], list[list[Any]]]:
+def execute(sql: str, retries: int = 60) -> tuple[list[Any], list[list[Any]]]:
     """Returns the result's columns and rows."""
     opener, columns, rows = build_opener(ProxyHandler({})), [], []
     request = Request(os.environ["ENGINE_URL"] + "/v1/statement", sql.encode(), HEADERS)
     while True:
         with opener.open(request) as response:
             page = json.load(response)
+        # A server that has just started announces its catalogs some seconds later.
+        if retries and page.get("error", {}).get("errorName") == "NO_NODES_AVAILABLE":
+            time.sleep(1)
+            return execute(sql, retries - 1)
         if "error" in page:
             raise RuntimeError(f"{sql}: {json.dumps(page['error'])[:3000]}")
         columns = page.get("columns", columns)

@@ -84,7 +84,10 @@ fn entries_follow_their_tables(server: &'static CatalogServer, formats: &[&'stat
 
     after("", &["--exclude=renamed", "--catalog=none"]);
     assert_listed(&subjects, &[]);
-    assert_eq!((lake.status()["catalogs"].take(), lake.file_names("public.t", "consumer").len()), (json!([]), 1));
+    // The views stay, so a Hudi view keeps its consumer, beside the pipeline's.
+    let consumers = 1 + usize::from(formats.contains(&"hudi"));
+    assert_eq!(lake.file_names("public.t", "consumer").len(), consumers);
+    assert_eq!(lake.status()["catalogs"], json!([]));
     assert_eq!(lake.sql("SELECT count(*) FROM public.t"), "2");
 }
 

@@ -82,7 +82,9 @@ fn readers_stay_right_through_kills_and_an_outage(server: &'static CatalogServer
         assert_eq!(subject.rows("accounts"), Vec::from_iter(source.lines()).join(" "));
     }
     lake.table_command("expire public.accounts");
-    assert!(lake.metadata("public.accounts", "snapshot").len() <= 8);
+    let [snapshots, consumers] = ["snapshots", "consumers"].map(|table| format!(r#"public."accounts${table}""#));
+    let kept = lake.sql(&format!("SELECT snapshot_id FROM {snapshots}"));
+    assert!(kept.split(' ').count() <= 8, "{kept} are kept for {}", lake.sql(&format!("SELECT * FROM {consumers}")));
 }
 
 #[test]
