@@ -4,7 +4,8 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{Lake, Reader, output_of, project_path};
+use crate::changes::upsert;
+use crate::support::{Lake, Reader, ViewReader, as_readers, assert_rows, output_of, project_path};
 
 /// The stored lake was left by a process that died just after a commit point, having read six of the events.
 #[test]
@@ -52,4 +53,18 @@ fn a_groups_records_and_a_failure_of_format_version_1_are_read() {
         assert!(status.contains(part), "{part} in {status}");
     }
     assert_eq!(lake.sql("SELECT * FROM default.sums ORDER BY id"), "0,2 1,2 2,2");
+}
+
+/// The table's files have field ids from 1, the system columns last, and names that Hudi's readers parse.
+#[test]
+fn the_views_and_the_tag_of_format_version_2_are_read_and_resumed() {
+    let lake = Lake::new();
+    output_of(Command::new("cp").arg("-R").arg(project_path("tests/stored/2/views/.")).arg(lake.folder.path()), "");
+    let readers = [as_readers(&[ViewReader::DeltaLake, ViewReader::HudiRs]), Reader::ALL.to_vec()].concat();
+    let mut rows = vec![json!(["1", "a"]), json!(["2", "b"]), json!(["3", "a"])];
+    assert_rows(&lake, "shop.t", &readers, &rows);
+    upsert(&lake, &[(4, "c")], &[]);
+    rows.push(json!(["4", "c"]));
+    assert_rows(&lake, "shop.t", &readers, &rows);
+    assert_eq!(lake.sql("SELECT value FROM shop.t VERSION AS OF 'first' ORDER BY id"), "a b a");
 }
