@@ -82,6 +82,11 @@ impl BackgroundJobs {
         !self.compacting.is_empty()
     }
 
+    #[cfg(test)]
+    pub fn is_expiring(&self) -> bool {
+        self.is_expiring
+    }
+
     /// Waits until a job has finished. The caller must then call [`advance`](Self::advance). This is cancel safe.
     pub async fn wait(&mut self) {
         match self.running.next().await {

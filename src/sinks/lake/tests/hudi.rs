@@ -113,9 +113,12 @@ impl HudiTable {
 
     /// Deletes every snapshot and every file that is not needed any more.
     async fn clean_up(&mut self) {
-        self.fixture.sink.finish_publishing().await.unwrap();
-        // This ends the sink's own expiry, as a command's lease does.
-        self.fixture.restart().await;
+        let sink = &mut self.fixture.sink;
+        sink.finish_publishing().await.unwrap();
+        while sink.maintenance.is_expiring() {
+            sink.wait_for_maintenance().await;
+            sink.maintain().await.unwrap();
+        }
         let (layout, mut version) = self.fixture.latest().await;
         tag_and_expire(&layout, layout.options.retention).await.unwrap();
         Orphans::find(&layout, Duration::ZERO).await.unwrap().remove(&layout, &mut version).await.unwrap();
