@@ -30,7 +30,9 @@ EPOCH = datetime(1970, 1, 1)
 
 def execute(sql: str, retries: int = 60) -> tuple[list[Any], list[list[Any]]]:
     """Returns the result's columns and rows."""
-    opener, columns, rows = build_opener(ProxyHandler({})), [], []
+    opener = build_opener(ProxyHandler({}))
+    columns: list[Any] = []
+    rows: list[list[Any]] = []
     request = Request(os.environ["ENGINE_URL"] + "/v1/statement", sql.encode(), HEADERS)
     while True:
         with opener.open(request) as response:
