@@ -25,6 +25,7 @@ mod ogg;
 mod placeholder;
 mod plain;
 mod producer;
+mod record;
 mod registry;
 mod removal_order;
 mod row_converter;
