@@ -31,6 +31,8 @@ pub enum InternalEvent {
     /// Another member of the consumer group has committed first, so this one discards what it has buffered.
     GroupOvertook { error: String },
     PartitionsAssigned { count: usize },
+    /// A new token for Kafka cannot be fetched, while the present one is still valid. Later tries do not repeat the event.
+    TokenRenewalFailed { error: String },
     /// The first copy of a table has started.
     CopyStarted { table: String },
     /// A table is followed from here on, without the rows that it already has.
@@ -96,6 +98,7 @@ impl InternalEvent {
             // The warning about the new copy follows, and repeats the cause.
             Self::TableDiverged { .. } => tracing::debug!(%json, "{self}"),
             Self::Retrying { .. }
+            | Self::TokenRenewalFailed { .. }
             | Self::RecopyStarted { routine: false, .. }
             | Self::RecopyDeferred { .. }
             | Self::CopyRetrying { .. }
@@ -131,6 +134,7 @@ impl Display for InternalEvent {
             Self::Retrying { error, pause } => write!(f, "{error}; trying again from the last checkpoint in {pause}"),
             Self::GroupOvertook { error } => write!(f, "{error}; reading again from the group's newest checkpoint"),
             Self::PartitionsAssigned { count } => write!(f, "the group gives this process {count} of its partitions"),
+            Self::TokenRenewalFailed { error } => write!(f, "{error}; trying again while Kafka's present token lasts"),
             Self::CopyStarted { table } => write!(f, "copying {table}"),
             Self::CopySkipped { table } => write!(f, "following {table} without a copy"),
             Self::RecopyStarted { table, reason, .. } => write!(f, "copying {table} again: {reason}"),

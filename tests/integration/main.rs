@@ -46,6 +46,7 @@ mod java_paimon;
 mod kafka;
 mod kafka_backlogs;
 mod kafka_sink;
+mod kafka_tokens;
 mod keyless;
 mod lag;
 mod large_values;

@@ -4,7 +4,7 @@ use super::KafkaOutput;
 use crate::changelog::TableId;
 use crate::connector::{Patterns, Sink, SinkConfig, SinkContext, SinkDescriptor};
 use crate::error::{Error, Result};
-use crate::kafka_client::Properties;
+use crate::kafka_client::{LOGIN_KEYS, Properties};
 use crate::settings::{Block, KeySet, choice, one_of};
 use crate::sinks::stream::encoder::ValueFormat;
 use crate::sinks::stream::partitioning::{Hash, Partitioning};
@@ -14,7 +14,7 @@ use crate::units::parse_flag;
 
 pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
     kind: "kafka",
-    keys: &[KEYS, STREAM_KEYS],
+    keys: &[KEYS, LOGIN_KEYS, STREAM_KEYS],
     build: |block, defaults| Ok(Box::new(KafkaConfig::parse(block, defaults.is_mirror_mode)?)),
     reopen: None,
 };
@@ -67,6 +67,10 @@ impl KafkaConfig {
                 .collect()
         })?;
         let properties = Properties::parse(block, KEYS, DEFAULT_PROPERTIES, FIXED_PROPERTIES)?;
+        if properties.needs_login_config() {
+            let error = Error::usage("the Kafka sink reads a file or a command only for OAUTHBEARER");
+            return Err(block.locate_error(error.help("give the password as `password`, or in KAFKA_PASSWORD")));
+        }
         let strategy = KEYS.read(block, "partition.strategy", one_of(&["all-to-zero", "hash-by-key"]))?;
         Ok(Self {
             hash: (strategy == "hash-by-key").then(|| partitioner_hash(&properties)).transpose()?,

@@ -102,6 +102,8 @@ impl KafkaOutput {
 #[async_trait]
 impl Output for KafkaOutput {
     async fn open(&mut self) -> Result<()> {
+        self.config.properties.fetch_token().await?;
+        self.config.properties.supply_tokens(&self.producer)?;
         self.topics.fetch_all().await
     }
 

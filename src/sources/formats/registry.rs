@@ -11,8 +11,7 @@ use url::Url;
 
 use super::FORMAT_KEYS;
 use crate::error::{Error, Result, cause_chain};
-use crate::settings::{Block, Secret};
-use crate::sources::tls::is_loopback;
+use crate::settings::{Block, Secret, is_loopback};
 use crate::units::parse_flag;
 
 const MAX_REDIRECTS: usize = 10;

@@ -76,10 +76,10 @@ impl Brokers {
     pub fn connect(config: ClientConfig, properties: &Properties) -> Result<Self> {
         let (commit_has_failed, new_assignment) = Default::default();
         let context = ConsumerCallbacks { errors: ErrorTracker::new(properties), commit_has_failed, new_assignment };
-        Ok(Self {
-            consumer: Arc::new(config.create_with_context(context).map_err(Properties::creation_error)?),
-            is_assigned: false,
-        })
+        let consumer: BaseConsumer<_> = config.create_with_context(context).map_err(Properties::creation_error)?;
+        let consumer = Arc::new(consumer);
+        properties.supply_tokens(&consumer)?;
+        Ok(Self { consumer, is_assigned: false })
     }
 
     /// Connects a consumer that reads the configured topics within a memory budget.

@@ -19,9 +19,8 @@ use super::projection::omit_document;
 use super::time::ClusterTime;
 use super::{Config, stream};
 use crate::error::{Error, Result};
-use crate::settings::{Block, Password, Secret, one_of, refused_password_error};
+use crate::settings::{Block, Password, Secret, is_loopback, one_of, refused_password_error};
 use crate::sources::documents::invalid_bson_error;
-use crate::sources::tls::is_loopback;
 
 /// The wire version of MongoDB 6.0, the first release whose change streams report new collections.
 const OLDEST_WIRE_VERSION: i32 = 17;

@@ -4,9 +4,9 @@
 use super::client_files::password_from_file;
 use super::connection::server_error;
 use crate::error::{Error, Result};
-use crate::settings::{Password, Secret, refused_password_error};
+use crate::settings::{Password, Secret, is_loopback, refused_password_error};
 use crate::sources::database::ServerConfig;
-use crate::sources::tls::{TlsMode, is_loopback};
+use crate::sources::tls::TlsMode;
 
 /// The protocol's codes for the authentication methods that the server can ask for.
 pub const AUTHENTICATION_OK: u32 = 0;

@@ -11,9 +11,9 @@ use url::Url;
 use super::connection::{Connection, Delivery, broker_error, command};
 use super::descriptor::KEYS;
 use crate::error::{Error, Result};
-use crate::settings::{Block, Password, refused_password_error};
+use crate::settings::{Block, Password, is_loopback, refused_password_error};
 use crate::sources::queue::QueueConfig;
-use crate::sources::tls::{Tls, TlsMode, is_loopback};
+use crate::sources::tls::{Tls, TlsMode};
 
 const PERSISTENT_PREFIX: &str = "persistent://";
 const PARTITION_INFIX: &str = "-partition-";

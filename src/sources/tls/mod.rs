@@ -2,7 +2,6 @@
 
 mod certificates;
 
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -137,13 +136,6 @@ pub fn parse_mode(text: &str) -> Result<TlsMode, String> {
         "verify-full" | "verify-identity" => Ok(TlsMode::VerifyFull),
         _ => Err(format!("`{text}` is not one of disable, prefer, require, verify-ca and verify-full")),
     }
-}
-
-/// Whether traffic to this host is certain to stay on this machine. Any name other than `localhost` may resolve to a
-/// remote address.
-pub fn is_loopback(host: &str) -> bool {
-    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
-    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
 /// Reads the objects of one kind from a PEM file, or from all files in a folder. Fails if there is none.

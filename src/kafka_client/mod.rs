@@ -1,9 +1,13 @@
 //! What the Kafka source and the Kafka sink share: librdkafka's properties, its admin client, and the meaning of its
 //! errors.
 
+mod msk;
+mod token_source;
+mod tokens;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, ResourceSpecifier};
@@ -12,9 +16,12 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, ClientContext};
 
+use self::token_source::TokenSource;
+use self::tokens::{KafkaClient, Tokens};
 use crate::error::{Error, Result};
 use crate::settings::{Block, KeySet, Password, refused_password_error};
 
+pub const LOGIN_KEYS: KeySet = KeySet(include_str!("keys.txt"));
 pub const SERVERS_KEY: &str = "properties.bootstrap.servers";
 /// The header in which the sink counts how often it has emptied a table, as `<pipeline's identity>:<number>`.
 pub const GENERATION_HEADER: &CStr = c"inlet.generation";
@@ -35,6 +42,8 @@ pub struct Properties {
     pub servers: String,
     values: BTreeMap<String, String>,
     password: Password,
+    /// It is set if the client logs in with a token, and not with `password`.
+    tokens: Option<Arc<Tokens>>,
     /// The `security.protocol` to suggest for turning TLS off. It is set only if TLS is on by default, and not because
     /// the user chose a protocol.
     plaintext_protocol: Option<&'static str>,
@@ -48,11 +57,17 @@ impl Properties {
         let mut values =
             BTreeMap::from_iter(defaults.iter().chain(fixed).map(|(key, value)| ((*key).into(), (*value).into())));
         values.extend([("bootstrap.servers".into(), servers.clone()), ("client.id".into(), "inlet".into())]);
+        let token_source = TokenSource::parse(block, keys, &servers)?;
+        let tokens = token_source.map(|source| Tokens::parse(block, source)).transpose()?;
+        if tokens.is_some() {
+            values.insert("sasl.mechanism".into(), "OAUTHBEARER".into());
+        }
         let given = block.take_prefixed("properties.");
         let username = block.text("username");
         // A login uses TLS by default even on loopback, because a broker can direct the client to any other address.
         let (protocol, plaintext_protocol) = match &username {
             Some(_) => ("sasl_ssl", Some("SASL_PLAINTEXT, which sends the password unencrypted")),
+            None if tokens.is_some() => ("sasl_ssl", Some("SASL_PLAINTEXT, which sends the token unencrypted")),
             None if given.iter().any(|setting| setting.key.starts_with("ssl.")) => ("ssl", Some("PLAINTEXT")),
             None => ("plaintext", None),
         };
@@ -72,7 +87,7 @@ impl Properties {
             values.insert("sasl.mechanism".into(), "PLAIN".into());
         }
         for key in ["password", "password-file", "password-command"] {
-            block.reject_key(key, "it needs `username`")?;
+            block.reject_key(key, "it needs `username`, or the mechanism OAUTHBEARER")?;
         }
         for setting in given {
             let refused = |cause: &str, help| {
@@ -91,7 +106,7 @@ impl Properties {
             // These are two names for one property. If both were kept, it would be undefined which value applies.
             values.insert(setting.key.replace("sasl.mechanisms", "sasl.mechanism"), setting.value);
         }
-        Ok(Self { servers, values, password, plaintext_protocol })
+        Ok(Self { servers, values, password, tokens, plaintext_protocol })
     }
 
     /// The properties, without a password that comes from a file or a command.
@@ -99,8 +114,10 @@ impl Properties {
         self.values.clone().into_iter().collect()
     }
 
-    /// The properties for a new client, with the current password.
+    /// The properties for a new client, with the current password. If the client logs in with a token, this makes sure
+    /// that [`Self::supply_tokens`] has one.
     pub async fn login_config(&self) -> Result<ClientConfig> {
+        self.fetch_token().await?;
         let mut config = self.config();
         if let Some(password) = self.password.read(&[]).await?.filter(|_| self.has_renewable_password()) {
             config.set("sasl.password", password.0);
@@ -108,8 +125,27 @@ impl Properties {
         Ok(config)
     }
 
-    pub fn has_renewable_password(&self) -> bool {
+    /// Fetches a token, if the clients log in with one and the last one is due or was refused.
+    pub async fn fetch_token(&self) -> Result<()> {
+        match &self.tokens {
+            Some(tokens) => tokens.renew_if_needed().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Must be called for each new client. A client that logs in with a token does not connect before it has one.
+    pub fn supply_tokens(&self, client: &Arc<impl KafkaClient>) -> Result<()> {
+        self.tokens.as_ref().map_or(Ok(()), |tokens| tokens.supply(client))
+    }
+
+    /// Whether a password comes from a file or a command, so that [`Self::config`] lacks it.
+    pub fn needs_login_config(&self) -> bool {
         self.password.is_renewable()
+    }
+
+    /// Whether a new client may get another password or token.
+    pub fn has_renewable_password(&self) -> bool {
+        self.password.is_renewable() || self.tokens.as_ref().is_some_and(|tokens| tokens.source.is_renewable())
     }
 
     pub fn creation_error(error: KafkaError) -> Error {
@@ -119,14 +155,17 @@ impl Properties {
 
 /// A client of Kafka's admin API.
 pub struct Admin {
-    pub client: AdminClient<DefaultClientContext>,
+    pub client: Arc<AdminClient<DefaultClientContext>>,
     pub options: AdminOptions,
     pub errors: ErrorTracker,
 }
 
 impl Admin {
     pub async fn connect(properties: &Properties) -> Result<Self> {
-        let client = properties.login_config().await?.create().map_err(Properties::creation_error)?;
+        let client: AdminClient<DefaultClientContext> =
+            properties.login_config().await?.create().map_err(Properties::creation_error)?;
+        let client = Arc::new(client);
+        properties.supply_tokens(&client)?;
         let options = AdminOptions::new().request_timeout(Some(ADMIN_TIMEOUT));
         Ok(Self { client, options, errors: ErrorTracker::new(properties) })
     }
@@ -154,6 +193,7 @@ pub struct ErrorTracker {
     servers: String,
     plaintext_protocol: Option<&'static str>,
     has_renewable_password: bool,
+    tokens: Option<Arc<Tokens>>,
     recorded: Mutex<Option<(Code, String)>>,
 }
 
@@ -179,6 +219,7 @@ impl ErrorTracker {
             servers: properties.servers.clone(),
             plaintext_protocol: properties.plaintext_protocol,
             has_renewable_password: properties.has_renewable_password(),
+            tokens: properties.tokens.clone(),
             recorded: Mutex::default(),
         }
     }
@@ -188,6 +229,9 @@ impl ErrorTracker {
             error.rdkafka_error_code().unwrap_or(Code::Unknown),
             self.recorded.lock().unwrap_or_else(PoisonError::into_inner),
         );
+        if let Some(tokens) = self.tokens.as_ref().filter(|_| is_login_refused(code, reason)) {
+            tokens.note_refusal();
+        }
         if last.as_ref().is_none_or(|(old, reason)| !is_access_refused(*old, reason) && code != Code::AllBrokersDown) {
             *last = Some((code, reason.to_owned()));
         }
@@ -207,11 +251,13 @@ impl ErrorTracker {
     pub fn to_error(&self, code: Code, reason: &str) -> Error {
         if is_access_refused(code, reason) {
             let is_retryable = self.has_renewable_password && is_login_refused(code, reason);
+            let password_remedy =
+                "check the user, the password, the topics' ACLs, and the `sasl.` and `ssl.` properties";
             return refused_password_error(
                 format!("Kafka at {} refuses this client: {reason}", self.servers),
                 is_retryable,
             )
-            .help("check the user, the password, the topics' ACLs, and the `sasl.` and `ssl.` properties");
+            .help(self.tokens.as_ref().map_or(password_remedy, |tokens| tokens.source.remedy()));
         }
         let error = Error::unreachable(format!("cannot use Kafka at {}: {reason}", self.servers));
         match self.plaintext_protocol {
