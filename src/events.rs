@@ -78,6 +78,8 @@ pub enum InternalEvent {
     CatalogRecovered { catalog: String },
     /// The format of a topic or a file was recognized from its first message.
     FormatDetected { origin: String, format: String },
+    /// A schema registry has failed, or lacks a schema that another of its nodes may have. It is asked again after the pause.
+    RegistryRetrying { error: String, pause: String },
     /// A file ends in the middle of a message or an array. `detail` names the line.
     FileIncomplete { path: String, detail: String },
     /// MongoDB can no longer return documents as they were at the time of a change.
@@ -143,7 +145,9 @@ impl Display for InternalEvent {
             Self::RecopyDeferred { table, reason } => {
                 write!(f, "{table} has needed repeated copies, so the next one is delayed: {reason}")
             }
-            Self::CopyRetrying { error, pause, .. } => write!(f, "{error}; trying again in {pause}"),
+            Self::CopyRetrying { error, pause, .. } | Self::RegistryRetrying { error, pause } => {
+                write!(f, "{error}; trying again in {pause}")
+            }
             Self::CopyConnectionAdded { table, connections } => {
                 write!(f, "reading {table} on {connections} connections")
             }

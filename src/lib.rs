@@ -19,6 +19,7 @@ mod pipeline;
 mod query;
 mod registry;
 mod routing;
+mod schema_registry;
 mod serve;
 mod settings;
 #[cfg(test)]

@@ -8,8 +8,18 @@ use std::path::Path;
 use regex::Regex;
 
 /// Every module may import these modules. Each of them may import the ones listed before it.
-const BASICS: &[&str] =
-    &["table_id", "error", "events", "environment", "units", "settings", "storage", "kafka_client", "logging"];
+const BASICS: &[&str] = &[
+    "table_id",
+    "error",
+    "events",
+    "environment",
+    "units",
+    "settings",
+    "storage",
+    "kafka_client",
+    "schema_registry",
+    "logging",
+];
 /// Each of these modules may import `BASICS` and the modules listed beside it.
 const LAYERS: &[(&str, &[&str])] = &[
     ("changelog", &[]),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::FileSource;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
+use crate::schema_registry::REGISTRY_KEYS;
 use crate::settings::{Block, KeySet};
 use crate::sources::formats::FORMAT_KEYS;
 use crate::sources::url::decode;
@@ -19,7 +20,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
         example: "a file or folder of JSON lines, or - for standard input",
         set_keys,
     },
-    keys: &[KEYS, FORMAT_KEYS],
+    keys: &[KEYS, FORMAT_KEYS, REGISTRY_KEYS],
     selection_keys: &[],
     can_copy_again: false,
     build: |block, _| Ok(Arc::new(FileSource::parse(block)?)),

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::format::Format;
 use super::message::MetadataColumn;
-use super::registry::RegistryConfig;
 use crate::changelog::TableId;
 use crate::connector::Selection;
 use crate::error::Result;
+use crate::schema_registry::RegistryConfig;
 use crate::settings::{Block, KeySet, comma_separated, one_of};
 
 pub const FORMAT_KEYS: KeySet = KeySet(include_str!("keys.txt"));

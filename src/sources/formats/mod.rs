@@ -26,7 +26,6 @@ mod placeholder;
 mod plain;
 mod producer;
 mod record;
-mod registry;
 mod removal_order;
 mod row_converter;
 mod scanner;

@@ -6,6 +6,7 @@ use super::KafkaSource;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
 use crate::kafka_client::{LOGIN_KEYS, SERVERS_KEY};
+use crate::schema_registry::REGISTRY_KEYS;
 use crate::settings::{Block, KeySet, PASSWORD_KEYS};
 use crate::sources::formats::FORMAT_KEYS;
 use crate::sources::queue::QUEUE_KEYS;
@@ -17,7 +18,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "kafka",
     title: "Kafka",
     url: UrlForm { schemes: &["kafka", "redpanda"], example: "kafka://host:9092/topic", set_keys },
-    keys: &[PASSWORD_KEYS, QUEUE_KEYS, KEYS, LOGIN_KEYS, FORMAT_KEYS],
+    keys: &[PASSWORD_KEYS, QUEUE_KEYS, KEYS, LOGIN_KEYS, FORMAT_KEYS, REGISTRY_KEYS],
     selection_keys: &["topic", "topic-pattern"],
     can_copy_again: false,
     build: |block, _| Ok(Arc::new(KafkaSource::parse(block)?)),

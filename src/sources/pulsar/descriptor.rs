@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::PulsarSource;
 use crate::connector::{SourceDescriptor, UrlForm};
 use crate::error::Result;
+use crate::schema_registry::REGISTRY_KEYS;
 use crate::settings::{Block, KeySet, PASSWORD_KEYS};
 use crate::sources::formats::FORMAT_KEYS;
 use crate::sources::queue::QUEUE_KEYS;
@@ -17,7 +18,7 @@ pub static DESCRIPTOR: SourceDescriptor = SourceDescriptor {
     kind: "pulsar",
     title: "Pulsar",
     url: UrlForm { schemes: &["pulsar", "pulsar+ssl"], example: "pulsar://host:6650/topic", set_keys },
-    keys: &[PASSWORD_KEYS, TLS_KEYS, QUEUE_KEYS, KEYS, FORMAT_KEYS],
+    keys: &[PASSWORD_KEYS, TLS_KEYS, QUEUE_KEYS, KEYS, FORMAT_KEYS, REGISTRY_KEYS],
     selection_keys: &["topic", "topic-pattern"],
     can_copy_again: false,
     build: |block, _| Ok(Arc::new(PulsarSource::parse(block)?)),

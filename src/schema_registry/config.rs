@@ -1,25 +1,25 @@
-//! A read-only client for Confluent's schema registry API, which Redpanda, Karapace and Apicurio also implement.
+//! The address of a schema registry, and how to connect and log in to it.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use reqwest::redirect::Policy;
-use reqwest::{Certificate, Client, StatusCode};
-use serde_json::Value;
+use reqwest::{Certificate, Client, Method, RequestBuilder};
 use url::Url;
 
-use super::FORMAT_KEYS;
 use crate::error::{Error, Result, cause_chain};
-use crate::settings::{Block, Secret, is_loopback};
+use crate::settings::{Block, KeySet, Secret, is_loopback};
 use crate::units::parse_flag;
 
+pub const REGISTRY_KEYS: KeySet = KeySet(include_str!("keys.txt"));
 const MAX_REDIRECTS: usize = 10;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 #[derive(Clone)]
 pub struct RegistryConfig {
     /// The registry's address, without credentials.
-    url: String,
+    pub(super) url: String,
     username: Option<String>,
     password: Option<Secret>,
     ca: Option<PathBuf>,
@@ -44,7 +44,7 @@ impl RegistryConfig {
         let username = block.text("schema.registry.username").or(decoded(url.username()));
         let password = block.text("schema.registry.password").or(url.password().and_then(decoded)).map(Secret);
         url.set_username("").and(url.set_password(None)).map_err(|()| Error::internal("a URL has no host"))?;
-        let allows_http = FORMAT_KEYS.read(block, "schema.registry.allow-http", parse_flag)?;
+        let allows_http = REGISTRY_KEYS.read(block, "schema.registry.allow-http", parse_flag)?;
         let is_on_loopback = url.host_str().is_some_and(is_loopback);
         if username.is_some() && url.scheme() == "http" && !is_on_loopback && !allows_http {
             let error =
@@ -74,7 +74,7 @@ impl RegistryConfig {
         })
     }
 
-    fn client(&self) -> Result<Client> {
+    pub(super) fn client(&self) -> Result<Client> {
         let mut builder = Client::builder().timeout(Duration::from_secs(15)).redirect(self.redirect_policy());
         if self.is_on_loopback {
             // A proxy from the environment would take the request off this machine.
@@ -91,32 +91,13 @@ impl RegistryConfig {
         builder.build().map_err(|error| Error::setup(cause_chain(&error)).help("check the system's certificates"))
     }
 
-    /// Returns `None` if the registry does not know the id.
-    pub async fn fetch(&self, id: u32) -> Result<Option<Value>> {
-        let help = "check schema.registry.url, and schema.registry.username and .password";
-        let failed = |cause: String| format!("cannot get schema {id} from {}: {cause}", self.url);
-        let unreachable =
-            |error: reqwest::Error| Error::unreachable(failed(cause_chain(&error.without_url()))).help(help);
-        let mut request = self.client()?.get(format!("{}/schemas/ids/{id}", self.url));
-        if let Some(username) = &self.username {
-            request = request.basic_auth(username, self.password.as_ref().map(|password| &password.0));
-        }
-        let response = request.send().await.map_err(unreachable)?;
-        let status = response.status();
-        let body = serde_json::from_slice::<Value>(&response.bytes().await.map_err(unreachable)?).unwrap_or_default();
-        match status {
-            StatusCode::OK if body["schema"].is_string() => Ok(Some(body)),
-            // The registry's code 40403 means "schema not found". Any other 404 means that the URL is wrong. That is a
-            // setup error, and must not make every message a bad one.
-            StatusCode::NOT_FOUND if body["error_code"] == 40403 => Ok(None),
-            _ if status.is_redirection() => {
-                Err(Error::setup(failed("it redirects to another server, away from TLS, or in a circle".into()))
-                    .help("set schema.registry.url to the address that answers"))
-            }
-            _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
-                Err(Error::unreachable(failed(status.to_string())).help(help))
-            }
-            _ => Err(Error::setup(failed(format!("{status}, and no schema"))).help(help)),
+    /// Starts a request for `path`, whose segments are escaped here, with the user's credentials.
+    pub(super) fn request(&self, client: &Client, method: Method, path: &[&str]) -> RequestBuilder {
+        let escaped = String::from_iter(path.iter().map(|part| format!("/{}", utf8_percent_encode(part, ESCAPED))));
+        let request = client.request(method, format!("{}{escaped}", self.url));
+        match &self.username {
+            Some(username) => request.basic_auth(username, self.password.as_ref().map(|password| &password.0)),
+            None => request,
         }
     }
 }
