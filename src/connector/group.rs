@@ -44,8 +44,30 @@ pub trait Member: Send + Sync {
 pub struct Assignment {
     /// Whether this process is the group's leader.
     pub is_leader: bool,
+    pub maintenance_share: MaintenanceShare,
     /// Does what [`Source::run`](super::Source::run) does, for these partitions only.
     pub read: Box<dyn FnOnce(Link) -> BoxFuture<'static, Result<()>> + Send + Sync>,
+}
+
+/// The part of the sink's maintenance that a process does. The default is all of it.
+///
+/// The sink numbers its units of maintenance, such as buckets, and they are assigned to the source's partitions in
+/// turn. A member maintains the units of its own partitions. The shares of two members can overlap during a rebalance,
+/// or while one of them is paused, so the sink must not rely on them for correctness.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct MaintenanceShare {
+    /// For each of the group's partitions, in an order that all members agree on: whether this process has it.
+    partitions: Vec<bool>,
+}
+
+impl MaintenanceShare {
+    pub fn of_partitions(partitions: Vec<bool>) -> Self {
+        Self { partitions }
+    }
+
+    pub fn contains(&self, unit: u64) -> bool {
+        unit.checked_rem(self.partitions.len() as u64).is_none_or(|index| self.partitions[index as usize])
+    }
 }
 
 /// The group's source state with one member's progress added.
@@ -62,6 +84,14 @@ pub trait GroupCommits: Send {
     /// Returns the prepared state with another checkpoint number. It is called between `prepare` and `commit`. If
     /// `refresh` is set, the sink first loads what the other members have committed.
     async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, CommitScope)>;
+
+    /// Loads those commits of the other members that [`Self::make_rows_visible`] has to act on. It is called between
+    /// checkpoints. `has_new_checkpoint` says whether any member has finished a checkpoint since the last call.
+    async fn load_group_commits(&mut self, has_new_checkpoint: bool) -> Result<()>;
+
+    /// Does this member's part of the work that shows the committed rows to every reader. If `is_last` is set, the run
+    /// is ending, and the other members may have ended already. The sink then does their parts too.
+    async fn make_rows_visible(&mut self, is_last: bool) -> Result<()>;
 }
 
 /// How much a checkpoint changes, which determines whether it conflicts with the work of other members.
@@ -81,8 +111,9 @@ pub enum CommitScope {
 pub enum Role {
     /// The process is in no group, and does everything.
     Alone,
-    /// The process maintains the group's tables, and publishes their views.
+    /// The process does what a follower does, and also the work that concerns a table as a whole, such as expiring its
+    /// snapshots and publishing its views.
     Leader,
-    /// The process only adds files.
+    /// The process adds files, and does its [share](MaintenanceShare) of the compactions.
     Follower,
 }

@@ -30,7 +30,7 @@ pub use backoff::Backoff;
 pub use copy_connections::{ConnectionWaiter, CopyConnections};
 pub use descriptor::{ConnectorDefaults, SinkDescriptor, SourceDescriptor, UrlForm};
 pub use findings::{Finding, Findings, Severity};
-pub use group::{Assignment, CommitScope, ConsumerGroups, GroupCommits, Member, MergedState, Role};
+pub use group::{Assignment, CommitScope, ConsumerGroups, GroupCommits, MaintenanceShare, Member, MergedState, Role};
 pub use inspection::{InspectedTable, Inspection, Inspector, KeyBound, LogEndCheck, RangeScan, RangeStarts, ScanItem};
 pub use lag::LagTracker;
 pub use limits::Limits;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use async_trait::async_trait;
 
 use super::{
-    GroupCommits, Maintenance, Role, RowRetention, RowReuse, SinkCatalog, SinkPhase, SinkTableInfo, Staging,
+    GroupCommits, Maintenance, MaintenanceShare, Role, RowRetention, RowReuse, SinkCatalog, SinkPhase, SinkTableInfo, Staging,
     TableRules, TableSnapshot, Warehouse,
 };
 use crate::changelog::{Change, CheckpointId, SavedState, TableId};
@@ -54,6 +54,7 @@ pub struct SinkContext<'a> {
     pub memory: usize,
     pub source_can_copy_again: bool,
     pub role: Role,
+    pub maintenance_share: MaintenanceShare,
 }
 
 /// A flag with which a sink asks that updates also include the values that did not change. The sink may set it at any

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
-use super::{CommitScope, Sink};
-use crate::changelog::{ChangeBatch, CheckpointId, RowRanges, SavedState, TableId, TableSchema};
+use super::{GroupCommits, Sink};
+use crate::changelog::{ChangeBatch, RowRanges, TableId, TableSchema};
 use crate::error::{Error, Result};
 
 /// Options of a sink's table, by their names.
@@ -114,7 +114,7 @@ pub enum CatchUp {
     UntilIdle,
 }
 
-/// Apart from `can_stage`, each of these methods calls the capability's method of the same name, if the sink has that
+/// Apart from `can_stage` and `for_group`, each of these methods calls the capability's method of the same name, if the sink has that
 /// capability.
 impl dyn Sink + '_ {
     pub fn set_table_options(&mut self, table: &TableId, options: TableOptions) {
@@ -172,9 +172,8 @@ impl dyn Sink + '_ {
         maintenance.finish_publishing().await
     }
 
-    /// Calls [`super::GroupCommits::renumber`], and fails if a consumer group cannot write to this sink.
-    pub async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, CommitScope)> {
-        let commits = self.group_commits().ok_or_else(|| Error::internal("this sink cannot be written by a group"))?;
-        commits.renumber(checkpoint, refresh).await
+    /// Fails if a consumer group cannot write to this sink.
+    pub fn for_group(&mut self) -> Result<&mut dyn GroupCommits> {
+        self.group_commits().ok_or_else(|| Error::internal("this sink cannot be written by a group"))
     }
 }

@@ -9,6 +9,9 @@
 //! A rewrite of a table depends on all of the table's rows, so it has to be discarded if another member commits first.
 //! The rewriting member then takes the *group lock* for its next attempt. The other members delay their checkpoints
 //! while it holds the lock.
+//!
+//! Between its checkpoints, each member polls for those of the others. Their rows may need work of this member before
+//! every reader sees them.
 
 use std::time::Duration;
 
@@ -17,7 +20,7 @@ use tokio::time::sleep;
 use super::Report;
 use super::journal::{Group, Record, Writer};
 use super::lease::SinkOpener;
-use crate::changelog::{SavedState, SourceState};
+use crate::changelog::{CheckpointId, SavedState, SourceState};
 use crate::connector::{Assignment, CommitScope, Member, Registry, Role, Sink};
 use crate::environment::Environment;
 use crate::error::{Error, Kind, Result};
@@ -39,6 +42,8 @@ pub struct GroupMembership {
     last_state: Option<SourceState>,
     /// This member's report at its last checkpoint. The group's report already has these counts.
     last_report: Report,
+    /// The newest snapshot set that the last poll has found.
+    last_polled: Option<CheckpointId>,
     /// Whether another member committed before this member's rewrite, so that the next attempt needs the group lock.
     wants_lock: bool,
     /// Whether this member keeps the group lock after its next checkpoint. A session's first checkpoint comes before
@@ -70,6 +75,7 @@ impl GroupMembership {
             registry,
             last_state: None,
             last_report: Report::default(),
+            last_polled: None,
             wants_lock: false,
             keeps_lock: false,
         }
@@ -112,7 +118,7 @@ impl GroupMembership {
                 self.finish_newest_checkpoint(writer).await?;
             }
             let newest = &writer.newest;
-            let (prepared, reach) = sink.renumber(newest.id.next(), has_moved).await?;
+            let (prepared, reach) = sink.for_group()?.renumber(newest.id.next(), has_moved).await?;
             if reach == CommitScope::Contents && newest.id > began {
                 self.wants_lock = true;
                 return conflict(
@@ -126,8 +132,8 @@ impl GroupMembership {
             let invalidates_others =
                 merged.has_new_table_info || reach >= CommitScope::Schema || own.routing != newest.routing;
             let lock_holder = group.lock_holder.clone().filter(|holder| keeps_lock && *holder == self.process);
-            // The leader appends a record even if it has only compacted. The snapshot set then points at the compacted
-            // snapshots, which lets older snapshots expire.
+            // The leader appends a record even if the members have only compacted. The snapshot set then points at the
+            // compacted snapshots, which lets older snapshots expire.
             let has_compacted = self.role == Role::Leader && Some(&prepared) != newest.sink.as_ref();
             let has_read = Some(&own.state) != self.last_state.as_ref() || reach > CommitScope::Nothing;
             if !(has_read || has_compacted || invalidates_others || lock_holder != group.lock_holder) {
@@ -148,6 +154,15 @@ impl GroupMembership {
                 return Ok(true);
             }
         }
+    }
+
+    /// Lets the sink load what the other members have committed. This does not move the writer, so the next checkpoint
+    /// still finds each record that conflicts with this member's work.
+    pub async fn poll(&mut self, writer: &Writer, sink: &mut dyn Sink) -> Result<()> {
+        let newest = writer.journal.newest_snapshot_set_id().await?;
+        sink.for_group()?.load_group_commits(newest != self.last_polled).await?;
+        self.last_polled = newest;
+        Ok(())
     }
 
     /// Waits until all tables have committed the newest record. If that takes too long, this member commits the record

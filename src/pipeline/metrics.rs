@@ -58,6 +58,9 @@ pub struct ProcessMetrics {
     pub checkpoints: u64,
     /// When the last checkpoint ended, and how long it took.
     pub last_checkpoint: Option<(Millis, Duration)>,
+    /// How long this member of a consumer group has spent on appending records and on loading the other members'
+    /// commits, including its waits for those members. It is `None` outside a group.
+    pub group_coordination: Option<Duration>,
     /// The last snapshot set that this process has published, with the record of its checkpoint. Such a set names the
     /// snapshots that show all tables at one position of the source.
     pub last_published: Option<Arc<(Record, SnapshotSet)>>,

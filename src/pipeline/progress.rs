@@ -296,6 +296,10 @@ impl Progress {
         metrics.checkpoints += 1;
     }
 
+    pub(super) fn record_group_coordination(&self, took: Duration) {
+        *self.lock_metrics().group_coordination.get_or_insert_default() += took;
+    }
+
     pub(super) fn record_snapshot_set(&self, record: &Record, set: SnapshotSet) {
         self.lock_metrics().last_published = Some(Arc::new((record.clone(), set)));
         self.update_tables_behind();

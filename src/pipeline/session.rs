@@ -16,7 +16,7 @@ use super::table_states::{CopyStep, DueCopies, TableStates};
 use super::{Definition, Progress, SetAsideTable};
 use crate::changelog::{Change, SourceState, TableId};
 use crate::connector::{
-    Assignment, BarrierRequest, CatchUp, Control, Link, Message, ResourceOwner, Role, SetAside, Sink, SinkContext,
+    Assignment, BarrierRequest, CatchUp, Control, Link, MaintenanceShare, Message, ResourceOwner, Role, SetAside, Sink, SinkContext,
     SourceContext, TableRequest,
 };
 use crate::environment::{Environment, Job};
@@ -26,6 +26,10 @@ use crate::routing::{Router, RoutingContext, Rules, routed_tables};
 use crate::storage::Folder;
 
 const FENCING_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// How often in each checkpoint interval a member of a group polls for the other members' commits. A row reaches the
+/// views after one checkpoint, one poll by the member that compacts its bucket, and one poll by the leader. That leaves
+/// a third of an interval for the work itself, if the views are to be within two intervals of the source.
+const GROUP_POLLS_PER_INTERVAL: u32 = 3;
 /// How long a stop waits for the source to reach the end of a transaction.
 const STOP_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long the source gets to acknowledge the last checkpoint to its server.
@@ -75,7 +79,8 @@ pub(super) async fn run_session(
             _ => return Ok(SessionEnd::Done),
         }
     }
-    let mut session = Session::recover(run, writer, membership, tables).await?;
+    let share = assignment.as_ref().map(|assignment| assignment.maintenance_share.clone()).unwrap_or_default();
+    let mut session = Session::recover(run, writer, membership, share, tables).await?;
     let outcome = session.read(assignment, diverged).await;
     // These errors end the run, so this session must still publish the last checkpoint's Iceberg and Delta views. After
     // any other error, the next session or another process publishes them.
@@ -108,6 +113,7 @@ impl<'a> Session<'a> {
         run: RunContext<'a>,
         writer: &'a mut Writer,
         membership: Option<&'a mut GroupMembership>,
+        maintenance_share: MaintenanceShare,
         tables: &'a mut TableStates,
     ) -> Result<Self> {
         let RunContext { definition, warehouse, env, progress, .. } = run;
@@ -128,6 +134,7 @@ impl<'a> Session<'a> {
             memory: definition.memory,
             source_can_copy_again: definition.source.can_copy_again(),
             role: membership.as_ref().map_or(Role::Alone, |membership| membership.role),
+            maintenance_share,
         })?;
         let mut router = Router::new(&definition.name, env, progress.source_metrics.clone());
         let rules = router.recover(record.routing.as_ref(), &definition.rules, sink.as_mut())?;
@@ -167,7 +174,9 @@ impl<'a> Session<'a> {
             // The snapshot set names the snapshot of each table that queries read. This checkpoint advances it to the
             // compacted snapshots, which lets the older snapshots expire.
             self.checkpoint(last_state).await?;
-            self.catch_up(CatchUp::UntilIdle).await?;
+            if self.catch_up(CatchUp::UntilIdle).await? && self.is_leaving_group()? {
+                until_stop_timeout(self.run.stop, Box::pin(self.follow_group(true))).await?;
+            }
         }
         Ok(SessionEnd::Done)
     }
@@ -226,7 +235,9 @@ impl<'a> Session<'a> {
     ) -> Result<Option<(SourceState, SessionEnd)>> {
         let (stop, interval) = (self.run.stop, self.run.definition.checkpoint_interval);
         let (mut checkpoints, mut journal_polls) = (timer(interval), timer(FENCING_CHECK_INTERVAL));
+        let mut group_polls = timer((interval / GROUP_POLLS_PER_INTERVAL).max(Duration::from_millis(1)));
         let (mut is_stopping, mut has_interval_passed, mut end) = (false, false, SessionEnd::Done);
+        let is_member = self.membership.is_some();
         let mut stop_deadline = std::pin::pin!(sleep(STOP_TIMEOUT));
         loop {
             tokio::select! {
@@ -260,6 +271,15 @@ impl<'a> Session<'a> {
                     stop_deadline.as_mut().reset(Instant::now() + STOP_TIMEOUT);
                 }
                 () = &mut stop_deadline, if is_stopping => return Ok(None),
+                _ = group_polls.tick(), if is_member && !is_stopping => {
+                    let began = Instant::now();
+                    if !until_stop_timeout(stop, Box::pin(self.follow_group(false))).await? {
+                        return Ok(None);
+                    }
+                    // As after a checkpoint, at least half of the time is left for reading.
+                    let took = began.elapsed();
+                    group_polls.reset_after(group_polls.period().saturating_sub(took).max(took));
+                }
                 () = self.sink.wait_for_maintenance() => self.sink.maintain().await?,
                 message = control.next() => match message {
                     Some(Message::Barrier { state, is_last }) => {
@@ -491,10 +511,13 @@ impl<'a> Session<'a> {
         let report = self.run.progress.report_for_checkpoint();
         if let Some(membership) = &mut self.membership {
             let own = MemberCheckpoint { state, routing, report };
-            return match membership.append_checkpoint(self.writer, self.sink.as_mut(), own).await? {
+            let began = Instant::now();
+            let has_appended = membership.append_checkpoint(self.writer, self.sink.as_mut(), own).await;
+            self.run.progress.record_group_coordination(began.elapsed());
+            return match has_appended? {
                 true => self.commit().await,
-                // This member has added nothing. But if it is the leader, it may have to compact and publish the other
-                // members' rows.
+                // This member has added nothing. But if it is the leader, it may have to publish the other members'
+                // rows.
                 false => self.sink.commit().await.map(drop),
             };
         }
@@ -525,16 +548,36 @@ impl<'a> Session<'a> {
     /// Waits for the sink's maintenance. Returns false if a stop cut the wait short, after which the sink may only
     /// finish publishing.
     async fn catch_up(&mut self, until: CatchUp) -> Result<bool> {
-        let stop = self.run.stop;
-        let deadline = async {
-            stop.cancelled().await;
-            sleep(MAINTENANCE_TIMEOUT).await;
-        };
-        tokio::select! {
-            biased;
-            done = self.sink.catch_up(until) => done.map(|()| true),
-            () = deadline => Ok(false),
-        }
+        until_stop_timeout(self.run.stop, self.sink.catch_up(until)).await
+    }
+
+    /// Loads what the other members of the group have committed, and lets the sink make those rows visible.
+    async fn follow_group(&mut self, is_last: bool) -> Result<()> {
+        let Some(membership) = &mut self.membership else { return Ok(()) };
+        let began = Instant::now();
+        membership.poll(self.writer, self.sink.as_mut()).await?;
+        self.run.progress.record_group_coordination(began.elapsed());
+        self.sink.for_group()?.make_rows_visible(is_last).await
+    }
+
+    /// Whether this process is a member of a group, and its run ends with this session.
+    fn is_leaving_group(&self) -> Result<bool> {
+        let Some(membership) = &self.membership else { return Ok(false) };
+        Ok(self.run.stop.is_cancelled()
+            || membership.member.has_reached_end_offsets(self.writer.newest.source.as_ref())?)
+    }
+}
+
+/// Waits for `maintenance`, but only for a short time after a stop. Returns whether it has finished.
+async fn until_stop_timeout(stop: &CancellationToken, maintenance: impl Future<Output = Result<()>>) -> Result<bool> {
+    let deadline = async {
+        stop.cancelled().await;
+        sleep(MAINTENANCE_TIMEOUT).await;
+    };
+    tokio::select! {
+        biased;
+        done = maintenance => done.map(|()| true),
+        () = deadline => Ok(false),
     }
 }
 

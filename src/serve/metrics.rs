@@ -87,6 +87,11 @@ fn add_process_metrics(metrics: &mut MetricsText, process: &ProcessMetrics, warn
         "The last checkpoint took this many seconds.",
         duration.map(|duration| duration.as_secs_f64()),
     );
+    metrics.add_single(
+        "group_coordination_seconds_total",
+        "The process has spent this many seconds on coordination with the other members of its consumer group.",
+        process.group_coordination.map(|duration| duration.as_secs_f64()),
+    );
 }
 
 fn add_report_metrics(metrics: &mut MetricsText, report: &Report, now: Millis) {

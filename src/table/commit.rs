@@ -318,7 +318,7 @@ impl Version {
             let mut garbage = Garbage::default();
             garbage.add_manifests(folder, written);
             garbage.delete().await?;
-            *self = Self::latest(folder).await?;
+            self.refresh(folder).await?;
             return Ok(false);
         }
         folder.snapshots.undo_if_late(id).await?;

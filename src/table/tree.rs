@@ -108,6 +108,15 @@ impl Tree {
         self.files().filter(|file| file.level >= level).cloned().collect()
     }
 
+    /// The same files, without deletion vectors and hash indexes.
+    pub(super) fn without_indexes(&self) -> Tree {
+        let without_vector = |file: &Arc<DataFile>| match file.deletion_vector {
+            Some(_) => Arc::new(DataFile { deletion_vector: None, ..DataFile::clone(file) }),
+            None => file.clone(),
+        };
+        self.files().map(without_vector).collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.files.is_empty()
     }

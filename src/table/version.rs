@@ -22,10 +22,18 @@ impl Version {
     }
 
     pub async fn load(folder: &TableFolder, snapshot: Snapshot) -> Result<Self> {
-        let mut manifests = folder.manifests.read(&snapshot.base_manifest_list).await?;
+        Self::default().load_successor(folder, snapshot).await
+    }
+
+    /// Loads `snapshot`. If it starts with all manifests of `self`, as most later snapshots do, they are not read again.
+    async fn load_successor(&self, folder: &TableFolder, snapshot: Snapshot) -> Result<Self> {
+        let mut manifests = folder.manifests.read::<ManifestFile>(&snapshot.base_manifest_list).await?;
         manifests.extend(folder.manifests.read::<ManifestFile>(&snapshot.delta_manifest_list).await?);
-        let mut tree = Tree::default();
-        tree.apply(folder.manifests.entries(&manifests).await?);
+        let (mut tree, unread) = match manifests.strip_prefix(self.manifests.as_slice()) {
+            Some(unread) => (self.tree.without_indexes(), unread),
+            None => (Tree::default(), manifests.as_slice()),
+        };
+        tree.apply(folder.manifests.entries(unread).await?);
         if let Some(name) = &snapshot.index_manifest {
             let (vectors, hashes): (Vec<IndexFile>, _) =
                 folder.manifests.read(name).await?.into_iter().partition(|index: &IndexFile| index.vectors.is_some());
@@ -39,11 +47,12 @@ impl Version {
     pub async fn refresh(&mut self, folder: &TableFolder) -> Result<()> {
         // Snapshots are compared by the name of their manifest list, because a snapshot id can be reused after a
         // rollback.
-        let (latest, delta_list) =
-            (folder.snapshots.latest().await?, |snapshot: &Snapshot| snapshot.delta_manifest_list.clone());
-        if latest.as_ref().map(delta_list) != self.snapshot.as_ref().map(delta_list) {
-            *self = Self::latest(folder).await?;
-        }
+        let known = self.snapshot.as_ref().map(|snapshot| &snapshot.delta_manifest_list);
+        *self = match folder.snapshots.latest().await? {
+            Some(latest) if known == Some(&latest.delta_manifest_list) => return Ok(()),
+            Some(latest) => self.load_successor(folder, latest).await?,
+            None => Self::default(),
+        };
         Ok(())
     }
 

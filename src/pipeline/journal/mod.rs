@@ -179,6 +179,10 @@ impl Journal {
         self.read_newest(SNAPSHOT_SET_PREFIX).await?.map(|file| self.parse(&file.name, &file.json)).transpose()
     }
 
+    pub(super) async fn newest_snapshot_set_id(&self) -> Result<Option<CheckpointId>> {
+        Ok(self.folder.file_numbers(SNAPSHOT_SET_PREFIX).await?.pop().map(CheckpointId))
+    }
+
     pub(super) async fn has_snapshot_set(&self, id: CheckpointId) -> Result<bool> {
         self.folder.contains_file(&format!("{SNAPSHOT_SET_PREFIX}{id}")).await
     }

@@ -254,7 +254,8 @@ impl LakeTable {
         if !self.are_files_in_use() {
             std::mem::take(&mut self.uncommitted.obsolete).delete().await?;
         }
-        if self.phase == Phase::Live {
+        // The members of a group wait for each other's commits, so they compact only afterwards.
+        if self.phase == Phase::Live && self.lake.role == Role::Alone {
             self.schedule.compact_for_readers(&mut self.stored, false).await?;
         }
         Box::pin(hudi::after_commit(self)).await?;

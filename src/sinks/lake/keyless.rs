@@ -55,7 +55,7 @@ impl UncommittedChanges {
 
     /// Runs the compactions that are due, and returns their manifest for the checkpoint's record.
     ///
-    /// A consumer group writes no deletion vectors, so its leader compacts outside the checkpoints instead.
+    /// A consumer group deletes no rows of such a table, so its members compact outside the checkpoints instead.
     pub async fn compact_keyless(&self, layout: &Arc<Layout>, base: Option<&Tree>) -> Result<Option<ManifestFile>> {
         if self.lake.role != Role::Alone || layout.has_key() || layout.options.write_only {
             return Ok(None);

@@ -8,6 +8,7 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
+use super::group::is_in_share;
 use super::lake_table::{LakeTable, Phase};
 use super::schedule::recheck_interval;
 use super::uncommitted::RowSource;
@@ -153,7 +154,7 @@ impl BackgroundJobs {
                 let target = CompactionTarget { table: table.id().clone(), source, bucket: bucket.clone() };
                 if is_full {
                     break;
-                } else if self.compacting.contains_key(&target) {
+                } else if self.compacting.contains_key(&target) || !is_own(table, source, bucket) {
                     continue;
                 }
                 let pick = |depth| compact::pick_compaction(layout, bucket, files, depth, &self.lake.resources);
@@ -239,7 +240,6 @@ async fn expire_all(
 /// Returns the table's sets of files that are compacted in the background.
 fn compactable_trees(table: &LakeTable) -> Vec<(Option<RowSource>, &Arc<Layout>, &Tree)> {
     match (table.phase, &table.schemas.current, &table.stored.layout) {
-        _ if table.lake.role == Role::Follower => Vec::new(),
         (_, Some(layout), _) if !layout.has_key() || layout.options.write_only => Vec::new(),
         (Phase::Copying, Some(layout), _) => {
             vec![
@@ -256,12 +256,17 @@ fn compactable_trees(table: &LakeTable) -> Vec<(Option<RowSource>, &Arc<Layout>,
     }
 }
 
+/// Whether this process compacts the bucket. No other process knows of its staged rows.
+fn is_own(table: &LakeTable, source: Option<RowSource>, bucket: &Bucket) -> bool {
+    source.is_some() || is_in_share(&table.lake.maintenance_share, table.id(), bucket)
+}
+
 /// Whether a bucket has so many sorted runs that writing has to wait for compaction.
 fn has_too_many_runs(table: &LakeTable) -> bool {
     let is_over = |layout: &Layout, files| compact::has_too_many_runs(layout, files, &table.lake.resources);
     compactable_trees(table)
         .into_iter()
-        .any(|(_, layout, tree)| tree.buckets().any(|(_, files)| is_over(layout, files)))
+        .any(|(source, layout, tree)| tree.buckets().any(|(bucket, files)| is_over(layout, files) && is_own(table, source, bucket)))
 }
 
 async fn apply_compactions(table: &mut LakeTable, finished: Vec<FinishedCompaction>) -> Result<()> {
@@ -284,12 +289,14 @@ async fn apply_compaction(
         table.uncommitted.obsolete.add_replaced(&layout, &entries);
         table.uncommitted.rows(source).files.apply(entries);
     } else if let Some(newest) = &table.stored.layout {
-        // A refresh of the Hudi view may have replaced the inputs, which may then have expired.
+        // A refresh of the Hudi view or another member of the group may have replaced the inputs, which may then have
+        // expired.
+        let is_in_group = table.lake.role != Role::Alone;
         if let (Err(_), Some(base)) = (&outcome, base)
-            && hudi::is_enabled(newest)
+            && (is_in_group || hudi::is_enabled(newest))
             && !table.stored.folder.snapshots.has(base).await?
         {
-            return Ok(());
+            return if is_in_group { table.refresh().await } else { Ok(()) };
         }
         compact::commit_compactions(newest, &mut table.stored.version, base, vec![outcome?]).await?;
     }

@@ -20,6 +20,7 @@ mod descriptor;
 mod divergence;
 mod dry_run;
 mod flushes;
+mod group;
 mod held;
 mod hudi;
 mod iceberg_compatibility;
@@ -66,7 +67,7 @@ use self::views::Publications;
 use crate::catalogs::{CatalogOwner, Catalogs};
 use crate::changelog::{Change, ChangeBatch, CheckpointId, SavedState, TableId};
 use crate::connector::{
-    CatchUp, CommitScope, GroupCommits, Maintenance, ReopenedSink, Role, RowRetention, RowReuse, STAGING_DATABASE,
+    CatchUp, GroupCommits, Maintenance, MaintenanceShare, ReopenedSink, Role, RowRetention, RowReuse, STAGING_DATABASE,
     Sink, SinkCatalog, SinkContext, SinkPhase, SinkTableInfo, Staging, TableMark, TableSnapshot,
 };
 use crate::environment::Environment;
@@ -106,6 +107,7 @@ struct LakeContext {
     pub memory: usize,
     pub source_can_copy_again: bool,
     pub role: Role,
+    pub maintenance_share: MaintenanceShare,
     pub resources: RewriteResources,
     pub search_memory: keyless::SearchMemory,
     lookup_cache: Arc<LookupCache>,
@@ -138,6 +140,7 @@ impl LakeContext {
             requested_options: Mutex::default(),
             source_can_copy_again: context.source_can_copy_again,
             role: context.role,
+            maintenance_share: context.maintenance_share.clone(),
             resources: RewriteResources::for_memory_budget(context.memory),
             search_memory: Default::default(),
             rewrite_lock: Default::default(),
@@ -526,6 +529,9 @@ impl Maintenance for LakeSink {
             self.views.finish().await?;
         }
         self.maintenance.catch_up(&mut self.tables, &mut self.views, until).await?;
+        if self.lake.role == Role::Leader {
+            self.views.publish_between_checkpoints(&self.tables).await?;
+        }
         Box::pin(self.hudi.catch_up(&mut self.tables, &mut self.views, until)).await?;
         rescales::start_due(&mut self.tables, until).await;
         Ok(())
@@ -546,27 +552,6 @@ impl Maintenance for LakeSink {
     async fn finish_publishing(&mut self) -> Result<()> {
         Box::pin(self.hudi.finish(&mut self.tables)).await?;
         self.views.finish().await
-    }
-}
-
-#[async_trait]
-impl GroupCommits for LakeSink {
-    async fn renumber(&mut self, checkpoint: CheckpointId, refresh: bool) -> Result<(SavedState, CommitScope)> {
-        if refresh {
-            concurrently_with_limit(
-                self.lake.max_concurrent_tables(),
-                self.tables.values_mut().map(LakeTable::refresh).collect(),
-            )
-            .await?;
-        }
-        let scope = self
-            .tables
-            .values_mut()
-            .map(|table| table.commits.renumber(checkpoint))
-            .max()
-            .unwrap_or(CommitScope::Nothing);
-        let saved = Vec::from_iter(self.tables.values().filter_map(|table| table.to_saved(None)));
-        Ok((SavedState::from_value(&saved)?, scope))
     }
 }
 

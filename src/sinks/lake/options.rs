@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::settings::comma_separated;
 use crate::table::format::{Schema, Settings};
 use crate::table::maintenance::RESCALED_OPTION;
-use crate::table::views::VIEWS_OPTION;
+use crate::table::views::{GROUP_OPTION, VIEWS_OPTION};
 use crate::table::{COUNT_OPTION_PREFIX, ChangelogProducer, Layout, MergeEngine, OptionScope, Options};
 use crate::units::parse_flag;
 
@@ -90,8 +90,7 @@ impl OptionResolver<'_> {
         // Lookup compaction writes fully merged rows. Without deletion vectors, pypaimon would merge them again with
         // their earlier states on other levels.
         let options = Options::from_stored(&settings).map_err(Error::usage)?;
-        let is_single_writer = self.lake.role == Role::Alone;
-        let views_want_vectors = options.views_need_deletion_vectors() && is_single_writer;
+        let views_want_vectors = options.views_need_deletion_vectors();
         if (options.merging.engine.combines_versions() && options.needs_lookup() && !is_adopted) || views_want_vectors {
             settings.entry(DELETION_VECTORS.into()).or_insert("true".into());
         }
@@ -103,8 +102,12 @@ impl OptionResolver<'_> {
             settings.insert(BUCKETS_SET_OPTION.into(), "true".into());
         }
         let buckets = self.buckets(schema, &settings, requested_buckets, previous_buckets)?;
-        if !is_single_writer && !schema.key.is_empty() {
+        if self.lake.role != Role::Alone && !schema.key.is_empty() {
+            let options = Options::from_stored(&settings).map_err(Error::usage)?;
             check_group_compatible(&options, buckets.starts_with('-')).map_err(|error| error.with_context(self.id))?;
+            if options.deletion_vectors && options.views.is_enabled() {
+                settings.insert(GROUP_OPTION.into(), "true".into());
+            }
         }
         settings.insert(BUCKET.into(), buckets);
         Ok(settings)
@@ -183,6 +186,7 @@ pub fn remove_missing_column_options(settings: &mut Settings, schema: &TableSche
 fn retained_options(layout: &Layout, schema: &TableSchema) -> Settings {
     let (mut settings, adopted) = (layout.schema.options.clone(), is_adopted(&layout.schema));
     settings.retain(|key, _| adopted || Options::scope(key) != Some(OptionScope::PerRun));
+    settings.remove(GROUP_OPTION);
     settings.extend(adopted.then(|| (ADOPTED_OPTION.into(), "true".into())));
     settings.extend(
         (!layout.schema.partition_keys.is_empty())
@@ -197,14 +201,13 @@ fn retained_options(layout: &Layout, schema: &TableSchema) -> Settings {
 }
 
 /// Fails if the options use a feature that a consumer group (`--group`), whose processes all write the table, does not
-/// support. Each of these features keeps an index of the rows, which another writer's files would invalidate.
+/// support. Dynamic buckets have an index that another writer's files would invalidate. `first-row` needs one order of
+/// all rows. The changelog of a rewrite would repeat what the other members' lookup compactions log meanwhile.
 pub fn check_group_compatible(options: &Options, has_dynamic_buckets: bool) -> Result<()> {
     let feature = match options.changelog_producer {
         _ if has_dynamic_buckets => "`bucket=-1` (dynamic buckets, or a key that lacks a partition column)",
         ChangelogProducer::Lookup => "`changelog-producer=lookup`",
         _ if options.merging.engine == MergeEngine::FirstRow => "`merge-engine=first-row`",
-        _ if options.deletion_vectors => "`deletion-vectors.enabled`",
-        _ if options.needs_lookup() => "`force-lookup`",
         _ => return Ok(()),
     };
     Err(Error::usage(format!("{feature} needs a single writer")).help("leave it out, or run without --group"))

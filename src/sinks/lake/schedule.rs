@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::LakeContext;
+use super::group::is_in_share;
 use super::stored::StoredTable;
 use crate::connector::Role;
 use crate::environment::Millis;
 use crate::error::Result;
-use crate::table::compact::{CompactionMode, compact_table};
-use crate::table::format::{Bucket, SnapshotId};
+use crate::table::compact::{CompactionMode, compact_buckets, compact_table};
+use crate::table::format::{Bucket, DataFile, Level, SnapshotId};
 use crate::table::maintenance::{ORPHAN_MIN_AGE, Orphans, expire_partitions, tag_period_at};
 use crate::table::{Layout, Version};
 
@@ -95,18 +96,31 @@ impl MaintenanceSchedule {
 
     /// The table's layout, or `None` if this process leaves the table's maintenance to others.
     fn maintained_layout(&self, table: &StoredTable) -> Option<Arc<Layout>> {
-        // There is no `config` if a command has opened the sink. In a consumer group, only the leader maintains tables.
-        let maintains = self.lake.config.is_some() && self.lake.role != Role::Follower;
-        table.layout.clone().filter(|layout| maintains && !layout.options.write_only)
+        // There is no `config` if a command has opened the sink.
+        table.layout.clone().filter(|layout| self.lake.config.is_some() && !layout.options.write_only)
+    }
+
+    /// Whether this process does the maintenance that concerns a table as a whole, and not single buckets.
+    fn maintains_whole_tables(&self) -> bool {
+        self.lake.role != Role::Follower
+    }
+
+    /// Compacts the buckets that are in this process's share.
+    async fn compact(&self, layout: &Arc<Layout>, version: &mut Version, mode: CompactionMode) -> Result<()> {
+        let LakeContext { role, maintenance_share, resources, .. } = &*self.lake;
+        if *role == Role::Alone {
+            return compact_table(layout, version, mode, resources).await;
+        }
+        let is_own = |bucket: &Bucket| is_in_share(maintenance_share, &layout.folder.id, bucket);
+        Box::pin(compact_buckets(layout, version, mode, &is_own, resources)).await
     }
 
     /// Runs the compaction that makes a checkpoint's rows visible to every reader. After the last checkpoint of a run
     /// (`is_last`), a full compaction does not wait for its usual number of commits.
     pub async fn compact_for_readers(&mut self, table: &mut StoredTable, is_last: bool) -> Result<()> {
         let Some(layout) = self.maintained_layout(table) else { return Ok(()) };
-        // A table without a key is normally compacted as part of its checkpoint. In a consumer group, the leader does
-        // it here.
-        if !(layout.compacts_at_checkpoints() || (!layout.has_key() && self.lake.role == Role::Leader)) {
+        // A table without a key is normally compacted as part of its checkpoint. A consumer group does it here.
+        if !(layout.compacts_at_checkpoints() || (!layout.has_key() && self.lake.role != Role::Alone)) {
             return Ok(());
         }
         let commits = self.commits_since_full_compaction;
@@ -117,9 +131,15 @@ impl MaintenanceSchedule {
             _ if std::mem::take(&mut self.may_have_hidden_rows) => CompactionMode::Due,
             _ => return Ok(()),
         };
-        compact_table(&layout, &mut table.version, depth, &self.lake.resources).await?;
+        self.compact(&layout, &mut table.version, depth).await?;
         if depth == CompactionMode::Full {
             self.commits_since_full_compaction = Some(0);
+        }
+        // The compaction's commit may have come after another member's, and has then loaded that member's files.
+        let share = &self.lake.maintenance_share;
+        let is_new = |file: &Arc<DataFile>| file.level == Level::ZERO && is_in_share(share, &layout.folder.id, &file.bucket);
+        if self.lake.role != Role::Alone && table.version.tree.files().any(is_new) {
+            self.note_commits(u32::from(depth == CompactionMode::Full));
         }
         Ok(())
     }
@@ -146,9 +166,11 @@ impl MaintenanceSchedule {
         let last = self.age_check;
         let is_due = |interval| now.since(last.time) >= interval || (is_last && last.snapshot != version.id());
         if intervals.into_iter().flatten().any(is_due) {
-            expire_partitions(&layout, version).await?;
+            if self.maintains_whole_tables() {
+                expire_partitions(&layout, version).await?;
+            }
             if layout.compacts_at_checkpoints() {
-                compact_table(&layout, version, CompactionMode::Stale, &self.lake.resources).await?;
+                self.compact(&layout, version, CompactionMode::Stale).await?;
             } else {
                 self.unchecked_buckets = version.tree.buckets().map(|(bucket, _)| bucket.clone()).collect();
                 self.may_need_compaction = true;
@@ -156,7 +178,7 @@ impl MaintenanceSchedule {
             self.age_check = LastRun { time: now, snapshot: version.id() };
         }
 
-        if self.take_due_orphan_search(version, recheck) {
+        if self.maintains_whole_tables() && self.take_due_orphan_search(version, recheck) {
             let id = &layout.folder.id;
             match async { Orphans::find(&layout, ORPHAN_MIN_AGE).await?.remove(&layout, version).await }.await {
                 Ok(Orphans(files)) if files.is_empty() => self.orphan_search = Some(now),
@@ -185,7 +207,8 @@ impl MaintenanceSchedule {
         held: Option<SnapshotId>,
         recheck: Duration,
     ) -> Option<Arc<Layout>> {
-        let (layout, now) = (self.maintained_layout(table)?, self.lake.env.now());
+        let layout = self.maintained_layout(table).filter(|_| self.maintains_whole_tables())?;
+        let now = self.lake.env.now();
         let (last, retention) = (self.snapshot_expiry, layout.options.retention);
         // A new period needs its tag at once. If `held` has not moved, no new snapshot has been released, so a rare
         // check is enough. A limit on the number of snapshots is applied whenever `held` moves.

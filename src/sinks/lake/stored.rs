@@ -71,7 +71,17 @@ impl StoredTable {
         if self.version.id() < before {
             return Err(Error::new(Kind::GroupConflict, format!("{} has been removed", self.id())));
         }
+        self.require_known_schemas()?;
         Ok(self.version.id() > before)
+    }
+
+    /// Fails if another member of a consumer group has committed files under a schema that this one has not loaded.
+    pub fn require_known_schemas(&self) -> Result<()> {
+        let known = self.layout.as_ref().map(|layout| layout.schema.id);
+        if self.version.tree.files().any(|file| Some(file.schema_id) > known) {
+            return Err(Error::new(Kind::GroupConflict, format!("another process has changed the schema of {}", self.id())));
+        }
+        Ok(())
     }
 
     /// Deletes the table from the warehouse.

@@ -4,6 +4,9 @@
 //! Each table has a Paimon consumer, which *holds* a snapshot: no engine expires that snapshot or a later one. The held
 //! snapshot is that of the last checkpoint, or an earlier one if a view still shows that. So a table without views
 //! moves its consumer as part of each checkpoint, and a table with views moves it after each publication.
+//!
+//! A consumer group also publishes between checkpoints. Those publications do not move the consumer, because the last
+//! checkpoint's snapshot is still in use.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -16,6 +19,7 @@ use super::lake_table::{LakeTable, Phase};
 use super::{LakeContext, OWNER_OPTION, Tables};
 use crate::catalogs::{Catalogs, TableNote, TableRole};
 use crate::changelog::TableId;
+use crate::connector::Role;
 use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::storage::{concurrently, concurrently_with_limit};
@@ -33,6 +37,8 @@ struct Publication {
     views: ViewOptions,
     layout: Arc<Layout>,
     version: Version,
+    /// The id of `version`, if it is a checkpoint's.
+    checkpoint: Option<SnapshotId>,
     role: TableRole,
 }
 
@@ -72,9 +78,9 @@ impl Consumer {
 }
 
 impl Worker {
-    async fn publish(mut self, Publication { views, layout, version, role }: Publication) -> Result<Self> {
+    async fn publish(mut self, Publication { views, layout, version, checkpoint, role }: Publication) -> Result<Self> {
         let published = self.publisher.publish(&views, &layout, &version).await?;
-        self.consumer.hold(version.id(), published).await?;
+        self.consumer.hold(checkpoint, published).await?;
         self.catalogs.note_table(TableNote { layout: &layout, version: &version, role }, true);
         Ok(self)
     }
@@ -104,9 +110,15 @@ impl TableQueue {
     }
 
     /// Queues a publication of what the table has just committed, or moves the consumer at once if none is needed.
-    async fn enqueue(&mut self, table: &LakeTable) -> Result<()> {
+    async fn enqueue(&mut self, table: &LakeTable, is_checkpoint: bool) -> Result<()> {
         let Some(layout) = &table.stored.layout else { return Ok(()) };
         let (asked, version) = (&layout.options.views, &table.stored.version);
+        if !is_checkpoint && (!asked.is_enabled() || table.phase != Phase::Live || !self.waiting.is_empty()) {
+            return Ok(());
+        } else if table.lake.role != Role::Alone {
+            table.stored.require_known_schemas()?;
+        }
+        let checkpoint = version.id().filter(|_| is_checkpoint);
         let views = if table.phase == Phase::Dropped { asked.kept_after_drop() } else { asked.clone() };
         let role = match table.phase {
             Phase::Dropped => TableRole::Dropped,
@@ -119,17 +131,17 @@ impl TableQueue {
         if let Some(worker) = self.worker.as_mut().filter(|_| self.waiting.is_empty()) {
             is_needed &= !worker.publisher.is_up_to_date(&views, layout, version);
             if !is_needed {
-                worker.consumer.hold(version.id(), None).await?;
+                worker.consumer.hold(checkpoint, None).await?;
                 worker.catalogs.note_table(TableNote { layout, version, role }, false);
             } else if worker.consumer.held_snapshot.is_none() {
                 // The table may have no consumer yet, and its snapshot must not expire before it is published.
-                worker.consumer.hold(version.id(), views::oldest_published_snapshot(layout).await?).await?;
+                worker.consumer.hold(checkpoint, views::oldest_published_snapshot(layout).await?).await?;
             }
             self.held_snapshot = worker.consumer.held_snapshot;
         }
         if is_needed {
             self.waiting.truncate(MAX_WAITING - 1);
-            self.waiting.push_back(Publication { views, layout: layout.clone(), version: version.clone(), role });
+            self.waiting.push_back(Publication { views, layout: layout.clone(), version: version.clone(), checkpoint, role });
         }
         Ok(())
     }
@@ -153,6 +165,16 @@ impl Publications {
 
     /// Starts publishing what the tables have just committed.
     pub async fn publish_committed(&mut self, tables: &Tables) -> Result<()> {
+        self.publish(tables, true).await
+    }
+
+    /// Starts publishing what the members of a group have committed since this one's last checkpoint. A table that
+    /// already has a publication waiting is left for the next call.
+    pub async fn publish_between_checkpoints(&mut self, tables: &Tables) -> Result<()> {
+        self.publish(tables, false).await
+    }
+
+    async fn publish(&mut self, tables: &Tables, is_checkpoint: bool) -> Result<()> {
         self.advance()?;
         for (id, table) in tables {
             self.queues.entry(id.clone()).or_insert_with(|| TableQueue::new(&self.lake, &table.stored.folder));
@@ -160,7 +182,7 @@ impl Publications {
         let follows = self.queues.iter_mut().filter_map(|(id, queue)| Some((id, queue, tables.get(id)?)));
         let follows = follows.map(|(id, queue, table)| async move {
             let was_busy = queue.is_busy();
-            queue.enqueue(table).await?;
+            queue.enqueue(table, is_checkpoint).await?;
             Ok((!was_busy && queue.is_busy()).then(|| id.clone()))
         });
         let newly_ready = concurrently_with_limit(self.lake.max_concurrent_tables(), follows.collect()).await?;

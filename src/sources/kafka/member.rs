@@ -4,7 +4,7 @@
 //! restart from a checkpoint without a rebalance. Correctness does not depend on the group's assignment being
 //! exclusive: see [`Member::merge`].
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -18,7 +18,7 @@ use super::brokers::{Brokers, PartitionId};
 use super::reader::KafkaQueue;
 use super::start_offsets::Cursor;
 use crate::changelog::SourceState;
-use crate::connector::{Assignment, Link, Member, MergedState};
+use crate::connector::{Assignment, Link, MaintenanceShare, Member, MergedState};
 use crate::environment::Job;
 use crate::error::{Error, Result};
 use crate::events::InternalEvent;
@@ -47,13 +47,25 @@ type Offsets = Vec<(PartitionId, i64)>;
 #[derive(Clone)]
 pub struct AssignedPartitions {
     partitions: BTreeSet<PartitionId>,
-    /// Whether this process is the leader, which maintains the tables. This is not Kafka's group leader, but the
-    /// process with the first partition of the first topic.
+    /// Whether this process is the leader, which publishes the views. This is not Kafka's group leader, but the process
+    /// with the first partition of the first topic.
     is_leader: bool,
+    maintenance_share: MaintenanceShare,
     commits: mpsc::WeakUnboundedSender<Offsets>,
 }
 
 impl AssignedPartitions {
+    /// `topics` has the number of partitions of each of the group's topics.
+    fn new(
+        partitions: BTreeSet<PartitionId>,
+        topics: &BTreeMap<String, i32>,
+        commits: mpsc::WeakUnboundedSender<Offsets>,
+    ) -> Self {
+        let is_own = Vec::from_iter(partition_ids(topics).map(|id| partitions.contains(&id)));
+        let is_leader = is_own.first() == Some(&true);
+        Self { partitions, is_leader, maintenance_share: MaintenanceShare::of_partitions(is_own), commits }
+    }
+
     pub(super) fn contains(&self, topic: &str, number: i32) -> bool {
         self.partitions.contains(&(topic.to_owned(), number))
     }
@@ -87,12 +99,11 @@ impl KafkaMember {
         .await?;
         let ((assignment_sender, assignments), (commits, mut to_commit)) =
             (watch::channel(None), mpsc::unbounded_channel());
-        let empty_assignment =
-            AssignedPartitions { partitions: BTreeSet::new(), is_leader: false, commits: commits.downgrade() };
+        let commit_sender = commits.downgrade();
         let (own_source, own_group) = (source.clone(), group.clone());
         let membership = Job::spawn(async move {
             let mut brokers = brokers;
-            while stay_in_group(&brokers, &own_source, &empty_assignment, &assignment_sender, &mut to_commit)?
+            while stay_in_group(&brokers, &own_source, &commit_sender, &assignment_sender, &mut to_commit)?
                 == Exit::LogInAgain
             {
                 tokio::time::sleep(LOGIN_RETRY_PAUSE).await;
@@ -117,6 +128,7 @@ impl Member for KafkaMember {
         let (source, group) = (self.source.clone(), self.group.clone());
         Ok(Assignment {
             is_leader: assigned.is_leader,
+            maintenance_share: assigned.maintenance_share.clone(),
             read: Box::new(move |link| Box::pin(read_assigned(source, group, assigned, link))),
         })
     }
@@ -171,10 +183,12 @@ async fn read_assigned(source: KafkaSource, group: String, assigned: AssignedPar
     queue::run_read_loop(KafkaQueue::new(brokers, source, link.context.once, Some(assigned)), &config, link).await
 }
 
+fn partition_ids(topics: &BTreeMap<String, i32>) -> impl Iterator<Item = PartitionId> {
+    topics.iter().flat_map(|(topic, count)| (0..*count).map(|number| (topic.clone(), number)))
+}
+
 fn fetch_end_offsets(brokers: &Brokers, config: &QueueConfig) -> Result<Offsets> {
-    let topics = brokers.topics(config)?;
-    let ids =
-        Vec::from_iter(topics.iter().flat_map(|(topic, count)| (0..*count).map(|number| (topic.clone(), number))));
+    let ids = Vec::from_iter(partition_ids(&brokers.topics(config)?));
     let ends = if ids.is_empty() { Vec::new() } else { brokers.offsets_at(&ids, Offset::End)? };
     let leaderless = || Error::unreachable("a partition has no leader").help("check the brokers");
     ids.into_iter().zip(ends).map(|(id, end)| Ok((id, end.ok_or_else(leaderless)?))).collect()
@@ -193,25 +207,35 @@ enum Exit {
 fn stay_in_group(
     brokers: &Brokers,
     source: &KafkaSource,
-    empty_assignment: &AssignedPartitions,
+    commit_sender: &mpsc::WeakUnboundedSender<Offsets>,
     assignments: &watch::Sender<Option<AssignedPartitions>>,
     commits: &mut mpsc::UnboundedReceiver<Offsets>,
 ) -> Result<Exit> {
     let config = &*source.config;
-    let (mut topics, mut last_discovery) = (None::<Vec<String>>, None::<Instant>);
+    let (mut topics, mut last_discovery) = (None::<BTreeMap<String, i32>>, None::<Instant>);
+    let mut partitions = None;
     loop {
-        let mut assigned = None;
         if last_discovery.is_none_or(|then| then.elapsed() >= config.discovery_interval) {
-            let found = brokers.topics(config).ok().map(|found| Vec::from_iter(found.into_keys()));
-            match found.as_ref().filter(|_| found != topics) {
-                Some(names) if names.is_empty() => assigned = Some(BTreeSet::new()),
-                Some(names) => {
-                    let names = Vec::from_iter(names.iter().map(String::as_str));
+            let found = brokers.topics(config).ok();
+            match found.as_ref().filter(|found| topics.as_ref().is_none_or(|known| !known.keys().eq(found.keys()))) {
+                Some(found) if found.is_empty() => partitions = Some(BTreeSet::new()),
+                Some(found) => {
+                    let names = Vec::from_iter(found.keys().map(String::as_str));
                     brokers.consumer.subscribe(&names).map_err(|error| brokers.explain_error(error))?;
                 }
                 None => {}
             }
             (topics, last_discovery) = (found.or(topics), Some(Instant::now()));
+            if let (Some(partitions), Some(topics)) = (&partitions, &topics) {
+                let new = AssignedPartitions::new(partitions.clone(), topics, commit_sender.clone());
+                let is_same = |old: &AssignedPartitions| {
+                    old.partitions == new.partitions && old.maintenance_share == new.maintenance_share
+                };
+                if !assignments.borrow().as_ref().is_some_and(is_same) {
+                    InternalEvent::PartitionsAssigned { count: partitions.len() }.emit();
+                    assignments.send_replace(Some(new));
+                }
+            }
         }
         if let Some(error) = brokers.consumer.poll(POLL_TIMEOUT).and_then(Result::err) {
             let code = error.rdkafka_error_code();
@@ -222,21 +246,10 @@ fn stay_in_group(
                 return Ok(if commits.is_closed() { Exit::Leave } else { Exit::LogInAgain });
             }
         }
-        if let Some(partitions) = brokers.consumer.context().take_assignment().or(assigned) {
-            let is_leader =
-                topics.iter().flatten().next().is_some_and(|first| partitions.contains(&(first.clone(), 0)));
-            if assignments
-                .borrow()
-                .as_ref()
-                .is_none_or(|old| (&old.partitions, old.is_leader) != (&partitions, is_leader))
-            {
-                InternalEvent::PartitionsAssigned { count: partitions.len() }.emit();
-                assignments.send_replace(Some(AssignedPartitions {
-                    partitions,
-                    is_leader,
-                    ..empty_assignment.clone()
-                }));
-            }
+        if let Some(assigned) = brokers.consumer.context().take_assignment() {
+            // New partitions may have caused the rebalance. The members have to agree on their number, so the
+            // assignment is published after a new discovery.
+            (partitions, last_discovery) = (Some(assigned), None);
         }
         loop {
             match commits.try_recv() {

@@ -23,7 +23,7 @@ pub use materialize::Materialization;
 pub use outcome::{CompactionResult, commit_compactions, commit_recorded_compaction};
 pub use pick::{has_too_many_runs, is_collecting_batch, pick_compaction, run_count};
 use tokio::sync::Semaphore;
-pub use whole_table::{compact_table, compact_uncommitted};
+pub use whole_table::{compact_buckets, compact_table, compact_uncommitted};
 
 use super::Layout;
 use super::format::{Bucket, DataFile, Level};

@@ -39,6 +39,9 @@ static FORMATS: &[&ViewFormat] = &[&iceberg::FORMAT, &delta::FORMAT, &hudi::FORM
 
 /// The table option that lists the formats.
 pub const VIEWS_OPTION: &str = "inlet.views";
+/// Marks a table whose buckets the members of a consumer group compact independently. Some bucket of a busy table then
+/// always awaits compaction, so the views cannot wait for a snapshot in which none does.
+pub const GROUP_OPTION: &str = "inlet.group";
 /// The table property that distinguishes a view from another writer's table.
 const VIEW_PROPERTY: &str = "inlet.view";
 /// The maximum number of attempts for a commit to a view that conflicts with other writers.
@@ -186,6 +189,10 @@ pub fn is_view_path(path: &[String]) -> bool {
 fn is_view_folder(name: &str) -> bool {
     name == inserted_rows::FOLDER
         || FORMATS.iter().any(|format| format.metadata_folder == name || format.other_folders.contains(&name))
+}
+
+fn is_compacted_by_group(layout: &Layout) -> bool {
+    layout.schema.options.contains_key(GROUP_OPTION)
 }
 
 /// The highest field id in the table's schema, including nested fields.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::inserted_rows;
+use super::{inserted_rows, is_compacted_by_group};
 use crate::error::{Error, Result};
 use crate::table::format::{
     DataFile, DeletionMasks, DeletionVector, DeletionVectors, Level, SchemaId, Settings, Snapshot, SnapshotId,
@@ -39,7 +39,7 @@ impl Freshness {
         match layout.options.deletion_vectors || layout.engine.kind == MergeEngine::FirstRow {
             _ if !layout.has_key() => Self::Checkpoint,
             false => Self::FullCompaction,
-            true if layout.options.write_only => Self::Compaction,
+            true if layout.options.write_only || is_compacted_by_group(layout) => Self::Compaction,
             true => Self::Checkpoint,
         }
     }

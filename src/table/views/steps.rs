@@ -9,9 +9,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::compatibility;
 use super::inserted_rows::{self, BucketChange};
 use super::state::{FilesByName, Provenance, ViewState};
+use super::{compatibility, is_compacted_by_group};
 use crate::error::Result;
 use crate::table::commit::is_checkpoint;
 use crate::table::format::{Bucket, CommitKind, DataFile, Snapshot};
@@ -155,10 +155,10 @@ impl<'a> PublishSteps<'a> {
     async fn visit(&mut self, snapshot: Snapshot) -> Result<()> {
         let (layout, is_target) = (self.target.state.layout, self.remaining.is_empty());
         let is_append = snapshot.commit_kind == CommitKind::Append;
-        let before = by_name(self.tree.files());
+        let (before, is_skipped) = (by_name(self.tree.files()), self.may_skip(&snapshot));
         if is_target {
             self.tree = self.target.version.tree.clone();
-        } else if is_append && layout.has_key() {
+        } else if is_skipped || (is_append && layout.has_key() && !self.skips_snapshots()) {
             self.tree.apply(layout.folder.manifests.delta_entries(&snapshot).await?);
         } else {
             self.tree = Version::load(&layout.folder, snapshot.clone()).await?.tree;
@@ -172,6 +172,9 @@ impl<'a> PublishSteps<'a> {
             self.unlisted_files.extend(by_name(self.tree.files().filter(|file| !before.contains_key(&file.name))));
         }
 
+        if is_skipped {
+            return Ok(());
+        }
         let Some(state) = self.publishable_state(&snapshot) else { return Ok(()) };
         let (provenance, files) = (state.provenance.clone(), state.files.clone());
         if !only_appends(&self.listed_files, &files) {
@@ -183,6 +186,19 @@ impl<'a> PublishSteps<'a> {
         (self.listed_files, self.base) = (files, provenance);
         (self.has_only_appended, self.is_overwritten) = (true, false);
         Ok(())
+    }
+
+    /// Whether snapshots before the target may go without steps of their own. Each member of a group commits its own
+    /// compactions, and a view with steps for all of them would fall behind a large group. Steps that become visible one
+    /// by one are never combined, because an interrupted publication has to resume from a snapshot that has their files.
+    fn skips_snapshots(&self) -> bool {
+        self.visibility == Visibility::Together && is_compacted_by_group(self.target.state.layout)
+    }
+
+    /// Whether the snapshot's changes are left to a later step. Its deletion vectors are then not loaded.
+    fn may_skip(&self, snapshot: &Snapshot) -> bool {
+        let is_ordinary = |snapshot: &Snapshot| snapshot.commit_kind != CommitKind::Overwrite;
+        self.skips_snapshots() && is_ordinary(snapshot) && self.remaining.front().is_some_and(is_ordinary)
     }
 
     /// Whether an overwrite has only moved rows that the view shows into other files.
