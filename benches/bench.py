@@ -11,6 +11,7 @@ import distant_store
 import documents
 import flink
 import freshness
+import groups
 import growth
 import long_history
 import lookups
@@ -45,6 +46,7 @@ SOURCES: dict[str, Callable[[str, int, int], bool]] = {
     "checkpoints": checkpoints.run,
     "shapes": shapes.run,
     "growth": growth.run,
+    "group": groups.run,
 }
 HEADLINE_SOURCES = ["postgres", "mysql", "mongodb", "kafka"]
 

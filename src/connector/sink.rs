@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use async_trait::async_trait;
 
 use super::{
-    GroupCommits, Maintenance, MaintenanceShare, Role, RowRetention, RowReuse, SinkCatalog, SinkPhase, SinkTableInfo, Staging,
-    TableRules, TableSnapshot, Warehouse,
+    GroupCommits, Maintenance, MaintenanceShare, Role, RowRetention, RowReuse, SinkCatalog, SinkPhase, SinkTableInfo,
+    Staging, TableRules, TableSnapshot, Warehouse,
 };
 use crate::changelog::{Change, CheckpointId, SavedState, TableId};
 use crate::environment::Environment;

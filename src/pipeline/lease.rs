@@ -129,7 +129,7 @@ impl SinkOpener<'_> {
             memory: REOPENED_SINK_MEMORY,
             source_can_copy_again,
             role,
-maintenance_share: Default::default(),
+            maintenance_share: Default::default(),
         };
         let reopen = registry.sink(&record.sink_type).and_then(|sink| sink.reopen).ok_or_else(|| {
             Error::setup(format!("the pipeline `{pipeline}` writes no lake"))

@@ -45,7 +45,7 @@ pub async fn find_ownership_problems(
         memory: definition.memory,
         source_can_copy_again: definition.source.can_copy_again(),
         role: Role::Alone,
-maintenance_share: Default::default(),
+        maintenance_share: Default::default(),
     };
     let mut sink = lake.dry_run(&context);
     sink.recover(record.as_ref().and_then(|record| record.sink.as_ref())).await?;

@@ -16,8 +16,8 @@ use super::table_states::{CopyStep, DueCopies, TableStates};
 use super::{Definition, Progress, SetAsideTable};
 use crate::changelog::{Change, SourceState, TableId};
 use crate::connector::{
-    Assignment, BarrierRequest, CatchUp, Control, Link, MaintenanceShare, Message, ResourceOwner, Role, SetAside, Sink, SinkContext,
-    SourceContext, TableRequest,
+    Assignment, BarrierRequest, CatchUp, Control, Link, MaintenanceShare, Message, ResourceOwner, Role, SetAside, Sink,
+    SinkContext, SourceContext, TableRequest,
 };
 use crate::environment::{Environment, Job};
 use crate::error::{Error, Kind, Result};

@@ -92,7 +92,7 @@ impl Write {
             memory: self.memory,
             source_can_copy_again: false,
             role: Role::Alone,
-maintenance_share: Default::default(),
+            maintenance_share: Default::default(),
         };
         Ok(LakeSink::new(Some(LakeConfig::parse(&mut block)?), &context))
     }

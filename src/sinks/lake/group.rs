@@ -9,8 +9,8 @@
 
 use async_trait::async_trait;
 
-use super::lake_table::{LakeTable, Phase};
 use super::LakeSink;
+use super::lake_table::{LakeTable, Phase};
 use crate::changelog::{CheckpointId, SavedState, TableId};
 use crate::connector::{CommitScope, GroupCommits, MaintenanceShare, Role};
 use crate::error::Result;
@@ -78,7 +78,9 @@ impl GroupCommits for LakeSink {
                 publishes || needs_vectors(table)
             } else {
                 // The other members' compactions come without a checkpoint.
-                publishes && needs_vectors(table) && table.stored.version.tree.files().any(|file| file.level == Level::ZERO)
+                publishes
+                    && needs_vectors(table)
+                    && table.stored.version.tree.files().any(|file| file.level == Level::ZERO)
             };
             if is_due && can_follow(table) {
                 refreshes.push(table.refresh());

@@ -264,9 +264,9 @@ fn is_own(table: &LakeTable, source: Option<RowSource>, bucket: &Bucket) -> bool
 /// Whether a bucket has so many sorted runs that writing has to wait for compaction.
 fn has_too_many_runs(table: &LakeTable) -> bool {
     let is_over = |layout: &Layout, files| compact::has_too_many_runs(layout, files, &table.lake.resources);
-    compactable_trees(table)
-        .into_iter()
-        .any(|(source, layout, tree)| tree.buckets().any(|(bucket, files)| is_over(layout, files) && is_own(table, source, bucket)))
+    compactable_trees(table).into_iter().any(|(source, layout, tree)| {
+        tree.buckets().any(|(bucket, files)| is_over(layout, files) && is_own(table, source, bucket))
+    })
 }
 
 async fn apply_compactions(table: &mut LakeTable, finished: Vec<FinishedCompaction>) -> Result<()> {

@@ -137,7 +137,8 @@ impl MaintenanceSchedule {
         }
         // The compaction's commit may have come after another member's, and has then loaded that member's files.
         let share = &self.lake.maintenance_share;
-        let is_new = |file: &Arc<DataFile>| file.level == Level::ZERO && is_in_share(share, &layout.folder.id, &file.bucket);
+        let is_new =
+            |file: &Arc<DataFile>| file.level == Level::ZERO && is_in_share(share, &layout.folder.id, &file.bucket);
         if self.lake.role != Role::Alone && table.version.tree.files().any(is_new) {
             self.note_commits(u32::from(depth == CompactionMode::Full));
         }

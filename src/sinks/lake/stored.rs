@@ -79,7 +79,10 @@ impl StoredTable {
     pub fn require_known_schemas(&self) -> Result<()> {
         let known = self.layout.as_ref().map(|layout| layout.schema.id);
         if self.version.tree.files().any(|file| Some(file.schema_id) > known) {
-            return Err(Error::new(Kind::GroupConflict, format!("another process has changed the schema of {}", self.id())));
+            return Err(Error::new(
+                Kind::GroupConflict,
+                format!("another process has changed the schema of {}", self.id()),
+            ));
         }
         Ok(())
     }

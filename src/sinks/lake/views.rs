@@ -141,7 +141,13 @@ impl TableQueue {
         }
         if is_needed {
             self.waiting.truncate(MAX_WAITING - 1);
-            self.waiting.push_back(Publication { views, layout: layout.clone(), version: version.clone(), checkpoint, role });
+            self.waiting.push_back(Publication {
+                views,
+                layout: layout.clone(),
+                version: version.clone(),
+                checkpoint,
+                role,
+            });
         }
         Ok(())
     }

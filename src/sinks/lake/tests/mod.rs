@@ -68,7 +68,7 @@ fn open_sink(config: &LakeConfig, warehouse: &Folder, env: &Environment, memory:
         memory,
         source_can_copy_again: true,
         role: crate::connector::Role::Alone,
-maintenance_share: Default::default(),
+        maintenance_share: Default::default(),
     };
     let sink = LakeSink::new(Some(config.clone()), &context);
     // Tests with such a small budget also have tiny files. The first search reads such a file, and later ones the cache.
