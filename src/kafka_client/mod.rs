@@ -28,6 +28,10 @@ pub const GENERATION_HEADER: &CStr = c"inlet.generation";
 /// The JSON field that the sink adds to message keys to distinguish the rows of a table without a key. It is not a
 /// column.
 pub const MESSAGE_ID_FIELD: &str = "inlet.message";
+/// The name of [`MESSAGE_ID_FIELD`] in an Avro key, where a name cannot have a dot.
+pub const AVRO_MESSAGE_ID_FIELD: &str = "__inlet_message";
+/// The property of an Avro field in which the sink keeps a column's name, if Avro does not allow that name.
+pub const COLUMN_NAME_PROPERTY: &str = "inlet.column";
 /// Debezium's placeholder for a large value that an update has left out because it did not change.
 pub const UNAVAILABLE_VALUE: &str = "__debezium_unavailable_value";
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(15);

@@ -8,10 +8,11 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 pub use config::{REGISTRY_KEYS, RegistryConfig};
+use reqwest::header::CONTENT_TYPE;
 use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::error::{Error, Kind, Result, cause_chain};
 use crate::events::InternalEvent;
@@ -81,6 +82,23 @@ impl RegistryClient {
         let references = self.fetch_references(id, answer.references.unwrap_or_default()).await?;
         let kind = answer.schema_type.unwrap_or_else(|| "AVRO".into());
         Ok(Some(RegisteredSchema { id, kind, text: answer.schema, references }))
+    }
+
+    /// Registers an Avro schema under a subject, and returns its id. A schema that the registry has keeps its id.
+    pub async fn register_avro(&self, subject: &str, schema: &Value) -> Result<u32> {
+        #[derive(Deserialize)]
+        struct Registered {
+            id: u32,
+        }
+        let (task, body) =
+            (format!("register a schema for {subject}"), json!({"schema": schema.to_string()}).to_string());
+        let request = || {
+            let request = self.config.request(&self.client, Method::POST, &["subjects", subject, "versions"]);
+            request.header(CONTENT_TYPE, "application/vnd.schemaregistry.v1+json").body(body.clone())
+        };
+        let not_found =
+            || Error::setup(format!("cannot {task} at {}: 404 Not Found", self.url())).help(CONNECTION_HELP);
+        Ok(self.ask::<Registered>(&task, request).await?.ok_or_else(not_found)?.id)
     }
 
     /// Walks the references depth first. Each is fetched once, even if they form a cycle.
@@ -167,6 +185,10 @@ async fn ask_once<T: DeserializeOwned>(request: RequestBuilder) -> Result<Option
         StatusCode::NOT_FOUND | StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => {
             Err(Error::unreachable(status).help(CONNECTION_HELP))
         }
+        StatusCode::CONFLICT => Err(Error::setup("the schema is not compatible with the subject's earlier schemas")
+            .help("set the subject's compatibility level to NONE in the registry, or name another topic")),
+        StatusCode::UNPROCESSABLE_ENTITY => Err(Error::setup(format!("{status}, with the code {}", code.unwrap_or(0)))
+            .help("check that the registry and the subject are in the mode READWRITE")),
         _ if status.is_server_error() => Err(Error::unreachable(status).help(CONNECTION_HELP)),
         _ => Err(Error::setup(format!("{status}, and no schema")).help(CONNECTION_HELP)),
     }

@@ -1,10 +1,12 @@
 //! The `sink` block of type `kafka`. Its keys have the same names as in Flink CDC.
 
 use super::KafkaOutput;
+use super::avro::SubjectStrategy;
 use crate::changelog::TableId;
 use crate::connector::{Patterns, Sink, SinkConfig, SinkContext, SinkDescriptor};
 use crate::error::{Error, Result};
 use crate::kafka_client::{LOGIN_KEYS, Properties};
+use crate::schema_registry::{REGISTRY_KEYS, RegistryConfig};
 use crate::settings::{Block, KeySet, choice, one_of};
 use crate::sinks::stream::encoder::ValueFormat;
 use crate::sinks::stream::partitioning::{Hash, Partitioning};
@@ -14,7 +16,7 @@ use crate::units::parse_flag;
 
 pub static DESCRIPTOR: SinkDescriptor = SinkDescriptor {
     kind: "kafka",
-    keys: &[KEYS, LOGIN_KEYS, STREAM_KEYS],
+    keys: &[KEYS, LOGIN_KEYS, REGISTRY_KEYS, STREAM_KEYS],
     build: |block, defaults| Ok(Box::new(KafkaConfig::parse(block, defaults.is_mirror_mode)?)),
     reopen: None,
 };
@@ -22,6 +24,7 @@ inventory::submit!(&DESCRIPTOR);
 
 const KEYS: KeySet = KeySet(include_str!("keys.txt"));
 const SCHEMA_KEY: &str = "debezium-json.include-schema.enabled";
+const SUBJECT_KEY: &str = "subject.name.strategy";
 const PARTITIONER_KEY: &str = "partitioner";
 pub(super) const QUEUE_KEY: &str = "queue.buffering.max.kbytes";
 pub(super) const MESSAGE_SIZE_KEY: &str = "message.max.bytes";
@@ -46,12 +49,35 @@ pub struct KafkaConfig {
     resend_enabled: bool,
     topic: Option<String>,
     topic_mapping: Vec<(Patterns, String)>,
+    /// The format of the values, unless they are Avro.
     pub(super) format: ValueFormat,
+    pub(super) avro: Option<AvroConfig>,
     pub(super) csv_keys: bool,
     /// The hash function that chooses a key's partition, or `None` for the strategy `all-to-zero`.
     hash: Option<Hash>,
     pub(super) headers: Vec<(String, String)>,
     pub(super) adds_table_id_headers: bool,
+    pub(super) sends_tombstones: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct AvroConfig {
+    pub registry: RegistryConfig,
+    pub subject_strategy: SubjectStrategy,
+    pub has_avro_keys: bool,
+}
+
+impl AvroConfig {
+    /// `may_share_topics` says whether several tables can go to one topic. Their schemas would not be compatible with
+    /// each other, so each table then needs subjects of its own.
+    fn parse(block: &mut Block, has_avro_keys: bool, may_share_topics: bool) -> Result<Self> {
+        let no_registry =
+            || Error::usage("`value.format: debezium-avro` needs a registry").help("set schema.registry.url");
+        let registry = RegistryConfig::parse(block)?.ok_or_else(|| block.locate_error(no_registry()))?;
+        let default_strategy = if may_share_topics { SubjectStrategy::TopicRecord } else { SubjectStrategy::Topic };
+        let subject_strategy = block.optional(SUBJECT_KEY, choice(SubjectStrategy::ALL))?.unwrap_or(default_strategy);
+        Ok(Self { registry, subject_strategy, has_avro_keys })
+    }
 }
 
 impl KafkaConfig {
@@ -60,7 +86,7 @@ impl KafkaConfig {
         block.optional("sink.delivery-guarantee", one_of(&["at-least-once", "none"]))?;
         let with_schema = block.optional(SCHEMA_KEY, parse_flag)?.unwrap_or(KEYS.default_flag(SCHEMA_KEY, mirror)?);
         let debezium = ValueFormat::Debezium { with_schema };
-        let topics = block.optional("sink.tableId-to-topic.mapping", |text| {
+        let topics: Option<Vec<(Patterns, String)>> = block.optional("sink.tableId-to-topic.mapping", |text| {
             parse_pairs(text, &[';'])?
                 .into_iter()
                 .map(|(tables, topic)| Ok((Patterns::parse(&tables)?, topic)))
@@ -72,18 +98,30 @@ impl KafkaConfig {
             return Err(block.locate_error(error.help("give the password as `password`, or in KAFKA_PASSWORD")));
         }
         let strategy = KEYS.read(block, "partition.strategy", one_of(&["all-to-zero", "hash-by-key"]))?;
+        let topic = block.text("topic");
+        let format = KEYS.read(block, "value.format", one_of(&["debezium-json", "debezium-avro", "canal-json"]))?;
+        let is_avro = format == "debezium-avro";
+        let key_format = block.optional("key.format", |text| match one_of(&["json", "csv", "avro"])(text)? {
+            "avro" if !is_avro => Err("it needs `value.format: debezium-avro`".to_owned()),
+            key_format => Ok(key_format),
+        })?;
+        if !is_avro {
+            for key in ["schema.registry.url", SUBJECT_KEY] {
+                block.reject_key(key, "it needs `value.format: debezium-avro`")?;
+            }
+        }
+        let has_avro_keys = key_format.is_none_or(|key_format| key_format == "avro");
+        let may_share_topics = topic.is_some() || topics.is_some();
         Ok(Self {
             hash: (strategy == "hash-by-key").then(|| partitioner_hash(&properties)).transpose()?,
             properties,
             resend_enabled,
-            topic: block.text("topic"),
+            topic,
             topic_mapping: topics.unwrap_or_default(),
-            format: KEYS.read(
-                block,
-                "value.format",
-                choice(&[("debezium-json", debezium), ("canal-json", ValueFormat::Canal)]),
-            )?,
-            csv_keys: KEYS.read(block, "key.format", one_of(&["json", "csv"]))? == "csv",
+            format: if format == "canal-json" { ValueFormat::Canal } else { debezium },
+            avro: is_avro.then(|| AvroConfig::parse(block, has_avro_keys, may_share_topics)).transpose()?,
+            csv_keys: key_format == Some("csv"),
+            sends_tombstones: KEYS.read(block, "sink.tombstones.enabled", parse_flag)?,
             // Flink CDC's docs separate headers with commas, but its code uses semicolons, so both are accepted.
             headers: block.optional("sink.custom-header", |text| parse_pairs(text, &[',', ';']))?.unwrap_or_default(),
             adds_table_id_headers: KEYS.read(block, "sink.add-tableId-to-header-enabled", parse_flag)?,

@@ -1,5 +1,6 @@
 //! Tracks whether the brokers have acknowledged the producer's messages, and explains why they have refused one.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -17,8 +18,6 @@ use crate::kafka_client::{ErrorTracker, MESSAGE_ID_FIELD};
 use crate::units::MIB;
 
 pub const POLL_INTERVAL: Duration = Duration::from_millis(2);
-/// How long to wait for the reports of the other messages in a batch that was too large.
-const BATCH_REPORTS_TIMEOUT: Duration = Duration::from_secs(2);
 /// A generous allowance for the headers of a message and of its batch.
 const HEADER_BYTES: usize = 64 << 10;
 const MAX_KEY_CHARS_SHOWN: usize = 200;
@@ -29,16 +28,21 @@ pub struct DeliveryTracker {
     pub unacknowledged: AtomicUsize,
     servers: String,
     batch_bytes: usize,
-    /// The first failed delivery. If a batch is too large, all of its messages fail, and the largest of them is kept
-    /// because it is the likely cause.
-    failure: Mutex<Option<FailedDelivery>>,
+    /// The topic and the error of the first failed delivery.
+    failure: Mutex<Option<(String, KafkaError)>>,
+    /// The largest message of each topic since all messages were last acknowledged. If a batch is too large, all of its
+    /// messages fail, and this one is the likely cause.
+    largest_messages: Mutex<HashMap<String, LargestMessage>>,
 }
 
-struct FailedDelivery {
-    topic: String,
-    error: KafkaError,
-    key: String,
+#[derive(Default)]
+struct LargestMessage {
+    key_text: String,
     bytes: usize,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn is_too_large(error: &KafkaError) -> bool {
@@ -56,15 +60,7 @@ impl ProducerContext for DeliveryTracker {
 
     fn delivery(&self, outcome: &DeliveryResult<'_>, (): ()) {
         if let Err((error, message)) = outcome {
-            let (mut failure, key) = (self.failure(), message.key().unwrap_or_default());
-            let bytes = key.len() + message.payload().unwrap_or_default().len();
-            if failure
-                .as_ref()
-                .is_none_or(|known| is_too_large(&known.error) && is_too_large(error) && bytes > known.bytes)
-            {
-                let key = String::from_utf8_lossy(key).into_owned();
-                *failure = Some(FailedDelivery { topic: message.topic().into(), error: error.clone(), key, bytes });
-            }
+            lock(&self.failure).get_or_insert_with(|| (message.topic().into(), error.clone()));
         }
         self.unacknowledged.fetch_sub(1, Ordering::SeqCst);
     }
@@ -78,40 +74,37 @@ impl DeliveryTracker {
             servers: config.properties.servers.clone(),
             batch_bytes: config.batch_bytes(),
             failure: Mutex::default(),
+            largest_messages: Mutex::default(),
         }
     }
 
-    fn failure(&self) -> MutexGuard<'_, Option<FailedDelivery>> {
-        self.failure.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn has_unacknowledged(&self) -> bool {
-        self.unacknowledged.load(Ordering::SeqCst) > 0
+    /// Notes the size of a message that is about to be sent. Only a topic's largest message is kept.
+    pub fn note_size(&self, topic: &str, key_text: &str, bytes: usize) {
+        let mut messages = lock(&self.largest_messages);
+        let largest = messages.entry(topic.to_owned()).or_default();
+        if bytes > largest.bytes {
+            *largest = LargestMessage { key_text: key_text.to_owned(), bytes };
+        }
     }
 
     /// Fails if a message could not be delivered.
-    pub async fn check(&self) -> Result<()> {
-        let was_too_large = self.failure().as_ref().is_some_and(|failure| is_too_large(&failure.error));
-        if was_too_large {
-            let deadline = tokio::time::Instant::now() + BATCH_REPORTS_TIMEOUT;
-            while self.has_unacknowledged() && tokio::time::Instant::now() < deadline {
-                tokio::time::sleep(POLL_INTERVAL).await;
-            }
-        }
-        match &*self.failure() {
-            Some(failure) if is_too_large(&failure.error) => Err(self.topic_limit_error(failure)),
-            Some(failure) => Err(self.explain(&failure.topic, &failure.error)),
+    pub fn check(&self) -> Result<()> {
+        match &*lock(&self.failure) {
+            Some((topic, error)) if is_too_large(error) => Err(self.topic_limit_error(topic)),
+            Some((topic, error)) => Err(self.explain(topic, error)),
             None => Ok(()),
         }
     }
 
     /// Returns once the brokers have acknowledged every message.
     pub async fn wait_for_all(&self) -> Result<()> {
-        while self.has_unacknowledged() {
-            self.check().await?;
+        while self.unacknowledged.load(Ordering::SeqCst) > 0 {
+            self.check()?;
             tokio::time::sleep(POLL_INTERVAL).await;
         }
-        self.check().await
+        self.check()?;
+        lock(&self.largest_messages).clear();
+        Ok(())
     }
 
     pub fn explain(&self, topic: &str, error: &KafkaError) -> Error {
@@ -124,12 +117,13 @@ impl DeliveryTracker {
         }
     }
 
-    fn topic_limit_error(&self, FailedDelivery { topic, key, bytes, .. }: &FailedDelivery) -> Error {
-        let (servers, limit) = (shell_quote(&self.servers), sufficient_limit(self.batch_bytes.max(*bytes)));
+    fn topic_limit_error(&self, topic: &str) -> Error {
+        let LargestMessage { key_text, bytes } = lock(&self.largest_messages).remove(topic).unwrap_or_default();
+        let (servers, limit) = (shell_quote(&self.servers), sufficient_limit(self.batch_bytes.max(bytes)));
         let cause = format!(
-            "cannot write to the topic {topic}: the brokers refuse a batch as too large, whose largest message takes \
-             {bytes} bytes, for {}",
-            describe_row(key)
+            "cannot write to the topic {topic}: the brokers refuse a batch as too large, and the largest recent message \
+             takes {bytes} bytes, for {}",
+            describe_row(&key_text)
         );
         Error::setup(cause).help(format!(
             "run `kafka-configs.sh --bootstrap-server {servers} --alter --topic {} --add-config max.message.bytes={limit}`, \

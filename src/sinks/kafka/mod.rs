@@ -1,7 +1,9 @@
 //! Writes records to Kafka. A checkpoint waits until the brokers have acknowledged every message sent before it.
 
+mod avro;
 mod config;
 mod deliveries;
+mod messages;
 mod topics;
 
 use std::collections::BTreeMap;
@@ -14,24 +16,29 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer, ThreadedProducer};
 use uuid::Uuid;
 
+use self::avro::AvroEncoder;
 use self::config::KafkaConfig;
 use self::deliveries::{ClientLimit, DeliveryTracker, POLL_INTERVAL, client_limit_error};
+use self::messages::{EncodedMessage, MessageEncoder};
 use self::topics::Topics;
-use super::stream::encoder::{Encoder, add_message_id};
+use super::stream::encoder::Encoder;
 use super::stream::partitioning::Partitioning;
 use super::stream::records::Record;
 use super::stream::{Output, StreamTable};
-use crate::changelog::TableId;
+use crate::changelog::{DataType, TableId};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 use crate::kafka_client::{GENERATION_HEADER, Properties};
+use crate::schema_registry::RegistryClient;
 
 pub struct KafkaOutput {
     config: KafkaConfig,
     identity: String,
     producer: Arc<ThreadedProducer<DeliveryTracker>>,
     topics: Topics,
-    encoders: BTreeMap<TableId, Encoder>,
+    /// It is `Some` if the messages are Avro.
+    registry: Option<RegistryClient>,
+    encoders: BTreeMap<TableId, MessageEncoder>,
     /// A random id for this run. Together with the counter `keyless_messages`, it gives each row of a table without a
     /// key a unique message key. This matters because a compacted topic keeps only the last message of each key.
     run_id: Uuid,
@@ -49,6 +56,7 @@ impl KafkaOutput {
             identity: identity.to_owned(),
             topics: Topics::new(&producer),
             producer,
+            registry: config.avro.as_ref().map(|avro| RegistryClient::new(&avro.registry)).transpose()?,
             encoders: BTreeMap::new(),
             run_id: env.uuid(),
             keyless_messages: 0,
@@ -70,32 +78,61 @@ impl KafkaOutput {
         headers
     }
 
-    fn encoder(&self, table: &StreamTable) -> Result<&Encoder> {
+    fn encoder(&self, table: &StreamTable) -> Result<&MessageEncoder> {
         self.encoders.get(&table.id).ok_or_else(|| Error::internal("a table was not described"))
     }
 
-    /// Writes the message key, which is the table's name and the key columns, into `key`. Returns the key's partition.
-    fn write_key_and_get_partition(
-        &self,
-        key: &mut String,
-        encoder: &Encoder,
-        table: &StreamTable,
-        record: &Record,
-    ) -> i32 {
-        encoder.write_key(key, &table.schema, record, self.config.csv_keys);
-        match table.partitioning {
-            Some(Partitioning::HashByKey { hash, csv_keys, partitions }) if csv_keys == self.config.csv_keys => {
-                hash.partition(key.as_bytes(), partitions)
-            }
-            Some(Partitioning::HashByKey { hash, csv_keys, partitions }) => {
-                // The key format has changed since the table's partitioning was chosen. The key is still hashed in the
-                // earlier format, so that its messages stay in the same partition.
-                let mut key_in_first_format = String::new();
-                encoder.write_key(&mut key_in_first_format, &table.schema, record, csv_keys);
-                hash.partition(key_in_first_format.as_bytes(), partitions)
-            }
-            Some(Partitioning::AllToZero) | None => 0,
+    /// Registers the table's Avro schemas, unless this run has done so since the table's schema last changed.
+    async fn register_schemas(&mut self, table: &StreamTable) -> Result<()> {
+        if let (Some(avro), Some(registry)) = (&self.config.avro, &self.registry)
+            && let Some(encoder) = self.encoders.get_mut(&table.id)
+            && encoder.avro.is_none()
+        {
+            let registered = AvroEncoder::register(registry, avro.subject_strategy, table, avro.has_avro_keys);
+            encoder.avro = Some(registered.await?);
         }
+        Ok(())
+    }
+
+    /// Whether a tombstone follows each delete. A table without a key gets none, since each of its messages has a key of
+    /// its own, and a reader needs them all.
+    async fn needs_tombstones(&mut self, table: &StreamTable) -> Result<bool> {
+        Ok(self.config.sends_tombstones
+            && !table.schema.key.is_empty()
+            && self.topics.compacted(&self.config.properties, &[table.destination.as_str()]).await? == [true])
+    }
+
+    /// Queues a message, and waits while the queue is full. A message without a `value` is a tombstone.
+    async fn send(
+        &self,
+        topic: &str,
+        encoded: &EncodedMessage,
+        value: Option<&[u8]>,
+        headers: &[(String, String)],
+    ) -> Result<()> {
+        let deliveries = self.producer.context();
+        let mut message = BaseRecord::<[u8], [u8]>::to(topic).key(encoded.key()).partition(encoded.partition);
+        message.payload = value;
+        let add = |all: OwnedHeaders, (key, value): &(String, String)| all.insert(Header { key, value: Some(value) });
+        message.headers = (!headers.is_empty()).then(|| headers.iter().fold(OwnedHeaders::new(), add));
+        deliveries.unacknowledged.fetch_add(1, Ordering::SeqCst);
+        while let Err((error, unsent)) = self.producer.send(message) {
+            let value_bytes = value.map_or(0, <[u8]>::len);
+            let too_large =
+                |limit| client_limit_error(topic, &encoded.key_text, encoded.key().len() + value_bytes, limit);
+            match error.rdkafka_error_code() {
+                Some(Code::QueueFull) if value_bytes > self.config.queue_bytes() => {
+                    return Err(too_large(ClientLimit::QueueSize));
+                }
+                Some(Code::QueueFull) => {}
+                Some(Code::MessageSizeTooLarge) => return Err(too_large(ClientLimit::MessageSize)),
+                _ => return Err(deliveries.explain(topic, &error)),
+            }
+            message = unsent;
+            deliveries.check()?;
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
     }
 }
 
@@ -107,13 +144,17 @@ impl Output for KafkaOutput {
         self.topics.fetch_all().await
     }
 
+    fn can_omit(&self, data_type: &DataType) -> bool {
+        self.config.avro.is_none() || avro::placeholder(data_type).is_some()
+    }
+
     fn destination(&self, table: &TableId) -> String {
         self.config.topic_of(table)
     }
 
     async fn set_schema(&mut self, table: &StreamTable, _: bool) -> Result<()> {
-        let encoder = Encoder::new(&table.id, &table.schema, self.config.format);
-        self.encoders.insert(table.id.clone(), encoder);
+        let text = Encoder::new(&table.id, &table.schema, self.config.format);
+        self.encoders.insert(table.id.clone(), MessageEncoder { text, csv_keys: self.config.csv_keys, avro: None });
         Ok(())
     }
 
@@ -133,39 +174,26 @@ impl Output for KafkaOutput {
         table.partitioning.get_or_insert(self.config.partitioning(partitions));
         let first_number = self.keyless_messages;
         self.keyless_messages += if table.schema.key.is_empty() { records.len() as u64 } else { 0 };
+        self.register_schemas(table).await?;
+        let needs_tombstones = self.needs_tombstones(table).await?;
 
         let encoder = self.encoder(table)?;
+        table.key_encoding = Some(encoder.key_encoding());
         let (topic, deliveries, headers) = (&table.destination, self.producer.context(), self.headers(table));
-        let (mut key, mut value) = (String::new(), String::new());
+        let (mut message, mut largest_bytes) = (EncodedMessage::default(), 0);
         for (number, record) in (first_number..).zip(records) {
-            key.clear();
-            value.clear();
-            let partition = self.write_key_and_get_partition(&mut key, encoder, table, record);
-            if table.schema.key.is_empty() && record.keyed_row().is_some() {
-                add_message_id(&mut key, self.run_id, number, self.config.csv_keys);
+            encoder.encode(&mut message, table, record, self.run_id, number);
+            let bytes = message.key().len() + message.value().len();
+            if bytes > largest_bytes {
+                largest_bytes = bytes;
+                deliveries.note_size(topic, &message.key_text, bytes);
             }
-            encoder.write_value(&mut value, &table.schema, record);
-            let mut message = BaseRecord::to(topic).key(&key).payload(&value).partition(partition);
-            let add =
-                |all: OwnedHeaders, (key, value): &(String, String)| all.insert(Header { key, value: Some(value) });
-            message.headers = (!headers.is_empty()).then(|| headers.iter().fold(OwnedHeaders::new(), add));
-            deliveries.unacknowledged.fetch_add(1, Ordering::SeqCst);
-            while let Err((error, unsent)) = self.producer.send(message) {
-                let too_large = |limit| client_limit_error(topic, &key, key.len() + value.len(), limit);
-                match error.rdkafka_error_code() {
-                    Some(Code::QueueFull) if value.len() > self.config.queue_bytes() => {
-                        return Err(too_large(ClientLimit::QueueSize));
-                    }
-                    Some(Code::QueueFull) => {}
-                    Some(Code::MessageSizeTooLarge) => return Err(too_large(ClientLimit::MessageSize)),
-                    _ => return Err(deliveries.explain(topic, &error)),
-                }
-                message = unsent;
-                deliveries.check().await?;
-                tokio::time::sleep(POLL_INTERVAL).await;
+            self.send(topic, &message, Some(message.value()), &headers).await?;
+            if needs_tombstones && matches!(record, Record::Delete(_)) {
+                self.send(topic, &message, None, &headers).await?;
             }
         }
-        deliveries.check().await
+        deliveries.check()
     }
 
     async fn flush(&mut self) -> Result<()> {
@@ -180,8 +208,7 @@ impl Output for KafkaOutput {
         if self.topics.partitions(&table.destination).is_none() {
             return Ok(Some(0));
         }
-        let partition =
-            self.write_key_and_get_partition(&mut String::new(), self.encoder(table)?, table, &Record::Truncate);
+        let partition = self.encoder(table)?.write_key_and_get_partition(&mut String::new(), table, &Record::Truncate);
         self.topics.end_offset(&table.destination, partition).await.map(Some)
     }
 }

@@ -46,13 +46,13 @@ impl Encoder {
     }
 
     pub fn write_value(&self, json: &mut String, schema: &TableSchema, record: &Record) {
-        let (before, after, [debezium, canal]) = match *record {
-            Record::Insert(row) => (None, Some(row), ["c", "INSERT"]),
-            Record::Update(old, new) => (old, Some(new), ["u", "UPDATE"]),
-            Record::Delete(row) => (Some(row), None, ["d", "DELETE"]),
-            Record::Truncate => (None, None, ["t", "TRUNCATE"]),
-            // Debezium's row events have no operation for a drop, so a drop is sent as a truncate.
-            Record::Drop => (None, None, ["t", "ERASE"]),
+        let ([before, after], debezium) = (record.images(), record.debezium_operation());
+        let canal = match record {
+            Record::Insert(_) => "INSERT",
+            Record::Update(..) => "UPDATE",
+            Record::Delete(_) => "DELETE",
+            Record::Truncate => "TRUNCATE",
+            Record::Drop => "ERASE",
         };
         let (members, [open, close], operation) = match self.format {
             ValueFormat::Debezium { .. } => {

@@ -19,14 +19,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use table::StreamTable;
+pub use table::{KeyEncoding, StreamTable};
 
 use self::cascades::{ChildRowStore, ChildRows};
 use self::changes_during_copy::ChangesDuringCopy;
 use self::partitioning::Partitioning;
 use self::records::{Record, to_records};
 use crate::changelog::{
-    Change, ChangeBatch, CheckpointId, PostponedChanges, RowKind, SavedState, TableId, TableSchema,
+    Change, ChangeBatch, CheckpointId, DataType, PostponedChanges, RowKind, SavedState, TableId, TableSchema,
 };
 use crate::connector::{Sink, SinkContext, SinkPhase, TableSnapshot, WholeRowsRequest};
 use crate::environment::Environment;
@@ -50,6 +50,11 @@ pub trait Output: Send {
 
     /// Whether the output's messages include the old row of an update, and the whole row of a delete.
     fn wants_old_images(&self) -> bool {
+        true
+    }
+
+    /// Whether a message can say that a value of this type was left out because it did not change.
+    fn can_omit(&self, _data_type: &DataType) -> bool {
         true
     }
 
@@ -128,6 +133,9 @@ impl StreamSink {
         table.child_rows = table.child_rows.take().and_then(|rows| rows.with_schema(&schema));
         table.schema = schema;
         table.note_activity();
+        if has_large_values_without_placeholder(&table.schema, &*self.output) {
+            self.whole_rows.make();
+        }
         if old.as_ref() != Some(&table.schema) {
             self.output.set_schema(table, old.is_none()).await?;
         }
@@ -174,14 +182,35 @@ impl StreamSink {
             Some(log_changes) => log_changes.record_keys(&table.schema, &batch),
             None => {}
         }
+        let was_empty = table.is_empty;
         table.is_empty &= records.is_empty();
         table.child_rows.take_if(|rows| !rows.apply(&records));
+        let unsendable_column = match batch.unchanged_values.is_empty() {
+            true => None,
+            false => remove_unsendable_updates(&mut records, &table.schema, &*self.output),
+        };
+        if let Some(column) = unsendable_column.as_ref().filter(|_| !self.resend_enabled) {
+            let cause = format!("an update of {id} leaves out {column}, and Avro has no placeholder for its type");
+            return Err(Error::setup(cause).help("set `value.format: debezium-json` in the sink"));
+        }
+        let earlier_key_encoding = table.key_encoding.filter(|_| !was_empty);
         self.output.write(table, &records).await?;
+        let has_outdated_keys = earlier_key_encoding.is_some_and(|earlier| table.key_encoding != Some(earlier))
+            && self.output.compacted(&[table.destination.as_str()]).await? == [true];
         table.has_partial_rows |=
             batch.unchanged_values.iter().any(|value| !RowKind::is_retraction(batch.kinds[value.row] as i8));
         let has_many_partitions = table.partitioning.is_some_and(|partitioning| partitioning.partitions() > 1);
         if has_many_partitions && !batch.unchanged_values.is_empty() && records.iter().any(Record::changes_key) {
             self.mark_needs_copy(id, "a row has changed its key, and its unchanged values may be in another partition");
+        }
+        if let Some(column) = unsendable_column {
+            self.mark_needs_copy(
+                id,
+                &format!("an update leaves out {column}, and Avro has no placeholder for its type"),
+            );
+        }
+        if has_outdated_keys {
+            self.mark_needs_copy(id, "its topic is compacted, and its message keys are encoded differently now");
         }
         if self
             .tables
@@ -251,6 +280,7 @@ impl StreamSink {
         };
         if resend_reason.is_some() {
             table.partitioning = None;
+            table.key_encoding = None;
             table.end_offset = None;
             if self.resend_enabled && !table.has_ended {
                 (table.needs_copy, table.is_empty, table.is_copying) = (resend_reason, true, false);
@@ -268,6 +298,9 @@ impl StreamSink {
         }
         table.destination = destination;
         self.output.set_schema(&table, true).await?;
+        if has_large_values_without_placeholder(&table.schema, &*self.output) {
+            self.whole_rows.make();
+        }
 
         // Rows that were sent after the checkpoint are about to be sent again. If the table has no key, a reader cannot
         // recognize them as duplicates.
@@ -348,6 +381,24 @@ impl StreamSink {
         }
         Ok(())
     }
+}
+
+/// Whether the table can have large values, which a source may leave out, that the output cannot mark as left out.
+fn has_large_values_without_placeholder(schema: &TableSchema, output: &dyn Output) -> bool {
+    schema.columns.iter().any(|column| column.data_type.is_nested() && !output.can_omit(&column.data_type))
+}
+
+/// Removes the updates that leave out a value which the output cannot mark as left out. A reader would take such a value
+/// for NULL. Returns the name of one such column.
+fn remove_unsendable_updates(records: &mut Vec<Record>, schema: &TableSchema, output: &dyn Output) -> Option<String> {
+    let mut found = None;
+    records.retain(|record| {
+        let mut omitted = record.omitted_columns().map(|index| &schema.columns[index]);
+        let unsendable = omitted.find(|column| !output.can_omit(&column.data_type));
+        found = found.or(unsendable);
+        unsendable.is_none()
+    });
+    found.map(|column| column.name.clone())
 }
 
 #[async_trait]

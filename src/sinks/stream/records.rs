@@ -45,6 +45,32 @@ impl<'a> Record<'a> {
         }
     }
 
+    /// The row before the change, and the row after it.
+    pub fn images(&self) -> [Option<Row<'a>>; 2] {
+        match *self {
+            Self::Insert(row) => [None, Some(row)],
+            Self::Update(old, new) => [old, Some(new)],
+            Self::Delete(row) => [Some(row), None],
+            Self::Truncate | Self::Drop => [None, None],
+        }
+    }
+
+    pub fn debezium_operation(&self) -> &'static str {
+        match self {
+            Self::Insert(_) => "c",
+            Self::Update(..) => "u",
+            Self::Delete(_) => "d",
+            // Debezium's row events have no operation for a drop, so a drop is sent as a truncate.
+            Self::Truncate | Self::Drop => "t",
+        }
+    }
+
+    /// The columns that an update has left out of its new row.
+    pub fn omitted_columns(&self) -> impl Iterator<Item = usize> {
+        let absent = if let Self::Update(_, row) = self { row.absent } else { &[] };
+        absent.iter().map(|absent| absent.column)
+    }
+
     /// Whether the record is an update that changes the key. Only an update that omits unchanged values can do so.
     pub fn changes_key(&self) -> bool {
         matches!(self, Self::Update(_, row) if row.absent.iter().any(|absent| absent.old_key_row != row.index))

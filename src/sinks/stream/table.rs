@@ -10,6 +10,16 @@ use super::partitioning::Partitioning;
 use crate::changelog::{Alteration, Column, ColumnOrigin, TableId, TableSchema};
 use crate::connector::{SinkPhase, TableSnapshot};
 
+/// How a table's message keys are written. Compaction compares their bytes, so a row's keys in two encodings count as
+/// different keys.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum KeyEncoding {
+    Json,
+    Csv,
+    Avro { schema_id: u32 },
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct StreamTable {
     #[serde(flatten)]
@@ -19,6 +29,9 @@ pub struct StreamTable {
     /// `None` until the destination exists.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partitioning: Option<Partitioning>,
+    /// The encoding of the last message's key. It is `None` if the output has no keys, or if it is not known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_encoding: Option<KeyEncoding>,
     /// The end offset of the table's partition at the checkpoint. It is kept only for a table that has no key and is
     /// known to exist in the source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -62,6 +75,7 @@ impl StreamTable {
             schema,
             destination,
             partitioning: None,
+            key_encoding: None,
             end_offset: None,
             generation: 0,
             is_copying: false,

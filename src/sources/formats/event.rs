@@ -11,12 +11,13 @@ use super::object::JsonObject;
 use super::producer::Producer;
 use crate::changelog::TableId;
 use crate::error::{Error, Result};
-use crate::kafka_client::MESSAGE_ID_FIELD;
+use crate::kafka_client::{AVRO_MESSAGE_ID_FIELD, MESSAGE_ID_FIELD};
 
 /// The members of a message key that are not columns. Flink CDC puts the table's name in the first. Debezium's topic
-/// routing adds the second. inlet's Kafka sink adds the third for a table without a key, so that topic compaction keeps
+/// routing adds the second. inlet's Kafka sink adds one of the last two for a table without a key, so that topic compaction keeps
 /// every row.
-const NON_COLUMN_KEY_MEMBERS: [&str; 3] = ["TableId", "__dbz__physicalTableIdentifier", MESSAGE_ID_FIELD];
+const NON_COLUMN_KEY_MEMBERS: [&str; 4] =
+    ["TableId", "__dbz__physicalTableIdentifier", MESSAGE_ID_FIELD, AVRO_MESSAGE_ID_FIELD];
 
 pub type Name<'a> = Cow<'a, str>;
 
