@@ -37,7 +37,10 @@ def total(ports: list[int], name: str) -> float:
         with closing(HTTPConnection("127.0.0.1", port)) as connection:
             connection.request("GET", "/metrics")
             lines += connection.getresponse().read().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"inlet_{name}{{"))
+    values = [float(line.split()[-1]) for line in lines if line.startswith(f"inlet_{name}{{")]
+    if len(values) != len(ports):
+        raise RuntimeError(f"a member has no metric {name}")
+    return sum(values)
 
 
 class Stream:
