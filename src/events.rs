@@ -80,6 +80,8 @@ pub enum InternalEvent {
     FormatDetected { origin: String, format: String },
     /// A schema registry has failed, or lacks a schema that another of its nodes may have. It is asked again after the pause.
     RegistryRetrying { error: String, pause: String },
+    /// A replay of dead letters has ended. The next checkpoint commits it.
+    DeadLettersReplayed { replayed: u64, remaining: u64 },
     /// A file ends in the middle of a message or an array. `detail` names the line.
     FileIncomplete { path: String, detail: String },
     /// MongoDB can no longer return documents as they were at the time of a change.
@@ -174,6 +176,9 @@ impl Display for InternalEvent {
             }
             Self::CatalogRecovered { catalog } => write!(f, "the catalog {catalog} answers again"),
             Self::FormatDetected { origin, format } => write!(f, "{origin} holds {format}"),
+            Self::DeadLettersReplayed { replayed, remaining } => {
+                write!(f, "replayed {replayed} dead letters; {remaining} remain, each with its reason in `error`")
+            }
             Self::FileIncomplete { path, detail } => write!(f, "{path}, {detail}, which is left for the next run"),
             Self::DocumentVersionsExpired { table } => write!(
                 f,

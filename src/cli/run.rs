@@ -70,7 +70,7 @@ pub struct Flags {
     /// Without a token, answer everyone who reaches the address of --listen
     #[arg(long)]
     allow_anonymous: bool,
-    /// For queues and files: json, debezium-json, debezium-avro, canal-json, maxwell-json, ogg-json or aws-dms-json
+    /// For queues and files: json, debezium-json, debezium-avro, canal-json, maxwell-json, ogg-json, aws-dms-json or mongodb-json
     /// [default: detected from the first message]
     #[arg(long)]
     format: Option<String>,
@@ -80,9 +80,12 @@ pub struct Flags {
     /// For queues and files: add some of the columns _topic, _partition, _offset and _timestamp
     #[arg(long, value_name = "topic,partition,offset,timestamp")]
     metadata_columns: Option<String>,
-    /// For queues and files: keep bad messages in the table dead_letters.<pipeline>, and go on
+    /// For queues, files and MongoDB: keep bad messages and documents in the table dead_letters.<pipeline>, and go on
     #[arg(long)]
     dead_letters: bool,
+    /// For queues and files: first apply the dead letters that are no longer bad, unless their rows have changed since
+    #[arg(long)]
+    replay_dead_letters: bool,
     #[arg(long, value_name = "stop|recopy|keep", help = help_with_default("If a table's transform was edited: stop, recopy the table, or keep its rows as they are", "on-edit"))]
     on_edit: Option<String>,
     /// Allow the run to replace the rows of a table, or to drop a replication slot, that this pipeline did not create
@@ -183,6 +186,7 @@ impl Flags {
         set("pipeline", "listen.allow-anonymous", self.allow_anonymous.then_some("true"));
         set("pipeline", "name", self.name.as_deref());
         set("pipeline", "on-edit", self.on_edit.as_deref());
+        set("pipeline", "replay-dead-letters", self.replay_dead_letters.then_some("true"));
         set("pipeline", "take-over", self.take_over.then_some("true"));
         set("pipeline", "accept-new-server", self.accept_new_server.then_some("true"));
         set("source", "copy-from", self.connection.copy_from.as_deref());

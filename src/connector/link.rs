@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::masks::{Masks, SchemaEvent, TableMasks};
 use super::{Backoff, Limits, ResourceOwner, SetAside, SourceMetrics};
-use crate::changelog::{Alteration, BatchBuilder, Change, Position, SourceState, TableId, TableSchema};
+use crate::changelog::{Alteration, BatchBuilder, Change, ChangeBatch, Position, SourceState, TableId, TableSchema};
 use crate::environment::Environment;
 use crate::error::{Error, Result};
 
@@ -97,6 +97,8 @@ pub struct SourceContext {
     pub forwards_truncates: bool,
     /// Whether the sink has the capability [`RowReuse`](super::RowReuse).
     pub can_reuse_rows: bool,
+    /// The rows of the source's dead-letter table, if the user has asked for a replay.
+    pub dead_letters_to_replay: Vec<ChangeBatch>,
     pub masks: Masks,
     pub limits: Limits,
     /// The memory budget of the whole process, in bytes.
@@ -128,6 +130,7 @@ impl SourceContext {
             can_resume_snapshot_copies: false,
             forwards_truncates: true,
             can_reuse_rows: false,
+            dead_letters_to_replay: Vec::new(),
             masks: Masks::default(),
             limits: Limits::default(),
             memory: 512 * crate::units::MIB,
@@ -261,6 +264,11 @@ impl ChangeSender {
             Change::Drop | Change::Release => self.masks.record_table_removed(table),
             _ => {}
         }
+        self.send(Message::Change(table.clone(), change)).await
+    }
+
+    /// Sends a change of the source's dead-letter table, to which no rule for hiding columns applies.
+    pub async fn send_unmasked(&self, table: &TableId, change: Change) -> Result<()> {
         self.send(Message::Change(table.clone(), change)).await
     }
 

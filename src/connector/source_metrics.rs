@@ -38,6 +38,7 @@ pub struct SourceMetrics {
     pub lag: LagTracker,
     copy_stages: Mutex<BTreeMap<String, CopyStage>>,
     dead_letters: AtomicU64,
+    replayed_dead_letters: AtomicU64,
     held_log_bytes: Mutex<Option<u64>>,
     holds_much_log: AtomicBool,
     nulled_values: Mutex<BTreeMap<String, u64>>,
@@ -84,6 +85,14 @@ impl SourceMetrics {
         self.dead_letters.load(Ordering::Relaxed)
     }
 
+    pub fn count_replayed_dead_letters(&self, count: u64) {
+        self.replayed_dead_letters.fetch_add(count, Ordering::Relaxed);
+    }
+
+    pub fn replayed_dead_letters(&self) -> u64 {
+        self.replayed_dead_letters.load(Ordering::Relaxed)
+    }
+
     /// Counts a value that became NULL. Returns whether it is the column's first in this session.
     pub fn count_nulled_value(&self, column: String) -> bool {
         *self.lock_nulled_values().entry(column).and_modify(|count| *count += 1).or_insert(1) == 1
@@ -117,6 +126,7 @@ impl SourceMetrics {
     pub fn reset(&self) {
         self.set_copy_stages(BTreeMap::new());
         self.dead_letters.store(0, Ordering::Relaxed);
+        self.replayed_dead_letters.store(0, Ordering::Relaxed);
         self.lock_nulled_values().clear();
         self.waits.clear_all();
     }

@@ -33,6 +33,7 @@ pub struct Definition {
     pub take_over: bool,
     /// Whether the user allows the pipeline to go on with a server that its checkpoint is not from.
     pub accepts_new_server: bool,
+    pub(super) replays_dead_letters: bool,
     pub group: Option<String>,
     pub listen: Option<Address>,
     pub access: Access,
@@ -107,6 +108,10 @@ impl Definition {
             name => Ok(name.to_owned()),
         })?;
         sink.warehouse().filter(|_| group.is_some()).map_or(Ok(()), |warehouse| warehouse.check_group_support())?;
+        let replays_dead_letters = PIPELINE_KEYS.read(&mut block, "replay-dead-letters", parse_flag)?;
+        if replays_dead_letters {
+            check_replay(source.as_ref(), sink.as_ref(), group.is_some())?;
+        }
         let listen = block.optional("listen", Address::parse)?;
         let access = Access {
             token: block.optional("listen.token", |token| Ok(token.to_owned()))?,
@@ -121,6 +126,7 @@ impl Definition {
             once: once || is_batch_mode || source.properties().is_bounded,
             take_over,
             accepts_new_server,
+            replays_dead_letters,
             source,
             selection,
             rules,
@@ -157,4 +163,17 @@ impl Definition {
             false => error.help(format!("its pipelines are {}; name one with --name", names.join(", "))),
         })
     }
+}
+
+fn check_replay(source: &dyn Source, sink: &dyn SinkConfig, is_in_group: bool) -> Result<()> {
+    let (cause, remedy) = if source.can_copy_again() {
+        ("is for messages", "correct the document or row at the source, and it arrives as any other change does")
+    } else if !sink.is_lake() {
+        ("needs a lake, from which the dead letters can be read", "send the messages to the source again")
+    } else if is_in_group {
+        ("needs a single process", "stop the members, and run once without --group")
+    } else {
+        return Ok(());
+    };
+    Err(Error::usage(format!("--replay-dead-letters {cause}")).help(remedy))
 }

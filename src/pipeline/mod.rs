@@ -4,6 +4,7 @@
 //! [`table_states`] decides which tables are copied again, and which are set aside.
 
 mod data_age;
+mod dead_letters;
 mod definition;
 mod flink_conf;
 mod forget;

@@ -47,6 +47,9 @@ pub struct Report {
     /// Bad messages that went to the dead-letter table, over all runs.
     #[serde(default)]
     pub dead_letters: u64,
+    /// How many of them have been replayed, and have left that table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replayed_dead_letters: Option<u64>,
     /// The size of the log that the server retains only for this pipeline, if the source can measure it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held_log_bytes: Option<u64>,
@@ -134,6 +137,8 @@ impl Progress {
         report.data_age.complete_as_of = self.source_metrics.lag.complete_as_of();
         report.held_log_bytes = self.source_metrics.held_log_bytes().or(report.held_log_bytes);
         report.dead_letters += self.source_metrics.dead_letters();
+        let replayed = report.replayed_dead_letters.unwrap_or(0) + self.source_metrics.replayed_dead_letters();
+        report.replayed_dead_letters = (replayed > 0).then_some(replayed);
         report.polled_tables = self.source_metrics.polled_tables();
         report.stale_tables = self.source_metrics.stale_tables();
         report.stale_tables.extend(self.backoff.waiting_tables().iter().map(TableId::to_string));

@@ -13,8 +13,8 @@ use super::journal::{Binding, Record, Writer};
 use super::membership::{GroupMembership, MemberCheckpoint};
 use super::rest::Rest;
 use super::table_states::{CopyStep, DueCopies, TableStates};
-use super::{Definition, Progress, SetAsideTable};
-use crate::changelog::{Change, SourceState, TableId};
+use super::{Definition, Progress, SetAsideTable, dead_letters};
+use crate::changelog::{Change, ChangeBatch, SourceState, TableId};
 use crate::connector::{
     Assignment, BarrierRequest, CatchUp, Control, Link, MaintenanceShare, Message, ResourceOwner, Role, SetAside, Sink,
     SinkContext, SourceContext, TableRequest,
@@ -158,7 +158,8 @@ impl<'a> Session<'a> {
         assignment: Option<Assignment>,
         diverged: &BTreeMap<TableId, String>,
     ) -> Result<SessionEnd> {
-        let (mut control, mut reading) = self.start_source(assignment, diverged);
+        let dead_letters = Box::pin(dead_letters::read_for_replay(self.run.definition, self.sink.as_mut())).await?;
+        let (mut control, mut reading) = self.start_source(assignment, diverged, dead_letters);
         let Some((last_state, end)) = self.main_loop(&mut control, &mut reading).await? else {
             tracing::warn!("stopped without a last checkpoint; the next run carries on from the one before");
             return Ok(SessionEnd::Done);
@@ -187,6 +188,7 @@ impl<'a> Session<'a> {
         &mut self,
         assignment: Option<Assignment>,
         diverged: &BTreeMap<TableId, String>,
+        dead_letters_to_replay: Vec<ChangeBatch>,
     ) -> (Control, Job<()>) {
         let RunContext { definition, owner, env, progress, .. } = self.run;
         let (link, control) = Link::new(SourceContext {
@@ -207,6 +209,7 @@ impl<'a> Session<'a> {
             can_resume_snapshot_copies: self.rules.can_resume_snapshot_copies(),
             forwards_truncates: self.rules.follows_truncates(),
             can_reuse_rows: self.sink.row_reuse().is_some(),
+            dead_letters_to_replay,
             masks: self.rules.masks_for_source(),
             limits: definition.limits,
             memory: definition.memory,

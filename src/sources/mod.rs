@@ -2,6 +2,7 @@
 
 mod columns;
 mod database;
+mod dead_letters;
 mod documents;
 mod file;
 mod formats;

@@ -180,7 +180,7 @@ fn data_ages<'a>(
 }
 
 fn pipeline_warnings(pipeline: &str, report: &Report) -> Vec<String> {
-    let dead_letters = report.dead_letters;
+    let dead_letters = report.dead_letters.saturating_sub(report.replayed_dead_letters.unwrap_or(0));
     let mut all = Vec::from_iter(
         (dead_letters > 0).then(|| format!("{dead_letters} bad messages are in dead_letters.{pipeline}")),
     );

@@ -232,7 +232,7 @@ impl Masks {
     /// then, so that its columns are still hidden if the table is mirrored later.
     pub fn observe_schema(&self, id: &TableId, schema: &Arc<TableSchema>, schema_event: SchemaEvent) -> Result<()> {
         let state = &mut *self.state();
-        if (self.rules.is_empty() && state.masks.is_empty()) || self.rules.is_exempt(id) {
+        if self.rules.is_empty() && state.masks.is_empty() {
             return Ok(());
         }
         state.record_found_fields(id);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use globset::{Glob, GlobBuilder, GlobMatcher};
 
 use super::table_mask::{HiddenColumn, RuleMatch, Treatment};
-use crate::changelog::{DEAD_LETTER_DATABASE, TableId};
+use crate::changelog::TableId;
 use crate::connector::selection::split_outside_brackets;
 use crate::connector::{Patterns, TableNaming};
 use crate::error::{Error, Result};
@@ -167,11 +167,6 @@ pub struct MaskRules {
 impl MaskRules {
     pub fn is_empty(&self) -> bool {
         self.columns.hiding_globs().next().is_none() && self.projections().next().is_none()
-    }
-
-    /// Whether this is the table in which a source of messages stores its bad messages. No rule applies to it.
-    pub(super) fn is_exempt(&self, id: &TableId) -> bool {
-        !self.can_copy_again && id.database == DEAD_LETTER_DATABASE
     }
 
     pub(super) fn transforms_for(&self, id: &TableId) -> impl Iterator<Item = &TransformRule> {

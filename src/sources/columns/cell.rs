@@ -26,12 +26,19 @@ impl<'a> Cell<'a> {
     }
 
     /// Decodes a JSON number. Its type is the first of BIGINT, DOUBLE, DECIMAL and STRING that holds it exactly.
+    /// `NaN`, `Infinity` and `-Infinity` are DOUBLEs.
     pub fn from_json_number(json: &'a str) -> Self {
         // An integer that is too large for a BIGINT has no digits after the point. It never becomes a DOUBLE.
         let double = || Numeral::parse(json).filter(|numeral| numeral.written_places != Some(0))?.as_exact_double(json);
         let (value, data_type) = match json.parse() {
             Ok(integer) => (Datum::Integer(integer), &DataType::BigInt),
             Err(_) if let Some(double) = double() => (Datum::float(double), &DataType::Double),
+            Err(_)
+                if json.ends_with(['N', 'y'])
+                    && let Ok(non_finite) = json.parse::<f64>() =>
+            {
+                (Datum::float(non_finite), &DataType::Double)
+            }
             Err(_) => return Self::decimal(json),
         };
         Self { value, data_type, source_text: Some(json.into()) }

@@ -219,6 +219,7 @@ pub(super) async fn handle_message<L: LogReader>(
             copy.snapshot_progress = progress;
             tables.send_decoded(table, rows, true).await?;
         }
+        JobEvent::DeadLetter(letter) => tables.add_dead_letter(*letter).await?,
         JobEvent::Progress { chunks, next_began_at } => {
             copy.chunks = chunks;
             copy.failures = 0;

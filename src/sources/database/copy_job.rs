@@ -15,6 +15,7 @@ use crate::changelog::{RowRanges, TableId, TableSchema};
 use crate::connector::masks::Masks;
 use crate::connector::{KeyBound, TableWaits};
 use crate::error::{Error, Result};
+use crate::sources::dead_letters::DeadLetter;
 use crate::sources::rows::{DecodedRows, RowBuffer};
 
 /// Opens a connection, and reads the job's chunks on it. It is called once for each connection of a table's copy.
@@ -32,6 +33,8 @@ pub(super) struct JobId {
 pub(super) enum JobEvent<L: LogReader> {
     /// Rows, and the progress that a copy in one snapshot has made with them, if it can be resumed.
     Rows(DecodedRows, Option<SnapshotProgress>),
+    /// A row that cannot be decoded, and that the user wants in the dead-letter table.
+    DeadLetter(Box<DeadLetter>),
     /// A chunk has ended.
     Progress {
         chunks: ChunkProgress,
@@ -233,6 +236,10 @@ impl<L: LogReader> CopyJob<L> {
         let share = reserving.await.map_err(source_ended_error)?;
         let Some((rows, ..)) = self.unsent.take() else { return Ok(()) };
         self.output()?.events.send((rows, Some(share))).map_err(source_ended_error)
+    }
+
+    pub fn send_dead_letter(&self, letter: DeadLetter) -> Result<()> {
+        self.send(JobEvent::DeadLetter(Box::new(letter)))
     }
 
     /// Ends the chunk whose last key is `upper`. `None` means the end of the table. Returns whether the job has another

@@ -138,6 +138,9 @@ async fn forward_job_messages<L: LogReader>(
             JobEvent::TakeSnapshot { paused, taken } => {
                 let _ = (paused.send(()), taken.await);
             }
+            JobEvent::DeadLetter(letter) => {
+                return Err(Error::data(format!("{id}: {}", letter.error)).help("correct or delete it at the source"));
+            }
             JobEvent::SchemaGrew { .. } => {
                 return Err(Error::diverged(
                     &id,

@@ -9,6 +9,7 @@ use super::{LogReader, SourceSchema, Tables};
 use crate::changelog::{Alteration, Cascade, Change, ColumnOrigin, TableId, TableSchema};
 use crate::error::Result;
 use crate::events::InternalEvent;
+use crate::sources::dead_letters::DeadLetter;
 use crate::sources::mapping::TypesOutgrown;
 use crate::sources::rows::DecodedRows;
 use crate::units::MIB;
@@ -36,7 +37,12 @@ impl<L: LogReader> Tables<L> {
         for id in self.ids() {
             self.send_rows(&id).await?;
         }
-        Ok(())
+        self.dead_letters.send_rows(&self.output).await
+    }
+
+    pub async fn add_dead_letter(&mut self, letter: DeadLetter) -> Result<()> {
+        let table = letter.topic.clone();
+        self.dead_letters.add(letter, &table, &self.output, &self.metrics).await
     }
 
     pub async fn send_rows(&mut self, id: &TableId) -> Result<()> {

@@ -86,7 +86,7 @@ async fn deliver<L: LogReader>(
                     next = chunks.try_recv().ok();
                     *next_began_at = next.as_ref().map(|next| next.began_at);
                 }
-                JobEvent::TakeSnapshot { .. } => {}
+                JobEvent::TakeSnapshot { .. } | JobEvent::DeadLetter(_) => {}
                 JobEvent::SchemaGrew { .. } | JobEvent::Abandoned(_) | JobEvent::Failed(_) => return Err(event),
             }
             output.send((id.clone(), event)).await.map_err(|error| JobEvent::Failed(source_ended_error(error)))?;

@@ -18,6 +18,7 @@ use crate::connector::masks::Masks;
 use crate::connector::{Backoff, ChangeSender, SetAside, SourceContext, SourceMetrics, WholeRowsRequest};
 use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
+use crate::sources::dead_letters::DeadLetters;
 use crate::sources::mapping::{MappingPlan, TypeAdjustments, TypeMapping, TypesOutgrown};
 use crate::sources::rows::RowBuffer;
 
@@ -28,6 +29,7 @@ pub struct Tables<L: LogReader> {
     pub(super) set_aside: BTreeMap<TableId, SetAside>,
     pub copies: Copies<L>,
     pub(super) output: ChangeSender,
+    pub(super) dead_letters: DeadLetters,
     pub metrics: Arc<SourceMetrics>,
     pub backoff: Backoff,
     /// Whether an update must include the old row, and a delete the whole row.
@@ -57,6 +59,7 @@ impl<L: LogReader> Tables<L> {
             set_aside: start.set_aside.clone(),
             copies: Copies::new(start.memory),
             output,
+            dead_letters: DeadLetters::new(&start.pipeline),
             metrics: start.metrics.clone(),
             backoff: start.backoff.clone(),
             needs_old_images: start.needs_old_images,

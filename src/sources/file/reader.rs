@@ -17,7 +17,7 @@ use crate::changelog::{Position, SavedState, SourceState};
 use crate::connector::{BarrierRequest, Link};
 use crate::error::{Error, Result};
 use crate::events::InternalEvent;
-use crate::sources::formats::{Decoder, FormatConfig, Message, MessagePosition, OtherPartitions, SavedDecoder};
+use crate::sources::formats::{Decoder, FormatConfig, Message, MessagePosition, OtherPartitions, Replay, SavedDecoder};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -48,6 +48,7 @@ impl Reader {
     }
 
     pub async fn read_files(mut self, path: &Path) -> Result<()> {
+        Box::pin(self.replay_dead_letters(path)).await?;
         let mut seen = HashMap::new();
         while !self.is_stopped {
             let began = self.link.context.env.now();
@@ -68,6 +69,22 @@ impl Reader {
             }
         }
         Ok(())
+    }
+
+    /// Reads the files again in the order of their names, from the first that has a dead letter.
+    async fn replay_dead_letters(&mut self, path: &Path) -> Result<()> {
+        let Some(mut replay) = Replay::start(&mut self.decoder, &self.link)? else { return Ok(()) };
+        let (files, max_bytes) = (list_input_files(path)?, self.link.context.limits.max_message_bytes);
+        let first = replay.starts().into_iter().next().map(|(name, _)| name).unwrap_or_default();
+        while replay.next_pass() {
+            for (name, end) in self.bookmarks.range(first.clone()..) {
+                match files.iter().find(|file| file_name(file) == *name) {
+                    Some(file) => redeliver(file, end, max_bytes, &mut replay).await?,
+                    None => replay.note_gap(),
+                }
+            }
+        }
+        replay.finish(|name| file_stem(Path::new(name))).await
     }
 
     async fn read_file(&mut self, path: &Path) -> Result<()> {
@@ -104,6 +121,9 @@ impl Reader {
 
     /// Reads a stream, such as a pipe, to its end. A stream cannot be read twice.
     pub async fn read_stream(mut self, input: impl AsyncRead + Unpin, origin_name: &str, table: &str) -> Result<()> {
+        if let Some(replay) = Replay::start(&mut self.decoder, &self.link)? {
+            Box::pin(replay.finish(|_| table.to_owned())).await?;
+        }
         let mut input = BufReader::with_capacity(1 << 16, input);
         let mut splitter = Splitter::new(ArrayContext::Open, 0, self.link.context.limits.max_message_bytes);
         let failure = |error| read_error(Path::new(origin_name), error);
@@ -149,19 +169,7 @@ impl Reader {
         if !std::mem::replace(&mut self.has_read_since_barrier, true) {
             self.link.context.metrics.lag.note_change();
         }
-        let message = Message {
-            origin,
-            default_table,
-            position: MessagePosition::Line(splitter.first_line),
-            time: None,
-            key: None,
-            value: Some(splitter.message()),
-            is_totally_ordered: true,
-            is_compacted: false,
-            other_partitions: OtherPartitions::ReadOnce,
-            generation: None,
-        };
-        self.decoder.decode(&message, &self.link).await
+        self.decoder.decode(&to_message(splitter, origin, default_table), &self.link).await
     }
 
     async fn send_barrier(&mut self, request: BarrierRequest) -> Result<()> {
@@ -177,6 +185,38 @@ impl Reader {
         let position = Position(format!("{} messages", self.message_count));
         self.link.output.send_barrier(SourceState { position, details }, self.is_stopped).await
     }
+}
+
+fn to_message<'a>(splitter: &'a Splitter, origin: &'a str, default_table: &'a str) -> Message<'a> {
+    Message {
+        origin,
+        default_table,
+        position: MessagePosition::Line(splitter.first_line),
+        time: None,
+        key: None,
+        value: Some(splitter.message()),
+        is_totally_ordered: true,
+        is_compacted: false,
+        other_partitions: OtherPartitions::ReadOnce,
+        generation: None,
+    }
+}
+
+/// Passes the messages of a file up to `end` to a replay.
+async fn redeliver(path: &Path, end: &Bookmark, max_bytes: usize, replay: &mut Replay<'_>) -> Result<()> {
+    let open = |at: &Bookmark| FileMessages::open(path, at, max_bytes).map_err(|error| unreadable_error(path, error));
+    let (name, table, mut bookmark) = (file_name(path), file_stem(path), Bookmark::default());
+    // Opening the file at `end` shows whether it has been replaced.
+    let Some(mut messages) = open(end)?.and(open(&bookmark)?) else {
+        replay.note_gap();
+        return Ok(());
+    };
+    while bookmark.is_before(end)
+        && messages.next(&mut bookmark).map_err(|error| read_error(path, error))? == InputEnd::Whole
+    {
+        replay.decode(&to_message(&messages.splitter, &name, &table)).await?;
+    }
+    Ok(())
 }
 
 fn describe_incomplete_end(ending: InputEnd, splitter: &Splitter) -> Option<String> {

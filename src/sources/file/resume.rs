@@ -26,6 +26,12 @@ pub struct Bookmark {
     context: ArrayContext,
 }
 
+impl Bookmark {
+    pub fn is_before(&self, other: &Self) -> bool {
+        self.offset < other.offset
+    }
+}
+
 pub struct FileMessages {
     input: Box<dyn BufRead + Send>,
     pub splitter: Splitter,

@@ -6,8 +6,9 @@
 
 use std::io;
 
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+
+use crate::sources::formats::is_cut_short;
 
 const BYTE_ORDER_MARK: [u8; 3] = [0xef, 0xbb, 0xbf];
 
@@ -166,7 +167,6 @@ impl Splitter {
 
     /// Must be called at the end of the available input, even if more input may arrive later.
     pub fn end_of_input(&mut self) -> InputEnd {
-        let is_cut_short = |line| serde_json::from_slice::<IgnoredAny>(line).is_err_and(|error| error.is_eof());
         match self.state {
             State::BetweenMessages if self.context == ArrayContext::Array => InputEnd::InArray,
             State::BetweenMessages => InputEnd::Clean,

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::ddl::{self, CdcTool};
 use super::declared::{self, ANY_DECIMAL, Declarations, DeclaredType, DecodedMember, Encoding, SchemaCache};
-use super::event::{Action, Event, OmittedColumns, RowChange, unapplied_ddl};
+use super::event::{Action, DdlTopics, Event, OmittedColumns, RowChange, unapplied_ddl};
 use super::object::{self, BorrowedText, JsonObject, into_names, non_empty_name, parse_json_string};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
@@ -86,7 +86,15 @@ pub fn read<'a>(json: &'a str, schemas: &mut SchemaCache) -> Result<Option<Event
     let declarations =
         flat.mysql_type.map(|types| schemas.get_or_parse(types.get(), parse_declarations)).transpose()?.flatten();
     let (key, omitted_columns) = (into_names(flat.pk_names), OmittedColumns::Unchanged);
-    Ok(Some(Event { database, key, declarations, omitted_columns, ignores_case: true, ..Event::new(table, action) }))
+    Ok(Some(Event {
+        database,
+        key,
+        declarations,
+        omitted_columns,
+        ignores_case: true,
+        ddl_topics: DdlTopics::Any,
+        ..Event::new(table, action)
+    }))
 }
 
 fn parse_declarations(types: &str) -> Result<Option<Declarations>> {

@@ -28,6 +28,7 @@ const NEGATIVE_INFINITY_DAYS: i32 = -2_147_472_691;
 const MAX_SCALE: u32 = 16_383;
 
 /// The logical types whose values are not written as plain JSON.
+#[derive(Clone)]
 pub enum LogicalType {
     /// The value is either the unscaled integer as big-endian bytes in base64, or a JSON number.
     Decimal {

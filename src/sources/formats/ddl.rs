@@ -1,11 +1,13 @@
 //! Interprets the MySQL DDL statements that Canal, Maxwell and Debezium forward, and works out how each changes the
 //! rows in the lake.
 
+use serde::{Deserialize, Serialize};
+
 use super::canal;
-use super::declared::{DeclaredType, DecodedMember};
+use super::declared::{DeclaredType, DecodedMember, decode_plain};
 use super::event::{Action, Event, Name, unapplied_ddl};
 use super::tables::DEFAULT_DATABASE;
-use crate::changelog::{ColumnOrigin, DataType, Datum, Numeral, TableId};
+use crate::changelog::{ColumnOrigin, DataType, Datum, Numeral, TableId, write_json};
 use crate::sources::columns::{InferredColumn, InferredSchema};
 use crate::sources::mysql_dialect::ColumnType;
 use crate::sources::mysql_dialect::sql::{
@@ -20,18 +22,19 @@ pub enum CdcTool {
     Debezium,
 }
 
-/// An `ALTER TABLE` that changes the contents of existing rows.
+/// An `ALTER TABLE` that changes columns.
 pub struct ColumnChanges {
     pub statement: String,
-    changes: Vec<ColumnChange>,
+    pub changes: Vec<ColumnChange>,
 }
 
-enum ColumnChange {
-    /// A new column. Existing rows get `value`, which is JSON.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ColumnChange {
+    /// A new column. Existing rows get the default, or else NULL.
     Add {
         name: String,
-        declared: DeclaredType,
-        value: String,
+        default: Option<DefaultValue>,
     },
     /// Existing rows may get values that only the server knows. Examples are a default of the current time, and values
     /// that were converted to a new type.
@@ -41,6 +44,32 @@ enum ColumnChange {
         to: String,
     },
     Drop(String),
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct DefaultValue {
+    pub data_type: DataType,
+    /// The value in the [plain encoding](super::declared::Encoding::Plain).
+    pub json: String,
+}
+
+impl ColumnChange {
+    /// The name that a column has only before this change.
+    pub fn old_name(&self) -> Option<&str> {
+        if let Self::Rename { from: name, .. } | Self::Drop(name) = self { Some(name) } else { None }
+    }
+
+    /// The name that a column has only after this change.
+    pub fn new_name(&self) -> Option<&str> {
+        if let Self::Rename { to: name, .. } | Self::Add { name, .. } = self { Some(name) } else { None }
+    }
+}
+
+/// Returns the name that a column has after one statement, or `None` if the statement drops it. All clauses of a
+/// statement name the columns as they were before it, so two columns can swap their names.
+pub fn name_after<'a>(changes: &'a [ColumnChange], name: &'a str) -> Option<&'a str> {
+    let change = changes.iter().find(|change| change.old_name().is_some_and(|old| old.eq_ignore_ascii_case(name)));
+    change.map_or(Some(name), ColumnChange::new_name)
 }
 
 /// Turns a statement into an event. Returns `None` for a statement that changes no rows. `database` and `table` are the
@@ -88,23 +117,29 @@ fn renames_of(sql: &str, tables: &[TableId]) -> Option<Vec<[TableId; 2]>> {
 }
 
 fn column_changes(clause: AlterClause, tool: CdcTool) -> Vec<ColumnChange> {
+    let rename =
+        |from: String, to: String| (!from.eq_ignore_ascii_case(&to)).then_some(ColumnChange::Rename { from, to });
     match clause {
-        AlterClause::Add(column, _) => match &column.default {
-            None | Some(Literal::Null) if column.nullable != Some(false) && !column.auto_increment => Vec::new(),
-            _ => vec![add_with_default(column, tool).unwrap_or(ColumnChange::Unknown)],
-        },
-        AlterClause::Change(from, column, _) => {
-            vec![ColumnChange::Rename { from, to: column.name }, ColumnChange::Unknown]
+        AlterClause::Add(column, _) => {
+            let may_be_null = column.nullable != Some(false) && !column.auto_increment;
+            let is_null = may_be_null && matches!(column.default, None | Some(Literal::Null));
+            let name = column.name.clone();
+            let default = if is_null { None } else { default_value(column, tool) };
+            let unknown = (!is_null && default.is_none()).then_some(ColumnChange::Unknown);
+            [ColumnChange::Add { name, default }].into_iter().chain(unknown).collect()
         }
-        AlterClause::Rename(from, to) => vec![ColumnChange::Rename { from, to }],
+        AlterClause::Change(from, column, _) => {
+            rename(from, column.name).into_iter().chain([ColumnChange::Unknown]).collect()
+        }
+        AlterClause::Rename(from, to) => Vec::from_iter(rename(from, to)),
         AlterClause::Drop(name) => vec![ColumnChange::Drop(name)],
         _ => Vec::new(),
     }
 }
 
-/// Returns the change that adds a column with its default value. Returns `None` unless the value is known for certain,
-/// and the CDC tool is known to write later values of the column in the same form.
-fn add_with_default(column: ColumnDefinition, tool: CdcTool) -> Option<ColumnChange> {
+/// Returns the value that existing rows get in a new column. Returns `None` unless the value is known for certain, and
+/// the CDC tool is known to write later values of the column in the same form.
+fn default_value(column: ColumnDefinition, tool: CdcTool) -> Option<DefaultValue> {
     let word = column.data_type.first()?.word()?.to_ascii_lowercase();
     let written = match column.default {
         _ if column.auto_increment => return None,
@@ -133,64 +168,66 @@ fn add_with_default(column: ColumnDefinition, tool: CdcTool) -> Option<ColumnCha
         }
         _ => None,
     }?;
-    Some(ColumnChange::Add { name: column.name, declared, value })
+    let DecodedMember::Cell(cell) = declared.decode_value(&value)? else { return None };
+    // Dates and timestamps are written as their numbers.
+    let is_integer = matches!(cell.value, Datum::Integer(_));
+    let mut json = String::new();
+    write_json(&mut json, &cell.value, if is_integer { &DataType::BigInt } else { cell.data_type });
+    Some(DefaultValue { data_type: declared.lake_type.clone(), json })
 }
 
 /// A table's columns after an `ALTER TABLE`.
 pub struct AlteredColumns {
     pub columns: InferredSchema,
     pub origins: Vec<ColumnOrigin>,
-    /// Whether `origins` describes everything that the statement does to existing rows.
-    pub is_complete: bool,
 }
 
 impl ColumnChanges {
-    pub fn apply_to(&self, before: &InferredSchema) -> AlteredColumns {
-        let mut is_complete = true;
+    /// Whether it is known what the statement does to existing rows.
+    pub fn is_fully_known(&self) -> bool {
+        !self.changes.contains(&ColumnChange::Unknown)
+    }
+
+    /// Whether the statement brings a name that none of the `columns` has. No row that was written after the statement
+    /// can then have been read.
+    pub fn has_new_name(&self, columns: &InferredSchema) -> bool {
+        let is_new = |name: &str| !columns.columns.keys().any(|column| column.eq_ignore_ascii_case(name));
+        self.changes.iter().filter_map(ColumnChange::new_name).any(is_new)
+    }
+
+    /// Whether the statement leaves the existing rows as they are.
+    pub fn keeps_rows(&self) -> bool {
+        self.changes.iter().all(|change| matches!(change, ColumnChange::Add { default: None, .. }))
+    }
+
+    /// Returns `None` if a key column is dropped, or if two columns would have one name. A new column without a default
+    /// is left to the first row that has it.
+    pub fn apply_to(&self, before: &InferredSchema) -> Option<AlteredColumns> {
         let mut after = Vec::new();
-        // All clauses of a statement name the columns as they were before it, so two columns can swap their names.
         for (name, column) in &before.columns {
-            let new_name = self.changes.iter().find_map(|change| match change {
-                ColumnChange::Rename { from, to }
-                    if from.eq_ignore_ascii_case(name) && !to.eq_ignore_ascii_case(name) =>
-                {
-                    Some(Some(to))
-                }
-                ColumnChange::Drop(dropped) if dropped.eq_ignore_ascii_case(name) => Some(None),
-                _ => None,
-            });
-            let kept = new_name.unwrap_or(Some(name));
-            after.extend(kept.map(|kept| (kept.clone(), column.clone(), ColumnOrigin::Column(name.clone()))));
+            let kept = name_after(&self.changes, name);
+            after.extend(kept.map(|kept| (kept.to_owned(), column.clone(), ColumnOrigin::Column(name.clone()))));
         }
         for change in &self.changes {
-            match change {
-                ColumnChange::Add { name, declared, value }
-                    if let Some((column, value)) = column_with_value(declared, value) =>
-                {
-                    after.push((name.clone(), column, ColumnOrigin::Value(value)));
-                }
-                ColumnChange::Add { .. } | ColumnChange::Unknown => is_complete = false,
-                ColumnChange::Rename { .. } | ColumnChange::Drop(_) => {}
+            if let ColumnChange::Add { name, default: Some(default) } = change {
+                let (column, value) = column_with_value(default)?;
+                after.push((name.clone(), column, ColumnOrigin::Value(value)));
             }
         }
-        let new_name = |old: &String| after.iter().find(|(.., origin)| origin.column() == Some(old));
-        let key: Option<_> = before.key.iter().map(|old| new_name(old).map(|(name, ..)| name.clone())).collect();
+        let key =
+            before.key.iter().map(|old| name_after(&self.changes, old).map(String::from)).collect::<Option<_>>()?;
         let columns = after.iter().map(|(name, column, _)| (name.clone(), column.clone())).collect();
-        match key.map(|key| InferredSchema { key, columns, plain_ids: before.plain_ids }) {
-            Some(columns) if columns.columns.len() == after.len() && !after.is_empty() => {
-                AlteredColumns { columns, origins: after.into_iter().map(|(.., origin)| origin).collect(), is_complete }
-            }
-            // A key column was dropped, or two columns have one name because the statement has already been applied.
-            _ => AlteredColumns { columns: before.clone(), origins: before.origins(before), is_complete: false },
-        }
+        let columns = InferredSchema { key, columns, ..before.clone() };
+        (columns.columns.len() == after.len() && !after.is_empty())
+            .then(|| AlteredColumns { columns, origins: after.into_iter().map(|(.., origin)| origin).collect() })
     }
 }
 
-/// Creates a column of the declared type. Returns it with `json` converted to that type.
-fn column_with_value(declared: &DeclaredType, json: &str) -> Option<(InferredColumn, Datum<'static>)> {
-    let DecodedMember::Cell(cell) = declared.decode_value(json)? else { return None };
+/// Creates a column of the default's type. Returns it with the default converted to that type.
+fn column_with_value(default: &DefaultValue) -> Option<(InferredColumn, Datum<'static>)> {
+    let DecodedMember::Cell(cell) = decode_plain(&default.json, &default.data_type)? else { return None };
     let mut column = InferredColumn::default();
-    column.widen_for_type(&declared.lake_type);
+    column.widen_for_type(&default.data_type);
     column.widen_for_cell(&cell);
     let value = column.try_convert(cell).ok()?.into_owned();
     Some((column, value))

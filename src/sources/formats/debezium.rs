@@ -5,15 +5,16 @@ use std::borrow::Cow;
 
 use super::ddl::{self, CdcTool};
 use super::declared::{SchemaCache, SharedDeclarations};
-use super::event::{Action, Event, Name, OmittedColumns, RowChange, columns_of_key};
+use super::event::{Action, DdlTopics, Event, Name, OmittedColumns, RowChange, columns_of_key};
 use super::object::JsonObject;
 use super::producer::Producer;
 use super::scanner::Scanner;
-use super::{connect, debezium_documents, plain};
+use super::{connect, document_changes, plain};
 use crate::error::{Error, Result};
 use crate::sources::documents::ID_FIELD;
 
 pub const ENVELOPE_MEMBERS: &[&str] = &["before", "after", "op", "source", "transaction", "ts_ms", "ts_us", "ts_ns"];
+const FULL_DOCUMENT_HELP: &str = "run the connector with capture.mode=change_streams_update_full";
 
 #[derive(Default)]
 struct Envelope<'a> {
@@ -194,11 +195,15 @@ fn read_change_event<'a>(
             let (before, after) = (expect_document(envelope.before)?, expect_document(envelope.after)?);
             let id = key.and_then(|key| key.string("id"));
             match (operation, after) {
-                ("d", _) => debezium_documents::read_delete(before.as_deref(), id.as_deref())?,
-                ("u", None) if !envelope.has_patch => {
-                    debezium_documents::read_partial_update(envelope.update_description, id.as_deref())
+                ("d", _) => document_changes::read_delete(before.as_deref(), id.as_deref())?,
+                ("u", None) if !envelope.has_patch => document_changes::read_partial_update(
+                    envelope.update_description,
+                    id.as_deref(),
+                    FULL_DOCUMENT_HELP,
+                ),
+                (_, after) => {
+                    document_changes::read_full_document(after.as_deref(), operation == "u", FULL_DOCUMENT_HELP)?
                 }
-                (_, after) => debezium_documents::read_full_document(after.as_deref(), operation == "u")?,
             }
         }
         "c" | "r" | "u" | "d" => {
@@ -216,6 +221,8 @@ fn read_change_event<'a>(
     };
     let omitted_columns =
         if matches!(action, Action::PartialUpdate(_)) { OmittedColumns::Unchanged } else { OmittedColumns::Null };
+    // Of Debezium's sources, only MySQL and MariaDB have tables but no schemas.
+    let is_mysql = schema.is_none() && table.is_some() && name.is_some();
     // If the source has schemas, as Postgres does, the schema names the lake's database.
     let (database, catalog) = if schema.is_some() { (schema, db) } else { (db, None) };
     let producer = Producer { connector: name, catalog };
@@ -225,6 +232,7 @@ fn read_change_event<'a>(
         key: columns,
         declarations,
         omitted_columns,
+        ddl_topics: if is_mysql { DdlTopics::NamedAfterConnector } else { DdlTopics::None },
         ..Event::new(table.or(collection), action)
     }))
 }

@@ -28,11 +28,13 @@ pub enum DecodedMember<'a> {
 }
 
 /// The type that a message declares for a column, and how its values are written.
+#[derive(Clone)]
 pub struct DeclaredType {
     pub lake_type: DataType,
     pub encoding: Encoding,
 }
 
+#[derive(Clone)]
 pub enum Encoding {
     /// The value is ordinary JSON. Dates are days, timestamps are microseconds, and bytes are base64.
     Plain,
@@ -40,6 +42,7 @@ pub enum Encoding {
     Canal(ColumnType),
 }
 
+#[derive(Clone)]
 pub struct Declarations {
     pub columns: IndexMap<String, DeclaredType>,
     /// Whether the message is itself a row with these columns, and not a change envelope that contains such rows.

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::avro::{self, AvroDecoder};
 use super::config::FormatConfig;
 use super::context::MessageContext;
-use super::dead_letters::DeadLetters;
 use super::declared::SchemaCache;
 use super::format::Format;
+use super::lookahead::LookaheadRequest;
 use super::message::{Message, MessagePosition, message_text};
 use super::message_key::MessageKey;
 use super::plain;
@@ -21,6 +21,7 @@ use crate::changelog::TableId;
 use crate::connector::{ChangeSender, Link};
 use crate::error::{Error, Kind, Result};
 use crate::events::InternalEvent;
+use crate::sources::dead_letters::DeadLetters;
 use crate::units::MIB;
 
 /// The memory limit for the unsent rows of all tables together.
@@ -43,8 +44,8 @@ pub struct Decoder {
     detected_formats: BTreeMap<String, Format>,
     schema_cache: SchemaCache,
     avro: AvroDecoder,
-    tables: MessageTables,
-    dead_letters: DeadLetters,
+    pub(super) tables: MessageTables,
+    pub(super) dead_letters: DeadLetters,
 }
 
 impl Decoder {
@@ -87,12 +88,31 @@ impl Decoder {
         self.dead_letters.send_rows(output).await
     }
 
-    /// Decodes one message. A reader that can deliver messages again must call [`Self::take_reread`] after each.
+    /// Decodes one message. A reader that can deliver messages again must call [`Self::take_lookahead`]
+    /// and [`Self::take_reread`] after each.
     pub async fn decode(&mut self, message: &Message<'_>, link: &Link) -> Result<()> {
         match self.try_decode(message, None, link).await {
             Ok(()) => Ok(()),
             Err(error) => Box::pin(self.handle_bad_message(message, error, link)).await,
         }
+    }
+
+    /// Returns a request to look ahead for `ALTER TABLE` statements, if the last message caused one. That message has
+    /// then not been applied. It must be decoded again once the statements have gone through [`Self::decode_ahead`].
+    pub fn take_lookahead(&mut self) -> Option<LookaheadRequest> {
+        self.tables.pending_lookahead.take()
+    }
+
+    /// Applies a message before its turn if it is an `ALTER TABLE`. A bad message is left for its turn.
+    pub async fn decode_ahead(&mut self, message: &Message<'_>, link: &Link) -> Result<()> {
+        self.tables.is_looking_ahead = true;
+        let outcome = self.decode_without_dead_letters(message, link).await;
+        self.tables.is_looking_ahead = false;
+        outcome.or_else(|error| if error.kind() == Kind::Data { Ok(()) } else { Err(error) })
+    }
+
+    pub(super) async fn decode_without_dead_letters(&mut self, message: &Message<'_>, link: &Link) -> Result<()> {
+        self.try_decode(message, None, link).await
     }
 
     /// Returns a request to read messages again, if the last message caused one. A truncate or a drop does so, because
@@ -115,9 +135,8 @@ impl Decoder {
     /// data caused the error. Otherwise the error is returned, with the message's position and a remedy.
     pub async fn handle_bad_message(&mut self, message: &Message<'_>, error: Error, link: &Link) -> Result<()> {
         if error.kind() == Kind::Data && self.config.uses_dead_letters {
-            let context =
-                MessageContext { config: &self.config, start: &link.context, output: &link.output, reread: None };
-            return self.dead_letters.add_message(message, &error, &context).await;
+            let (letter, place) = (message.to_dead_letter(&error), format!("{}, {}", message.origin, message.position));
+            return self.dead_letters.add(letter, &place, &link.output, &link.context.metrics).await;
         }
         let remedy = match message.position {
             MessagePosition::Line(_) => "correct or remove that line, and run again",

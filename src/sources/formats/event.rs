@@ -36,6 +36,16 @@ pub struct Event<'a> {
     pub omitted_columns: OmittedColumns,
     /// Whether column names are case-insensitive, as in MySQL and Oracle.
     pub ignores_case: bool,
+    pub ddl_topics: DdlTopics,
+}
+
+/// The topics to which a row's producer may send the `ALTER TABLE` statements of the row's table.
+#[derive(Clone, Copy, PartialEq)]
+pub enum DdlTopics {
+    None,
+    Any,
+    /// Debezium's schema change topic.
+    NamedAfterConnector,
 }
 
 /// The meaning of a column that is missing from an update.
@@ -102,6 +112,7 @@ impl<'a> Event<'a> {
             is_plain_row: false,
             omitted_columns: OmittedColumns::Null,
             ignores_case: false,
+            ddl_topics: DdlTopics::None,
         }
     }
 

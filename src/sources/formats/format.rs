@@ -8,7 +8,7 @@ use super::message::{Message, MessagePosition, message_text};
 use super::message_key::MessageKey;
 use super::object::JsonObject;
 use super::tables::DEFAULT_DATABASE;
-use super::{FormatConfig, avro, canal, debezium, dms, maxwell, ogg, plain};
+use super::{FormatConfig, avro, canal, change_stream, debezium, dms, maxwell, ogg, plain};
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::settings::choice;
@@ -24,6 +24,8 @@ pub enum Format {
     MaxwellJson,
     OggJson,
     AwsDmsJson,
+    /// The events of MongoDB's own Kafka connector.
+    MongodbJson,
 }
 
 const NAMES: &[(&str, Format)] = &[
@@ -35,6 +37,7 @@ const NAMES: &[(&str, Format)] = &[
     ("maxwell-json", Format::MaxwellJson),
     ("ogg-json", Format::OggJson),
     ("aws-dms-json", Format::AwsDmsJson),
+    ("mongodb-json", Format::MongodbJson),
 ];
 
 impl Format {
@@ -51,6 +54,9 @@ impl Format {
     pub fn detect(value: &[u8], message: &Message, config: &FormatConfig) -> Result<Option<Self>> {
         if avro::recognises(value) && !matches!(message.position, MessagePosition::Line(_)) {
             return Ok(Some(Self::DebeziumAvro));
+        }
+        if change_stream::recognises(message_text(value)?) {
+            return Ok(Some(Self::MongodbJson));
         }
         Ok(Some(match JsonObject::parse(message_text(value)?)? {
             object if debezium::is_heartbeat(&object) && !can_be_a_row(&object, message, config) => return Ok(None),
@@ -79,6 +85,7 @@ impl Format {
             Self::MaxwellJson => maxwell::read(json, key),
             Self::OggJson => ogg::read(json),
             Self::AwsDmsJson => dms::read(json),
+            Self::MongodbJson => change_stream::read(json),
         }
     }
 }

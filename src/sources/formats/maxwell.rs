@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::ddl::{self, CdcTool};
-use super::event::{Action, Event, Name, OmittedColumns, RowChange, unapplied_ddl};
+use super::event::{Action, DdlTopics, Event, Name, OmittedColumns, RowChange, unapplied_ddl};
 use super::object::{self, BorrowedText, JsonObject, into_names, non_empty_name};
 use crate::error::{Error, Result};
 
@@ -59,6 +59,7 @@ pub fn read<'a>(json: &'a str, key: Option<&JsonObject<'a>>) -> Result<Option<Ev
         key,
         omitted_columns: OmittedColumns::UnchangedOrNull,
         ignores_case: true,
+        ddl_topics: DdlTopics::Any,
         ..Event::new(non_empty_name(record.table), action)
     }))
 }

@@ -7,6 +7,7 @@ use crate::environment::Millis;
 use crate::error::{Error, Result};
 use crate::settings::choice;
 use crate::sources::columns::Cell;
+use crate::sources::dead_letters::DeadLetter;
 
 pub struct Message<'a> {
     /// The topic or the file.
@@ -28,6 +29,20 @@ pub struct Message<'a> {
     pub generation: Option<(&'a str, i64)>,
 }
 
+impl Message<'_> {
+    pub(super) fn to_dead_letter(&self, error: &Error) -> DeadLetter {
+        DeadLetter {
+            topic: self.origin.to_owned(),
+            partition: self.position.partition(),
+            offset: MetadataColumn::Offset.value_for(self).map_or(Datum::Null, |cell| cell.value.into_owned()),
+            time: self.time,
+            key: self.key.map(<[u8]>::to_vec),
+            value: self.value.map(<[u8]>::to_vec),
+            error: error.to_string(),
+        }
+    }
+}
+
 /// How the reader of a message has access to the partitions other than the message's own.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OtherPartitions {
@@ -39,7 +54,7 @@ pub enum OtherPartitions {
     Shared,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MessagePosition {
     Line(u64),
     Offset {
@@ -56,6 +71,24 @@ pub enum MessagePosition {
 }
 
 impl MessagePosition {
+    pub(super) fn of_dead_letter(letter: &DeadLetter) -> Option<Self> {
+        Some(match (letter.partition, &letter.offset) {
+            (None, Datum::Integer(line)) => Self::Line((*line).try_into().ok()?),
+            (Some(partition), Datum::Integer(offset)) => Self::Offset { partition, offset: *offset },
+            (Some(partition), Datum::Text(id)) => {
+                let (ledger, rest) = id.split_once(':')?;
+                let (entry, index) = rest.split_once(':')?;
+                Self::Entry {
+                    partition,
+                    ledger: ledger.parse().ok()?,
+                    entry: entry.parse().ok()?,
+                    index: index.parse().ok()?,
+                }
+            }
+            _ => return None,
+        })
+    }
+
     /// Returns `None` for a line of a file.
     #[inline]
     pub fn partition(self) -> Option<i32> {

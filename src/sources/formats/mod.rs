@@ -3,23 +3,26 @@
 
 mod avro;
 mod canal;
+mod change_stream;
 mod config;
 mod connect;
 mod context;
 mod ddl;
-mod dead_letters;
 mod debezium;
-mod debezium_documents;
 mod declared;
 mod decoder;
 mod dms;
+mod document_changes;
 mod event;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod late_rows;
+mod lookahead;
 mod maxwell;
 mod message;
 mod message_key;
+mod non_finite;
 mod object;
 mod ogg;
 mod placeholder;
@@ -27,6 +30,8 @@ mod plain;
 mod producer;
 mod record;
 mod removal_order;
+mod replay;
+mod replay_order;
 mod row_converter;
 mod scanner;
 mod state;
@@ -38,5 +43,8 @@ mod tables;
 
 pub use config::{FORMAT_KEYS, FormatConfig};
 pub use decoder::{Decoder, SavedDecoder};
+pub use lookahead::{LookaheadRequest, may_alter_table};
 pub use message::{Message, MessagePosition, OtherPartitions};
+pub use non_finite::is_cut_short;
 pub use removal_order::RereadRequest;
+pub use replay::Replay;

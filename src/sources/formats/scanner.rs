@@ -1,7 +1,7 @@
 //! Walks the members of JSON objects without building anything, at several times the speed of `serde_json`.
 //!
 //! The scanner validates simple values itself, and leaves escapes and nested values to `serde_json`. A result of `None`
-//! means that the JSON is invalid, or not of the expected form.
+//! means that the JSON is invalid, or not of the expected form. `NaN` and the infinities count as valid numbers.
 //!
 //! Each step has to wait for the position at which the step before it ends. So the position advances in branches
 //! wherever messages resemble each other, because the CPU can predict those and run ahead.
@@ -10,6 +10,8 @@ use std::borrow::Cow;
 use std::hint::cold_path;
 
 use serde::de::IgnoredAny;
+
+use super::non_finite;
 
 const ONE_IN_EACH_BYTE: u64 = u64::MAX / 255;
 /// Names that are shorter than this are scanned byte by byte.
@@ -122,13 +124,24 @@ impl<'a> Scanner<'a> {
         let (first, start) = (self.peek()?, self.position);
         match first {
             b'"' if let Some(end) = self.plain_string_end(start + 1) => self.position = end + 1,
-            b'-' | b'0'..=b'9' => self.number()?,
+            b'-' | b'0'..=b'9' => self.number().or_else(|| self.value_with_non_finite(start))?,
             b'n' => self.consume_keyword("null")?,
             b't' => self.consume_keyword("true")?,
             b'f' => self.consume_keyword("false")?,
-            _ => self.parse_with_serde::<IgnoredAny>().map(drop)?,
+            b'"' => self.parse_with_serde::<IgnoredAny>().map(drop)?,
+            _ => self.parse_with_serde::<IgnoredAny>().map(drop).or_else(|| self.value_with_non_finite(start))?,
         }
         self.json.get(start..self.position)
+    }
+
+    /// Tries the value at `start` again, after strict JSON has refused it.
+    #[cold]
+    fn value_with_non_finite(&mut self, start: usize) -> Option<()> {
+        let rest = self.json.as_bytes().get(start..)?;
+        // Any other number that has been refused is invalid.
+        let may_be_valid = matches!(rest, [b'{' | b'[' | b'N' | b'I', ..] | [b'-', b'I', ..]);
+        self.position = start + may_be_valid.then(|| non_finite::value_length(rest))??;
+        Some(())
     }
 
     /// Returns the position of the closing quote, or `None` if a backslash or a control character comes first. It

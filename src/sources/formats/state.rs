@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Not;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::late_rows::PastStatement;
 use super::message_key::KeyForm;
 use super::producer::Producer;
 use super::removal_order::Removal;
@@ -34,9 +36,11 @@ pub struct TableState {
     /// The table's last truncate or drop. Older messages from other partitions are skipped if they are read after it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_removal: Option<Removal>,
-    /// The time of the table's newest row. It shows whether a truncate or a drop would remove rows that are newer than
-    /// itself. It is recorded only for a partitioned topic whose messages cannot be read a second time to restore those
-    /// rows, as with Pulsar. It changes with almost every message, but members of a consumer group never record it.
+    /// The table's latest `ALTER TABLE` statements, oldest first. They are applied to older rows that are read later.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub statements: Arc<Vec<PastStatement>>,
+    /// The time of the table's newest row. It shows whether a truncate, a drop or an `ALTER TABLE` would change rows
+    /// that are newer than itself. It changes with almost every message, but members of a consumer group never record it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub newest_row: Option<Millis>,
     /// Whether the table has had plain rows, which are messages that hold a row and not a change event. Tombstones

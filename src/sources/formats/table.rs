@@ -6,13 +6,16 @@ use std::sync::Arc;
 
 use super::config::FormatConfig;
 use super::context::MessageContext;
-use super::ddl::ColumnChanges;
+use super::ddl::{ColumnChanges, name_after};
 use super::declared::SharedDeclarations;
 use super::dms;
-use super::event::{Action, Event, OmittedColumns, RowChange, RowImage, unapplied_ddl_warning};
+use super::event::{Action, DdlTopics, Event, OmittedColumns, RowChange, RowImage, unapplied_ddl_warning};
+use super::late_rows::{LateRows, PastStatement, first_statement_after};
+use super::lookahead::{EarlyRows, ExpectedRow};
 use super::message::{Message, OtherPartitions};
 use super::message_key::MessageKey;
 use super::plain::{self, PlainRowReader};
+use super::replay_order::ReplayOrder;
 use super::row_converter::RowConverter;
 use super::state::TableState;
 use super::table_key::{check_key, check_key_types};
@@ -22,6 +25,9 @@ use crate::connector::ChangeSender;
 use crate::error::Result;
 use crate::sources::columns::InferredSchema;
 
+/// The most `ALTER TABLE` statements that a table remembers.
+const MAX_PAST_STATEMENTS: usize = 1000;
+
 pub struct MessageTable {
     pub id: TableId,
     pub state: TableState,
@@ -29,6 +35,8 @@ pub struct MessageTable {
     is_key_configured: bool,
     /// The column types that a message's schema declared, and for which the table's columns were last added or widened.
     applied_declarations: SharedDeclarations,
+    late_rows: LateRows,
+    pub early_rows: EarlyRows,
     output: TableOutput,
     warnings: BTreeSet<String>,
 }
@@ -44,6 +52,8 @@ impl MessageTable {
             is_selected: config.selection.includes(&id_in_messages),
             is_key_configured: configured.is_some(),
             applied_declarations: None,
+            late_rows: LateRows::default(),
+            early_rows: EarlyRows::default(),
             output: TableOutput::default(),
             warnings: BTreeSet::new(),
         }
@@ -68,6 +78,7 @@ impl MessageTable {
         key: Option<&MessageKey<'a>>,
         message: &Message<'_>,
         context: &MessageContext<'_>,
+        replay: Option<&mut ReplayOrder>,
     ) -> Result<()> {
         // inlet's own sink numbers its messages by generation, and starts a new generation when it empties the table.
         // A message of an earlier generation is skipped.
@@ -79,7 +90,19 @@ impl MessageTable {
         // This holds the key column's name and value, if the row lacks them and the message key provides them. It is
         // declared before `event`, which then borrows from it.
         let key_member;
+        let statements;
         let mut event = event;
+        let mut is_doubtful = false;
+        if let Some(first) = first_statement_after(&self.state.statements, &event, message) {
+            statements = self.state.statements.clone();
+            is_doubtful = message.time >= Some(statements[first].time);
+            self.late_rows.convert(&self.id, &mut event, &statements[first..], &context.start.masks)?;
+        }
+        let (declarations, metadata_columns) = (&self.applied_declarations, context.config.metadata.len());
+        let expected = ExpectedRow { table: &self.state, declarations, metadata_columns };
+        if self.early_rows.must_wait(&event, message, expected, is_doubtful) {
+            return Ok(());
+        }
         if event.is_plain_row && event.key.is_none() && !self.has_columns() {
             event.key = plain::default_primary_key(key, message);
         }
@@ -100,7 +123,7 @@ impl MessageTable {
             }
             // Debezium has sent whole MongoDB documents with this table's updates before. It omits the document only if
             // that has been deleted since, so the update can be skipped: a message with the delete follows.
-            Action::PartialUpdate(_) if self.state.has_whole_updates => return Ok(()),
+            Action::PartialUpdate(_) if self.state.has_whole_updates && replay.is_none() => return Ok(()),
             Action::PartialUpdate(change) => event.action = Action::Rows(vec![change?]),
             Action::Incomplete(error) => return Err(error),
             action => event.action = action,
@@ -115,9 +138,10 @@ impl MessageTable {
         }
         match &event.action {
             Action::Rows(changes) if let Some(first) = changes.first() => {
-                self.apply_row_changes(changes, &event, new_key, message, context).await?;
-                self.state.key_form = key_form;
-                self.record_row_facts(first, &event, message);
+                if self.apply_row_changes(changes, &event, new_key, message, context, replay).await? {
+                    self.state.key_form = key_form;
+                    self.record_row_facts(first, &event, message);
+                }
             }
             Action::Create => self.state.columns.key = new_key.unwrap_or(self.state.columns.key.clone()),
             Action::Alter(changes) => Box::pin(self.alter(changes, message, context)).await?,
@@ -139,12 +163,18 @@ impl MessageTable {
             state.topics.insert(message.origin.to_owned());
         }
         // A later truncate or drop must not remove newer rows from other partitions if the reader cannot deliver them
-        // again. The time of the newest row shows whether there are such rows.
-        if message.other_partitions == OtherPartitions::ReadOnce && message.position.partition().is_some() {
+        // again, and a later `ALTER TABLE` must not change them. The time of the newest row shows whether there are any.
+        let needs_time = match message.other_partitions {
+            OtherPartitions::ReadOnce => true,
+            OtherPartitions::Rereadable => event.ddl_topics != DdlTopics::None,
+            OtherPartitions::Shared => false,
+        };
+        if needs_time && message.position.partition().is_some() {
             state.newest_row = state.newest_row.max(message.time);
         }
     }
 
+    /// Returns false if the rows were only noted for a replay, and not applied.
     async fn apply_row_changes(
         &mut self,
         changes: &[RowChange<'_>],
@@ -152,7 +182,8 @@ impl MessageTable {
         new_key: Option<Vec<String>>,
         message: &Message<'_>,
         context: &MessageContext<'_>,
-    ) -> Result<()> {
+        replay: Option<&mut ReplayOrder>,
+    ) -> Result<bool> {
         let current = &self.state.columns;
         let columns = new_key
             .map_or(Cow::Borrowed(current), |key| Cow::Owned(InferredSchema { key, ..InferredSchema::default() }));
@@ -176,6 +207,11 @@ impl MessageTable {
             .filter(|new| self.applied_declarations.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new)));
         declared.map_or(Ok(()), |declared| converter.apply_declarations(declared))?;
         let rows = converter.convert_rows(changes)?;
+        if let Some(replay) = replay
+            && !replay.should_apply(&converter, &rows, self.state.last_removal.as_ref())?
+        {
+            return Ok(false);
+        }
         // The columns are owned only if the table is new, or if the converter has added or widened a column.
         let changed = if let Cow::Owned(changed) = converter.columns { Some(changed) } else { None };
         if let Some(changed) = changed {
@@ -199,7 +235,7 @@ impl MessageTable {
         if self.output.is_full() {
             self.send_rows(context.output).await?;
         }
-        Ok(())
+        Ok(true)
     }
 
     async fn alter(
@@ -208,15 +244,43 @@ impl MessageTable {
         message: &Message<'_>,
         context: &MessageContext<'_>,
     ) -> Result<()> {
-        if !self.has_columns() {
+        // A lookahead or a second read delivers a statement twice.
+        if self.state.statements.iter().any(|statement| statement.is_in(message)) {
             return Ok(());
         }
-        // The statement is applied only if its order among the table's rows is known, and if it leaves a key that the
-        // user has configured as it is.
-        let altered = Some(changes.apply_to(&self.state.columns)).filter(|altered| {
-            self.is_in_order_with(message) && (!self.is_key_configured || altered.columns.key == self.state.columns.key)
-        });
-        if !altered.as_ref().is_some_and(|altered| altered.is_complete) {
+        let is_kept = |column: &String| {
+            name_after(&changes.changes, column).is_some_and(|name| name == column || !self.is_key_configured)
+        };
+        if !self.state.columns.key.iter().all(is_kept) {
+            self.warn_once(unapplied_ddl_warning(&changes.statement));
+            return Ok(());
+        }
+        if self.has_columns() && !changes.keeps_rows() {
+            self.alter_existing_rows(changes, message, context).await?;
+        }
+        let is_hidden = |column: &str| context.start.masks.hides(Some(&self.id), column);
+        if let Some(statement) = PastStatement::new(&changes.changes, message, is_hidden) {
+            let statements = Arc::make_mut(&mut self.state.statements);
+            statements.push(statement);
+            statements.drain(..statements.len().saturating_sub(MAX_PAST_STATEMENTS));
+            self.late_rows = LateRows::default();
+            self.early_rows.note_statement();
+        }
+        Ok(())
+    }
+
+    async fn alter_existing_rows(
+        &mut self,
+        changes: &ColumnChanges,
+        message: &Message<'_>,
+        context: &MessageContext<'_>,
+    ) -> Result<()> {
+        // The statement must not change rows that were written after it.
+        let has_only_older_rows = self.is_in_order_with(message)
+            || changes.has_new_name(&self.state.columns)
+            || (message.other_partitions != OtherPartitions::Shared && self.state.newest_row <= message.time);
+        let altered = changes.apply_to(&self.state.columns).filter(|_| has_only_older_rows);
+        if altered.is_none() || !changes.is_fully_known() {
             self.warn_once(unapplied_ddl_warning(&changes.statement));
         }
         let Some(altered) = altered else { return Ok(()) };

@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize};
 use super::FormatConfig;
 use super::context::MessageContext;
 use super::event::{Action, Event};
+use super::lookahead::LookaheadRequest;
 use super::message::{Message, MessagePosition};
 use super::message_key::MessageKey;
 use super::producer::Producer;
 use super::removal_order::{Removal, RereadRequest};
+use super::replay_order::ReplayOrder;
 use super::state::TableState;
 use super::table::MessageTable;
 use crate::changelog::{Change, TableId};
@@ -32,6 +34,12 @@ pub struct MessageTables {
     pub dropped_databases: Vec<DroppedDatabase>,
     /// The messages that have to be read again because of the last message.
     pub pending_reread: Option<RereadRequest>,
+    /// Set if the last message was not applied, because it may follow a statement that is still unread.
+    pub pending_lookahead: Option<LookaheadRequest>,
+    /// Whether only `ALTER TABLE` statements are applied.
+    pub is_looking_ahead: bool,
+    /// Set while dead letters are being replayed.
+    pub replay: Option<ReplayOrder>,
     unsent_bytes: usize,
 }
 
@@ -48,7 +56,15 @@ impl Equivalent<TableId> for TableName<'_> {
 impl MessageTables {
     pub fn new(saved: Vec<(TableId, TableState)>, dropped: Vec<DroppedDatabase>, config: &FormatConfig) -> Self {
         let by_id = saved.into_iter().map(|(id, state)| (id.clone(), MessageTable::new(id, state, config))).collect();
-        Self { by_id, dropped_databases: dropped, pending_reread: None, unsent_bytes: 0 }
+        Self {
+            by_id,
+            dropped_databases: dropped,
+            pending_reread: None,
+            pending_lookahead: None,
+            is_looking_ahead: false,
+            replay: None,
+            unsent_bytes: 0,
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &MessageTable> {
@@ -82,6 +98,13 @@ impl MessageTables {
         message: &Message<'a>,
         context: &MessageContext<'_>,
     ) -> Result<()> {
+        let is_alter = matches!(event.action, Action::Alter(_));
+        if self.is_looking_ahead && !is_alter {
+            return Ok(());
+        }
+        if let Some(replay) = self.replay.as_mut().filter(|_| is_alter || event.action.is_removal_or_rename()) {
+            return replay.note_statement(&event, message);
+        }
         if event.action.is_removal_or_rename() {
             return Box::pin(self.apply_removal_or_rename(event, message, context)).await;
         }
@@ -95,8 +118,11 @@ impl MessageTables {
         let table = &mut self.by_id[index];
         if table.accepts(message, context) {
             let before = table.unsent_bytes();
-            table.apply(event, key, message, context).await?;
+            table.apply(event, key, message, context, self.replay.as_mut()).await?;
+            self.pending_lookahead = table.early_rows.request.take();
             self.unsent_bytes = (self.unsent_bytes + table.unsent_bytes()).saturating_sub(before);
+        } else if let Some(replay) = &self.replay {
+            replay.check_skipped(table)?;
         }
         Ok(())
     }

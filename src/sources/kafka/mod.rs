@@ -8,6 +8,7 @@ mod admin;
 mod brokers;
 mod descriptor;
 mod end_probe;
+mod extra_consumer;
 mod header;
 mod member;
 mod prefetch;

@@ -13,14 +13,14 @@ use rdkafka::{Message as _, Offset};
 use super::brokers::{Brokers, partition_list};
 use super::end_probe::{EndProbe, PartitionEnd};
 use super::member::AssignedPartitions;
-use super::reread::reread;
+use super::reread::{Lookahead, redeliver, reread};
 use super::start_offsets::{self, Cursor, MessageMarker, PartitionProgress};
 use super::{KafkaSource, admin, header};
 use crate::connector::Link;
 use crate::environment::Millis;
 use crate::error::Result;
 use crate::kafka_client::{GENERATION_HEADER, Properties};
-use crate::sources::formats::{Decoder, Message, MessagePosition, OtherPartitions, RereadRequest};
+use crate::sources::formats::{Decoder, Message, MessagePosition, OtherPartitions, Replay, RereadRequest};
 use crate::sources::queue::{Cursors, Queue, QueueConfig, StartupMode, earliest_read_time};
 
 const MAX_MESSAGES_PER_READ: usize = 2048;
@@ -40,6 +40,7 @@ pub struct KafkaQueue {
     /// Whether each topic is compacted. The brokers are asked only at the first message whose key is not a JSON object.
     is_compacted: BTreeMap<String, bool>,
     reported_missing_topics: BTreeSet<String>,
+    lookahead: Lookahead,
 }
 
 /// The properties of a topic that the decoder needs. See the fields of the same names in [`Message`].
@@ -53,8 +54,19 @@ pub struct TopicProperties {
 impl KafkaQueue {
     pub fn new(brokers: Brokers, source: KafkaSource, once: bool, assignment: Option<AssignedPartitions>) -> Self {
         let KafkaSource { properties, config } = source;
-        let (end_probe, topics, is_compacted, reported_missing_topics) = Default::default();
-        Self { end_probe, brokers, properties, config, once, assignment, topics, is_compacted, reported_missing_topics }
+        let (end_probe, topics, is_compacted, reported_missing_topics, lookahead) = Default::default();
+        Self {
+            end_probe,
+            brokers,
+            properties,
+            config,
+            once,
+            assignment,
+            topics,
+            is_compacted,
+            reported_missing_topics,
+            lookahead,
+        }
     }
 
     fn reads_partition(&self, topic: &str, number: i32) -> bool {
@@ -170,7 +182,16 @@ impl Queue for KafkaQueue {
                 let topic_info = TopicProperties { is_totally_ordered, is_compacted, other_partitions };
                 let message = to_message(&polled, topic, marker, topic_info);
                 decoder.decode(&message, link).await?;
-                *cursor = Cursor { next: marker.offset + 1, last_message: Some(marker) };
+                let advanced = Cursor { next: marker.offset + 1, last_message: Some(marker) };
+                if let Some(request) = decoder.take_lookahead() {
+                    Box::pin(self.lookahead.run(&self.properties, &self.topics, &request, decoder, link)).await?;
+                    Box::pin(decoder.decode(&message, link)).await?;
+                    if let Some(partition) = self.topics.get_mut(topic).and_then(|all| all.get_mut(number as usize)) {
+                        partition.cursor = advanced;
+                    }
+                    continue;
+                }
+                *cursor = advanced;
                 reread_request = decoder.take_reread();
                 if reread_request.is_some() {
                     break;
@@ -199,6 +220,10 @@ impl Queue for KafkaQueue {
                 .map_err(|error| self.brokers.explain_error(error))?;
         }
         Ok(())
+    }
+
+    async fn redeliver(&mut self, replay: &mut Replay<'_>, link: &Link) -> Result<()> {
+        redeliver(&self.properties, &self.topics, replay, link).await
     }
 
     fn has_caught_up(&mut self) -> Result<bool> {

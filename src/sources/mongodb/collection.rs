@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::time::ClusterTime;
 use crate::changelog::{BatchBuilder, ColumnOrigin, DataType, Datum, RowKind, TableSchema};
 use crate::connector::masks::FieldMask;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sources::columns::{Cell, IdKind, InferredSchema, find_with_hint};
 use crate::sources::database::SourceSchema;
 use crate::sources::documents::{self, ID_FIELD, invalid_bson_error};
@@ -32,6 +32,14 @@ pub struct Ordinals {
     column: String,
     /// The largest number of documents that have shared one `_id`.
     count: usize,
+}
+
+pub enum AppendOutcome {
+    Appended,
+    /// Columns have to be added or widened first.
+    NeedsColumns,
+    /// The document is not valid BSON.
+    Invalid(Error),
 }
 
 impl SourceSchema for Collection {
@@ -83,7 +91,7 @@ impl Collection {
         self.ordinals.as_ref().map_or(1, |ordinals| ordinals.count)
     }
 
-    /// Appends a document as a row. Returns false, and appends nothing, if columns have to be added or widened first.
+    /// Appends a document as a row. Appends nothing unless it returns `Appended`.
     /// For a delete, only the id is used. `ordinal` is the document's index among the documents with the same id.
     pub fn try_append(
         &self,
@@ -92,10 +100,10 @@ impl Collection {
         kind: RowKind,
         hidden_fields: Option<&FieldMask>,
         builder: &mut BatchBuilder,
-    ) -> Result<bool> {
+    ) -> Result<AppendOutcome> {
         let (mut row, mut fits, mut next) =
             (Vec::from_iter(self.columns.columns.values().map(|_| Datum::Null)), ordinal < self.rows_per_id(), 0);
-        self.for_each_cell(document, ordinal, kind, |name, cell| {
+        let decoded = self.for_each_cell(document, ordinal, kind, |name, cell| {
             let held = find_with_hint(&self.columns.columns, next, name).and_then(|(index, column)| {
                 Some((index, cell.map_or(Ok(Datum::Null), |cell| column.try_convert(cell)).ok()?))
             });
@@ -103,32 +111,38 @@ impl Collection {
                 Some((index, value)) => (row[index], next) = (value, index + 1),
                 None => fits = false,
             }
-        })?;
-        if fits {
-            if let Some(mask) = hidden_fields {
-                let mut values = self.columns.columns.keys().zip(&mut row);
-                values.try_for_each(|(name, value)| mask.mask_value(name, value, &mut |_| {}))?;
-            }
-            row.iter().enumerate().try_for_each(|(index, value)| builder.push(index, value))?;
-            builder.end_row(kind);
+        });
+        if let Err(error) = decoded {
+            return Ok(AppendOutcome::Invalid(error));
+        } else if !fits {
+            return Ok(AppendOutcome::NeedsColumns);
         }
-        Ok(fits)
+        if let Some(mask) = hidden_fields {
+            let mut values = self.columns.columns.keys().zip(&mut row);
+            values.try_for_each(|(name, value)| mask.mask_value(name, value, &mut |_| {}))?;
+        }
+        row.iter().enumerate().try_for_each(|(index, value)| builder.push(index, value))?;
+        builder.end_row(kind);
+        Ok(AppendOutcome::Appended)
     }
 
-    /// Adds and widens columns so that [`Self::try_append`] accepts the document.
-    pub fn widen_for(&mut self, document: &RawDocument, ordinal: usize, kind: RowKind) -> Result<()> {
+    /// Adds and widens columns so that [`Self::try_append`] accepts the document. An invalid document is left for
+    /// that method to report.
+    pub fn widen_for(&mut self, document: &RawDocument, ordinal: usize, kind: RowKind) {
+        let Ok(id) = id_of(document) else { return };
         if ordinal >= self.rows_per_id() {
             let column = self.ordinals.take().map_or_else(|| self.add_ordinal_to_key(), |ordinals| ordinals.column);
             self.ordinals = Some(Ordinals { column, count: ordinal + 1 });
         }
-        self.columns.plain_ids.get_or_insert(documents::id_kind(id_of(document)?));
+        self.columns.plain_ids.get_or_insert(documents::id_kind(id));
         let mut cells = Vec::new();
-        self.for_each_cell(document, ordinal, kind, |name, cell| cells.push((name.to_owned(), cell)))?;
+        if self.for_each_cell(document, ordinal, kind, |name, cell| cells.push((name.to_owned(), cell))).is_err() {
+            return;
+        }
         for (name, cell) in cells {
             let column = self.columns.columns.entry(name).or_default();
             cell.iter().for_each(|cell| column.widen_for_cell(cell));
         }
-        Ok(())
     }
 
     /// Adds the ordinal column to the key and returns its name. The name is chosen so that no other column's name

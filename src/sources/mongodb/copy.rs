@@ -6,13 +6,15 @@ use std::sync::Arc;
 use bson::{Document, RawDocument, RawDocumentBuf, cstr, doc};
 use futures::TryStreamExt;
 
-use super::collection::{Collection, id_of};
+use super::bad_documents::to_dead_letter;
+use super::collection::{AppendOutcome, Collection, id_of};
 use super::connection::{Connection, documents, from_base64, to_base64};
 use super::log::MongoLog;
 use super::projection::Projection;
 use super::sharded;
 use crate::changelog::RowKind;
 use crate::connector::KeyBound;
+use crate::connector::masks::FieldMask;
 use crate::error::Result;
 use crate::sources::database::CopyJob;
 use crate::sources::documents::ID_FIELD;
@@ -55,6 +57,26 @@ async fn find_chunk_end(
     Ok(<[KeyBound; 2]>::try_from(ids).ok().map(Into::into))
 }
 
+/// Adds a document to the job's rows, or to the dead letters. Returns false if columns have to be added or widened first.
+#[inline]
+pub fn append(
+    connection: &Connection,
+    collection: &Collection,
+    document: &RawDocument,
+    ordinal: usize,
+    hidden_fields: Option<&FieldMask>,
+    job: &mut CopyJob<MongoLog>,
+) -> Result<bool> {
+    match collection.try_append(document, ordinal, RowKind::Insert, hidden_fields, &mut job.rows.builder)? {
+        AppendOutcome::Appended => Ok(true),
+        AppendOutcome::NeedsColumns => Ok(false),
+        AppendOutcome::Invalid(cause) => {
+            let letter = to_dead_letter(&job.table, document, cause, &job.masks, connection.config.uses_dead_letters)?;
+            job.send_dead_letter(letter).map(|()| true)
+        }
+    }
+}
+
 pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: CopyJob<MongoLog>) -> Result<()> {
     let connection = connection.with_read_preference().await?;
     if connection.is_sharded {
@@ -83,13 +105,7 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
                 if std::mem::take(&mut is_first) && Some(chunk_bound_at(document)?) == job.resume_after {
                     continue;
                 }
-                if !collection.try_append(
-                    document,
-                    0,
-                    RowKind::Insert,
-                    hidden_fields.as_deref(),
-                    &mut job.rows.builder,
-                )? {
+                if !append(&connection, &collection, document, 0, hidden_fields.as_deref(), &mut job)? {
                     rejected = Some(document);
                     break;
                 }
@@ -103,9 +119,9 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
                 // Extend the schema for the rest of the batch too, so that the copy does not restart for each new
                 // field.
                 let mut grown = Collection::clone(&collection);
-                std::iter::once(Ok(rejected))
-                    .chain(documents)
-                    .try_for_each(|document| grown.widen_for(document?, 0, RowKind::Insert))?;
+                for document in std::iter::once(Ok(rejected)).chain(documents) {
+                    grown.widen_for(document?, 0, RowKind::Insert);
+                }
                 grown.columns.log_widening(&job.table, &collection.columns);
                 return job.restart_with_schema(grown, copied_up_to).await;
             }

@@ -2,8 +2,10 @@
 
 use bson::{RawBsonRef, RawDocument};
 
+use super::bad_documents::to_dead_letter;
 use super::catalog;
-use super::collection::{Collection, id_of, lake_key};
+use super::collection::{AppendOutcome, Collection, id_of, lake_key};
+use super::connection::Connection;
 use super::log::MongoLog;
 use super::stream::Segment;
 use super::time::ClusterTime;
@@ -50,6 +52,7 @@ fn table_id(namespace: Option<&RawDocument>) -> Option<TableId> {
 /// Appends a document as a row, after adding or widening columns if necessary. `ordinal` numbers the documents that
 /// have the same `_id`, from 0. Only a sharded collection can have more than one.
 pub async fn write_document(
+    connection: &Connection,
     tables: &mut Tables<MongoLog>,
     id: &TableId,
     document: &RawDocument,
@@ -60,23 +63,22 @@ pub async fn write_document(
     for _ in 0..2 {
         let hidden_fields = tables.masks().field_mask(id);
         let Some(table) = tables.get_mut(id) else { return Ok(()) };
-        if table
-            .source_schema
-            .try_append(document, ordinal, kind, hidden_fields.as_deref(), &mut table.rows.builder)
-            .map_err(|error| bad_document_error(id, error))?
-        {
-            return tables.send_if_due(id).await;
+        let outcome =
+            table.source_schema.try_append(document, ordinal, kind, hidden_fields.as_deref(), &mut table.rows.builder);
+        match outcome.map_err(|error| error.with_context(id))? {
+            AppendOutcome::Appended => return tables.send_if_due(id).await,
+            AppendOutcome::NeedsColumns => {}
+            AppendOutcome::Invalid(cause) => {
+                let letter = to_dead_letter(id, document, cause, tables.masks(), connection.config.uses_dead_letters);
+                return Box::pin(tables.add_dead_letter(letter.map_err(|error| error.with_context(id))?)).await;
+            }
         }
         let mut grown = Collection::clone(&table.source_schema);
-        grown.widen_for(document, ordinal, kind)?;
+        grown.widen_for(document, ordinal, kind);
         grown.columns.log_widening(id, &table.source_schema.columns);
         Box::pin(tables.extend_schema(id, grown)).await?;
     }
     Err(Error::internal(format!("a document does not fit the columns of {id}, which have grown for it")))
-}
-
-fn bad_document_error(id: &TableId, error: Error) -> Error {
-    error.with_context(id).or_help("correct or delete the document; the collection is then copied again")
 }
 
 /// Sets a collection aside if its changes cannot be read. Returns the error if it is not the collection's fault.
@@ -153,7 +155,7 @@ impl MongoLog {
             ("insert", Some(document), _) => (RowKind::Insert, document),
             ("update" | "replace", Some(document), Some(key)) if changes_lake_key(key, document)? => {
                 self.lookups.cancel(id, key)?;
-                write_document(tables, id, key, 0, RowKind::Delete).await?;
+                write_document(&self.connection, tables, id, key, 0, RowKind::Delete).await?;
                 (RowKind::Insert, document)
             }
             ("update" | "replace", Some(document), _) => (RowKind::Update, document),
@@ -182,7 +184,7 @@ impl MongoLog {
             (other, ..) => return self.copy_again(tables, id, &format!("its event `{other}` is not understood")).await,
         };
         self.lookups.cancel(id, document)?;
-        write_document(tables, id, document, 0, kind).await
+        write_document(&self.connection, tables, id, document, 0, kind).await
     }
 
     /// Whether the event only identifies a changed document, which must then be read from the server (see

@@ -170,7 +170,7 @@ async fn write_updates(
 ) -> Result<()> {
     while let Some(batch) = batches.try_next().await.map_err(|error| connection.convert_error(error))? {
         for document in projection.documents(&batch)? {
-            write_document(tables, id, document?, 0, RowKind::Update).await?;
+            write_document(connection, tables, id, document?, 0, RowKind::Update).await?;
         }
     }
     Ok(())
@@ -189,21 +189,27 @@ async fn replace_rows_of_ids(
         // An id that is new to one shard is not new to the lake if another shard has it too.
         let kind = missing.remove(group.key.as_bytes()).filter(|_| group.documents.len() == 1);
         for (ordinal, document) in group.documents.iter().enumerate() {
-            write_document(tables, id, document, ordinal, kind.unwrap_or(RowKind::Update)).await?;
+            write_document(connection, tables, id, document, ordinal, kind.unwrap_or(RowKind::Update)).await?;
         }
-        delete_rows_from(group.documents.len(), id, &group.key, tables).await?;
+        delete_rows_from(group.documents.len(), id, &group.key, connection, tables).await?;
     }
     for key in missing.into_keys() {
-        delete_rows_from(0, id, key_document(key)?, tables).await?;
+        delete_rows_from(0, id, key_document(key)?, connection, tables).await?;
     }
     Ok(())
 }
 
 /// Deletes the rows that an id may have from the ordinal `first` on. Documents on different shards can share an `_id`.
 /// The *ordinal* is a second key column that numbers such documents, starting from 0.
-async fn delete_rows_from(first: usize, id: &TableId, key: &RawDocument, tables: &mut Tables<MongoLog>) -> Result<()> {
+async fn delete_rows_from(
+    first: usize,
+    id: &TableId,
+    key: &RawDocument,
+    connection: &Connection,
+    tables: &mut Tables<MongoLog>,
+) -> Result<()> {
     for ordinal in first..tables.source_schema(id).map_or(0, |collection| collection.rows_per_id()) {
-        write_document(tables, id, key, ordinal, RowKind::Delete).await?;
+        write_document(connection, tables, id, key, ordinal, RowKind::Delete).await?;
     }
     Ok(())
 }

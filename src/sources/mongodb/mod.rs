@@ -1,6 +1,7 @@
 //! The source for MongoDB. It copies each collection in `_id` order and follows a single change stream. Both work on
 //! raw BSON.
 
+mod bad_documents;
 mod catalog;
 mod check;
 mod collection;
@@ -42,6 +43,7 @@ pub struct Config {
     copy: CopyLimits,
     /// Whether each document is stored whole in one column, instead of one column for each top-level field.
     whole_documents: bool,
+    uses_dead_letters: bool,
 }
 
 pub struct MongoSource(Arc<Config>);
@@ -54,6 +56,8 @@ impl MongoSource {
             selection: Selection::parse(block)?,
             copy: CopyLimits::parse(block, defaults)?,
             whole_documents: descriptor::KEYS.read(block, "documents", one_of(&["columns", "whole"]))? == "whole",
+            uses_dead_letters: descriptor::KEYS.read(block, "bad-messages", one_of(&["stop", "dead-letter"]))?
+                == "dead-letter",
         })))
     }
 }

@@ -123,6 +123,10 @@ impl PulsarQueue {
 impl Queue for PulsarQueue {
     type Cursor = EntryId;
 
+    fn default_table(topic: &str) -> String {
+        local_name(topic).to_owned()
+    }
+
     async fn discover(&mut self, saved: &Cursors<EntryId>, startup: &StartupMode) -> Result<()> {
         let found = self.cluster.topics(&self.config).await?;
         for topic in &self.config.topics {

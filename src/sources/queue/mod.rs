@@ -15,7 +15,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::formats::{Decoder, SavedDecoder};
+use super::formats::{Decoder, Replay, SavedDecoder};
 use crate::changelog::{Position, SavedState, SourceState};
 use crate::connector::{BarrierRequest, Link, MergedState};
 use crate::environment::Millis;
@@ -39,6 +39,16 @@ pub trait Queue: Send {
     /// Decodes a batch of messages, or waits briefly if there are none. If it reads any, it must call `note_change` on
     /// the lag tracker.
     async fn read(&mut self, decoder: &mut Decoder, link: &Link) -> Result<()>;
+
+    /// Delivers the messages that a pass of the replay needs, if the queue can read them again.
+    async fn redeliver(&mut self, _replay: &mut Replay<'_>, _link: &Link) -> Result<()> {
+        Ok(())
+    }
+
+    /// The table for the messages of a topic that name none.
+    fn default_table(topic: &str) -> String {
+        topic.to_owned()
+    }
 
     /// Whether every partition has been read up to where it ended when it was discovered.
     fn has_caught_up(&mut self) -> Result<bool>;
@@ -71,6 +81,12 @@ pub async fn run_read_loop<Q: Queue>(mut queue: Q, config: &QueueConfig, mut lin
     decoder.send_resumed_tables(&link.output).await?;
     let began = link.context.env.now();
     queue.discover(&cursors, startup).await?;
+    if let Some(mut replay) = Replay::start(&mut decoder, &link)? {
+        while replay.next_pass() {
+            queue.redeliver(&mut replay, &link).await?;
+        }
+        Box::pin(replay.finish(Q::default_table)).await?;
+    }
     let (mut discovered, mut lag_updated) = (Instant::now(), Instant::now());
     // A checkpoint is taken before the first read, to store where the reading starts.
     let mut request = Some(BarrierRequest::Checkpoint);

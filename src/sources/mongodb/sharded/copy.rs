@@ -12,7 +12,7 @@ use crate::sources::database::CopyJob;
 use crate::sources::documents::{ID_FIELD, invalid_bson_error};
 use crate::sources::mongodb::collection::{Collection, id_of};
 use crate::sources::mongodb::connection::{Connection, from_base64};
-use crate::sources::mongodb::copy::{chunk_bound_at, chunk_query};
+use crate::sources::mongodb::copy::{append, chunk_bound_at, chunk_query};
 use crate::sources::mongodb::log::MongoLog;
 use crate::sources::mongodb::projection::Projection;
 
@@ -27,13 +27,7 @@ pub async fn copy(connection: Connection, collection: Arc<Collection>, mut job: 
         let mut last_key = None;
         while let Some(group) = chunk.next().await? {
             for (ordinal, document) in group.documents.iter().enumerate() {
-                if !collection.try_append(
-                    document,
-                    ordinal,
-                    RowKind::Insert,
-                    hidden_fields.as_deref(),
-                    &mut job.rows.builder,
-                )? {
+                if !append(&connection, &collection, document, ordinal, hidden_fields.as_deref(), &mut job)? {
                     let grown = chunk.widened_schema(&group).await?;
                     grown.columns.log_widening(&job.table, &collection.columns);
                     let copied_up_to = last_key.as_deref().map(chunk_bound_at).transpose()?;
@@ -127,13 +121,14 @@ impl<'a> Chunk<'a> {
     async fn widened_schema(&mut self, rejected: &IdGroup) -> Result<Collection> {
         let mut grown = self.collection.clone();
         let mut grow = |group: &IdGroup| {
-            let mut documents = group.documents.iter().enumerate();
-            documents.try_for_each(|(ordinal, document)| grown.widen_for(document, ordinal, RowKind::Insert))
+            for (ordinal, document) in group.documents.iter().enumerate() {
+                grown.widen_for(document, ordinal, RowKind::Insert);
+            }
         };
-        grow(rejected)?;
+        grow(rejected);
         for _ in 0..SCHEMA_LOOKAHEAD_IDS {
             let Some(group) = self.next().await? else { break };
-            grow(&group)?;
+            grow(&group);
         }
         Ok(grown)
     }
