@@ -39,15 +39,32 @@ fn is_millis_to_micros(from: &DataType, to: &DataType) -> bool {
     matches!(from, DataType::CoarseTimestamp { zoned } if in_micros(*zoned) == *to)
 }
 
-fn convert_value<'a>(value: &Datum<'a>, from: &DataType, to: &DataType) -> Option<Datum<'a>> {
+/// Converts one value. Returns `None` if that would change it. The members of rows are matched by name.
+pub fn convert_value<'a>(value: &Datum<'a>, from: &DataType, to: &DataType) -> Option<Datum<'a>> {
     match (value, from, to) {
         (Datum::Null, ..) => Some(Datum::Null),
+        _ if from == to => Some(value.clone()),
         (Datum::Boolean(value), ..) if to.is_integer() => Some(Datum::Integer((*value).into())),
         _ if from.is_timestamp() && to.is_timestamp() => Some(value.clone()),
         // Without a schema, Debezium's dates arrive as integers that count days.
         (_, _, DataType::Date) if from.is_integer() => Some(value.clone()),
         (Datum::List(items), DataType::Array(from), DataType::Array(to)) => {
             items.iter().map(|item| convert_value(item, from, to)).collect::<Option<_>>().map(Datum::List)
+        }
+        (Datum::List(entries), DataType::Map(from), DataType::Map(to)) => {
+            let entry = |entry: &Datum<'a>| {
+                let parts = entry.items().iter().zip(from.iter().zip(to.iter()));
+                parts.map(|(part, (from, to))| convert_value(part, from, to)).collect::<Option<_>>().map(Datum::List)
+            };
+            entries.iter().map(entry).collect::<Option<_>>().map(Datum::List)
+        }
+        (Datum::List(values), DataType::Row(from), DataType::Row(to)) => {
+            let mut converted = vec![Datum::Null; to.len()];
+            for (value, member) in values.iter().zip(from) {
+                let index = to.iter().position(|other| other.name == member.name)?;
+                converted[index] = convert_value(value, &member.data_type, &to[index].data_type)?;
+            }
+            Some(Datum::List(converted))
         }
         _ => parse(&value_to_text(value, from), to),
     }
@@ -86,15 +103,17 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
             Datum::Integer(micros(text.parse::<DateTime<FixedOffset>>().ok()?.naive_utc())?)
         }
         DataType::Array(element) => match serde_json::from_str::<Vec<&RawValue>>(text) {
-            Ok(items) => Datum::List(items.iter().map(|item| parse_json_value(item, element)).collect::<Option<_>>()?),
+            Ok(items) => {
+                Datum::List(items.iter().map(|item| parse_json_value(item.get(), element)).collect::<Option<_>>()?)
+            }
             // Text that is not an array becomes an array of one element, so that the aggregate function `collect`
             // accepts plain values.
             Err(_) if !text.starts_with('[') => Datum::List(vec![parse(text, element)?]),
             Err(_) => return None,
         },
         DataType::Map(parts) => {
-            let entry = |(key, value): (String, _)| {
-                Some(Datum::List(vec![parse(&key, &parts[0])?, parse_json_value(value, &parts[1])?]))
+            let entry = |(key, value): (String, &RawValue)| {
+                Some(Datum::List(vec![parse(&key, &parts[0])?, parse_json_value(value.get(), &parts[1])?]))
             };
             Datum::List(parse_json_object(text)?.into_iter().map(entry).collect::<Option<_>>()?)
         }
@@ -103,7 +122,7 @@ fn parse(text: &str, to: &DataType) -> Option<Datum<'static>> {
             let values = columns.iter().map(|column| {
                 json_members
                     .swap_remove(&column.name)
-                    .map_or(Some(Datum::Null), |json| parse_json_value(json, &column.data_type))
+                    .map_or(Some(Datum::Null), |json| parse_json_value(json.get(), &column.data_type))
             });
             Datum::List(values.collect::<Option<_>>().filter(|_| json_members.is_empty())?)
         }
@@ -114,8 +133,9 @@ fn parse_json_object(json: &str) -> Option<IndexMap<String, &RawValue>> {
     serde_json::from_str(json).ok()
 }
 
-fn parse_json_value(json: &RawValue, to: &DataType) -> Option<Datum<'static>> {
-    match json.get() {
+/// Parses what `write_json` has written. Integers are not checked against the range of their type.
+pub fn parse_json_value(json: &str, to: &DataType) -> Option<Datum<'static>> {
+    match json {
         "null" => Some(Datum::Null),
         quoted if quoted.starts_with('"') => parse(&serde_json::from_str::<String>(quoted).ok()?, to),
         other => parse(other, to),

@@ -23,6 +23,7 @@ pub enum MergeRules {
 pub fn common_type(one: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
     match (one, other) {
         (narrow, wide) | (wide, narrow) if narrow.widens_to(wide) => Some(wide.clone()),
+        _ if one.is_nested() || other.is_nested() => common_nested(one, other, rules),
         (DataType::Boolean, number) | (number, DataType::Boolean) => {
             holds_booleans(number, rules).then(|| number.clone())
         }
@@ -30,6 +31,38 @@ pub fn common_type(one: &DataType, other: &DataType, rules: MergeRules) -> Optio
         | (number, float @ (DataType::Float | DataType::Double)) => common_float(float, number, rules),
         _ if one.has_date() && other.has_date() => common_timestamp(one, other, rules),
         _ => common_decimal(one, other, rules),
+    }
+}
+
+/// Merges two arrays, maps or rows part by part, so that only the parts without a common type become text. A row gets the
+/// members of both.
+fn common_nested(one: &DataType, other: &DataType, rules: MergeRules) -> Option<DataType> {
+    let inner_rules = match rules {
+        // Nothing records which integers a nested part has had.
+        MergeRules::InferredColumn { .. } => MergeRules::InferredColumn { has_huge_integers: true },
+        MergeRules::TargetColumn => rules,
+        MergeRules::Expression => return None,
+    };
+    let part = |one: &DataType, other: &DataType| common_type(one, other, inner_rules).unwrap_or(DataType::String);
+    match (one, other) {
+        // A target column that merges a database's arrays of different types is text.
+        (DataType::Array(one), DataType::Array(other)) if rules != MergeRules::TargetColumn || one.is_nested() => {
+            Some(DataType::Array(Box::new(part(one, other))))
+        }
+        (DataType::Map(one), DataType::Map(other)) => {
+            Some(DataType::Map(Box::new([part(&one[0], &other[0]), part(&one[1], &other[1])])))
+        }
+        (DataType::Row(one), DataType::Row(other)) => {
+            let mut members = one.clone();
+            for new in other {
+                match members.iter().position(|member| member.name == new.name) {
+                    Some(index) => members[index].data_type = part(&members[index].data_type, &new.data_type),
+                    None => members.push(new.clone()),
+                }
+            }
+            Some(DataType::Row(members))
+        }
+        _ => None,
     }
 }
 
@@ -116,6 +149,9 @@ mod tests {
             ("BIGINT", "DOUBLE", "STRING"),
             ("VARCHAR(5)", "VARCHAR(5)", "VARCHAR(5)"),
             ("VARCHAR(5)", "INT", "STRING"),
+            ("ROW<a INT, b DATE>", "ROW<a BIGINT>", "ROW<a BIGINT, b DATE>"),
+            ("MAP<STRING, DATE>", "MAP<STRING, INT>", "MAP<STRING, STRING>"),
+            ("ROW<a INT>", "ARRAY<INT>", "STRING"),
             ("DATE", "TIMESTAMP(0)", "TIMESTAMP(0)"),
             ("TIMESTAMP(0)", "TIMESTAMP(2)", "TIMESTAMP(2)"),
             ("TIMESTAMP(3)", "TIMESTAMP(5)", "TIMESTAMP(5)"),

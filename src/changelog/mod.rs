@@ -21,7 +21,7 @@ pub use batch::{ChangeBatch, LogMetadata, OldRowCompleteness, RowKind, Unchanged
 pub use builder::{BatchBuilder, constant_array};
 pub use cascade::{Cascade, CascadingForeignKey, Collation, ParentChange, PostponedChanges, ReferentialAction};
 pub use column_builder::{ColumnBuilder, child_fields};
-pub use convert::convert;
+pub use convert::{convert, convert_value, parse_json_value};
 pub use data_type::DataType;
 pub use datum::{Datum, decode_signed_big_endian, twos_complement_width};
 pub use digits::{parse_decimal, parse_digits, parse_scientific};

@@ -1,4 +1,5 @@
-//! Hides the fields inside the values of messages and documents, which the lake stores as JSON text.
+//! Hides the fields inside the values of messages and documents, whether the lake stores them as JSON text or
+//! as nested columns.
 //!
 //! The router hides whole columns. A hidden name is also hidden at any depth within the table's other columns, and a
 //! glob such as `users.profile.ssn` names a nested field by its path.
@@ -13,7 +14,7 @@ use super::KeyedHash;
 use super::json_members::{Edit, Editor, edit_members, unquoted};
 use super::rules::{MaskRules, glob_ignoring_case, missing_hash_key};
 use super::table_mask::{HiddenColumn, TableMask, Treatment};
-use crate::changelog::{ColumnOrigin, Datum, TableId, TableSchema};
+use crate::changelog::{ColumnOrigin, DataType, Datum, TableId, TableSchema, value_to_text};
 use crate::connector::selection::split_outside_brackets;
 use crate::error::{Error, Result};
 
@@ -63,9 +64,7 @@ impl FieldMask {
     /// includes the column's value if the whole column is hidden. The caller can then check that the message's key does
     /// not contain such a value.
     pub fn mask_value(&self, column: &str, value: &mut Datum, on_hidden: &mut dyn FnMut(&str)) -> Result<()> {
-        let hidden = self.columns.get(column);
-        // A column is not secret merely because a projection omits it.
-        let is_secret = hidden.is_some_and(|hidden| !hidden.rule.is_transform || hidden.treatment == Treatment::Hash);
+        let (hidden, is_secret) = (self.columns.get(column), self.is_secret(column));
         match value {
             Datum::List(items) => items.iter_mut().try_for_each(|item| self.mask_value(column, item, on_hidden))?,
             Datum::Integer(number) if is_secret => on_hidden(&number.to_string()),
@@ -73,10 +72,11 @@ impl FieldMask {
             _ => {}
         }
         let Datum::Text(text) = value else { return Ok(()) };
-        if self.fields.is_empty() {
+        if self.fields.is_empty() || !text.trim_ascii_start().starts_with(['{', '[']) {
             return Ok(());
         }
-        let Some(concealed) = edit_members(text, column, &mut FieldMasker { mask: self, on_hidden }) else {
+        let Some(concealed) = edit_members(text, &[column.to_owned()], &mut FieldMasker { mask: self, on_hidden })
+        else {
             return Ok(());
         };
         if !self.key.iter().any(|key| key == column) {
@@ -86,6 +86,34 @@ impl FieldMask {
             return Err(self.hidden_key_error(column));
         }
         Ok(())
+    }
+
+    /// Like [`Self::mask_value`], for a column of a nested type. An excluded member becomes NULL, and an excluded entry
+    /// of a map is removed. A hashed value that is not text becomes NULL too, so see [`Self::type_with_hashes`].
+    pub fn mask_nested(&self, column: &str, value: &mut Datum, nested: &DataType, on_hidden: &mut dyn FnMut(&str)) {
+        if self.is_secret(column) {
+            report_values(value, on_hidden);
+        }
+        if !self.fields.is_empty() {
+            FieldMasker { mask: self, on_hidden }.mask_inside(&mut vec![column.to_owned()], value, nested);
+        }
+    }
+
+    /// Returns a column's type with text in place of its hashed members.
+    pub fn type_with_hashes(&self, column: &str, data_type: &DataType) -> DataType {
+        FieldMasker { mask: self, on_hidden: &mut |_| {} }.type_inside(&mut vec![column.to_owned()], data_type)
+    }
+
+    /// Whether a field that was renamed has to be stored under its `new` name, for this mask to hide it.
+    pub fn prefers_name(&self, old: &str, new: &str) -> bool {
+        let is_hidden = self.fields.iter().filter_map(|field| field.path.last()).any(|glob| glob.is_match(old));
+        let mut globs = self.fields.iter().flat_map(|field| &field.path);
+        !is_hidden && globs.any(|glob| glob.is_match(new) && !glob.is_match(old))
+    }
+
+    /// A column is not secret merely because a projection omits it.
+    fn is_secret(&self, column: &str) -> bool {
+        self.columns.get(column).is_some_and(|hidden| !hidden.rule.is_transform || hidden.treatment == Treatment::Hash)
     }
 
     pub fn hides_column(&self, column: &str) -> bool {
@@ -106,6 +134,84 @@ impl FieldMask {
 struct FieldMasker<'a> {
     mask: &'a FieldMask,
     on_hidden: &'a mut dyn FnMut(&str),
+}
+
+impl FieldMasker<'_> {
+    fn mask_inside(&mut self, path: &mut Vec<String>, value: &mut Datum, data_type: &DataType) {
+        match (value, data_type) {
+            (Datum::Text(text), _) => {
+                if let Some(concealed) = edit_members(text, path, self) {
+                    *text = concealed.into();
+                }
+            }
+            (Datum::List(items), DataType::Array(element)) => {
+                items.iter_mut().for_each(|item| self.mask_inside(path, item, element))
+            }
+            (Datum::List(values), DataType::Row(members)) => {
+                for (value, member) in values.iter_mut().zip(members) {
+                    self.mask_member(path, member.name.clone(), value, &member.data_type);
+                }
+            }
+            (Datum::List(entries), DataType::Map(parts)) => entries.retain_mut(|entry| {
+                let Datum::List(entry) = entry else { return false };
+                let [key, value] = &mut entry[..] else { return false };
+                self.mask_member(path, value_to_text(key, &parts[0]), value, &parts[1])
+            }),
+            _ => {}
+        }
+    }
+
+    /// Returns false if the member is excluded.
+    fn mask_member(&mut self, path: &mut Vec<String>, name: String, value: &mut Datum, data_type: &DataType) -> bool {
+        path.push(name);
+        let hidden = self.choose(path);
+        match hidden {
+            None => self.mask_inside(path, value, data_type),
+            Some(_) if value.is_null() => {}
+            Some(field) => {
+                let text = value_to_text(value, data_type);
+                (self.on_hidden)(&text);
+                let hash = field.hash.as_ref().filter(|_| *data_type == DataType::String);
+                *value = hash.map_or(Datum::Null, |hash| Datum::text(hash.hex_digest(text.as_bytes())));
+            }
+        }
+        path.pop();
+        hidden.is_none_or(|field| field.hash.is_some())
+    }
+
+    fn type_inside(&mut self, path: &mut Vec<String>, data_type: &DataType) -> DataType {
+        match data_type {
+            DataType::Array(element) => DataType::Array(Box::new(self.type_inside(path, element))),
+            // A map's keys are part of the path, and are not known yet. An empty name stands for them.
+            DataType::Map(parts) => {
+                path.push(String::new());
+                let value = self.type_inside(path, &parts[1]);
+                path.pop();
+                DataType::Map(Box::new([parts[0].clone(), value]))
+            }
+            DataType::Row(members) => {
+                let mut members = members.clone();
+                for member in &mut members {
+                    path.push(member.name.clone());
+                    member.data_type = match self.choose(path) {
+                        Some(field) if field.hash.is_some() => DataType::String,
+                        _ => self.type_inside(path, &member.data_type),
+                    };
+                    path.pop();
+                }
+                DataType::Row(members)
+            }
+            other => other.clone(),
+        }
+    }
+}
+
+fn report_values(value: &Datum, on_hidden: &mut dyn FnMut(&str)) {
+    match value {
+        Datum::Integer(number) => on_hidden(&number.to_string()),
+        Datum::Text(text) => on_hidden(text),
+        other => other.items().iter().for_each(|item| report_values(item, on_hidden)),
+    }
 }
 
 impl<'a> Editor for FieldMasker<'a> {

@@ -28,8 +28,8 @@ pub trait Editor {
 
 /// Returns the edited text, or `None` if the text is not an object or an array, or needs no edit. Each member's path
 /// starts with `root`.
-pub fn edit_members(text: &str, root: &str, editor: &mut impl Editor) -> Option<String> {
-    is_container(text).then(|| edit(text, &mut vec![root.to_owned()], 0, editor))?
+pub fn edit_members(text: &str, root: &[String], editor: &mut impl Editor) -> Option<String> {
+    is_container(text).then(|| edit(text, &mut root.to_vec(), 0, editor))?
 }
 
 fn is_container(text: &str) -> bool {

@@ -6,8 +6,10 @@ use std::ops::Not;
 use serde::{Deserialize, Serialize};
 
 use super::cell::Cell;
+use super::nested::storable_type;
 use crate::changelog::{
     DataType, Datum, DigitCounts, MAX_EXACT_DOUBLE_INTEGER, MergeRules, NumberSpelling, Numeral, common_type,
+    convert_value,
 };
 
 /// The digits that an integer up to 2⁵³ needs.
@@ -47,8 +49,13 @@ impl InferredColumn {
                 cell.numeral().and_then(|numeral| self.convert_to_decimal(&numeral)).ok_or(cell)
             }
             Some(current) if cell.data_type.widens_to(current) => Ok(cell.value),
+            Some(current) if current.is_nested() => self.convert_nested(&cell, current).ok_or(cell),
             _ => Err(cell),
         }
+    }
+
+    fn convert_nested<'a>(&self, cell: &Cell<'a>, current: &DataType) -> Option<Datum<'a>> {
+        self.can_hold_type(cell.data_type).then(|| convert_value(&cell.value, cell.data_type, current))?
     }
 
     /// Converts an integer for a BIGINT column. Returns `None` for the first integer that a DOUBLE cannot hold, because
@@ -112,11 +119,15 @@ impl InferredColumn {
 
     fn common_type_or_text(&self, current: &DataType, other: &DataType) -> DataType {
         let rules = MergeRules::InferredColumn { has_huge_integers: self.has_huge_integers };
-        common_type(current, other, rules).unwrap_or(DataType::String)
+        common_type(current, &storable_type(other), rules).map_or(DataType::String, |common| storable_type(&common))
     }
 
     /// Widens the column until it holds the cell.
     pub fn widen_for_cell(&mut self, cell: &Cell) {
+        // The column holds the cell's type, so the value itself cannot be converted.
+        if cell.data_type.is_nested() && self.can_hold_type(cell.data_type) {
+            return self.widen_for_type(&DataType::String);
+        }
         let numeral = cell.numeral();
         self.has_huge_integers |= cell.is_huge_integer();
         if numeral.is_none_or(|numeral| self.unscaled(&numeral).is_none()) {
@@ -139,7 +150,7 @@ impl InferredColumn {
             Some(old) => (Some(old), self.digits_of_values().zip(new_digits).map(|(old, new)| old.union(new))),
             None => (None, new_digits),
         };
-        let wider = match (self.common_type_or_text(old.unwrap_or(new), new), digits) {
+        let wider = match (self.common_type_or_text(old.unwrap_or(&storable_type(new)), new), digits) {
             (DataType::Decimal { .. } | DataType::String, Some(digits)) => {
                 round_up(digits).decimal_type().cloned().unwrap_or(DataType::String)
             }

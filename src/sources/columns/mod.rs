@@ -3,12 +3,14 @@
 
 mod cell;
 mod inferred;
+mod nested;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::cell::Cell;
 pub use self::inferred::InferredColumn;
+pub use self::nested::{storable_type, type_for_misfits};
 use crate::changelog::{Column, ColumnOrigin, DataType, Datum, TableId, TableSchema};
 use crate::events::InternalEvent;
 

@@ -29,8 +29,9 @@ impl FileSource {
         let path = Some(block.required_text("path")?).filter(|path| path != "-").map(PathBuf::from);
         let format = FormatConfig::parse(block)?;
         if format.is_binary() {
-            let error = Error::usage("a file holds lines of text, and cannot be debezium-avro");
-            return Err(block.locate_error(error.help("read the topic itself, or export it as debezium-json")));
+            let error =
+                Error::usage("a file holds lines of text, and cannot be debezium-avro, avro, protobuf or json-schema");
+            return Err(block.locate_error(error.help("read the topic itself, or export it as debezium-json or json")));
         }
         Ok(Self { path, format })
     }

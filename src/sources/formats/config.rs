@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::format::Format;
+use super::framing::KeyFormat;
 use super::message::MetadataColumn;
+use super::message_schema::MessageSchemas;
 use crate::changelog::TableId;
 use crate::connector::Selection;
 use crate::error::Result;
 use crate::schema_registry::RegistryConfig;
-use crate::settings::{Block, KeySet, comma_separated, one_of};
+use crate::settings::{Block, KeySet, choice, comma_separated, one_of};
 
 pub const FORMAT_KEYS: KeySet = KeySet(include_str!("keys.txt"));
 
@@ -24,6 +26,10 @@ pub struct FormatConfig {
     pub(super) uses_dead_letters: bool,
     pub(super) selection: Selection,
     pub(super) registry: Option<RegistryConfig>,
+    pub(super) bad_schema_ids: Vec<u32>,
+    pub(super) key_format: Option<KeyFormat>,
+    /// The schemas of the messages that do not name their own.
+    pub(super) schemas: MessageSchemas,
 }
 
 impl FormatConfig {
@@ -49,15 +55,23 @@ impl FormatConfig {
             uses_dead_letters,
             selection: Selection::parse(block)?,
             registry: RegistryConfig::parse(block)?,
+            bad_schema_ids: block.optional("schema.registry.bad-ids", parse_ids)?.unwrap_or_default(),
+            key_format: block
+                .optional("key.format", choice(&[("registry", KeyFormat::Registry), ("raw", KeyFormat::Raw)]))?,
+            schemas: MessageSchemas::default(),
         })
     }
 
     pub fn is_binary(&self) -> bool {
-        self.format == Some(Format::DebeziumAvro)
+        self.format.is_some_and(Format::is_described)
     }
 
     /// Returns the configured primary key for the first of `names` that has one. Falls back to the key for all tables.
     pub(super) fn configured_key(&self, names: &[&TableId]) -> Option<&Vec<String>> {
         names.iter().find_map(|id| self.primary_keys.get(&id.to_string())).or(self.primary_keys.get(""))
     }
+}
+
+fn parse_ids(list: &str) -> Result<Vec<u32>, String> {
+    comma_separated(list).iter().map(|id| id.parse().map_err(|_| format!("`{id}` is not the id of a schema"))).collect()
 }

@@ -3,14 +3,14 @@
 use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime, Timelike};
 use num_bigint::BigInt;
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 use super::debezium::ENVELOPE_MEMBERS;
 use super::declared::{
     self, Declarations, DeclaredType, DecodedMember, Encoding, SchemaCache, SharedDeclarations, decode_base64,
 };
+use super::nested_json::{array_of, map_of, row_of};
 use super::object::{self, JsonObject, parse_json_string};
-use crate::changelog::{DataType, Datum, decode_signed_big_endian, value_to_text};
+use crate::changelog::{DataType, Datum, decode_signed_big_endian};
 use crate::error::Result;
 use crate::sources::columns::Cell;
 use crate::sources::values::calendar_end;
@@ -50,7 +50,6 @@ pub enum LogicalType {
     Bits {
         length: usize,
     },
-    Array(Box<DeclaredType>),
 }
 
 /// Returns the columns that a schema declares. The schema is parsed only if no recent message had the same one.
@@ -99,18 +98,30 @@ fn declared_type_of(field: &Value) -> DeclaredType {
         ("string", "ZonedTimestamp") => (DataType::TimestampTz, LogicalType::Iso8601),
         ("string", "IsoTimestamp") => (DataType::Timestamp, LogicalType::Iso8601),
         ("string", "IsoDate") => (DataType::Date, LogicalType::Iso8601),
-        ("array", _) if field["items"]["type"] != "array" => {
-            let mut element = declared_type_of(&field["items"]);
-            // An array's element type cannot widen to fit later values, so decimals of variable scale are stored as
-            // text.
-            if matches!(element.encoding, Encoding::Connect(LogicalType::VariableScaleDecimal)) {
-                element.lake_type = DataType::String;
-            }
-            (DataType::Array(Box::new(element.lake_type.clone())), LogicalType::Array(Box::new(element)))
+        ("array", _) => return array_of(element_type_of(&field["items"])),
+        ("map", _) => return map_of(element_type_of(&field["keys"]), element_type_of(&field["values"])),
+        ("struct", _) => {
+            let member = |member: &Value| Some((member["field"].as_str()?.to_owned(), element_type_of(member)));
+            return row_of(field["fields"].as_array().into_iter().flatten().filter_map(member).collect());
         }
         (underlying, _) => return DeclaredType::plain(plain_type(underlying)),
     };
     DeclaredType { lake_type, encoding: Encoding::Connect(logical) }
+}
+
+/// Returns the type of a value inside a nested one. Such a type does not widen to fit later values, so a decimal of
+/// variable scale is stored as text.
+pub fn element_type_of(field: &Value) -> DeclaredType {
+    let mut element = declared_type_of(field);
+    if matches!(element.encoding, Encoding::Connect(LogicalType::VariableScaleDecimal)) {
+        element.lake_type = DataType::String;
+    }
+    element
+}
+
+/// Whether a record that has the fields for which `has` is true is Debezium's envelope.
+pub fn is_envelope(has: impl Fn(&str) -> bool) -> bool {
+    ["op", "source", "after"].into_iter().all(&has) && (has("before") || has("ts_ms"))
 }
 
 fn plain_type(underlying: &str) -> DataType {
@@ -169,7 +180,6 @@ impl LogicalType {
                 bytes.reverse();
                 Cell::new(Datum::bytes(bytes), lake)
             }
-            Self::Array(element) => decode_array(element, lake, json)?,
         }))
     }
 }
@@ -181,7 +191,7 @@ fn decode_unbounded_decimal<'a>(unscaled: &[u8], scale: i32, lake: &DataType) ->
     Some(if *lake == DataType::String { Cell::text(text) } else { Cell::decimal(text) })
 }
 
-fn decimal_text(unscaled: &[u8], scale: i32) -> Option<String> {
+pub fn decimal_text(unscaled: &[u8], scale: i32) -> Option<String> {
     let places = Some(scale.unsigned_abs()).filter(|places| *places <= MAX_SCALE && !unscaled.is_empty())? as usize;
     let number = BigInt::from_signed_bytes_be(unscaled);
     let (sign, digits) = (if number < BigInt::ZERO { "-" } else { "" }, number.magnitude().to_string());
@@ -194,7 +204,7 @@ fn decimal_text(unscaled: &[u8], scale: i32) -> Option<String> {
 }
 
 /// Formats a time of day. A MySQL TIME value can be negative, or longer than a day.
-fn time_text(nanos: i64) -> String {
+pub fn time_text(nanos: i64) -> String {
     let (seconds, fraction) = ((nanos / NANOS_PER_SECOND).abs(), (nanos % NANOS_PER_SECOND).abs());
     let sign = if nanos < 0 { "-" } else { "" };
     let text = format!("{sign}{:02}:{:02}:{:02}.{fraction:09}", seconds / 3600, seconds / 60 % 60, seconds % 60);
@@ -217,21 +227,4 @@ pub fn parse_iso_8601<'a>(json: &'a str, lake: &'a DataType) -> Option<DecodedMe
         _ => time(text.parse::<DateTime<FixedOffset>>().ok()?.naive_utc()),
     };
     Some(DecodedMember::Cell(if extra_nanos == 0 { Cell::new(Datum::Integer(value), lake) } else { Cell::text(text) }))
-}
-
-/// Decodes an array. If any element does not fit the declared element type, the whole array is converted to text.
-fn decode_array<'a>(element: &'a DeclaredType, lake: &'a DataType, json: &'a str) -> Option<Cell<'a>> {
-    let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
-    let fields = items.iter().map(|item| element.decode_value(item.get())).collect::<Option<Vec<_>>>()?;
-    let fits = |field: &DecodedMember| {
-        matches!(field, DecodedMember::Null)
-            || matches!(field, DecodedMember::Cell(cell) if *cell.data_type == element.lake_type)
-    };
-    let all_fit = fields.iter().all(fits);
-    let list = Datum::List(Vec::from_iter(fields.into_iter().map(|field| match field {
-        DecodedMember::Cell(cell) if *cell.data_type == element.lake_type => cell.value,
-        DecodedMember::Cell(cell) => cell.into_text(),
-        DecodedMember::Null | DecodedMember::ZeroDate => Datum::Null,
-    })));
-    Some(if all_fit { Cell::new(list, lake) } else { Cell::text(value_to_text(&list, lake)) })
 }

@@ -7,9 +7,10 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use indexmap::IndexMap;
 
+use super::nested_json::Nested;
 use super::object::parse_json_string;
 use super::{canal, connect};
-use crate::changelog::{DataType, Datum, Numeral, parse_scientific};
+use crate::changelog::{DataType, Datum, Numeral, parse_json_value, parse_scientific};
 use crate::error::Result;
 use crate::sources::columns::Cell;
 use crate::sources::mysql_dialect::ColumnType;
@@ -40,6 +41,13 @@ pub enum Encoding {
     Plain,
     Connect(connect::LogicalType),
     Canal(ColumnType),
+    Nested(Box<Nested>),
+    /// A JSON number, which widens its column if no DOUBLE holds it.
+    ExactDouble,
+    /// The value is JSON as inlet writes it for a decoded value. Any other JSON widens the column.
+    Written,
+    /// A value that is not of this type widens the column, because nothing has validated the message.
+    OrInferred(Box<DeclaredType>),
 }
 
 #[derive(Clone)]
@@ -57,6 +65,14 @@ impl DeclaredType {
         Self { lake_type, encoding: Encoding::Plain }
     }
 
+    pub fn written(lake_type: DataType) -> Self {
+        Self { lake_type, encoding: Encoding::Written }
+    }
+
+    pub fn or_inferred(self) -> Self {
+        Self { lake_type: self.lake_type.clone(), encoding: Encoding::OrInferred(Box::new(self)) }
+    }
+
     /// Decodes a value. Returns `None` if the JSON is not a valid value of this type.
     #[inline]
     pub fn decode_value<'a>(&'a self, json: &'a str) -> Option<DecodedMember<'a>> {
@@ -65,8 +81,27 @@ impl DeclaredType {
             Encoding::Plain => decode_plain(json, &self.lake_type),
             Encoding::Connect(logical) => logical.decode_value(&self.lake_type, json),
             Encoding::Canal(kind) => canal::decode_value(kind, &self.lake_type, json),
+            Encoding::Nested(nested) => Some(DecodedMember::Cell(nested.decode_value(&self.lake_type, json))),
+            Encoding::ExactDouble => decode_exact_double(json),
+            Encoding::Written => decode_written(json, &self.lake_type).or_else(|| decode_inferred(json)),
+            Encoding::OrInferred(declared) => declared.decode_value(json).or_else(|| decode_inferred(json)),
         }
     }
+}
+
+fn decode_exact_double(json: &str) -> Option<DecodedMember<'_>> {
+    let double = match Numeral::parse(json) {
+        Some(numeral) => numeral.as_exact_double(json),
+        None => json.trim_matches('"').parse().ok().filter(|double: &f64| !double.is_finite()),
+    };
+    double.map(|double| DecodedMember::Cell(Cell::new(Datum::float(double), &DataType::Double)))
+}
+
+fn decode_written<'a>(json: &'a str, lake: &'a DataType) -> Option<DecodedMember<'a>> {
+    if lake.is_integer() || *lake == DataType::String {
+        return decode_plain(json, lake);
+    }
+    parse_json_value(json, lake).map(|value| DecodedMember::Cell(Cell::new(value, lake)))
 }
 
 /// Decodes a value that has no declared type. Returns `None` for a string with half of a surrogate pair.

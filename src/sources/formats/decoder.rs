@@ -5,14 +5,17 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::avro::{self, AvroDecoder};
 use super::config::FormatConfig;
 use super::context::MessageContext;
 use super::declared::SchemaCache;
+use super::event::Event;
 use super::format::Format;
+use super::framing::{FramedSchemas, KeyFormat, SchemaSource, find_schema};
 use super::lookahead::LookaheadRequest;
 use super::message::{Message, MessagePosition, message_text};
 use super::message_key::MessageKey;
+use super::message_schema::{Content, Described, MessageSchemas, Record};
+use super::object::JsonObject;
 use super::plain;
 use super::removal_order::RereadRequest;
 use super::state::TableState;
@@ -26,6 +29,7 @@ use crate::units::MIB;
 
 /// The memory limit for the unsent rows of all tables together.
 const MAX_UNSENT_BYTES: usize = 8 * MIB;
+static NO_SCHEMAS: MessageSchemas = MessageSchemas { key: None, value: None };
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct SavedDecoder {
@@ -34,6 +38,9 @@ pub struct SavedDecoder {
     /// The format that was detected for each topic or file.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     formats: BTreeMap<String, Format>,
+    /// The format that was detected for the keys of each topic whose messages have schemas.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    key_formats: BTreeMap<String, KeyFormat>,
     tables: Vec<(TableId, TableState)>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     dropped_databases: Vec<DroppedDatabase>,
@@ -43,7 +50,7 @@ pub struct Decoder {
     config: FormatConfig,
     detected_formats: BTreeMap<String, Format>,
     schema_cache: SchemaCache,
-    avro: AvroDecoder,
+    framed: FramedSchemas,
     pub(super) tables: MessageTables,
     pub(super) dead_letters: DeadLetters,
 }
@@ -56,7 +63,7 @@ impl Decoder {
             config,
             detected_formats: saved.formats,
             schema_cache: SchemaCache::default(),
-            avro: AvroDecoder::default(),
+            framed: FramedSchemas::new(saved.key_formats),
             dead_letters: DeadLetters::new(pipeline),
         }
     }
@@ -78,6 +85,7 @@ impl Decoder {
         Ok(SavedDecoder {
             format: self.config.format,
             formats: self.detected_formats.clone(),
+            key_formats: self.framed.key_formats.clone(),
             tables: known.map(|table| (table.id.clone(), table.state.clone())).collect(),
             dropped_databases: self.tables.dropped_databases.clone(),
         })
@@ -91,7 +99,17 @@ impl Decoder {
     /// Decodes one message. A reader that can deliver messages again must call [`Self::take_lookahead`]
     /// and [`Self::take_reread`] after each.
     pub async fn decode(&mut self, message: &Message<'_>, link: &Link) -> Result<()> {
-        match self.try_decode(message, None, link).await {
+        self.decode_described(message, &NO_SCHEMAS, link).await
+    }
+
+    /// Decodes a message whose reader knows the schemas of its key or its value, which then have no framing.
+    pub async fn decode_described(
+        &mut self,
+        message: &Message<'_>,
+        schemas: &MessageSchemas,
+        link: &Link,
+    ) -> Result<()> {
+        match self.try_decode(message, schemas, None, link).await {
             Ok(()) => Ok(()),
             Err(error) => Box::pin(self.handle_bad_message(message, error, link)).await,
         }
@@ -123,7 +141,7 @@ impl Decoder {
     }
 
     pub async fn decode_again(&mut self, message: &Message<'_>, reread: &RereadRequest, link: &Link) -> Result<()> {
-        match self.try_decode(message, Some(reread), link).await {
+        match self.try_decode(message, &NO_SCHEMAS, Some(reread), link).await {
             // The message became a dead letter the first time.
             Err(error) if error.kind() == Kind::Data && self.config.uses_dead_letters => Ok(()),
             Err(error) => self.handle_bad_message(message, error, link).await,
@@ -152,11 +170,26 @@ impl Decoder {
         })
     }
 
-    async fn try_decode(&mut self, message: &Message<'_>, reread: Option<&RereadRequest>, link: &Link) -> Result<()> {
-        link.context.limits.check_message(message.value.map_or(0, <[u8]>::len))?;
+    async fn try_decode(
+        &mut self,
+        message: &Message<'_>,
+        schemas: &MessageSchemas,
+        reread: Option<&RereadRequest>,
+        link: &Link,
+    ) -> Result<()> {
+        let limits = link.context.limits;
+        limits.check_message(message.value.map_or(0, <[u8]>::len))?;
         let known = self.config.format.or_else(|| self.detected_formats.get(message.origin).copied());
         let value = message.value.filter(|value| !matches!(value.trim_ascii(), b"" | b"null"));
+        let described = match (find_schema(message, schemas, known, &self.config)?, message.value) {
+            (SchemaSource::Known(schema), Some(bytes)) => Some(Described { schema, bytes }),
+            (SchemaSource::Registry(id, payload), _) => Some(self.framed.describe(id, payload, &self.config).await?),
+            _ => None,
+        };
         let format = match (known, value) {
+            _ if let Some(described) = &described => {
+                known.filter(|known| known.is_described()).or(Some(described.schema.format))
+            }
             (Some(format), Some(_)) | (Some(format @ Format::Json), None) => Some(format),
             (None, Some(value)) => Format::detect(value, message, &self.config)?,
             // After a change event, a tombstone only repeats that event's delete. So it matters only for plain rows,
@@ -164,24 +197,45 @@ impl Decoder {
             (known, None) => known.filter(|_| self.tables.has_plain_rows(message)),
         };
         let Some(format) = format else { return Ok(()) };
-        let key = match message.key {
-            Some(key) if format == Format::DebeziumAvro && avro::recognises(key) => {
-                Some(Box::pin(self.avro.decode(key, self.config.registry.as_ref())).await?.0.into_bytes().into())
+        let may_have_frame = format.is_described() || self.config.key_format.is_some();
+        let described_key = match (message.key, schemas.key.as_ref()) {
+            (None, _) => None,
+            (Some(bytes), Some(schema)) => Some(Described { schema: schema.clone(), bytes }),
+            (Some(bytes), None) => {
+                let (topic, config) = (message.origin, &self.config);
+                let framed = match may_have_frame {
+                    true => self.framed.describe_key(topic, bytes, described.is_some(), config, limits).await?,
+                    false => None,
+                };
+                framed.or_else(|| Some(Described { schema: config.schemas.key.clone()?, bytes }))
             }
-            key => key.map(Cow::Borrowed),
         };
-        let (json, registered) = match value {
-            Some(value) if format == Format::DebeziumAvro => {
-                let (json, declared) = Box::pin(self.avro.decode(value, self.config.registry.as_ref())).await?;
-                (Some(json.into()), declared)
-            }
-            value => (value.map(message_text).transpose()?.map(Cow::Borrowed), None),
+        let key = match &described_key {
+            Some(key) => key.read_key(format, limits)?,
+            None => message.key.map(Cow::Borrowed),
         };
         let key = key.as_deref().and_then(MessageKey::parse);
         let members = key.as_ref().and_then(|key| key.members.as_ref());
-        let event = match &json {
-            Some(json) => format.read(json, members, registered, &mut self.schema_cache)?,
-            None => Some(plain::row_event(None, members, None)),
+        let content = match (&described, value) {
+            (Some(described), _) => described.read_value(format, limits)?,
+            (None, Some(value)) => Content::Json(message_text(value)?.into(), None),
+            (None, None) => Content::Tombstone,
+        };
+        let json;
+        let event = match content {
+            Content::Json(text, registered) => {
+                json = text;
+                format.read(&json, members, registered, &mut self.schema_cache)?
+            }
+            Content::Record(values) => described.as_ref().map(|described| {
+                let key_schema = described_key.as_ref().map(|key| &key.schema);
+                let record = Some(Record { values, schema: &described.schema, key_schema });
+                Event { record, ..plain::row_event(Some(JsonObject::default()), members, None) }
+            }),
+            Content::Tombstone => {
+                let is_typed_tombstone = format.is_described() && format != Format::DebeziumAvro;
+                Some(Event { is_typed_tombstone, ..plain::row_event(None, members, None) })
+            }
         };
         if let Some(event) = event {
             let context = MessageContext { config: &self.config, start: &link.context, output: &link.output, reread };

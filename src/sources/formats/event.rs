@@ -7,6 +7,7 @@ use bson::RawDocumentBuf;
 
 use super::ddl::ColumnChanges;
 use super::declared::Declarations;
+use super::message_schema::Record;
 use super::object::JsonObject;
 use super::producer::Producer;
 use crate::changelog::TableId;
@@ -31,6 +32,10 @@ pub struct Event<'a> {
     pub key: Option<Vec<Name<'a>>>,
     /// The columns and their types, if the message or its schema declares them.
     pub declarations: Option<Arc<Declarations>>,
+    /// The values of a plain row in a binary format. The row's JSON then has only what the message key adds.
+    pub record: Option<Record<'a>>,
+    /// Whether the message is a tombstone in a topic whose schemas have given the key columns their types.
+    pub is_typed_tombstone: bool,
     /// Whether the message is a plain row or a tombstone, and not a change event.
     pub is_plain_row: bool,
     pub omitted_columns: OmittedColumns,
@@ -109,6 +114,8 @@ impl<'a> Event<'a> {
             action,
             key: None,
             declarations: None,
+            record: None,
+            is_typed_tombstone: false,
             is_plain_row: false,
             omitted_columns: OmittedColumns::Null,
             ignores_case: false,

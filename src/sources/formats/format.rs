@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::declared::{SchemaCache, SharedDeclarations};
 use super::event::Event;
-use super::message::{Message, MessagePosition, message_text};
+use super::message::{Message, message_text};
 use super::message_key::MessageKey;
 use super::object::JsonObject;
 use super::tables::DEFAULT_DATABASE;
-use super::{FormatConfig, avro, canal, change_stream, debezium, dms, maxwell, ogg, plain};
+use super::{FormatConfig, canal, change_stream, debezium, dms, maxwell, ogg, plain};
 use crate::changelog::TableId;
 use crate::error::Result;
 use crate::settings::choice;
@@ -24,6 +24,9 @@ pub enum Format {
     MaxwellJson,
     OggJson,
     AwsDmsJson,
+    Avro,
+    Protobuf,
+    JsonSchema,
     /// The events of MongoDB's own Kafka connector.
     MongodbJson,
 }
@@ -37,6 +40,9 @@ const NAMES: &[(&str, Format)] = &[
     ("maxwell-json", Format::MaxwellJson),
     ("ogg-json", Format::OggJson),
     ("aws-dms-json", Format::AwsDmsJson),
+    ("avro", Format::Avro),
+    ("protobuf", Format::Protobuf),
+    ("json-schema", Format::JsonSchema),
     ("mongodb-json", Format::MongodbJson),
 ];
 
@@ -49,15 +55,14 @@ impl Format {
         NAMES.iter().find(|(_, format)| *format == self).map_or("", |(name, _)| name)
     }
 
-    /// Detects the format of a message. Returns `None` for a Debezium heartbeat, which does not show whether its topic
+    /// Whether a schema from outside the message describes it.
+    pub fn is_described(self) -> bool {
+        matches!(self, Self::DebeziumAvro | Self::Avro | Self::Protobuf | Self::JsonSchema)
+    }
+
+    /// Detects the format of a message that no schema describes. Returns `None` for a Debezium heartbeat, which does not show whether its topic
     /// holds change envelopes or flattened rows.
     pub fn detect(value: &[u8], message: &Message, config: &FormatConfig) -> Result<Option<Self>> {
-        if avro::recognises(value) && !matches!(message.position, MessagePosition::Line(_)) {
-            return Ok(Some(Self::DebeziumAvro));
-        }
-        if change_stream::recognises(message_text(value)?) {
-            return Ok(Some(Self::MongodbJson));
-        }
         Ok(Some(match JsonObject::parse(message_text(value)?)? {
             object if debezium::is_heartbeat(&object) && !can_be_a_row(&object, message, config) => return Ok(None),
             object if debezium::recognises(&object) => Self::DebeziumJson,
@@ -69,7 +74,7 @@ impl Format {
         }))
     }
 
-    /// Reads one message. Returns `None` if it changes no table. An Avro message has already been converted to JSON,
+    /// Reads one message. Returns `None` if it changes no table. A binary message has already been converted to JSON,
     /// and `registered` holds the columns that its schema declares.
     pub fn read<'a>(
         self,
@@ -80,7 +85,14 @@ impl Format {
     ) -> Result<Option<Event<'a>>> {
         match self {
             Self::Json => plain::read(json, key, schemas).map(Some),
-            Self::DebeziumJson | Self::DebeziumAvro => debezium::read(json, key, registered, schemas),
+            Self::Avro | Self::Protobuf | Self::JsonSchema
+                if registered.as_ref().is_none_or(|row| row.is_plain_row) =>
+            {
+                Ok(Some(plain::row_event(Some(JsonObject::parse(json)?), key, registered)))
+            }
+            Self::DebeziumJson | Self::DebeziumAvro | Self::Avro | Self::Protobuf | Self::JsonSchema => {
+                debezium::read(json, key, registered, schemas)
+            }
             Self::CanalJson => canal::read(json, schemas),
             Self::MaxwellJson => maxwell::read(json, key),
             Self::OggJson => ogg::read(json),

@@ -13,6 +13,7 @@ use crate::sources::columns::InferredColumn;
 /// primary key.
 pub const KEY_COLUMN: &str = "_key";
 
+#[derive(Clone)]
 pub struct MessageKey<'a> {
     /// The key without Kafka Connect's wrapper.
     bytes: &'a [u8],

@@ -1,6 +1,8 @@
 //! The contract between a binary format, such as Avro or Protobuf, and the tables. A format describes its values with a
 //! [`FieldType`], and decodes them with a [`ValueDecoder`]. Everything else is the same for all formats.
 
+use std::cmp::Ordering;
+
 use crate::changelog::{Column, DataType, Datum};
 use crate::connector::Limits;
 use crate::error::{Error, Result};
@@ -13,7 +15,7 @@ pub const MAX_TYPE_DEPTH: usize = 16;
 /// If each named type used the previous one twice, a small schema would otherwise double in size at every step.
 pub const MAX_TYPE_FIELDS: usize = 10_000;
 /// What one nested value counts as, against the limit on a message's size.
-const BYTES_PER_VALUE: usize = 8;
+const BYTES_PER_VALUE: usize = size_of::<Datum<'static>>();
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum FieldType {
@@ -106,4 +108,21 @@ pub fn check_depth(depth: usize) -> Result<()> {
         return Ok(());
     }
     Err(Error::data(format!("its values are nested more than {MAX_VALUE_DEPTH} levels deep")))
+}
+
+/// Keeps only the last of a map's entries with the same key, because the lake's readers refuse such a map.
+pub fn remove_duplicate_keys(entries: &mut Vec<Datum>) {
+    const FEW: usize = 8;
+    let compare = |one: usize, other: usize| {
+        entries[one].items().first().partial_cmp(&entries[other].items().first()).unwrap_or(Ordering::Equal)
+    };
+    let count = entries.len();
+    if count <= FEW && (0..count).all(|nth| (0..nth).all(|earlier| compare(earlier, nth).is_ne())) {
+        return;
+    }
+    let (mut sorted, mut is_kept) = (Vec::from_iter(0..count), vec![true; count]);
+    sorted.sort_by(|one, other| compare(*one, *other));
+    sorted.windows(2).for_each(|pair| is_kept[pair[0]] = compare(pair[0], pair[1]).is_ne());
+    let mut is_kept = is_kept.into_iter();
+    entries.retain(|_| is_kept.next().unwrap_or(true));
 }

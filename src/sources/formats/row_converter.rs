@@ -4,17 +4,18 @@
 use std::borrow::Cow;
 
 use super::connect::parse_iso_8601;
-use super::declared::{self, Declarations, DecodedMember};
+use super::declared::{self, Declarations, DeclaredType, DecodedMember};
 use super::event::{Event, OmittedColumns, RowChange, RowImage};
 use super::message::{Message, MetadataColumn};
-use super::object::parse_json_string;
+use super::nested_json::as_json_text;
+use super::object::{JsonObject, parse_json_string};
 use super::placeholder::is_unavailable_placeholder;
 use super::plain::OPERATION_MEMBER;
 use crate::changelog::{DataType, Datum, Numeral, RowKind, TableId, is_reserved_name, parse_digits};
 use crate::connector::Limits;
 use crate::connector::masks::Masks;
 use crate::error::{Error, Result};
-use crate::sources::columns::{Cell, InferredColumn, InferredSchema, find_with_hint};
+use crate::sources::columns::{Cell, InferredColumn, InferredSchema, find_with_hint, type_for_misfits};
 use crate::sources::documents::{self, ID_FIELD};
 
 /// The content of one column in a row.
@@ -42,6 +43,7 @@ pub struct RowConverter<'t, 'a> {
     pub message: &'a Message<'a>,
     pub metadata: &'t [(String, MetadataColumn)],
     pub wants_old_images: bool,
+    pub keeps_json_text: bool,
     pub limits: Limits,
     pub masks: &'t Masks,
     /// Whether a column was added or widened during this pass over the rows. If so, the rows have to be converted
@@ -53,11 +55,19 @@ impl<'a> RowConverter<'_, 'a> {
     pub fn apply_declarations(&mut self, declarations: &Declarations) -> Result<()> {
         for (nth, (name, declared)) in declarations.columns.iter().enumerate() {
             let index = self.find_or_add_column(nth, name, |other| declarations.columns.contains_key(other))?;
+            let declared = self.stored_type(name, declared);
             if !self.columns.columns[index].can_hold_type(&declared.lake_type) {
                 self.columns_mut().columns[index].widen_for_type(&declared.lake_type);
             }
         }
         Ok(())
+    }
+
+    /// A key cannot be nested, so a record or a map is JSON text there.
+    #[inline(always)]
+    fn stored_type<'d>(&self, name: &str, declared: &'d DeclaredType) -> &'d DeclaredType {
+        let is_text = || self.keeps_json_text || self.columns.key.iter().any(|key| key == name);
+        if declared.lake_type.is_nested() && is_text() { as_json_text(declared) } else { declared }
     }
 
     pub fn convert_rows(&mut self, changes: &'a [RowChange<'a>]) -> Result<Vec<Row<'a>>> {
@@ -177,7 +187,13 @@ impl<'a> RowConverter<'_, 'a> {
     fn convert_image(&mut self, image: &'a RowImage<'a>, only_key: bool) -> Result<Vec<ColumnValue<'a>>> {
         let mut row = Vec::new();
         row.resize_with(self.columns.columns.len(), || ColumnValue::Missing);
+        let event = self.event;
         match image {
+            RowImage::Json(key)
+                if let Some((record, declared)) = event.record.as_ref().zip(event.declarations.as_ref()) =>
+            {
+                self.convert_record(&mut row, &record.values, declared, key)?
+            }
             RowImage::Json(members) => {
                 for (nth, (name, json)) in members.0.iter().enumerate() {
                     if !only_key || self.columns.key.iter().any(|key| self.event.is_same_name(key, name)) {
@@ -206,6 +222,32 @@ impl<'a> RowConverter<'_, 'a> {
         Ok(row)
     }
 
+    /// Converts the values of a binary message. `key` has the members that the message key offers for key columns.
+    fn convert_record(
+        &mut self,
+        row: &mut [ColumnValue<'a>],
+        values: &'a [Datum<'a>],
+        declared: &'a Declarations,
+        key: &'a JsonObject<'a>,
+    ) -> Result<()> {
+        for (nth, (value, (name, declared))) in values.iter().zip(&declared.columns).enumerate() {
+            let index = self.find_or_add_column(nth, name, |_| true)?;
+            if let Some(wider) = type_for_misfits(value, &declared.lake_type)
+                && !self.columns.columns[index].can_hold_type(&wider)
+            {
+                self.columns_mut().columns[index].widen_for_type(&wider);
+            }
+            self.store_or_widen(row, index, (!value.is_null()).then(|| Cell::new(value.clone(), &declared.lake_type)));
+        }
+        for (name, json) in &key.0 {
+            let index = self.find_or_add_column(0, name, |_| true)?;
+            if !matches!(row.get(index), Some(ColumnValue::Value(value)) if !value.is_null()) {
+                self.convert_member(row, index, index, name, json)?;
+            }
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn convert_member(
         &mut self,
@@ -220,6 +262,7 @@ impl<'a> RowConverter<'_, 'a> {
                 || columns.iter().find(|(other, _)| self.event.is_same_name(other, name)).map(|(_, declared)| declared);
             find_with_hint(columns, nth, name).map(|(_, declared)| declared).or_else(ignoring_case)
         });
+        let declared = declared.map(|declared| self.stored_type(name, declared));
         let slot = match declared {
             _ if json == "null" => ColumnValue::Value(Datum::Null),
             // A table of plain rows without a key stores messages as they are, so Debezium's placeholder for an

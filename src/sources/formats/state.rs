@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::known_fields::KnownFields;
 use super::late_rows::PastStatement;
 use super::message_key::KeyForm;
 use super::producer::Producer;
@@ -55,4 +56,15 @@ pub struct TableState {
     /// that the document has been deleted since, and that update is skipped.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub has_whole_updates: bool,
+    /// The fields of the binary schemas that the table's messages have had.
+    #[serde(default, skip_serializing_if = "KnownFields::is_empty")]
+    pub fields: KnownFields,
+    /// Whether the records and maps that a schema declares are stored as JSON text. That is so in the tables of releases
+    /// that had no nested columns, and which did not store this member.
+    #[serde(default = "is_from_earlier_release", skip_serializing_if = "Clone::clone")]
+    pub keeps_json_text: bool,
+}
+
+fn is_from_earlier_release() -> bool {
+    true
 }

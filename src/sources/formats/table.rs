@@ -7,14 +7,17 @@ use std::sync::Arc;
 use super::config::FormatConfig;
 use super::context::MessageContext;
 use super::ddl::{ColumnChanges, name_after};
-use super::declared::SharedDeclarations;
+use super::declared::{Declarations, SharedDeclarations};
 use super::dms;
 use super::event::{Action, DdlTopics, Event, OmittedColumns, RowChange, RowImage, unapplied_ddl_warning};
 use super::late_rows::{LateRows, PastStatement, first_statement_after};
 use super::lookahead::{EarlyRows, ExpectedRow};
 use super::message::{Message, OtherPartitions};
 use super::message_key::MessageKey;
+use super::message_schema::Record;
+use super::object::JsonObject;
 use super::plain::{self, PlainRowReader};
+use super::record_columns::{RecordColumns, key_declarations, key_value_of, key_with_column_names};
 use super::replay_order::ReplayOrder;
 use super::row_converter::RowConverter;
 use super::state::TableState;
@@ -37,6 +40,7 @@ pub struct MessageTable {
     applied_declarations: SharedDeclarations,
     late_rows: LateRows,
     pub early_rows: EarlyRows,
+    record_columns: RecordColumns,
     output: TableOutput,
     warnings: BTreeSet<String>,
 }
@@ -54,6 +58,7 @@ impl MessageTable {
             applied_declarations: None,
             late_rows: LateRows::default(),
             early_rows: EarlyRows::default(),
+            record_columns: RecordColumns::default(),
             output: TableOutput::default(),
             warnings: BTreeSet::new(),
         }
@@ -90,8 +95,23 @@ impl MessageTable {
         // This holds the key column's name and value, if the row lacks them and the message key provides them. It is
         // declared before `event`, which then borrows from it.
         let key_member;
-        let statements;
-        let mut event = event;
+        let (statements, renamed_key, key_value);
+        let (mut event, mut key) = (event, key);
+        if let Some(record) = &event.record {
+            event.declarations = Some(match self.record_columns.get(record) {
+                Some(columns) => columns,
+                None => Box::pin(self.follow_fields(record, context)).await?,
+            });
+        } else if event.is_typed_tombstone {
+            event.declarations = Some(key_declarations(&self.state.columns));
+        }
+        if !self.state.fields.is_empty()
+            && let Some(renamed) = key.and_then(|key| key_with_column_names(key, &self.state))
+        {
+            renamed_key = renamed;
+            event.key = renamed_key.members.as_ref().map(JsonObject::names);
+            key = Some(&renamed_key);
+        }
         let mut is_doubtful = false;
         if let Some(first) = first_statement_after(&self.state.statements, &event, message) {
             statements = self.state.statements.clone();
@@ -113,7 +133,12 @@ impl MessageTable {
         // `Action::Create` only fills the gap while the action is moved out. Each arm either returns or sets the action
         // again.
         match std::mem::replace(&mut event.action, Action::Create) {
-            Action::PlainRow(row) => {
+            Action::PlainRow(mut row) => {
+                // A message key without members may be the value of the key column. The two are compared as JSON.
+                key_value = key.filter(|key| key.members.is_none()).and_then(|_| key_value_of(&event, key_columns));
+                if let Some((row, (name, json))) = row.as_mut().zip(key_value.as_ref()) {
+                    row.0.push((name.as_str().into(), json.as_str()));
+                }
                 let (id, state, is_key_configured) = (&self.id, &self.state, self.is_key_configured);
                 let reader = PlainRowReader { id, state, key_columns, is_key_configured, message_key: key };
                 key_form = reader.key_form(row.as_ref());
@@ -149,6 +174,18 @@ impl MessageTable {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Finds the columns for a schema that is new in this run, and renames those whose fields it has renamed.
+    async fn follow_fields(&mut self, record: &Record<'_>, context: &MessageContext<'_>) -> Result<Arc<Declarations>> {
+        let mask = context.output.masks().field_mask(&self.id);
+        let (columns, renamed) =
+            self.record_columns.add(record, &mut self.state, self.is_key_configured, mask.as_deref())?;
+        if renamed.is_some() {
+            self.applied_declarations = None;
+            self.output.send_columns(&self.id, &mut self.state.columns, renamed, context.output).await?;
+        }
+        Ok(columns)
     }
 
     /// Records what later messages need to know about these rows: whether they are plain rows, whether an update held
@@ -197,6 +234,7 @@ impl MessageTable {
             message,
             metadata,
             wants_old_images,
+            keeps_json_text: self.state.keeps_json_text,
             limits,
             masks,
             has_changed_columns: false,
@@ -206,7 +244,7 @@ impl MessageTable {
             .as_ref()
             .filter(|new| self.applied_declarations.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new)));
         declared.map_or(Ok(()), |declared| converter.apply_declarations(declared))?;
-        let rows = converter.convert_rows(changes)?;
+        let mut rows = converter.convert_rows(changes)?;
         if let Some(replay) = replay
             && !replay.should_apply(&converter, &rows, self.state.last_removal.as_ref())?
         {
@@ -227,6 +265,10 @@ impl MessageTable {
             .await?;
         } else if !self.output.has_sent_columns() {
             Box::pin(self.output.send_columns(&self.id, &mut self.state.columns, None, context.output)).await?;
+        }
+        if self.output.may_need_wider_columns() {
+            Box::pin(self.output.widen_for_hashes(&self.id, &mut self.state.columns, &mut rows, context.output))
+                .await?;
         }
         if declared.is_some() {
             self.applied_declarations = declared.cloned();

@@ -48,14 +48,14 @@ pub fn check_key(
     }
 }
 
-/// Refuses column types that a key cannot have. A key cannot be an array, and only a numeric key may become text. A
+/// Refuses column types that a key cannot have. A key cannot be nested, and only a numeric key may become text. A
 /// date or bytes would be reformatted as text, and later messages might write the same key differently.
 pub fn check_key_types(before: &InferredSchema, after: &InferredSchema) -> Result<()> {
     // A table of documents, which has `plain_ids`, is not checked. It has its own way to store ids of different kinds.
     for name in after.key.iter().filter(|_| after.plain_ids.is_none()) {
         match [before, after].map(|columns| columns.columns.get(name)?.data_type.as_ref()) {
-            [_, Some(array @ DataType::Array(_))] => {
-                return Err(Error::data(format!("the key column {name} is {array}, which no key can be")));
+            [_, Some(nested)] if nested.is_nested() => {
+                return Err(Error::data(format!("the key column {name} is {nested}, which no key can be")));
             }
             [Some(old), Some(new @ DataType::String)] if old != new && !old.is_number() => {
                 return Err(Error::data(format!("the key column {name} is {old}, and this value needs {new}")));

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::message_key::KEY_COLUMN;
 use super::row_converter::{ColumnValue, Row};
-use crate::changelog::{Alteration, BatchBuilder, Change, ColumnOrigin, Datum, OldRowCompleteness, TableId};
+use crate::changelog::{
+    Alteration, BatchBuilder, Change, ColumnOrigin, Datum, OldRowCompleteness, TableId, convert_value,
+};
 use crate::connector::masks::FieldMask;
 use crate::connector::{ChangeSender, SourceContext};
 use crate::error::{Error, Result};
@@ -21,6 +23,8 @@ pub struct TableOutput {
     builder: Option<BatchBuilder>,
     /// The fields to hide, for the schema that was last sent to the sink.
     hidden_fields: Option<Arc<FieldMask>>,
+    /// Whether the columns that were last sent may have a hashed member that is not text yet.
+    may_need_wider_columns: bool,
 }
 
 impl TableOutput {
@@ -62,6 +66,42 @@ impl TableOutput {
         }
         self.builder = Some(BatchBuilder::new(&columns.table_schema()));
         self.hidden_fields = output.masks().field_mask(id);
+        self.may_need_wider_columns = self.hidden_fields.is_some();
+        Ok(())
+    }
+
+    pub fn may_need_wider_columns(&self) -> bool {
+        self.may_need_wider_columns
+    }
+
+    /// Makes the hashed members of nested columns text, and converts the `rows` that are about to be pushed. The mask
+    /// is decided when the columns are sent, so this can only follow that.
+    pub async fn widen_for_hashes(
+        &mut self,
+        id: &TableId,
+        columns: &mut InferredSchema,
+        rows: &mut [Row<'_>],
+        output: &ChangeSender,
+    ) -> Result<()> {
+        let mut wider = columns.clone();
+        for (index, (name, column)) in wider.columns.iter_mut().enumerate() {
+            let Some((mask, old)) = self.hidden_fields.as_ref().zip(column.data_type.clone()) else { continue };
+            let new = mask.type_with_hashes(name, &old);
+            if new == old {
+                continue;
+            }
+            column.widen_for_type(&new);
+            for row in rows.iter_mut() {
+                if let Some(ColumnValue::Value(value)) = row.values.get_mut(index) {
+                    *value = convert_value(value, &old, &new).ok_or_else(|| Error::internal("a value has no text"))?;
+                }
+            }
+        }
+        if wider != *columns {
+            let origins = wider.origins(columns);
+            self.send_columns(id, columns, Some((wider, origins)), output).await?;
+        }
+        self.may_need_wider_columns = false;
         Ok(())
     }
 
@@ -126,9 +166,13 @@ fn mask_row(columns: &InferredSchema, row: &mut Row, mask: &FieldMask) -> Result
     };
     let mut key_leaks = false;
     let mut note = |hidden: &str| key_leaks |= hidden.len() >= MIN_LEAK_CHECK_BYTES && message_key.contains(hidden);
-    for (name, slot) in columns.keys().zip(&mut row.values) {
-        if let ColumnValue::Value(value) = slot {
-            mask.mask_value(name, value, &mut note)?;
+    for ((name, column), slot) in columns.iter().zip(&mut row.values) {
+        match (slot, &column.data_type) {
+            (ColumnValue::Value(value), Some(nested)) if nested.is_nested() => {
+                mask.mask_nested(name, value, nested, &mut note)
+            }
+            (ColumnValue::Value(value), _) => mask.mask_value(name, value, &mut note)?,
+            _ => {}
         }
     }
     if key_leaks { Err(mask.hidden_key_error(KEY_COLUMN)) } else { Ok(()) }

@@ -1,0 +1,119 @@
+//! Finds a table's columns for the fields of a binary schema, once for each schema.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use super::declared::{Declarations, DeclaredType};
+use super::event::Event;
+use super::known_fields::Following;
+use super::message_key::MessageKey;
+use super::message_schema::{MessageSchema, Record};
+use super::state::TableState;
+use crate::changelog::{ColumnOrigin, is_reserved_name, write_json};
+use crate::connector::masks::FieldMask;
+use crate::error::{Error, Result};
+use crate::sources::columns::InferredSchema;
+
+/// How many pairs of schemas a table remembers. A topic rarely has more than a few at a time.
+const MAX_CACHED_SCHEMAS: usize = 64;
+
+/// The columns for the schemas of recent messages. They start with one column for each field of the value, in the order
+/// of the fields. The key columns that only the message key has follow.
+#[derive(Default)]
+pub struct RecordColumns(Vec<CachedColumns>);
+
+struct CachedColumns {
+    schema: Arc<MessageSchema>,
+    key_schema: Option<Arc<MessageSchema>>,
+    columns: Arc<Declarations>,
+}
+
+/// A table's columns after some were renamed, each with its origin.
+pub type RenamedColumns = (InferredSchema, Vec<ColumnOrigin>);
+
+impl RecordColumns {
+    #[inline]
+    pub fn get(&self, record: &Record) -> Option<Arc<Declarations>> {
+        let is_same = |cached: &&CachedColumns| {
+            Arc::ptr_eq(&cached.schema, record.schema)
+                && cached.key_schema.as_ref().map(Arc::as_ptr) == record.key_schema.map(Arc::as_ptr)
+        };
+        self.0.iter().rev().find(is_same).map(|cached| cached.columns.clone())
+    }
+
+    /// Learns the fields of a new schema. If it renames columns, the caller has to alter the table before any other row.
+    pub fn add(
+        &mut self,
+        record: &Record,
+        state: &mut TableState,
+        is_key_configured: bool,
+        mask: Option<&FieldMask>,
+    ) -> Result<(Arc<Declarations>, Option<RenamedColumns>)> {
+        let schema = record.schema.record_schema().ok_or_else(|| Error::internal("a record has a JSON schema"))?;
+        let (before, table, mut renames) = (state.fields.clone(), &state.columns, IndexMap::new());
+        // A key column keeps its name, because the user or older message keys may name it.
+        let mut may_rename = |old: &str, new: &str| {
+            let is_allowed =
+                !table.key.iter().any(|key| key == old) && !table.columns.contains_key(new) && !is_reserved_name(new);
+            if is_allowed && table.columns.contains_key(old) {
+                renames.insert(old.to_owned(), new.to_owned());
+            }
+            is_allowed
+        };
+        let fields = state.fields.follow(&schema.record, &Following { version: schema.version, mask }, &mut may_rename);
+        let mut columns =
+            IndexMap::from_iter(fields.into_iter().map(|field| (field.name, DeclaredType::written(field.data_type))));
+        let takes_message_key = table.columns.is_empty() && !is_key_configured;
+        for field in record.key_schema.and_then(|key| key.record_schema()).map_or(&[][..], |key| key.key_fields()) {
+            let name = state.fields.column_of(&field.name).unwrap_or(&field.name);
+            if takes_message_key || table.key.iter().any(|key| key == name) {
+                columns.entry(name.to_owned()).or_insert_with(|| DeclaredType::written(field.field_type.data_type()));
+            }
+        }
+        if state.fields != before || self.0.len() >= MAX_CACHED_SCHEMAS {
+            self.0.clear();
+        }
+        let columns = Arc::new(Declarations { columns, is_plain_row: true });
+        let (schema, key_schema) = (record.schema.clone(), record.key_schema.cloned());
+        self.0.push(CachedColumns { schema, key_schema, columns: columns.clone() });
+        Ok((columns, (!renames.is_empty()).then(|| renamed_columns(table, &renames))))
+    }
+}
+
+fn renamed_columns(before: &InferredSchema, renames: &IndexMap<String, String>) -> RenamedColumns {
+    let columns =
+        before.columns.iter().map(|(name, column)| (renames.get(name).unwrap_or(name).clone(), column.clone()));
+    let origins = before.columns.keys().cloned().map(ColumnOrigin::Column).collect();
+    (InferredSchema { columns: columns.collect(), ..before.clone() }, origins)
+}
+
+/// Declares the key columns with the types that they have, for the key of a tombstone.
+pub fn key_declarations(table: &InferredSchema) -> Arc<Declarations> {
+    let declare =
+        |name: &String| Some((name.clone(), DeclaredType::written(table.columns.get(name)?.data_type.clone()?)));
+    Arc::new(Declarations { columns: table.key.iter().filter_map(declare).collect(), is_plain_row: true })
+}
+
+/// Returns the name of the only key column, and its value as JSON, if the event is a record that has this value.
+#[inline]
+pub fn key_value_of(event: &Event, key_columns: &[String]) -> Option<(String, String)> {
+    let ([name], Some(record)) = (key_columns, &event.record) else { return None };
+    let (index, _, declared) = event.declarations.as_ref()?.columns.get_full(name)?;
+    let mut json = String::new();
+    write_json(&mut json, record.values.get(index)?, &declared.lake_type);
+    Some((name.clone(), json))
+}
+
+/// Returns the message key with the names of the table's key columns, if a schema has renamed one of their fields.
+pub fn key_with_column_names<'a>(key: &MessageKey<'a>, state: &TableState) -> Option<MessageKey<'a>> {
+    let (members, columns) = (key.members.as_ref()?, &state.columns.key);
+    let is_missing = |column: &String| !members.has(column) && state.fields.was_renamed(column);
+    let mut key = columns.iter().any(is_missing).then(|| key.clone())?;
+    for (name, _) in &mut key.members.as_mut()?.0 {
+        if let Some(column) = state.fields.column_of(name) {
+            *name = column.to_owned().into();
+        }
+    }
+    Some(key)
+}
