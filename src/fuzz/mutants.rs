@@ -71,4 +71,5 @@ for_each_target! {
     expressions: EXPRESSIONS,
     messages: MESSAGES,
     pgoutput: PGOUTPUT,
+    protobuf: PROTOBUF,
 }

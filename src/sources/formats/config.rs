@@ -6,6 +6,7 @@ use super::format::Format;
 use super::framing::KeyFormat;
 use super::message::MetadataColumn;
 use super::message_schema::MessageSchemas;
+use super::protobuf::ProtobufConfig;
 use crate::changelog::TableId;
 use crate::connector::Selection;
 use crate::error::Result;
@@ -30,6 +31,7 @@ pub struct FormatConfig {
     pub(super) key_format: Option<KeyFormat>,
     /// The schemas of the messages that do not name their own.
     pub(super) schemas: MessageSchemas,
+    pub(super) protobuf: ProtobufConfig,
 }
 
 impl FormatConfig {
@@ -48,6 +50,7 @@ impl FormatConfig {
         })?;
         let uses_dead_letters =
             FORMAT_KEYS.read(block, "bad-messages", one_of(&["stop", "dead-letter"]))? == "dead-letter";
+        let protobuf = ProtobufConfig::parse(block)?;
         Ok(Self {
             format,
             primary_keys,
@@ -58,12 +61,13 @@ impl FormatConfig {
             bad_schema_ids: block.optional("schema.registry.bad-ids", parse_ids)?.unwrap_or_default(),
             key_format: block
                 .optional("key.format", choice(&[("registry", KeyFormat::Registry), ("raw", KeyFormat::Raw)]))?,
-            schemas: MessageSchemas::default(),
+            schemas: protobuf.read_descriptor_file(block)?,
+            protobuf,
         })
     }
 
     pub fn is_binary(&self) -> bool {
-        self.format.is_some_and(Format::is_described)
+        self.format.is_some_and(Format::is_described) || self.schemas.value.is_some()
     }
 
     /// Returns the configured primary key for the first of `names` that has one. Falls back to the key for all tables.

@@ -10,6 +10,7 @@ use super::config::FormatConfig;
 use super::format::Format;
 use super::message::{Message, MessagePosition};
 use super::message_schema::{Described, MessageSchema, MessageSchemas};
+use super::protobuf;
 use super::record::ValueBudget;
 use crate::connector::Limits;
 use crate::error::{Error, Result};
@@ -81,6 +82,10 @@ pub fn find_schema<'m>(
         None if let Some((id, payload)) = split_frame(value) => Ok(SchemaSource::Registry(id, payload)),
         None if let Some(schema) = &config.schemas.value => Ok(SchemaSource::Known(schema.clone())),
         None if known.is_none() || matches!(value.trim_ascii(), b"" | b"null") => Ok(SchemaSource::None),
+        None if known == Some(Format::Protobuf) && config.registry.is_none() => {
+            Err(Error::setup("the messages are Protobuf, and nothing describes them")
+                .help("set protobuf.descriptor-file and protobuf.message"))
+        }
         None => Err(Error::data("it does not start with a zero and a schema id, as Confluent's framing does")),
     }
 }
@@ -168,7 +173,7 @@ impl FramedSchemas {
             None => RegistryClient::new(config.registry.as_ref().ok_or_else(no_registry)?)?,
         };
         let Some(registered) = self.client.insert(client).fetch(id).await? else { return Ok(()) };
-        let selector = compile(&registered).map_err(|error| {
+        let selector = compile(&registered, config).map_err(|error| {
             let remedy = format!("{}; or {}", error.remedy().unwrap_or("check the schema"), bad_ids_remedy(id));
             Error::setup(format!("cannot use schema {id}: {error}")).help(remedy)
         })?;
@@ -177,11 +182,12 @@ impl FramedSchemas {
     }
 }
 
-fn compile(registered: &RegisteredSchema) -> Result<Box<dyn SchemaSelector>> {
+fn compile(registered: &RegisteredSchema, config: &FormatConfig) -> Result<Box<dyn SchemaSelector>> {
     let RegisteredSchema { id, kind, text, references } = registered;
     let schema = match kind.as_str() {
         "AVRO" => MessageSchema::avro(text, references, (*id).into())?,
         "JSON" => MessageSchema::json(text, references)?,
+        "PROTOBUF" => return protobuf::from_registry(registered, &config.protobuf),
         other => return Err(Error::setup(format!("{other:.40} is not a kind of schema that inlet reads"))),
     };
     Ok(Box::new(Arc::new(schema)))

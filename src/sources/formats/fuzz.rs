@@ -2,6 +2,7 @@
 
 use futures::FutureExt;
 
+pub use super::protobuf::fuzz::PROTOBUF;
 use super::*;
 use crate::connector::{Link, SourceContext};
 use crate::error::Kind;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use crate::kafka_client::COLUMN_NAME_PROPERTY;
 use crate::units::MIB;
 
 /// The deepest JSON of a named type that is repeated where the name is used.
@@ -53,7 +54,8 @@ fn connect_schema(avro: &Value, named: &mut HashMap<String, Value>) -> Value {
         "record" => {
             let fields = avro["fields"].as_array().into_iter().flatten().map(|field| {
                 let mut schema = connect_schema(&field["type"], named);
-                schema["field"] = field["name"].clone();
+                schema["field"] =
+                    field.get(COLUMN_NAME_PROPERTY).filter(|name| name.is_string()).unwrap_or(&field["name"]).clone();
                 schema
             });
             json!({"type": "struct", "fields": Vec::from_iter(fields), "name": avro["name"]})

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::invalid_schema;
 use super::scalar::Scalar;
 use crate::error::Result;
+use crate::kafka_client::COLUMN_NAME_PROPERTY;
 
 pub struct Types {
     pub root: Type,
@@ -91,7 +92,8 @@ impl Resolver {
                 self.named.insert(name.clone(), Type::Record(index));
                 self.records.push(Record { name, fields: Vec::new() });
                 for field in &record.fields {
-                    let (name, aliases) = (field.name.clone(), field.aliases.clone());
+                    let column = field.custom_attributes.get(COLUMN_NAME_PROPERTY).and_then(Value::as_str);
+                    let (name, aliases) = (column.unwrap_or(&field.name).to_owned(), field.aliases.clone());
                     let field_type = self.resolve(&field.schema)?;
                     self.records[index].fields.push(RecordField { name, aliases, field_type });
                 }
