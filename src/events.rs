@@ -82,6 +82,10 @@ pub enum InternalEvent {
     RegistryRetrying { error: String, pause: String },
     /// A replay of dead letters has ended. The next checkpoint commits it.
     DeadLettersReplayed { replayed: u64, remaining: u64 },
+    /// Pulsar has moved the subscription past `entry`, the last one that was read, so the partition is read again from there.
+    SubscriptionMoved { topic: String, partition: i32, entry: String },
+    /// Some chunks in Pulsar do not make a whole message. `entry` is one of them.
+    ChunksSkipped { topic: String, partition: i32, entry: String, reason: String },
     /// A file ends in the middle of a message or an array. `detail` names the line.
     FileIncomplete { path: String, detail: String },
     /// MongoDB can no longer return documents as they were at the time of a change.
@@ -111,6 +115,8 @@ impl InternalEvent {
             | Self::RowsRescued { .. }
             | Self::RegistrationRefused { .. }
             | Self::CatalogUnreachable { .. }
+            | Self::SubscriptionMoved { .. }
+            | Self::ChunksSkipped { .. }
             | Self::FileIncomplete { .. }
             | Self::DocumentVersionsExpired { .. } => tracing::warn!(%json, "{self}"),
             _ => tracing::info!(%json, "{self}"),
@@ -178,6 +184,13 @@ impl Display for InternalEvent {
             Self::FormatDetected { origin, format } => write!(f, "{origin} holds {format}"),
             Self::DeadLettersReplayed { replayed, remaining } => {
                 write!(f, "replayed {replayed} dead letters; {remaining} remain, each with its reason in `error`")
+            }
+            Self::SubscriptionMoved { topic, partition, entry } => write!(
+                f,
+                "unread messages of {topic}, partition {partition}, may have expired or been skipped; reading again from {entry}"
+            ),
+            Self::ChunksSkipped { topic, partition, entry, reason } => {
+                write!(f, "skipping the chunked message at {entry} of {topic}, partition {partition}: {reason}")
             }
             Self::FileIncomplete { path, detail } => write!(f, "{path}, {detail}, which is left for the next run"),
             Self::DocumentVersionsExpired { table } => write!(

@@ -72,4 +72,5 @@ for_each_target! {
     messages: MESSAGES,
     pgoutput: PGOUTPUT,
     protobuf: PROTOBUF,
+    pulsar_entries: PULSAR_ENTRIES,
 }

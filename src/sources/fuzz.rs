@@ -3,6 +3,7 @@
 pub use super::formats::fuzz::{MESSAGES, PROTOBUF};
 pub use super::mysql::fuzz::{BINLOG_ROWS, DDL};
 pub use super::postgres::fuzz::PGOUTPUT;
+pub use super::pulsar::fuzz::PULSAR_ENTRIES;
 use super::{mongodb, mysql, postgres, queue};
 use crate::fuzz::{Target, owned_samples};
 use crate::pipeline::journal::Record;

@@ -67,7 +67,11 @@ impl FormatConfig {
     }
 
     pub fn is_binary(&self) -> bool {
-        self.format.is_some_and(Format::is_described) || self.schemas.value.is_some()
+        self.format.is_some_and(Format::is_described) || self.has_descriptor_file()
+    }
+
+    pub fn has_descriptor_file(&self) -> bool {
+        self.schemas.value.is_some()
     }
 
     /// Returns the configured primary key for the first of `names` that has one. Falls back to the key for all tables.

@@ -8,7 +8,7 @@ use pulsar::message::proto::{AuthData, CommandGetTopicsOfNamespace, CommandLooku
 use tokio::sync::mpsc;
 use url::Url;
 
-use super::connection::{Connection, Delivery, broker_error, command};
+use super::connection::{Connection, Deliveries, Delivery, broker_error, command};
 use super::descriptor::KEYS;
 use crate::error::{Error, Result};
 use crate::settings::{Block, Password, is_loopback, refused_password_error};
@@ -120,12 +120,12 @@ pub struct Cluster {
     service: Arc<ServiceConfig>,
     /// The open connections. Each is keyed by its address and, for a proxy, by the broker behind the proxy.
     connections: BTreeMap<(Url, Option<Url>), Arc<Connection>>,
-    deliveries: mpsc::UnboundedSender<Delivery>,
+    deliveries: Deliveries,
 }
 
 impl Cluster {
     pub fn new(service: Arc<ServiceConfig>) -> (Self, mpsc::UnboundedReceiver<Delivery>) {
-        let (deliveries, delivered) = mpsc::unbounded_channel();
+        let (deliveries, delivered) = Deliveries::channel();
         (Self { service, connections: BTreeMap::new(), deliveries }, delivered)
     }
 

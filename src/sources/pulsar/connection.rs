@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures::{SinkExt, StreamExt};
@@ -21,14 +22,65 @@ use url::Url;
 
 use super::cluster::ServiceConfig;
 use crate::error::{Error, Result};
+use crate::units::MIB;
 
 /// The first protocol version whose `GetLastMessageId` response includes the subscription's acknowledged position.
 const PROTOCOL_VERSION: i32 = 17;
 const TIMEOUT: Duration = Duration::from_secs(20);
+/// Flow permits count messages and not bytes, so they admit too much when large messages follow small ones. The
+/// connections therefore stop reading while this many bytes are queued, unless they are waiting for a response.
+const MAX_QUEUED_BYTES: usize = 32 * MIB;
+const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(5);
 
-/// A message, or the error that ended a connection. Flow permits limit how many messages can be queued.
-pub type Delivery = Result<(CommandMessage, Payload)>;
+/// An entry, or the error that ended a connection.
+pub type Delivery = Result<Entry>;
 type PendingReply = (u64, oneshot::Sender<Result<BaseCommand>>);
+
+pub struct Entry {
+    pub command: CommandMessage,
+    pub payload: Payload,
+    _queued: QueuedBytes,
+}
+
+/// Counts an entry's bytes as queued until it is dropped.
+struct QueuedBytes {
+    bytes: usize,
+    total: Arc<AtomicUsize>,
+}
+
+impl Drop for QueuedBytes {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+/// The queue from all connections to the reader.
+#[derive(Clone)]
+pub struct Deliveries {
+    sender: mpsc::UnboundedSender<Delivery>,
+    queued_bytes: Arc<AtomicUsize>,
+}
+
+impl Deliveries {
+    pub fn channel() -> (Self, mpsc::UnboundedReceiver<Delivery>) {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        (Self { sender, queued_bytes: Arc::default() }, receiver)
+    }
+
+    fn is_full(&self) -> bool {
+        self.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES
+    }
+
+    fn send(&self, delivery: Result<(CommandMessage, Payload)>) {
+        let entry = delivery.map(|(command, payload)| {
+            let bytes = payload.data.len();
+            self.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
+            Entry { command, payload, _queued: QueuedBytes { bytes, total: self.queued_bytes.clone() } }
+        });
+        // Sending fails only if the source has already stopped.
+        let _ = self.sender.send(entry);
+    }
+}
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -37,7 +89,7 @@ type Frames = Framed<Box<dyn Stream>, Codec>;
 pub struct Connection {
     url: Url,
     outgoing: mpsc::UnboundedSender<(BaseCommand, Option<PendingReply>)>,
-    next_request_id: std::sync::atomic::AtomicU64,
+    next_request_id: AtomicU64,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -80,7 +132,7 @@ impl Connection {
         service: &Arc<ServiceConfig>,
         url: &Url,
         proxied_broker: Option<&Url>,
-        deliveries: mpsc::UnboundedSender<Delivery>,
+        deliveries: Deliveries,
     ) -> Result<Self> {
         let frames = timeout(TIMEOUT, log_in(service, url, proxied_broker))
             .await
@@ -89,8 +141,7 @@ impl Connection {
         let (service, address) = (service.clone(), url.clone());
         let task = tokio::spawn(async move {
             if let Err(error) = run_connection(frames, commands, &deliveries, &service, &address).await {
-                // Sending fails only if the source has already stopped.
-                let _ = deliveries.send(Err(error));
+                deliveries.send(Err(error));
             }
         });
         Ok(Self {
@@ -108,7 +159,7 @@ impl Connection {
     /// Sends a request and waits for its answer. `command` gets the request's id.
     pub async fn request(&self, command: impl FnOnce(u64) -> BaseCommand) -> Result<BaseCommand> {
         let (id, (reply, answer)) =
-            (self.next_request_id.fetch_add(1, std::sync::atomic::Ordering::Relaxed), oneshot::channel());
+            (self.next_request_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         let ended = || connection_error(&self.url, "the connection has ended");
         self.outgoing.send((command(id), Some((id, reply)))).map_err(|_| ended())?;
         timeout(TIMEOUT, answer).await.map_err(|_| connection_error(&self.url, "no answer"))?.map_err(|_| ended())?
@@ -163,7 +214,7 @@ async fn log_in(service: &ServiceConfig, url: &Url, proxied_broker: Option<&Url>
 async fn run_connection(
     mut frames: Frames,
     mut commands: mpsc::UnboundedReceiver<(BaseCommand, Option<PendingReply>)>,
-    deliveries: &mpsc::UnboundedSender<Delivery>,
+    deliveries: &Deliveries,
     service: &ServiceConfig,
     url: &Url,
 ) -> Result<()> {
@@ -171,19 +222,21 @@ async fn run_connection(
     let (mut ticks, mut silent_ticks) = (tokio::time::interval(TIMEOUT / 2), 0);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
+        let is_paused = pending.is_empty() && deliveries.is_full();
         let command = tokio::select! {
             Some((command, reply)) = commands.recv() => {
                 pending.extend(reply);
                 command
             }
             _ = ticks.tick() => {
-                silent_ticks += 1;
+                silent_ticks += u32::from(!is_paused);
                 if silent_ticks > 3 {
                     return Err(connection_error(url, "it has gone silent"));
                 }
                 command!(Ping, ping: proto::CommandPing {})
             }
-            frame = frames.next() => {
+            () = pause(), if is_paused => continue,
+            frame = frames.next(), if !is_paused => {
                 let frame = frame.ok_or_else(|| connection_error(url, "it ended the connection"))?.map_err(|error| connection_error(url, error))?;
                 silent_ticks = 0;
                 match frame.command.r#type() {
@@ -204,12 +257,17 @@ async fn run_connection(
     }
 }
 
+/// The timer is created only if this future is polled, which keeps it off the path of each entry.
+async fn pause() {
+    tokio::time::sleep(FULL_QUEUE_PAUSE).await;
+}
+
 /// Passes a frame to the request that waits for it, or delivers it as a message. A response is dropped if its request
 /// has stopped waiting.
 fn dispatch_frame(
     frame: Message,
     pending: &mut HashMap<u64, oneshot::Sender<Result<BaseCommand>>>,
-    deliveries: &mpsc::UnboundedSender<Delivery>,
+    deliveries: &Deliveries,
 ) {
     let command = frame.command;
     let request = match &command {
@@ -217,13 +275,14 @@ fn dispatch_frame(
         BaseCommand { error: Some(response), .. } => response.request_id,
         BaseCommand { lookup_topic_response: Some(response), .. } => response.request_id,
         BaseCommand { get_last_message_id_response: Some(response), .. } => response.request_id,
+        BaseCommand { get_schema_response: Some(response), .. } => response.request_id,
         BaseCommand { get_topics_of_namespace_response: Some(response), .. } => response.request_id,
         _ => {
             return command
                 .message
                 .zip(frame.payload)
                 .into_iter()
-                .for_each(|message| drop(deliveries.send(Ok(message))));
+                .for_each(|message| deliveries.send(Ok(message)));
         }
     };
     let answer = match &command.error {

@@ -25,10 +25,6 @@ pub fn decompress(Payload { metadata, data }: &Payload, limits: Limits) -> Resul
             Error::data("it is encrypted, which is not implemented").help("produce without end-to-end encryption")
         );
     }
-    if metadata.num_chunks_from_msg() > 1 {
-        return Err(Error::data("it is a chunk of a larger message, which is not implemented")
-            .help("raise maxMessageSize, and produce without chunking"));
-    }
     let (size, max_bytes) = (metadata.uncompressed_size() as usize, limits.max_message_bytes);
     limits.check_message(size)?;
     let read = |input: &mut dyn Read| {

@@ -5,12 +5,18 @@
 //! reasons. That consumer cannot decompress the Snappy format that Pulsar's other clients write. It also hides the
 //! subscription's acknowledged position, which inlet needs in order to detect that unread messages are gone.
 
+mod chunks;
 mod cluster;
 mod connection;
+mod cursor;
 mod descriptor;
 mod entries;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod partition;
+mod protobuf_schemas;
 mod reader;
+mod schemas;
 mod server_resources;
 
 use std::sync::Arc;
