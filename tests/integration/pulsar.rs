@@ -1,9 +1,12 @@
 //! Pulsar as a source.
 
+use std::process::Stdio;
+use std::time::Duration;
+
 use reqwest::Method;
 use serde_json::json;
 
-use crate::support::{Lake, Pulsar, free_port, java_producer, output_of, token_signed_with};
+use crate::support::{Event, Lake, Pulsar, free_port, java_producer, output_of, token_signed_with, wait_until};
 
 fn send(topic: &str, numbers: &[i32]) {
     Pulsar::shared().send(topic, numbers.iter().map(|n| (None, json!({"n": n}).to_string())));
@@ -102,4 +105,90 @@ fn a_truncate_that_is_read_after_newer_rows_does_not_take_them() {
     send("late_truncate", json!({"op": "t", "source": source}));
     lake.sync(&both, &flags);
     assert_eq!(lake.sql("SELECT count(*) FROM shop.t"), "0");
+}
+
+#[test]
+fn each_type_of_schema_gives_typed_rows_through_its_versions() {
+    let (pulsar, lake) = (Pulsar::shared(), Lake::new());
+    let address = format!("pulsar://127.0.0.1:{}", pulsar.port);
+    output_of(java_producer("SendWithSchemas", "pulsar").args([&address, &pulsar.token]), "");
+    let names = "avro json inline separated native generated protobuf string from_json from_avro from_bytes";
+    let topics = Vec::from_iter(names.split(' ').map(|name| format!("typed_{name}"))).join(",");
+    for _ in 0..2 {
+        lake.sync(&pulsar.url(&topics), &["--name", "typed"]);
+    }
+    for (query, rows) in [
+        ("id, tags[2], coalesce(note, '-') FROM default.typed_avro ORDER BY id", "1,b,- 2,b,new 3,b,-"),
+        ("id, tags[2], coalesce(note, '-') FROM default.typed_json ORDER BY id", "1,b,- 2,b,new 3,b,-"),
+        ("id, note FROM default.typed_inline", "1,new"),
+        ("id, note FROM default.typed_separated", "1,new"),
+        ("id, title, coalesce(\"count\", 0) FROM default.typed_native ORDER BY id", "1,first,0 2,second,-5"),
+        ("name, source_context['file_name'], syntax FROM default.typed_generated", "api,f,SYNTAX_PROTO3"),
+        ("name, source_context IS NULL, syntax FROM default.typed_protobuf ORDER BY version", "api,true,1 api,false,1"),
+        ("id FROM default.typed_string", "1"),
+        ("id, day FROM shop.from_json", "2,2024-05-01"),
+        ("id, day FROM shop.from_avro", "2,2024-05-01"),
+        ("id, day FROM shop.from_bytes", "2,19844"),
+    ] {
+        assert_eq!(lake.sql(&format!("SELECT {query}")), rows, "{query}");
+    }
+    // A schema that inlet cannot use is no fault of a message.
+    lake.try_sync(&pulsar.url("typed_number"), &["--dead-letters"]).assert_failure(1, "is not a row", "AVRO");
+}
+
+#[test]
+fn chunked_messages_of_several_producers_take_effect_once_across_kills() {
+    let (pulsar, lake) = (Pulsar::shared(), Lake::new());
+    pulsar.create("chunked", 0);
+    let url = pulsar.url("chunked?subscription=lake");
+    lake.sync(&url, &[]);
+    let mut command = java_producer("SendChunked", "pulsar");
+    command.args([&format!("pulsar://127.0.0.1:{}", pulsar.port), &pulsar.token, "chunked"]);
+    let producer = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let count = || lake.try_sql("SELECT count(*) FROM default.chunked", "csv").stdout;
+    for kill in 0..4 {
+        let (before, running) = (count(), lake.start_sync(&url, &[]));
+        wait_until("a checkpoint has more rows", || count() != before);
+        drop(running);
+        if kill == 2 {
+            // The first chunks of the incomplete messages can then be read only through a second subscription.
+            pulsar.admin(Method::POST, "chunked/subscription/lake/skip_all", "");
+        }
+    }
+    let output = String::from_utf8(producer.wait_with_output().unwrap().stderr).unwrap();
+    let sent = output.lines().last().unwrap();
+
+    assert!(!lake.sync(&url, &[]).has(|event| matches!(event, Event::ChunksSkipped { .. })));
+    let is_whole = "length(text) = size AND starts_with(text, n || ' ')";
+    let query = format!("SELECT count(*), count(DISTINCT n), bool_and({is_whole}), max(size) > 6e6 FROM default.chunked");
+    assert_eq!(lake.sql(&query), format!("{sent},{sent},true,true"));
+    assert_eq!(pulsar.admin(Method::GET, "chunked/stats", "")["subscriptions"]["lake"]["msgBacklog"], 0);
+}
+
+#[test]
+fn messages_that_expire_while_inlet_is_connected_are_read_again_or_reported() {
+    let (pulsar, lake) = (Pulsar::shared(), Lake::new());
+    let (url, count) = (pulsar.url("expiring?subscription=lake"), "SELECT count(*) FROM default.expiring");
+    send("expiring", &[0]);
+    let running = lake.start_sync(&url, &[]);
+    lake.wait_for(count, "1");
+    // These are more than the broker sends to a consumer that has stalled, and fill more than two ledgers.
+    let backlog = Vec::from_iter(0..6000);
+
+    running.signal("STOP");
+    send("expiring", &backlog);
+    std::thread::sleep(Duration::from_millis(1100));
+    pulsar.admin(Method::POST, "expiring/subscription/lake/expireMessages/1", "");
+    let stats = || pulsar.admin(Method::GET, "expiring/stats", "");
+    wait_until("the messages have expired", || stats()["subscriptions"]["lake"]["msgBacklog"].as_u64() < Some(100));
+    running.signal("CONT");
+    lake.wait_for(count, "6001");
+    assert!(running.log().has(|event| matches!(event, Event::SubscriptionMoved { .. })));
+
+    running.signal("STOP");
+    send("expiring", &backlog);
+    pulsar.admin(Method::DELETE, "expiring/truncate", "");
+    running.signal("CONT");
+    let outcome = running.wait();
+    assert!(outcome.code == Some(1) && outcome.stderr.contains("scan.lost-position=earliest"), "{}", outcome.stderr);
 }
