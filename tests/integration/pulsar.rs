@@ -160,7 +160,8 @@ fn chunked_messages_of_several_producers_take_effect_once_across_kills() {
 
     assert!(!lake.sync(&url, &[]).has(|event| matches!(event, Event::ChunksSkipped { .. })));
     let is_whole = "length(text) = size AND starts_with(text, n || ' ')";
-    let query = format!("SELECT count(*), count(DISTINCT n), bool_and({is_whole}), max(size) > 6e6 FROM default.chunked");
+    let query =
+        format!("SELECT count(*), count(DISTINCT n), bool_and({is_whole}), max(size) > 6e6 FROM default.chunked");
     assert_eq!(lake.sql(&query), format!("{sent},{sent},true,true"));
     assert_eq!(pulsar.admin(Method::GET, "chunked/stats", "")["subscriptions"]["lake"]["msgBacklog"], 0);
 }

@@ -56,7 +56,11 @@ enum Buffer {
 
 impl Buffer {
     fn new(bytes: usize, free_memory: usize) -> io::Result<Self> {
-        if bytes <= free_memory { Ok(Self::Memory(Vec::with_capacity(bytes))) } else { tempfile::tempfile().map(Self::File) }
+        if bytes <= free_memory {
+            Ok(Self::Memory(Vec::with_capacity(bytes)))
+        } else {
+            tempfile::tempfile().map(Self::File)
+        }
     }
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -103,7 +107,8 @@ impl Chunks {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        let bytes_of = |content: &Content| if let Buffer::Memory(bytes) = &content.buffer { bytes.capacity() } else { 0 };
+        let bytes_of =
+            |content: &Content| if let Buffer::Memory(bytes) = &content.buffer { bytes.capacity() } else { 0 };
         self.messages.iter().filter_map(|message| message.content.as_ref()).map(bytes_of).sum()
     }
 
@@ -166,15 +171,21 @@ impl Chunks {
         let is_waiting = |message: &PendingMessage| message.saved.first_chunk == chunk.id && message.content.is_none();
         if let Some(message) = self.messages.iter_mut().find(|message| is_waiting(message)) {
             let buffer = Buffer::new(total_bytes, free_memory).map_err(temporary_file_error)?;
-            message.content = Some(Content { uuid: uuid.to_owned(), next_chunk: 0, missing_bytes: total_bytes, buffer });
+            message.content =
+                Some(Content { uuid: uuid.to_owned(), next_chunk: 0, missing_bytes: total_bytes, buffer });
         }
         Ok(())
     }
 
     /// Gives up the messages whose next chunk is overdue. All entries that were published up to `time` have been read.
     pub fn skip_overdue(&mut self, time: Millis) {
-        while let Some(index) = self.messages.iter().position(|message| message.saved.read_at.plus(CHUNK_TIMEOUT) < time) {
-            self.skip(index, &format!("its producer has sent no chunk for {}", humantime::format_duration(CHUNK_TIMEOUT)));
+        while let Some(index) =
+            self.messages.iter().position(|message| message.saved.read_at.plus(CHUNK_TIMEOUT) < time)
+        {
+            self.skip(
+                index,
+                &format!("its producer has sent no chunk for {}", humantime::format_duration(CHUNK_TIMEOUT)),
+            );
         }
     }
 
@@ -238,7 +249,8 @@ mod tests {
     fn each_message_is_joined_once_wherever_a_restart_falls() {
         for (checkpoint, free_memory) in (0..=LOG.len()).flat_map(|entry| [(entry, 0), (entry, 100)]) {
             let mut before = Chunks::new("t", 0, &[]);
-            let mut joined = Vec::from_iter((0..checkpoint).filter_map(|entry| add(&mut before, entry, true, free_memory)));
+            let mut joined =
+                Vec::from_iter((0..checkpoint).filter_map(|entry| add(&mut before, entry, true, free_memory)));
             assert!(before.memory_bytes() <= free_memory);
             let mut after = Chunks::new("t", 0, &before.incomplete());
             joined.extend((0..LOG.len()).filter_map(|entry| add(&mut after, entry, entry >= checkpoint, free_memory)));

@@ -158,8 +158,7 @@ impl Connection {
 
     /// Sends a request and waits for its answer. `command` gets the request's id.
     pub async fn request(&self, command: impl FnOnce(u64) -> BaseCommand) -> Result<BaseCommand> {
-        let (id, (reply, answer)) =
-            (self.next_request_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        let (id, (reply, answer)) = (self.next_request_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         let ended = || connection_error(&self.url, "the connection has ended");
         self.outgoing.send((command(id), Some((id, reply)))).map_err(|_| ended())?;
         timeout(TIMEOUT, answer).await.map_err(|_| connection_error(&self.url, "no answer"))?.map_err(|_| ended())?
@@ -278,11 +277,7 @@ fn dispatch_frame(
         BaseCommand { get_schema_response: Some(response), .. } => response.request_id,
         BaseCommand { get_topics_of_namespace_response: Some(response), .. } => response.request_id,
         _ => {
-            return command
-                .message
-                .zip(frame.payload)
-                .into_iter()
-                .for_each(|message| deliveries.send(Ok(message)));
+            return command.message.zip(frame.payload).into_iter().for_each(|message| deliveries.send(Ok(message)));
         }
     };
     let answer = match &command.error {

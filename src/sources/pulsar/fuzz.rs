@@ -35,11 +35,15 @@ fn samples() -> Vec<Vec<u8>> {
         let (schema_data, properties) = (data.to_vec(), properties.collect());
         with_length(&Schema { name: String::new(), schema_data, r#type: kind.into(), properties }.encode_to_vec())
     };
-    let entry = |metadata: MessageMetadata, data: &[u8]| [with_length(&metadata.encode_to_vec()), with_length(data)].concat();
+    let entry =
+        |metadata: MessageMetadata, data: &[u8]| [with_length(&metadata.encode_to_vec()), with_length(data)].concat();
     let pair = [with_length(b"\0\0\0\0\x01\x02"), with_length(br#"{"id":1}"#)].concat();
     let chunk = |number: i32, data: &[u8]| {
         let (num_chunks_from_msg, total_chunk_msg_size) = (Some(2), Some(pair.len() as i32));
-        entry(MessageMetadata { chunk_id: Some(number), num_chunks_from_msg, total_chunk_msg_size, ..Default::default() }, data)
+        entry(
+            MessageMetadata { chunk_id: Some(number), num_chunks_from_msg, total_chunk_msg_size, ..Default::default() },
+            data,
+        )
     };
     let single = SingleMessageMetadata { payload_size: pair.len() as i32, ..Default::default() };
     let batch = [with_length(&single.encode_to_vec()), pair.clone()].concat().repeat(2);
@@ -49,7 +53,8 @@ fn samples() -> Vec<Vec<u8>> {
         uncompressed_size: Some(batch.len() as u32),
         ..Default::default()
     };
-    let entries = [chunk(0, &pair[..5]), entry(compressed, &lz4_flex::block::compress(&batch)), chunk(1, &pair[5..])].concat();
+    let entries =
+        [chunk(0, &pair[..5]), entry(compressed, &lz4_flex::block::compress(&batch)), chunk(1, &pair[5..])].concat();
     let of_pair = [
         ("key.schema.type", "AVRO"),
         ("key.schema.properties", r#"{"__AVRO_READ_OFFSET__":"5"}"#),

@@ -145,7 +145,8 @@ impl Partition {
         let Positions { end, subscription: position, .. } = self.positions;
         let consumer_id = self.reader_id;
         if consumer_id != self.durable.consumer_id {
-            let close = |request_id| command!(CloseConsumer, close_consumer: CommandCloseConsumer { consumer_id, request_id });
+            let close =
+                |request_id| command!(CloseConsumer, close_consumer: CommandCloseConsumer { consumer_id, request_id });
             self.connection.request(close).await?;
         }
         self.reader_id += CONSUMER_ID_STEP;

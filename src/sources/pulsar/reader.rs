@@ -157,12 +157,16 @@ async fn decode_entry<'a>(
     let plain = match entries::decompress(payload, link.context.limits) {
         Ok(plain) => plain,
         Err(error) => {
-            return decoder.handle_bad_message(&Message { value: Some(&payload.data), ..message(0) }, error, link).await;
+            return decoder
+                .handle_bad_message(&Message { value: Some(&payload.data), ..message(0) }, error, link)
+                .await;
         }
     };
     let batch = match entries::split(payload, &plain) {
         Ok(batch) => batch,
-        Err(error) => return decoder.handle_bad_message(&Message { value: Some(&plain), ..message(0) }, error, link).await,
+        Err(error) => {
+            return decoder.handle_bad_message(&Message { value: Some(&plain), ..message(0) }, error, link).await;
+        }
     };
     for single in &batch {
         let raw = Message { key: single.key.as_deref(), value: single.value, ..message(single.index) };

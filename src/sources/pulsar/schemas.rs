@@ -62,7 +62,8 @@ impl SchemaCache {
         let number = version.try_into().map_or(0, u64::from_be_bytes);
         let fetched = fetch(connection, partition_url(topic, partition), version).await;
         let parsed = fetched.and_then(|schema| TopicSchema::parse(&schema, number, config));
-        let schema = Arc::new(parsed.map_err(|error| error.with_context(format!("version {number} of {topic}'s schema")))?);
+        let schema =
+            Arc::new(parsed.map_err(|error| error.with_context(format!("version {number} of {topic}'s schema")))?);
         self.topics.entry(topic.to_owned()).or_default().insert(version.to_vec(), schema.clone());
         Ok(schema)
     }
@@ -79,12 +80,14 @@ async fn fetch(connection: &Connection, topic: String, version: &[u8]) -> Result
 }
 
 fn unusable_schema(cause: &str) -> Error {
-    Error::setup(cause).help("have the producer use the schema type AVRO, JSON or PROTOBUF_NATIVE, or KEY_VALUE of these")
+    Error::setup(cause)
+        .help("have the producer use the schema type AVRO, JSON or PROTOBUF_NATIVE, or KEY_VALUE of these")
 }
 
 impl TopicSchema {
     pub fn parse(schema: &Schema, version: u64, config: &FormatConfig) -> Result<Self> {
-        let properties = Properties::from_iter(schema.properties.iter().map(|pair| (pair.key.clone(), pair.value.clone())));
+        let properties =
+            Properties::from_iter(schema.properties.iter().map(|pair| (pair.key.clone(), pair.value.clone())));
         let kind = match Type::try_from(schema.r#type) {
             Ok(Type::KeyValue) => return Self::parse_key_value(&schema.schema_data, &properties, version, config),
             Ok(Type::Avro) => "AVRO",
@@ -113,7 +116,10 @@ impl TopicSchema {
             }
         });
         Ok(Self {
-            schemas: MessageSchemas { key: key.compile(version, config)?, value: value.compile_value(version, config)? },
+            schemas: MessageSchemas {
+                key: key.compile(version, config)?,
+                value: value.compile_value(version, config)?,
+            },
             is_inline: properties.get("kv.encoding.type").is_none_or(|encoding| encoding != "SEPARATED"),
             key_offset: key.offset(),
             value_offset: value.offset(),
