@@ -69,6 +69,7 @@ for_each_target! {
     ddl: DDL,
     deletion_vectors: DELETION_VECTORS,
     expressions: EXPRESSIONS,
+    message_sequences: MESSAGE_SEQUENCES,
     messages: MESSAGES,
     pgoutput: PGOUTPUT,
     protobuf: PROTOBUF,

@@ -4,13 +4,14 @@ use futures::TryStreamExt;
 
 use super::Definition;
 use crate::changelog::{ChangeBatch, DEAD_LETTER_DATABASE, TableId};
-use crate::connector::{Sink, TableOptions};
+use crate::connector::Sink;
 use crate::error::{Error, Result};
 
 /// Returns no rows unless the user has asked for a replay.
 pub(super) async fn read_for_replay(definition: &Definition, sink: &mut dyn Sink) -> Result<Vec<ChangeBatch>> {
     let (id, mut batches, mut bytes) = (TableId::new(DEAD_LETTER_DATABASE, &definition.name), Vec::new(), 0);
-    if !definition.replays_dead_letters || sink.inspect(&id, TableOptions::new()).await?.schema.is_none() {
+    // A commit without changes only lists the pipeline's tables.
+    if !definition.replays_dead_letters || !sink.commit().await?.iter().any(|table| table.id == id) {
         return Ok(batches);
     }
     let mut rows = sink.staged_rows(&id).await?;

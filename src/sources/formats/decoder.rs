@@ -130,7 +130,13 @@ impl Decoder {
     }
 
     pub(super) async fn decode_without_dead_letters(&mut self, message: &Message<'_>, link: &Link) -> Result<()> {
-        self.try_decode(message, None, link).await
+        self.try_decode(message, &NO_SCHEMAS, None, link).await
+    }
+
+    /// The format of a topic or a file, unless it has yet to be detected.
+    #[inline]
+    pub(super) fn format_of(&self, origin: &str) -> Option<Format> {
+        self.config.format.or_else(|| self.detected_formats.get(origin).copied())
     }
 
     /// Returns a request to read messages again, if the last message caused one. A truncate or a drop does so, because
@@ -179,7 +185,7 @@ impl Decoder {
     ) -> Result<()> {
         let limits = link.context.limits;
         limits.check_message(message.value.map_or(0, <[u8]>::len))?;
-        let known = self.config.format.or_else(|| self.detected_formats.get(message.origin).copied());
+        let known = self.format_of(message.origin);
         let value = message.value.filter(|value| !matches!(value.trim_ascii(), b"" | b"null"));
         let described = match (find_schema(message, schemas, known, &self.config)?, message.value) {
             (SchemaSource::Known(schema), Some(bytes)) => Some(Described { schema, bytes }),
@@ -188,7 +194,7 @@ impl Decoder {
         };
         let format = match (known, value) {
             _ if let Some(described) = &described => {
-                known.filter(|known| known.is_described()).or(Some(described.schema.format))
+                known.filter(|known| known.is_described()).or_else(|| Some(described.detect_format(limits)))
             }
             (Some(format), Some(_)) | (Some(format @ Format::Json), None) => Some(format),
             (None, Some(value)) => Format::detect(value, message, &self.config)?,

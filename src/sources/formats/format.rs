@@ -29,6 +29,7 @@ pub enum Format {
     JsonSchema,
     /// The events of MongoDB's own Kafka connector.
     MongodbJson,
+    MongodbAvro,
 }
 
 const NAMES: &[(&str, Format)] = &[
@@ -44,6 +45,7 @@ const NAMES: &[(&str, Format)] = &[
     ("protobuf", Format::Protobuf),
     ("json-schema", Format::JsonSchema),
     ("mongodb-json", Format::MongodbJson),
+    ("mongodb-avro", Format::MongodbAvro),
 ];
 
 impl Format {
@@ -57,12 +59,15 @@ impl Format {
 
     /// Whether a schema from outside the message describes it.
     pub fn is_described(self) -> bool {
-        matches!(self, Self::DebeziumAvro | Self::Avro | Self::Protobuf | Self::JsonSchema)
+        matches!(self, Self::DebeziumAvro | Self::MongodbAvro | Self::Avro | Self::Protobuf | Self::JsonSchema)
     }
 
-    /// Detects the format of a message that no schema describes. Returns `None` for a Debezium heartbeat, which does not show whether its topic
-    /// holds change envelopes or flattened rows.
+    /// Detects the format of a message that no schema describes. Returns `None` for a Debezium heartbeat, which does not
+    /// show whether its topic holds change envelopes or flattened rows.
     pub fn detect(value: &[u8], message: &Message, config: &FormatConfig) -> Result<Option<Self>> {
+        if change_stream::recognises(message_text(value)?) {
+            return Ok(Some(Self::MongodbJson));
+        }
         Ok(Some(match JsonObject::parse(message_text(value)?)? {
             object if debezium::is_heartbeat(&object) && !can_be_a_row(&object, message, config) => return Ok(None),
             object if debezium::recognises(&object) => Self::DebeziumJson,
@@ -97,7 +102,7 @@ impl Format {
             Self::MaxwellJson => maxwell::read(json, key),
             Self::OggJson => ogg::read(json),
             Self::AwsDmsJson => dms::read(json),
-            Self::MongodbJson => change_stream::read(json),
+            Self::MongodbJson | Self::MongodbAvro => change_stream::read(json),
         }
     }
 }

@@ -5,11 +5,12 @@ use futures::FutureExt;
 pub use super::protobuf::fuzz::PROTOBUF;
 use super::*;
 use crate::connector::{Link, SourceContext};
+use crate::environment::Millis;
 use crate::error::Kind;
 use crate::fuzz::{Target, owned_samples};
 use crate::settings::Block;
 
-const SAMPLES: [&str; 7] = [
+const SAMPLES: &[&str] = &[
     r#"{"id": 1, "n": -1.5e3, "text": "a\"\u00e9\ud83d\ude00", "list": [1, {"b": null}], "yes": true}"#,
     r#"{"op": "u", "before": {"id": 1}, "after": {"id": 2, "n": 3}, "source": {"db": "d", "table": "t", "ts_ms": 1}}"#,
     r#"{"schema": {"type": "struct", "fields": [{"field": "after", "type": "struct", "fields": [{"field": "id", "type": "int32"},
@@ -23,33 +24,58 @@ const SAMPLES: [&str; 7] = [
     r#"{"database": "d", "table": "t", "type": "update", "ts": 1, "data": {"id": 1, "n": 2}, "old": {"n": 1}}"#,
     r#"{"table": "D.T", "op_type": "U", "op_ts": "2024-01-01 00:00:00.000000", "primary_keys": ["id"], "before": {"id": 1}, "after": {"id": 1, "n": 2}}"#,
     r#"{"data": {"id": 1}, "metadata": {"record-type": "data", "operation": "insert", "schema-name": "d", "table-name": "t"}}"#,
+    r#"{"id": 1, "a": NaN, "b": [-Infinity, {"c": Infinity}], "d": "\" NaN"}"#,
+    r#"{"_id": {"_data": "82"}, "operationType": "update", "ns": {"db": "d", "coll": "c"}, "documentKey": {"_id": 1},
+        "updateDescription": {"updatedFields": {"id": 1, "n": NaN, "at": {"$date": 1}}, "removedFields": ["x"], "truncatedArrays": []}}"#,
+    r#"{"schema": {"type": "string"}, "payload": "{\"_id\": {}, \"operationType\": \"insert\", \"ns\": {\"db\": \"d\", \"coll\": \"c\"}, \"fullDocument\": {\"_id\": 1, \"id\": 1}}"}"#,
 ];
 
 /// No message may cause a panic or an internal error.
-pub const MESSAGES: Target = Target { samples: || owned_samples(&SAMPLES), parse: decode };
+pub const MESSAGES: Target = Target { samples: || owned_samples(SAMPLES), parse: decode };
+
+/// Each line is a message, and the messages go to two partitions in turn. The third is older than the second, so that
+/// its rows are late for a statement.
+pub const MESSAGE_SEQUENCES: Target = Target {
+    samples: || owned_samples(&[SEQUENCE.join("\n")]),
+    parse: |lines| decode_all(lines.split(|byte| *byte == b'\n'), true),
+};
+
+const SEQUENCE: [&str; 4] = [
+    r#"{"type": "INSERT", "database": "d", "table": "t", "mysqlType": {"id": "int", "a": "text", "b": "int"}, "data": [{"id": "1", "a": "x", "b": "2"}]}"#,
+    r#"{"type": "ALTER", "database": "d", "table": "t", "sql": "ALTER TABLE t CHANGE a c TEXT, DROP b, ADD p DECIMAL(4, 1) DEFAULT 1.5, ADD day DATE DEFAULT '2020-01-01'"}"#,
+    r#"{"type": "UPDATE", "database": "d", "table": "t", "mysqlType": {"id": "int", "a": "text", "b": "int"}, "data": [{"id": "1", "a": "y", "b": "2"}], "old": [{"a": "x"}]}"#,
+    r#"{"type": "TRUNCATE", "database": "d", "table": "t"}"#,
+];
 
 fn decode(value: &[u8]) -> Option<()> {
+    decode_all([value].into_iter(), false)
+}
+
+fn decode_all<'a>(values: impl Iterator<Item = &'a [u8]>, is_topic: bool) -> Option<()> {
     let mut block = Block::new("source");
     block.set("primary-key", "id");
     let config = FormatConfig::parse(&mut block).ok()?;
     let (link, mut control) = Link::new(SourceContext::for_test(None));
     let mut decoder = Decoder::new(config, SavedDecoder::default(), "test");
-    // The input is treated as the first line of a file. So it has no other partitions to read again, and no
-    // `generation`, which only messages from inlet's own sink carry.
-    let message = Message {
-        origin: "file",
+    let messages = (0..).zip(values).map(|(nth, value): (i64, _)| Message {
+        origin: "origin",
         default_table: "t",
-        position: MessagePosition::Line(1),
-        time: None,
+        position: match is_topic {
+            true => MessagePosition::Offset { partition: i32::from(nth % 2 == 1), offset: nth },
+            false => MessagePosition::Line(1),
+        },
+        time: is_topic.then_some(Millis(if nth == 2 { 0 } else { 400 * nth })),
         key: None,
         value: Some(value),
-        is_totally_ordered: true,
+        is_totally_ordered: !is_topic,
         is_compacted: false,
         other_partitions: OtherPartitions::ReadOnce,
         generation: None,
-    };
+    });
     let mut work = Box::pin(async {
-        decoder.decode(&message, &link).await?;
+        for message in messages {
+            decoder.decode(&message, &link).await?;
+        }
         decoder.flush_and_save(&link.output).await
     });
     loop {

@@ -10,7 +10,7 @@ use super::declared::{Declarations, DeclaredType, SharedDeclarations};
 use super::format::Format;
 use super::message::message_text;
 use super::record::{Field, FieldType, RecordType, ValueBudget, ValueDecoder};
-use super::{connect, json_schema, object};
+use super::{change_stream, connect, json_schema, object};
 use crate::changelog::{DataType, Datum, value_to_text, write_json};
 use crate::connector::Limits;
 use crate::error::{Error, Result};
@@ -155,12 +155,21 @@ fn debezium_columns(record: &RecordType) -> Option<Declarations> {
 }
 
 impl Described<'_> {
+    /// Returns the format of a topic that starts with this value. MongoDB's connector may declare no more than a string,
+    /// so its events are recognised by their content.
+    #[cold]
+    pub fn detect_format(&self, limits: Limits) -> Format {
+        let Body::Binary(_, Some(avro)) = &self.schema.body else { return self.schema.format };
+        let json = avro.to_connect_json(self.bytes, &mut ValueBudget::new(limits));
+        if json.is_ok_and(|json| change_stream::recognises(&json)) { Format::MongodbAvro } else { self.schema.format }
+    }
+
     /// Decodes the value of a message in a topic of this `format`.
     #[inline]
     pub fn read_value(&self, format: Format, limits: Limits) -> Result<Content<'_>> {
         let budget = &mut ValueBudget::new(limits);
         Ok(match &self.schema.body {
-            Body::Binary(_, Some(avro)) if format == Format::DebeziumAvro => {
+            Body::Binary(_, Some(avro)) if matches!(format, Format::DebeziumAvro | Format::MongodbAvro) => {
                 match avro.to_connect_json(self.bytes, budget)? {
                     json if json == "null" => Content::Tombstone,
                     json => Content::Json(json.into(), avro.connect_declarations()),

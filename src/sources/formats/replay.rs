@@ -9,6 +9,7 @@
 use std::collections::BTreeMap;
 
 use super::decoder::Decoder;
+use super::format::Format;
 use super::message::{Message, MessagePosition, OtherPartitions};
 use super::replay_order::{ReplayOrder, Sequence, Step};
 use crate::changelog::RowKind;
@@ -192,8 +193,11 @@ impl<'a> Replay<'a> {
     pub async fn finish(mut self, default_table: impl Fn(&str) -> String) -> Result<()> {
         for ((origin, position, time), letters) in std::mem::take(&mut self.letters) {
             let table = default_table(&origin);
+            // Pulsar keeps the version of a message's schema beside the message, and a dead letter does not have it.
+            let may_lack_schema = matches!(position, MessagePosition::Entry { .. })
+                && self.decoder.format_of(&origin).is_none_or(Format::is_described);
             for Letter { stored, .. } in letters.into_iter().filter(|letter| !letter.is_finished) {
-                if stored.value.is_none() {
+                if stored.value.is_none() || may_lack_schema {
                     self.remaining += 1;
                     continue;
                 }
