@@ -62,6 +62,7 @@ macro_rules! for_each_target {
 }
 
 for_each_target! {
+    avro_messages: AVRO_MESSAGES,
     binary_row: BINARY_ROW,
     binlog_rows: BINLOG_ROWS,
     catalog_addresses: CATALOG_ADDRESSES,
@@ -69,6 +70,7 @@ for_each_target! {
     ddl: DDL,
     deletion_vectors: DELETION_VECTORS,
     expressions: EXPRESSIONS,
+    json_schema_messages: JSON_SCHEMA_MESSAGES,
     message_sequences: MESSAGE_SEQUENCES,
     messages: MESSAGES,
     pgoutput: PGOUTPUT,

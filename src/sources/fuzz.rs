@@ -1,6 +1,6 @@
 //! The fuzz targets of the sources, and the fuzz target for the checkpoint records from which a source resumes.
 
-pub use super::formats::fuzz::{MESSAGE_SEQUENCES, MESSAGES, PROTOBUF};
+pub use super::formats::fuzz::{AVRO_MESSAGES, JSON_SCHEMA_MESSAGES, MESSAGE_SEQUENCES, MESSAGES, PROTOBUF};
 pub use super::mysql::fuzz::{BINLOG_ROWS, DDL};
 pub use super::postgres::fuzz::PGOUTPUT;
 pub use super::pulsar::fuzz::PULSAR_ENTRIES;

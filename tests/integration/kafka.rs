@@ -429,8 +429,9 @@ fn avro_is_read_with_the_registrys_schemas_as_they_evolve() {
         "schema.registry.url",
     );
     lake.try_sync(&url("wrong"), &["--dead-letters"]).assert_failure(1, "401 Unauthorized", "password");
-    lake.try_sync(&url(PASSWORD), &[]).assert_failure(1, "offset 4: it cannot be read with schema 9", "--dead-letters");
-    lake.sync(&url(PASSWORD), &["--dead-letters"]);
+    let url = format!("{}&schema.registry.bad-ids=9", url(PASSWORD));
+    lake.try_sync(&url, &[]).assert_failure(1, "offset 4: it names schema 9", "--dead-letters");
+    lake.sync(&url, &["--dead-letters"]);
     assert_eq!(lake.column_types("shop.items"), "id BIGINT, price DECIMAL(9, 2), at TIMESTAMP(6), tags ARRAY FLOAT");
     assert_rows(
         &lake,

@@ -22,6 +22,7 @@ mod damaged_files;
 mod dead_letters;
 mod debezium;
 mod demos;
+mod described_messages;
 mod document_numbers;
 mod engines;
 mod erasure;

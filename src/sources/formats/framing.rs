@@ -78,10 +78,12 @@ pub fn find_schema<'m>(
         // A topic that has been read as JSON without its schema keeps the types that were inferred.
         Some(schema) if is_json && schema.record_schema().is_none() => Ok(SchemaSource::None),
         Some(schema) => Ok(SchemaSource::Known(schema.clone())),
-        None if is_json || matches!(message.position, MessagePosition::Line(_)) => Ok(SchemaSource::None),
+        // A topic that began with JSON may have moved to the registry since, unless the user has named its format.
+        None if is_json && (config.registry.is_none() || config.format.is_some()) => Ok(SchemaSource::None),
+        None if matches!(message.position, MessagePosition::Line(_)) => Ok(SchemaSource::None),
         None if let Some((id, payload)) = split_frame(value) => Ok(SchemaSource::Registry(id, payload)),
         None if let Some(schema) = &config.schemas.value => Ok(SchemaSource::Known(schema.clone())),
-        None if known.is_none() || matches!(value.trim_ascii(), b"" | b"null") => Ok(SchemaSource::None),
+        None if is_json || known.is_none() || matches!(value.trim_ascii(), b"" | b"null") => Ok(SchemaSource::None),
         None if known == Some(Format::Protobuf) && config.registry.is_none() => {
             Err(Error::setup("the messages are Protobuf, and nothing describes them")
                 .help("set protobuf.descriptor-file and protobuf.message"))
@@ -116,6 +118,7 @@ impl FramedSchemas {
     ) -> Result<Option<Described<'m>>> {
         let format = match config.key_format.or_else(|| self.key_formats.get(topic).copied()) {
             Some(format) => format,
+            None if config.registry.is_none() || key.is_empty() => KeyFormat::Raw,
             None => {
                 let format = Box::pin(self.detect_key_format(key, has_value, config, limits)).await?;
                 self.key_formats.extend(has_value.then(|| (topic.to_owned(), format)));
@@ -137,9 +140,7 @@ impl FramedSchemas {
         config: &FormatConfig,
         limits: Limits,
     ) -> Result<KeyFormat> {
-        let Some((id, payload)) = split_frame(key).filter(|_| config.registry.is_some()) else {
-            return Ok(KeyFormat::Raw);
-        };
+        let Some((id, payload)) = split_frame(key) else { return Ok(KeyFormat::Raw) };
         if !BINARY_KEY_LENGTHS.contains(&key.len()) {
             return Ok(KeyFormat::Registry);
         }

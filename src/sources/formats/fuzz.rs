@@ -1,4 +1,4 @@
-//! A fuzz target for messages in every JSON format.
+//! Fuzz targets for messages in every JSON format, and for messages together with their Avro schema or JSON Schema.
 
 use futures::FutureExt;
 
@@ -9,6 +9,7 @@ use crate::environment::Millis;
 use crate::error::Kind;
 use crate::fuzz::{Target, owned_samples};
 use crate::settings::Block;
+use crate::units::MIB;
 
 const SAMPLES: &[&str] = &[
     r#"{"id": 1, "n": -1.5e3, "text": "a\"\u00e9\ud83d\ude00", "list": [1, {"b": null}], "yes": true}"#,
@@ -37,7 +38,7 @@ pub const MESSAGES: Target = Target { samples: || owned_samples(SAMPLES), parse:
 /// its rows are late for a statement.
 pub const MESSAGE_SEQUENCES: Target = Target {
     samples: || owned_samples(&[SEQUENCE.join("\n")]),
-    parse: |lines| decode_all(lines.split(|byte| *byte == b'\n'), true),
+    parse: |lines| decode_all(lines.split(|byte| *byte == b'\n'), true, &MessageSchemas::default()),
 };
 
 const SEQUENCE: [&str; 4] = [
@@ -47,15 +48,57 @@ const SEQUENCE: [&str; 4] = [
     r#"{"type": "TRUNCATE", "database": "d", "table": "t"}"#,
 ];
 
-fn decode(value: &[u8]) -> Option<()> {
-    decode_all([value].into_iter(), false)
+const AVRO_SCHEMA: &str = r#"{"type": "record", "name": "a.Order", "fields": [{"name": "id", "type": "long"},
+    {"name": "note", "aliases": ["text"], "type": ["null", "string", "int"]},
+    {"name": "price", "type": {"type": "bytes", "logicalType": "decimal", "precision": 4, "scale": 2}},
+    {"name": "tags", "type": {"type": "map", "values": {"type": "array", "items": {"type": "long", "logicalType": "timestamp-millis"}}}},
+    {"name": "state", "type": {"type": "enum", "name": "State", "symbols": ["NEW", "PAID"]}},
+    {"name": "next", "type": ["null", "Order"]}]}"#;
+const AVRO_VALUE: &[u8] = b"\x02\x02\x02x\x04\x01\x02\x02\x02k\x04\x02\x04\x00\x00\x02\x02\x04\x00\x02\x07\x00\x00\x00";
+const CONNECT_AVRO_SCHEMA: &str = r#"{"type": "record", "name": "Value", "connect.name": "Value", "fields": [{"name": "id", "type": "int"},
+    {"name": "at", "type": {"type": "record", "name": "At", "fields": [{"name": "day", "type": {"type": "int", "logicalType": "date"}}]}},
+    {"name": "sums", "type": {"type": "map", "values": {"type": "fixed", "name": "Two", "size": 2}}}]}"#;
+const JSON_SCHEMA: &str = r##"{"type": "object", "properties": {"id": {"type": "integer"}, "next": {"$ref": "#"},
+    "at": {"oneOf": [{"type": "null"}, {"type": "string", "format": "date-time"}]}, "lines": {"type": "array", "items": {"$ref": "#/$defs/line"}},
+    "sums": {"type": "object", "additionalProperties": {"type": ["number", "null"]}}},
+    "$defs": {"line": {"allOf": [{"properties": {"n": {"type": "integer"}}}, {"properties": {"day": {"type": "string", "format": "date"}}}]}}}"##;
+const JSON_VALUE: &[u8] =
+    br#"{"id": 1, "next": {"id": 2}, "at": "2024-01-01T00:00:00Z", "lines": [{"n": 1, "day": "2024-02-29"}], "sums": {"a": 0.5}}"#;
+
+/// The input is a schema, a zero byte and a message.
+pub const AVRO_MESSAGES: Target = Target {
+    samples: || vec![with_schema(AVRO_SCHEMA, AVRO_VALUE), with_schema(CONNECT_AVRO_SCHEMA, b"\x02\x04\x02\x02kab\x00")],
+    parse: |input| decode_with_schema(input, |text| MessageSchema::avro(text, &[], 1).ok()),
+};
+
+/// The input is a schema, a zero byte and a message.
+pub const JSON_SCHEMA_MESSAGES: Target = Target {
+    samples: || vec![with_schema(JSON_SCHEMA, JSON_VALUE)],
+    parse: |input| decode_with_schema(input, |text| MessageSchema::json(text, &[]).ok()),
+};
+
+fn with_schema(schema: &str, value: &[u8]) -> Vec<u8> {
+    [schema.as_bytes(), b"\0", value].concat()
 }
 
-fn decode_all<'a>(values: impl Iterator<Item = &'a [u8]>, is_topic: bool) -> Option<()> {
+fn decode_with_schema(input: &[u8], parse: fn(&str) -> Option<MessageSchema>) -> Option<()> {
+    let (schema, value) = input.split_at(input.iter().position(|byte| *byte == 0)?);
+    let schema = parse(str::from_utf8(schema).ok()?)?;
+    decode_all([&value[1..]].into_iter(), false, &MessageSchemas { key: None, value: Some(schema.into()) })
+}
+
+fn decode(value: &[u8]) -> Option<()> {
+    decode_all([value].into_iter(), false, &MessageSchemas::default())
+}
+
+fn decode_all<'a>(values: impl Iterator<Item = &'a [u8]>, is_topic: bool, schemas: &MessageSchemas) -> Option<()> {
     let mut block = Block::new("source");
     block.set("primary-key", "id");
     let config = FormatConfig::parse(&mut block).ok()?;
-    let (link, mut control) = Link::new(SourceContext::for_test(None));
+    let mut context = SourceContext::for_test(None);
+    // A few bytes can decode to as much as this limit allows.
+    context.limits.max_message_bytes = MIB;
+    let (link, mut control) = Link::new(context);
     let mut decoder = Decoder::new(config, SavedDecoder::default(), "test");
     let messages = (0..).zip(values).map(|(nth, value): (i64, _)| Message {
         origin: "origin",
@@ -74,7 +117,7 @@ fn decode_all<'a>(values: impl Iterator<Item = &'a [u8]>, is_topic: bool) -> Opt
     });
     let mut work = Box::pin(async {
         for message in messages {
-            decoder.decode(&message, &link).await?;
+            decoder.decode_described(&message, schemas, &link).await?;
         }
         decoder.flush_and_save(&link.output).await
     });

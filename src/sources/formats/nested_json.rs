@@ -3,11 +3,11 @@
 use std::sync::LazyLock;
 
 use indexmap::IndexMap;
-use serde_json::value::RawValue;
 
 use super::declared::{DeclaredType, DecodedMember, Encoding};
 use super::object::{JsonObject, parse_json_string};
 use super::record::remove_duplicate_keys;
+use super::scanner::Scanner;
 use crate::changelog::{Column, DataType, Datum, value_to_text, write_json_string};
 use crate::sources::columns::{Cell, find_with_hint, storable_type};
 
@@ -67,20 +67,20 @@ impl Nested {
 
     /// Returns `None` if the JSON has another shape, or a member that is not declared.
     fn decode_items<'a>(&'a self, json: &'a str, all_fit: &mut bool) -> Option<Vec<Datum<'a>>> {
-        let items = |json: &'a str| serde_json::from_str::<Vec<&'a RawValue>>(json).ok();
+        let items = |json: &'a str| Scanner::scan_all(json, Scanner::items);
         let mut values = Vec::new();
         match self {
             Self::Array(element) => {
                 for item in items(json)? {
-                    values.push(decode_item(element, item.get(), all_fit)?);
+                    values.push(decode_item(element, item, all_fit)?);
                 }
             }
             // Connect writes a map whose keys are not strings as an array of pairs.
             Self::Map([key, value]) if json.starts_with('[') => {
                 for pair in items(json)? {
-                    let [first, second] = items(pair.get())?[..] else { return None };
-                    let first = decode_item(key, first.get(), all_fit).filter(|key| !key.is_null())?;
-                    values.push(Datum::List(vec![first, decode_item(value, second.get(), all_fit)?]));
+                    let [first, second] = items(pair)?[..] else { return None };
+                    let first = decode_item(key, first, all_fit).filter(|key| !key.is_null())?;
+                    values.push(Datum::List(vec![first, decode_item(value, second, all_fit)?]));
                 }
                 remove_duplicate_keys(&mut values);
             }

@@ -85,6 +85,17 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    /// Reads an array, and returns the JSON of its items.
+    pub fn items(&mut self) -> Option<Vec<&'a str>> {
+        let mut items = Vec::new();
+        self.consume_byte(b'[').then_some(())?;
+        while !self.consume_byte(b']') {
+            (items.is_empty() || self.consume_byte(b',')).then_some(())?;
+            items.push(self.value()?);
+        }
+        Some(items)
+    }
+
     /// Like [`Self::string`], but faster for the names of members, whose lengths repeat from message to message.
     #[inline(always)]
     fn name(&mut self) -> Option<Cow<'a, str>> {

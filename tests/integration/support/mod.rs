@@ -20,6 +20,7 @@ mod query_servers;
 mod reader_pool;
 mod readers;
 mod recorder;
+mod schema_registry;
 mod secrets;
 mod servers;
 mod session;
@@ -51,6 +52,7 @@ pub use readers::{
     CatalogClient, Reader, assert_filtered_equal, assert_mirrors, assert_rows, causes_recopy, java_paimon,
 };
 pub use recorder::Recorder;
+pub use schema_registry::{SchemaRegistry, Serialized};
 pub use secrets::{assert_no_secrets, file_checksums, find_secrets};
 pub use servers::{Engine, Server, start_minio};
 pub use session::Session;
