@@ -70,7 +70,7 @@ pub struct Flags {
     /// Without a token, answer everyone who reaches the address of --listen
     #[arg(long)]
     allow_anonymous: bool,
-    /// For queues and files: json, debezium-json, debezium-avro, canal-json, maxwell-json, ogg-json, aws-dms-json or mongodb-json
+    /// For queues and files: json, avro, protobuf, json-schema, debezium-json, debezium-avro, canal-json, maxwell-json, ogg-json, aws-dms-json or mongodb-json
     /// [default: detected from the first message]
     #[arg(long)]
     format: Option<String>,

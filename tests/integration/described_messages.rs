@@ -55,25 +55,28 @@ fn every_avro_type_gets_its_column() {
     let (registry, lake) = (SchemaRegistry::start(), Lake::new());
     let fixed_decimal =
         json!({"type": "fixed", "name": "Sum", "size": 20, "logicalType": "decimal", "precision": 20, "scale": 1});
-    let mut schema = avro("shop.Order", &[
-        ("yes", json!("boolean")),
-        ("small", json!("int")),
-        ("large", json!(["int", "long"])),
-        ("ratio", json!("float")),
-        ("raw", json!("bytes")),
-        ("state", json!({"type": "enum", "name": "State", "symbols": ["NEW", "PAID"]})),
-        ("price", json!({"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2})),
-        ("total", fixed_decimal),
-        ("day", logical("int", "date")),
-        ("opens", logical("long", "time-micros")),
-        ("paid", logical("long", "timestamp-millis")),
-        ("due", logical("long", "local-timestamp-micros")),
-        ("tag", logical("string", "uuid")),
-        ("either", json!(["null", "string", "double"])),
-        ("sums", json!({"type": "map", "values": {"type": "array", "items": ["null", "int"]}})),
-        ("buyer", json!("shop.Buyer")),
-        ("chain", record("Link", &[("n", json!("int")), ("next", json!(["null", "Link"]))])),
-    ]);
+    let mut schema = avro(
+        "shop.Order",
+        &[
+            ("yes", json!("boolean")),
+            ("small", json!("int")),
+            ("large", json!(["int", "long"])),
+            ("ratio", json!("float")),
+            ("raw", json!("bytes")),
+            ("state", json!({"type": "enum", "name": "State", "symbols": ["NEW", "PAID"]})),
+            ("price", json!({"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2})),
+            ("total", fixed_decimal),
+            ("day", logical("int", "date")),
+            ("opens", logical("long", "time-micros")),
+            ("paid", logical("long", "timestamp-millis")),
+            ("due", logical("long", "local-timestamp-micros")),
+            ("tag", logical("string", "uuid")),
+            ("either", json!(["null", "string", "double"])),
+            ("sums", json!({"type": "map", "values": {"type": "array", "items": ["null", "int"]}})),
+            ("buyer", json!("shop.Buyer")),
+            ("chain", record("Link", &[("n", json!("int")), ("next", json!(["null", "Link"]))])),
+        ],
+    );
     let mut buyer = avro("shop.Buyer", &[("name", json!("string")), ("home", json!("shop.Place"))]);
     buyer["references"] = json!({"shop.Place": avro("shop.Place", &[("city", json!("string"))])});
     schema["references"] = json!({"shop.Buyer": buyer});
@@ -115,12 +118,15 @@ fn fields_are_followed_through_evolution_and_kills() {
     let (registry, lake) = (SchemaRegistry::start(), Lake::new());
     let home = |fields: &[(&str, Value)]| ("home", record("Home", fields));
     let first = avro("User", &[("id", json!("int")), ("name", json!("string")), home(&[("zip", json!("int"))])]);
-    let second = avro("User", &[
-        ("id", json!("long")),
-        ("login<name", json!("string")),
-        home(&[("city", json!("string")), ("code<zip", json!("long"))]),
-        ("round", json!("int")),
-    ]);
+    let second = avro(
+        "User",
+        &[
+            ("id", json!("long")),
+            ("login<name", json!("string")),
+            home(&[("city", json!("string")), ("code<zip", json!("long"))]),
+            ("round", json!("int")),
+        ],
+    );
     // The rounds take turns with the two schemas. Each deletes some rows, and updates some others.
     let (mut expected, mut batches) = (BTreeMap::new(), Vec::new());
     for round in 0..6_i64 {
@@ -128,7 +134,8 @@ fn fields_are_followed_through_evolution_and_kills() {
         for id in (0..KEYS).filter(|id| id % (round + 1) == 0) {
             let (name, is_new) = (format!("u{id}.{round}"), round % 2 == 1);
             let (city, stored_round) = (is_new.then_some("Ulm"), is_new.then_some(round));
-            let row = json!({"id": id, "login": name, "home": {"zip": id + round, "city": city}, "round": stored_round});
+            let row =
+                json!({"id": id, "login": name, "home": {"zip": id + round, "city": city}, "round": stored_round});
             let value = match is_new {
                 _ if (id + round) % 7 == 3 => Value::Null,
                 true => json!({"id": id, "login": name, "home": {"city": city, "code": id + round}, "round": round}),
@@ -142,7 +149,8 @@ fn fields_are_followed_through_evolution_and_kills() {
     }
     Kafka::shared().create("avro_users", 3);
     for (round, batch) in registry.serialize(&batches).iter().enumerate() {
-        let (before, mut running) = (lake.status()["position"].clone(), lake.start_sync(&registry.source("avro_users"), &[]));
+        let (before, mut running) =
+            (lake.status()["position"].clone(), lake.start_sync(&registry.source("avro_users"), &[]));
         batch.send();
         // The process is killed after a checkpoint, or at once.
         wait_until("the pipeline moves on", || {
@@ -160,8 +168,10 @@ fn fields_are_followed_through_evolution_and_kills() {
 fn keys_of_any_kind_identify_the_rows_that_tombstones_delete() {
     let registry = SchemaRegistry::start();
     let value = avro("Row", &[("id", json!("int")), ("n", json!("int"))]);
-    let (row, day) = (|id: i32| json!({"id": id, "n": 0}), |day: u8| json!({"day": {"$date": format!("2024-01-0{day}")}}));
-    let (number, dated) = (json!({"type": "AVRO", "schema": {"type": "int"}}), avro("Key", &[("day", logical("int", "date"))]));
+    let (row, day) =
+        (|id: i32| json!({"id": id, "n": 0}), |day: u8| json!({"day": {"$date": format!("2024-01-0{day}")}}));
+    let (number, dated) =
+        (json!({"type": "AVRO", "schema": {"type": "int"}}), avro("Key", &[("day", logical("int", "date"))]));
     let cases = [
         ("keys_text", Value::Null, [json!("1"), json!("2")], &["--primary-key", "id"][..], ""),
         ("keys_number", number, [json!(1), json!(2)], &["--primary-key", "id"], ""),
@@ -196,7 +206,10 @@ fn keys_of_any_kind_identify_the_rows_that_tombstones_delete() {
 fn a_registry_that_lags_or_is_down_makes_no_dead_letters() {
     let registry = SchemaRegistry::start();
     let messages = Vec::from_iter((0..20).map(|n| json!([null, {"n": n}])));
-    produce(&registry, &[json!({"topic": "avro_lag", "value": avro("N", &[("n", json!("int"))]), "messages": messages})]);
+    produce(
+        &registry,
+        &[json!({"topic": "avro_lag", "value": avro("N", &[("n", json!("int"))]), "messages": messages})],
+    );
     // The longer faults outlast the tries of one request.
     for (status, count, restarts) in [(404, 1, false), (503, 2, false), (404, 7, true)] {
         let (lake, before) = (Lake::new(), registry.reads());
@@ -217,7 +230,8 @@ fn a_message_that_is_damaged_too_deep_or_too_large_is_a_dead_letter() {
     let batch = json!({"topic": "avro_bad", "value": schema, "messages": [[null, {"nulls": [null], "next": null}]]});
     let mut batch = registry.serialize(&[batch]).remove(0);
     let frame = batch.messages[0][1].as_ref().unwrap()[..5].to_vec();
-    let (deep, large) = ([b"\0\x02".repeat(100_000), b"\0\0".into()].concat(), b"\xfe\xff\xff\xff\xff\x01\0\0".to_vec());
+    let (deep, large) =
+        ([b"\0\x02".repeat(100_000), b"\0\0".into()].concat(), b"\xfe\xff\xff\xff\xff\x01\0\0".to_vec());
     for data in [deep, large, b"\0".into(), b"\0\x04".into(), b"\0\0\0".into()] {
         batch.messages.push([None, Some([frame.clone(), data].concat())]);
     }
@@ -273,7 +287,8 @@ fn hidden_members_of_nested_columns_stay_hidden_through_renames() {
     lake.environment.push(("INLET_HASH_KEY", "pepper".into()));
     let batch = |names: [&str; 3], id: i32| {
         let fields = [(names[0], json!("string")), (names[1], json!("long")), (names[2], json!("string"))];
-        let (members, extra) = (names.map(|name| name.split('<').next().unwrap()), json!({"type": "map", "values": "string"}));
+        let (members, extra) =
+            (names.map(|name| name.split('<').next().unwrap()), json!({"type": "map", "values": "string"}));
         let schema = avro("User", &[("id", json!("int")), ("login", record("Login", &fields)), ("extra", extra)]);
         let note = if members[2] == "token" { "s3cr3t" } else { "open" };
         let login = json!({members[0]: "s3cr3t", members[1]: 918_273_645_546_i64, members[2]: note});
@@ -284,7 +299,10 @@ fn hidden_members_of_nested_columns_stay_hidden_through_renames() {
     let flags = ["--exclude-columns", "password,token", "--hash-columns", "pin"];
     assert!(!lake.sync(&registry.source("avro_hidden"), &flags).mentions("s3cr3t"));
     assert_no_secrets(&lake.warehouse, &["s3cr3t", "918273645546"]);
-    assert_eq!(lake.sql("SELECT length(login['pin']), login['note'] FROM default.avro_hidden ORDER BY id"), "64,open 64,");
+    assert_eq!(
+        lake.sql("SELECT length(login['pin']), login['note'] FROM default.avro_hidden ORDER BY id"),
+        "64,open 64,"
+    );
     assert_eq!(rows(&lake, "SELECT extra FROM default.avro_hidden WHERE id = 1"), json!([{"extra": {"a": "{}"}}]));
 }
 

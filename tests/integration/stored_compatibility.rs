@@ -33,6 +33,18 @@ fn a_lake_of_format_version_2_is_read_and_resumed() {
     assert_eq!(lake.sql("SELECT id FROM default.wide ORDER BY id"), "1 2");
 }
 
+#[test]
+fn a_table_of_an_earlier_release_keeps_records_as_json_text() {
+    let lake = Lake::new();
+    output_of(Command::new("cp").arg("-R").arg(project_path("tests/stored/2/.")).arg(lake.folder.path()), "");
+    let home =
+        json!({"type": "struct", "field": "home", "fields": [{"type": "int32", "name": "Date", "field": "since"}]});
+    let schema = json!({"type": "struct", "fields": [{"type": "int64", "field": "id"}, home]});
+    lake.append("wide.jsonl", [json!({"schema": schema, "payload": {"id": 2, "home": {"since": 1}}})]);
+    lake.sync("wide.jsonl", &["--primary-key", "id"]);
+    assert_eq!(lake.sql(r#"SELECT id FROM default.wide WHERE home = '{"since":1}'"#), "2");
+}
+
 /// The stored checkpoint has digests of the rules. A later version must not mistake the same rules for an edit.
 #[test]
 fn a_routed_pipeline_of_format_version_1_is_resumed() {

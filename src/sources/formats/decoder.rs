@@ -203,7 +203,9 @@ impl Decoder {
             (known, None) => known.filter(|_| self.tables.has_plain_rows(message)),
         };
         let Some(format) = format else { return Ok(()) };
-        let may_have_frame = format.is_described() || self.config.key_format.is_some() || self.framed.key_formats.contains_key(message.origin);
+        let may_have_frame = format.is_described()
+            || self.config.key_format.is_some()
+            || self.framed.key_formats.contains_key(message.origin);
         let described_key = match (message.key, schemas.key.as_ref()) {
             (None, _) => None,
             (Some(bytes), Some(schema)) => Some(Described { schema: schema.clone(), bytes }),
@@ -239,7 +241,8 @@ impl Decoder {
                 Event { record, ..plain::row_event(Some(JsonObject::default()), members, None) }
             }),
             Content::Tombstone => {
-                let is_typed_tombstone = (format.is_described() || described_key.is_some()) && format != Format::DebeziumAvro;
+                let is_typed_tombstone =
+                    (format.is_described() || described_key.is_some()) && format != Format::DebeziumAvro;
                 Some(Event { is_typed_tombstone, ..plain::row_event(None, members, None) })
             }
         };

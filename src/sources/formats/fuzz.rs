@@ -67,7 +67,9 @@ const JSON_VALUE: &[u8] =
 
 /// The input is a schema, a zero byte and a message.
 pub const AVRO_MESSAGES: Target = Target {
-    samples: || vec![with_schema(AVRO_SCHEMA, AVRO_VALUE), with_schema(CONNECT_AVRO_SCHEMA, b"\x02\x04\x02\x02kab\x00")],
+    samples: || {
+        vec![with_schema(AVRO_SCHEMA, AVRO_VALUE), with_schema(CONNECT_AVRO_SCHEMA, b"\x02\x04\x02\x02kab\x00")]
+    },
     parse: |input| decode_with_schema(input, |text| MessageSchema::avro(text, &[], 1).ok()),
 };
 

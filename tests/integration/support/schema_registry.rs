@@ -30,7 +30,8 @@ fn python(script: &str) -> Command {
 impl SchemaRegistry {
     pub fn start() -> Self {
         let mut command = python("tests/servers/schema_registry.py");
-        let (mut server, mut line) = (command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap(), String::new());
+        let (mut server, mut line) =
+            (command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap(), String::new());
         BufReader::new(server.stdout.take().unwrap()).read_line(&mut line).unwrap();
         Self { server, port: line.trim().parse().unwrap() }
     }
