@@ -70,8 +70,8 @@ pub struct Flags {
     /// Without a token, answer everyone who reaches the address of --listen
     #[arg(long)]
     allow_anonymous: bool,
-    /// For queues and files: json, avro, protobuf, json-schema, debezium-json, debezium-avro, canal-json, maxwell-json, ogg-json, aws-dms-json or mongodb-json
-    /// [default: detected from the first message]
+    /// For queues and files: json, avro, protobuf, json-schema, debezium-json, debezium-avro, canal-json, maxwell-json,
+    /// ogg-json, aws-dms-json, mongodb-json or mongodb-avro [default: detected from the first message]
     #[arg(long)]
     format: Option<String>,
     /// For queues and files: the key columns, of every table or of one [default: those that the messages name]

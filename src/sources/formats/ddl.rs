@@ -188,8 +188,7 @@ impl ColumnChanges {
         !self.changes.contains(&ColumnChange::Unknown)
     }
 
-    /// Whether the statement brings a name that none of the `columns` has. No row that was written after the statement
-    /// can then have been read.
+    /// Whether the statement brings a name that none of the `columns` has.
     pub fn has_new_name(&self, columns: &InferredSchema) -> bool {
         let is_new = |name: &str| !columns.columns.keys().any(|column| column.eq_ignore_ascii_case(name));
         self.changes.iter().filter_map(ColumnChange::new_name).any(is_new)

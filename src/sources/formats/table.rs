@@ -10,7 +10,7 @@ use super::ddl::{ColumnChanges, name_after};
 use super::declared::{Declarations, SharedDeclarations};
 use super::dms;
 use super::event::{Action, DdlTopics, Event, OmittedColumns, RowChange, RowImage, unapplied_ddl_warning};
-use super::late_rows::{LateRows, PastStatement, first_statement_after};
+use super::late_rows::{LateRows, PastStatement, TIMESTAMP_TOLERANCE, first_statement_after};
 use super::lookahead::{EarlyRows, ExpectedRow};
 use super::message::{Message, OtherPartitions};
 use super::message_key::MessageKey;
@@ -317,10 +317,13 @@ impl MessageTable {
         message: &Message<'_>,
         context: &MessageContext<'_>,
     ) -> Result<()> {
-        // The statement must not change rows that were written after it.
+        // The statement must not change rows that were written after it. A new name shows that there are none, unless a
+        // later statement removes that name again. So it only makes up for the timestamps' lack of precision.
+        let newest_row = self.state.newest_row;
         let has_only_older_rows = self.is_in_order_with(message)
-            || changes.has_new_name(&self.state.columns)
-            || (message.other_partitions != OtherPartitions::Shared && self.state.newest_row <= message.time);
+            || (message.other_partitions != OtherPartitions::Shared && newest_row <= message.time)
+            || (changes.has_new_name(&self.state.columns)
+                && newest_row <= message.time.map(|time| time.plus(TIMESTAMP_TOLERANCE)));
         let altered = changes.apply_to(&self.state.columns).filter(|_| has_only_older_rows);
         if altered.is_none() || !changes.is_fully_known() {
             self.warn_once(unapplied_ddl_warning(&changes.statement));
