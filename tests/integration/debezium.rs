@@ -3,7 +3,7 @@
 
 use std::process::{Child, Stdio};
 
-use crate::support::{Database, Kafka, Lake, Reader, RunningInlet, assert_mirrors, java_producer};
+use crate::support::{Database, Kafka, Lake, Reader, RunningInlet, SchemaRegistry, assert_mirrors, java_producer};
 
 /// A source type, its lake type, and two values.
 type Sample<'a> = (&'a str, &'a str, [&'a str; 2]);
@@ -173,15 +173,79 @@ fn flattened_rows_lose_their_deleted_rows_and_keep_their_large_values() {
 }
 
 #[test]
-fn mysql() {
+fn flattened_rows_in_json_and_avro_have_typed_and_nested_columns() {
+    let ((database, settings), lake) = (postgres_source(), Lake::new());
+    database.execute(
+        "CREATE EXTENSION IF NOT EXISTS hstore;
+         CREATE TABLE t (id INT PRIMARY KEY, price NUMERIC(6, 2), day DATE, place POINT, tags HSTORE, ints INT[]);
+         INSERT INTO t VALUES (1, 1.5, '2024-02-29', '(1,2)', 'a=>b', '{1,2}'), (2, NULL, NULL, NULL, NULL, NULL)",
+    );
+    let flatten = "transforms=flatten transforms.flatten.type=io.debezium.transforms.ExtractNewRecordState \
+                   transforms.flatten.delete.tombstone.handling.mode=rewrite transforms.flatten.add.fields=op \
+                   hstore.handling.mode=map";
+    let (mut debezium, running) = capture(&database, &format!("{settings} {flatten}"), &lake);
+    let (json, avro) = (format!("debezium-{}.public.t", database.name), format!("flat-avro-{}", database.name));
+    lake.wait_for(&format!(r#"SELECT count(*) FROM default."{json}""#), "2");
+    database.execute("DELETE FROM t WHERE id = 2; ALTER TABLE t ADD later INT; UPDATE t SET price = -0.01, later = 7");
+    let query = |table: &str| {
+        format!(r#"SELECT id, price, day, place['y'], tags['a'], ints[2], later, __op FROM default."{table}""#)
+    };
+    let expected = "1,-0.01,2024-02-29,2.0,b,2,7,u";
+    lake.wait_for(&query(&json), expected);
+    running.stop();
+    assert!(debezium.wait().unwrap().success());
+
+    let (kafka, registry, lake) = (Kafka::shared(), SchemaRegistry::start(), Lake::new());
+    kafka.copy_as_avro(&json, &avro, &registry);
+    lake.sync(&registry.source(&avro), &[]);
+    assert_eq!(lake.sql(&query(&avro)), expected);
+}
+
+/// A database, and the connector's settings for it. Each connector needs its own `server_id`.
+fn mysql_source(server_id: u32) -> (Database, String) {
     let database = Database::mysql();
     let settings = format!(
         "connector.class=io.debezium.connector.mysql.MySqlConnector database.user=root database.password= \
-         database.server.id=987654 database.include.list={} snapshot.locking.mode=none bigint.unsigned.handling.mode=precise \
-         schema.history.internal=io.debezium.relational.history.MemorySchemaHistory \
+         database.server.id={server_id} database.include.list={} snapshot.locking.mode=none \
+         bigint.unsigned.handling.mode=precise schema.history.internal=io.debezium.relational.history.MemorySchemaHistory \
          schema.history.internal.store.only.captured.databases.ddl=true schema.history.internal.store.only.captured.tables.ddl=true \
          schema.history.internal.skip.unparseable.ddl=true",
         database.name
     );
+    (database, settings)
+}
+
+#[test]
+fn mysql() {
+    let (database, settings) = mysql_source(987654);
     replays(&database, MYSQL, &settings, "REPEAT('x', 9999)");
+}
+
+#[test]
+fn mysqls_statements_apply_to_rows_in_several_partitions() {
+    let ((database, settings), lake, kafka) = (mysql_source(987655), Lake::new(), Kafka::shared());
+    let prefix = format!("debezium-{}", database.name);
+    kafka.create(&format!("{prefix}.{}.t", database.name), 3);
+    let insert = |ids: std::ops::Range<i32>, values: &str| {
+        String::from_iter(ids.map(|id| format!("INSERT INTO t VALUES ({id}, {values});")))
+    };
+    database.execute(&format!("CREATE TABLE t (id INT PRIMARY KEY, name TEXT, gone INT); {}", insert(0..9, "'a', 1")));
+    let (mut debezium, running) = capture(&database, &settings, &lake);
+    let count = format!("SELECT count(*) FROM {}", database.lake_table("t"));
+    lake.wait_for(&count, "9");
+    database.execute(&format!(
+        "{} ALTER TABLE t RENAME COLUMN name TO title; {} ALTER TABLE t DROP gone, ADD qty INT NOT NULL DEFAULT 3; {}",
+        insert(9..18, "'b', 2"),
+        insert(18..27, "'c', 3"),
+        insert(27..36, "'d', 4")
+    ));
+    lake.wait_for(&count, "36");
+    running.stop();
+    assert!(debezium.wait().unwrap().success());
+    // A new pipeline finds all messages in the partitions at once, and reads them in another order.
+    let later = Lake::new();
+    later.sync(&kafka.url(&format!("{prefix},{prefix}.{}.t", database.name)), &[]);
+    for lake in [&lake, &later] {
+        assert_mirrors(lake, &database, &[Reader::Inlet]);
+    }
 }

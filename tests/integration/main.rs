@@ -60,6 +60,7 @@ mod message_cases;
 mod message_ddl;
 mod missing_old_rows;
 mod mongodb;
+mod mongodb_connector;
 mod mongodb_servers;
 mod mongodb_sharded;
 mod monitoring;

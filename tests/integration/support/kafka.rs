@@ -13,7 +13,7 @@ use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedPr
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
 use super::processes::{Process, launch};
-use super::{PASSWORD, block_on, free_port, wait_until};
+use super::{PASSWORD, SchemaRegistry, block_on, free_port, java_producer, output_of, wait_until};
 
 pub const KAFKA_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -121,6 +121,12 @@ impl Kafka {
         let sender = self.sender();
         values.iter().for_each(|value| sender.send(topic, Some(partition), None, Some(value.as_ref())));
         sender.flush();
+    }
+
+    /// Copies a topic of one partition from Connect's JSON with schemas to a new topic in Avro.
+    pub fn copy_as_avro(&self, from: &str, to: &str, registry: &SchemaRegistry) {
+        self.create(to, 1);
+        output_of(java_producer("CopyAsAvro", "connect").args([&self.address(), &registry.url(), from, to]), "");
     }
 
     pub fn committed_offsets(&self, group: &str, topic: &str, partitions: i32) -> Vec<Offset> {
