@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 
 use super::declared::{DeclaredType, DecodedMember, Encoding};
 use super::object::{JsonObject, parse_json_string};
-use super::record::remove_duplicate_keys;
+use super::record::normalize_map;
 use super::scanner::Scanner;
 use crate::changelog::{Column, DataType, Datum, value_to_text, write_json_string};
 use crate::sources::columns::{Cell, find_with_hint, storable_type};
@@ -82,7 +82,7 @@ impl Nested {
                     let first = decode_item(key, first, all_fit).filter(|key| !key.is_null())?;
                     values.push(Datum::List(vec![first, decode_item(value, second, all_fit)?]));
                 }
-                remove_duplicate_keys(&mut values);
+                normalize_map(&mut values);
             }
             Self::Map([key, value]) => {
                 for (name, json) in JsonObject::parse(json).ok()?.0 {
@@ -95,7 +95,7 @@ impl Nested {
                     };
                     values.push(Datum::List(vec![key, decode_item(value, json, all_fit)?]));
                 }
-                remove_duplicate_keys(&mut values);
+                normalize_map(&mut values);
             }
             Self::Row(members) => {
                 values.resize(members.len(), Datum::Null);

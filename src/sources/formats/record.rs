@@ -110,19 +110,10 @@ pub fn check_depth(depth: usize) -> Result<()> {
     Err(Error::data(format!("its values are nested more than {MAX_VALUE_DEPTH} levels deep")))
 }
 
-/// Keeps only the last of a map's entries with the same key, because the lake's readers refuse such a map.
-pub fn remove_duplicate_keys(entries: &mut Vec<Datum>) {
-    const FEW: usize = 8;
-    let compare = |one: usize, other: usize| {
-        entries[one].items().first().partial_cmp(&entries[other].items().first()).unwrap_or(Ordering::Equal)
-    };
-    let count = entries.len();
-    if count <= FEW && (0..count).all(|nth| (0..nth).all(|earlier| compare(earlier, nth).is_ne())) {
-        return;
-    }
-    let (mut sorted, mut is_kept) = (Vec::from_iter(0..count), vec![true; count]);
-    sorted.sort_by(|one, other| compare(*one, *other));
-    sorted.windows(2).for_each(|pair| is_kept[pair[0]] = compare(pair[0], pair[1]).is_ne());
-    let mut is_kept = is_kept.into_iter();
-    entries.retain(|_| is_kept.next().unwrap_or(true));
+/// Keeps only the last of a map's entries with the same key, because the lake's readers refuse such a map. It also sorts
+/// the entries by key. Writers send them in any order, and a table without a key finds a row by its values.
+pub fn normalize_map(entries: &mut Vec<Datum>) {
+    entries.reverse();
+    entries.sort_by(|one, other| one.items().first().partial_cmp(&other.items().first()).unwrap_or(Ordering::Equal));
+    entries.dedup_by(|one, other| one.items().first() == other.items().first());
 }

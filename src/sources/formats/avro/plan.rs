@@ -7,7 +7,7 @@ use super::types::{Type, Types};
 use crate::changelog::{DataType, Datum};
 use crate::error::Result;
 use crate::sources::formats::record::{
-    Field, FieldType, MAX_TYPE_DEPTH, MAX_TYPE_FIELDS, RecordType, ValueBudget, remove_duplicate_keys,
+    Field, FieldType, MAX_TYPE_DEPTH, MAX_TYPE_FIELDS, RecordType, ValueBudget, normalize_map,
 };
 
 /// How to decode one value. Unlike a [`Type`], it has no cycles and a limited depth.
@@ -84,7 +84,7 @@ impl Plan {
                         values.push(Datum::List(vec![key, value.read(cursor, types, budget)?]));
                     }
                 }
-                remove_duplicate_keys(&mut values);
+                normalize_map(&mut values);
             }
             Self::Member { index, width, plan } => {
                 budget.count_values(*width)?;

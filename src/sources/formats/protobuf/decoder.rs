@@ -1,7 +1,6 @@
 //! Decodes a message into one value for each of its fields. Strings and bytes are borrowed from the message.
 
 use std::borrow::Cow;
-use std::cmp::Ordering;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -11,7 +10,7 @@ use super::scalars::Scalar;
 use super::wire::{RawValue, WireReader};
 use crate::changelog::Datum;
 use crate::error::{Error, Result};
-use crate::sources::formats::record::{FieldType, ValueBudget, ValueDecoder, check_depth};
+use crate::sources::formats::record::{FieldType, ValueBudget, ValueDecoder, check_depth, normalize_map};
 
 pub struct ProtobufDecoder {
     layouts: Arc<Layouts>,
@@ -177,7 +176,11 @@ impl ProtobufDecoder {
             Shape::Single(default) if value.is_null() => *value = borrow_default(default, budget)?,
             Shape::Single(_) => {}
             Shape::Repeated => *value = Datum::List(take_items(value)),
-            Shape::Map => *value = Datum::List(keep_last_of_each_key(take_items(value))),
+            Shape::Map => {
+                let mut entries = take_items(value);
+                normalize_map(&mut entries);
+                *value = Datum::List(entries);
+            }
         }
         if let Element::Message(index) = field.element {
             *value = match std::mem::replace(value, Datum::Null) {
@@ -235,14 +238,6 @@ fn message_bytes(raw: RawValue<'_>) -> Option<&[u8]> {
 
 fn take_items<'a>(value: &mut Datum<'a>) -> Vec<Datum<'a>> {
     if let Datum::List(items) = value { std::mem::take(items) } else { Vec::new() }
-}
-
-/// Also sorts the entries by key, because writers send them in any order.
-fn keep_last_of_each_key(mut entries: Vec<Datum<'_>>) -> Vec<Datum<'_>> {
-    entries.reverse();
-    entries.sort_by(|one, other| one.items().first().partial_cmp(&other.items().first()).unwrap_or(Ordering::Equal));
-    entries.dedup_by(|one, other| one.items().first() == other.items().first());
-    entries
 }
 
 #[cold]
