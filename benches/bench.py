@@ -10,6 +10,7 @@ import databases
 import distant_store
 import documents
 import flink
+import formats
 import freshness
 import groups
 import growth
@@ -32,6 +33,7 @@ SOURCES: dict[str, Callable[[str, int, int], bool]] = {
     "kafka": messages.run,
     "flink": flink.run,
     "decode": partial(messages.run, to_lake=False),
+    "formats": formats.run,
     "upserts": upserts.run,
     "freshness": freshness.run,
     "tenfold": memory.tenfold,

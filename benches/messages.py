@@ -9,7 +9,7 @@ from pathlib import Path
 import servers
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from measure import MOST_MEBIBYTES, Peer, measure
-from orders import Order, checksum, churn, order, sums_of
+from orders import Order, changed_orders, checksum, sums_of
 from trials import Target, judge, trials
 
 CATCH_UP, FILE_DECODE = Target(times_the_floor=4.3), Target(300_000)
@@ -65,16 +65,12 @@ def produce(address: str, file: Path, rows: int, changes: int, with_schema: bool
     producer, count = Producer({"bootstrap.servers": address, "linger.ms": 20, "log_level": 0}), 0
     table: dict[int, Order] = {}
     with file.open("w") as lines:
-        for operation, ids in churn(rows, changes):
-            for i in ids:
-                old = None if operation == "insert" else table.pop(i, None) or order(i)
-                new = order(i) if old is None else old.paid() if operation == "update" else None
-                table.update({i: new} if new else {})
-                op = "c" if old is None else operation[0]
-                value = f'{start}{{"before":{row(old)},"after":{row(new)},{shared},"op":"{op}",{times}{end}'
-                producer.produce(file.stem, value, f'{key_start}{{"id":{i}}}{end}')
-                print(value, file=lines)
-                count += 1
+        for i, old, new in changed_orders(rows, changes, table):
+            op = "c" if old is None else "d" if new is None else "u"
+            value = f'{start}{{"before":{row(old)},"after":{row(new)},{shared},"op":"{op}",{times}{end}'
+            producer.produce(file.stem, value, f'{key_start}{{"id":{i}}}{end}')
+            print(value, file=lines)
+            count += 1
             while len(producer) > 20_000:
                 producer.poll(0.01)
     producer.flush()

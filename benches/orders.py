@@ -124,3 +124,15 @@ def churn(rows: int, changes: int) -> Iterator[tuple[Literal["update", "insert",
         yield "update", [half + 1 + (t * 50 + k) * 104729 % half for k in range(50)]
         yield "insert", [rows + t * 40 + k + 1 for k in range(40)]
         yield "delete", [1 + (t * 10 + k) * 104729 % half for k in range(10)]
+
+
+def changed_orders(
+    rows: int, changes: int, table: dict[int, Order]
+) -> Iterator[tuple[int, Order | None, Order | None]]:
+    """The id, the old row and the new row of each change of `churn`. `table` gets the last version of each new row."""
+    for operation, ids in churn(rows, changes):
+        for i in ids:
+            old = None if operation == "insert" else table.pop(i, None) or order(i)
+            new = order(i) if old is None else old.paid() if operation == "update" else None
+            table.update({i: new} if new else {})
+            yield i, old, new

@@ -24,13 +24,13 @@ fn logical(kind: &str, name: &str) -> Value {
 }
 
 /// Creates the batches' topic, and sends them.
-fn produce(registry: &SchemaRegistry, batches: &[Value]) {
+pub fn produce(registry: &SchemaRegistry, batches: &[Value]) {
     Kafka::shared().create(batches[0]["topic"].as_str().unwrap(), 1);
     registry.serialize(batches).iter().for_each(Serialized::send);
 }
 
 #[track_caller]
-fn rows(lake: &Lake, query: &str) -> Value {
+pub fn rows(lake: &Lake, query: &str) -> Value {
     let lines = lake.try_sql(query, "jsonl").assert_success().stdout;
     lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).collect()
 }
@@ -46,7 +46,7 @@ fn type_text(kind: &Value) -> String {
 }
 
 /// The table's columns, as the members of a ROW.
-fn types(lake: &Lake, table: &str) -> String {
+pub fn types(lake: &Lake, table: &str) -> String {
     type_text(&lake.metadata(table, "schema").pop().unwrap())
 }
 

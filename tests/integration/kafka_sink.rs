@@ -26,7 +26,7 @@ fn pipeline(database: &Database, mode: &str, sink: &[&str]) -> Lake {
     folder
 }
 
-fn to_kafka(database: &Database, mode: &str, partitions: i32, keys: &[&str]) -> Lake {
+pub fn to_kafka(database: &Database, mode: &str, partitions: i32, keys: &[&str]) -> Lake {
     let kafka = Kafka::shared();
     kafka.create(&database.name, partitions);
     let (servers, topic) =
@@ -34,7 +34,7 @@ fn to_kafka(database: &Database, mode: &str, partitions: i32, keys: &[&str]) -> 
     pipeline(database, mode, &[&["type: kafka", &servers, &topic], keys].concat())
 }
 
-fn once(folder: &Lake) -> Outcome {
+pub fn once(folder: &Lake) -> Outcome {
     folder.run(&["run", "pipeline.yaml", "--once"]).assert_success()
 }
 
@@ -397,7 +397,7 @@ fn a_table_without_a_key_survives_the_compaction_of_its_topic() {
 
 /// Simulates log compaction of one partition: fills a new topic with the last message of each key, in the original
 /// order. Returns that topic's URL.
-fn compacted_copy(topic: &str, messages: &[rdkafka::message::OwnedMessage]) -> String {
+pub fn compacted_copy(topic: &str, messages: &[rdkafka::message::OwnedMessage]) -> String {
     let (kafka, compacted) = (Kafka::shared(), format!("{topic}-compacted"));
     let last = HashMap::<_, _>::from_iter(messages.iter().map(|message| (message.key(), message.offset())));
     kafka.create(&compacted, 1);

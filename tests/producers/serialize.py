@@ -3,6 +3,8 @@
 Each line of the input is a batch: `{"topic": T, "key": SCHEMA, "value": SCHEMA, "messages": [[KEY, VALUE], ...]}`.
 A SCHEMA is `{"type": "AVRO" or "JSON", "schema": ..., "references": {NAME: SCHEMA}}`.
 Without a SCHEMA, text is sent as it is.
+It may also be `{"type": "PROTOBUF", "files": {NAME: TEXT}, "message": FULL_NAME}`. With `"stays_binary": true`, the
+registry answers with descriptors and not with text. With `"descriptor_file": PATH`, there is no registry or framing.
 Each line of the output is a batch's messages, as pairs of base64 or null.
 """
 
@@ -15,6 +17,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+import protobuf_types
 from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.schema_registry.json_schema import JSONSerializer
@@ -51,6 +54,8 @@ def schema_of(described: dict[str, Any]) -> Schema:
 def serializer_for(described: dict[str, Any] | None) -> Any:
     if described is None:
         return StringSerializer()
+    if described["type"] == "PROTOBUF":
+        return protobuf_types.serializer_for(described, REGISTRY, sys.argv[1])
     config = {"subject.name.strategy.type": "TOPIC"}
     kinds: dict[str, Any] = {"AVRO": AvroSerializer, "JSON": JSONSerializer}
     return kinds[described["type"]](schema_registry_client=REGISTRY, schema_str=schema_of(described), conf=config)

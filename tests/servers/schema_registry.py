@@ -2,6 +2,8 @@
 
 It prints its port, and ends when its input is closed. It neither parses schemas nor checks their compatibility.
 `POST /fault` with `{"status": S, "count": N}` makes the next N reads of a schema fail. `GET /reads` counts those reads.
+`POST /frozen` with `{"frozen": true}` makes it refuse further versions of a subject as incompatible.
+The real registry turns a Protobuf descriptor into text. This one is given the texts, by descriptor, in `POST /texts`.
 """
 
 import json
@@ -17,6 +19,8 @@ LOCK = threading.Lock()
 SCHEMAS: list[Json] = []
 # The ids of each subject's versions.
 SUBJECTS: dict[str, list[int]] = {}
+TEXTS: dict[str, str] = {}
+MODE = {"frozen": False}
 FAULT = {"status": 0, "count": 0}
 READS = {"reads": 0}
 
@@ -63,6 +67,14 @@ def write(path: list[str], request: Json) -> tuple[int, Json]:
         case ["fault"]:
             FAULT.update(request)
             return 200, {}
+        case ["texts"]:
+            TEXTS.update(request)
+            return 200, {}
+        case ["frozen"]:
+            MODE.update(request)
+            return 200, {}
+        case ["subjects", subject, "versions"] if MODE["frozen"] and subject in SUBJECTS and schema not in SCHEMAS:
+            return error(409, 409)
         case ["subjects", subject, "versions"]:
             if schema not in SCHEMAS:
                 SCHEMAS.append(schema)
@@ -83,6 +95,8 @@ class Handler(BaseHTTPRequestHandler):
         request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with LOCK:
             status, answer = write(path, json.loads(request)) if self.command == "POST" else read(path)
+            if self.command == "GET" and answer.get("schema") in TEXTS:
+                answer = answer | {"schema": TEXTS[answer["schema"]]}
             body = json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/vnd.schemaregistry.v1+json")

@@ -57,6 +57,13 @@ impl SchemaRegistry {
         batches.iter().zip(output.lines()).map(serialized).collect()
     }
 
+    /// Reads Avro keys or values with Confluent's deserializer. A value that JSON has no type for becomes its text.
+    pub fn deserialize(&self, messages: &[&[u8]]) -> Vec<Value> {
+        let input = String::from_iter(messages.iter().map(|message| BASE64_STANDARD.encode(message) + "\n"));
+        let output = output_of(python("tests/readers/deserialize.py").arg(self.url()), &input);
+        output.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     /// Makes the next `count` reads of a schema fail with this HTTP status.
     pub fn fail(&self, status: u16, count: usize) {
         self.request("POST /fault", &json!({"status": status, "count": count}).to_string());
