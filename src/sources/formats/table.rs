@@ -163,7 +163,8 @@ impl MessageTable {
         }
         match &event.action {
             Action::Rows(changes) if let Some(first) = changes.first() => {
-                if self.apply_row_changes(changes, &event, new_key, message, context, replay).await? {
+                let is_applied = self.apply_row_changes(changes, &event, new_key, message, context, replay).await?;
+                if is_applied {
                     self.state.key_form = key_form;
                     self.record_row_facts(first, &event, message);
                 }
