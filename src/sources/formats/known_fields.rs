@@ -32,6 +32,9 @@ struct KnownField {
     members: KnownFields,
 }
 
+/// Says whether a field of a new schema continues a known one.
+type MatchRule<'a> = &'a dyn Fn(&Field, &KnownField) -> bool;
+
 /// The schema whose fields are being followed.
 pub struct Following<'a> {
     pub version: u64,
@@ -131,7 +134,7 @@ impl KnownFields {
                 || (has_number(field, known) && known.kind == kind_of(&field.field_type));
             is_same && !names.contains(&field.name)
         };
-        let rules: [&dyn Fn(&Field, &KnownField) -> bool; 5] = [
+        let rules: [MatchRule<'_>; 5] = [
             &|field, known| has_number(field, known) && (known.name == field.name || was_named(field, known)),
             &|field, known| version < known.version && was_named(field, known) && !new_names.contains(&known.name),
             &is_renamed,
