@@ -121,8 +121,8 @@ impl DeliveryTracker {
         let LargestMessage { key_text, bytes } = lock(&self.largest_messages).remove(topic).unwrap_or_default();
         let (servers, limit) = (shell_quote(&self.servers), sufficient_limit(self.batch_bytes.max(bytes)));
         let cause = format!(
-            "cannot write to the topic {topic}: the brokers refuse a batch as too large, and the largest recent message \
-             takes {bytes} bytes, for {}",
+            "cannot write to the topic {topic}: the brokers refuse a batch as too large, and the largest recent \
+             message takes {bytes} bytes, for {}",
             describe_row(&key_text)
         );
         Error::setup(cause).help(format!(

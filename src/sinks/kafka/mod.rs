@@ -94,8 +94,8 @@ impl KafkaOutput {
         Ok(())
     }
 
-    /// Whether a tombstone follows each delete. A table without a key gets none, since each of its messages has a key of
-    /// its own, and a reader needs them all.
+    /// Whether a tombstone follows each delete. A table without a key gets none, since each of its messages has a
+    /// key of its own, and a reader needs them all.
     async fn needs_tombstones(&mut self, table: &StreamTable) -> Result<bool> {
         Ok(self.config.sends_tombstones
             && !table.schema.key.is_empty()

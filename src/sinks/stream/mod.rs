@@ -388,8 +388,8 @@ fn has_large_values_without_placeholder(schema: &TableSchema, output: &dyn Outpu
     schema.columns.iter().any(|column| column.data_type.is_nested() && !output.can_omit(&column.data_type))
 }
 
-/// Removes the updates that leave out a value which the output cannot mark as left out. A reader would take such a value
-/// for NULL. Returns the name of one such column.
+/// Removes the updates that leave out a value which the output cannot mark as left out. A reader would take such a
+/// value for NULL. Returns the name of one such column.
 fn remove_unsendable_updates(records: &mut Vec<Record>, schema: &TableSchema, output: &dyn Output) -> Option<String> {
     let mut found = None;
     records.retain(|record| {

@@ -98,7 +98,8 @@ fn avro_name(name: &str) -> String {
 
 /// `record_name` is the name for the outermost record inside the type, if it has one.
 fn avro_type(data_type: &DataType, record_name: &str) -> Value {
-    let logical = |underlying: &str, logical_type: &str, name: &str| json!({"type": underlying, "logicalType": logical_type, "connect.name": name});
+    let logical =
+        |kind: &str, logical: &str, name: &str| json!({"type": kind, "logicalType": logical, "connect.name": name});
     match data_type {
         DataType::Boolean => "boolean".into(),
         DataType::TinyInt => json!({"type": "int", "connect.type": "int8"}),
