@@ -32,6 +32,8 @@ const INLET_KEY_PREFIXES: &[&str] = &[
     "properties.",
     "documents",
     "value.format",
+    "key.format",
+    "protobuf.",
     "format",
     "bad-messages",
 ];

@@ -28,7 +28,6 @@ import org.apache.kafka.connect.json.JsonConverter;
  */
 public final class CopyAsAvro {
   private static final JsonConverter JSON = new JsonConverter();
-  private static final AvroData AVRO = new AvroData(100);
   private static final HttpClient HTTP = HttpClient.newBuilder().version(HttpClient.Version.HTTP_1_1).build();
 
   private CopyAsAvro() {}
@@ -58,8 +57,10 @@ public final class CopyAsAvro {
     if (data.value() == null) {
       return null;
     }
-    Schema schema = AVRO.fromConnectSchema(data.schema());
-    Object value = AVRO.fromConnectData(data.schema(), data.value());
+    // A converter that is used again mistakes a later version of a record for the one that it has cached.
+    var converter = new AvroData(100);
+    Schema schema = converter.fromConnectSchema(data.schema());
+    Object value = converter.fromConnectData(data.schema(), data.value());
     var bytes = new ByteArrayOutputStream();
     bytes.write(ByteBuffer.allocate(5).put((byte) 0).putInt(register(schema, subject)).array());
     var encoder = EncoderFactory.get().directBinaryEncoder(bytes, null);

@@ -23,7 +23,10 @@ pub fn value_length(json: &[u8]) -> Option<usize> {
 
 /// Whether more text could make `json` a valid value.
 pub fn is_cut_short(json: &[u8]) -> bool {
-    serde_json::from_slice::<IgnoredAny>(&with_placeholders(json)).is_err_and(|error| error.is_eof())
+    let ends_early = |json: &[u8]| serde_json::from_slice::<IgnoredAny>(json).is_err_and(|error| error.is_eof());
+    let strict = with_placeholders(json);
+    // The parser takes a number that ends after its sign, its point or its `e` for an invalid one.
+    ends_early(&strict) || ends_early(&[&strict[..], b"0"].concat())
 }
 
 /// Writes each word as Extended JSON does.
@@ -77,12 +80,12 @@ mod tests {
     use super::super::object::JsonObject;
     use super::*;
 
-    const SAMPLE: &str = r#"{"a": NaN, "b": [-Infinity, {"c": Infinity}, -1], "d": "\" NaN ]", "e": -Infinity}"#;
+    const SAMPLE: &str = r#"{"a": NaN, "b": [-Infinity, {"c": Infinity}, -1.5e+3], "d": "\" NaN ]", "e": -Infinity}"#;
 
     #[test]
     fn the_words_are_values_at_any_depth() {
         let values = Vec::from_iter(JsonObject::parse(SAMPLE).unwrap().0.into_iter().map(|(_, json)| json));
-        assert_eq!(values, ["NaN", r#"[-Infinity, {"c": Infinity}, -1]"#, r#""\" NaN ]""#, "-Infinity"]);
+        assert_eq!(values, ["NaN", r#"[-Infinity, {"c": Infinity}, -1.5e+3]"#, r#""\" NaN ]""#, "-Infinity"]);
         for value in ["-NaN", "nan", "NaNa", "Inf", "1NaN", "NaN1", "+Infinity", "NaN NaN", "{NaN: 1}"] {
             for json in [format!(r#"{{"a": {value}}}"#), format!(r#"{{"a": [{value}]}}"#)] {
                 assert!(JsonObject::parse(&json).is_err(), "{json}");

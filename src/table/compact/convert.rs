@@ -136,10 +136,11 @@ impl Conversion {
                 }
                 // These columns are converted by inlet's own rules, and not by Arrow's. If an option sets a column's
                 // type, no source has checked that the values fit that type. Also, Arrow would round a DOUBLE on its
-                // way to a DECIMAL.
+                // way to a DECIMAL, and cannot add a member to a ROW.
                 Some((column, old))
                     if field.data_type == DataType::String
                         || old.data_type == DataType::Double
+                        || has_members(&old.data_type)
                         || self.to.options.columns.contains_key(&field.name) =>
                 {
                     convert(column, &old.data_type, &field.data_type).map_err(|error| {
@@ -155,6 +156,13 @@ impl Conversion {
         let kind = |kind: &RowKind| if RowKind::is_retraction(*kind as i8) { RowKind::Delete } else { RowKind::Insert };
         let kinds = batch.kinds.iter().map(kind).collect();
         Ok(ChangeBatch::new(columns.collect::<Result<Vec<ArrayRef>>>()?, kinds))
+    }
+}
+
+fn has_members(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::Array(element) => has_members(element),
+        other => other.is_nested(),
     }
 }
 

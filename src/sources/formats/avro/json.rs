@@ -1,6 +1,7 @@
 //! Writes an Avro value as JSON while it reads the value. A union is written as its branch's value alone.
 
 use super::cursor::Cursor;
+use super::scalar::Scalar;
 use super::types::{Type, Types};
 use crate::changelog::{write_json, write_json_string};
 use crate::error::Result;
@@ -18,11 +19,7 @@ impl JsonWriter<'_> {
     pub fn write(&mut self, avro: &Type, cursor: &mut Cursor<'_>, depth: usize) -> Result<()> {
         check_depth(depth)?;
         match avro {
-            Type::Scalar(scalar) => {
-                let underlying = scalar.underlying().filter(|_| self.ignores_logical_types);
-                let scalar = underlying.as_ref().unwrap_or(scalar);
-                write_json(&mut self.json, &scalar.read(cursor, self.budget)?, &scalar.data_type());
-            }
+            Type::Scalar(scalar) => self.write_scalar(scalar, cursor)?,
             Type::Union(branches) => self.write(&cursor.choose(branches)?.1, cursor, depth)?,
             Type::Array(element) => {
                 self.json.push('[');
@@ -46,6 +43,15 @@ impl JsonWriter<'_> {
                 self.close('}');
             }
         }
+        Ok(())
+    }
+
+    /// This is not inlined, because its stack frame is large, and [`Self::write`] recurses.
+    #[inline(never)]
+    fn write_scalar(&mut self, scalar: &Scalar, cursor: &mut Cursor<'_>) -> Result<()> {
+        let underlying = scalar.underlying().filter(|_| self.ignores_logical_types);
+        let scalar = underlying.as_ref().unwrap_or(scalar);
+        write_json(&mut self.json, &scalar.read(cursor, self.budget)?, &scalar.data_type());
         Ok(())
     }
 
