@@ -200,6 +200,13 @@ fn keys_of_any_kind_identify_the_rows_that_tombstones_delete() {
     }
     sender.flush();
     check("keys_binary", &["--primary-key", "id"], "");
+    // The key of this first tombstone looks like a frame with the schema id 999, which the registry lacks.
+    Kafka::shared().create("keys_late", 1);
+    sender.send("keys_late", None, Some(&(999_i64 << 24).to_be_bytes()), None);
+    sender.send("keys_late", None, Some(&2_i64.to_be_bytes()), serialized[0].messages[1][1].as_deref());
+    sender.flush();
+    check("keys_late", &["--primary-key", "id"], "");
+    check("keys_late", &["--primary-key", "id", "--format", "avro"], "");
 }
 
 #[test]

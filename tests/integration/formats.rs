@@ -207,7 +207,7 @@ fn messages_that_lack_required_information_are_refused() {
         message
     };
     let (insert, key) = (canal("INSERT", json!({})), ["--primary-key", "id"]);
-    let rename = canal("RENAME", json!({"table": "u", "sql": "RENAME TABLE t TO u"}));
+    let rename = canal("RENAME", json!({"table": "u", "sql": "ALTER TABLE t ADD w INT, RENAME TO u"}));
     for (messages, flags, cause, remedy) in [
         (
             [insert.clone(), canal("UPDATE", json!({"_tidb": {"onlyHandleKey": true}}))],
@@ -232,6 +232,40 @@ fn messages_that_lack_required_information_are_refused() {
     let swap = canal("RENAME", json!({"sql": "RENAME TABLE t TO _t_del, _t_gho TO t"}));
     replay(&Lake::new(), &[insert.clone(), swap], &[]);
     replay(&Lake::new(), &[insert, rename], &["--exclude", "shop.t"]);
+}
+
+fn canal_insert(table: &str, id: i32) -> Value {
+    json!({"type": "INSERT", "database": "shop", "table": table, "pkNames": ["id"], "data": [{"id": id, "v": "secret"}]})
+}
+
+fn canal_rename(sql: &str) -> Value {
+    json!({"type": "RENAME", "database": "shop", "table": "t", "isDdl": true, "sql": sql})
+}
+
+#[test]
+fn renamed_and_swapped_tables_keep_their_rows() {
+    let lake = Lake::new();
+    let run = |messages: Vec<Value>| {
+        lake.append("in.jsonl", messages);
+        lake.sync("in.jsonl", &["--exclude", "shop._u_del"]);
+    };
+    let ids = |table: &str| lake.sql(&format!("SELECT id FROM shop.{table} ORDER BY id"));
+    run(vec![canal_insert("t", 1), canal_insert("b", 5), canal_rename("ALTER TABLE t RENAME TO u")]);
+    run(vec![canal_insert("u", 2), canal_insert("t", 9)]);
+    assert_eq!([ids("u"), ids("t")], ["1 2", "9"]);
+    run(vec![canal_rename("RENAME TABLE u TO spare, b TO u, spare TO b"), canal_insert("b", 3)]);
+    assert_eq!([ids("u"), ids("b")], ["5", "1 2 3"]);
+    let cut_over = canal_rename("RENAME TABLE u TO _u_del, _u_gho TO u");
+    run(vec![canal_insert("_u_gho", 6), cut_over, canal_insert("u", 7)]);
+    assert_eq!(ids("u"), "6 7");
+}
+
+#[test]
+fn the_rename_of_a_table_with_hidden_columns_is_refused() {
+    let lake = Lake::new();
+    lake.append("in.jsonl", [canal_insert("t", 1), canal_rename("RENAME TABLE t TO u")]);
+    let outcome = lake.try_sync("in.jsonl", &["--exclude-columns", "t.v"]);
+    outcome.assert_failure(1, "shop.t was renamed to shop.u", "--exclude shop.t");
 }
 
 #[test]

@@ -200,6 +200,42 @@ fn a_tombstone_deletes_its_row_whatever_the_form_of_its_key() {
 }
 
 #[test]
+fn a_tombstone_deletes_its_row_only_if_its_delete_event_is_gone() {
+    let (kafka, lake, topic) = (Kafka::shared(), Lake::new(), "lost_deletes");
+    kafka.create(topic, 1);
+    let sender = Sender(kafka.config().set("transactional.id", topic).create().unwrap());
+    sender.0.init_transactions(KAFKA_TIMEOUT).unwrap();
+    // An aborted transaction leaves a gap in the offsets, as compaction does. An empty operation is a tombstone.
+    let send = |is_kept: bool, messages: &[(&str, i32, &str)]| {
+        sender.0.begin_transaction().unwrap();
+        for (table, id, op) in messages {
+            let key = json!({"TableId": format!("shop.{table}"), "id": id}).to_string();
+            let image = if *op == "d" { "before" } else { "after" };
+            let value = json!({"op": op, image: {"id": id}, "source": {"db": "shop", "table": table}}).to_string();
+            sender.send(topic, None, Some(key.as_bytes()), (!op.is_empty()).then_some(value.as_bytes()));
+        }
+        sender.flush();
+        match is_kept {
+            true => sender.0.commit_transaction(KAFKA_TIMEOUT).unwrap(),
+            false => sender.0.abort_transaction(KAFKA_TIMEOUT).unwrap(),
+        }
+    };
+    let sync_until = |expected: &str| {
+        wait_until("the transaction is read", || {
+            lake.sync(&kafka.url(topic), &[]);
+            lake.status()["position"] == format!("{topic}/0 at {expected}")
+        })
+    };
+    send(true, &[("t", 1, "c"), ("t", 2, "c"), ("t", 3, "c"), ("other", 1, "c")]);
+    sync_until("5");
+    send(false, &[("t", 1, "d")]);
+    send(true, &[("t", 1, ""), ("t", 2, "d"), ("t", 2, ""), ("unseen", 3, "")]);
+    sync_until("12");
+    assert_eq!([lake.sql("SELECT id FROM shop.t"), lake.sql("SELECT id FROM shop.other")], ["3", "1"]);
+    assert_eq!(lake.status()["changes"], 6);
+}
+
+#[test]
 fn keys_that_are_no_column_name_the_rows_of_a_compacted_topic_and_elsewhere_on_request() {
     let kafka = Kafka::shared();
     let compacted = NewTopic::new("profiles", 1, TopicReplication::Fixed(1)).set("cleanup.policy", "compact");

@@ -101,6 +101,8 @@ impl RowReuse for LakeSink {
             return Ok(false);
         }
         let is_small = files.files().map(|file| file.size).sum::<u64>() < to.options.background_rewrite_size;
+        // If the process ends during a background rewrite, only a new copy can fill the table.
+        let must_finish = is_small || !table.lake.source_can_copy_again;
         let mut rewrite = BackgroundRewrite::start(&table.lake, Conversion::between(&from, &to), files, Vec::new());
         rewrite.renamed_file_user = Some(file_user);
         table.background_rewrite = Some(rewrite);
@@ -109,7 +111,7 @@ impl RowReuse for LakeSink {
         if table.tag_retention != ReplacedRetention::Forever {
             table.tag_retention = ReplacedRetention::AWeekUnlessFrequent;
         }
-        if is_small {
+        if must_finish {
             rewrites::finish(self, id).await?;
         }
         Ok(true)

@@ -11,7 +11,7 @@ use crate::changelog::{ColumnOrigin, DataType, Datum, Numeral, TableId, write_js
 use crate::sources::columns::{InferredColumn, InferredSchema};
 use crate::sources::mysql_dialect::ColumnType;
 use crate::sources::mysql_dialect::sql::{
-    AlterClause, ColumnDefinition, Literal, SqlMode, Statement, classify, tokenize,
+    AlterClause, ColumnDefinition, Literal, SqlMode, Statement, classify, classify_row_move, tokenize,
 };
 
 /// The tool that sent the statement. It determines the type that a new column's values will have.
@@ -83,7 +83,12 @@ pub fn read<'a>(sql: &str, database: Option<Name>, table: Option<Name>, tool: Cd
         database: Some(as_named(id.database, &database)),
         ..Event::new(Some(as_named(id.table, &table)), action)
     };
-    Some(match classify(sql, database.as_deref().unwrap_or(DEFAULT_DATABASE), SqlMode::default()) {
+    let current_database = database.as_deref().unwrap_or(DEFAULT_DATABASE);
+    if let Some(Statement::Rename(names)) = classify_row_move(sql, current_database, SqlMode::default()) {
+        let renames = names.as_chunks::<2>().0.to_vec();
+        return Some(Event::new(None, Action::MoveTables { renames, statement: sql.to_owned() }));
+    }
+    Some(match classify(sql, current_database, SqlMode::default()) {
         Statement::DropDatabase(name) => {
             Event { database: Some(as_named(name, &database)), ..Event::new(None, Action::DropDatabase) }
         }

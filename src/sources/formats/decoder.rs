@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,7 @@ use super::plain;
 use super::removal_order::RereadRequest;
 use super::state::TableState;
 use super::tables::{DroppedDatabase, MessageTables};
+use super::tombstones::{self, DeleteHistory};
 use crate::changelog::TableId;
 use crate::connector::{ChangeSender, Link};
 use crate::error::{Error, Kind, Result};
@@ -51,6 +53,7 @@ pub struct Decoder {
     detected_formats: BTreeMap<String, Format>,
     schema_cache: SchemaCache,
     framed: FramedSchemas,
+    deletes: DeleteHistory,
     pub(super) tables: MessageTables,
     pub(super) dead_letters: DeadLetters,
 }
@@ -64,6 +67,7 @@ impl Decoder {
             detected_formats: saved.formats,
             schema_cache: SchemaCache::default(),
             framed: FramedSchemas::new(saved.key_formats),
+            deletes: DeleteHistory::default(),
             dead_letters: DeadLetters::new(pipeline),
         }
     }
@@ -94,6 +98,11 @@ impl Decoder {
     async fn send_rows(&mut self, output: &ChangeSender) -> Result<()> {
         self.tables.send_rows(output).await?;
         self.dead_letters.send_rows(output).await
+    }
+
+    /// Notes that a Kafka partition has no messages at these offsets, which come just before the next message.
+    pub fn note_gap(&mut self, topic: &str, partition: i32, offsets: Range<i64>) {
+        self.deletes.note_gap(topic, partition, offsets);
     }
 
     /// Decodes one message. A reader that can deliver messages again must call [`Self::take_lookahead`]
@@ -192,15 +201,20 @@ impl Decoder {
             (SchemaSource::Registry(id, payload), _) => Some(self.framed.describe(id, payload, &self.config).await?),
             _ => None,
         };
+        let replaces_delete = value.is_none()
+            && described.is_none()
+            && known.is_some_and(Format::may_be_debezium)
+            && self.deletes.lacks_delete(message)
+            && self.tables.iter().any(|table| tombstones::has_events_from(table, message.origin));
         let format = match (known, value) {
             _ if let Some(described) = &described => {
                 known.filter(|known| known.is_described()).or_else(|| Some(described.detect_format(limits)))
             }
             (Some(format), Some(_)) | (Some(format @ Format::Json), None) => Some(format),
             (None, Some(value)) => Format::detect(value, message, &self.config)?,
-            // After a change event, a tombstone only repeats that event's delete. So it matters only for plain rows,
-            // which are messages that hold a row and not a change event.
-            (known, None) => known.filter(|_| self.tables.has_plain_rows(message)),
+            // Among change events, a tombstone matters only if its delete event is gone. It always matters for plain
+            // rows, which are messages that hold a row and not a change event.
+            (known, None) => known.filter(|_| replaces_delete || self.tables.has_plain_rows(message)),
         };
         let Some(format) = format else { return Ok(()) };
         let may_have_frame = format.is_described()
@@ -240,6 +254,11 @@ impl Decoder {
                 let record = Some(Record { values, schema: &described.schema, key_schema });
                 Event { record, ..plain::row_event(Some(JsonObject::default()), members, None) }
             }),
+            Content::Tombstone if replaces_delete => {
+                let (described_key, schemas) = (described_key.as_ref(), &mut self.schema_cache);
+                let declared = tombstones::declared_key_types(message, described_key, format, limits, schemas)?;
+                tombstones::delete_event(&self.tables, message.origin, members, declared, format)?
+            }
             Content::Tombstone => {
                 let is_typed_tombstone =
                     (format.is_described() || described_key.is_some()) && format != Format::DebeziumAvro;
@@ -247,6 +266,9 @@ impl Decoder {
             }
         };
         if let Some(event) = event {
+            if !self.tables.is_looking_ahead {
+                self.deletes.note_event(&event, message);
+            }
             let context = MessageContext { config: &self.config, start: &link.context, output: &link.output, reread };
             self.tables.apply(event, key.as_ref(), message, &context).await?;
         }

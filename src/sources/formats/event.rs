@@ -81,14 +81,27 @@ pub enum Action<'a> {
     Drop,
     DropTables(Vec<TableId>),
     DropDatabase,
-    /// Renames tables, each from its old name to its new one.
+    /// Renames tables, each from its old name to its new one, and may change them in other ways too.
     RenameTables(Vec<[TableId; 2]>),
+    /// A statement that does nothing but rename tables, one pair of an old and a new name after the other.
+    MoveTables {
+        renames: Vec<[TableId; 2]>,
+        statement: String,
+    },
 }
 
 impl Action<'_> {
     #[inline]
     pub fn is_removal_or_rename(&self) -> bool {
-        matches!(self, Self::Truncate | Self::Drop | Self::DropTables(_) | Self::DropDatabase | Self::RenameTables(_))
+        matches!(
+            self,
+            Self::Truncate
+                | Self::Drop
+                | Self::DropTables(_)
+                | Self::DropDatabase
+                | Self::RenameTables(_)
+                | Self::MoveTables { .. }
+        )
     }
 }
 

@@ -62,6 +62,11 @@ impl Format {
         matches!(self, Self::DebeziumAvro | Self::MongodbAvro | Self::Avro | Self::Protobuf | Self::JsonSchema)
     }
 
+    /// Whether its messages can be Debezium's change events.
+    pub fn may_be_debezium(self) -> bool {
+        matches!(self, Self::DebeziumJson | Self::DebeziumAvro | Self::Avro | Self::Protobuf | Self::JsonSchema)
+    }
+
     /// Detects the format of a message that no schema describes. Returns `None` for a Debezium heartbeat, which does not
     /// show whether its topic holds change envelopes or flattened rows.
     pub fn detect(value: &[u8], message: &Message, config: &FormatConfig) -> Result<Option<Self>> {

@@ -46,7 +46,9 @@ mod table;
 mod table_key;
 mod table_output;
 mod table_removals;
+mod table_renames;
 mod tables;
+mod tombstones;
 
 pub use config::{FORMAT_KEYS, FormatConfig};
 pub use decoder::{Decoder, SavedDecoder};

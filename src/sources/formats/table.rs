@@ -35,9 +35,9 @@ pub struct MessageTable {
     pub id: TableId,
     pub state: TableState,
     pub is_selected: bool,
-    is_key_configured: bool,
+    pub is_key_configured: bool,
     /// The column types that a message's schema declared, and for which the table's columns were last added or widened.
-    applied_declarations: SharedDeclarations,
+    pub applied_declarations: SharedDeclarations,
     late_rows: LateRows,
     pub early_rows: EarlyRows,
     record_columns: RecordColumns,

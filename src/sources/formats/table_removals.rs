@@ -50,8 +50,8 @@ impl MessageTable {
         message.is_totally_ordered && self.state.topics.iter().all(|topic| topic == message.origin)
     }
 
-    /// Refuses the rename of a table that has rows. The rows cannot be moved to another lake table, and the producer
-    /// does not send them again.
+    /// Refuses the rename of a table that has rows. Call this if the rows cannot be
+    /// [moved](super::table_renames), since the producer does not send them again.
     pub fn check_rename(&mut self, new: &TableId, message: &Message, context: &MessageContext) -> Result<()> {
         if !self.accepts(message, context) || !self.has_columns() {
             return Ok(());

@@ -14,6 +14,7 @@ use super::removal_order::{Removal, RereadRequest};
 use super::replay_order::ReplayOrder;
 use super::state::TableState;
 use super::table::MessageTable;
+use super::table_renames;
 use crate::changelog::{Change, TableId};
 use crate::connector::ChangeSender;
 use crate::error::{Error, Result};
@@ -145,6 +146,11 @@ impl MessageTables {
                 let indexes = renames.iter().map(|[old, _]| index_of(old)).collect::<Result<Vec<_>>>()?;
                 let mut renamed = indexes.into_iter().zip(renames);
                 return renamed.try_for_each(|(index, [_, new])| self.by_id[index].check_rename(new, message, context));
+            }
+            Action::MoveTables { renames, statement } => {
+                let steps = renames.iter().map(|[old, new]| Ok([index_of(old)?, index_of(new)?]));
+                let steps = steps.collect::<Result<Vec<_>>>()?;
+                return table_renames::apply(&mut self.by_id, &steps, statement, message, context).await;
             }
             Action::DropTables(ids) => ids.iter().map(index_of).collect::<Result<_>>()?,
             Action::DropDatabase => self.record_dropped_database(&event, message, context),

@@ -171,6 +171,9 @@ impl Queue for KafkaQueue {
                 if !std::mem::replace(&mut has_read, true) {
                     link.context.metrics.lag.note_change();
                 }
+                if marker.offset > cursor.next {
+                    decoder.note_gap(topic, number, cursor.next..marker.offset);
+                }
                 let has_bare_key = polled.key().is_some_and(|key| !key.starts_with(b"{"));
                 if has_bare_key && !self.is_compacted.contains_key(topic) {
                     let is_compacted = Box::pin(admin::is_compacted(&self.properties, topic)).await?;
