@@ -91,8 +91,8 @@ pub struct SourceContext {
     /// Whether updates must include the old row, and deletes the whole row, if the log has these rows.
     pub needs_old_images: bool,
     pub whole_rows: super::WholeRowsRequest,
-    /// Whether the source may send [`Change::CopyResumed`].
-    pub can_resume_snapshot_copies: bool,
+    /// Whether the sink is a lake, and no route, transform or check acts on the rows.
+    pub rows_reach_lake_unchanged: bool,
     /// Whether truncates reach the sink.
     pub forwards_truncates: bool,
     /// Whether the sink has the capability [`RowReuse`](super::RowReuse).
@@ -127,7 +127,7 @@ impl SourceContext {
             is_new_server: false,
             needs_old_images: false,
             whole_rows: Default::default(),
-            can_resume_snapshot_copies: false,
+            rows_reach_lake_unchanged: false,
             forwards_truncates: true,
             can_reuse_rows: false,
             dead_letters_to_replay: Vec::new(),

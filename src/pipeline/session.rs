@@ -206,7 +206,7 @@ impl<'a> Session<'a> {
             is_new_server: self.run.binding.is_from_replaced_server(&self.writer.newest),
             needs_old_images: self.sink.wants_old_images() || self.rules.needs_old_images(),
             whole_rows: self.sink.whole_rows_request(),
-            can_resume_snapshot_copies: self.rules.can_resume_snapshot_copies(),
+            rows_reach_lake_unchanged: self.rules.rows_reach_lake_unchanged(),
             forwards_truncates: self.rules.follows_truncates(),
             can_reuse_rows: self.sink.row_reuse().is_some(),
             dead_letters_to_replay,

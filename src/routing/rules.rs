@@ -221,9 +221,7 @@ impl Rules {
         indexmap::IndexSet::<_>::from_iter(names.into_iter().map(id)).into_iter().collect()
     }
 
-    /// Whether the logged changes of one source table can be taken back during its copy. A stream has sent them or lost
-    /// them, a route may have mixed them with another table's, and a check or a transform may have acted on them.
-    pub fn can_resume_snapshot_copies(&self) -> bool {
+    pub fn rows_reach_lake_unchanged(&self) -> bool {
         self.is_for_lake && self.routes.is_empty() && self.transforms.is_empty() && self.checks.is_empty()
     }
 

@@ -188,11 +188,11 @@ fn messages_that_expire_while_inlet_is_connected_are_read_again_or_reported() {
 
     running.signal("STOP");
     send("expiring", &backlog);
-    pulsar.admin(Method::DELETE, "expiring/truncate", "");
-    println!("DEBUG {}", pulsar.admin(Method::GET, "expiring/internalStats", ""));
+    wait_until("the broker has deleted the full ledgers", || {
+        pulsar.admin(Method::DELETE, "expiring/truncate", "");
+        pulsar.admin(Method::GET, "expiring/internalStats", "")["ledgers"].as_array().unwrap().len() == 1
+    });
     running.signal("CONT");
-    std::thread::sleep(Duration::from_secs(8));
-    println!("DEBUG {} {}", lake.sql(count), pulsar.admin(Method::GET, "expiring/internalStats", ""));
     let outcome = running.wait();
     assert!(outcome.code == Some(1) && outcome.stderr.contains("scan.lost-position=earliest"), "{}", outcome.stderr);
 }

@@ -6,7 +6,7 @@ use std::ops::Not;
 use serde::{Deserialize, Serialize};
 
 use super::cell::Cell;
-use super::nested::storable_type;
+use super::nested::{storable_type, type_for_misfits};
 use crate::changelog::{
     DataType, Datum, DigitCounts, MAX_EXACT_DOUBLE_INTEGER, MergeRules, NumberSpelling, Numeral, common_type,
     convert_value,
@@ -51,6 +51,24 @@ impl InferredColumn {
             Some(current) if cell.data_type.widens_to(current) => Ok(cell.value),
             Some(current) if current.is_nested() => self.convert_nested(&cell, current).ok_or(cell),
             _ => Err(cell),
+        }
+    }
+
+    /// Whether a binary value of the `declared` type needs no conversion, provided that it [fits](Self::fits).
+    pub fn stores_unconverted(&self, declared: &DataType) -> bool {
+        self.data_type.as_ref().is_some_and(|current| {
+            (current == declared && self.digits.is_none()) || (current.is_integer() && declared.widens_to(current))
+        })
+    }
+
+    /// Whether the column can take a value of its own type without any change.
+    #[inline(always)]
+    pub fn fits(&self, value: &Datum) -> bool {
+        match (value, &self.data_type) {
+            (Datum::Integer(integer), Some(DataType::BigInt)) => self.try_convert_integer(*integer).is_some(),
+            (Datum::Text(_), data_type) => matches!(data_type, Some(DataType::String)),
+            (Datum::List(_), Some(data_type)) => type_for_misfits(value, data_type).is_none(),
+            _ => true,
         }
     }
 

@@ -37,7 +37,8 @@ pub struct Tables<L: LogReader> {
     pub whole_rows: WholeRowsRequest,
     /// Whether the sink can use the rows that it already has, in place of a copy of a whole table.
     pub(super) can_reuse_rows: bool,
-    /// See [`SourceContext::can_resume_snapshot_copies`].
+    /// Whether the logged changes of one table can be taken back during its copy. A stream has sent them or lost them, a
+    /// route may have mixed them with another table's, and a check or a transform may have acted on them.
     pub(super) can_resume_snapshot_copies: bool,
     /// Changes whenever the schema of any table changes, so that a source knows when to rebuild its decoders.
     pub schema_revision: u64,
@@ -65,7 +66,7 @@ impl<L: LogReader> Tables<L> {
             needs_old_images: start.needs_old_images,
             whole_rows: start.whole_rows.clone(),
             can_reuse_rows: start.can_reuse_rows,
-            can_resume_snapshot_copies: start.can_resume_snapshot_copies,
+            can_resume_snapshot_copies: start.rows_reach_lake_unchanged,
             schema_revision: 0,
             rows_since_measuring: 0,
             is_first_start: start.resume_state.is_none(),

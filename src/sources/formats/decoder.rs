@@ -15,7 +15,7 @@ use super::framing::{FramedSchemas, KeyFormat, SchemaSource, find_schema};
 use super::lookahead::LookaheadRequest;
 use super::message::{Message, MessagePosition, message_text};
 use super::message_key::MessageKey;
-use super::message_schema::{Content, Described, MessageSchemas, Record};
+use super::message_schema::{Content, Described, MessageSchemas};
 use super::object::JsonObject;
 use super::plain;
 use super::removal_order::RereadRequest;
@@ -232,28 +232,35 @@ impl Decoder {
                 framed.or_else(|| Some(Described { schema: config.schemas.key.clone()?, bytes }))
             }
         };
-        let key = match &described_key {
-            Some(key) => key.read_key(format, limits)?,
-            None => message.key.map(Cow::Borrowed),
+        let read_key = || match &described_key {
+            Some(key) => key.read_key(format, limits),
+            None => Ok(message.key.map(Cow::Borrowed)),
         };
-        let key = key.as_deref().and_then(MessageKey::parse);
-        let members = key.as_ref().and_then(|key| key.members.as_ref());
+        let key_schema = described_key.as_ref().map(|key| &key.schema);
         let content = match (&described, value) {
-            (Some(described), _) => described.read_value(format, limits)?,
+            (Some(described), _) => described.read_value(format, key_schema, limits)?,
             (None, Some(value)) => Content::Json(message_text(value)?.into(), None),
             (None, None) => Content::Tombstone,
         };
+        let context = MessageContext { config: &self.config, start: &link.context, output: &link.output, reread };
+        if let Content::Record(record) = &content {
+            let bare_key = if key_schema.is_some_and(|schema| schema.is_record()) { None } else { read_key()? };
+            if self.tables.try_append(record, bare_key.as_deref(), message, &context).await? {
+                return self.limit_unsent_rows(&link.output).await;
+            }
+        }
+        let key = read_key()?;
+        let key = key.as_deref().and_then(MessageKey::parse);
+        let members = key.as_ref().and_then(|key| key.members.as_ref());
         let json;
         let event = match content {
             Content::Json(text, registered) => {
                 json = text;
                 format.read(&json, members, registered, &mut self.schema_cache)?
             }
-            Content::Record(values) => described.as_ref().map(|described| {
-                let key_schema = described_key.as_ref().map(|key| &key.schema);
-                let record = Some(Record { values, schema: &described.schema, key_schema });
-                Event { record, ..plain::row_event(Some(JsonObject::default()), members, None) }
-            }),
+            Content::Record(record) => {
+                Some(Event { record: Some(record), ..plain::row_event(Some(JsonObject::default()), members, None) })
+            }
             Content::Tombstone if replaces_delete => {
                 let (described_key, schemas) = (described_key.as_ref(), &mut self.schema_cache);
                 let declared = tombstones::declared_key_types(message, described_key, format, limits, schemas)?;
@@ -269,15 +276,19 @@ impl Decoder {
             if !self.tables.is_looking_ahead {
                 self.deletes.note_event(&event, message);
             }
-            let context = MessageContext { config: &self.config, start: &link.context, output: &link.output, reread };
             self.tables.apply(event, key.as_ref(), message, &context).await?;
         }
         if known.is_none() {
             InternalEvent::FormatDetected { origin: message.origin.to_owned(), format: format.name().into() }.emit();
             self.detected_formats.insert(message.origin.to_owned(), format);
         }
+        self.limit_unsent_rows(&link.output).await
+    }
+
+    #[inline]
+    async fn limit_unsent_rows(&mut self, output: &ChangeSender) -> Result<()> {
         if self.tables.unsent_bytes() > MAX_UNSENT_BYTES {
-            Box::pin(self.send_rows(&link.output)).await?;
+            Box::pin(self.send_rows(output)).await?;
         }
         Ok(())
     }

@@ -61,12 +61,12 @@ pub enum Content<'a> {
     Tombstone,
     /// JSON, and the columns that its schema declares.
     Json(Cow<'a, str>, SharedDeclarations),
-    /// A value for each field of a [`RecordSchema`].
-    Record(Vec<Datum<'a>>),
+    Record(Record<'a>),
 }
 
 /// A decoded row, with the schemas of its message.
 pub struct Record<'a> {
+    /// A value for each field of the [`RecordSchema`].
     pub values: Vec<Datum<'a>>,
     pub schema: &'a Arc<MessageSchema>,
     pub key_schema: Option<&'a Arc<MessageSchema>>,
@@ -107,6 +107,11 @@ impl MessageSchema {
             Body::Binary(schema, _) => schema.decoder.decode(bytes, budget).is_ok(),
             Body::Json(_) => serde_json::from_slice::<IgnoredAny>(bytes).is_ok(),
         }
+    }
+
+    /// Whether the values are binary records with at least one field.
+    pub(super) fn is_record(&self) -> bool {
+        self.record_schema().is_some_and(|schema| !schema.key_fields().is_empty())
     }
 
     /// Returns `None` if the messages are JSON.
@@ -166,8 +171,14 @@ impl Described<'_> {
 
     /// Decodes the value of a message in a topic of this `format`.
     #[inline]
-    pub fn read_value(&self, format: Format, limits: Limits) -> Result<Content<'_>> {
+    pub fn read_value<'a>(
+        &'a self,
+        format: Format,
+        key_schema: Option<&'a Arc<MessageSchema>>,
+        limits: Limits,
+    ) -> Result<Content<'a>> {
         let budget = &mut ValueBudget::new(limits);
+        let record = |values| Content::Record(Record { values, schema: &self.schema, key_schema });
         Ok(match &self.schema.body {
             Body::Binary(_, Some(avro)) if matches!(format, Format::DebeziumAvro | Format::MongodbAvro) => {
                 match avro.to_connect_json(self.bytes, budget)? {
@@ -180,8 +191,8 @@ impl Described<'_> {
                 value if schema.debezium_columns.is_some() => {
                     Content::Json(schema.to_json(&value).into(), schema.debezium_columns.clone())
                 }
-                Datum::List(values) if matches!(schema.data_type, DataType::Row(_)) => Content::Record(values),
-                value => Content::Record(vec![value]),
+                Datum::List(values) if matches!(schema.data_type, DataType::Row(_)) => record(values),
+                value => record(vec![value]),
             },
             Body::Json(declarations) => match message_text(self.bytes)? {
                 "" | "null" => Content::Tombstone,

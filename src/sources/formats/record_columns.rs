@@ -5,12 +5,11 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::declared::{Declarations, DeclaredType};
-use super::event::Event;
 use super::known_fields::Following;
 use super::message_key::MessageKey;
 use super::message_schema::{MessageSchema, Record};
 use super::state::TableState;
-use crate::changelog::{ColumnOrigin, is_reserved_name, write_json};
+use crate::changelog::{ColumnOrigin, Datum, is_reserved_name, write_json};
 use crate::connector::masks::FieldMask;
 use crate::error::{Error, Result};
 use crate::sources::columns::InferredSchema;
@@ -34,12 +33,12 @@ pub type RenamedColumns = (InferredSchema, Vec<ColumnOrigin>);
 
 impl RecordColumns {
     #[inline]
-    pub fn get(&self, record: &Record) -> Option<Arc<Declarations>> {
+    pub fn get(&self, record: &Record) -> Option<&Arc<Declarations>> {
         let is_same = |cached: &&CachedColumns| {
             Arc::ptr_eq(&cached.schema, record.schema)
                 && cached.key_schema.as_ref().map(Arc::as_ptr) == record.key_schema.map(Arc::as_ptr)
         };
-        self.0.iter().rev().find(is_same).map(|cached| cached.columns.clone())
+        self.0.iter().rev().find(is_same).map(|cached| &cached.columns)
     }
 
     /// Learns the fields of a new schema. If it renames columns, the caller has to alter the table before any other row.
@@ -81,6 +80,39 @@ impl RecordColumns {
     }
 }
 
+/// Says which field each of a table's columns takes its values from, if none of them has to be converted.
+pub struct FieldsByColumn {
+    pub declarations: Arc<Declarations>,
+    /// For each column, the index of its field, and whether it is in the key. It is empty if a value must be converted.
+    fields: Vec<(Option<usize>, bool)>,
+}
+
+impl FieldsByColumn {
+    pub fn new(declarations: &Arc<Declarations>, table: &InferredSchema) -> Self {
+        let is_unconverted = declarations.columns.iter().all(|(name, declared)| {
+            table.columns.get(name).is_some_and(|column| column.stores_unconverted(&declared.lake_type))
+        });
+        let field_of = |name: &String| (declarations.columns.get_index_of(name), table.key.contains(name));
+        let fields = if is_unconverted { table.columns.keys().map(field_of).collect() } else { Vec::new() };
+        Self { declarations: declarations.clone(), fields }
+    }
+
+    /// Returns the value of each column, if the table can store them all as they are.
+    #[inline]
+    pub fn row<'v, 'a>(
+        &self,
+        values: &'v [Datum<'a>],
+        table: &InferredSchema,
+    ) -> Option<impl Iterator<Item = &'v Datum<'a>>> {
+        let value_of = |field: &Option<usize>| field.and_then(|field| values.get(field)).unwrap_or(&Datum::Null);
+        let fits = self.fields.iter().zip(table.columns.values()).all(|((field, is_key), column)| {
+            let value = value_of(field);
+            column.fits(value) && !(*is_key && value.is_null())
+        });
+        (fits && !self.fields.is_empty()).then(|| self.fields.iter().map(move |(field, _)| value_of(field)))
+    }
+}
+
 fn renamed_columns(before: &InferredSchema, renames: &IndexMap<String, String>) -> RenamedColumns {
     let columns =
         before.columns.iter().map(|(name, column)| (renames.get(name).unwrap_or(name).clone(), column.clone()));
@@ -95,11 +127,11 @@ pub fn key_declarations(table: &InferredSchema) -> Arc<Declarations> {
     Arc::new(Declarations { columns: table.key.iter().filter_map(declare).collect(), is_plain_row: true })
 }
 
-/// Returns the name of the only key column, and its value as JSON, if the event is a record that has this value.
+/// Returns the name of the only key column, and its value as JSON, if the record has this value.
 #[inline]
-pub fn key_value_of(event: &Event, key_columns: &[String]) -> Option<(String, String)> {
-    let ([name], Some(record)) = (key_columns, &event.record) else { return None };
-    let (index, _, declared) = event.declarations.as_ref()?.columns.get_full(name)?;
+pub fn key_value_of(record: &Record, declarations: &Declarations, key_columns: &[String]) -> Option<(String, String)> {
+    let [name] = key_columns else { return None };
+    let (index, _, declared) = declarations.columns.get_full(name)?;
     let mut json = String::new();
     write_json(&mut json, record.values.get(index)?, &declared.lake_type);
     Some((name.clone(), json))

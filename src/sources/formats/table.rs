@@ -99,7 +99,7 @@ impl MessageTable {
         let (mut event, mut key) = (event, key);
         if let Some(record) = &event.record {
             event.declarations = Some(match self.record_columns.get(record) {
-                Some(columns) => columns,
+                Some(columns) => columns.clone(),
                 None => Box::pin(self.follow_fields(record, context)).await?,
             });
         } else if event.is_typed_tombstone {
@@ -135,7 +135,9 @@ impl MessageTable {
         match std::mem::replace(&mut event.action, Action::Create) {
             Action::PlainRow(mut row) => {
                 // A message key without members may be the value of the key column. The two are compared as JSON.
-                key_value = key.filter(|key| key.members.is_none()).and_then(|_| key_value_of(&event, key_columns));
+                let has_bare_key = key.is_some_and(|key| key.members.is_none());
+                let record = event.record.as_ref().zip(event.declarations.as_ref()).filter(|_| has_bare_key);
+                key_value = record.and_then(|(record, declarations)| key_value_of(record, declarations, key_columns));
                 if let Some((row, (name, json))) = row.as_mut().zip(key_value.as_ref()) {
                     row.0.push((name.as_str().into(), json.as_str()));
                 }
@@ -175,6 +177,36 @@ impl MessageTable {
             _ => {}
         }
         Ok(())
+    }
+
+    /// A shortcut for [`Self::apply`], for a binary record that has the schemas of the one before it, and changes nothing
+    /// but the table's rows. Returns false, and does nothing, for any other. `bare_key` is the message key, unless that
+    /// is a record, whose schema has already been checked against the table's key.
+    #[inline]
+    pub fn try_append(&mut self, record: &Record, bare_key: Option<&[u8]>, message: &Message) -> Result<bool> {
+        let state = &mut self.state;
+        let Some(declarations) = self.record_columns.get(record) else { return Ok(false) };
+        let is_routine = self.applied_declarations.as_ref().is_some_and(|applied| Arc::ptr_eq(applied, declarations))
+            && state.last_removal.is_none()
+            && state.statements.is_empty()
+            && state.topics.contains(message.origin)
+            && message.generation.is_none();
+        let keeps_key_form = |key: MessageKey| {
+            let value = key_value_of(record, declarations, &state.columns.key);
+            key.members.is_none()
+                && value.is_none_or(|(_, json)| state.key_form == Some(key.infer_form(&json, state.key_form)))
+        };
+        let is_appended = is_routine
+            && bare_key.and_then(MessageKey::parse).is_none_or(keeps_key_form)
+            && self.output.try_push_record(&state.columns, declarations, &record.values)?;
+        if is_appended && message.other_partitions == OtherPartitions::ReadOnce {
+            state.newest_row = state.newest_row.max(message.time);
+        }
+        Ok(is_appended)
+    }
+
+    pub fn has_full_batch(&self) -> bool {
+        self.output.is_full()
     }
 
     /// Finds the columns for a schema that is new in this run, and renames those whose fields it has renamed.

@@ -3,10 +3,12 @@
 
 use std::sync::Arc;
 
+use super::declared::Declarations;
 use super::message_key::KEY_COLUMN;
+use super::record_columns::FieldsByColumn;
 use super::row_converter::{ColumnValue, Row};
 use crate::changelog::{
-    Alteration, BatchBuilder, Change, ColumnOrigin, Datum, OldRowCompleteness, TableId, convert_value,
+    Alteration, BatchBuilder, Change, ColumnOrigin, Datum, OldRowCompleteness, RowKind, TableId, convert_value,
 };
 use crate::connector::masks::FieldMask;
 use crate::connector::{ChangeSender, SourceContext};
@@ -25,6 +27,8 @@ pub struct TableOutput {
     hidden_fields: Option<Arc<FieldMask>>,
     /// Whether the columns that were last sent may have a hashed member that is not text yet.
     may_need_wider_columns: bool,
+    /// For the columns that were last sent, and the schema of the last binary record.
+    fields_by_column: Option<FieldsByColumn>,
 }
 
 impl TableOutput {
@@ -65,6 +69,7 @@ impl TableOutput {
             *columns = new;
         }
         self.builder = Some(BatchBuilder::new(&columns.table_schema()));
+        self.fields_by_column = None;
         self.hidden_fields = output.masks().field_mask(id);
         self.may_need_wider_columns = self.hidden_fields.is_some();
         Ok(())
@@ -142,6 +147,26 @@ impl TableOutput {
             builder.end_row_with(row.kind, old_rows);
         }
         Ok(())
+    }
+
+    /// Appends the values of a binary record as an insert. Returns false, and does nothing, if any of them has to be
+    /// converted or masked first.
+    #[inline]
+    pub fn try_push_record(
+        &mut self,
+        columns: &InferredSchema,
+        declarations: &Arc<Declarations>,
+        values: &[Datum],
+    ) -> Result<bool> {
+        let (Some(builder), None) = (&mut self.builder, &self.hidden_fields) else { return Ok(false) };
+        self.fields_by_column.take_if(|known| !Arc::ptr_eq(&known.declarations, declarations));
+        let fields = self.fields_by_column.get_or_insert_with(|| FieldsByColumn::new(declarations, columns));
+        let Some(row) = fields.row(values, columns) else { return Ok(false) };
+        for (index, value) in row.enumerate() {
+            builder.push(index, value)?;
+        }
+        builder.end_row_with(RowKind::Insert, OldRowCompleteness::Whole);
+        Ok(true)
     }
 
     pub async fn send_rows(&mut self, id: &TableId, output: &ChangeSender) -> Result<()> {

@@ -70,7 +70,7 @@ fn can_move(
     let keeps_key = !new.is_key_configured || new.state.columns.key == old.state.columns.key;
     let is_exact =
         |table: &MessageTable| table.is_in_order_with(message) && !context.start.masks.has_known_mask(&table.id, None);
-    context.start.can_reuse_rows
+    context.start.rows_reach_lake_unchanged
         && message.other_partitions != OtherPartitions::Shared
         && has_rows(old)
         && is_exact(old)

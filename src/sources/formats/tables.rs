@@ -9,6 +9,7 @@ use super::event::{Action, Event};
 use super::lookahead::LookaheadRequest;
 use super::message::{Message, MessagePosition};
 use super::message_key::MessageKey;
+use super::message_schema::Record;
 use super::producer::Producer;
 use super::removal_order::{Removal, RereadRequest};
 use super::replay_order::ReplayOrder;
@@ -42,6 +43,8 @@ pub struct MessageTables {
     /// Set while dead letters are being replayed.
     pub replay: Option<ReplayOrder>,
     unsent_bytes: usize,
+    /// The index of the table that got the last binary record.
+    last_record_table: usize,
 }
 
 /// A borrowed database and table name, which hashes as a [`TableId`] does.
@@ -65,6 +68,7 @@ impl MessageTables {
             is_looking_ahead: false,
             replay: None,
             unsent_bytes: 0,
+            last_record_table: 0,
         }
     }
 
@@ -92,6 +96,28 @@ impl MessageTables {
             .is_some_and(|table| table.state.has_plain_rows)
     }
 
+    /// Tries [`MessageTable::try_append`] on the table that got the last binary record.
+    #[inline]
+    pub async fn try_append(
+        &mut self,
+        record: &Record<'_>,
+        bare_key: Option<&[u8]>,
+        message: &Message<'_>,
+        context: &MessageContext<'_>,
+    ) -> Result<bool> {
+        let is_in_turn = !self.is_looking_ahead && self.replay.is_none() && context.reread.is_none();
+        let Some((_, table)) = self.by_id.get_index_mut(self.last_record_table) else { return Ok(false) };
+        let before = table.unsent_bytes();
+        if !is_in_turn || !context.config.metadata.is_empty() || !table.try_append(record, bare_key, message)? {
+            return Ok(false);
+        }
+        if table.has_full_batch() {
+            Box::pin(table.send_rows(context.output)).await?;
+        }
+        self.unsent_bytes = (self.unsent_bytes + table.unsent_bytes()).saturating_sub(before);
+        Ok(true)
+    }
+
     pub async fn apply<'a>(
         &mut self,
         mut event: Event<'a>,
@@ -116,6 +142,9 @@ impl MessageTables {
             event.producer.connector = path.map(|(namespace, _)| namespace.into());
         }
         let index = self.find_or_add(table_name_of(&event, message), &event.producer, context)?;
+        if event.record.is_some() {
+            self.last_record_table = index;
+        }
         let table = &mut self.by_id[index];
         if table.accepts(message, context) {
             let before = table.unsent_bytes();

@@ -81,7 +81,11 @@ pub fn declared_key_types(
     schemas: &mut SchemaCache,
 ) -> Result<SharedDeclarations> {
     if let Some(key) = described {
-        return Ok(if let Content::Json(_, declared) = key.read_value(format, limits)? { declared } else { None });
+        return Ok(if let Content::Json(_, declared) = key.read_value(format, None, limits)? {
+            declared
+        } else {
+            None
+        });
     }
     let key = tombstone.key.and_then(|key| JsonObject::parse(message_text(key).ok()?).ok());
     match key.filter(JsonObject::is_connect_wrapper).and_then(|wrapper| wrapper.get("schema")) {

@@ -38,7 +38,9 @@ impl AvroSchema {
     pub fn parse(text: &str, references: &[SchemaReference]) -> Result<Self> {
         let texts = references.iter().map(|reference| reference.text.as_str()).chain([text]);
         let documents = texts.map(serde_json::from_str).collect::<Result<Vec<Value>, _>>().map_err(invalid_schema)?;
-        let types = Arc::new(Types::parse(&documents)?);
+        let mut with_valid_names = documents.clone();
+        with_valid_names.iter_mut().for_each(mend_type_names);
+        let types = Arc::new(Types::parse(&with_valid_names)?);
         Ok(Self { documents, types, connect_declarations: OnceLock::new() })
     }
 
@@ -77,6 +79,27 @@ impl ValueDecoder for AvroDecoder {
         let mut cursor = Cursor::new(bytes);
         let value = self.plan.read(&mut cursor, &self.types, budget)?;
         cursor.finish().map(|()| value)
+    }
+}
+
+/// Replaces the hyphens in the names of types, which Avro forbids and Java's library accepts in a namespace. Debezium
+/// takes its namespaces from the names of topics.
+fn mend_type_names(avro_type: &mut Value) {
+    match avro_type {
+        Value::String(name) => *name = name.replace('-', "_"),
+        Value::Array(branches) => branches.iter_mut().for_each(mend_type_names),
+        Value::Object(members) => {
+            for (key, member) in members {
+                match (key.as_str(), member) {
+                    ("name" | "namespace" | "aliases" | "type" | "items" | "values", member) => mend_type_names(member),
+                    ("fields", Value::Array(fields)) => {
+                        fields.iter_mut().filter_map(|field| field.get_mut("type")).for_each(mend_type_names)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        _ => {}
     }
 }
 

@@ -12,6 +12,9 @@ use crate::changelog::Datum;
 use crate::error::{Error, Result};
 use crate::sources::formats::record::{FieldType, ValueBudget, ValueDecoder, check_depth, normalize_map};
 
+/// The most fields that a well-known type has.
+const MAX_WELL_KNOWN_FIELDS: usize = 3;
+
 pub struct ProtobufDecoder {
     layouts: Arc<Layouts>,
     root: usize,
@@ -63,14 +66,25 @@ impl ProtobufDecoder {
         budget: &mut ValueBudget,
     ) -> Result<Datum<'a>> {
         let layout = &self.layouts.0[index];
-        let mut values = self.fields(layout, bytes, place, budget)?;
         let value = match (layout.meaning, place.field_type) {
-            (Meaning::Record, Some(FieldType::Record(_))) => return Ok(Datum::List(values)),
-            (Meaning::Wrapper, _) => return Ok(values.pop().unwrap_or(Datum::Null)),
-            (Meaning::WellKnown(known), _) => {
-                known.combine(&values).ok_or_else(|| Error::data(format!("it has an invalid {}", layout.full_name)))?
+            (Meaning::Record, Some(FieldType::Record(_))) => {
+                return self.fields(layout, bytes, place, budget).map(Datum::List);
             }
-            (Meaning::Record | Meaning::Json, _) => Datum::text(to_json(&self.layouts, layout, &values)),
+            (Meaning::Record | Meaning::Json, _) => {
+                Datum::text(to_json(&self.layouts, layout, &self.fields(layout, bytes, place, budget)?))
+            }
+            (Meaning::Wrapper, _) => {
+                let mut value = Datum::Null;
+                self.read_fields(layout, bytes, std::slice::from_mut(&mut value), place, budget)?;
+                return Ok(value);
+            }
+            (Meaning::WellKnown(known), _) => {
+                let invalid = || Error::data(format!("it has an invalid {}", layout.full_name));
+                let mut values = [const { Datum::Null }; MAX_WELL_KNOWN_FIELDS];
+                let values = values.get_mut(..layout.fields.len()).ok_or_else(invalid)?;
+                self.read_fields(layout, bytes, values, place, budget)?;
+                known.combine(values).ok_or_else(invalid)?
+            }
         };
         if let Datum::Text(text) = &value {
             budget.count_bytes(text.len())?;
@@ -78,7 +92,7 @@ impl ProtobufDecoder {
         Ok(value)
     }
 
-    /// Returns one value for each of the message's fields. The fields may come in any order, and more than once.
+    /// Returns one value for each of the message's fields.
     fn fields<'a>(
         &'a self,
         layout: &'a MessageLayout,
@@ -86,10 +100,22 @@ impl ProtobufDecoder {
         place: Place,
         budget: &mut ValueBudget,
     ) -> Result<Vec<Datum<'a>>> {
-        check_depth(place.depth)?;
         budget.count_values(layout.fields.len())?;
-        let mut values = Vec::new();
-        values.resize_with(layout.fields.len(), || Datum::Null);
+        let mut values = Vec::from_iter(layout.fields.iter().map(|_| Datum::Null));
+        self.read_fields(layout, bytes, &mut values, place, budget)?;
+        Ok(values)
+    }
+
+    /// Fills `values`, which has a NULL for each field. The fields may come in any order, and more than once.
+    fn read_fields<'a>(
+        &'a self,
+        layout: &'a MessageLayout,
+        bytes: &'a [u8],
+        values: &mut [Datum<'a>],
+        place: Place,
+        budget: &mut ValueBudget,
+    ) -> Result<()> {
+        check_depth(place.depth)?;
         let (mut reader, mut next_index) = (WireReader(bytes), 0);
         while !reader.is_at_end() {
             let (number, raw) = reader.field()?;
@@ -100,7 +126,7 @@ impl ProtobufDecoder {
             next_index = index + 1;
             let field = &layout.fields[index];
             if field.oneof.is_some() && values[index].is_null() {
-                let members = layout.fields.iter().zip(&mut values).filter(|(other, _)| other.oneof == field.oneof);
+                let members = layout.fields.iter().zip(&mut *values).filter(|(other, _)| other.oneof == field.oneof);
                 members.for_each(|(_, value)| *value = Datum::Null);
             }
             let invalid = || invalid_value(layout, field);
@@ -123,13 +149,13 @@ impl ProtobufDecoder {
                 }
             }
         }
-        for (index, (field, value)) in layout.fields.iter().zip(&mut values).enumerate() {
+        for (index, (field, value)) in layout.fields.iter().zip(values).enumerate() {
             let is_complete = matches!(field.element, Element::Scalar(_)) && !value.is_null();
             if !is_complete {
                 self.complete(field, value, place.of_field(index), budget)?;
             }
         }
-        Ok(values)
+        Ok(())
     }
 
     /// Adds the elements of one occurrence of a repeated field. Returns `None` if they are not of the field's type.
@@ -215,7 +241,7 @@ fn find_field(layout: &MessageLayout, number: u32, likely_index: usize) -> Optio
     }
 }
 
-#[inline]
+#[inline(always)]
 fn decode_scalar<'a>(scalar: &'a Scalar, raw: RawValue<'a>, budget: &mut ValueBudget) -> Result<Option<Datum<'a>>> {
     let value = scalar.decode(raw);
     if let (Scalar::Enum(_), Some(Datum::Text(name))) = (scalar, &value) {

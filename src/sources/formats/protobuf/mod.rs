@@ -14,8 +14,8 @@ mod tests;
 mod well_known;
 mod wire;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use prost_reflect::prost::Message;
@@ -38,7 +38,7 @@ struct RegisteredTypes {
     layouts: Arc<Layouts>,
     tree: MessageTree,
     /// The types that messages have had so far, by their index in `layouts`.
-    schemas: HashMap<usize, Arc<MessageSchema>>,
+    schemas: BTreeMap<usize, Arc<MessageSchema>>,
 }
 
 impl SchemaSelector for RegisteredTypes {
@@ -57,7 +57,7 @@ pub fn from_registry(registered: &RegisteredSchema, config: &ProtobufConfig) -> 
         Error::setup(format!("it is not a valid Protobuf schema: {cause:.300}"))
             .help("have the producer use a valid schema")
     })?;
-    Ok(Box::new(RegisteredTypes { id: registered.id, layouts: Arc::new(layouts), tree, schemas: HashMap::new() }))
+    Ok(Box::new(RegisteredTypes { id: registered.id, layouts: Arc::new(layouts), tree, schemas: BTreeMap::new() }))
 }
 
 fn compile_registered(

@@ -54,7 +54,7 @@ impl Scalar {
     }
 
     /// Returns `None` if the value has the wire type of another type, or if a string is not UTF-8.
-    #[inline]
+    #[inline(always)]
     pub fn decode<'a>(&'a self, raw: RawValue<'a>) -> Option<Datum<'a>> {
         Some(match (self, raw) {
             (Self::String, RawValue::Bytes(bytes)) => Datum::text(simdutf8::basic::from_utf8(bytes).ok()?),

@@ -46,9 +46,13 @@ impl<'a> WireReader<'a> {
         self.0.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn varint(&mut self) -> Result<u64> {
         const MAX_BYTES: usize = 10;
+        if let [byte @ ..0x80, rest @ ..] = self.0 {
+            self.0 = rest;
+            return Ok((*byte).into());
+        }
         let mut number = 0;
         for (nth, byte) in self.0.iter().take(MAX_BYTES).enumerate() {
             number |= u64::from(byte & 0x7f) << (7 * nth);
@@ -61,7 +65,7 @@ impl<'a> WireReader<'a> {
     }
 
     /// Returns the next field's number and value.
-    #[inline]
+    #[inline(always)]
     pub fn field(&mut self) -> Result<(u32, RawValue<'a>)> {
         match self.tag()? {
             (number, wire_type::START_GROUP) => Ok((number, RawValue::Group(self.group(number)?))),
@@ -70,7 +74,7 @@ impl<'a> WireReader<'a> {
     }
 
     /// Reads a value that is not a group.
-    #[inline]
+    #[inline(always)]
     pub fn value(&mut self, wire_type: u8) -> Result<RawValue<'a>> {
         Ok(match wire_type {
             wire_type::VARINT => RawValue::Varint(self.varint()?),
@@ -86,7 +90,7 @@ impl<'a> WireReader<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn tag(&mut self) -> Result<(u32, u8)> {
         match u32::try_from(self.varint()?) {
             Ok(tag @ 8..) => Ok((tag >> 3, tag as u8 & 7)),
@@ -94,7 +98,7 @@ impl<'a> WireReader<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn fixed<const N: usize>(&mut self) -> Result<[u8; N]> {
         let (bytes, rest) = self.0.split_first_chunk().ok_or_else(truncated)?;
         self.0 = rest;
