@@ -58,7 +58,9 @@ mod tests {
             ("flink-conf: {execution: {checkpointing: {interval: 2000}}}", 2),
             ("execution.checkpointing.interval: 4s", 4),
             ("checkpoint-interval: 1s, flink-conf.execution.checkpointing.interval: 5s", 1),
+            ("execution.checkpointing.interval: 4s, execution.checkpointing.mode: EXACTLY_ONCE", 4),
             ("flink-conf: ~", 10),
+            ("local-time-zone: systemDefault", 10),
         ] {
             let text = format!("source: {{type: file, path: x}}\nsink: {{type: values}}\npipeline: {{{keys}}}");
             let blocks = parse_yaml("p.yaml", &text, &REGISTRY.key_catalog(), &|_| None).unwrap();

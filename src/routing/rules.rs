@@ -12,7 +12,7 @@ use crate::changelog::TableId;
 use crate::connector::masks::{ColumnRules, MaskRules, Masks, TableMask, TableMasks, TransformRule};
 use crate::connector::{PARTITION_OPTION, Patterns, SinkConfig, Source, SourceProperties, TableNaming, TableOptions};
 use crate::error::{Error, Result};
-use crate::expression::{ExpressionContext, parse_zone, system_zone};
+use crate::expression::{ExpressionContext, Zone, parse_zone, system_zone};
 use crate::settings::{Block, PIPELINE_KEYS, Secret, Setting, choice};
 use crate::units::parse_flag;
 
@@ -114,7 +114,7 @@ impl Rules {
             behavior,
             on_edit,
             expression_context: ExpressionContext {
-                zone: pipeline.optional("local-time-zone", parse_zone)?.unwrap_or_else(system_zone),
+                zone: pipeline.optional("local-time-zone", parse_local_zone)?.unwrap_or_else(system_zone),
                 max_decimal_precision: PIPELINE_KEYS.read(
                     pipeline,
                     "transform.decimal.precision.mode",
@@ -262,4 +262,9 @@ fn as_mask_rule(Transform { tables, projection, filter, .. }: &Transform) -> Tra
         setting: tables.setting().clone(),
         projection: summarize_projection(items, filter),
     }
+}
+
+/// Flink CDC calls the machine's zone `systemDefault`.
+fn parse_local_zone(name: &str) -> Result<Zone, String> {
+    if name == "systemDefault" { Ok(system_zone()) } else { parse_zone(name) }
 }

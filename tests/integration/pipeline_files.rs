@@ -77,6 +77,21 @@ route:
     assert_nothing_written(&fixture);
 }
 
+#[test]
+fn a_file_for_paimons_rest_catalog_is_refused_for_its_metastore() {
+    let lake = Lake::new();
+    lake.write(
+        "p.yaml",
+        "source: {type: file, path: x}
+sink:
+  type: paimon
+  catalog.properties.metastore: rest
+  catalog.properties.warehouse: sales
+  catalog.properties.token.provider: dlf",
+    );
+    lake.run(&["run", "p.yaml"]).assert_failure(2, "`metastore: rest`", "remove");
+}
+
 /// The keys that the JSON Schema offers for each type of a block.
 fn offered(schema: &Value, block: &str) -> Vec<(String, Value)> {
     let cases = schema["properties"][block]["allOf"].as_array().unwrap().iter();

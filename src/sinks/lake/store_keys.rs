@@ -378,6 +378,8 @@ mod tests {
                 "hdfs://nn/lake dfs.replication fs.defaultFS",
             ),
             ("/lake", "~hadoop-conf-dir /etc/hadoop", "HADOOP_CONF_DIR", "hdfs:///lake /etc/hadoop"),
+            ("s3://b", "~s3.signer-type S3SignerType\n~fs.s3a.ssl.channel.mode openssl", "", "s3://b"),
+            ("oss://b", "~fs.oss.signer.version 1", "", "oss://b"),
             ("/lake", "~s3.acl private\n~dfs.replication 1", "", "/lake"),
         ] {
             assert_eq!(settings_of(warehouse, lines, variables).unwrap(), expected);

@@ -64,6 +64,9 @@ pub fn is_only_for_new_files(key: &str) -> bool {
 pub fn current_name(key: &str) -> &str {
     match key {
         "first-row.ignore-delete" | "deduplicate.ignore-delete" | "partial-update.ignore-delete" => "ignore-delete",
+        "compaction.early-max.file-num" => "compaction.max.file-num",
+        "log.scan" => "scan.mode",
+        "log.scan.timestamp-millis" => "scan.timestamp-millis",
         "write.compaction-skip" => "write-only",
         key => key,
     }

@@ -65,6 +65,8 @@ mod tests {
         assert_eq!(accept("file.format", "ORC"), "file.format=parquet");
         assert_eq!(accept("continuous.discovery-interval", "2s"), "continuous.discovery-interval=2000 ms");
         assert_eq!(accept("row-tracking.enabled", "false"), "ignored");
+        assert_eq!(accept("changelog-producer.compaction-interval", "2 min"), "ignored");
+        assert_eq!(accept("log.scan", "LATEST"), "scan.mode=latest");
         assert_eq!(accept("fields.note.stats-mode", "none"), "ignored");
         assert!(accept("row-tracking.enabled", "true").starts_with("`row-tracking.enabled` is not supported"));
         assert!(accept("write-bufer-size", "1").ends_with("is unknown; did you mean `write-buffer-size`?"));
