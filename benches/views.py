@@ -1,4 +1,4 @@
-"""What Iceberg and Delta views cost: of MySQL's catch-up, and for one small change to a small and to a large table."""
+"""What the views cost: of MySQL's catch-up, and for one small change to a small and to a large table."""
 
 import json
 import subprocess
@@ -23,19 +23,19 @@ MOST_GROWTH = 4
 
 def catch_up(inlet: str, rows: int, changes: int, folder: Path) -> bool:
     with servers.mysql() as server:
-        lakes = [folder / "plain", folder / "views"]
-        commands = [
-            [inlet, "sync", server.url, str(lake), "--once", *flags]
-            for lake, flags in zip(lakes, [[], [VIEWS]], strict=True)
-        ]
+        flags = {"plain": [], "views": [VIEWS], "hudi": ["--views=hudi"]}
+        lakes = [folder / name for name in flags]
+        commands = [[inlet, "sync", server.url, str(lake), "--once", *flags[lake.name]] for lake in lakes]
         fill(server, rows)
         for command in commands:
             subprocess.run(command, check=True, capture_output=True)
         starts = [lake.rename(lake.with_suffix(".copied")) for lake in lakes]
         run_changes(server, rows, changes)
-        plain, ours = fastest(commands, lakes, starts)
+        plain, ours, hudi = fastest(commands, lakes, starts)
         print_line("catch-up with views", changes, ours, "merge on read", plain)
-        check(inlet, lakes[1], *sums(server))
+        print_line("catch-up with a Hudi view", changes, hudi, "merge on read", plain)
+        for lake in lakes[1:]:
+            check(inlet, lake, *sums(server))
         return plain.seconds / ours.seconds >= LEAST_SHARE_OF_RATE and ours.peak_mebibytes < MOST_MEBIBYTES
 
 

@@ -132,7 +132,7 @@ impl ProtobufDecoder {
             let invalid = || invalid_value(layout, field);
             match (&field.shape, &field.element, &mut values[index]) {
                 (Shape::Single(_), Element::Scalar(scalar), value) => {
-                    *value = decode_scalar(scalar, raw, budget)?.ok_or_else(invalid)?
+                    decode_scalar(scalar, raw, value, budget)?.ok_or_else(invalid)?
                 }
                 // The parts of a message that comes more than once are merged. Concatenating their bytes does that, so
                 // the message is decoded only at the end.
@@ -173,12 +173,13 @@ impl ProtobufDecoder {
                 let mut reader = WireReader(packed);
                 while !reader.is_at_end() {
                     budget.count_values(1)?;
-                    let Some(item) = decode_scalar(scalar, reader.value(wire_type)?, budget)? else { return Ok(None) };
-                    items.push(item);
+                    if decode_scalar(scalar, reader.value(wire_type)?, items.push_mut(Datum::Null), budget)?.is_none() {
+                        return Ok(None);
+                    }
                 }
                 return Ok(Some(()));
             }
-            (Element::Scalar(scalar), _) => decode_scalar(scalar, raw, budget)?,
+            (Element::Scalar(scalar), _) => return decode_scalar(scalar, raw, items.push_mut(Datum::Null), budget),
             (Element::Message(index), _) => match (message_bytes(raw), &field.shape) {
                 (Some(entry), Shape::Map) => {
                     Some(Datum::List(self.fields(&self.layouts.0[*index], entry, place, budget)?))
@@ -242,12 +243,17 @@ fn find_field(layout: &MessageLayout, number: u32, likely_index: usize) -> Optio
 }
 
 #[inline(always)]
-fn decode_scalar<'a>(scalar: &'a Scalar, raw: RawValue<'a>, budget: &mut ValueBudget) -> Result<Option<Datum<'a>>> {
-    let value = scalar.decode(raw);
-    if let (Scalar::Enum(_), Some(Datum::Text(name))) = (scalar, &value) {
+fn decode_scalar<'a>(
+    scalar: &'a Scalar,
+    raw: RawValue<'a>,
+    slot: &mut Datum<'a>,
+    budget: &mut ValueBudget,
+) -> Result<Option<()>> {
+    let outcome = scalar.decode(raw, slot);
+    if let (Scalar::Enum(_), Datum::Text(name)) = (scalar, slot) {
         budget.count_bytes(name.len())?;
     }
-    Ok(value)
+    Ok(outcome)
 }
 
 fn borrow_default<'a>(default: &'a Datum<'static>, budget: &mut ValueBudget) -> Result<Datum<'a>> {

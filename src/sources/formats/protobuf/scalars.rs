@@ -53,34 +53,42 @@ impl Scalar {
         }
     }
 
-    /// Returns `None` if the value has the wire type of another type, or if a string is not UTF-8.
+    /// Writes the value into `slot`, which is much faster than returning it. Returns `None` if the value has the wire
+    /// type of another type, or if a string is not UTF-8.
     #[inline(always)]
-    pub fn decode<'a>(&'a self, raw: RawValue<'a>) -> Option<Datum<'a>> {
-        Some(match (self, raw) {
-            (Self::String, RawValue::Bytes(bytes)) => Datum::text(simdutf8::basic::from_utf8(bytes).ok()?),
-            (Self::Bytes, RawValue::Bytes(bytes)) => Datum::bytes(bytes),
-            (Self::Int32, RawValue::Varint(number)) => Datum::Integer(narrow(number)?.into()),
-            (Self::Int64, RawValue::Varint(number)) | (Self::Sfixed64, RawValue::Fixed64(number)) => {
-                Datum::Integer(number.cast_signed())
-            }
-            (Self::Uint32, RawValue::Varint(number)) => Datum::Integer(narrow(number)?.cast_unsigned().into()),
+    pub fn decode<'a>(&'a self, raw: RawValue<'a>, slot: &mut Datum<'a>) -> Option<()> {
+        match (self, raw) {
+            (Self::String, RawValue::Bytes(bytes)) => *slot = Datum::text(simdutf8::basic::from_utf8(bytes).ok()?),
+            (Self::Bytes, RawValue::Bytes(bytes)) => *slot = Datum::bytes(bytes),
             (Self::Uint64, RawValue::Varint(number)) | (Self::Fixed64, RawValue::Fixed64(number)) => {
-                Datum::Decimal(number.into())
+                *slot = Datum::Decimal(number.into())
             }
-            (Self::Sint32, RawValue::Varint(number)) => {
-                Datum::Integer(decode_zigzag(narrow(number)?.cast_unsigned().into()))
-            }
-            (Self::Sint64, RawValue::Varint(number)) => Datum::Integer(decode_zigzag(number)),
-            (Self::Bool, RawValue::Varint(number)) => Datum::Boolean(number != 0),
-            (Self::Double, RawValue::Fixed64(bits)) => Datum::float(f64::from_bits(bits)),
-            (Self::Float, RawValue::Fixed32(bits)) => Datum::float(f32::from_bits(bits)),
-            (Self::Fixed32, RawValue::Fixed32(number)) => Datum::Integer(number.into()),
-            (Self::Sfixed32, RawValue::Fixed32(number)) => Datum::Integer(number.cast_signed().into()),
+            (Self::Bool, RawValue::Varint(number)) => *slot = Datum::Boolean(number != 0),
+            (Self::Double, RawValue::Fixed64(bits)) => *slot = Datum::float(f64::from_bits(bits)),
+            (Self::Float, RawValue::Fixed32(bits)) => *slot = Datum::float(f32::from_bits(bits)),
             (Self::Enum(names), RawValue::Varint(number)) => {
                 // A newer producer may send a number that the schema has no name for.
                 let number = narrow(number)?;
-                names.get(&number).map_or_else(|| Datum::text(number.to_string()), |name| Datum::text(name.as_str()))
+                let name = names.get(&number);
+                *slot = name.map_or_else(|| Datum::text(number.to_string()), |name| Datum::text(name.as_str()))
             }
+            _ => *slot = Datum::Integer(self.decode_integer(raw)?),
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn decode_integer(&self, raw: RawValue) -> Option<i64> {
+        Some(match (self, raw) {
+            (Self::Int32, RawValue::Varint(number)) => narrow(number)?.into(),
+            (Self::Int64, RawValue::Varint(number)) | (Self::Sfixed64, RawValue::Fixed64(number)) => {
+                number.cast_signed()
+            }
+            (Self::Uint32, RawValue::Varint(number)) => narrow(number)?.cast_unsigned().into(),
+            (Self::Sint32, RawValue::Varint(number)) => decode_zigzag(narrow(number)?.cast_unsigned().into()),
+            (Self::Sint64, RawValue::Varint(number)) => decode_zigzag(number),
+            (Self::Fixed32, RawValue::Fixed32(number)) => number.into(),
+            (Self::Sfixed32, RawValue::Fixed32(number)) => number.cast_signed().into(),
             _ => return None,
         })
     }
