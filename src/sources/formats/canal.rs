@@ -8,7 +8,8 @@ use serde_json::value::RawValue;
 use super::ddl::{self, CdcTool};
 use super::declared::{self, ANY_DECIMAL, Declarations, DeclaredType, DecodedMember, Encoding, SchemaCache};
 use super::event::{Action, DdlTopics, Event, OmittedColumns, RowChange, unapplied_ddl};
-use super::object::{self, BorrowedText, JsonObject, into_names, non_empty_name, parse_json_string};
+use super::lenient;
+use super::object::{BorrowedText, JsonObject, into_names, non_empty_name, parse_json_string};
 use crate::changelog::{DataType, Datum};
 use crate::error::{Error, Result};
 use crate::sources::columns::Cell;
@@ -40,7 +41,7 @@ struct TiDb<'a> {
 
 pub fn recognises(message: &JsonObject) -> bool {
     let Some(kind) = message.string("type") else { return false };
-    let data = message.get("data").map(|data| serde_json::from_str::<Vec<JsonObject>>(data).is_ok());
+    let data = message.get("data").map(|data| lenient::parse::<Vec<JsonObject>>(data, "list of rows").is_ok());
     match (kind.as_ref(), data) {
         ("INSERT" | "INIT" | "UPDATE" | "DELETE", Some(has_rows)) => {
             has_rows && ["table", "pkNames", "mysqlType", "isDdl", "old"].iter().any(|name| message.has(name))
@@ -50,7 +51,7 @@ pub fn recognises(message: &JsonObject) -> bool {
 }
 
 pub fn read<'a>(json: &'a str, schemas: &mut SchemaCache) -> Result<Option<Event<'a>>> {
-    let flat: FlatMessage = object::parse(json, "Canal message")?;
+    let flat: FlatMessage = lenient::parse(json, "Canal message")?;
     let mut old = flat.old.unwrap_or_default().into_iter();
     let kind = flat.r#type.0.as_ref();
     let only_key = flat

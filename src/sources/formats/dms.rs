@@ -4,6 +4,7 @@
 use serde::Deserialize;
 
 use super::event::{Action, Event, OmittedColumns, RowChange, RowImage, unapplied_ddl};
+use super::lenient;
 use super::object::{self, BorrowedText, JsonObject, into_names, non_empty_name};
 use crate::error::{Error, Result};
 
@@ -33,7 +34,7 @@ pub fn recognises(message: &JsonObject) -> bool {
 }
 
 pub fn read(json: &str) -> Result<Option<Event<'_>>> {
-    let Record { metadata, data, before_image, control } = object::parse(json, "DMS record")?;
+    let Record { metadata, data, before_image, control } = lenient::parse(json, "DMS record")?;
     let mut key = None;
     let action = match (metadata.record_type.0.as_ref(), metadata.operation.0.as_ref(), data.map(split_old_values)) {
         ("data", "load" | "insert", Some((row, _))) => Action::Rows(vec![RowChange::insert(row)]),

@@ -4,7 +4,8 @@ use serde::Deserialize;
 
 use super::ddl::{self, CdcTool};
 use super::event::{Action, DdlTopics, Event, Name, OmittedColumns, RowChange, unapplied_ddl};
-use super::object::{self, BorrowedText, JsonObject, into_names, non_empty_name};
+use super::lenient;
+use super::object::{BorrowedText, JsonObject, into_names, non_empty_name};
 use crate::error::{Error, Result};
 
 #[derive(Deserialize)]
@@ -28,7 +29,7 @@ pub fn recognises(message: &JsonObject) -> bool {
 }
 
 pub fn read<'a>(json: &'a str, key: Option<&JsonObject<'a>>) -> Result<Option<Event<'a>>> {
-    let record: Record = object::parse(json, "Maxwell message")?;
+    let record: Record = lenient::parse(json, "Maxwell message")?;
     let kind = record.r#type.0.as_ref();
     let row = || record.data.ok_or_else(|| Error::data(format!("the {kind} has no `data`")));
     let action = match kind {

@@ -10,7 +10,7 @@ use super::declared::{Declarations, DeclaredType, SharedDeclarations};
 use super::format::Format;
 use super::message::message_text;
 use super::record::{Field, FieldType, RecordType, ValueBudget, ValueDecoder};
-use super::{change_stream, connect, json_schema, object};
+use super::{change_stream, connect, json_schema, lenient};
 use crate::changelog::{DataType, Datum, value_to_text, write_json};
 use crate::connector::Limits;
 use crate::error::{Error, Result};
@@ -198,7 +198,7 @@ impl Described<'_> {
                 "" | "null" => Content::Tombstone,
                 json if json.starts_with('{') => Content::Json(json.into(), declarations.clone()),
                 json => {
-                    object::parse::<IgnoredAny>(json, "JSON value")?;
+                    lenient::parse::<IgnoredAny>(json, "JSON value")?;
                     Content::Json(format!("{{\"{VALUE_COLUMN}\":{json}}}").into(), declarations.clone())
                 }
             },

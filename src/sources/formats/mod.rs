@@ -21,6 +21,7 @@ pub mod fuzz;
 mod json_schema;
 mod known_fields;
 mod late_rows;
+mod lenient;
 mod lookahead;
 mod maxwell;
 mod message;

@@ -121,6 +121,11 @@ impl<'de: 'a, 'a> Deserialize<'de> for JsonObject<'a> {
                 f.write_str("an object")
             }
 
+            /// Takes the object's JSON, which only the deserializer in [`super::lenient`] passes.
+            fn visit_borrowed_str<E: serde::de::Error>(self, json: &'de str) -> Result<Self::Value, E> {
+                Scanner::scan_all(json, JsonObject::scan).ok_or_else(|| E::custom("no object"))
+            }
+
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
                 let mut members = Vec::with_capacity(16);
                 while let Some((BorrowedText(key), value)) = map.next_entry::<BorrowedText, &RawValue>()? {

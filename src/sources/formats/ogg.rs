@@ -3,7 +3,8 @@
 use serde::Deserialize;
 
 use super::event::{Action, Event, Name, OmittedColumns, RowChange};
-use super::object::{self, BorrowedText, JsonObject, into_names, non_empty_name};
+use super::lenient;
+use super::object::{BorrowedText, JsonObject, into_names, non_empty_name};
 use super::producer::Producer;
 use crate::error::{Error, Result};
 
@@ -25,7 +26,7 @@ pub fn recognises(message: &JsonObject) -> bool {
 }
 
 pub fn read(json: &str) -> Result<Option<Event<'_>>> {
-    let operation: Operation = object::parse(json, "GoldenGate message")?;
+    let operation: Operation = lenient::parse(json, "GoldenGate message")?;
     let action = match (operation.op_type.0.as_ref(), operation.before, operation.after) {
         ("I", _, Some(after)) => Action::Rows(vec![RowChange::insert(after)]),
         ("U", Some(before), Some(after)) => {
