@@ -314,6 +314,39 @@ fn hidden_members_of_nested_columns_stay_hidden_through_renames() {
 }
 
 #[test]
+fn a_rule_for_a_former_name_hides_the_field_if_the_new_schema_comes_first() {
+    let (registry, lake) = (SchemaRegistry::start(), Lake::new());
+    let batch = |names: [&str; 3], id: i32| {
+        let login = record("Login", &[(names[2], json!("string")), ("tries", json!("int"))]);
+        let schema = avro("User", &[("id", json!("int")), (names[0], json!("string")), (names[1], login)]);
+        let names = names.map(|name| name.split('<').next().unwrap());
+        let row = json!({"id": id, names[0]: "s3cr3t", names[1]: {names[2]: "s3cr3t", "tries": 3}});
+        json!({"topic": "avro_former", "value": schema, "messages": [[null, row]]})
+    };
+    let (old, new) = (["ssn", "login", "password"], ["tax<ssn", "account<login", "word<password"]);
+    let mut batches = registry.serialize(&[batch(old, 1), batch(new, 2)]);
+    batches.reverse();
+    Kafka::shared().create("avro_former", 1);
+    batches.iter().for_each(Serialized::send);
+    lake.sync(&registry.source("avro_former"), &["--exclude-columns", "ssn,avro_former.login.password"]);
+    assert_no_secrets(&lake.warehouse, &["s3cr3t"]);
+    assert_eq!(lake.sql("SELECT id, login['tries'] FROM default.avro_former ORDER BY id"), "1,3 2,3");
+}
+
+#[test]
+fn a_rule_stays_valid_when_its_column_is_renamed() {
+    let (registry, lake) = (SchemaRegistry::start(), Lake::new());
+    let batch = |field: &str, name: &str| {
+        let schema = avro("User", &[("id", json!("int")), (field, json!("string"))]);
+        json!({"topic": "avro_both_names", "value": schema, "messages": [[null, {"id": 1, name: "s3cr3t"}]]})
+    };
+    produce(&registry, &[batch("ssn", "ssn"), batch("tax<ssn", "tax")]);
+    lake.sync(&registry.source("avro_both_names"), &["--exclude-columns", "ssn,tax"]);
+    assert_no_secrets(&lake.warehouse, &["s3cr3t"]);
+    assert_eq!(lake.sql("SELECT * FROM default.avro_both_names"), "1 1");
+}
+
+#[test]
 fn connects_structs_and_maps_are_nested_columns() {
     let lake = Lake::new();
     let day = json!({"type": "int32", "name": "org.apache.kafka.connect.data.Date", "field": "day"});

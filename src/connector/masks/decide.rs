@@ -34,6 +34,10 @@ impl<'a> MaskInputs<'a> {
             found_nested: self.previous_mask().map(|own| own.found_nested.clone()).unwrap_or_default(),
             ..TableMask::default()
         };
+        if let Some(own) = self.previous_mask().filter(|_| !self.rules.has_catalog) {
+            let is_gone = |name: &&String| own.hidden.contains_key(*name) && self.schema.column(name).is_none();
+            mask.found_nested.extend(own.columns.iter().filter(is_gone).cloned());
+        }
         // This maps each name that may be hidden to whether the name is a pattern.
         let mut names = BTreeMap::from_iter(inherited.iter().map(|(name, hidden)| (name.as_str(), hidden.is_pattern)));
         // A source without a catalog does not list its columns, so a field appears with its first value. The mask must

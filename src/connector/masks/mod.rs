@@ -167,6 +167,12 @@ impl Masks {
         self.rules.columns.treatment(id, column).or_else(remembered) == Some(Treatment::Hash)
     }
 
+    /// Whether a field that has had both names has to be stored under the name `new`, for the globs to hide it. Unlike
+    /// [`FieldMask::prefers_name`], this needs no schema of the table.
+    pub fn prefers_name(&self, id: &TableId, old: &str, new: &str) -> bool {
+        self.rules.columns.prefers_name(id, old, new)
+    }
+
     /// What is hidden within the values of a table of messages or documents, as of its last schema.
     pub fn field_mask(&self, id: &TableId) -> Option<Arc<FieldMask>> {
         self.state().field_masks.get(id).cloned()

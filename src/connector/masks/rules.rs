@@ -105,6 +105,23 @@ impl ColumnRules {
         Some(treatment).filter(|_| !self.reveals(id, column))
     }
 
+    /// Whether a glob names `new` and not `old`, as a column or in the path of a nested field, and none hides `old`.
+    pub(super) fn prefers_name(&self, id: &TableId, old: &str, new: &str) -> bool {
+        let mut is_preferred = false;
+        for (glob, _) in self.hiding_globs() {
+            let is_path = glob.nested_paths_in(id).next().is_some();
+            if !is_path && !glob.matches_table(id) {
+                continue;
+            }
+            if glob.column.is_match(old) {
+                return false;
+            }
+            let mut parts = glob.table.iter().skip(1).filter(|_| is_path).chain([&glob.column]);
+            is_preferred |= parts.any(|part| part.is_match(new) && !part.is_match(old));
+        }
+        is_preferred
+    }
+
     pub(super) fn reveals(&self, id: &TableId, column: &str) -> bool {
         self.reveal.iter().any(|glob| glob.matches(id, column))
     }

@@ -39,6 +39,8 @@ type MatchRule<'a> = &'a dyn Fn(&Field, &KnownField) -> bool;
 pub struct Following<'a> {
     pub version: u64,
     pub mask: Option<&'a FieldMask>,
+    /// Says whether the user's rules hide a field under the second name, and not under the first.
+    pub rules_prefer: &'a dyn Fn(&str, &str) -> bool,
 }
 
 impl KnownFields {
@@ -59,15 +61,16 @@ impl KnownFields {
         for (field, index) in record.fields.iter().zip(&matches) {
             if let Some(index) = *index {
                 self.0[index].note_name(field, following.version);
-                let KnownField { column, name, .. } = &self.0[index];
-                if column != name && !self.has_column(name) && may_rename(column, name) {
-                    self.0[index].column = name.clone();
-                }
+                self.name_column(index, record, following, may_rename);
             }
         }
         let mut columns = Vec::new();
         for (field, index) in record.fields.iter().zip(matches) {
-            let index = index.unwrap_or_else(|| self.add(field, following.version));
+            let index = index.unwrap_or_else(|| {
+                let index = self.add(field, following.version);
+                self.name_column(index, record, following, may_rename);
+                index
+            });
             let known = &mut self.0[index];
             if let Some(number) = field.number {
                 known.numbers.insert(record.name.clone(), number);
@@ -80,6 +83,27 @@ impl KnownFields {
         columns
     }
 
+    /// Gives a field's column the field's newest name. If the rules hide only a former name, the column gets that one,
+    /// so the field is hidden whichever of its schemas is read first.
+    fn name_column(
+        &mut self,
+        index: usize,
+        record: &RecordType,
+        following: &Following,
+        may_rename: &mut dyn FnMut(&str, &str) -> bool,
+    ) {
+        let KnownField { column, name, former_names, .. } = &self.0[index];
+        let prefers = following.rules_prefer;
+        let has = |name: &str| record.fields.iter().any(|field| field.name == name);
+        let is_reused = |former: &str| self.0.iter().any(|known| known.name == former) || (has(former) && has(name));
+        let hidden =
+            former_names.iter().find(|former| prefers(name, former) && !prefers(former, name) && !is_reused(former));
+        let wanted = hidden.unwrap_or(name).clone();
+        if *column != wanted && !self.has_column(&wanted) && may_rename(column, &wanted) {
+            self.0[index].column = wanted;
+        }
+    }
+
     fn follow_type(&mut self, field_type: &FieldType, following: &Following) -> DataType {
         match field_type {
             FieldType::Scalar(data_type) => data_type.clone(),
@@ -88,8 +112,11 @@ impl KnownFields {
             FieldType::Record(record) => {
                 // A member keeps its first name, and with it the values of earlier rows. If a mask hides only the new
                 // name, the field has to become a new member.
-                let mut is_hidden =
-                    |old: &str, new: &str| following.mask.is_some_and(|mask| mask.prefers_name(old, new));
+                let mut is_hidden = |old: &str, new: &str| {
+                    following
+                        .mask
+                        .map_or_else(|| (following.rules_prefer)(old, new), |mask| mask.prefers_name(old, new))
+                };
                 DataType::Row(self.follow(record, following, &mut is_hidden))
             }
         }
@@ -187,7 +214,7 @@ mod tests {
     use super::*;
 
     /// Follows schemas such as `2: b=1 c<a`, which has the version 2, a field with the number 1, and a field with an
-    /// alias. Returns the columns of the last schema's fields.
+    /// alias. Returns the columns of the last schema's fields. The rules hide the name `ssn`.
     fn columns(schemas: &[&str], may_rename: bool) -> String {
         let (mut known, mut last) = (KnownFields::default(), Vec::new());
         for schema in schemas {
@@ -198,7 +225,8 @@ mod tests {
                 ..Field::new(text.split(['=', '<']).next().unwrap(), FieldType::Scalar(DataType::Int))
             };
             let record = RecordType { name: "r".into(), fields: fields.split(' ').map(field).collect() };
-            let following = Following { version: version.parse().unwrap(), mask: None };
+            let following =
+                Following { version: version.parse().unwrap(), mask: None, rules_prefer: &|_, new| new == "ssn" };
             last = known.follow(&record, &following, &mut |_, _| may_rename);
         }
         Vec::from_iter(last.into_iter().map(|column| column.name)).join(" ")
@@ -219,6 +247,10 @@ mod tests {
             (&["1: a=1", "2: b=1 a=2"], "b a", "a a_"),
             (&["1: a=1 b=2", "2: b=1"], "b", "b"),
             (&["1: a", "2: b"], "b", "b"),
+            (&["1: ssn", "2: b<ssn"], "ssn", "ssn"),
+            (&["2: b<ssn"], "ssn", "b"),
+            (&["2: b=1", "1: ssn=1", "2: b=1"], "ssn", "b"),
+            (&["1: ssn", "2: b<ssn ssn", "1: ssn", "2: b<ssn ssn"], "b ssn", "ssn ssn_"),
         ] {
             assert_eq!([columns(schemas, true), columns(schemas, false)], [renamed, kept], "{schemas:?}");
         }

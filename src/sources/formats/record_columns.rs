@@ -9,8 +9,8 @@ use super::known_fields::Following;
 use super::message_key::MessageKey;
 use super::message_schema::{MessageSchema, Record};
 use super::state::TableState;
-use crate::changelog::{ColumnOrigin, Datum, is_reserved_name, write_json};
-use crate::connector::masks::FieldMask;
+use crate::changelog::{ColumnOrigin, Datum, TableId, is_reserved_name, write_json};
+use crate::connector::masks::Masks;
 use crate::error::{Error, Result};
 use crate::sources::columns::InferredSchema;
 
@@ -47,24 +47,29 @@ impl RecordColumns {
         record: &Record,
         state: &mut TableState,
         is_key_configured: bool,
-        mask: Option<&FieldMask>,
+        id: &TableId,
+        masks: &Masks,
     ) -> Result<(Arc<Declarations>, Option<RenamedColumns>)> {
         let schema = record.schema.record_schema().ok_or_else(|| Error::internal("a record has a JSON schema"))?;
         let (before, table, mut renames) = (state.fields.clone(), &state.columns, IndexMap::new());
+        let takes_message_key = table.columns.is_empty() && !is_key_configured;
+        let key_fields = record.key_schema.and_then(|key| key.record_schema()).map_or(&[][..], |key| key.key_fields());
         // A key column keeps its name, because the user or older message keys may name it.
         let mut may_rename = |old: &str, new: &str| {
-            let is_allowed =
-                !table.key.iter().any(|key| key == old) && !table.columns.contains_key(new) && !is_reserved_name(new);
+            let is_key = table.key.iter().any(|key| key == old)
+                || (takes_message_key && key_fields.iter().any(|field| field.name == old));
+            let is_allowed = !is_key && !table.columns.contains_key(new) && !is_reserved_name(new);
             if is_allowed && table.columns.contains_key(old) {
                 renames.insert(old.to_owned(), new.to_owned());
             }
             is_allowed
         };
-        let fields = state.fields.follow(&schema.record, &Following { version: schema.version, mask }, &mut may_rename);
+        let (mask, rules_prefer) = (masks.field_mask(id), |old: &str, new: &str| masks.prefers_name(id, old, new));
+        let following = Following { version: schema.version, mask: mask.as_deref(), rules_prefer: &rules_prefer };
+        let fields = state.fields.follow(&schema.record, &following, &mut may_rename);
         let mut columns =
             IndexMap::from_iter(fields.into_iter().map(|field| (field.name, DeclaredType::written(field.data_type))));
-        let takes_message_key = table.columns.is_empty() && !is_key_configured;
-        for field in record.key_schema.and_then(|key| key.record_schema()).map_or(&[][..], |key| key.key_fields()) {
+        for field in key_fields {
             let name = state.fields.column_of(&field.name).unwrap_or(&field.name);
             if takes_message_key || table.key.iter().any(|key| key == name) {
                 columns.entry(name.to_owned()).or_insert_with(|| DeclaredType::written(field.field_type.data_type()));

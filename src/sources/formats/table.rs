@@ -211,9 +211,13 @@ impl MessageTable {
 
     /// Finds the columns for a schema that is new in this run, and renames those whose fields it has renamed.
     async fn follow_fields(&mut self, record: &Record<'_>, context: &MessageContext<'_>) -> Result<Arc<Declarations>> {
-        let mask = context.output.masks().field_mask(&self.id);
-        let (columns, renamed) =
-            self.record_columns.add(record, &mut self.state, self.is_key_configured, mask.as_deref())?;
+        let (columns, renamed) = self.record_columns.add(
+            record,
+            &mut self.state,
+            self.is_key_configured,
+            &self.id,
+            context.output.masks(),
+        )?;
         if renamed.is_some() {
             self.applied_declarations = None;
             self.output.send_columns(&self.id, &mut self.state.columns, renamed, context.output).await?;
