@@ -83,7 +83,7 @@ pub struct TableMask {
     /// The hidden columns by name. An entry stays when its column is dropped, so the column is hidden again if it
     /// returns.
     pub hidden: BTreeMap<String, HiddenColumn>,
-    /// The names in `hidden` that have matched a nested field, or a column of messages that has been renamed or dropped.
+    /// The names in `hidden` that have matched a nested field, or a former column of messages.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) found_nested: BTreeSet<String>,
     /// The table whose transform applies: this one, or one that it has been renamed or copied from.
