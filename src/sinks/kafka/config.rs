@@ -78,6 +78,12 @@ impl AvroConfig {
         let subject_strategy = block.optional(SUBJECT_KEY, choice(SubjectStrategy::ALL))?.unwrap_or(default_strategy);
         Ok(Self { registry, subject_strategy, has_avro_keys })
     }
+
+    fn reject_keys(block: &mut Block) -> Result<()> {
+        let is_for_avro = |key: &&String| *key == SUBJECT_KEY || key.starts_with("schema.registry.");
+        let key = block.settings.iter().map(|setting| &setting.key).find(is_for_avro).cloned();
+        key.map_or(Ok(()), |key| block.reject_key(&key, "it needs `value.format: debezium-avro`"))
+    }
 }
 
 impl KafkaConfig {
@@ -119,7 +125,10 @@ impl KafkaConfig {
             topic,
             topic_mapping: topics.unwrap_or_default(),
             format: if format == "canal-json" { ValueFormat::Canal } else { debezium },
-            avro: is_avro.then(|| AvroConfig::parse(block, has_avro_keys, may_share_topics)).transpose()?,
+            avro: match is_avro {
+                true => Some(AvroConfig::parse(block, has_avro_keys, may_share_topics)?),
+                false => AvroConfig::reject_keys(block).map(|()| None)?,
+            },
             csv_keys: key_format == Some("csv"),
             sends_tombstones: KEYS.read(block, "sink.tombstones.enabled", parse_flag)?,
             // Flink CDC's docs separate headers with commas, but its code uses semicolons, so both are accepted.

@@ -276,10 +276,10 @@ impl MessageTable {
             masks,
             has_changed_columns: false,
         };
-        let declared = event
-            .declarations
-            .as_ref()
-            .filter(|new| self.applied_declarations.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new)));
+        // A typed tombstone declares the types that the key columns have already.
+        let declared = event.declarations.as_ref().filter(|new| {
+            !event.is_typed_tombstone && self.applied_declarations.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new))
+        });
         declared.map_or(Ok(()), |declared| converter.apply_declarations(declared))?;
         let mut rows = converter.convert_rows(changes)?;
         if let Some(replay) = replay

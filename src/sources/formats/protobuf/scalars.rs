@@ -53,7 +53,7 @@ impl Scalar {
         }
     }
 
-    /// Writes the value into `slot`, which is much faster than returning it. Returns `None` if the value has the wire
+    /// Writes the value into `slot`, which saves copying it. Returns `None` if the value has the wire
     /// type of another type, or if a string is not UTF-8.
     #[inline(always)]
     pub fn decode<'a>(&'a self, raw: RawValue<'a>, slot: &mut Datum<'a>) -> Option<()> {
