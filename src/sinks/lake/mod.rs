@@ -257,9 +257,13 @@ impl LakeSink {
     /// Returns the table, after opening and claiming it if it is new to the pipeline.
     async fn table(&mut self, id: &TableId) -> Result<&mut LakeTable> {
         if !self.tables.contains_key(id) {
-            let mut table = LakeTable::open(&self.lake, id).await?;
-            Box::pin(table.claim()).await?;
-            table.apply_options().await?;
+            // The future is boxed because it is large. Otherwise each caller would have room for it on its stack.
+            let open = Box::pin(async {
+                let mut table = LakeTable::open(&self.lake, id).await?;
+                table.claim().await?;
+                table.apply_options().await.map(|()| table)
+            });
+            let table = open.await?;
             self.tables.insert(id.clone(), table);
         }
         self.tables.get_mut(id).ok_or_else(|| Error::internal("a table vanished"))
