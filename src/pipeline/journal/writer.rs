@@ -195,12 +195,15 @@ impl Writer {
         Ok(())
     }
 
-    /// Like [`Self::check_not_fenced`], and also returns whether a command has asked for a checkpoint since the last
-    /// call. Both usually take one request together.
+    /// Fails unless `self.newest` is still the record to continue from, and returns whether a command has asked for a
+    /// checkpoint since the last call. Both usually take one request together.
     pub async fn poll_for_checkpoint_request(&mut self) -> Result<bool> {
         let names = self.journal.folder.file_names().await?;
-        if numbers_in_names(&names, RECORD_PREFIX).pop() != Some(self.newest.id.0) {
-            self.check_not_fenced().await?;
+        if numbers_in_names(&names, RECORD_PREFIX).pop() != Some(self.newest.id.0)
+            && self.later_record().await?.is_some_and(|record| record.group.is_none())
+        {
+            // The caller's work began at an earlier record, so it has to start again from this one.
+            return Err(Error::unreachable("the warehouse has stored a checkpoint after reporting that it could not"));
         }
         let is_requested = names.iter().any(|name| name == CHECKPOINT_REQUEST);
         if is_requested {
@@ -337,6 +340,19 @@ mod tests {
         let reclaimed = Record { id: CheckpointId(4), ..pipeline.newest };
         assert!(journal.folder.create_json("checkpoint-4", &reclaimed).await.unwrap());
         command.append(Record { lease: Some(MaintenanceLease::Returned), ..command.newest.clone() }).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_record_that_arrives_late_interrupts_the_work_that_began_without_it() {
+        let (journal, env) = (Journal::new(&Folder::in_memory(), "shop"), Environment::system());
+        let mut writer = Writer::take_over(journal.clone(), ["mysql", "paimon"], false, None, &env).await.unwrap();
+        let late = Record { id: CheckpointId(2), ..writer.newest.clone() };
+        assert!(journal.folder.create_json("checkpoint-2", &late).await.unwrap());
+
+        assert_eq!(writer.poll_for_checkpoint_request().await.unwrap_err().kind(), Kind::Unreachable);
+        assert_eq!(writer.newest.id, CheckpointId(1));
+        writer.check_not_fenced().await.unwrap();
+        assert_eq!(writer.newest.id, CheckpointId(2));
     }
 
     async fn checkpoint(writer: &mut Writer, changes: u64) {
