@@ -134,7 +134,7 @@ async fn publish(
         };
         let progress = state.progress(metadata.provenance().as_ref()).await?;
         let continues = metadata.can_reuse_manifests(folder, state.layout);
-        let is_unrelated = number > 0 && matches!(progress, ViewProgress::Unrelated);
+        let mut is_unrelated = number > 0 && matches!(progress, ViewProgress::Unrelated);
         let (mut snapshot_manifests, mut steps) = match progress {
             // An earlier release has written a `last-column-id` that leaves out Paimon's system columns.
             ViewProgress::UpToDate if continues && !metadata.covers_field_ids(state.layout) => {
@@ -151,12 +151,18 @@ async fn publish(
             ViewProgress::Behind(snapshot) if continues => {
                 let snapshot_manifests =
                     match cached_snapshot.take().filter(|cached| cached.snapshot == metadata.current_id()) {
-                        Some(cached) => cached,
+                        Some(cached) => Some(cached),
                         None => SnapshotManifests::load(folder, &metadata).await?,
                     };
-                let listed = manifest::data_file_names(&snapshot_manifests.manifests);
-                let steps = target.steps_from(*snapshot, Visibility::Together, |name| listed.contains(name)).await?;
-                (snapshot_manifests, steps)
+                if let Some(snapshot_manifests) = snapshot_manifests {
+                    let listed = manifest::data_file_names(&snapshot_manifests.manifests);
+                    let steps =
+                        target.steps_from(*snapshot, Visibility::Together, |name| listed.contains(name)).await?;
+                    (snapshot_manifests, steps)
+                } else {
+                    is_unrelated = true;
+                    (SnapshotManifests::default(), target.single_step(Visibility::Together))
+                }
             }
             _ => (SnapshotManifests::default(), target.single_step(Visibility::Together)),
         };
@@ -179,9 +185,14 @@ async fn publish(
 }
 
 impl SnapshotManifests {
-    async fn load(folder: &MetadataFolder, metadata: &Metadata) -> Result<Self> {
-        let manifests = Manifest::read_all(folder, metadata.current_manifest_list()).await?;
-        Ok(Self { snapshot: metadata.current_id(), manifests })
+    /// Returns `None` if the manifest list is gone, which happens when a metadata version arrives after its view has
+    /// been removed.
+    async fn load(folder: &MetadataFolder, metadata: &Metadata) -> Result<Option<Self>> {
+        let list = metadata.current_manifest_list();
+        match Manifest::read_all(folder, list).await {
+            Err(_) if !folder.files.contains_file(list).await? => Ok(None),
+            manifests => Ok(Some(Self { snapshot: metadata.current_id(), manifests: manifests? })),
+        }
     }
 }
 
